@@ -1,0 +1,49 @@
+"""Every error that savegame raises, apart from ValueError and TypeError for wrong arguments."""
+
+from __future__ import annotations
+
+
+class SavegameError(Exception):
+    """Base class of savegame's errors."""
+
+
+class CorruptCheckpointError(SavegameError):
+    """A checkpoint is damaged or malformed. `item` and `file` say where, when that is known."""
+
+    def __init__(self, message: str, *, item: str | None = None, file: str | None = None) -> None:
+        super().__init__(message)
+        self.item = item
+        self.file = file
+
+
+class FormatVersionError(SavegameError):
+    """A checkpoint was written in a newer format than this release reads."""
+
+
+class CheckpointNotFoundError(SavegameError, LookupError):
+    """The checkpoint, run or item that was asked for does not exist."""
+
+
+class StateMismatchError(SavegameError):
+    """A checkpoint does not fit the live objects."""
+
+
+class UnsupportedValueError(SavegameError):
+    """A value cannot be stored, or an item cannot be restored in place."""
+
+
+class SaveFailedError(SavegameError):
+    """A save did not reach the disk. Earlier checkpoints are intact."""
+
+
+class RunLockedError(SavegameError):
+    """Another process is writing to this run."""
+
+
+class Interrupted(SystemExit):
+    """A signal asked the run to stop. The exit code is 128 plus the signal's number."""
+
+    def __init__(self, signal: int, step: int | None = None) -> None:
+        super().__init__(128 + signal)
+        self.signal = signal
+        self.step = step

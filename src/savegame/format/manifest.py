@@ -1,0 +1,284 @@
+"""manifest.json: everything about a checkpoint but the bytes of its arrays. docs/format.md is the specification."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+from savegame.errors import CorruptCheckpointError, FormatVersionError, UnsupportedValueError
+from savegame.format import dtypes, limits, names, nodes
+from savegame.format.nodes import Node
+
+VERSION = 1
+RANDOM_ITEM = "savegame.random"  # the global generators
+META_ITEM = "savegame.meta"
+ROOT_ITEM = "savegame.tree"  # what `savegame.save` was given, if that was not a dict of items
+RESERVED_ITEMS = (RANDOM_ITEM, META_ITEM, ROOT_ITEM)
+# The same in every version, so that a newer manifest can be told from a damaged one.
+_ENVELOPE = re.compile(rb'\{"hash":"([0-9a-f]{32})",')
+_HASH = re.compile(r"[0-9a-f]{32}")
+_NUMBER = (int, float)
+
+
+@dataclass(slots=True)
+class File:
+    path: str
+    size: int
+    hash: str
+    content: str | None = None  # the hash after decompression, for a compressed file
+    tensors: dict[str, str] | None = None  # hashes by key, so that one tensor can be read alone
+    nonfinite: list[str] | None = None  # keys of tensors that hold NaN or infinity
+
+    @property
+    def content_hash(self) -> str:
+        return self.content or self.hash
+
+    def at(self, path: str) -> File:
+        return File(path, self.size, self.hash, self.content, self.tensors, self.nonfinite)
+
+
+@dataclass(slots=True)
+class ArraySpec:
+    """An array and where it lies: under `key` in one `file`, or in `parts`. Both index the item's files."""
+
+    name: str
+    kind: str
+    dtype: str
+    shape: tuple[int, ...]
+    device: str | None = None
+    grad: bool | None = None
+    order: list[int] | None = None
+    same: int | None = None
+    rows: bool | None = None
+    file: int | None = None
+    key: str | None = None
+    part_bytes: int | None = None
+    parts: list[int | None] | None = None  # None stands for a part that is all zero
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * dtypes.item_bytes(self.dtype)
+
+
+@dataclass
+class Item:
+    tree: Node
+    arrays: list[ArraySpec]
+    files: list[File]
+    inexact: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Manifest:
+    run_id: str
+    commit: int
+    step: int
+    time: float
+    items: dict[str, Item]
+    ranks: list[dict[str, Item]] = field(default_factory=list)  # each rank's own items; empty for one process
+    score: float | None = None
+    final: bool = False
+    hold: bool = False
+    milestone: bool = False
+    unhealthy: list[str] = field(default_factory=list)
+    retention: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, Any] = field(default_factory=dict)
+    stats: dict[str, Any] = field(default_factory=dict)
+    hash: str = ""
+
+    def items_of(self, rank: int = 0) -> dict[str, Item]:
+        """The items as one rank sees them."""
+        return {**self.items, **(self.ranks[rank] if rank < len(self.ranks) else {})}
+
+    def files(self) -> Iterator[tuple[str, File]]:
+        """Every file, with the name of its item."""
+        for items in (self.items, *self.ranks):
+            for name, item in items.items():
+                yield from ((name, file) for file in item.files)
+
+
+def _plain(value: Any) -> dict[str, Any]:
+    if isinstance(value, Item):
+        return vars(value)
+    return {name: inner for name in value.__slots__ if (inner := getattr(value, name)) is not None}
+
+
+def to_json(value: Any) -> bytes:
+    """JSON text of anything made of the classes above."""
+    return json.dumps(value, separators=(",", ":"), default=_plain, allow_nan=False).encode()
+
+
+def dumps(manifest: Manifest) -> bytes:
+    """The file's bytes. Sets `manifest.hash`."""
+    fields = {name: value for name, value in vars(manifest).items() if name not in ("hash", "items", "ranks")}
+    body = to_json(
+        {"format": "savegame", "version": VERSION, **fields, "items": manifest.items, "ranks": manifest.ranks}
+    )[1:]
+    if len(body) + 64 > limits.MANIFEST_BYTES:
+        largest = max(manifest.items_of().items(), key=lambda pair: len(to_json(pair[1])))[0]
+        raise UnsupportedValueError(
+            f"{largest}: too many separate values; the manifest would pass {limits.MANIFEST_BYTES >> 20} MiB. "
+            "Keep bulk data in arrays, or in sequences of like records."
+        )
+    manifest.hash = xxhash.xxh3_128_hexdigest(body)
+    return b'{"hash":"%s",%s' % (manifest.hash.encode(), body)
+
+
+def loads(data: bytes, where: str, *, with_items: bool = True) -> Manifest:
+    """Parse and validate a manifest. Without items it is enough for listing a run, and much quicker."""
+    try:
+        envelope = _ENVELOPE.match(data)
+        if not envelope or xxhash.xxh3_128_hexdigest(memoryview(data)[envelope.end() :]) != envelope[1].decode():
+            raise ValueError("its hash does not match its contents")
+        raw = json.loads(data, parse_constant=_refuse)
+        if raw.get("format") != "savegame" or _get(raw, "version", int) < 1:
+            raise ValueError("it is not a savegame manifest")
+        if raw["version"] > VERSION:
+            raise FormatVersionError(
+                f"{where} has format version {raw['version']}, and this savegame reads up to {VERSION}. "
+                "Upgrade savegame."
+            )
+        return _manifest(raw, with_items)
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise CorruptCheckpointError(f"{where}: {names.MANIFEST} is damaged: {error}", file=names.MANIFEST) from None
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")
+
+
+def _get(raw: Any, name: str, expected: Any, *, optional: bool = False) -> Any:
+    if type(raw) is not dict:
+        raise ValueError(f"expected an object with {name!r}")
+    value = raw.get(name)
+    if type(value) is expected or (value is None and optional) or (type(expected) is tuple and type(value) in expected):
+        return value
+    raise ValueError(f"{name!r} is missing or of the wrong type")
+
+
+def _list_of(raw: Any, name: str, expected: type, *, optional: bool = False) -> Any:
+    value = _get(raw, name, list, optional=optional)
+    if any(type(inner) is not expected for inner in value or ()):
+        raise ValueError(f"{name!r} holds a value of the wrong type")
+    return value
+
+
+def _manifest(raw: dict[str, Any], with_items: bool) -> Manifest:
+    score = _get(raw, "score", _NUMBER, optional=True)
+    manifest = Manifest(
+        run_id=_get(raw, "run_id", str),
+        commit=_get(raw, "commit", int),
+        step=_get(raw, "step", int),
+        time=float(_get(raw, "time", _NUMBER)),
+        items={},
+        score=None if score is None else float(score),
+        final=_get(raw, "final", bool),
+        hold=_get(raw, "hold", bool),
+        milestone=_get(raw, "milestone", bool),
+        unhealthy=_list_of(raw, "unhealthy", str),
+        retention=_get(raw, "retention", dict),
+        environment=_get(raw, "environment", dict),
+        stats=_get(raw, "stats", dict),
+        hash=raw["hash"],
+    )
+    if min(manifest.commit, manifest.step) < 0 or not math.isfinite(manifest.time + (manifest.score or 0)):
+        raise ValueError("its commit, step, time or score is out of range")
+    if with_items:
+        manifest.items = parse_items(_get(raw, "items", dict))
+        manifest.ranks = [parse_items(items) for items in _list_of(raw, "ranks", dict)]
+        paths = [file.path.lower() for _, file in manifest.files()]
+        if len(set(paths)) != len(paths):
+            raise ValueError("it lists a file twice")
+    return manifest
+
+
+def parse_items(raw: dict[str, Any]) -> dict[str, Item]:
+    """Validate items in their JSON form. Raises ValueError or TypeError."""
+    items = {}
+    for name, entry in raw.items():
+        files = [_file(inner) for inner in _get(entry, "files", list)]
+        arrays: list[ArraySpec] = []
+        for inner in _get(entry, "arrays", list):
+            arrays.append(_array(inner, files, arrays))
+        nodes.check(entry.get("tree"), len(arrays))
+        items[name] = Item(entry.get("tree"), arrays, files, _list_of(entry, "inexact", str))
+    return items
+
+
+def _file(raw: Any) -> File:
+    file = File(
+        _get(raw, "path", str),
+        _get(raw, "size", int),
+        _get(raw, "hash", str),
+        _get(raw, "content", str, optional=True),
+        _get(raw, "tensors", dict, optional=True),
+        _list_of(raw, "nonfinite", str, optional=True),
+    )
+    if not names.is_safe(file.path):
+        raise ValueError(f"the path {file.path!r:.80} could leave the checkpoint's folder")
+    if not 0 <= file.size <= limits.ARRAY_BYTES or not (
+        _HASH.fullmatch(file.hash) and _HASH.fullmatch(file.content_hash)
+    ):
+        raise ValueError(f"{file.path} has an impossible size or hash")
+    return file
+
+
+def _array(raw: Any, files: list[File], earlier: list[ArraySpec]) -> ArraySpec:
+    spec = ArraySpec(
+        _get(raw, "name", str), _get(raw, "kind", str), _get(raw, "dtype", str), tuple(_list_of(raw, "shape", int))
+    )
+    for name in raw.keys() & _OPTIONAL.keys():
+        setattr(spec, name, _get(raw, name, _OPTIONAL[name]))
+    problem = _array_problem(spec, files, earlier)
+    if problem:
+        raise ValueError(f"array {spec.name!r:.80} {problem}")
+    return spec
+
+
+_OPTIONAL = {
+    "device": str,
+    "grad": bool,
+    "order": list,
+    "same": int,
+    "rows": bool,
+    "file": int,
+    "key": str,
+    "part_bytes": int,
+    "parts": list,
+}
+
+
+def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec]) -> str | None:
+    if spec.kind != "numpy" and (spec.kind not in ("tensor", "parameter") or not dtypes.is_known(spec.dtype)):
+        return "is of an unknown kind or dtype"
+    if len(spec.shape) > limits.DIMENSIONS + 1 or any(not 0 <= size <= limits.ARRAY_BYTES for size in spec.shape):
+        return "has an impossible shape"
+    nbytes = spec.nbytes
+    if nbytes > limits.ARRAY_BYTES:
+        return f"declares {nbytes} bytes"
+    if spec.order is not None and sorted(spec.order) != list(range(len(spec.shape))):
+        return "has an impossible order of dimensions"
+    if spec.rows and not (spec.shape and nbytes):
+        return "is a column without rows"
+    if spec.same is not None:
+        first = earlier[spec.same] if 0 <= spec.same < len(earlier) else None
+        if first is None or (first.kind, first.dtype, first.shape) != (spec.kind, spec.dtype, spec.shape):
+            return "is tied to an unlike array"
+    if spec.parts is None:
+        if spec.file is None or spec.key is None or not 0 <= spec.file < len(files) or files[spec.file].content:
+            return "is in no file"
+        return "is larger than its file" if nbytes > files[spec.file].size else None
+    grain = nbytes // spec.shape[0] if spec.rows else dtypes.item_bytes(spec.dtype)
+    if not spec.part_bytes or not 0 < spec.part_bytes <= limits.PART_BYTES or not grain or spec.part_bytes % grain:
+        return "has an impossible part size"
+    if len(spec.parts) != -(-nbytes // spec.part_bytes):
+        return "has the wrong number of parts"
+    if any(part is not None and (type(part) is not int or not 0 <= part < len(files)) for part in spec.parts):
+        return "has a part in no file"
+    return None

@@ -1,0 +1,52 @@
+"""File and folder names. Users' names are text: they inspire a file's name and never become a path."""
+
+from __future__ import annotations
+
+import re
+
+from savegame.format import limits
+
+MANIFEST = "manifest.json"
+_STEM_CHARS = 60
+_RESERVED = re.compile(r"(con|prn|aux|nul|com\d|lpt\d|manifest|rank-\d+)(\.|$)", re.IGNORECASE)
+_SEGMENT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.~-]*")
+_FOLDER = re.compile(r"step-(\d+)-c(\d+)")
+
+
+def folder_name(step: int, commit: int) -> str:
+    return f"step-{step:09d}-c{commit:04d}"
+
+
+def commit_in(folder: str) -> int | None:
+    """The commit number in a name that `folder_name` gave."""
+    match = _FOLDER.fullmatch(folder)
+    return int(match[2]) if match else None
+
+
+def is_safe(path: str) -> bool:
+    """Whether a path from a manifest stays inside its folder on every system."""
+    return len(path) <= limits.PATH_CHARS and all(_SEGMENT.fullmatch(segment) for segment in path.split("/"))
+
+
+class Stems:
+    """Gives out stems that differ even where case is ignored, and that no suffix can make collide."""
+
+    def __init__(self) -> None:
+        self._used: dict[str, int] = {}
+
+    def take(self, name: str) -> str:
+        stem = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-_STEM_CHARS:].strip(".-") or "data"
+        stem = re.sub(r"(?i)\.(?=safetensors)|-(?=\d{5})", "_", stem)
+        if _RESERVED.match(stem):
+            stem = f"_{stem}"
+        count = self._used[stem.lower()] = self._used.get(stem.lower(), 0) + 1
+        return stem if count == 1 else f"{stem}~{count}"
+
+
+class Names:
+    """The names in use at the top of one checkpoint's folder, or of one rank's folder in it."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self.prefix = prefix
+        self.files = Stems()
+        self.folders = Stems()

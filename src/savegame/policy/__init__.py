@@ -1,0 +1,1 @@
+"""When to save and what to keep: pure functions over plain records."""

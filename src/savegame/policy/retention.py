@@ -1,0 +1,105 @@
+"""Which checkpoints to keep, and why."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from savegame.policy import quantities
+
+# Reasons that the disk budget may override, in the order in which it does.
+_YIELDING = ("recent", "top score")
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What retention needs to know of one checkpoint."""
+
+    commit: int
+    score: float | None = None
+    healthy: bool = True
+    milestone: bool = False
+    pinned: bool = False
+    held: bool = False  # waiting for a score
+    busy: bool = False  # a listener is working on it
+    foreign: bool = False  # not written here by this run
+    damaged: bool = False
+
+
+@dataclass(frozen=True)
+class Retention:
+    keep_last: int | None = 3
+    keep_best: int = 1
+    mode: str = "max"
+    keep_every: int | None = None
+    max_bytes: int | None = None
+
+    @classmethod
+    def parse(
+        cls, keep_last: Any = 3, keep_best: Any = 1, mode: Any = "max", keep_every: Any = None, max_bytes: Any = None
+    ) -> Retention:
+        if mode not in ("max", "min"):
+            raise ValueError(f'mode must be "max" or "min", not {mode!r}')
+        return cls(
+            None if keep_last is None else quantities.count(keep_last, "keep_last"),
+            quantities.count(keep_best, "keep_best", least=0),
+            mode,
+            None if keep_every is None else quantities.count(keep_every, "keep_every"),
+            None if max_bytes is None else quantities.size(max_bytes, "max_bytes"),
+        )
+
+    def ranked(self, checkpoints: Iterable[Facts], count: int) -> list[Facts]:
+        """The `count` best, best first. Of equal scores the earlier wins."""
+        sign = -1 if self.mode == "max" else 1
+        scored = ((sign * one.score, one.commit, one) for one in checkpoints if one.score is not None and one.healthy)
+        return [one for _, _, one in heapq.nsmallest(count, scored, key=lambda row: row[:2])]
+
+    def enters_best(self, score: float, best: Sequence[Facts]) -> bool:
+        """Whether a new checkpoint with this score would be kept for it, beside the `best` so far."""
+        new = Facts(max((one.commit for one in best), default=0) + 1, score)
+        return new in self.ranked([*best, new], self.keep_best)
+
+    def reasons(self, checkpoints: Sequence[Facts]) -> dict[int, list[str]]:
+        """Why each checkpoint is kept, by commit. They come in commit order; one with no reason can go."""
+        why: dict[int, list[str]] = {one.commit: [] for one in checkpoints}
+        whole = [one for one in checkpoints if not one.damaged]
+        recent = whole[-self.keep_last :] if self.keep_last else whole
+        for one in checkpoints:
+            if not recent or one.commit >= recent[0].commit or self.keep_last is None:
+                why[one.commit].append("newest" if one is checkpoints[-1] else "recent")
+            flags = ("milestone", "pinned", "held", "busy", "foreign")
+            why[one.commit] += (flag for flag in flags if getattr(one, flag))
+        healthy = next((one for one in reversed(whole) if one.healthy), None)
+        if healthy is not None and healthy is not checkpoints[-1]:
+            why[healthy.commit].append("newest healthy")
+        for place, one in enumerate(self.ranked(checkpoints, self.keep_best)):
+            why[one.commit].append("top score" if place else "best")
+        return why
+
+    def within_budget(
+        self,
+        checkpoints: Sequence[Facts],
+        why: Mapping[int, list[str]],
+        files: Mapping[int, Mapping[Hashable, int]],
+        other_bytes: int = 0,
+    ) -> tuple[list[int], int]:
+        """The further commits to delete for `max_bytes`, and the bytes in use afterwards, which may still be over.
+
+        `files` gives each commit's file sizes, under keys that are equal for a shared file.
+        """
+        kept = [one for one in checkpoints if why[one.commit]]
+        users = Counter(key for one in kept for key in files[one.commit])
+        used = other_bytes + sum({key: size for one in kept for key, size in files[one.commit].items()}.values())
+        yielding = [one for one in kept if set(why[one.commit]) <= set(_YIELDING)]
+        scored = self.ranked([one for one in yielding if "top score" in why[one.commit]], len(yielding))
+        dropped = []
+        for one in [one for one in yielding if one not in scored] + scored[::-1]:
+            if self.max_bytes is None or used <= self.max_bytes:
+                break
+            users.subtract(files[one.commit].keys())
+            used -= sum(size for key, size in files[one.commit].items() if not users[key])
+            dropped.append(one.commit)
+        return dropped, used

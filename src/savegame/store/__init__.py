@@ -1,0 +1,1 @@
+"""Checkpoints on disk: snapshots, change detection, writing, reading and the run directory."""

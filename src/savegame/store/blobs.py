@@ -1,0 +1,190 @@
+"""A blob is the future content of one safetensors file, read on demand from live arrays."""
+
+from __future__ import annotations
+
+import bisect
+import ctypes
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+import xxhash
+
+from savegame.format import dtypes, safetensors
+from savegame.format.leaves import Leaf, Rows, TorchLeaf, leaf_of
+from savegame.store import staging
+
+Signature = tuple[tuple[str, str, tuple[int, ...]], ...]  # the key, dtype and shape of each array in a file
+
+_CHUNK_BYTES = 1 << 20  # small enough to stay in the cache between passes
+_TENSOR_HASHES_FROM_BYTES = 256 << 10
+# Giving up the GIL costs more than a short copy takes.
+_SHORT_COPY_BYTES = 64 << 10
+_move_short = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+
+
+class Layout:
+    """Where each array lies in a file. Wider types come first, so that every array is aligned."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        sizes = {dtype: dtypes.item_bytes(dtype) for dtype in {dtype for _, dtype, _ in signature}}
+        rank = {dtype: (-(size & -size), dtype) for dtype, size in sizes.items()}
+        self.order = sorted(range(len(signature)), key=lambda index: rank[signature[index][1]])
+        self.keys = [signature[index][0] for index in self.order]
+        self.dtypes = [signature[index][1] for index in self.order]
+        tensors, at = [], 0
+        for key, dtype, shape in map(signature.__getitem__, self.order):
+            stop = at + math.prod(shape) * sizes[dtype]
+            tensors.append(safetensors.Tensor(key, *safetensors.stored_as(dtype, shape), at, stop))
+            at = stop
+        self.header = np.frombuffer(safetensors.header(tensors), np.uint8)
+        self.bounds = [self.header.size + tensor.start for tensor in tensors] + [self.header.size + at]
+        self.size = self.bounds[-1]
+
+    def overlaps(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """(position in the file's order, start, stop) for each array's share of these bytes of the file."""
+        bounds = self.bounds
+        for position in range(max(0, bisect.bisect_right(bounds, start) - 1), len(self.keys)):
+            low, high = bounds[position], bounds[position + 1]
+            if low >= stop:
+                return
+            if low < high:
+                yield position, low if low > start else start, high if high < stop else stop
+
+
+@lru_cache(maxsize=512)
+def part_layout(dtype: str, shape: tuple[int, ...], nbytes: int) -> Layout:
+    """The layout of a part that holds `nbytes` of an array whose rows have this shape."""
+    count, row = nbytes // dtypes.item_bytes(dtype), math.prod(shape)
+    return Layout(((safetensors.PART_KEY, dtype, (count,) if count % row else (count // row, *shape)),))
+
+
+class Blob:
+    def __init__(self, layout: Layout, leaves: Sequence[Leaf], offset: int = 0) -> None:
+        """`leaves` are in the file's order. A part is the bytes of its one leaf from `offset` on."""
+        self.layout = layout
+        self.size = layout.size
+        self.leaves = leaves
+        self._offset = offset
+
+    @classmethod
+    def part(cls, leaf: Leaf, part_bytes: int, index: int) -> Blob:
+        offset = index * part_bytes
+        return cls(part_layout(leaf.dtype, leaf.shape[1:], min(part_bytes, leaf.nbytes - offset)), (leaf,), offset)
+
+    def devices(self) -> set[str]:
+        return {leaf.device for leaf in self.leaves} - {"cpu"}
+
+    def fill(self, out: np.ndarray, start: int = 0, *, enqueue: bool = False) -> None:
+        """Copy the file's bytes from `start` on. With `enqueue`, copies from a device are only started."""
+        layout, base = self.layout, out.ctypes.data - start
+        head = layout.header[start : start + out.size]
+        out[: head.size] = head
+        for position, low, high in layout.overlaps(start, start + out.size):
+            leaf, source = self.leaves[position], self._offset + low - layout.bounds[position]
+            if leaf.address:
+                move = _move_short if high - low < _SHORT_COPY_BYTES else ctypes.memmove
+                move(base + low, leaf.address + source, high - low)
+            elif enqueue and isinstance(leaf, TorchLeaf):
+                leaf.enqueue_read(source, out[low - start : high - start])
+            else:
+                leaf.read(source, out[low - start : high - start])
+
+    def copies(self, buffer: np.ndarray) -> Iterator[np.ndarray]:
+        """The whole file, through `buffer`."""
+        for start in range(0, self.size, buffer.size):
+            chunk = buffer[: self.size - start]
+            self.fill(chunk, start)
+            yield chunk
+
+    def _data(self) -> Iterator[np.ndarray]:
+        """The bytes after the header, without a copy where the arrays allow."""
+        for position, low, high in self.layout.overlaps(0, self.size):
+            leaf, stop = self.leaves[position], self._offset + high - low
+            if leaf.address:
+                yield leaf.view(self._offset, stop)
+                continue
+            with staging.scratch() as buffer:
+                for start in range(self._offset, stop, _CHUNK_BYTES):
+                    chunk = buffer[: min(_CHUNK_BYTES, stop - start)]
+                    leaf.read(start, chunk)
+                    yield chunk
+
+    def hash(self) -> str:
+        state = xxhash.xxh3_128(self.layout.header.data)
+        for chunk in self._data():
+            state.update(chunk.data)
+        return state.hexdigest()
+
+    def is_zero(self) -> bool:
+        return all(is_zero(chunk) for chunk in self._data())
+
+    def refreshed(self) -> Blob | None:
+        """The same blob, safe to read while training goes on; None if an array is no longer what it was."""
+        leaves: list[Leaf] = []
+        for leaf in self.leaves:
+            if isinstance(leaf, Rows):
+                leaves.append(leaf)
+                continue
+            # `detach` keeps the storage alive even if the tensor is given another.
+            leaves.append(leaf_of(leaf.value if leaf.kind == "numpy" else leaf.value.detach()))
+            if (leaves[-1].dtype, leaves[-1].shape) != (leaf.dtype, leaf.shape):
+                return None
+        return Blob(self.layout, leaves, self._offset)
+
+
+def is_zero(data: np.ndarray) -> bool:
+    return not data.size or not (data[:4096].max() or data.max())
+
+
+class Digest:
+    """Hashes a file, and each tensor of a large one, and looks for NaN, in one pass over its chunks."""
+
+    def __init__(self, layout: Layout, *, check_health: bool) -> None:
+        self._layout = layout
+        self._whole = xxhash.xxh3_128()
+        self._at = 0
+        self._check_health = check_health
+        self._each = len(layout.keys) > 1 and layout.size >= _TENSOR_HASHES_FROM_BYTES
+        self._tensor = xxhash.xxh3_128()
+        self.tensors: dict[str, str] = {}
+        self.nonfinite: dict[str, None] = {}
+
+    def update(self, data: np.ndarray) -> None:
+        """Chunks must end on multiples of 16 bytes, or at the end of the file."""
+        if not (self._each or self._check_health):
+            self._whole.update(data.data)
+            return
+        for start in range(0, data.size, _CHUNK_BYTES):
+            self._chunk(data[start : start + _CHUNK_BYTES])
+
+    def _chunk(self, chunk: np.ndarray) -> None:
+        layout, at, view = self._layout, self._at, chunk.data
+        self._whole.update(view)
+        self._at += chunk.size
+        shares = list(layout.overlaps(at, self._at))
+        if self._each:
+            for position, low, high in shares:
+                self._tensor.update(view[low - at : high - at])
+                if high == layout.bounds[position + 1]:
+                    self.tensors[layout.keys[position]] = self._tensor.hexdigest()
+                    self._tensor.reset()
+        if self._check_health and shares:
+            first, last = shares[0], shares[-1]
+            alike = layout.dtypes[first[0]] == layout.dtypes[last[0]]
+            if not (alike and dtypes.all_finite(layout.dtypes[first[0]], chunk[first[1] - at : last[2] - at])):
+                for position, low, high in shares:
+                    if not dtypes.all_finite(layout.dtypes[position], chunk[low - at : high - at]):
+                        self.nonfinite[layout.keys[position]] = None
+
+    def watch(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        for chunk in chunks:
+            self.update(chunk)
+            yield chunk
+
+    def hexdigest(self) -> str:
+        return self._whole.hexdigest()

@@ -1,0 +1,191 @@
+"""A checkpoint in the making: a hidden folder that files are written or linked into, until it is renamed."""
+
+from __future__ import annotations
+
+import errno
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import xxhash
+import zstandard
+
+from savegame.errors import SaveFailedError
+from savegame.format import manifest, names
+from savegame.format.manifest import File, Manifest
+from savegame.store import durable, fs, staging
+from savegame.store.blobs import Blob, Digest, is_zero
+from savegame.store.units import Unit
+
+_SAMPLES, _SAMPLE_BYTES = 3, 32 << 10
+_COMPRESS_FROM_RATIO = 2  # below this, zstd takes longer than the disk saves
+_NO_LINKS = {*durable.UNSUPPORTED, errno.EPERM, errno.EXDEV}
+_local = threading.local()
+
+
+class Draft:
+    def __init__(self, path: Path, base: Path | None = None, known: Mapping[str, File] | None = None) -> None:
+        """`known` maps content hashes to the files of the checkpoint at `base` that may be linked."""
+        self.path = path
+        self.base = base
+        self.known = dict(known or {})
+        self.bytes_written = 0
+        self._folders: set[Path] = set()
+        self._lock = threading.Lock()
+        self._links = True
+
+    def _place(self, relative: str) -> Path:
+        """Where a file goes, with its folders made."""
+        path = self.path / relative
+        if path.parent not in self._folders:
+            with self._lock:
+                self._make(path.parent)
+        return path
+
+    def _make(self, folder: Path) -> None:
+        if folder not in self._folders:
+            if folder != self.path:
+                self._make(folder.parent)
+            with suppress(FileExistsError):
+                durable.retry(lambda: fs.mkdir(folder))
+            self._folders.add(folder)
+
+    def _count(self, nbytes: int) -> None:
+        with self._lock:
+            self.bytes_written += nbytes
+
+    def put_bytes(self, relative: str, data: bytes) -> File:
+        durable.write_file(self._place(relative), lambda: [data])
+        self._count(len(data))
+        return File(relative, len(data), xxhash.xxh3_128_hexdigest(data))
+
+    def put(self, unit: Unit, index: int, blob: Blob, data: np.ndarray) -> File | None:
+        """Store a part from a private copy of its bytes: as nothing, as a link, compressed or as it is."""
+        body = data[blob.layout.header.size :]
+        if unit.part_bytes and is_zero(body):
+            return None
+        digest = _digest(unit, blob)
+        digest.update(data)
+        file = _file(unit, index, blob, digest)
+        known = self.known.get(file.hash)
+        if known and (unit.part_bytes or not known.content) and (linked := self.link(unit, index, known)):
+            linked.tensors, linked.nonfinite = file.tensors, file.nonfinite
+            return linked
+        stored = _compressed(data, body) if unit.part_bytes else None
+        if stored is not None:
+            path = unit.file_path(index, compressed=True)
+            file = File(path, len(stored), xxhash.xxh3_128_hexdigest(stored), content=file.hash)
+        durable.write_file(self._place(file.path), lambda: [data if stored is None else stored])
+        self._count(file.size)
+        return file
+
+    def stream(self, unit: Unit, index: int, blob: Blob) -> File | None:
+        """Store a part straight from the live arrays. It goes through a buffer, so the hash is of what is written."""
+        with staging.scratch() as buffer:
+            if blob.size <= buffer.size:
+                blob.fill(buffer[: blob.size])
+                return self.put(unit, index, blob, buffer[: blob.size])
+            digests = []
+
+            def chunks() -> Iterator[np.ndarray]:
+                digests.append(_digest(unit, blob))
+                return digests[-1].watch(blob.copies(buffer))
+
+            durable.write_file(self._place(unit.file_path(index)), chunks)
+        self._count(blob.size)
+        return _file(unit, index, blob, digests[-1])
+
+    def link(self, unit: Unit, index: int, known: File) -> File | None:
+        """Share a file of the previous checkpoint. None if that file is gone or damaged."""
+        if known.content_hash not in self.known:
+            return None
+        file = known.at(unit.file_path(index, compressed=known.content is not None))
+        source, target = f"{self.base}/{known.path}", self._place(file.path)
+        try:
+            if fs.stat(source).st_size != known.size:
+                return None
+            if self._links and durable.retry(lambda: self._try_link(source, target)):
+                return file
+            return file if self._copy(source, target, known) else None
+        except FileNotFoundError:
+            return None
+
+    def _try_link(self, source: str, target: Path) -> bool:
+        try:
+            fs.link(source, target)
+        except OSError as error:
+            if error.errno in _NO_LINKS:
+                self._links = False
+                durable.say_once(self.path.parent, "hard links", "unchanged data is copied into every checkpoint.")
+            elif error.errno != errno.EMLINK:
+                raise
+            return False
+        return True
+
+    def _copy(self, source: str, target: Path, known: File) -> bool:
+        state = xxhash.xxh3_128()
+
+        def chunks(buffer: np.ndarray) -> Iterator[np.ndarray]:
+            state.reset()
+            with fs.open_read(source) as file:
+                while count := file.readinto(buffer.data):
+                    state.update(buffer[:count].data)
+                    yield buffer[:count]
+
+        with staging.scratch() as buffer:
+            durable.write_file(target, partial(chunks, buffer))
+        self._count(known.size)
+        if state.hexdigest() != known.hash:
+            fs.unlink(target)
+            return False
+        return True
+
+    def sync(self) -> None:
+        """Make the names of all files durable. Their contents are already."""
+        for folder in self._folders:
+            durable.sync_directory(folder)
+
+    def seal(self, contents: Manifest) -> None:
+        """Write the manifest. Afterwards the folder is a whole and durable checkpoint, but for its name."""
+        self.put_bytes(names.MANIFEST, manifest.dumps(contents))
+        self.sync()
+
+    def publish(self, target: Path) -> None:
+        """The commit: one rename, made durable."""
+        if target.exists():
+            raise SaveFailedError(f"{target} exists already.")
+        durable.retry(lambda: fs.rename(self.path, target))
+        try:
+            durable.sync_directory(target.parent)
+        except OSError:
+            with suppress(OSError):  # a commit that may not last must not stand in for one that does
+                fs.rename(target, self.path)
+            raise
+
+    def discard(self) -> None:
+        with suppress(OSError):  # otherwise the next writer reclaims it
+            durable.retry(lambda: durable.remove_tree(self.path))
+
+
+def _digest(unit: Unit, blob: Blob) -> Digest:
+    return Digest(blob.layout, check_health=unit.arrays[0].group.health is not None)
+
+
+def _file(unit: Unit, index: int, blob: Blob, digest: Digest) -> File:
+    path = unit.file_path(index)
+    return File(path, blob.size, digest.hexdigest(), None, digest.tensors or None, list(digest.nonfinite) or None)
+
+
+def _compressed(data: np.ndarray, body: np.ndarray) -> bytes | None:
+    if not hasattr(_local, "compressor"):
+        _local.compressor = zstandard.ZstdCompressor(level=1)
+    compress = _local.compressor.compress
+    starts = (body.size * number // _SAMPLES for number in range(_SAMPLES))
+    sample = np.concatenate([body[start : start + _SAMPLE_BYTES] for start in starts])
+    if len(compress(sample.data)) * _COMPRESS_FROM_RATIO > sample.size:
+        return None
+    stored: bytes = compress(data.data)
+    return stored if len(stored) < data.size else None

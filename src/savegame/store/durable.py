@@ -1,0 +1,176 @@
+"""File operations that are complete and on the disk when they return, built on the seam."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from savegame.store import fs
+
+T = TypeVar("T")
+log = logging.getLogger("savegame")
+
+RETRY_DELAYS = (0.02, 0.1, 0.4, 1.5)  # seconds before each further try
+_PASSING = {errno.EIO, errno.EACCES, errno.EPERM, errno.EBUSY, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT}
+UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_DIRECT_FROM_BYTES = 256 << 10
+_said: set[tuple[str, int]] = set()
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """A user's path, proof against a later change of the working directory."""
+    if not os.fspath(path):
+        raise ValueError("the path is empty")
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def say_once(folder: Path, lack: str, cost: str) -> None:
+    """Tell the user what a filesystem lacks, once for each filesystem."""
+    key = (lack, fs.stat(folder).st_dev)
+    if key not in _said:
+        _said.add(key)
+        log.warning("The filesystem of %s has no %s: %s", folder, lack, cost)
+
+
+def retry(operation: Callable[[], T]) -> T:
+    """Run `operation`, again after a pause if it fails in a way that may pass."""
+    for delay in RETRY_DELAYS:
+        try:
+            return operation()
+        except OSError as error:
+            if error.errno not in _PASSING:
+                raise
+            log.debug("Trying again in %.2f s after: %s", delay, error)
+            time.sleep(delay)
+    return operation()
+
+
+def write_file(path: Path, chunks: Callable[[], Iterable[Any]], *, read_only: bool = True, sync: bool = True) -> None:
+    """Create a file from `chunks()`. Every try starts over: after a failed fsync the kernel has dropped the data."""
+
+    def attempt() -> None:
+        try:
+            fd = fs.create(path, read_only=read_only)
+        except FileExistsError:  # left by the last try
+            fs.unlink(path)
+            fd = fs.create(path, read_only=read_only)
+        try:
+            at = 0
+            for chunk in chunks():
+                data = np.frombuffer(chunk, np.uint8)
+                direct = _write_direct(fd, data, path) if at % fs.BLOCK_BYTES == 0 else 0
+                _write_all(fd, data[direct:])
+                at += data.size
+            if sync:
+                fs.fsync(fd)
+        finally:
+            fs.close(fd)
+
+    retry(attempt)
+
+
+def _write_all(fd: int, data: np.ndarray) -> None:
+    while data.size:
+        count = fs.write(fd, data[: 1 << 30])
+        if not count:
+            raise OSError(errno.EIO, "nothing was written")
+        data = data[count:]
+
+
+def _write_direct(fd: int, data: np.ndarray, path: Path) -> int:
+    """Write as much as can bypass the page cache, which spares a copy and the training's memory."""
+    if data.size < _DIRECT_FROM_BYTES or data.ctypes.data % fs.BLOCK_BYTES:
+        return 0
+    done, stop = 0, data.size - data.size % fs.BLOCK_BYTES
+    try:
+        fs.set_direct(fd, True)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        say_once(path.parent, "direct I/O", "saves go through the page cache and use more CPU.")
+        return 0
+    try:
+        while done < stop and done % fs.BLOCK_BYTES == 0 and (count := fs.write(fd, data[done:stop][: 1 << 30])):
+            done += count
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # EINVAL: this device wants larger blocks
+            raise
+    fs.set_direct(fd, False)
+    return done
+
+
+def sync_directory(path: Path) -> None:
+    try:
+        retry(lambda: fs.sync_directory(path))
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        say_once(path, "directory sync", "a power cut just after a save may lose that save.")
+
+
+def make_directory(path: Path) -> None:
+    """Create a directory and its parents, so that they outlast a power cut."""
+    if path.is_dir():
+        return
+    make_directory(path.parent)
+    try:
+        retry(lambda: fs.mkdir(path))
+    except FileExistsError:
+        if not path.is_dir():
+            raise
+    sync_directory(path.parent)
+
+
+def hidden_sibling(path: Path, purpose: str) -> Path:
+    return path.with_name(f".{purpose}-{uuid.uuid4().hex[:12]}")
+
+
+def replace_file(path: Path, data: bytes, *, sync: bool = True) -> None:
+    """Put a small file in place in one step."""
+    temporary = hidden_sibling(path, "writing")
+    try:
+        write_file(temporary, lambda: [data], read_only=False, sync=sync)
+        retry(lambda: fs.rename(temporary, path))
+    except OSError:
+        with suppress(OSError):
+            fs.unlink(temporary)
+        raise
+    if sync:
+        sync_directory(path.parent)
+
+
+def read_small(path: Path) -> bytes | None:
+    """The start of a small file, or None if there is no such file."""
+    try:
+        with fs.open_read(path) as file:
+            return file.read(1 << 20)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def remove_tree(path: str | Path) -> None:
+    with suppress(FileNotFoundError):
+        for entry in fs.scan(path):
+            if entry.is_dir(follow_symlinks=False):
+                remove_tree(entry.path)
+            else:
+                with suppress(FileNotFoundError):
+                    fs.unlink(entry.path)
+        fs.rmdir(path)
+
+
+def files_under(path: str | Path) -> list[os.DirEntry[str]]:
+    found = []
+    with suppress(FileNotFoundError):
+        for entry in fs.scan(path):
+            found += files_under(entry.path) if entry.is_dir(follow_symlinks=False) else [entry]
+    return found

@@ -1,0 +1,223 @@
+"""Applies retention to a run directory. The only code that deletes a checkpoint."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from savegame.errors import SavegameError
+from savegame.format import names
+from savegame.policy.retention import Facts, Retention
+from savegame.store import durable, fs, marks, reader
+from savegame.store.catalog import Entry, Listing
+
+log = logging.getLogger("savegame")
+
+EXTRAS = "extras"  # where a user's files go when the checkpoint folder they were put in is deleted
+_LEFTOVERS = (".writing-", ".deleting-")
+
+
+def facts_of(entry: Entry, run_id: str | None, found: dict[str, str], *, damaged: bool = False) -> Facts:
+    head, late = entry.head, marks.score_in(found)
+    score = head.score if late is None else late
+    return Facts(
+        head.commit,
+        score,
+        healthy=not head.unhealthy,
+        milestone=head.milestone,
+        pinned=marks.PIN in found,
+        held=head.hold and late is None and marks.RELEASED not in found,
+        busy=marks.BUSY in found,
+        foreign=head.run_id != run_id or not entry.in_place,
+        damaged=damaged,
+    )
+
+
+def sizes_under(path: str | Path) -> dict[Hashable, int]:
+    """File sizes, under keys that are equal for hard links to one file."""
+    sizes: dict[Hashable, int] = {}
+    for entry in durable.files_under(path):
+        with suppress(FileNotFoundError):
+            info = fs.stat(entry.path)
+            sizes[(info.st_ino, info.st_size) if info.st_ino else entry.path] = info.st_size
+    return sizes
+
+
+def reclaim(directory: Path) -> None:
+    """Remove what a killed writer left. Needs the writer's lock."""
+    for entry in fs.scan(directory):
+        if entry.name.startswith(_LEFTOVERS):
+            with suppress(OSError):
+                durable.remove_tree(entry.path) if entry.is_dir(follow_symlinks=False) else fs.unlink(entry.path)
+    notes = marks.Marks(directory)
+    stale = [key for key, found in notes.read().items() if marks.BUSY in found]
+    if stale:
+        with suppress(OSError), notes.locked():
+            for key in stale:
+                notes.remove(key, marks.BUSY)
+
+
+@dataclass
+class Outcome:
+    deleted: list[Entry] = field(default_factory=list)
+    used_bytes: int | None = None  # known only under a disk budget
+
+
+class Keeper:
+    """Knows a run's checkpoints. Its work at a save does not grow with the number that are kept for good."""
+
+    def __init__(self, directory: Path, listing: Listing, retention: Retention) -> None:
+        self.directory = directory
+        self.retention = retention
+        self.entries = {entry.head.commit: entry for entry in listing.entries}
+        self.marks = marks.Marks(directory)
+        self._run_id = listing.run_id
+        self._damaged: set[int] = set()
+        self._seen_marks: dict[str, dict[str, str]] | None = None
+        self._watched: dict[int, Facts] = {}  # all but those kept for good and for no other reason
+        self._files: dict[int, dict[Hashable, int]] = {}
+        self._users: Counter[Hashable] = Counter()
+        self._used_bytes = 0
+        self._lock = threading.RLock()
+        self._refresh(self.marks.read())
+
+    def _facts(self, entry: Entry) -> Facts:
+        found = (self._seen_marks or {}).get(entry.key, {})
+        return facts_of(entry, self._run_id, found, damaged=entry.head.commit in self._damaged)
+
+    def _refresh(self, found: dict[str, dict[str, str]]) -> None:
+        if found is not self._seen_marks:
+            self._seen_marks = found
+            self._watched = {commit: self._facts(entry) for commit, entry in self.entries.items()}
+
+    def add(self, entry: Entry) -> None:
+        with self._lock:
+            self.entries[entry.head.commit] = entry
+            self._watched = {**self._watched, entry.head.commit: self._facts(entry)}
+
+    def note_damaged(self, commit: int) -> None:
+        with self._lock:
+            self._damaged.add(commit)
+            self._refresh(dict(self._seen_marks or {}))
+
+    def best(self) -> list[Facts]:
+        """The best so far. Safe from any thread: `_watched` is replaced, never changed."""
+        return self.retention.ranked(self._watched.values(), self.retention.keep_best)
+
+    def apply(self, *, dry_run: bool = False, ignore_busy: bool = False) -> Outcome:
+        with self._lock:
+            with self.marks.locked():
+                self._refresh(self.marks.current())
+                doomed, used = self._decide(ignore_busy)
+                outcome = Outcome([self.entries[commit] for commit in doomed], used)
+                if dry_run:
+                    return outcome
+                trash = [path for entry in outcome.deleted if (path := self._withdraw(entry))]
+            if trash:
+                # A power cut must not bring the name back without all of the files.
+                durable.sync_directory(self.directory)
+                for path in trash:
+                    durable.retry(partial(durable.remove_tree, path))
+            return outcome
+
+    def _decide(self, ignore_busy: bool) -> tuple[list[int], int | None]:
+        policy = self.retention
+        while True:
+            watched = list(self._watched.values())
+            why = self._reasons(watched, ignore_busy)
+            # A checkpoint that the user removed must not stand in for one that is still there.
+            relied_on = [
+                one.commit
+                for one in watched
+                if set(why[one.commit]) & {"newest", "newest healthy", "best", "top score"}
+            ]
+            relied_on += [one.commit for one in watched[-(policy.keep_last or 1) :]]
+            gone = {commit for commit in relied_on if not (self.entries[commit].path / names.MANIFEST).exists()}
+            if not gone:
+                break
+            self._forget(gone)
+            self._refresh(dict(self._seen_marks or {}))
+        doomed = [commit for commit, reasons in why.items() if not reasons]
+        for_good = {"milestone", "pinned", "foreign"} | ({"recent"} if policy.keep_last is None else set())
+        self._watched = {
+            one.commit: one for one in watched if not (why[one.commit] and set(why[one.commit]) <= for_good)
+        }
+        if policy.max_bytes is None:
+            return doomed, None
+        other = self._other_bytes()
+        if self._used_bytes + other <= policy.max_bytes:
+            return doomed, self._used_bytes + other
+        everything = [self._facts(entry) for entry in self.entries.values()]
+        dropped, used = policy.within_budget(everything, self._reasons(everything, ignore_busy), self._files, other)
+        return sorted({*doomed, *dropped}), used
+
+    def _reasons(self, facts: list[Facts], ignore_busy: bool) -> dict[int, list[str]]:
+        why = self.retention.reasons(facts)
+        return {commit: [r for r in its if r != "busy"] for commit, its in why.items()} if ignore_busy else why
+
+    def _other_bytes(self) -> int:
+        """Measure new checkpoints, and return the size of all else in the directory: exports, logs, videos."""
+        for commit in self.entries.keys() - self._files.keys():
+            self._files[commit] = sizes_under(self.entries[commit].path)
+            self._used_bytes += sum(size for key, size in self._files[commit].items() if not self._users[key])
+            self._users.update(self._files[commit].keys())
+        ours = {entry.path.name for entry in self.entries.values()}
+        sizes: dict[Hashable, int] = {}
+        for child in fs.scan(self.directory):
+            if child.name in ours:
+                ours.remove(child.name)
+            elif child.is_dir(follow_symlinks=False) and not child.name.startswith(_LEFTOVERS):
+                sizes.update(sizes_under(child.path))
+            elif not child.name.startswith("."):
+                with suppress(FileNotFoundError):
+                    sizes[child.name] = fs.stat(child.path).st_size
+        if ours:
+            self._forget([commit for commit, entry in self.entries.items() if entry.path.name in ours])
+        return sum(size for key, size in sizes.items() if not self._users[key])
+
+    def _forget(self, commits: Iterable[int]) -> None:
+        commits = set(commits)
+        self._watched = {commit: one for commit, one in self._watched.items() if commit not in commits}
+        for commit in commits:
+            del self.entries[commit]
+            for key, size in self._files.pop(commit, {}).items():
+                self._users[key] -= 1
+                if not self._users[key]:
+                    del self._users[key]
+                    self._used_bytes -= size
+
+    def _withdraw(self, entry: Entry) -> Path | None:
+        """Hide a checkpoint from readers in one step, and return the folder that is left to remove."""
+        trash: Path | None = durable.hidden_sibling(entry.path, "deleting")
+        assert trash
+        try:
+            self._rescue_extras(entry)
+            durable.retry(partial(fs.rename, entry.path, trash))
+        except FileNotFoundError:
+            trash = None
+        self._forget([entry.head.commit])
+        for kind in (self._seen_marks or {}).get(entry.key, ()):
+            with suppress(OSError):
+                fs.unlink(self.marks.path / f"{entry.key}.{kind}")
+        log.debug("Deleted %s", entry.path)
+        return trash
+
+    def _rescue_extras(self, entry: Entry) -> None:
+        try:
+            ours = {names.MANIFEST, *(file.path for _, file in reader.read_manifest(entry.path).files())}
+        except SavegameError:
+            ours = None
+        for found in durable.files_under(entry.path):
+            relative = found.path[len(str(entry.path)) + 1 :].replace("\\", "/")
+            if relative not in ours if ours else not (relative == names.MANIFEST or ".safetensors" in relative):
+                target = self.directory / EXTRAS / entry.path.name / relative
+                durable.make_directory(target.parent)
+                fs.rename(Path(found.path), target)
+                durable.sync_directory(target.parent)
+                log.warning("%s is not savegame's, so it was moved to %s and not deleted.", found.path, target)

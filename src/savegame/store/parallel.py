@@ -1,0 +1,109 @@
+"""A parallel map on daemon threads. Unlike `concurrent.futures` it still works while the interpreter exits."""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CPU_THREADS = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+IO_THREADS = 4
+_MOST_WORKERS = CPU_THREADS + IO_THREADS
+
+
+class _Job(Generic[T, R]):
+    def __init__(self, function: Callable[[T], R], tasks: Sequence[T]) -> None:
+        self.function: Any = function
+        self.tasks = tasks
+        self.results: list[Any] = [None] * len(tasks)
+        self.error: BaseException | None = None
+        self._pending = list(range(len(tasks)))[::-1]
+        self._helpers = 0
+        self._changed = threading.Condition()
+
+    def work(self) -> None:
+        try:
+            while self.error is None:
+                try:
+                    index = self._pending.pop()
+                except IndexError:
+                    return
+                self.results[index] = self.function(self.tasks[index])
+        except BaseException as error:
+            self.error = self.error or error
+
+    def help(self) -> None:
+        with self._changed:
+            self._helpers += 1
+        self.work()
+        with self._changed:
+            self._helpers -= 1
+            self._changed.notify()
+
+    def finish(self) -> list[R]:
+        """Wait for the helpers that have started. One that starts later finds nothing to do."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._helpers)
+        results, self.function, self.tasks, self.results = self.results, None, (), []
+        if self.error is not None:
+            raise self.error
+        return results
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[_Job[Any, Any]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._workers = 0
+        self._wanted = 0
+
+    def offer(self, job: _Job[Any, Any], helpers: int) -> None:
+        with self._lock:
+            self._wanted += helpers
+            while self._workers < min(self._wanted, _MOST_WORKERS):
+                try:
+                    threading.Thread(target=self._serve, name="savegame-worker", daemon=True).start()
+                except RuntimeError:  # no new threads at exit; the caller does the work
+                    break
+                self._workers += 1
+        for _ in range(helpers):
+            self._jobs.put(job)
+
+    def withdraw(self, helpers: int) -> None:
+        with self._lock:
+            self._wanted -= helpers
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get().help()
+
+
+_pool = _Pool()
+
+
+def _reset_in_child() -> None:
+    global _pool
+    _pool = _Pool()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_in_child)
+
+
+def run(function: Callable[[T], R], tasks: Sequence[T], threads: int) -> list[R]:
+    """`function` of each task, on the calling thread and up to `threads - 1` others. Raises the first error."""
+    helpers = min(threads, len(tasks)) - 1
+    if helpers <= 0:
+        return [function(task) for task in tasks]
+    job, pool = _Job(function, tasks), _pool
+    pool.offer(job, helpers)
+    try:
+        job.work()
+        return job.finish()
+    finally:
+        pool.withdraw(helpers)

@@ -1,0 +1,297 @@
+"""Reads a checkpoint's files straight into arrays, in parallel, and verifies every byte on the way."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import xxhash
+import zstandard
+
+from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError
+from savegame.format import limits, manifest, names, safetensors
+from savegame.format.leaves import Leaf
+from savegame.format.manifest import ArraySpec, File, Item, Manifest
+from savegame.store import blobs, durable, fs, parallel, staging
+
+_CHUNK_BYTES = 2 << 20  # hashed while it is still in the cache
+_THREADS = max(parallel.IO_THREADS, parallel.CPU_THREADS)
+Targets = Mapping[int, Leaf]  # by index into an item's arrays
+
+
+class Folder(Protocol):
+    """Where a checkpoint's files come from. `str()` names it in messages. Failures are OSError or ValueError."""
+
+    def open(self, file: File) -> Any:
+        """A binary file with `read`, `readinto` and `seek`, usable in a `with`."""
+
+    def size(self, file: File) -> int: ...
+
+    def exists(self) -> bool:
+        """False once the checkpoint has been deleted."""
+
+
+class LocalFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._checked: set[str] = {""}
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def _inside(self, relative: str) -> str:
+        parent = relative.rpartition("/")[0]
+        if parent not in self._checked:
+            if not stat.S_ISDIR(fs.stat(self._inside(parent)).st_mode):
+                raise ValueError(f"{parent} is not a plain folder")
+            self._checked.add(parent)
+        return f"{self.path}/{relative}"
+
+    def size(self, file: File) -> int:
+        found = fs.stat(self._inside(file.path))
+        if not stat.S_ISREG(found.st_mode):
+            raise ValueError("it is not a plain file")
+        return found.st_size
+
+    def open(self, file: File) -> Any:
+        return fs.open_read(self._inside(file.path))
+
+    def exists(self) -> bool:
+        return self.path.is_dir()
+
+
+def read_manifest(path: Path, *, with_items: bool = True) -> Manifest:
+    def read() -> bytes:
+        with fs.open_read(path / names.MANIFEST) as file:
+            found = os.fstat(file.fileno())
+            if not stat.S_ISREG(found.st_mode) or found.st_size > limits.MANIFEST_BYTES:
+                raise ValueError(f"it is not a plain file of at most {limits.MANIFEST_BYTES >> 20} MiB")
+            return file.readall()
+
+    with _blame(LocalFolder(path), None, names.MANIFEST):
+        data = durable.retry(read)
+    return manifest.loads(data, str(path), with_items=with_items)
+
+
+@contextmanager
+def _blame(folder: Folder, item: str | None, path: str) -> Iterator[None]:
+    """Turn whatever goes wrong with one file into an error that names it."""
+    try:
+        yield
+    except (OSError, ValueError, zstandard.ZstdError) as error:
+        if not folder.exists():
+            raise CheckpointNotFoundError(
+                f"{folder} does not exist, or was deleted while it was read. Pin a checkpoint to keep it."
+            ) from None
+        if isinstance(error, OSError):
+            problem = (
+                "is missing" if isinstance(error, FileNotFoundError) else f"cannot be read: {error.strerror or error}"
+            )
+        else:
+            problem = f"is damaged: {error}"
+        owner = f" (item {item!r})" if item else ""
+        raise CorruptCheckpointError(f"{folder}: {path}{owner} {problem}.", item=item, file=path) from error
+
+
+def _check_size(folder: Folder, file: File) -> None:
+    size = folder.size(file)
+    if size != file.size:
+        raise ValueError(f"it has {size} bytes, not {file.size}")
+
+
+class _Stream:
+    """Reads exact amounts, and hashes them."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self.state = xxhash.xxh3_128()
+
+    def into(self, out: np.ndarray) -> None:
+        view = out.data
+        while view:
+            count = self._source.readinto(view[:_CHUNK_BYTES])
+            if not count:
+                raise ValueError("it ends too soon")
+            self.state.update(view[:count])
+            view = view[count:]
+
+    def take(self, nbytes: int) -> bytes:
+        out = np.empty(nbytes, np.uint8)
+        self.into(out)
+        return out.tobytes()
+
+    def skip(self, nbytes: int) -> None:
+        with staging.scratch() as buffer:
+            for start in range(0, nbytes, _CHUNK_BYTES):
+                self.into(buffer[: min(_CHUNK_BYTES, nbytes - start)])
+
+    def fill(self, leaf: Leaf, start: int, stop: int) -> None:
+        if leaf.address:
+            self.into(leaf.view(start, stop))
+            return
+        step = max(1, _CHUNK_BYTES // leaf.grain) * leaf.grain
+        with staging.scratch() as buffer:
+            for at in range(start, stop, step):
+                chunk = (buffer if step <= buffer.size else np.empty(step, np.uint8))[: min(step, stop - at)]
+                self.into(chunk)
+                leaf.write(at, chunk)
+
+    def expect(self, digest: str | None) -> None:
+        if self.state.hexdigest() != digest:
+            raise ValueError("its hash does not match")
+
+    def header(self, file_bytes: int) -> tuple[int, list[safetensors.Tensor]]:
+        length = safetensors.header_length(self.take(min(8, file_bytes)), file_bytes)
+        return 8 + length, safetensors.parse(self.take(length), file_bytes - 8 - length)
+
+
+def verify_stored(folder: Folder, file: File, *, item: str | None = None, from_disk: bool = False) -> None:
+    """Check a file's bytes as they are stored."""
+
+    def read() -> None:
+        _check_size(folder, file)
+        with folder.open(file) as source:
+            if from_disk:
+                fs.drop_cache(source.fileno())
+            stream = _Stream(source)
+            stream.skip(file.size)
+            stream.expect(file.hash)
+            if from_disk:
+                fs.drop_cache(source.fileno())
+
+    with _blame(folder, item, file.path):
+        durable.retry(read)
+
+
+def _read_whole_arrays(folder: Folder, file: File, wanted: list[tuple[ArraySpec, Leaf]], alone: bool) -> None:
+    """Read arrays that share a file. With `alone`, only their own bytes, checked against their own hashes."""
+    with folder.open(file) as source:
+        stream = _Stream(source)
+        start, tensors = stream.header(file.size)
+        by_key = {spec.key: (spec, leaf) for spec, leaf in wanted}
+        if len(by_key) < len(wanted) or by_key.keys() - {tensor.key for tensor in tensors}:
+            raise ValueError("it lacks a tensor that the manifest lists")
+        for tensor in tensors:
+            if tensor.key not in by_key:
+                if not alone:
+                    stream.skip(tensor.stop - tensor.start)
+                continue
+            spec, leaf = by_key[tensor.key]
+            if (tensor.code, tensor.shape) != safetensors.stored_as(spec.dtype, spec.shape):
+                raise ValueError(f"tensor {tensor.key!r:.80} is not as the manifest says")
+            if not leaf.nbytes:
+                continue
+            if alone:
+                source.seek(start + tensor.start)
+                stream.state.reset()
+            stream.fill(leaf, 0, leaf.nbytes)
+            if alone:
+                stream.expect((file.tensors or {}).get(tensor.key))
+        if not alone:
+            stream.expect(file.hash)
+
+
+def _read_part(folder: Folder, file: File, leaf: Leaf, start: int, stop: int) -> None:
+    with folder.open(file) as source:
+        if file.content:
+            if file.size > 2 * limits.PART_BYTES:
+                raise ValueError("it is larger than a part can be")
+            stored = _Stream(source)
+            data = stored.take(file.size)
+            stored.expect(file.hash)
+            source = zstandard.ZstdDecompressor(max_window_size=2 * limits.PART_BYTES).stream_reader(data)
+        stream = _Stream(source)
+        length = safetensors.header_length(stream.take(8), fs.BLOCK_BYTES)
+        safetensors.parse(stream.take(length), stop - start)
+        stream.fill(leaf, start, stop)
+        if source.read(1):
+            raise ValueError("it is longer than its tensor")
+        stream.expect(file.content_hash)
+
+
+def _clear(leaf: Leaf, start: int, stop: int) -> None:
+    """Zero a part. Pages that are zero already are only read, so an unused buffer stays non-resident."""
+    if not (leaf.address and blobs.is_zero(leaf.view(start, stop))):
+        leaf.write(start, np.zeros(stop - start, np.uint8))
+
+
+def _tasks(folder: Folder, item: Item, targets: Targets) -> Iterator[tuple[File | None, Callable[[], None]]]:
+    shared: dict[int, list[tuple[ArraySpec, Leaf]]] = {}
+    for index, leaf in targets.items():
+        spec = item.arrays[index]
+        if spec.parts is None or not spec.part_bytes:
+            assert spec.file is not None
+            shared.setdefault(spec.file, []).append((spec, leaf))
+            continue
+        for number, part in enumerate(spec.parts):
+            span = number * spec.part_bytes, min((number + 1) * spec.part_bytes, leaf.nbytes)
+            if part is None:
+                yield None, partial(_clear, leaf, *span)
+            else:
+                yield item.files[part], partial(_read_part, folder, item.files[part], leaf, *span)
+    for number, wanted in shared.items():
+        file = item.files[number]
+        alone = file.tensors is not None and sum(leaf.nbytes for _, leaf in wanted) < file.size // 2
+        alone = alone and len(wanted) < len(file.tensors or ())
+        yield file, partial(_read_whole_arrays, folder, file, wanted, alone)
+
+
+def check_sizes(folder: Folder, items: Mapping[str, Item], wanted: Mapping[str, Any]) -> None:
+    """Check that the files of the `wanted` array indexes are there and of the right size."""
+    for name, indexes in wanted.items():
+        item = items[name]
+        specs = [item.arrays[index] for index in indexes]
+        for number in sorted({n for spec in specs for n in (spec.parts or [spec.file]) if n is not None}):
+            with _blame(folder, name, item.files[number].path):
+                durable.retry(partial(_check_size, folder, item.files[number]))
+
+
+def read(folder: Folder, items: Mapping[str, Item], targets: Mapping[str, Targets]) -> None:
+    """Fill the targets, which must have their arrays' dtypes and shapes. An error leaves them undefined."""
+
+    def run(task: tuple[str, File | None, Callable[[], None]]) -> None:
+        name, file, action = task
+        if file is None:
+            return action()
+        with _blame(folder, name, file.path):
+            return durable.retry(action)
+
+    tasks = [(name, *task) for name, leaves in targets.items() for task in _tasks(folder, items[name], leaves)]
+    total = sum(leaf.nbytes for leaves in targets.values() for leaf in leaves.values())
+    parallel.run(run, tasks, _THREADS if total > _CHUNK_BYTES else 1)
+
+
+def holds(item: Item, spec: ArraySpec, leaf: Leaf) -> bool:
+    """Whether `leaf` has the saved contents of an array that is stored in parts."""
+    assert spec.parts is not None and spec.part_bytes
+    parts, part_bytes = spec.parts, spec.part_bytes
+
+    def same(index: int) -> bool:
+        blob, part = blobs.Blob.part(leaf, part_bytes, index), parts[index]
+        return blob.is_zero() if part is None else blob.hash() == item.files[part].content_hash
+
+    return all(parallel.run(same, range(len(parts)), parallel.CPU_THREADS))
+
+
+def damage(
+    folder: Folder, contents: Manifest, progress: Callable[[int], None] | None = None
+) -> list[CorruptCheckpointError]:
+    """Read every file from the disk, and return an error for each that is not as the manifest says."""
+
+    def check(pair: tuple[str, File]) -> CorruptCheckpointError | None:
+        try:
+            verify_stored(folder, pair[1], item=pair[0], from_disk=isinstance(folder, LocalFolder))
+        except CorruptCheckpointError as error:
+            return error
+        finally:
+            if progress:
+                progress(pair[1].size)
+        return None
+
+    return [error for error in parallel.run(check, list(contents.files()), _THREADS) if error]

@@ -1,0 +1,238 @@
+"""Turns successive snapshots into files, and remembers the last commit so that the next writes only what changed."""
+
+from __future__ import annotations
+
+import errno
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from savegame.errors import CorruptCheckpointError, SaveFailedError, SavegameError
+from savegame.format import names
+from savegame.format.encode import Array, Encoded
+from savegame.format.leaves import Rows
+from savegame.format.manifest import ArraySpec, File, Item, Manifest
+from savegame.policy.quantities import format_size
+from savegame.store import parallel, reader, snapshot, units
+from savegame.store.draft import Draft
+from savegame.store.snapshot import Part, Snapshot
+from savegame.store.staging import Staging
+from savegame.store.units import Track, Unit
+
+log = logging.getLogger("savegame")
+
+REREAD_BYTES = 16 << 20  # of linked files, read back from the disk by each save
+_REREAD_FILE_BYTES = 256 << 10  # what a smaller file counts as: opening it takes about that long
+_LINKS_PER_TASK = 128
+
+
+class Writer:
+    """For each save: `begin` on the training thread, then `write` and `committed` or `abandon` on any thread."""
+
+    def __init__(self, staging: Staging, prefix: str = "", on_damage: Callable[[str], None] = log.warning) -> None:
+        """`prefix` is a folder, with its slash, that all files go into."""
+        self._staging = staging
+        self._prefix = prefix
+        self._on_damage = on_damage
+        self._base: Path | None = None
+        self._tracks: dict[tuple[str, str], Track] = {}
+        self._known: dict[str, File] = {}
+        self._damaged: set[str] = set()  # content hashes of files in the base that must not be linked
+        self._reread_after = ""
+        self._reread_credit = 0
+
+    def adopt(self, base: Path | None, items: Mapping[str, Item]) -> None:
+        """Build on a checkpoint of this run that was just restored. Only `items` were verified."""
+        self._tracks = {}
+        for name, item in items.items():
+            seen = set()
+            for spec in item.arrays:
+                if spec.parts is not None and spec.part_bytes:
+                    files = [None if part is None else item.files[part] for part in spec.parts]
+                    cut = (spec.dtype, spec.shape, spec.part_bytes)
+                    self._tracks[units.cut_key(name, spec.name)] = Track(files, cut=cut)
+                elif spec.file is not None and spec.file not in seen:
+                    seen.add(spec.file)
+                    self._tracks[units.file_key(name, spec.name)] = Track([item.files[spec.file]])
+        self._rebase(base)
+
+    def _rebase(self, base: Path | None) -> None:
+        self._base, self._damaged = base, set()
+        self._known = {file.content_hash: file for track in self._tracks.values() for file in track.files if file}
+
+    def begin(
+        self, items: Mapping[str, Encoded], folder: Path, commit: int, *, audit_all: bool = False
+    ) -> tuple[Snapshot, Draft]:
+        """Take the snapshot. When this returns, the live arrays may change."""
+        if self._base is not None and not (self._base / names.MANIFEST).exists():
+            log.warning("%s was deleted, so this save writes everything.", self._base)
+            self._tracks = {}
+            self._rebase(None)
+        taken = names.Names(self._prefix)
+        plan = Snapshot({name: (item, units.plan(name, item, self._tracks, taken)) for name, item in items.items()})
+        draft = Draft(folder, self._base, self._known)
+
+        def spill(parts: list[Part]) -> None:
+            files = parallel.run(lambda part: draft.stream(*part, part[0].blob(part[1])), parts, parallel.IO_THREADS)
+            for (unit, index), file in zip(parts, files, strict=True):
+                unit.done[index] = file
+
+        try:
+            snapshot.take(plan, self._staging, spill, commit, audit_all)
+        except BaseException:
+            self.abandon(draft)
+            raise
+        return plan, draft
+
+    def write(self, plan: Snapshot, draft: Draft) -> dict[str, Item]:
+        """Put every file into the draft, durably, and describe the items for the manifest."""
+        everything = plan.units()
+        tasks: list[list[Part]] = [[(unit, index)] for unit in everything for index in unit.staged]
+        kept = [
+            (u, index) for u in everything for index in range(u.count) if index not in u.staged and index not in u.done
+        ]
+        self._reread(draft, everything)
+        tasks[:0] = (kept[start : start + _LINKS_PER_TASK] for start in range(0, len(kept), _LINKS_PER_TASK))
+
+        def store(parts: list[Part]) -> None:
+            for part in parts:
+                self._store(draft, *part)
+
+        parallel.run(store, tasks, parallel.IO_THREADS)
+        return {name: _describe(encoded, its, draft) for name, (encoded, its) in plan.items.items()}
+
+    def _store(self, draft: Draft, unit: Unit, index: int) -> None:
+        if index in unit.staged:
+            unit.done[index] = draft.put(unit, index, unit.blob(index), unit.staged[index])
+            return
+        assert unit.previous
+        before = unit.previous.files[index]
+        unit.done[index] = before and (draft.link(unit, index, before) or self._rescue(draft, unit, index, before))
+
+    def _rescue(self, draft: Draft, unit: Unit, index: int, lost: File) -> File:
+        """Write an unchanged part whose file is lost from the live array, if its hash shows it is still unchanged."""
+        self._damaged.add(lost.content_hash)
+        draft.known.pop(lost.content_hash, None)
+        blob = unit.blob(index).refreshed()
+        file = blob and draft.stream(unit, index, blob)
+        if not file or file.content_hash != lost.content_hash:
+            raise SaveFailedError(
+                f"{draft.base}/{lost.path} is missing or damaged, and {unit.arrays[0].name} has changed since this "
+                "save began. The next save writes it anew."
+            )
+        return file
+
+    def _reread(self, draft: Draft, everything: list[Unit]) -> None:
+        """Verify the next few files that this save may link, in the order of their hashes, which stays put."""
+        self._reread_credit = min(self._reread_credit, 0) + REREAD_BYTES
+        # Files that change at every save would use up the credit and never be linked.
+        changing = {
+            file.content_hash for u in everything if u.previous and u.previous.hot for file in u.previous.files if file
+        }
+        for content in sorted(self._known.keys() - changing, key=lambda h: (h <= self._reread_after, h)):
+            if self._reread_credit <= 0 or draft.base is None:
+                break
+            file, self._reread_after = self._known[content], content
+            self._reread_credit -= max(file.size, _REREAD_FILE_BYTES)
+            try:
+                reader.verify_stored(reader.LocalFolder(draft.base), file, from_disk=True)
+            except CorruptCheckpointError as error:
+                self._damaged.add(content)
+                del draft.known[content]
+                if (draft.base / names.MANIFEST).exists():
+                    self._on_damage(f"{error} It is written anew; earlier checkpoints that share it stay damaged.")
+
+    def committed(self, plan: Snapshot, path: Path) -> None:
+        self._tracks = {}
+        for unit in plan.units():
+            files = [unit.done[index] for index in range(unit.count)]
+            hot = unit.expect_change
+            if unit.previous is not None:
+                before = {file and file.content_hash for file in unit.previous.files}
+                hot = all(file is not None and file.content_hash not in before for file in files)
+            self._tracks[unit.key] = Track(files, unit.layout, unit.cut, hot, unit.ring)
+        self._rebase(path)
+        self._staging.recycle()
+
+    def abandon(self, draft: Draft) -> None:
+        """After a failure nothing is assumed: the next save hashes everything, and rewrites what was found lost."""
+        draft.discard()
+        self._staging.recycle()
+        for key, track in list(self._tracks.items()):
+            if any(file and file.content_hash in self._damaged for file in track.files):
+                del self._tracks[key]
+            elif track.ring is not None and not track.ring.broken:
+                track.ring = None
+        for content in self._damaged:
+            self._known.pop(content, None)
+
+
+def _describe(encoded: Encoded, its: Iterable[Unit], draft: Draft) -> Item:
+    specs = [_spec(array) for array in encoded.arrays]
+    files: list[File] = []
+    indexes: dict[str, list[Unit]] = {}
+
+    def listed(file: File | None) -> int | None:
+        if file is None:
+            return None
+        files.append(file)
+        return len(files) - 1
+
+    for unit in its:
+        if unit.layout is None:
+            spec = specs[unit.members[0]]
+            spec.part_bytes, spec.parts = unit.part_bytes, [listed(unit.done[index]) for index in range(unit.count)]
+            continue
+        number = listed(unit.done[0])
+        for member, (key, _, _) in zip(unit.members, unit.layout.signature, strict=True):
+            specs[member].file, specs[member].key = number, key
+        if unit.index_path:
+            indexes.setdefault(unit.index_path, []).append(unit)
+    for path, shards in indexes.items():
+        where = {key: unit.path.rpartition("/")[2] for unit in shards if unit.layout for key in unit.layout.keys}
+        total = sum(array.leaf.nbytes for unit in shards for array in unit.arrays)
+        listed(draft.put_bytes(path, json.dumps({"metadata": {"total_size": total}, "weight_map": where}).encode()))
+    return Item(encoded.tree, specs, files, encoded.inexact)
+
+
+def _spec(array: Array) -> ArraySpec:
+    leaf = array.leaf
+    return ArraySpec(
+        array.name,
+        leaf.kind,
+        leaf.dtype,
+        leaf.shape,
+        device=None if leaf.device == "cpu" else leaf.device,
+        grad=leaf.grad or None,
+        order=array.order,
+        same=array.same,
+        rows=isinstance(leaf, Rows) or None,
+    )
+
+
+def stats_of(contents: Manifest, bytes_written: int, stall_seconds: float, write_seconds: float) -> dict[str, float]:
+    return {
+        "stall_seconds": stall_seconds,
+        "write_seconds": write_seconds,
+        "bytes_written": bytes_written,
+        "bytes_total": sum(file.size for _, file in contents.files()),
+    }
+
+
+def failure(error: BaseException, action: str, directory: Path, items: Mapping[str, Encoded]) -> SaveFailedError:
+    """The error for a save that did not complete. For a full disk it gives the sizes."""
+    message = (
+        f"{action} failed: {error if isinstance(error, OSError | SavegameError) else repr(error)}".rstrip(".") + "."
+    )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        needed = format_size(sum(array.leaf.nbytes for item in items.values() for array in item.arrays))
+        with suppress(OSError):
+            free = format_size(shutil.disk_usage(directory).free)
+            message += f" The save needs up to {needed}, and {directory} has {free} free."
+        message += " Free some space, or lower keep_last or max_bytes."
+    failed = SaveFailedError(f"{message} Earlier checkpoints are intact.")
+    failed.__cause__ = error
+    return failed

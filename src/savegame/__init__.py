@@ -1,0 +1,75 @@
+"""Checkpoints for reinforcement learning: kill the run at any moment and it continues bit for bit."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from savegame._version import __version__
+from savegame.checkpointer import Checkpointer
+from savegame.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    FormatVersionError,
+    Interrupted,
+    RunLockedError,
+    SaveFailedError,
+    SavegameError,
+    StateMismatchError,
+    UnsupportedValueError,
+)
+from savegame.format.records import Record
+from savegame.run import Checkpoint, Run
+from savegame.single import load, save
+from savegame.state.items import Ring, attrs, inexact, per_rank, register
+
+if TYPE_CHECKING:
+    from savegame import listeners
+    from savegame.check import check_resume
+    from savegame.transfer.foreign import read_foreign
+    from savegame.transfer.onnx_export import export_onnx
+    from savegame.transfer.warm import warm_start
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointNotFoundError",
+    "Checkpointer",
+    "CorruptCheckpointError",
+    "FormatVersionError",
+    "Interrupted",
+    "Record",
+    "Ring",
+    "Run",
+    "RunLockedError",
+    "SaveFailedError",
+    "SavegameError",
+    "StateMismatchError",
+    "UnsupportedValueError",
+    "__version__",
+    "attrs",
+    "check_resume",
+    "export_onnx",
+    "inexact",
+    "listeners",
+    "load",
+    "per_rank",
+    "read_foreign",
+    "register",
+    "save",
+    "warm_start",
+]
+
+_ON_FIRST_USE = {
+    "check_resume": "savegame.check",
+    "export_onnx": "savegame.transfer.onnx_export",
+    "read_foreign": "savegame.transfer.foreign",
+    "warm_start": "savegame.transfer.warm",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "listeners":
+        return importlib.import_module("savegame.listeners")
+    if name in _ON_FIRST_USE:
+        return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
+    raise AttributeError(f"module 'savegame' has no attribute {name!r}")

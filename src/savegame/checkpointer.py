@@ -1,0 +1,314 @@
+"""What a training loop talks to."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from time import monotonic
+from typing import Any, Literal
+
+from savegame.errors import CheckpointNotFoundError, SaveFailedError, SavegameError
+from savegame.format.manifest import RESERVED_ITEMS
+from savegame.loop import registry, resuming
+from savegame.loop.events import Listeners, Start
+from savegame.loop.pipeline import Pipeline, Save
+from savegame.loop.report import ResumeReport
+from savegame.loop.signals import SignalGuard
+from savegame.policy import quantities
+from savegame.policy.retention import Retention
+from savegame.policy.triggers import Triggers
+from savegame.run import Checkpoint, Run, as_score, open_source
+from savegame.state.capture import Capture
+from savegame.store import durable
+
+log = logging.getLogger("savegame")
+
+Every = int | str | timedelta
+
+
+class Checkpointer:
+    """Saves the items of `state` into a run directory as training goes on, and restores them in place.
+
+    docs/guide.md describes the options. A step is always the number of steps completed.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        state: Mapping[str, Any],
+        *,
+        every: Every | Sequence[Every] | None = "10min",
+        total: int | None = None,
+        keep_last: int | None = 3,
+        keep_best: int = 1,
+        mode: Literal["max", "min"] = "max",
+        keep_every: int | None = None,
+        max_bytes: int | str | None = None,
+        staging_bytes: int | str | None = None,
+        on_error: Literal["raise", "warn"] = "raise",
+        check_health: bool = True,
+        types: Iterable[type] = (),
+        listeners: Iterable[Any] = (),
+        signals: Iterable[int] | None = None,
+    ) -> None:
+        self.directory = durable.absolute(directory)
+        self.resumed: ResumeReport | None = None
+        retention = Retention.parse(keep_last, keep_best, mode, keep_every, max_bytes)
+        self._triggers = Triggers.parse(every, total, retention.keep_every)
+        cap = None if staging_bytes is None else quantities.size(staging_bytes, "staging_bytes", least=0)
+        if on_error not in ("raise", "warn"):
+            raise ValueError(f'on_error must be "raise" or "warn", not {on_error!r}')
+        self._types = (types,) if isinstance(types, type) else tuple(types)
+        if not all(isinstance(cls, type) for cls in self._types):
+            raise TypeError(f"types must be classes, not {types!r}")
+        self._raises = on_error == "raise"
+        self._check_health = bool(check_health)
+        self._listeners = Listeners(listeners)
+        self._signals = SignalGuard(signals, self._ask_attention)
+        self._state = state
+        self._check_items()
+        encoded = Capture().items(state)
+        for item in encoded.values():
+            for reason in item.inexact:
+                log.log(logging.INFO if reason.endswith("declared inexact") else logging.WARNING, "%s", reason)
+
+        self._pid = os.getpid()
+        self._closed = False
+        self._started = False
+        self._failure: SaveFailedError | None = None
+        self._attention = True  # sends the next `step` down the slow path
+        self._step = 0
+        self._due_step: float = 0
+        self._deadline = 0.0
+        registry.close_holder_of(self.directory)
+        self._pipeline = Pipeline(self.directory, retention, cap, self._listeners, self._check_health, self._failed)
+        registry.add(self.directory, self)
+        self._may_save = self._pipeline.empty
+        if self._may_save:
+            self._pipeline.start_new(encoded)
+        self._run = Run(self.directory)
+        self._listeners.tell("opened", self._run, self._listeners.alert)
+
+    def _check_items(self) -> None:
+        if not isinstance(self._state, Mapping) or not all(isinstance(name, str) and name for name in self._state):
+            raise TypeError('state must be a dict from names to items, such as {"policy": policy}')
+        for name, value in self._state.items():
+            if name in RESERVED_ITEMS:
+                raise ValueError(f"the item name {name!r} is reserved")
+            Capture().check_in_place(value, name)
+
+    def resume(
+        self,
+        *,
+        start_from: str | os.PathLike[str] | Run | Checkpoint | None = None,
+        required: bool = False,
+        skip: Iterable[str] = (),
+        allow_new: Iterable[str] = (),
+    ) -> int:
+        """Restore the run's newest usable checkpoint into the live objects and return its step, or 0 on a new run.
+
+        `start_from` is another run or checkpoint, used only while this run is empty. `skip` names items or paths
+        that keep their live values, and `allow_new` those that may be absent from the checkpoint.
+        """
+        request = self._request(skip, allow_new, healthy_only=self._check_health)
+        self._prepare_restore()
+        candidates = resuming.newest_first(self._run)
+        if not candidates and start_from is not None:
+            source = open_source(start_from)
+            candidates = resuming.newest_first(source) if isinstance(source, Run) else [source]
+            if not candidates:
+                raise CheckpointNotFoundError(f"start_from={start_from!r} holds no checkpoint.")
+        if candidates:
+            return self._restore(candidates, request)
+        if required:
+            raise CheckpointNotFoundError(f"{self.directory} holds no checkpoint, and required=True.")
+        self._may_save = True
+        self._start(0)
+        return 0
+
+    def rollback(self, to: int | Literal["best"], *, skip: Iterable[str] = (), allow_new: Iterable[str] = ()) -> int:
+        """Restore an earlier checkpoint, commit it at once as the newest, and return its step."""
+        request = self._request(skip, allow_new, healthy_only=False)
+        if isinstance(to, str) and to != "best":
+            raise ValueError(f'rollback takes a step or "best", not {to!r}')
+        self._prepare_restore()
+        checkpoint = self._run.best if isinstance(to, str) else self._run.at(to)
+        if checkpoint is None:
+            raise CheckpointNotFoundError(f"{self.directory} has no checkpoint with a score.")
+        step = self._restore([checkpoint], request)
+        self.save(step, meta=checkpoint.meta or None)
+        self.wait()
+        return step
+
+    def _request(self, skip: Iterable[str], allow_new: Iterable[str], *, healthy_only: bool) -> resuming.Request:
+        patterns = resuming.patterns(skip, "skip"), resuming.patterns(allow_new, "allow_new")
+        return resuming.Request(self._state, self._types, *patterns, healthy_only)
+
+    def _prepare_restore(self) -> None:
+        self._check_open()
+        self._check_items()
+        self.wait()
+        self._may_save, self._attention = False, True  # until it has succeeded
+        if self._pipeline.empty and self._listeners.fetch(self.directory):
+            self._pipeline.rescan()
+
+    def _restore(self, candidates: Sequence[resuming.Candidate], request: resuming.Request) -> int:
+        report = resuming.restore_first(candidates, request)
+        self._pipeline.start_from(report, self._state)
+        self.resumed, self._may_save = report, True
+        log.log(logging.INFO if report.exact and not report.changed else logging.WARNING, "%s", report)
+        self._start(report.step)
+        return report.step
+
+    def _start(self, step: int) -> None:
+        self._started = True
+        self._pipeline.record_run_id()
+        self._listeners.tell("resumed", Start(self._run, self._pipeline.run_id, step, self.resumed))
+        self._arm(step)
+
+    def _arm(self, step: int, stall_seconds: float = 0) -> None:
+        self._step, self._due_step = step, self._triggers.due_step(step)
+        self._deadline = monotonic() + self._triggers.interval(stall_seconds, self._pipeline.write_seconds)
+
+    def step(self, step: int, *, score: float | None = None, meta: Any = None) -> bool:
+        """A safe point: the live objects are as they should be after `step` steps. Saves if a trigger fires."""
+        if type(step) is not int:
+            step = quantities.count(step, "step", least=0)
+        if score is None and self._step <= step < self._due_step and not self._attention:
+            if monotonic() < self._deadline:
+                self._step = step
+                return False
+        return self._consider(step, self._score(score), meta)
+
+    def _consider(self, step: int, score: float | None, meta: Any) -> bool:
+        self._attention = False
+        try:
+            final = self._enter(step)
+        except BaseException:
+            self._attention = True
+            raise
+        if self._signals.pending is not None:
+            self._preempt(Save(step, score, meta, final, audit_all=True))
+        self._raise_failure()
+        if step < self._due_step and monotonic() < self._deadline and not self._enters_best(score):
+            return False
+        self._submit(Save(step, score, meta, final))
+        return True
+
+    def _enter(self, step: int) -> bool:
+        """Move on to `step`, and tell whether that reaches the total."""
+        self._check_open()
+        if not self._may_save:
+            raise SavegameError(
+                f"{self.directory} already has checkpoints, or restoring failed. Call resume() or rollback() "
+                "before saving, or use a new directory."
+            )
+        if not self._started:
+            self._start(0)
+        before, self._step = self._step, quantities.count(step, "step", least=0)
+        if step < before:
+            log.warning("The step went back from %d to %d. Does the loop start at what resume() returns?", before, step)
+            self._due_step = self._triggers.due_step(step)
+        return self._triggers.is_final(before, step)
+
+    def _preempt(self, save: Save) -> None:
+        self._pipeline.wait()
+        self._failure = None  # it was reported as an alert, and this save takes its place
+        self._submit(save)
+        self.wait()
+        raise self._signals.interruption(save.step)
+
+    def _enters_best(self, score: float | None) -> bool:
+        pipeline = self._pipeline
+        if score is None or not pipeline.retention.enters_best(score, pipeline.keeper.best()):
+            return False
+        pipeline.wait()  # the save in flight may have a better one
+        return pipeline.retention.enters_best(score, pipeline.keeper.best())
+
+    def _score(self, score: Any) -> float | None:
+        value = None if score is None else as_score(score)
+        if value is not None and not math.isfinite(value):
+            log.warning("The score %s is ignored.", value)
+            return None
+        return value
+
+    def save(
+        self, step: int, *, score: float | None = None, meta: Any = None, final: bool = False, hold: bool = False
+    ) -> None:
+        """Take a snapshot now and write it in the background. `hold` keeps it until it gets a score."""
+        step, score = quantities.count(step, "step", least=0), self._score(score)
+        final = self._enter(step) or bool(final)
+        self._submit(Save(step, score, meta, final, bool(hold) and score is None))
+
+    def _submit(self, save: Save) -> None:
+        started = monotonic()
+        self._pipeline.wait()
+        self._raise_failure()
+        self._pipeline.submit(save, self._state, started)
+        self._arm(save.step, monotonic() - started)
+
+    def wait(self) -> None:
+        """Return once every save is durable and retention has run."""
+        if os.getpid() == self._pid:
+            self._pipeline.wait()
+            self._raise_failure()
+
+    def close(self) -> None:
+        """Finish what is in flight and give up the run. Takes no new snapshot."""
+        if self._closed or os.getpid() != self._pid:
+            return
+        pipeline = self._pipeline
+        pipeline.wait()
+        self._closed = self._attention = True
+        try:
+            self._listeners.tell("closed")
+            if pipeline.has_committed:
+                pipeline.retain()  # listeners have let go, and late scores may have come in
+        finally:
+            pipeline.close()
+            registry.remove(self)
+            self._signals.uninstall()
+        if self._step > pipeline.committed_step:
+            log.warning(
+                "Closing %s with %d steps unsaved, from step %d to %d.",
+                *(self.directory, self._step - pipeline.committed_step, pipeline.committed_step, self._step),
+            )
+        self._raise_failure()
+
+    def __enter__(self) -> Checkpointer:
+        self._check_open()
+        self._signals.install()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: Any) -> None:
+        try:
+            self.close()
+        except SaveFailedError:
+            if error is None:  # otherwise the alert must do: the error in flight is the one to see
+                raise
+        finally:
+            self._signals.uninstall()
+        if self._signals.pending is not None and not isinstance(error, SystemExit | KeyboardInterrupt):
+            raise self._signals.interruption(self._pipeline.committed_step) from error
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise SavegameError(f"This Checkpointer of {self.directory} is closed.")
+        if os.getpid() != self._pid:
+            raise SavegameError("A Checkpointer only works in the process that made it, and not in a forked child.")
+
+    def _ask_attention(self) -> None:
+        self._attention = True
+
+    def _failed(self, error: SaveFailedError) -> None:
+        if self._raises:
+            self._failure = error
+            self._attention = True
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            error, self._failure = self._failure, None
+            raise error

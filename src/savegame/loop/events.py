@@ -1,0 +1,86 @@
+"""The listener protocol."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from savegame.loop.report import ResumeReport
+from savegame.run import Checkpoint, Run
+
+log = logging.getLogger("savegame")
+
+_EVENTS = ("opened", "resumed", "committed", "alert", "closed")
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where training begins."""
+
+    run: Run
+    run_id: str  # the same after every restart, on any machine
+    step: int
+    report: ResumeReport | None  # None on a new run
+
+
+@dataclass(frozen=True)
+class Alert:
+    kind: str  # "save_failed", "unhealthy", "disk_budget", "damage", "ring", "retention", or a listener's own
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Listener:
+    """Hears what a Checkpointer does. Any object with some of these methods will do.
+
+    An exception in one is logged as a warning, and never costs a save.
+    """
+
+    def opened(self, run: Run, alert: Any) -> None:
+        """The Checkpointer holds the run's lock. `alert(kind, message)` warns the user and every listener."""
+
+    def resumed(self, start: Start) -> None:
+        """After `resume` or `rollback`, or at the first step of a new run that called neither."""
+
+    def committed(self, checkpoint: Checkpoint) -> None:
+        """On the writer's thread, before retention. The next save waits for it, so slow work needs its own thread."""
+
+    def alert(self, alert: Alert) -> None:
+        """On any thread."""
+
+    def closed(self) -> None:
+        """Finish all work."""
+
+
+class Listeners:
+    def __init__(self, listeners: Iterable[Any]) -> None:
+        try:
+            self._all = list(listeners)
+        except TypeError:
+            raise TypeError("listeners must be a list") from None
+        for listener in self._all:
+            if isinstance(listener, type) or not any(hasattr(listener, event) for event in _EVENTS):
+                raise TypeError(f"{listener!r} is not a listener: it needs one of the methods {', '.join(_EVENTS)}")
+
+    def tell(self, event: str, *arguments: Any) -> None:
+        for listener in self._all:
+            try:
+                if method := getattr(listener, event, None):
+                    method(*arguments)
+            except Exception as error:
+                log.warning(
+                    "%s.%s failed: %r", type(listener).__name__, event, error, exc_info=log.isEnabledFor(logging.DEBUG)
+                )
+
+    def alert(self, kind: str, message: str) -> None:
+        log.warning("%s", message)
+        self.tell("alert", Alert(kind, message))
+
+    def fetch(self, directory: Path) -> bool:
+        """Let a listener that keeps copies elsewhere fill a run that is empty. Its failure is an error."""
+        return any(listener._fetch(directory) for listener in self._all if hasattr(type(listener), "_fetch"))

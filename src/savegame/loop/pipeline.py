@@ -1,0 +1,261 @@
+"""The path of a save: capture and snapshot on the caller's thread, then write, commit, listeners and retention."""
+
+from __future__ import annotations
+
+import logging
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from savegame.errors import SaveFailedError, SavegameError
+from savegame.format import names
+from savegame.format.encode import Encoded
+from savegame.format.manifest import META_ITEM, RANDOM_ITEM, Item, Manifest
+from savegame.loop.background import Background
+from savegame.loop.environment import describe_environment
+from savegame.loop.events import Listeners
+from savegame.loop.report import ResumeReport
+from savegame.policy.health import Health
+from savegame.policy.quantities import format_size
+from savegame.policy.retention import Retention
+from savegame.run import Checkpoint
+from savegame.state import capture
+from savegame.state.capture import Capture
+from savegame.state.global_random import GlobalRandom
+from savegame.store import catalog, durable, keeper, locks, marks
+from savegame.store.catalog import Entry
+from savegame.store.draft import Draft
+from savegame.store.snapshot import Snapshot
+from savegame.store.staging import Staging
+from savegame.store.writer import Writer, failure, stats_of
+
+log = logging.getLogger("savegame")
+
+
+@dataclass(frozen=True)
+class Save:
+    step: int
+    score: float | None = None
+    meta: Any = None
+    final: bool = False
+    hold: bool = False
+    audit_all: bool = False
+
+
+class Pipeline:
+    """Owns a run directory. Call `wait` before any other method: one save is in flight at most."""
+
+    def __init__(
+        self,
+        directory: Path,
+        retention: Retention,
+        staging_bytes: int | None,
+        listeners: Listeners,
+        check_health: bool,
+        on_failure: Callable[[SaveFailedError], None],
+    ) -> None:
+        self.directory = directory
+        self.retention = retention
+        self.committed_step = 0  # of the newest commit on this line of training
+        self.has_committed = False
+        self.write_seconds = 0.0
+        self._listeners = listeners
+        self._health = Health() if check_health else None
+        self._on_failure = on_failure
+        self._milestone_step = 0
+        self._written: dict[str, int] = {}
+        self._alerted: set[str] = set()
+        self._staging = Staging(staging_bytes)
+        self._writer = Writer(self._staging, on_damage=lambda message: listeners.alert("damage", message))
+        try:
+            durable.make_directory(directory)
+            self._lock = locks.lock_writer(directory)
+        except OSError as error:
+            raise SaveFailedError(f"{directory} cannot be used for checkpoints: {error}") from error
+        try:
+            keeper.reclaim(directory)
+            self.rescan()
+            self._background = Background("savegame-writer")
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def rescan(self) -> None:
+        listing = catalog.scan(self.directory)
+        self.run_id = listing.run_id = listing.run_id or uuid.uuid4().hex
+        self.empty = not (listing.entries or listing.unreadable)
+        self._last_commit = listing.last_commit
+        self.keeper = keeper.Keeper(self.directory, listing, self.retention)
+
+    def start_new(self, encoded: Mapping[str, Encoded]) -> None:
+        """Take the live state as the healthy starting point."""
+        if self._health:
+            self._health.accept(capture.health_roles(encoded), capture.nonfinite(encoded))
+
+    def record_run_id(self) -> None:
+        if not (self.directory / catalog.RUN_ID).exists():
+            with suppress(OSError):  # every manifest has it too
+                durable.replace_file(self.directory / catalog.RUN_ID, self.run_id.encode())
+
+    def start_from(self, report: ResumeReport, state: Mapping[str, Any]) -> None:
+        """Carry on from a checkpoint that was just restored."""
+        checkpoint = report.checkpoint
+        self.committed_step = self._milestone_step = checkpoint.step
+        self._written = {}
+        entry = self.keeper.entries.get(checkpoint.commit)
+        ours = entry is not None and entry.path == checkpoint.path and entry.head.run_id == self.run_id
+        # Files that a skip left unread are not known to be good, and another run's are never linked.
+        whole = [name for name in report.items if not any(f"{path}.".startswith(f"{name}.") for path in report.skipped)]
+        self._writer.adopt(checkpoint.path if ours else None, {name: checkpoint._items[name] for name in whole if ours})
+        passed_over = {path for path, _ in report.passed_over}
+        for commit, entry in list(self.keeper.entries.items()):
+            if str(entry.path) in passed_over and not entry.head.unhealthy:
+                self.keeper.note_damaged(commit)
+        if self._health:
+            encoded = Capture().items(state)
+            normal = _nonfinite(checkpoint._items) + list(
+                capture.nonfinite({n: e for n, e in encoded.items() if n not in whole})
+            )
+            self._health.accept(capture.health_roles(encoded), set(normal) - set(checkpoint._head.unhealthy))
+
+    def wait(self) -> None:
+        self._background.wait()
+
+    def submit(self, save: Save, state: Mapping[str, Any], started: float) -> None:
+        """Take the snapshot, and leave the rest to the background. The stall began at the monotonic time `started`."""
+        encoded = self._capture(save, state)
+        self._last_commit += 1
+        contents = Manifest(
+            self.run_id,
+            self._last_commit,
+            save.step,
+            time.time(),
+            {},
+            score=save.score,
+            final=save.final,
+            hold=save.hold,
+        )
+        folder = durable.hidden_sibling(self.directory / "new", "writing")
+        try:
+            plan, draft = self._writer.begin(encoded, folder, contents.commit, audit_all=save.audit_all or save.final)
+        except OSError as error:
+            self._fail(error, save.step, encoded)
+            return
+        contents.environment = describe_environment()
+        stall = time.monotonic() - started
+        self._background.submit(lambda: self._finish(contents, plan, draft, encoded, stall))
+
+    def _capture(self, save: Save, state: Mapping[str, Any]) -> dict[str, Encoded]:
+        found = Capture()
+        encoded = found.items(
+            {RANDOM_ITEM: GlobalRandom(), **state, **({} if save.meta is None else {META_ITEM: save.meta})}
+        )
+        for path, written in found.written.items():
+            if written < self._written.get(path, 0):
+                raise ValueError(
+                    f"{path}: the Ring's written() fell from {self._written[path]} to {written}. It must count all "
+                    "rows ever written, and not be the cursor, which wraps around."
+                )
+        self._written = found.written
+        return encoded
+
+    def _fail(self, error: BaseException, step: int, encoded: Mapping[str, Encoded]) -> None:
+        failed = failure(error, f"Saving step {step} to {self.directory}", self.directory, encoded)
+        self._listeners.alert("save_failed", str(failed))
+        self._on_failure(failed)
+
+    def _finish(
+        self, contents: Manifest, plan: Snapshot, draft: Draft, encoded: Mapping[str, Encoded], stall: float
+    ) -> None:
+        started = time.perf_counter()
+        target = self.directory / names.folder_name(contents.step, contents.commit)
+        try:
+            self._report_broken_rings(plan.broken_rings)
+            contents.items = self._writer.write(plan, draft)
+            if self._health:
+                contents.unhealthy = self._health.judge(capture.health_roles(encoded), _nonfinite(contents.items))
+            interval = self.retention.keep_every
+            passed = interval is not None and contents.step // interval > self._milestone_step // interval
+            contents.milestone = passed and not contents.unhealthy
+            contents.retention = asdict(self.retention)
+            contents.stats = stats_of(contents, draft.bytes_written, stall, time.perf_counter() - started)
+            draft.seal(contents)
+            draft.publish(target)
+        except BaseException as error:
+            self._writer.abandon(draft)
+            self._fail(error, contents.step, encoded)
+            return
+        self.write_seconds = time.perf_counter() - started
+        self._writer.committed(plan, target)
+        self._committed(Entry(target, replace(contents, items={}, ranks=[])))
+
+    def _committed(self, entry: Entry) -> None:
+        head = entry.head
+        self.empty, self.has_committed, self.committed_step = False, True, head.step
+        if not head.unhealthy:
+            self._milestone_step = head.step
+        self.keeper.add(entry)
+        log.info("Saved %s: wrote %s", entry.path, format_size(head.stats["bytes_written"]))
+        more = f" and {len(head.unhealthy) - 3} more" if len(head.unhealthy) > 3 else ""
+        self._alert_on_change(
+            "unhealthy",
+            head.unhealthy
+            and f"At step {head.step}, NaN or infinity has appeared in {', '.join(head.unhealthy[:3])}{more}. "
+            "The newest healthy checkpoint is kept, and resume() takes that.",
+        )
+        self._listeners.tell("committed", Checkpoint(entry.path, _head=head))
+        self.retain()
+
+    def retain(self) -> None:
+        try:
+            used = self.keeper.apply().used_bytes
+        except (OSError, SavegameError) as error:
+            self._listeners.alert("retention", f"Old checkpoints in {self.directory} could not be deleted: {error}")
+            return
+        budget = self.retention.max_bytes
+        self._alert_on_change(
+            "disk_budget",
+            used is not None
+            and budget is not None
+            and used > budget
+            and f"{self.directory} takes {format_size(used)}, over its disk budget of {format_size(budget)}. What is "
+            "left is protected: the newest, best, pinned, held and keep_every checkpoints, and other files.",
+        )
+
+    def _alert_on_change(self, kind: str, message: Any) -> None:
+        """Alert when a condition sets in, and not again at every save while it lasts."""
+        if not message:
+            self._alerted.discard(kind)
+        elif kind not in self._alerted:
+            self._alerted.add(kind)
+            self._listeners.alert(kind, message)
+
+    def _report_broken_rings(self, broken: dict[str, int]) -> None:
+        for name, clean_commit in broken.items():
+            suspects = [entry for commit, entry in self.keeper.entries.items() if commit > clean_commit]
+            self._listeners.alert(
+                "ring",
+                f"{name} changed outside the rows that its Ring names, so it is hashed in full from now on. This "
+                f"save is right; {len(suspects)} earlier ones are marked as suspect. Check written= and margin=.",
+            )
+            with self.keeper.marks.locked():
+                for entry in suspects:
+                    self.keeper.marks.put(entry.key, marks.SUSPECT, name)
+
+    def close(self) -> None:
+        self._background.stop()
+        self._staging.release()
+        self._lock.release()
+
+
+def _nonfinite(items: Mapping[str, Item]) -> list[str]:
+    found: list[str] = []
+    for item in items.values():
+        keys = {(number, key) for number, file in enumerate(item.files) for key in file.nonfinite or ()}
+        if keys:
+            found += (spec.name for spec in item.arrays if (spec.file, spec.key) in keys)
+    return found

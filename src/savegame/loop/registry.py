@@ -1,0 +1,56 @@
+"""The open Checkpointers of this process: one for each directory, and all closed at exit."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Protocol
+
+log = logging.getLogger("savegame")
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_open: dict[str, Closable] = {}
+
+
+def close_holder_of(directory: Path) -> None:
+    """A notebook cell that is run again replaces its Checkpointer."""
+    if holder := _open.get(os.path.realpath(directory)):
+        _close(holder)
+
+
+def add(directory: Path, holder: Closable) -> None:
+    _open[os.path.realpath(directory)] = holder
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process():  # its children exit without running atexit
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _close_all, exitpriority=100)
+
+
+def remove(holder: Closable) -> None:
+    for key in [key for key, found in _open.items() if found is holder]:
+        del _open[key]
+
+
+def _close(holder: Closable) -> None:
+    try:
+        holder.close()
+    except Exception as error:
+        log.error("%s", error)
+
+
+@atexit.register
+def _close_all() -> None:
+    for holder in list(_open.values()):
+        _close(holder)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_open.clear)

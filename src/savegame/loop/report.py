@@ -1,0 +1,49 @@
+"""What a resume did."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from savegame.policy.quantities import format_duration
+from savegame.run import Checkpoint
+
+
+@dataclass
+class ResumeReport:
+    checkpoint: Checkpoint
+    items: list[str]
+    passed_over: list[tuple[str, str]] = field(default_factory=list)  # a newer checkpoint's path, and why
+    overwritten: list[tuple[str, Any, Any]] = field(default_factory=list)  # hyperparameters: path, live, saved
+    skipped: list[str] = field(default_factory=list)
+    new: list[str] = field(default_factory=list)
+    inexact: list[str] = field(default_factory=list)  # why the state is not all that the saved run had
+    changed: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # versions and devices: then and now
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step
+
+    @property
+    def exact(self) -> bool:
+        """Whether the live objects now hold everything that they held at the save."""
+        return not (self.inexact or self.skipped or self.new)
+
+    def __str__(self) -> str:
+        age = format_duration(max(0, time.time() - self.checkpoint.time))
+        sections = {
+            "items": [", ".join(self.items)] if self.items else [],
+            "passed over": [why for _, why in self.passed_over],
+            "overwritten": [f"{path}: {live!r} -> {saved!r}" for path, live, saved in self.overwritten],
+            "kept live": self.skipped,
+            "new": self.new,
+            "inexact": self.inexact,
+            "changed": [f"{name}: {then} -> {now}" for name, (then, now) in self.changed.items()],
+        }
+        how = "exactly" if self.exact else "inexactly"
+        lines = [f"Resumed step {self.step} {how} from {self.checkpoint.path}, saved {age} ago"]
+        for title, rows in sections.items():
+            shown = rows if len(rows) <= 10 else [*rows[:9], f"and {len(rows) - 9} more"]
+            lines += (f"  {'' if index else title:12} {row}" for index, row in enumerate(shown))
+        return "\n".join(lines)

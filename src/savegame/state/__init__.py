@@ -1,0 +1,1 @@
+"""Live objects to trees and back."""

@@ -1,0 +1,185 @@
+"""Live objects to trees. The trees still point at the live arrays; the store copies those."""
+
+from __future__ import annotations
+
+import fnmatch
+import logging
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from savegame.format import dtypes, generators, records
+from savegame.format.encode import Array, Encoded, Encoder, RingHint, unsupported
+from savegame.format.leaves import Leaf, is_array, leaf_of
+from savegame.format.nodes import Node
+from savegame.policy import quantities
+from savegame.state import envs, items, kinds, torch_kinds
+from savegame.state.kinds import Kind
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Capture:
+    """One pass over some items, and what it learns of them as a whole."""
+
+    def __init__(self) -> None:
+        self.classes: set[type] = set()
+        self.parameters = torch_kinds.ParameterNames()
+        self.written: dict[str, int] = {}  # by each Ring's path
+        self.optimizers: list[tuple[Any, dict[str, Any]]] = []
+
+    def items(self, state: Mapping[str, Any], *, paths: Mapping[str, str] | None = None) -> dict[str, Encoded]:
+        """`paths` replaces an item's name as the start of its arrays' names."""
+        encoded = {}
+        for name, value in state.items():
+            path = (paths or {}).get(name, name)
+            encoder = _LiveEncoder(path, self)
+            encoded[name] = Encoded(encoder.encode(value, path), encoder.arrays, encoder.inexact)
+            self.classes |= encoder.classes
+        for optimizer, info in self.optimizers:
+            info["parameters"] = torch_kinds.OptimizerKind(self.parameters).describe(optimizer)
+        return encoded
+
+    def kind_of(self, value: Any) -> Kind | None:
+        if entry := items.registered(type(value)):
+            return kinds.RegisteredKind(entry)
+        if torch := sys.modules.get("torch"):
+            if isinstance(value, torch.nn.Module):
+                return torch_kinds.ModuleKind()
+            if isinstance(value, torch.optim.Optimizer) and "param_groups" in vars(value):
+                return torch_kinds.OptimizerKind(self.parameters)
+        return envs.kind_of(value) or (Kind() if kinds.has_state_dict(value) else None)
+
+    def check_in_place(self, value: Any, path: str) -> None:
+        """Refuse an item that a restore could only replace, since the script would not see the new one."""
+        value = items.unwrap(value)
+        if is_array(value):
+            if not leaf_of(value).writable():
+                raise unsupported(path, "this array is read-only or broadcast, so it cannot be restored. Copy it.")
+        elif isinstance(value, tuple):
+            for index, inner in enumerate(value):
+                self.check_in_place(inner, f"{path}.{index}")
+        elif not (
+            isinstance(value, dict | list | deque | set | bytearray | items.Attrs)
+            or self.kind_of(value)
+            or generators.kind_of(value)
+            or records.record_kind(type(value)) in ("object", "namespace")
+        ):
+            raise unsupported(
+                path,
+                f"a bare {type(value).__name__} cannot be restored in place. Keep it in a dict or a dataclass, or "
+                'name it with savegame.attrs(obj, "name") or savegame.attrs(globals(), "name").',
+            )
+
+
+class _LiveEncoder(Encoder):
+    def __init__(self, name: str, capture: Capture) -> None:
+        super().__init__(name)
+        self.inexact: list[str] = []
+        self._capture = capture
+        self._open = False  # whether plain Python objects are saved by their attributes
+        self._ancestors: list[int] = []
+
+    @contextmanager
+    def _inside(self, obj: Any, *, opens_objects: bool) -> Iterator[None]:
+        outer, self._open = self._open, opens_objects
+        self._ancestors.append(id(obj))
+        try:
+            yield
+        finally:
+            self._open = outer
+            self._ancestors.pop()
+
+    def special(self, value: Any, path: str) -> Node:
+        if isinstance(value, np.generic):
+            return NotImplemented
+        if torch_kinds.is_lazy(value) or (self._open and id(value) in self._ancestors):
+            return {"t": "keep"}
+        kind = None if isinstance(value, items.Wrapper | items.Attrs) else self._capture.kind_of(value)
+        if kind is None and not isinstance(value, items.Wrapper | items.Attrs):
+            return NotImplemented
+        if self.plain_only and not (isinstance(kind, kinds.RegisteredKind) and not kind.entry.in_place):
+            raise unsupported(path, "must be restored in place")
+        if kind is not None:
+            return self._object(value, kind, path)
+        if isinstance(value, items.Attrs):
+            with self._inside(value.target, opens_objects=True):
+                state = self.encode(value.read(path), path)
+            return {"t": "object", "kind": "attrs", "class": records.class_name(type(value.target)), "v": state}
+        first = len(self.arrays)
+        node = self.encode(value.item, path)
+        if isinstance(value, items.Inexact):
+            self.inexact.append(f"{path}: declared inexact")
+        elif isinstance(value, items.Ring):
+            self._promise(value, self.arrays[first:], path)
+        return node
+
+    def unknown(self, value: Any, path: str) -> Node:
+        if self._open and not self.plain_only and (items.is_configuration(value) or isinstance(value, logging.Logger)):
+            return {"t": "keep"}
+        if self._open and records.is_pure_python(value.__class__):
+            return self.record(value, "object", path)
+        return super().unknown(value, path)
+
+    def record(self, value: Any, kind: str, path: str) -> Node:
+        with self._inside(value, opens_objects=self._open):
+            return super().record(value, kind, path)
+
+    def _object(self, value: Any, kind: Kind, path: str) -> Node:
+        captured = kind.capture(value, path)
+        self.inexact += captured.inexact
+        if isinstance(kind, torch_kinds.ModuleKind):
+            self._capture.parameters.modules.append((path, value))
+        elif isinstance(kind, torch_kinds.OptimizerKind) and captured.info is not None:
+            self._capture.optimizers.append((value, captured.info))
+        with self.grouped(captured.group) if captured.group else nullcontext():
+            with self._inside(value, opens_objects=kind.opens_objects):
+                state = self.encode(captured.state, path)
+        node = {"t": "object", "kind": kind.name, "class": records.class_name(type(value)), "v": state}
+        return node if captured.info is None else {**node, "info": captured.info}
+
+    def _promise(self, ring: items.Ring, arrays: list[Array], path: str) -> None:
+        hint = RingHint(quantities.count(ring.written(), f"{path}: written()", least=0), ring.margin)
+        self._capture.written[path] = hint.written
+        for pattern in (None,) if ring.arrays is None else ring.arrays:
+            named = [array for array in arrays if pattern is None or matches(array.name[len(path) + 1 :], pattern)]
+            # A buffer may allocate its arrays at the first write.
+            if not named and (hint.written or any(array.leaf.shape for array in arrays)):
+                have = ", ".join(array.name[len(path) + 1 :] for array in arrays[:20]) or "none"
+                raise unsupported(
+                    path, f"the Ring names {pattern or 'its arrays'!r}, but the item's arrays are: {have}"
+                )
+            for array in named:
+                array.ring = hint
+
+
+def matches(path: str, pattern: str) -> bool:
+    """Whether the pattern names this path or one above it. Only `*` and `?` are special."""
+    pattern = pattern.replace("[", "[[]")
+    return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}.*")
+
+
+def health_roles(encoded: Mapping[str, Encoded]) -> dict[str, str]:
+    """The tensors that health is judged by, each with the kind of object that holds it."""
+    return {array.name: array.group.health for item in encoded.values() for array in item.arrays if array.group.health}
+
+
+def nonfinite(encoded: Mapping[str, Encoded]) -> set[str]:
+    """Those of them that hold NaN or infinity now."""
+    arrays = (array for item in encoded.values() for array in item.arrays if array.group.health)
+    return {array.name for array in arrays if not _finite(array.leaf)}
+
+
+def _finite(leaf: Leaf) -> bool:
+    for start in range(0, leaf.nbytes, _CHUNK_BYTES):
+        stop = min(leaf.nbytes, start + _CHUNK_BYTES)
+        chunk = leaf.view(start, stop) if leaf.address else np.empty(stop - start, np.uint8)
+        if not leaf.address:
+            leaf.read(start, chunk)
+        if not dtypes.all_finite(leaf.dtype, chunk):
+            return False
+    return True

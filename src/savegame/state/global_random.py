@@ -1,0 +1,46 @@
+"""The global generators of Python, NumPy and torch, as one item."""
+
+from __future__ import annotations
+
+import importlib.util
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+from savegame.format import generators
+from savegame.format.leaves import import_torch
+
+
+class GlobalRandom:
+    """States are NumPy arrays throughout, so that reading them never needs torch."""
+
+    def __init__(self) -> None:
+        self.inexact: list[str] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"python": generators.python_state(random), "numpy": np.random.get_state(legacy=False)}
+        torch = sys.modules.get("torch")
+        if torch is not None:
+            state["torch"] = torch.get_rng_state().numpy()
+            if torch.cuda.is_initialized():
+                state["cuda"] = [one.numpy() for one in torch.cuda.get_rng_state_all()]
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "torch" in state and _has_torch():
+            torch = import_torch()
+            torch.set_rng_state(torch.from_numpy(state["torch"]))
+            saved = state.get("cuda", [])
+            present = torch.cuda.device_count() if saved and torch.cuda.is_available() else 0
+            for device, one in enumerate(saved[:present]):
+                torch.cuda.set_rng_state(torch.from_numpy(one), device)
+            if len(saved) > present:
+                self.inexact.append(f"the generators of {len(saved)} CUDA devices were saved, and {present} are here")
+        generators.set_python_state(random, state["python"])
+        np.random.set_state(state["numpy"])
+
+
+def _has_torch() -> bool:
+    return sys.modules["torch"] is not None if "torch" in sys.modules else bool(importlib.util.find_spec("torch"))

@@ -1,0 +1,1 @@
+"""Weights in and out: warm starts, other tools' files and ONNX."""

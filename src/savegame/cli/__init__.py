@@ -1,0 +1,73 @@
+"""The `savegame` command. Each subcommand is a module with a `command`, imported only when it is used."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+from typing import Any
+
+import click
+
+from savegame._version import __version__
+from savegame.errors import SavegameError
+
+_MODULES = {
+    "ls": "ls",
+    "show": "show",
+    "verify": "verify",
+    "diff": "diff",
+    "pin": "pin",
+    "unpin": "unpin",
+    "rollback": "rollback",
+    "prune": "prune",
+    "import": "import_",
+    "export": "export",
+    "report": "report",
+    "check": "check",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{_MODULES[cmd_name]}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (SavegameError, OSError, ValueError, ImportError) as error:
+            raise click.ClickException(printable(str(error), keep="\n")) from error
+
+
+class _Warnings(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "Warning: " + printable(record.getMessage(), keep="\n")
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """Names come from checkpoints, so control characters are shown and never sent to the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="savegame")
+@click.pass_context
+def main(ctx: click.Context) -> None:
+    """Look into, check and manage checkpoints.
+
+    A checkpoint is named by its path, or by its run followed by "latest", "best" or a step.
+    """
+    handler, log = logging.StreamHandler(), logging.getLogger("savegame")
+    handler.setLevel(logging.WARNING)
+    handler.setFormatter(_Warnings())
+    log.addHandler(handler)
+    ctx.call_on_close(lambda: log.removeHandler(handler))

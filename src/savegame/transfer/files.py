@@ -1,0 +1,75 @@
+"""Single files for other tools, which appear whole or not at all."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from savegame.format.leaves import import_torch
+from savegame.store import durable, fs
+
+
+class Sink:
+    """A file to write to through the seam. It remembers a failure, since torch reports one as its own RuntimeError."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self.failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = view = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        try:
+            while rest:
+                count = fs.write(self._fd, rest[: 1 << 30])
+                if not count:
+                    raise OSError(errno.EIO, "nothing was written")
+                rest = rest[count:]
+        except OSError as error:
+            self.failure = self.failure or error
+            raise
+        return len(view)
+
+    def flush(self) -> None:
+        pass
+
+
+def write_atomically(path: Path, write: Callable[[Sink], object], temporary: Path | None = None) -> None:
+    """Durably put what `write` produces at `path`. After a failure an earlier file there is as it was."""
+    hidden = temporary or durable.hidden_sibling(path, "writing")
+
+    def attempt() -> None:
+        with suppress(FileNotFoundError):
+            fs.unlink(hidden)
+        fd = fs.create(hidden, read_only=False)
+        sink = Sink(fd)
+        try:
+            try:
+                write(sink)
+            except Exception:
+                if sink.failure is None:
+                    raise
+            if sink.failure is not None:
+                raise sink.failure
+            fs.fsync(fd)
+        finally:
+            fs.close(fd)
+
+    durable.make_directory(path.parent)
+    try:
+        durable.retry(attempt)
+        durable.retry(lambda: fs.rename(hidden, path))
+    except BaseException:
+        with suppress(OSError):
+            fs.unlink(hidden)
+        raise
+    durable.sync_directory(path.parent)
+
+
+def save_torch(value: Any, path: str | os.PathLike[str], temporary: Path | None = None) -> None:
+    """`torch.save`, atomic and durable."""
+    torch = import_torch()
+    write_atomically(durable.absolute(path), lambda sink: torch.save(value, sink), temporary)

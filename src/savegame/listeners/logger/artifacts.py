@@ -1,0 +1,75 @@
+"""Checkpoints' items as W&B artifacts, with the aliases `latest`, `best` and `final`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from savegame.errors import CheckpointNotFoundError
+from savegame.format import names
+from savegame.listeners.logger.to_wandb import WandB, artifact_name
+from savegame.listeners.worker import Worker
+from savegame.run import Checkpoint, Run
+
+KINDS = ("model", "buffer")
+
+
+class Artifacts:
+    def __init__(
+        self, wandb: WandB, run: Run, name: str, items: Mapping[str, list[str]], alert: Callable[[str, str], None]
+    ) -> None:
+        self._wandb, self._run, self._alert = wandb, run, alert
+        self._items = {kind: listed for kind, listed in items.items() if listed}
+        self.names = {kind: artifact_name(name, str(wandb.run.id), kind) for kind in KINDS}
+        self._best: Checkpoint | None = None
+        self._latest: Checkpoint | None = None
+        self._worker = Worker("artifacts", lambda error: alert("upload", f"An upload to W&B failed: {error}"))
+
+    def committed(self, checkpoint: Checkpoint) -> None:
+        if not self._items or not checkpoint.healthy:
+            return
+        best = self._run.best
+        # A score can arrive late, and a restart can cut an upload short. W&B calls whatever comes last `latest`.
+        if best is not None and best not in (self._best, checkpoint):
+            with suppress(CheckpointNotFoundError):
+                self._submit(best, ["best"])
+            self._latest = None
+        if checkpoint != self._latest or (best == checkpoint and best != self._best):
+            self._submit(checkpoint, ["latest", *["best"] * (checkpoint == best), *["final"] * checkpoint.final])
+        self._best, self._latest = best, checkpoint
+
+    def _submit(self, checkpoint: Checkpoint, aliases: list[str]) -> None:
+        """A slow link skips to the newest of each sort, so it holds back a bounded number of checkpoints."""
+        self._worker.submit(partial(self._upload, checkpoint, aliases), checkpoint, replaces=tuple(aliases))
+
+    def _upload(self, checkpoint: Checkpoint, aliases: list[str]) -> None:
+        facts = {"step": checkpoint.step, "score": checkpoint.score, "commit": checkpoint.commit}
+        for kind, items in list(self._items.items()):
+            if missing := [item for item in items if item not in checkpoint.items]:
+                if "latest" in aliases:  # an older checkpoint may be from before the item was added
+                    del self._items[kind]
+                    has = ", ".join(checkpoint.items)
+                    self._alert("upload", f"{kind}_artifact names {missing[0]!r}, but the state's items are: {has}.")
+                continue
+            # With the manifest, a download is a checkpoint from which these items load.
+            paths = [names.MANIFEST, *(file.path for item, file in checkpoint._manifest.files() if item in items)]
+            files = {path: checkpoint.path / path for path in paths}
+            self._wandb.upload(self.names[kind], kind, files, aliases, {**facts, "items": items})
+
+    def add_path(self, kind: str, path: Path, aliases: list[str]) -> None:
+        """A file or folder that is no checkpoint. It must stay as it is until `wait` returns."""
+        found = sorted(path.rglob("*")) if path.is_dir() else [path]
+        files = {one.relative_to(path.parent).as_posix(): one for one in found if one.is_file()}
+        self._worker.submit(partial(self._wandb.upload, self.names[kind], kind, files, aliases, {}))
+
+    def wait(self) -> None:
+        self._worker.wait()
+
+    def close(self) -> None:
+        try:
+            if self._items and (healthy := [one for one in self._run.checkpoints if one.healthy]):
+                self.committed(healthy[-1])
+        finally:
+            self._worker.stop()

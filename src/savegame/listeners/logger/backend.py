@@ -1,0 +1,128 @@
+"""What TensorBoard and W&B have in common, and the thread that keeps them off the training's."""
+
+from __future__ import annotations
+
+import collections
+import importlib
+import logging
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from savegame.listeners.logger.history import Row
+from savegame.loop.events import Alert
+
+log = logging.getLogger("savegame")
+
+_INTERVAL_SECONDS = 1.0
+_BACKLOG_ROWS = 200_000
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """For others' code on the training thread. It runs once per process, so what it drew would shift a resumed run."""
+    torch = sys.modules.get("torch")
+    python, numpy, tensor = random.getstate(), np.random.get_state(legacy=False), torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        if torch:
+            torch.set_rng_state(tensor)
+
+
+def need(module: str, extra: str, purpose: str) -> Any:
+    if module in sys.modules and sys.modules[module] is not None:
+        return sys.modules[module]
+    try:
+        with generators_kept():
+            return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f'{purpose} needs {module.split(".")[0]}: pip install "savegame[{extra}]"') from error
+
+
+class Backend:
+    """Called on one thread only. Nothing here may draw from a global generator."""
+
+    name: str
+
+    def rewind(self, step: int) -> None:
+        """This step and all later ones were abandoned."""
+
+    def row(self, row: Row) -> None:
+        """Numbers and strings."""
+
+    def video(self, name: str, path: Path, step: int) -> None:
+        """A finished mp4."""
+
+    def alert(self, alert: Alert) -> None:
+        """The user has been warned already."""
+
+    def flush(self) -> None:
+        """After each batch of the calls above."""
+
+
+class Feed:
+    """Passes calls on to back ends in batches, so that a call costs its caller one append."""
+
+    def __init__(self, backends: list[Backend]) -> None:
+        self._backends = backends
+        self._calls: collections.deque[tuple[str, tuple[Any, ...]]] = collections.deque()
+        self._wake = threading.Event()
+        self._stopping = False
+        self._warned: set[str] = set()
+        self._thread = threading.Thread(target=self._serve, name="savegame-logger", daemon=True)
+        self._thread.start()
+
+    def put(self, method: str, *arguments: Any) -> None:
+        if method == "row" and len(self._calls) >= _BACKLOG_ROWS:
+            names = " and ".join(backend.name for backend in self._backends)
+            self._warn(f"{names} cannot keep up, so some rows are only in the run folder. Log less often.")
+        else:
+            self._calls.append((method, arguments))
+
+    def wait(self, timeout: float) -> None:
+        """Until all calls so far are delivered."""
+        done = threading.Event()
+        self._calls.append(("reached", (done,)))
+        self._wake.set()
+        done.wait(timeout)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while self._calls or not self._stopping:
+            if not self._stopping:
+                self._wake.wait(_INTERVAL_SECONDS)
+            self._wake.clear()
+            for _ in range(len(self._calls)):
+                method, arguments = self._calls.popleft()
+                if method == "reached":
+                    self._tell("flush")
+                    arguments[0].set()
+                else:
+                    self._tell(method, *arguments)
+            self._tell("flush")
+
+    def _tell(self, method: str, *arguments: Any) -> None:
+        for backend in self._backends:
+            try:
+                getattr(backend, method)(*arguments)
+            except Exception as error:
+                message = f"Logging to {backend.name} failed, but the run folder has it all: {error!r}"
+                self._warn(message, once_for=f"{backend.name} {type(error)}")
+
+    def _warn(self, message: str, once_for: str = "") -> None:
+        if once_for not in self._warned:
+            self._warned.add(once_for)
+            log.warning("%s", message)

@@ -1,0 +1,176 @@
+"""What a training loop logs to."""
+
+from __future__ import annotations
+
+import logging
+import math
+import numbers
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from savegame.errors import SavegameError
+from savegame.listeners.logger import to_tensorboard, to_wandb, values, video
+from savegame.listeners.logger.backend import generators_kept, need
+from savegame.listeners.logger.history import Row
+from savegame.listeners.logger.session import Options, Session
+from savegame.loop.events import Alert, Listener, Start
+from savegame.policy import quantities
+from savegame.run import Checkpoint, Run
+
+log = logging.getLogger("savegame")
+
+Mode = Literal["train", "eval"]
+_PREFIXES = {"train": "train/", "eval": "eval/"}
+_EARLY_CALLS = 10_000
+
+
+def is_silenced() -> bool:
+    """Whether listeners hear nothing in this process: on ranks other than 0, and under `savegame check`."""
+    distributed = sys.modules.get("torch.distributed")
+    in_group = distributed is not None and distributed.is_available() and distributed.is_initialized()
+    return bool(distributed and in_group and distributed.get_rank()) or "SAVEGAME_CHECK" in os.environ
+
+
+def _names(given: Any, what: str) -> list[str]:
+    if given is None or given is False:
+        return []
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(one, str) for one in listed):
+        raise TypeError(f"{what} must be a name or a list of names, not {given!r}")
+    return listed
+
+
+class Logger(Listener):
+    """Keeps a run's config, metrics and videos in its `logs` folder, and passes them on to TensorBoard and W&B.
+
+    Give it to a Checkpointer as one of its `listeners`. docs/logging.md describes the options.
+    """
+
+    def __init__(
+        self,
+        config: Any = None,
+        *,
+        name: str | None = None,
+        notes: str | None = None,
+        tags: Iterable[str] = (),
+        tensorboard: bool = False,
+        wandb: bool | Mapping[str, Any] = False,
+        model_artifact: str | Iterable[str] | None = None,
+        buffer_artifact: str | Iterable[str] | None = None,
+        summary: bool = True,
+    ) -> None:
+        for what, text in (("name", name), ("notes", notes)):
+            if text is not None and not isinstance(text, str):
+                raise TypeError(f"{what} must be a string, not {text!r}")
+        if not isinstance(tensorboard, bool):
+            raise TypeError(f"tensorboard must be True or False, not {tensorboard!r}. Its files go in the run folder.")
+        if tensorboard:
+            to_tensorboard.modules()
+        with generators_kept():  # OmegaConf runs the user's resolvers
+            settings = values.settings_of(config)
+        items = {
+            "model": _names(model_artifact, "model_artifact"),
+            "buffer": _names(buffer_artifact, "buffer_artifact"),
+        }
+        self._options = Options(
+            settings, name, notes, _names(tags, "tags"), tensorboard, to_wandb.check_options(wandb), items, summary
+        )
+        self._session: Session | None = None
+        self._early: list[tuple[Row, Callable[[Session], None]]] = []  # logged before the run's step was known
+        self._pid = os.getpid()
+        self._warned_closed = False
+
+    @property
+    def changed(self) -> dict[str, tuple[Any, Any]]:
+        """The settings that differ from the last start's, by dotted name: then and now."""
+        return dict(self._session.changed) if self._session else {}
+
+    def log(self, metrics: Mapping[str, Any], step: int, mode: Mode = "train") -> None:
+        """Record numbers or strings under `train/` or `eval/`. Log a step before passing it to the Checkpointer."""
+        if type(metrics) is not dict and not isinstance(metrics, Mapping):
+            raise TypeError(f'metrics must be a dict such as {{"loss": 0.5}}, not {type(metrics).__name__}')
+        row = self._row(step, mode)
+        values.add_metrics(row, metrics, _PREFIXES[mode])
+        if len(row) > 2:
+            self._deliver(row, lambda session: session.row(row))
+
+    def log_video(self, frames: Any, step: int, mode: Mode = "eval", *, name: str = "video", fps: float = 30) -> None:
+        """Copy the frames now, and encode them in the background. `frames` may also be the path of an mp4 file."""
+        row = self._row(step, mode)
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"name must be a string that is not empty, not {name!r}")
+        if not isinstance(fps, numbers.Real) or not (math.isfinite(fps) and 0.01 <= fps <= 1000):
+            raise ValueError(f"fps must be a number from 0.01 to 1000, not {fps!r}")
+        source: Any
+        if isinstance(frames, str | os.PathLike):
+            source = Path(frames).read_bytes()
+            if source[4:8] != b"ftyp":
+                raise ValueError(f"{frames} is not an mp4 file. Pass its frames instead.")
+        else:
+            need("av", "video", "log_video()")
+            source = video.copy_frames(frames)
+        file = video.file_name(mode, name, row["step"])
+        self._deliver(row, lambda session: session.video(row, _PREFIXES[mode] + name, file, source, float(fps)))
+
+    def _row(self, step: int, mode: str) -> Row:
+        if mode not in _PREFIXES:
+            raise ValueError(f'mode must be "train" or "eval", not {mode!r}')
+        return {"step": quantities.count(step, "step", least=0), "time": time.time()}
+
+    def _deliver(self, row: Row, call: Callable[[Session], None]) -> None:
+        session = self._session
+        if session is not None and os.getpid() != self._pid:
+            raise SavegameError("A Logger only works in its Checkpointer's process, and not in a forked child.")
+        if session is not None and session.started:
+            if session.closed and not self._warned_closed:
+                self._warned_closed = True
+                if self._options.tensorboard or self._options.wandb is not None:
+                    log.warning("The Checkpointer is closed, so what is logged now only goes to %s.", session.folder)
+            call(session)
+        elif not is_silenced():
+            if len(self._early) >= _EARLY_CALLS:
+                raise SavegameError("This Logger's run has not started. Pass listeners=[logger], and call resume().")
+            self._early.append((row, call))
+
+    def __del__(self) -> None:
+        if getattr(self, "_early", None):
+            log.warning("A Logger's run never started, so its rows are lost. Pass listeners=[logger], call resume().")
+
+    def opened(self, run: Run, alert: Any) -> None:
+        if self._session is not None and not self._session.closed:
+            raise SavegameError(f"This Logger is in use for {self._session.run.directory}. Make one for each run.")
+        self._session, self._pid = Session(self._options, run, alert), os.getpid()
+
+    def _session_of(self, directory: Path) -> Session | None:
+        return self._session if self._session and self._session.run.directory == directory else None
+
+    def resumed(self, start: Start) -> None:
+        if session := self._session_of(start.run.directory):
+            with generators_kept():  # they have just been restored
+                session.start(start)
+            early, self._early = self._early, []
+            for row, call in early:
+                if start.report is None or row["step"] > start.step:  # or else the first start has logged it
+                    row["time"] = time.time() if start.report else row["time"]
+                    call(session)
+
+    def _committing(self) -> None:
+        if self._session:
+            self._session.catch_up()
+
+    def committed(self, checkpoint: Checkpoint) -> None:
+        if session := self._session_of(checkpoint.path.parent):
+            session.committed(checkpoint)
+
+    def alert(self, alert: Alert) -> None:
+        if self._session:
+            self._session.alert(alert)
+
+    def closed(self) -> None:
+        if self._session and not self._session.closed:
+            with generators_kept():
+                self._session.close(sys.exc_info()[1])

@@ -1,0 +1,279 @@
+"""One process's stretch of a run, from its start or resume until the Checkpointer closes."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from savegame.errors import Interrupted
+from savegame.listeners.logger import history, summary, values, video
+from savegame.listeners.logger.artifacts import Artifacts
+from savegame.listeners.logger.backend import Backend, Feed
+from savegame.listeners.logger.history import Row
+from savegame.listeners.logger.to_tensorboard import TensorBoard
+from savegame.listeners.logger.to_wandb import WandB
+from savegame.listeners.worker import Worker
+from savegame.loop import registry
+from savegame.loop.events import Alert, Start
+from savegame.policy.quantities import format_duration, format_size
+from savegame.run import Checkpoint, Run
+from savegame.store import durable
+
+log = logging.getLogger("savegame")
+
+_CATCH_UP_SECONDS = 2.0  # the longest that a commit waits for videos and back ends
+_WAITING_VIDEOS = 2
+_SAVE_STATS = ("stall_seconds", "write_seconds", "bytes_written", "bytes_total")
+
+
+@dataclass
+class Options:
+    settings: dict[str, Any]
+    name: str | None
+    notes: str | None
+    tags: list[str]
+    tensorboard: bool
+    wandb: dict[str, Any] | None
+    artifacts: dict[str, list[str]]
+    summary: bool
+    follows_checkpoints: bool = True  # False where a script resumes by its own means, so step 0 says nothing
+
+
+@dataclass
+class _Totals:
+    began: float = field(default_factory=time.monotonic)
+    first_step: int = 0
+    saves: int = 0
+    stall_seconds: float = 0
+    bytes_written: int = 0
+    alerts: int = 0
+    last: Row = field(default_factory=dict)
+
+
+class Session:
+    def __init__(self, options: Options, run: Run, alert: Callable[[str, str], None]) -> None:
+        self.options, self.run, self._raise_alert = options, run, alert
+        self.name = options.name or run.directory.name
+        self.folder = run.directory / history.FOLDER
+        self.started = self.closed = False
+        self.changed: dict[str, tuple[Any, Any]] = {}
+        self.artifacts: Artifacts | None = None
+        self._step = 0
+        self._totals = _Totals()
+        self._metrics = history.Metrics(self.folder)
+        self._events = history.Journal(self.folder / history.EVENTS)
+        self._videos = Worker("videos", lambda error: alert("video", f"A video could not be written: {error}"))
+        self._feed: Feed | None = None
+        self._board: TensorBoard | None = None
+        self._wandb: WandB | None = None
+        self._close_at_exit = partial(registry.close_holder_of, run.directory)
+
+    @contextmanager
+    def _optional(self, what: str) -> Iterator[None]:
+        """One part's failure leaves the others working."""
+        try:
+            yield
+        except Exception as error:
+            log.warning("%s failed: %r", what, error, exc_info=log.isEnabledFor(logging.DEBUG))
+
+    def _event(self, kind: str, step: int, **facts: Any) -> None:
+        self._events.append({"event": kind, "step": step, "time": time.time(), **facts})
+
+    def start(self, start: Start) -> None:
+        """Called again by a rollback."""
+        first, self.started = not self.started, True
+        self._step = self._totals.first_step = start.step
+        self._totals.last = {}
+        events: list[Row] = []
+        dropped = None
+        with self._optional(f"Taking {self.folder} back to step {start.step}"):
+            self._videos.wait()
+            history.remove_leftovers(self.folder)
+            events = list(history.read(self._events.path))
+            dropped = self._metrics.rewind(*self._cut(start, events))
+        if first:
+            with self._optional("Storing the config"):
+                self._store_settings()
+            self._connect(start, events)
+        if self._feed and dropped is not None:
+            self._feed.put("rewind", dropped)
+        report, options = start.report, self.options
+        self._event(
+            "start",
+            start.step,
+            name=self.name,
+            notes=options.notes,
+            tags=options.tags,
+            commit=report and report.checkpoint.commit,
+            exact=report and report.exact,
+            changed=self.changed if first else {},
+            wandb_id=self._wandb.run.id if self._wandb and not self._wandb.run.disabled else None,
+        )
+        if options.summary and first:
+            how = f"resumes at step {start.step:,}" if report else "starts"
+            summary.show(f"{self.name} {how}", self._start_rows(start))
+
+    def _cut(self, start: Start, events: list[Row]) -> tuple[float, float]:
+        if start.report is None:
+            return (-1 if self.options.follows_checkpoints else math.inf), -math.inf
+        checkpoint = start.report.checkpoint
+        saves = [event for event in events if event.get("event") == "save" and event["step"] == checkpoint.step]
+        if saves and not any(save.get("commit") == checkpoint.commit for save in saves):
+            return checkpoint.step, min(checkpoint.time, saves[-1]["time"])  # a copy that `savegame rollback` made
+        return checkpoint.step, checkpoint.time
+
+    def _store_settings(self) -> None:
+        path, settings = self.folder / history.CONFIG, self.options.settings
+        if not settings:
+            return
+        with suppress(FileNotFoundError, ValueError):
+            if isinstance(before := json.loads(path.read_bytes()), dict):
+                self.changed = values.changes(before, settings)
+        if self.changed:
+            lines = (summary.printable(f"{name}: {old!r} -> {new!r}") for name, (old, new) in self.changed.items())
+            log.warning("Settings changed since the last start:\n  %s", "\n  ".join(lines))
+        durable.make_directory(self.folder)
+        durable.replace_file(path, f"{json.dumps(settings, indent=2)}\n".encode())
+
+    def _connect(self, start: Start, events: list[Row]) -> None:
+        options = self.options
+        if options.tensorboard:
+            with self._optional("Starting TensorBoard's writer"):
+                self._board = TensorBoard(self.folder, start.step, options.settings)
+        if options.wandb is not None:
+            earlier = next((event["wandb_id"] for event in reversed(events) if event.get("wandb_id")), None)
+            ours = {"name": self.name, "notes": options.notes, "tags": options.tags, "dir": str(self.folder)}
+            with self._optional("Starting W&B"):
+                self._wandb = WandB({**ours, **options.wandb}, options.settings, earlier, start.run_id[:16])
+                self.artifacts = Artifacts(self._wandb, self.run, self.name, options.artifacts, self._raise_alert)
+                atexit.register(self._close_at_exit)  # registered after W&B's own teardown, so it runs before that
+        backends: list[Backend] = [one for one in (self._board, self._wandb) if one is not None]
+        if backends:
+            self._feed = Feed(backends)
+
+    def _start_rows(self, start: Start) -> dict[str, str | None]:
+        report, wandb = start.report, self._wandb and self._wandb.run
+        return {
+            "folder": str(self.run.directory),
+            "from": report and f"{report.checkpoint.path.name}, {'exactly' if report.exact else 'inexactly'}",
+            "config": summary.listing(self.options.settings),
+            "changed": ", ".join(self.changed),
+            "tags": ", ".join(self.options.tags),
+            "TensorBoard": self._board and str(self._board.folder),
+            "W&B": wandb and (f"{wandb.id} (offline)" if wandb.offline or wandb.disabled else wandb.url),
+        }
+
+    def row(self, row: Row) -> None:
+        self._metrics.append(row)
+        self._step = row["step"]
+        self._totals.last.update(row)
+        if self.closed:
+            self._metrics.close()
+        elif self._feed:
+            self._feed.put("row", row)
+
+    def video(self, row: Row, name: str, file: str, source: np.ndarray | bytes, fps: float) -> None:
+        def job() -> None:
+            video.write(source, self.folder / history.VIDEOS / file, fps)
+            if self._feed:
+                self._feed.put("video", name, self.folder / history.VIDEOS / file, row["step"])
+
+        self._metrics.append({**row, name: {"video": f"{history.VIDEOS}/{file}"}})
+        if self.closed:
+            self._metrics.close()
+            return job()
+        if self._videos.waiting >= _WAITING_VIDEOS:  # raw frames are large
+            self._videos.wait()
+        return self._videos.submit(job)
+
+    def catch_up(self) -> None:
+        """Put all that was logged on the disk. A resume never logs again what came before its checkpoint."""
+        deadline, encoded = time.monotonic() + _CATCH_UP_SECONDS, threading.Event()
+        self._videos.submit(encoded.set)
+        encoded.wait(_CATCH_UP_SECONDS)
+        if self._feed:
+            self._feed.wait(max(0, deadline - time.monotonic()))
+        self._metrics.sync()
+
+    def committed(self, checkpoint: Checkpoint) -> None:
+        stats, totals = {name: checkpoint.stats.get(name, 0) for name in _SAVE_STATS}, self._totals
+        totals.saves += 1
+        totals.stall_seconds += stats["stall_seconds"]
+        totals.bytes_written += stats["bytes_written"]
+        if checkpoint.score is not None:
+            stats["score"] = checkpoint.score
+        facts = {"commit": checkpoint.commit, "final": checkpoint.final, "healthy": checkpoint.healthy}
+        self._event("save", checkpoint.step, time=checkpoint.time, **facts, **stats)
+        if self._feed:
+            row = {f"save/{name}": value for name, value in stats.items()}
+            self._feed.put("row", {"step": checkpoint.step, "time": checkpoint.time, **row})
+        if self.artifacts:
+            self.artifacts.committed(checkpoint)
+
+    def alert(self, alert: Alert) -> None:
+        self._totals.alerts += 1
+        self._event("alert", self._step, kind=alert.kind, message=alert.message)
+        if self._feed:
+            self._feed.put("alert", alert)
+
+    def close(self, error: BaseException | None) -> None:
+        """`error` is what ends the run, if anything does."""
+        atexit.unregister(self._close_at_exit)
+        self._videos.stop()
+        if self.artifacts:
+            with self._optional("Uploading to W&B"):
+                self.artifacts.close()
+        if self._feed:
+            self._feed.stop()
+        self._feed, self.artifacts, self.closed = None, None, True
+        status = _status(error)
+        if self.started:
+            self._event("end", self._step, status=status, seconds=time.monotonic() - self._totals.began)
+        self._metrics.close()
+        self._events.close()
+        if self._board:
+            with self._optional("Closing TensorBoard's file"):
+                self._board.close()
+        if self._wandb:
+            with self._optional("Finishing the W&B run"):
+                self._wandb.close(error)
+        if self.options.summary and self.started:
+            how = f"failed with {type(error).__name__}" if status == "failed" else status
+            summary.show(f"{self.name} {how}", self._end_rows())
+
+    def _end_rows(self) -> dict[str, str | None]:
+        totals, latest, best = self._totals, self.run.latest, self.run.best
+        seconds = time.monotonic() - totals.began
+        last = history.values_of(totals.last)
+        return {
+            "ran": f"{format_duration(seconds)}, from step {totals.first_step:,}",
+            "latest": latest and f"step {latest.step:,}",
+            "best": best and f"{best.score:.6g} at step {best.step:,}",
+            "saves": f"{totals.saves}, which wrote {format_size(totals.bytes_written)} and stalled training for "
+            f"{format_duration(totals.stall_seconds)} ({totals.stall_seconds / max(seconds, 1e-9):.2%})"
+            if totals.saves
+            else None,
+            **{
+                mode: summary.listing({k[len(mode) + 1 :]: v for k, v in last.items() if k.startswith(f"{mode}/")})
+                for mode in ("train", "eval")
+            },
+            "alerts": f"{totals.alerts}, in {Path(history.FOLDER, history.EVENTS)}" if totals.alerts else None,
+        }
+
+
+def _status(error: BaseException | None) -> str:
+    if isinstance(error, Interrupted | KeyboardInterrupt):
+        return "interrupted"
+    return "finished" if error is None or (isinstance(error, SystemExit) and not error.code) else "failed"

@@ -1,0 +1,72 @@
+"""TensorBoard's event files, written with its own record writer and without torch or TensorFlow."""
+
+from __future__ import annotations
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from savegame.listeners.logger.backend import Backend, need
+from savegame.listeners.logger.history import Row, values_of
+from savegame.loop.events import Alert
+
+FOLDER = "tensorboard"
+
+
+def modules() -> tuple[Any, Any]:
+    names = ("tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer")
+    events, records = (need(name, "tensorboard", "Logger(tensorboard=True)") for name in names)
+    return events, records
+
+
+class TensorBoard(Backend):
+    name = "TensorBoard"
+
+    def __init__(self, logs: Path, step: int, settings: dict[str, Any]) -> None:
+        self._events, records = modules()
+        self.folder = logs / FOLDER
+        self.folder.mkdir(parents=True, exist_ok=True)
+        # Files are read in the order of their names, and the next machine's clock may be behind.
+        stamps = [path.name.split(".")[3] for path in self.folder.glob("events.out.tfevents.*.savegame")]
+        stamp = max([int(time.time()), *(int(one) + 1 for one in stamps if one.isdecimal())])
+        self._writer = records.RecordWriter((self.folder / f"events.out.tfevents.{stamp}.savegame").open("xb"))
+        self._step = step
+        self._write(self._events.Event(wall_time=time.time(), file_version="brain.Event:2"))
+        if not stamps:
+            self.rewind(0)  # the reader takes the first such mark for the run's start, and only later ones for restarts
+        self._settings = settings
+
+    def _write(self, event: Any) -> None:
+        self._writer.write(event.SerializeToString())
+
+    def rewind(self, step: int) -> None:
+        event = self._events.Event(wall_time=time.time(), step=step)
+        event.session_log.status = self._events.SessionLog.START
+        self._write(event)
+
+    def row(self, row: Row) -> None:
+        event = self._events.Event(wall_time=row["time"], step=row["step"])
+        self._step = row["step"]
+        values = values_of(row)
+        if self._settings:
+            values["config"] = f"```\n{json.dumps(self._settings, indent=2)}\n```"
+            self._settings = {}
+        for name, value in values.items():
+            if isinstance(value, str):
+                text = event.summary.value.add(tag=name)
+                text.metadata.plugin_data.plugin_name = "text"
+                text.tensor.dtype = "DT_STRING"
+                text.tensor.string_val.append(value.encode(errors="replace"))
+            else:
+                event.summary.value.add(tag=name, simple_value=float(value))
+        self._write(event)
+
+    def alert(self, alert: Alert) -> None:
+        self.row({"step": self._step, "time": time.time(), f"alert/{alert.kind}": alert.message})
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,116 @@
+"""Weights & Biases: one W&B run for one savegame run, however often it is restarted."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from savegame.errors import Interrupted
+from savegame.listeners.logger.backend import Backend, need
+from savegame.listeners.logger.history import Row, values_of
+from savegame.loop.events import Alert
+
+log = logging.getLogger("savegame")
+
+STEP = "step"  # the x axis. W&B's own step may never go back, and a resumed run's does
+_NAME_CHARS = 128
+_TAG_CHARS = 64
+_TITLES = {
+    "save_failed": ("A save failed", "ERROR"),
+    "unhealthy": ("Weights turned NaN or infinite", "ERROR"),
+    "disk_budget": ("Over the disk budget", "WARN"),
+}
+
+
+def check_options(options: Any) -> dict[str, Any] | None:
+    """The arguments for `wandb.init`, or None where W&B is off."""
+    if options is None or options is False:
+        return None
+    if options is not True and not isinstance(options, Mapping):
+        raise TypeError(f"wandb must be True or a dict of wandb.init's arguments, not {options!r}")
+    wandb = need("wandb", "wandb", "Logger(wandb=...)")
+    given = {} if options is True else dict(options)
+    if "config" in given:
+        raise TypeError("wandb has a 'config': pass it as Logger(config)")
+    if unknown := given.keys() - inspect.signature(wandb.init).parameters.keys():
+        raise TypeError(f"wandb has {', '.join(sorted(map(repr, unknown)))}, which wandb.init does not take")
+    return given
+
+
+def artifact_name(name: str, run_id: str, kind: str) -> str:
+    """Valid whatever the run is called, and no other run's, whose aliases it would take."""
+    suffix = f"-{xxhash.xxh32_hexdigest(run_id.encode())}-{kind}"
+    stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-.") or "run"
+    return stem[: _NAME_CHARS - len(suffix)] + suffix
+
+
+class WandB(Backend):
+    name = "W&B"
+
+    def __init__(self, options: dict[str, Any], settings: dict[str, Any], earlier_id: str | None, new_id: str) -> None:
+        """`earlier_id` is the W&B run of the last start, and `new_id` is the same on any machine."""
+        self._wandb = wandb = need("wandb", "wandb", "W&B")
+        self._defined: set[str] = set()
+        self.owned = wandb.run is None
+        tags = [tag[:_TAG_CHARS] for tag in options.get("tags") or () if tag]
+        if self.owned:
+            wanted = options.get("id") or os.environ.get("WANDB_RUN_ID") or earlier_id or new_id
+            options = {"resume": "allow", "allow_val_change": True, **options, "id": wanted, "tags": tags or None}
+            self.run = wandb.init(config=settings, **options)
+        else:
+            self.run = wandb.run
+            self.run.config.update(settings, allow_val_change=True)
+            if tags:
+                self.run.tags = tuple(dict.fromkeys((*(self.run.tags or ()), *tags)))
+            if options.get("notes") and not self.run.notes:
+                self.run.notes = options["notes"]
+        if earlier_id and self.run.id != earlier_id and not self.run.disabled:
+            log.warning(
+                "This run was logging to the W&B run %s, and goes on in %s. Leave wandb.init to the Logger, or pass it "
+                'id="%s", resume="allow".',
+                *(earlier_id, self.run.id, earlier_id),
+            )
+        self.run.define_metric(STEP, hidden=True)
+
+    def _log(self, values: dict[str, Any], step: int) -> None:
+        for name in values.keys() - self._defined:  # one by one: a shared run's other metrics keep their axis
+            self._defined.add(name)
+            self.run.define_metric(name.partition("*")[0] + "*" * ("*" in name), step_metric=STEP)
+        self.run.log({**values, STEP: step})
+
+    def row(self, row: Row) -> None:
+        self._log(values_of(row), row["step"])
+
+    def video(self, name: str, path: Path, step: int) -> None:
+        # The name becomes part of a file's path.
+        safe = "/".join(re.sub(r"[^\w -]", "_", part)[:60] or "_" for part in name.split("/", 1))
+        self._log({safe: self._wandb.Video(str(path), format="mp4")}, step)
+
+    def alert(self, alert: Alert) -> None:
+        title, level = _TITLES.get(alert.kind, (f"savegame: {alert.kind}"[:64], "WARN"))
+        self.run.alert(title, alert.message[:4000], level=level)
+
+    def upload(self, name: str, kind: str, files: Mapping[str, Path], aliases: list[str], facts: Row) -> None:
+        """Returns when W&B is done with the files. It reads them where they are, so it keeps no copy on the disk."""
+        artifact = self._wandb.Artifact(name, type=kind, metadata=facts)
+        for inner, path in files.items():
+            artifact.add_file(str(path), name=inner, policy="immutable", skip_cache=True)
+        self.run.log_artifact(artifact, aliases=aliases)
+        if not (self.run.offline or self.run.disabled):
+            artifact.wait()
+
+    def close(self, error: BaseException | None) -> None:
+        """A run that the user started is the user's to finish."""
+        if not self.owned:
+            return
+        if isinstance(error, Interrupted):
+            self.run.mark_preempting()
+        code = error.code if isinstance(error, SystemExit) else error
+        self.run.finish(exit_code=code if isinstance(code, int) else int(code is not None))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from savegame._version import __version__
@@ -12,6 +13,7 @@ from savegame.errors import (
     CorruptCheckpointError,
     FormatVersionError,
     Interrupted,
+    MirrorError,
     RunLockedError,
     SaveFailedError,
     SavegameError,
@@ -37,6 +39,7 @@ __all__ = [
     "CorruptCheckpointError",
     "FormatVersionError",
     "Interrupted",
+    "MirrorError",
     "Record",
     "Ring",
     "Run",
@@ -73,3 +76,7 @@ def __getattr__(name: str) -> Any:
     if name in _ON_FIRST_USE:
         return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
     raise AttributeError(f"module 'savegame' has no attribute {name!r}")
+
+
+if "SAVEGAME_CHECK" in os.environ:  # this process was started by `savegame check`
+    importlib.import_module("savegame.check.child").install()

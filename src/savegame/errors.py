@@ -40,6 +40,10 @@ class RunLockedError(SavegameError):
     """Another process is writing to this run."""
 
 
+class MirrorError(SavegameError):
+    """An object store cannot be reached or refuses a request. This says nothing of the checkpoints in it."""
+
+
 class Interrupted(SystemExit):
     """A signal asked the run to stop. The exit code is 128 plus the signal's number."""
 

@@ -225,9 +225,11 @@ class Rows(Leaf):
         if self.kind == "numpy":
             stack = data.view(dtypes.numpy_dtype(self.dtype)).reshape(shape)
             if store:
-                self.value[span] = map(np.array, stack)
+                # Iterating over one dimension gives scalars, which have lost byte order and string width.
+                rows = stack if len(shape) > 1 else (stack[index, ...] for index in range(count))
+                self.value[span] = map(np.array, rows)
             elif len(shape) == 1:
-                stack[:] = self.value[span]
+                np.concatenate(self.value[span], axis=None, out=stack)
             else:
                 np.concatenate(self.value[span], out=stack.reshape(-1, *shape[2:]))
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,8 @@ from savegame.format.nodes import Node
 from savegame.state import items
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()
+# By a kind's name: what gives the builder of its objects, if their library is imported.
+BUILDERS: dict[str, Callable[[], items.Registered | None]] = {}
 
 
 class Place(enum.Enum):
@@ -38,6 +41,7 @@ class Kind:
     name = "state_dict"
     place = Place.COPY
     opens_objects = False  # whether plain Python objects in the state are saved by their attributes
+    builds = False  # whether its objects are values, which may come and go
 
     def capture(self, obj: Any, path: str) -> Captured:
         return Captured(obj.state_dict())
@@ -61,6 +65,7 @@ class RegisteredKind(Kind):
 
     def __init__(self, entry: items.Registered) -> None:
         self.entry = entry
+        self.builds = not entry.in_place
 
     def capture(self, obj: Any, path: str) -> Captured:
         return Captured(self.entry.save(obj))
@@ -74,6 +79,8 @@ class RegisteredKind(Kind):
 
 def builder(node: Node) -> items.Registered | None:
     """What can build the object of this node where there is no live one."""
+    if node["kind"] in BUILDERS:
+        return BUILDERS[node["kind"]]()
     entry = items.REGISTRY.get(node["class"]) if node["kind"] == RegisteredKind.name else None
     return entry if entry and not entry.in_place else None
 

@@ -12,7 +12,7 @@ from savegame.format.decode import Decoder, missing_classes
 from savegame.format.leaves import is_array, leaf_of
 from savegame.format.manifest import Item
 from savegame.format.nodes import Node
-from savegame.state import arrays, items, kinds, torch_kinds
+from savegame.state import arrays, items, kinds, sharded, torch_kinds
 from savegame.state.arrays import Claim, NewArrays
 from savegame.state.capture import Capture, matches
 from savegame.state.kinds import MISSING, Kind, Place
@@ -37,6 +37,7 @@ class Context:
     skipped: list[str] = field(default_factory=list)
     new: list[str] = field(default_factory=list)
     overwritten: list[tuple[str, Any, Any]] = field(default_factory=list)  # path, live value, saved value
+    shards: sharded.Reads = field(default_factory=sharded.Reads)
 
     def skips(self, path: str) -> bool:
         if any(matches(path, pattern) for pattern in self.skip):
@@ -115,8 +116,7 @@ class ItemPlan:
         ):
             return False
         kind = self.context.capture.kind_of(live)
-        builds = isinstance(kind, kinds.RegisteredKind) and not kind.entry.in_place
-        return isinstance(live, items.Attrs) or (kind is not None and not builds)
+        return isinstance(live, items.Attrs) or (kind is not None and not kind.builds)
 
     def _problem(self, path: str, text: str) -> Action:
         self.context.problems.append((path, text))
@@ -137,6 +137,10 @@ class ItemPlan:
         return lambda: self._decoder.value(node, f"{self.context.folder}: {path}")
 
     def _array(self, live: Any, index: int, path: str, place: Place) -> Action:
+        if sharded.is_sharded(live):
+            copy, late = place is Place.COPY, self.context.may_be_new(path)
+            found = self.context.shards.plan(self.name, self.item, index, live, path, copy=copy, late=late)
+            return self._problem(path, found) if isinstance(found, str) else found
         spec = self.item.arrays[index]
         fixed = place in (Place.FIXED, Place.WEIGHTS) or _needs_grad(live)
         if arrays.fits(live, spec):
@@ -191,7 +195,7 @@ class ItemPlan:
         value = items.unwrap(value)
         if isinstance(value, dict | list | tuple) and not self._is_live_object(value):
             return any(map(self._holds_live_object, value.values() if isinstance(value, dict) else value))
-        return self._is_live_object(value) or type(value).__name__ == "Parameter"
+        return self._is_live_object(value) or type(value).__name__ in ("Parameter", "DTensor")
 
     def _keyed(self, node: Node, path: str) -> list[tuple[Any, Node]] | None:
         """A dict's keys with their value nodes, or None if the keys cannot be had before reading."""
@@ -311,6 +315,7 @@ class ItemPlan:
         context = Context(
             self.context.folder, self.context.capture, self.context.classes, self.context.skip, self.context.allow_new
         )
+        context.shards = self.context.shards
         plan = ItemPlan(context, self.name, self.item)
         plan._lending = False
         state = plan.plan(kind.live_state(live, path), node["v"], path, kind.place)

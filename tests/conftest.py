@@ -1,0 +1,41 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--floor", action="store_true", help="run the tests of the second environment, and only those")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The two environments cannot import each other's frameworks. A path named on the command line is always run."""
+    in_floor = "floor" in collection_path.relative_to(config.rootpath).parts
+    if not config.getoption("--floor"):
+        return in_floor or None
+    if collection_path.name.startswith("test_") and collection_path.suffix == ".py" and not in_floor:
+        return "mark.floor" not in collection_path.read_text() or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--floor"):
+        items[:] = [item for item in items if "floor" in item.keywords]
+
+
+@pytest.fixture
+def tiny_parts(monkeypatch):
+    """Shrinks the store's size thresholds, so that arrays of a few kilobytes are cut, sharded and audited."""
+    from savegame.store import ring, units
+
+    monkeypatch.setattr(units, "CUT_FROM_BYTES", 2048)
+    monkeypatch.setattr(units, "MIN_PART_BYTES", 1024)
+    monkeypatch.setattr(units, "SHARD_FROM_BYTES", 16 << 10)
+    monkeypatch.setattr(ring, "AUDIT_BYTES", 2048)

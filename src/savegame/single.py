@@ -6,10 +6,12 @@ import os
 import time
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from savegame.errors import SaveFailedError, SavegameError
+from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SaveFailedError, SavegameError
 from savegame.format import names
 from savegame.format.leaves import is_array
 from savegame.format.manifest import RESERVED_ITEMS, ROOT_ITEM, Manifest
@@ -18,9 +20,11 @@ from savegame.run import Checkpoint, open_checkpoint, replaced_copy
 from savegame.state.capture import Capture
 from savegame.store import durable, fs, reader
 from savegame.store.staging import Staging
+from savegame.store.workspace import workspace
 from savegame.store.writer import Writer, failure, stats_of
 
 _MOST_ITEMS = 64
+_LOAD_TRIES = 20
 
 
 def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) -> Checkpoint:
@@ -29,37 +33,48 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
     The keys of a dict become its items. `overwrite` replaces an earlier result of `save`, and never anything else.
     """
     target = durable.absolute(path)
-    _check_target(target, overwrite)
     start = time.time()
     encoded = (
         Capture().items(tree) if _is_items(tree) else Capture().items({ROOT_ITEM: tree}, paths={ROOT_ITEM: "tree"})
     )
-    writer, draft = Writer(Staging(0)), None
+    writer = Writer(Staging(0))
     try:
+        if not os.path.lexists(target) and os.path.isdir(replaced_copy(target)):  # a save was killed half-way
+            durable.rename(replaced_copy(target), target)
+        _check_target(target, overwrite)
         durable.make_directory(target.parent)
-        plan, draft = writer.begin(encoded, durable.hidden_sibling(target, "writing"), 0)
-        contents = Manifest(
-            uuid.uuid4().hex, 0, 0, start, writer.write(plan, draft), environment=describe_environment()
-        )
-        contents.stats = stats_of(contents, draft.bytes_written, time.time() - start, 0.0)
-        draft.seal(contents)
-        if target.exists():
-            _replace(draft.path, target)
-        else:
-            draft.publish(target)
+        durable.sync_ancestors(target)
+        with workspace(target.parent) as folder:
+            plan, draft = writer.begin(encoded, folder, 0)
+            contents = Manifest(
+                uuid.uuid4().hex, 0, 0, start, writer.write(plan, draft), environment=describe_environment()
+            )
+            contents.stats = stats_of(contents, draft.bytes_written, time.time() - start, 0.0)
+            draft.seal(contents)
+            if os.path.lexists(target):
+                _check_target(target, overwrite)  # it may have appeared meanwhile
+                _replace(folder, target)
+            else:
+                draft.publish(target)
     except OSError as error:
         raise failure(error, f"Saving {target}", target.parent, encoded) from error
-    finally:
-        if draft is not None:
-            draft.discard()
-    return Checkpoint(target)
+    return Checkpoint(target, _head=replace(contents, items={}))
 
 
 def load(
     path: str | os.PathLike[str], item: str | None = None, *, device: Any = None, types: Iterable[type] = ()
 ) -> Any:
     """Read a checkpoint folder, or the newest checkpoint of a run. See `Checkpoint.load`."""
-    return open_checkpoint(path).load(item, device=device, types=types)
+    types, tries = tuple(types), 1
+    checkpoint = open_checkpoint(path)
+    while True:
+        try:
+            return checkpoint.load(item, device=device, types=types)
+        except (CheckpointNotFoundError, CorruptCheckpointError):
+            # Retention may have deleted it meanwhile, or a `save` replaced it. Then its successor is the answer.
+            failed, checkpoint, tries = checkpoint, open_checkpoint(path), tries + 1
+            if checkpoint == failed or tries > _LOAD_TRIES:
+                raise
 
 
 def _is_items(tree: Any) -> bool:
@@ -73,7 +88,7 @@ def _is_items(tree: Any) -> bool:
 
 
 def _check_target(target: Path, overwrite: bool) -> None:
-    if not os.path.lexists(target) or (target.is_dir() and not target.is_symlink() and not fs.scan(target)):
+    if not os.path.lexists(target) or (target.is_dir() and not target.is_symlink() and _is_empty(target)):
         return
     try:
         earlier = reader.read_manifest(target)
@@ -84,29 +99,51 @@ def _check_target(target: Path, overwrite: bool) -> None:
     if not overwrite:
         raise SaveFailedError(f"{target} exists. Pass overwrite=True to replace it.")
     ours = {target / names.MANIFEST, *(target / file.path for _, file in earlier.files())}
-    for found in durable.files_under(target):
+    for found in durable.retry(lambda: durable.files_under(target)):
         if Path(found.path) not in ours:
             raise SaveFailedError(
                 f"{target} also holds {found.path}, which replacing it would delete. Move that first."
             )
 
 
+def _is_empty(folder: Path) -> bool:
+    return not durable.retry(lambda: fs.scan(folder))
+
+
 def _replace(new: Path, target: Path) -> None:
     """Afterwards `new` holds the old checkpoint or nothing. At every moment `load(target)` finds one of the two."""
+    inode = durable.retry(lambda: fs.stat(new)).st_ino
     try:
         fs.exchange(new, target)
-    except OSError as error:
-        if error.errno not in durable.UNSUPPORTED:
-            raise
-        old = replaced_copy(target)
-        durable.remove_tree(old)
-        durable.retry(lambda: fs.rename(target, old))
+    except OSError:
+        if durable.retry(lambda: fs.stat(new)).st_ino == inode:  # a swap may have happened though it was not confirmed
+            _replace_in_steps(new, target)
+            return
+    try:
+        durable.sync_directory(target.parent)
+    except OSError:
+        with suppress(OSError):  # the old one must not be deleted for one that may not last
+            fs.exchange(new, target)
+        raise
+
+
+def _replace_in_steps(new: Path, target: Path) -> None:
+    old = replaced_copy(target)
+    if old.is_symlink():
+        fs.unlink(old)
+    durable.retry(lambda: durable.remove_tree(old))
+    durable.rename(target, old)
+    try:
+        durable.sync_directory(target.parent)
+        durable.rename(new, target)
         try:
             durable.sync_directory(target.parent)
-            durable.retry(lambda: fs.rename(new, target))
         except OSError:
-            fs.rename(old, target)
+            fs.rename(target, new)
             raise
-        durable.sync_directory(target.parent)
-        fs.rename(old, new)
-    durable.sync_directory(target.parent)
+    except OSError:
+        with suppress(OSError):  # otherwise `load` and the next `save` find it where it is
+            fs.rename(old, target)
+        raise
+    with suppress(OSError):
+        durable.rename(old, new)

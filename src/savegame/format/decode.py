@@ -5,19 +5,19 @@ from __future__ import annotations
 import base64
 import collections
 import enum
+import math
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from savegame.errors import CorruptCheckpointError
-from savegame.format import columns, dtypes, generators, nodes, records, values
+from savegame.errors import CorruptCheckpointError, SavegameError
+from savegame.format import columns, dtypes, generators, limits, nodes, records, values
 from savegame.format.encode import DICTS, FACTORIES
 from savegame.format.nodes import Node
 
-# What building a value from well-formed nodes with senseless contents can raise.
-_MALFORMED = (ArithmeticError, AttributeError, LookupError, MemoryError, RuntimeError, TypeError, ValueError)
+_LONGEST_ARGUMENT = 1 << 16
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -33,13 +33,22 @@ class Decoder:
         self.classes = classes
         self._array = array
         self._rebuild = rebuild
+        self._room = limits.memory_bytes()
 
     def value(self, node: Node, where: str) -> Any:
         """Decode a tree from a file; `where` names it if it makes no sense."""
         try:
             return self.decode(node)
-        except (*_MALFORMED, struct.error) as error:
-            raise CorruptCheckpointError(f"{where} is malformed: {type(error).__name__}: {error}") from error
+        except SavegameError:
+            raise
+        except Exception as error:  # well-formed nodes with senseless contents can make a constructor raise anything
+            raise CorruptCheckpointError(f"{where} is malformed: {type(error).__name__}: {error!s:.400}") from error
+
+    def _spend(self, nbytes: int) -> None:
+        """Count memory that is out of proportion to the size of the files."""
+        self._room -= nbytes
+        if self._room < 0:
+            raise MemoryError("it declares more values than this machine's memory can hold")
 
     def decode(self, node: Node) -> Any:
         if type(node) is list:
@@ -52,6 +61,7 @@ class Decoder:
         if tag == "dict":
             return self.mapping(node, zip(self.decode(node["k"]), self.decode(node["v"]), strict=True))
         if tag == "columns":
+            self._spend(_column_bytes(node))
             return columns.decode(self, node)
         if tag == "keep":
             return None
@@ -67,6 +77,10 @@ class Decoder:
             return self._enum(node, inner)
         if tag == "object":
             return self._rebuild(node, inner)
+        if tag in ("bytes", "bytearray"):
+            self._spend(getattr(inner, "nbytes", 0))
+        elif tag in ("value", "generator") and node.get("class") != "slice":
+            _check_arguments(inner)
         return _simple(tag, node, inner)
 
     def record(self, node: Node, fields: dict[str, Any], cls: type | None) -> Any:
@@ -95,6 +109,25 @@ class Decoder:
         if member is None:
             return records.Record(node["class"], {"name": node["name"], "value": inner}, "enum")
         return member
+
+
+def _column_bytes(node: Node) -> int:
+    fields = node["v"] if node["of"] != "nodes" and type(node["v"]) is list else ()
+    own: int = node["n"] * (8 if node["of"] in ("none", "numbers", "union") else limits.ROW_BYTES)
+    return own + sum(map(_column_bytes, fields))
+
+
+def _check_arguments(value: Any) -> None:
+    """A range or an empty array takes no room, and a constructor that iterates over it may take all there is."""
+    if isinstance(value, dict | list | tuple):
+        for inner in value.values() if isinstance(value, dict) else value:
+            _check_arguments(inner)
+    elif isinstance(value, range) and value[_LONGEST_ARGUMENT:]:
+        raise ValueError("a range is in the place of plain values")
+    elif (
+        isinstance(value, np.ndarray) and not value.nbytes and math.prod(filter(None, value.shape)) > _LONGEST_ARGUMENT
+    ):
+        raise ValueError("an empty array is in the place of plain values")
 
 
 def _member(classes: records.Classes, node: Node, inner: Any) -> Any:

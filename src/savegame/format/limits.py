@@ -1,5 +1,8 @@
 """Bounds on what a checkpoint may declare. Writers keep to them, so readers can refuse anything past them."""
 
+import os
+from functools import cache
+
 MANIFEST_BYTES = 128 << 20
 HEADER_BYTES = 100_000_000  # the stock safetensors reader's own limit
 DEPTH = 64
@@ -7,3 +10,21 @@ DIMENSIONS = 32
 ARRAY_BYTES = 1 << 44
 PART_BYTES = 8 << 20
 PATH_CHARS = 512
+JSON_TOKENS = 10_000_000  # parsing takes up to about 90 bytes of memory for each, however short its text is
+ROWS = 100_000_000  # of a sequence that is stored as columns
+COUNTER = (1 << 63) - 1  # the highest step or commit number
+ROW_BYTES = 48  # about the least that a Python object in a list takes
+
+
+def too_many_tokens(text: bytes) -> bool:
+    """Counts without parsing, so punctuation inside strings counts too."""
+    return len(text) > JSON_TOKENS and sum(map(text.count, (b",", b":", b"[", b"{"))) > JSON_TOKENS
+
+
+@cache
+def memory_bytes() -> int:
+    """All the memory of this machine. What would need more is refused, and not left to the out-of-memory killer."""
+    try:
+        return max(0, os.sysconf("SC_PHYS_PAGES")) * os.sysconf("SC_PAGE_SIZE") or ARRAY_BYTES
+    except (AttributeError, OSError, ValueError):
+        return ARRAY_BYTES

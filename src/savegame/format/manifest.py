@@ -24,6 +24,9 @@ RESERVED_ITEMS = (RANDOM_ITEM, META_ITEM, ROOT_ITEM)
 _ENVELOPE = re.compile(rb'\{"hash":"([0-9a-f]{32})",')
 _HASH = re.compile(r"[0-9a-f]{32}")
 _NUMBER = (int, float)
+_DEVICE = re.compile(r"[a-z_]{1,32}(:[0-9]{1,3})?")
+_STATS = {"stall_seconds", "write_seconds", "bytes_written", "bytes_total"}
+_YEAR_3000 = 32_503_680_000
 
 
 @dataclass(slots=True)
@@ -60,6 +63,13 @@ class ArraySpec:
     key: str | None = None
     part_bytes: int | None = None
     parts: list[int | None] | None = None  # None stands for a part that is all zero
+    shards: list[ArraySpec] | None = None  # in place of a file or parts: the boxes that ranks wrote of it
+    offset: list[int] | None = None  # of a shard in its array
+
+    @property
+    def pieces(self) -> list[ArraySpec]:
+        """What lies in files: its shards, or itself."""
+        return [self] if self.shards is None else self.shards
 
     @property
     def nbytes(self) -> int:
@@ -120,14 +130,18 @@ def dumps(manifest: Manifest) -> bytes:
     body = to_json(
         {"format": "savegame", "version": VERSION, **fields, "items": manifest.items, "ranks": manifest.ranks}
     )[1:]
-    if len(body) + 64 > limits.MANIFEST_BYTES:
+    digest = xxhash.xxh3_128_hexdigest(body)
+    data = b'{"hash":"%s",%s' % (digest.encode(), body)
+    if len(data) > limits.MANIFEST_BYTES or limits.too_many_tokens(data):
         largest = max(manifest.items_of().items(), key=lambda pair: len(to_json(pair[1])))[0]
         raise UnsupportedValueError(
-            f"{largest}: too many separate values; the manifest would pass {limits.MANIFEST_BYTES >> 20} MiB. "
-            "Keep bulk data in arrays, or in sequences of like records."
+            f"{largest}: too many separate values; the manifest would pass {limits.MANIFEST_BYTES >> 20} MiB or "
+            f"{limits.JSON_TOKENS:,} values. Keep bulk data in arrays, or in sequences of like records."
         )
-    manifest.hash = xxhash.xxh3_128_hexdigest(body)
-    return b'{"hash":"%s",%s' % (manifest.hash.encode(), body)
+    if max(manifest.step, manifest.commit) > limits.COUNTER:
+        raise UnsupportedValueError(f"a step or commit number must be at most {limits.COUNTER}.")
+    manifest.hash = digest
+    return data
 
 
 def loads(data: bytes, where: str, *, with_items: bool = True) -> Manifest:
@@ -136,7 +150,9 @@ def loads(data: bytes, where: str, *, with_items: bool = True) -> Manifest:
         envelope = _ENVELOPE.match(data)
         if not envelope or xxhash.xxh3_128_hexdigest(memoryview(data)[envelope.end() :]) != envelope[1].decode():
             raise ValueError("its hash does not match its contents")
-        raw = json.loads(data, parse_constant=_refuse)
+        if limits.too_many_tokens(data):
+            raise ValueError(f"it has more than {limits.JSON_TOKENS:,} values")
+        raw = {**json.loads(data, parse_constant=_refuse), "hash": envelope[1].decode()}
         if raw.get("format") != "savegame" or _get(raw, "version", int) < 1:
             raise ValueError("it is not a savegame manifest")
         if raw["version"] > VERSION:
@@ -187,12 +203,17 @@ def _manifest(raw: dict[str, Any], with_items: bool) -> Manifest:
         stats=_get(raw, "stats", dict),
         hash=raw["hash"],
     )
-    if min(manifest.commit, manifest.step) < 0 or not math.isfinite(manifest.time + (manifest.score or 0)):
-        raise ValueError("its commit, step, time or score is out of range")
+    counters = (manifest.commit, manifest.step)
+    if min(counters) < 0 or max(counters) > limits.COUNTER or not math.isfinite(manifest.score or 0):
+        raise ValueError("its commit, step or score is out of range")
+    if not 0 <= manifest.time < _YEAR_3000:
+        raise ValueError("its time is out of range")
+    if not all(math.isfinite(_get(manifest.stats, name, _NUMBER)) for name in manifest.stats.keys() & _STATS):
+        raise ValueError("its stats are out of range")
     if with_items:
         manifest.items = parse_items(_get(raw, "items", dict))
         manifest.ranks = [parse_items(items) for items in _list_of(raw, "ranks", dict)]
-        paths = [file.path.lower() for _, file in manifest.files()]
+        paths = [names.MANIFEST, *(file.path.lower() for _, file in manifest.files())]
         if len(set(paths)) != len(paths):
             raise ValueError("it lists a file twice")
     return manifest
@@ -206,7 +227,7 @@ def parse_items(raw: dict[str, Any]) -> dict[str, Item]:
         arrays: list[ArraySpec] = []
         for inner in _get(entry, "arrays", list):
             arrays.append(_array(inner, files, arrays))
-        nodes.check(entry.get("tree"), len(arrays))
+        nodes.check(entry.get("tree"), arrays)
         items[name] = Item(entry.get("tree"), arrays, files, _list_of(entry, "inexact", str))
     return items
 
@@ -229,12 +250,16 @@ def _file(raw: Any) -> File:
     return file
 
 
-def _array(raw: Any, files: list[File], earlier: list[ArraySpec]) -> ArraySpec:
+def _array(raw: Any, files: list[File], earlier: list[ArraySpec], *, is_shard: bool = False) -> ArraySpec:
     spec = ArraySpec(
         _get(raw, "name", str), _get(raw, "kind", str), _get(raw, "dtype", str), tuple(_list_of(raw, "shape", int))
     )
     for name in raw.keys() & _OPTIONAL.keys():
         setattr(spec, name, _get(raw, name, _OPTIONAL[name]))
+    if is_shard:
+        spec.offset = _list_of(raw, "offset", int)
+    elif "shards" in raw:
+        spec.shards = [_array(inner, files, [], is_shard=True) for inner in _get(raw, "shards", list)]
     problem = _array_problem(spec, files, earlier)
     if problem:
         raise ValueError(f"array {spec.name!r:.80} {problem}")
@@ -259,17 +284,28 @@ def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec])
         return "is of an unknown kind or dtype"
     if len(spec.shape) > limits.DIMENSIONS + 1 or any(not 0 <= size <= limits.ARRAY_BYTES for size in spec.shape):
         return "has an impossible shape"
-    nbytes = spec.nbytes
+    try:
+        nbytes = spec.nbytes
+    except Exception:  # NumPy evaluates parts of a description as Python literals
+        return "is of an unknown kind or dtype"
+    if spec.device is not None and not _DEVICE.fullmatch(spec.device):
+        return "is on an impossible device"
     if nbytes > limits.ARRAY_BYTES:
         return f"declares {nbytes} bytes"
-    if spec.order is not None and sorted(spec.order) != list(range(len(spec.shape))):
+    if spec.order is not None and (
+        any(type(dim) is not int for dim in spec.order) or sorted(spec.order) != list(range(len(spec.shape)))
+    ):
         return "has an impossible order of dimensions"
-    if spec.rows and not (spec.shape and nbytes):
-        return "is a column without rows"
+    if spec.rows and not (spec.shape and nbytes and spec.shape[0] <= limits.ROWS):
+        return "is a column without rows, or with too many"
     if spec.same is not None:
         first = earlier[spec.same] if 0 <= spec.same < len(earlier) else None
-        if first is None or (first.kind, first.dtype, first.shape) != (spec.kind, spec.dtype, spec.shape):
+        like = (spec.kind, spec.dtype, spec.shape, spec.rows, None)
+        if first is None or (first.kind, first.dtype, first.shape, first.rows, first.same) != like:
             return "is tied to an unlike array"
+    if spec.shards is not None:
+        plain = spec.kind != "numpy" and not spec.rows and spec.file is None and spec.parts is None
+        return None if plain and shards_fill(spec) else "has shards that do not fill it exactly"
     if spec.parts is None:
         if spec.file is None or spec.key is None or not 0 <= spec.file < len(files) or files[spec.file].content:
             return "is in no file"
@@ -277,8 +313,29 @@ def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec])
     grain = nbytes // spec.shape[0] if spec.rows else dtypes.item_bytes(spec.dtype)
     if not spec.part_bytes or not 0 < spec.part_bytes <= limits.PART_BYTES or not grain or spec.part_bytes % grain:
         return "has an impossible part size"
-    if len(spec.parts) != -(-nbytes // spec.part_bytes):
+    if spec.file is not None or len(spec.parts) != -(-nbytes // spec.part_bytes):
         return "has the wrong number of parts"
     if any(part is not None and (type(part) is not int or not 0 <= part < len(files)) for part in spec.parts):
         return "has a part in no file"
     return None
+
+
+def shards_fill(spec: ArraySpec) -> bool:
+    """Whether the shards are the cells of a grid over the array, so that each element is in exactly one."""
+    cells = set()
+    for shard in spec.pieces:
+        offset = shard.offset or []
+        if (shard.kind, shard.dtype, len(shard.shape), len(offset)) != (spec.kind, spec.dtype, *[len(spec.shape)] * 2):
+            return False
+        if shard.rows or not shard.nbytes:
+            return False
+        cells.add(tuple(zip(offset, shard.shape, strict=True)))
+    if not cells:
+        return not spec.nbytes
+    count = 1
+    for dimension, size in enumerate(spec.shape):
+        spans = sorted({cell[dimension] for cell in cells})
+        if [0, *(start + length for start, length in spans)] != [*(start for start, _ in spans), size]:
+            return False
+        count *= len(spans)
+    return count == len(cells) == len(spec.pieces)

@@ -9,8 +9,9 @@ from savegame.format import limits
 MANIFEST = "manifest.json"
 _STEM_CHARS = 60
 _RESERVED = re.compile(r"(con|prn|aux|nul|com\d|lpt\d|manifest|rank-\d+)(\.|$)", re.IGNORECASE)
-_SEGMENT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.~-]*")
-_FOLDER = re.compile(r"step-(\d+)-c(\d+)")
+# Windows takes some names for devices, and drops a dot at the end.
+_SEGMENT = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))\w[\w.~-]*(?<!\.)", re.ASCII | re.IGNORECASE)
+_FOLDER = re.compile(r"step-(\d{1,19})-c(\d{1,18})", re.ASCII)
 
 
 def folder_name(step: int, commit: int) -> str:
@@ -25,7 +26,7 @@ def commit_in(folder: str) -> int | None:
 
 def is_safe(path: str) -> bool:
     """Whether a path from a manifest stays inside its folder on every system."""
-    return len(path) <= limits.PATH_CHARS and all(_SEGMENT.fullmatch(segment) for segment in path.split("/"))
+    return len(path) <= limits.PATH_CHARS and all(map(_SEGMENT.fullmatch, path.split("/")))
 
 
 class Stems:

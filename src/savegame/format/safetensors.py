@@ -49,6 +49,8 @@ def header_length(prefix: bytes, file_bytes: int) -> int:
 
 def parse(text: bytes, data_bytes: int) -> list[Tensor]:
     """The tensors in file order. Raises ValueError unless they cover the `data_bytes` exactly."""
+    if limits.too_many_tokens(text):
+        raise ValueError(f"its header has more than {limits.JSON_TOKENS:,} values")
     try:
         entries = json.loads(text)
     except (ValueError, RecursionError):
@@ -73,7 +75,8 @@ def _tensor(key: str, entry: Any) -> Tensor:
         size = dtypes.item_bytes(dtypes.NAME_OF_CODE[code])
     except (KeyError, TypeError, ValueError):
         raise ValueError(f"tensor {key!r:.80} has no valid dtype, shape and offsets") from None
-    if len(shape) > limits.DIMENSIONS + 1 or any(type(n) is not int or n < 0 for n in (*shape, start, stop)):
+    numbers = (*shape, start, stop)
+    if len(shape) > limits.DIMENSIONS + 2 or any(type(n) is not int or not 0 <= n <= limits.COUNTER for n in numbers):
         raise ValueError(f"tensor {key!r:.80} has an impossible shape or offset")
     if stop - start != size * math.prod(shape):
         raise ValueError(f"the size of tensor {key!r:.80} does not fit its shape")

@@ -43,17 +43,20 @@ def size(value: Any, name: str, *, least: int = 1) -> int:
     """Bytes, from a number or from text such as "50 GB" (powers of 1000) or "1.5GiB" (powers of 1024)."""
     if not isinstance(value, str):
         return count(value, name, least=least)
-    match = re.fullmatch(rf"\s*{_NUMBER}\s*(?:([kmgtp])(i?)b?|b|bytes?)?\s*", value.lower(), re.ASCII)
-    if not match:
-        raise ValueError(f'{name} must be a size such as "50GB" or "1.5 GiB", not {value!r}')
-    power = "kmgtp".index(match[2]) + 1 if match[2] else 0
-    return count(round(float(match[1]) * (1024 if match[3] else 1000) ** power), name, least=least)
+    match = re.fullmatch(rf"\s*({_NUMBER}(?:e\+?\d+)?)\s*(?:([kmgtp])(i?)b?|b|bytes?)?\s*", value.lower(), re.ASCII)
+    if match:
+        nbytes = float(match[1]) * (1024 if match[4] else 1000) ** ("kmgtp".index(match[3]) + 1 if match[3] else 0)
+        if math.isfinite(nbytes) and (match[3] or nbytes.is_integer()):  # "1.5" has lost its unit
+            return count(round(nbytes), name, least=least)
+    raise ValueError(f'{name} must be a size such as "50GB" or "1.5 GiB", not {value!r}')
 
 
 def seconds(value: str | timedelta, name: str) -> float:
     """Seconds, from a timedelta or from text such as "30s", "10 min" or "2h30m"."""
     if isinstance(value, timedelta):
         total = value.total_seconds()
+    elif not isinstance(value, str):
+        raise TypeError(f'{name} must be a timedelta or a duration such as "30s", not {value!r}')
     else:
         term = rf"{_NUMBER}\s*([a-z]+)\s*"
         terms = re.findall(term, value.lower(), re.ASCII)
@@ -70,15 +73,15 @@ def seconds(value: str | timedelta, name: str) -> float:
 
 
 def format_size(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
+    for unit in ("B", "kB", "MB", "GB", "TB"):
         if abs(nbytes) < 999.5:
             return f"{nbytes:.3g} {unit}"
         nbytes /= 1000
-    return f"{nbytes:.3g} TB"
+    return f"{nbytes:.3g} PB"
 
 
 def format_duration(total: float) -> str:
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
-        if total >= length:
+        if total >= length * 0.9995:
             return f"{total / length:.3g} {unit}"
     return f"{total * 1000:.3g} ms"

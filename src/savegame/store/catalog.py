@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -36,47 +37,72 @@ class Listing:
     last_commit: int = 0  # the highest number in use
 
 
-def scan(directory: Path, cache: dict[tuple[str, int, int], Entry] | None = None) -> Listing:
+_Cache = dict[tuple[str, int, int], Entry]  # by folder name, and the inode and time of the manifest
+
+
+def scan(directory: Path, cache: _Cache | None = None) -> Listing:
     """List a run. `cache` spares reading the manifests that an earlier scan read."""
-    while True:
-        listing, vanished = _scan(directory, {} if cache is None else cache)
-        # A checkpoint only vanishes once it has a successor, which this listing may be too old to show.
-        if not vanished:
-            return listing
-
-
-def _scan(directory: Path, cache: dict[tuple[str, int, int], Entry]) -> tuple[Listing, bool]:
-    listing, found, vanished = Listing(), [], False
-    seen: dict[tuple[str, int, int], Entry] = {}
-    for child in durable.retry(lambda: fs.scan(directory)):
-        number = names.commit_in(child.name)
-        if child.name.startswith(".") or not child.is_dir(follow_symlinks=False):
-            continue
-        path = Path(child.path)
-        try:
+    listing, found, looked_at = Listing(), [], set[str]()
+    old, new = {} if cache is None else cache, {}
+    # A checkpoint only vanishes once it has a successor, but a listing that a writer overtakes may show neither.
+    # So list at least twice. A later round looks only at what is new, and so catches up with any writer.
+    rounds_left = 2
+    while rounds_left:
+        rounds_left -= 1
+        for child in durable.retry(lambda: fs.scan(directory)):
+            if child.name.startswith(".") or child.name in looked_at:
+                continue
+            looked_at.add(child.name)
+            number = names.commit_in(child.name)
             try:
-                info = fs.stat(path / names.MANIFEST)
-                signature = (child.name, info.st_ino, info.st_mtime_ns)
-            except OSError:
-                if number is None:
-                    continue
-                signature = (child.name, 0, 0)
-            entry = cache.get(signature) or Entry(path, reader.read_manifest(path, with_items=False))
-            found.append(seen.setdefault(signature, entry))
-            number = max(number or 0, entry.head.commit)
-        except CheckpointNotFoundError:
-            vanished = True
-        except CorruptCheckpointError as error:
-            if number is not None:  # any other folder may have a manifest.json of its own
-                listing.unreadable[path] = error
-        listing.last_commit = max(listing.last_commit, number or 0)
-    cache.clear()
-    cache.update(seen)
+                if entry := _entry(child, old, new, expected=number is not None):
+                    found.append(entry)
+                    number = max(number or 0, entry.head.commit)
+            except CheckpointNotFoundError:
+                rounds_left = 1
+            except CorruptCheckpointError as error:
+                if number is not None:  # any other folder may have a manifest.json of its own
+                    listing.unreadable[Path(child.path)] = error
+            listing.last_commit = max(listing.last_commit, number or 0)
+    old.clear()
+    old.update(new)
 
     found = sorted((entry for entry in found if entry.head.commit), key=lambda e: (e.head.commit, e.in_place))
-    written = durable.retry(lambda: durable.read_small(directory / RUN_ID))
-    listing.run_id = (written or b"").decode(errors="replace").strip() or (found[-1].head.run_id if found else None)
+    listing.run_id = _run_id(directory, found)
     own = [entry for entry in found if entry.head.run_id == listing.run_id]
     # Checkpoints of another run count only while there are no others: someone put them here to resume from.
     listing.entries = list({entry.head.commit: entry for entry in own or found}.values())
-    return listing, vanished
+    return listing
+
+
+def _entry(child: os.DirEntry[str], old: _Cache, new: _Cache, *, expected: bool) -> Entry | None:
+    """`expected` says that the name is a checkpoint's."""
+    if not child.is_dir(follow_symlinks=False):
+        if expected and child.is_symlink():  # ignoring it could make a run look empty
+            raise CorruptCheckpointError(
+                f"{child.path} is a symbolic link, which a run does not follow. Move the folder itself here."
+            )
+        return None
+    try:
+        info = fs.stat(f"{child.path}/{names.MANIFEST}")
+    except OSError:
+        return _read(child) if expected else None
+    signature = (child.name, info.st_ino, info.st_mtime_ns)
+    new[signature] = old.get(signature) or _read(child)
+    return new[signature]
+
+
+def _read(child: os.DirEntry[str]) -> Entry:
+    return Entry(Path(child.path), reader.read_manifest(Path(child.path), with_items=False))
+
+
+def _run_id(directory: Path, found: list[Entry]) -> str | None:
+    written = (durable.retry(lambda: durable.read_small(directory / RUN_ID)) or b"").decode("latin-1").strip()
+    in_use = dict.fromkeys(entry.head.run_id for entry in reversed(found))
+    if written in in_use:
+        return written
+    # Ids are random, so one that is cut short or half the same is a damaged copy. It must not disown the run.
+    for run_id in in_use:
+        if run_id.startswith(written) or sum(a == b for a, b in zip(written, run_id, strict=False)) >= 16:
+            return run_id
+    return written if written.isprintable() and 0 < len(written) <= 64 else next(iter(in_use), None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -28,7 +29,10 @@ _local = threading.local()
 
 class Draft:
     def __init__(self, path: Path, base: Path | None = None, known: Mapping[str, File] | None = None) -> None:
-        """`known` maps content hashes to the files of the checkpoint at `base` that may be linked."""
+        """`known` maps content hashes to the files of the checkpoint at `base` that may be linked.
+
+        A file that turns out to be lost is taken out of `self.known`.
+        """
         self.path = path
         self.base = base
         self.known = dict(known or {})
@@ -71,8 +75,7 @@ class Draft:
         digest.update(data)
         file = _file(unit, index, blob, digest)
         known = self.known.get(file.hash)
-        if known and (unit.part_bytes or not known.content) and (linked := self.link(unit, index, known)):
-            linked.tensors, linked.nonfinite = file.tensors, file.nonfinite
+        if known and (unit.part_bytes or not known.content) and (linked := self.link(unit, index, file)):
             return linked
         stored = _compressed(data, body) if unit.part_bytes else None
         if stored is not None:
@@ -98,54 +101,81 @@ class Draft:
         self._count(blob.size)
         return _file(unit, index, blob, digests[-1])
 
-    def link(self, unit: Unit, index: int, known: File) -> File | None:
+    def link(self, unit: Unit, index: int, before: File) -> File | None:
         """Share a file of the previous checkpoint. None if that file is gone or damaged."""
-        if known.content_hash not in self.known:
+        # Of several files with this content it must be the known one, since only that one is read back.
+        known = self.known.get(before.content_hash)
+        if known is None:
             return None
-        file = known.at(unit.file_path(index, compressed=known.content is not None))
-        source, target = f"{self.base}/{known.path}", self._place(file.path)
-        try:
-            if fs.stat(source).st_size != known.size:
-                return None
-            if self._links and durable.retry(lambda: self._try_link(source, target)):
-                return file
-            return file if self._copy(source, target, known) else None
-        except FileNotFoundError:
+        if known.content and not unit.part_bytes:  # whole arrays are never compressed
+            known = before
+        path = unit.file_path(index, compressed=known.content is not None)
+        source, target = f"{self.base}/{known.path}", self._place(path)
+        if not self._has_size(source, known.size) or not self._share(source, target, known):
+            self.known.pop(known.content_hash, None)
             return None
+        return File(path, known.size, known.hash, known.content, before.tensors, before.nonfinite)
 
-    def _try_link(self, source: str, target: Path) -> bool:
+    def _has_size(self, source: str, size: int) -> bool:
         try:
-            fs.link(source, target)
-        except OSError as error:
-            if error.errno in _NO_LINKS:
-                self._links = False
-                durable.say_once(self.path.parent, "hard links", "unchanged data is copied into every checkpoint.")
-            elif error.errno != errno.EMLINK:
-                raise
+            return durable.retry(lambda: fs.stat(source)).st_size == size
+        except FileNotFoundError:
             return False
-        return True
+        except OSError:
+            self.known.clear()  # rather than go through the retries for each file
+            return False
+
+    def _share(self, source: str, target: Path, known: File) -> bool:
+        lacks_links = False
+        if self._links:
+            try:
+                if durable.retry(lambda: _try_link(source, target)):
+                    return True
+                lacks_links = True
+            except FileNotFoundError:
+                return False
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                lacks_links = error.errno != errno.EMLINK  # some mounts answer every link with EIO or EACCES
+            self._links = self._links and not lacks_links
+        copied = self._copy(source, target, known)
+        if copied and lacks_links:
+            durable.say_once(self.path.parent, "hard links", "unchanged data is copied into every checkpoint.")
+        return copied
 
     def _copy(self, source: str, target: Path, known: File) -> bool:
         state = xxhash.xxh3_128()
+        read_errors: list[OSError] = []
 
         def chunks(buffer: np.ndarray) -> Iterator[np.ndarray]:
             state.reset()
-            with fs.open_read(source) as file:
-                while count := file.readinto(buffer.data):
-                    state.update(buffer[:count].data)
-                    yield buffer[:count]
+            try:
+                with fs.open_read(source) as file:
+                    while count := file.readinto(buffer.data):
+                        state.update(buffer[:count].data)
+                        yield buffer[:count]
+            except OSError as error:
+                read_errors.append(error)
+                raise
 
-        with staging.scratch() as buffer:
-            durable.write_file(target, partial(chunks, buffer))
-        self._count(known.size)
-        if state.hexdigest() != known.hash:
-            fs.unlink(target)
-            return False
-        return True
+        try:
+            with staging.scratch() as buffer:
+                durable.write_file(target, partial(chunks, buffer))
+        except OSError as error:
+            if error not in read_errors:
+                raise
+            self.known.clear()
+        else:
+            self._count(known.size)
+            if state.hexdigest() == known.hash:
+                return True
+        durable.retry(lambda: fs.unlink(target))
+        return False
 
     def sync(self) -> None:
         """Make the names of all files durable. Their contents are already."""
-        for folder in self._folders:
+        for folder in sorted(self._folders):
             durable.sync_directory(folder)
 
     def seal(self, contents: Manifest) -> None:
@@ -155,19 +185,37 @@ class Draft:
 
     def publish(self, target: Path) -> None:
         """The commit: one rename, made durable."""
-        if target.exists():
+        if os.path.lexists(target):
             raise SaveFailedError(f"{target} exists already.")
-        durable.retry(lambda: fs.rename(self.path, target))
+        durable.rename(self.path, target)
         try:
             durable.sync_directory(target.parent)
         except OSError:
             with suppress(OSError):  # a commit that may not last must not stand in for one that does
                 fs.rename(target, self.path)
+                fs.sync_directory(target.parent)
             raise
 
-    def discard(self) -> None:
-        with suppress(OSError):  # otherwise the next writer reclaims it
+    def discard(self) -> bool:
+        """Remove what is left of it, and tell whether that worked."""
+        try:
             durable.retry(lambda: durable.remove_tree(self.path))
+        except OSError:
+            return False
+        return True
+
+
+def _try_link(source: str, target: Path) -> bool:
+    try:
+        fs.link(source, target)
+    except FileExistsError:  # an earlier try that reported a failure had done it
+        fs.unlink(target)
+        fs.link(source, target)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        return False
+    return True
 
 
 def _digest(unit: Unit, blob: Blob) -> Digest:

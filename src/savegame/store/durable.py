@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import logging
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -23,19 +24,29 @@ RETRY_DELAYS = (0.02, 0.1, 0.4, 1.5)  # seconds before each further try
 _PASSING = {errno.EIO, errno.EACCES, errno.EPERM, errno.EBUSY, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT}
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 _DIRECT_FROM_BYTES = 256 << 10
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _said: set[tuple[str, int]] = set()
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
     """A user's path, proof against a later change of the working directory."""
-    if not os.fspath(path):
-        raise ValueError("the path is empty")
-    return Path(os.path.abspath(os.path.expanduser(path)))
+    text = os.fsdecode(path)
+    if not text.strip() or "\0" in text:
+        raise ValueError(f"{text!r} is not a path")
+    if _URL.match(text):
+        raise ValueError(f"{text} is a URL, and a local path is needed here. A Mirror copies a run to a bucket.")
+    expanded = Path(os.path.expanduser(text))
+    if ".." in expanded.parts:  # after a symbolic link it means the parent of that link's target
+        return Path(os.path.realpath(expanded))
+    return Path(os.path.abspath(expanded))
 
 
 def say_once(folder: Path, lack: str, cost: str) -> None:
     """Tell the user what a filesystem lacks, once for each filesystem."""
-    key = (lack, fs.stat(folder).st_dev)
+    try:
+        key = (lack, fs.stat(folder).st_dev)
+    except OSError:
+        key = (lack, 0)
     if key not in _said:
         _said.add(key)
         log.warning("The filesystem of %s has no %s: %s", folder, lack, cost)
@@ -71,11 +82,20 @@ def write_file(path: Path, chunks: Callable[[], Iterable[Any]], *, read_only: bo
                 _write_all(fd, data[direct:])
                 at += data.size
             if sync:
-                fs.fsync(fd)
+                _sync_file(fd, path)
         finally:
             fs.close(fd)
 
     retry(attempt)
+
+
+def _sync_file(fd: int, path: Path) -> None:
+    try:
+        fs.fsync(fd)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        say_once(path.parent, "file sync", "a power cut may damage the checkpoints of its last minutes.")
 
 
 def _write_all(fd: int, data: np.ndarray) -> None:
@@ -112,9 +132,34 @@ def sync_directory(path: Path) -> None:
     try:
         retry(lambda: fs.sync_directory(path))
     except OSError as error:
-        if error.errno not in UNSUPPORTED:
+        if error.errno not in (*UNSUPPORTED, errno.EBADF, errno.EISDIR):
             raise
         say_once(path, "directory sync", "a power cut just after a save may lose that save.")
+
+
+def sync_ancestors(path: Path) -> None:
+    """Make the way to `path` durable: whoever made these folders may not have. We may not be allowed to read all."""
+    folder = Path(os.path.realpath(path))
+    while folder != folder.parent and not os.path.ismount(folder):
+        folder = folder.parent
+        with suppress(OSError):
+            fs.sync_directory(folder)
+
+
+def rename(source: Path, target: Path) -> None:
+    """A network filesystem may report a failure and have done it all the same. The next try then finds no source."""
+    tries = 0
+
+    def attempt() -> None:
+        nonlocal tries
+        tries += 1
+        try:
+            fs.rename(source, target)
+        except FileNotFoundError:
+            if tries == 1 or not os.path.lexists(target):
+                raise
+
+    retry(attempt)
 
 
 def make_directory(path: Path) -> None:
@@ -139,7 +184,7 @@ def replace_file(path: Path, data: bytes, *, sync: bool = True) -> None:
     temporary = hidden_sibling(path, "writing")
     try:
         write_file(temporary, lambda: [data], read_only=False, sync=sync)
-        retry(lambda: fs.rename(temporary, path))
+        rename(temporary, path)
     except OSError:
         with suppress(OSError):
             fs.unlink(temporary)
@@ -149,11 +194,13 @@ def replace_file(path: Path, data: bytes, *, sync: bool = True) -> None:
 
 
 def read_small(path: Path) -> bytes | None:
-    """The start of a small file, or None if there is no such file."""
+    """The start of a small file, or None if there is no such file. A link or a folder is none."""
     try:
         with fs.open_read(path) as file:
             return file.read(1 << 20)
-    except (FileNotFoundError, NotADirectoryError):
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP):
+            raise
         return None
 
 

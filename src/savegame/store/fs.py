@@ -10,6 +10,7 @@ import errno
 import io
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ else:
 BLOCK_BYTES = 4096  # what direct I/O needs addresses, offsets and lengths to be multiples of
 _BINARY = getattr(os, "O_BINARY", 0)
 _DIRECT = getattr(os, "O_DIRECT", 0)
+_NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 # On Windows a read-only file cannot be deleted without making all its links writable.
 _READ_ONLY = 0o666 if sys.platform == "win32" else 0o444
 
@@ -110,8 +112,7 @@ def stat(path: str | Path) -> os.stat_result:
 
 def open_read(path: str | Path) -> io.FileIO:
     """Does not follow a symbolic link in the last place, and does not block on a pipe."""
-    flags = os.O_RDONLY | _BINARY | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
-    fd = os.open(path, flags)
+    fd = os.open(path, os.O_RDONLY | _BINARY | _NO_FOLLOW)
     try:
         return io.FileIO(fd, "r")
     except OSError:
@@ -120,23 +121,25 @@ def open_read(path: str | Path) -> io.FileIO:
 
 
 def drop_cache(fd: int) -> None:
-    """Make the next read of this file come from the disk."""
+    """Make the next read of this file come from the disk, where the system takes that advice."""
     if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        with suppress(OSError):
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def open_lock(path: Path) -> int:
-    return os.open(path, os.O_RDWR | os.O_CREAT | _BINARY, 0o666)
+    """Does not follow a symbolic link: a note is written into the file, and a run may come from a stranger."""
+    return os.open(path, os.O_RDWR | os.O_CREAT | _BINARY | _NO_FOLLOW, 0o666)
 
 
-def try_lock(fd: int) -> bool:
-    """Take an exclusive lock that dies with its process. Raises OSError where the filesystem has none."""
+def try_lock(fd: int, *, shared: bool = False) -> bool:
+    """Take a lock that dies with its process. Raises OSError where the filesystem has none."""
     try:
         if sys.platform == "win32":
             os.lseek(fd, 1 << 20, os.SEEK_SET)  # past the text, which others must be able to read
             msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
         else:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
     return True

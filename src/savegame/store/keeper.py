@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import logging
+import os
+import re
 import threading
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -20,7 +23,7 @@ from savegame.store.catalog import Entry, Listing
 log = logging.getLogger("savegame")
 
 EXTRAS = "extras"  # where a user's files go when the checkpoint folder they were put in is deleted
-_LEFTOVERS = (".writing-", ".deleting-")
+_LEFTOVER = re.compile(r"\.(writing|deleting)-[0-9a-f]{12}")
 
 
 def facts_of(entry: Entry, run_id: str | None, found: dict[str, str], *, damaged: bool = False) -> Facts:
@@ -50,17 +53,27 @@ def sizes_under(path: str | Path) -> dict[Hashable, int]:
 
 
 def reclaim(directory: Path) -> None:
-    """Remove what a killed writer left. Needs the writer's lock."""
-    for entry in fs.scan(directory):
-        if entry.name.startswith(_LEFTOVERS):
-            with suppress(OSError):
-                durable.remove_tree(entry.path) if entry.is_dir(follow_symlinks=False) else fs.unlink(entry.path)
+    """Finish the syncs that a killed writer owed, and remove what it left. Needs the writer's lock."""
+    durable.sync_ancestors(directory)
+    with suppress(OSError):
+        # It may have hidden a checkpoint just before it died, and a power cut must not bring that back in pieces.
+        durable.sync_directory(directory)
+        _remove_leftovers(directory)
     notes = marks.Marks(directory)
-    stale = [key for key, found in notes.read().items() if marks.BUSY in found]
-    if stale:
+    if os.path.isdir(notes.path):
         with suppress(OSError), notes.locked():
-            for key in stale:
-                notes.remove(key, marks.BUSY)
+            _remove_leftovers(notes.path)
+            for key, found in notes.read().items():
+                if marks.BUSY in found:
+                    notes.remove(key, marks.BUSY)
+
+
+def _remove_leftovers(folder: Path) -> None:
+    for entry in durable.retry(partial(fs.scan, folder)):
+        if _LEFTOVER.match(entry.name):
+            with suppress(OSError):
+                remove = durable.remove_tree if entry.is_dir(follow_symlinks=False) else fs.unlink
+                durable.retry(partial(remove, entry.path))
 
 
 @dataclass
@@ -79,55 +92,83 @@ class Keeper:
         self.marks = marks.Marks(directory)
         self._run_id = listing.run_id
         self._damaged: set[int] = set()
-        self._seen_marks: dict[str, dict[str, str]] | None = None
+        self._commits = {entry.key: commit for commit, entry in self.entries.items()}
+        self._trash: dict[Path, str] = {}  # hidden folders that are still to be removed, with the keys of their marks
         self._watched: dict[int, Facts] = {}  # all but those kept for good and for no other reason
         self._files: dict[int, dict[Hashable, int]] = {}
         self._users: Counter[Hashable] = Counter()
         self._used_bytes = 0
         self._lock = threading.RLock()
-        self._refresh(self.marks.read())
+        self.marks.known = self.marks.read()
+        self._watch_all()
 
     def _facts(self, entry: Entry) -> Facts:
-        found = (self._seen_marks or {}).get(entry.key, {})
+        found = self.marks.known.get(entry.key, {})
         return facts_of(entry, self._run_id, found, damaged=entry.head.commit in self._damaged)
 
-    def _refresh(self, found: dict[str, dict[str, str]]) -> None:
-        if found is not self._seen_marks:
-            self._seen_marks = found
-            self._watched = {commit: self._facts(entry) for commit, entry in self.entries.items()}
+    def _watch_all(self) -> None:
+        self._watched = {commit: self._facts(entry) for commit, entry in self.entries.items()}
+
+    def _watch(self, keys: set[str]) -> None:
+        """Look again at the checkpoints whose marks changed."""
+        commits = [self._commits[key] for key in keys if key in self._commits]
+        changed = {commit: self._facts(self.entries[commit]) for commit in commits}
+        if any(one.commit in changed and changed[one.commit].score != one.score for one in self.best()):
+            self._watch_all()  # any of those kept for good may be among the best now
+        elif changed:
+            self._watched = dict(sorted({**self._watched, **changed}.items()))
 
     def add(self, entry: Entry) -> None:
         with self._lock:
             self.entries[entry.head.commit] = entry
+            self._commits[entry.key] = entry.head.commit
             self._watched = {**self._watched, entry.head.commit: self._facts(entry)}
 
     def note_damaged(self, commit: int) -> None:
         with self._lock:
             self._damaged.add(commit)
-            self._refresh(dict(self._seen_marks or {}))
+            self._watch_all()
 
     def best(self) -> list[Facts]:
         """The best so far. Safe from any thread: `_watched` is replaced, never changed."""
         return self.retention.ranked(self._watched.values(), self.retention.keep_best)
 
     def apply(self, *, dry_run: bool = False, ignore_busy: bool = False) -> Outcome:
+        """Delete what no rule keeps. One that cannot be deleted does not hold up the others, and is raised last."""
+        errors: list[OSError] = []
         with self._lock:
             with self.marks.locked():
-                self._refresh(self.marks.current())
+                self._watch(self.marks.update())
                 doomed, used = self._decide(ignore_busy)
+                # The journal knows nothing of a mark that was copied in, or made where there are no locks.
+                while changed := self.marks.recheck(self.entries[commit].key for commit in doomed):
+                    self._watch(changed)
+                    doomed, used = self._decide(ignore_busy)
                 outcome = Outcome([self.entries[commit] for commit in doomed], used)
                 if dry_run:
                     return outcome
-                trash = [path for entry in outcome.deleted if (path := self._withdraw(entry))]
-            if trash:
-                # A power cut must not bring the name back without all of the files.
+                for entry in outcome.deleted:
+                    try:
+                        self._withdraw(entry)
+                    except OSError as error:
+                        errors.append(error)
+            if self._trash:
+                # A power cut must not bring the name back without all of the files and marks.
                 durable.sync_directory(self.directory)
-                for path in trash:
+            for path, key in list(self._trash.items()):
+                self.marks.clear(key)
+                try:
                     durable.retry(partial(durable.remove_tree, path))
-            return outcome
+                    del self._trash[path]
+                except OSError as error:
+                    errors.append(error)
+        if errors:
+            raise errors[0]
+        return outcome
 
     def _decide(self, ignore_busy: bool) -> tuple[list[int], int | None]:
         policy = self.retention
+        other = 0 if policy.max_bytes is None else self._other_bytes()
         while True:
             watched = list(self._watched.values())
             why = self._reasons(watched, ignore_busy)
@@ -138,11 +179,11 @@ class Keeper:
                 if set(why[one.commit]) & {"newest", "newest healthy", "best", "top score"}
             ]
             relied_on += [one.commit for one in watched[-(policy.keep_last or 1) :]]
-            gone = {commit for commit in relied_on if not (self.entries[commit].path / names.MANIFEST).exists()}
+            gone = {commit for commit in relied_on if _is_gone(self.entries[commit])}
             if not gone:
                 break
             self._forget(gone)
-            self._refresh(dict(self._seen_marks or {}))
+            self._watch_all()
         doomed = [commit for commit, reasons in why.items() if not reasons]
         for_good = {"milestone", "pinned", "foreign"} | ({"recent"} if policy.keep_last is None else set())
         self._watched = {
@@ -150,7 +191,6 @@ class Keeper:
         }
         if policy.max_bytes is None:
             return doomed, None
-        other = self._other_bytes()
         if self._used_bytes + other <= policy.max_bytes:
             return doomed, self._used_bytes + other
         everything = [self._facts(entry) for entry in self.entries.values()]
@@ -164,60 +204,67 @@ class Keeper:
     def _other_bytes(self) -> int:
         """Measure new checkpoints, and return the size of all else in the directory: exports, logs, videos."""
         for commit in self.entries.keys() - self._files.keys():
-            self._files[commit] = sizes_under(self.entries[commit].path)
+            self._files[commit] = durable.retry(partial(sizes_under, self.entries[commit].path))
             self._used_bytes += sum(size for key, size in self._files[commit].items() if not self._users[key])
             self._users.update(self._files[commit].keys())
         ours = {entry.path.name for entry in self.entries.values()}
         sizes: dict[Hashable, int] = {}
-        for child in fs.scan(self.directory):
+        for child in durable.retry(partial(fs.scan, self.directory)):
             if child.name in ours:
                 ours.remove(child.name)
-            elif child.is_dir(follow_symlinks=False) and not child.name.startswith(_LEFTOVERS):
-                sizes.update(sizes_under(child.path))
+            elif child.is_dir(follow_symlinks=False) and not _LEFTOVER.match(child.name):
+                with suppress(OSError):  # such as lost+found
+                    sizes.update(sizes_under(child.path))
             elif not child.name.startswith("."):
-                with suppress(FileNotFoundError):
+                with suppress(OSError):
                     sizes[child.name] = fs.stat(child.path).st_size
         if ours:
             self._forget([commit for commit, entry in self.entries.items() if entry.path.name in ours])
+            self._watch_all()
         return sum(size for key, size in sizes.items() if not self._users[key])
 
     def _forget(self, commits: Iterable[int]) -> None:
         commits = set(commits)
         self._watched = {commit: one for commit, one in self._watched.items() if commit not in commits}
         for commit in commits:
-            del self.entries[commit]
+            del self._commits[self.entries.pop(commit).key]
             for key, size in self._files.pop(commit, {}).items():
                 self._users[key] -= 1
                 if not self._users[key]:
                     del self._users[key]
                     self._used_bytes -= size
 
-    def _withdraw(self, entry: Entry) -> Path | None:
-        """Hide a checkpoint from readers in one step, and return the folder that is left to remove."""
-        trash: Path | None = durable.hidden_sibling(entry.path, "deleting")
-        assert trash
-        try:
+    def _withdraw(self, entry: Entry) -> None:
+        """Hide a checkpoint from readers in one step."""
+        trash = durable.hidden_sibling(entry.path, "deleting")
+        if not os.path.islink(entry.path):  # the user moved it elsewhere, so it is theirs
             self._rescue_extras(entry)
-            durable.retry(partial(fs.rename, entry.path, trash))
-        except FileNotFoundError:
-            trash = None
+            with suppress(FileNotFoundError):
+                durable.rename(entry.path, trash)
+        self._trash[trash] = entry.key
         self._forget([entry.head.commit])
-        for kind in (self._seen_marks or {}).get(entry.key, ()):
-            with suppress(OSError):
-                fs.unlink(self.marks.path / f"{entry.key}.{kind}")
         log.debug("Deleted %s", entry.path)
-        return trash
 
     def _rescue_extras(self, entry: Entry) -> None:
         try:
             ours = {names.MANIFEST, *(file.path for _, file in reader.read_manifest(entry.path).files())}
         except SavegameError:
             ours = None
-        for found in durable.files_under(entry.path):
-            relative = found.path[len(str(entry.path)) + 1 :].replace("\\", "/")
+        for found in durable.retry(partial(durable.files_under, entry.path)):
+            relative = found.path[len(str(entry.path)) + 1 :].replace(os.sep, "/")
             if relative not in ours if ours else not (relative == names.MANIFEST or ".safetensors" in relative):
                 target = self.directory / EXTRAS / entry.path.name / relative
+                if not Path(os.path.realpath(target.parent)).is_relative_to(os.path.realpath(self.directory)):
+                    raise OSError(errno.ELOOP, "a symbolic link leads out of the run", str(target.parent))
                 durable.make_directory(target.parent)
-                fs.rename(Path(found.path), target)
+                durable.rename(Path(found.path), target)
                 durable.sync_directory(target.parent)
                 log.warning("%s is not savegame's, so it was moved to %s and not deleted.", found.path, target)
+
+
+def _is_gone(entry: Entry) -> bool:
+    try:
+        durable.retry(lambda: fs.stat(entry.path / names.MANIFEST))
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    return False

@@ -6,39 +6,58 @@ import errno
 import json
 import os
 import socket
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from savegame.errors import RunLockedError
 from savegame.store import durable, fs
 
 WRITER_LOCK = ".writer.lock"
-_held: set[FileLock] = set()
+_open: set[FileLock] = set()
+_guard = threading.RLock()  # no fork falls between opening a lock file and listing it in `_open`
 
 
 class FileLock:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.enforced = True  # False where the filesystem has no locks; only this process is then kept out
         self._fd: int | None = None
+        self._taken = False
 
     def acquire(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
-        fd = self._fd = durable.retry(lambda: fs.open_lock(self.path))
-        _held.add(self)
         try:
-            while not fs.try_lock(fd):
+            fd = durable.retry(self._open)
+            while not durable.retry(lambda: self._try(fd)):
                 if time.monotonic() >= deadline:
-                    self._forget()
                     return False
                 time.sleep(0.005)
+            self._taken = True
+            return True
+        finally:
+            if not self._taken:
+                self._forget()
+
+    def _open(self) -> int:
+        with _guard:
+            self._fd = fs.open_lock(self.path)
+            _open.add(self)
+            return self._fd
+
+    def _try(self, fd: int) -> bool:
+        try:
+            return fs.try_lock(fd)
         except OSError as error:
             if error.errno not in (*durable.UNSUPPORTED, errno.ENOLCK):
-                self._forget()
                 raise
-            durable.say_once(self.path.parent, "file locks", "a second writer of a run cannot be kept out.")
-        return True
+        self.enforced = False
+        durable.say_once(self.path.parent, "file locks", "a second writer of a run cannot be kept out.")
+        with _guard:
+            self._taken = not any(other._taken and other.path == self.path for other in _open)
+            return self._taken
 
     def sign(self) -> None:
         """Leave a note for whoever is refused."""
@@ -49,33 +68,34 @@ class FileLock:
     def holder(self) -> str:
         try:
             note = json.loads(durable.read_small(self.path) or b"")
-            return f"process {note['pid']} on {note['host']}"
-        except (OSError, ValueError, KeyError, TypeError):
+            return f"process {note['pid']!s:.20} on {note['host']!s:.255}"
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return "another process"
 
     def release(self) -> None:
         if self._fd is not None:
-            try:
+            with suppress(OSError):  # closing frees it too
                 fs.unlock(self._fd)
-            except OSError:
-                pass  # closing frees it too
             self._forget()
 
     def _forget(self) -> None:
-        _held.discard(self)
-        if self._fd is not None:
-            os.close(self._fd)
-            self._fd = None
+        with _guard:
+            _open.discard(self)
+            fd, self._fd, self._taken = self._fd, None, False
+            if fd is not None:
+                with suppress(OSError):
+                    os.close(fd)
 
 
 def _drop_in_child() -> None:
     # Closing without unlocking leaves the parent's lock as it is, and lets it end with the parent.
-    for lock in list(_held):
+    for lock in list(_open):
         lock._forget()
+    _guard.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_drop_in_child)
+    os.register_at_fork(before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_drop_in_child)
 
 
 def lock_writer(directory: Path) -> FileLock:
@@ -85,18 +105,18 @@ def lock_writer(directory: Path) -> FileLock:
             f"{directory} is being written by {lock.holder()}. Stop that process or use another directory; "
             "savegame.Run() reads a run without taking its lock."
         )
-    try:
+    with suppress(OSError):  # only a courtesy, and a full disk must not prevent a resume
         lock.sign()
-    except OSError:
-        pass  # only a courtesy, and a full disk must not prevent a resume
     return lock
 
 
 def has_writer(directory: Path) -> bool:
-    lock = FileLock(directory / WRITER_LOCK)
-    free = lock.acquire(timeout=0)
-    lock.release()
-    return not free
+    """Changes nothing, so it also works on a run that is read-only. False where that cannot be told."""
+    try:
+        with _guard, fs.open_read(directory / WRITER_LOCK) as file:
+            return not fs.try_lock(file.fileno(), shared=True)
+    except OSError:
+        return False
 
 
 @contextmanager

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import errno
 import math
+import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from savegame.store import durable, fs, locks
 
 FOLDER = "marks"
 PIN, SCORE, RELEASED, SUSPECT, BUSY = "pin", "score", "released", "suspect", "busy"
-_VERSION = ".version"  # changes with every mark, so a writer with thousands of them need not list them at each save
+_KINDS = (PIN, SCORE, RELEASED, SUSPECT, BUSY)
+# Names the checkpoints whose marks changed last, so a writer with thousands of marks need not read them at each save.
+_JOURNAL = ".changes"
+_JOURNAL_LINES = 128
 
 
 def key_of(commit: int, manifest_hash: str) -> str:
@@ -23,12 +29,14 @@ def key_of(commit: int, manifest_hash: str) -> str:
 class Marks:
     def __init__(self, directory: Path) -> None:
         self.path = directory / FOLDER
-        self._version: bytes | None = None
-        self._marks: dict[str, dict[str, str]] = {}
+        self.known: dict[str, dict[str, str]] = {}  # as of the last `update`
+        self._seen_line: str | None = None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Held to change a mark, and by retention from reading the marks until its deletions are decided."""
+        if os.path.islink(self.path):
+            raise OSError(errno.ELOOP, "a symbolic link is in the place of a folder of savegame's", str(self.path))
         durable.make_directory(self.path)
         with locks.briefly(self.path / ".lock"):
             yield
@@ -39,31 +47,62 @@ class Marks:
         with suppress(FileNotFoundError, NotADirectoryError):
             for entry in durable.retry(lambda: fs.scan(self.path)):
                 key, _, kind = entry.name.partition(".")
-                if key and entry.is_file(follow_symlinks=False):
-                    text = durable.retry(lambda: durable.read_small(Path(entry.path)))  # noqa: B023
-                    if text is not None:
-                        marks.setdefault(key, {})[kind] = text.decode(errors="replace")
+                if key and kind in _KINDS and (text := self._text(entry.name)) is not None:
+                    marks.setdefault(key, {})[kind] = text
         return marks
 
-    def current(self) -> dict[str, dict[str, str]]:
-        """`read`, for a holder of the lock. Gives the same object for as long as no one else changed a mark."""
-        version = durable.retry(lambda: durable.read_small(self.path / _VERSION)) or b"none"
-        if version != self._version:
-            self._marks, self._version = self.read(), version
-        return self._marks
+    def _text(self, name: str) -> str | None:
+        data = durable.retry(partial(durable.read_small, self.path / name))
+        return None if data is None else data.decode(errors="replace")
+
+    def update(self) -> set[str]:
+        """Bring `known` up to date, and return the keys whose marks changed. Needs the lock."""
+        lines = (self._text(_JOURNAL) or "").splitlines()
+        if self._seen_line in lines:
+            keys = {line.partition(" ")[2] for line in lines[lines.index(self._seen_line) + 1 :]}
+            changed = self.recheck(keys)
+        else:
+            before, self.known = self.known, self.read()
+            changed = {key for key in before.keys() | self.known.keys() if before.get(key) != self.known.get(key)}
+        self._seen_line = lines[-1] if lines else None
+        return changed
+
+    def recheck(self, keys: Iterable[str]) -> set[str]:
+        """`update` for these keys alone, whatever the journal says."""
+        found = {
+            key: {kind: text for kind in _KINDS if (text := self._text(f"{key}.{kind}")) is not None} for key in keys
+        }
+        changed = {key for key, marks in found.items() if marks != self.known.get(key, {})}
+        for key in changed:
+            self.known[key] = found[key]
+            if not found[key]:
+                del self.known[key]
+        return changed
 
     def put(self, key: str, kind: str, text: str = "") -> None:
         """Needs the lock. A busy mark only matters while its process lives, so it is not synced."""
-        self._announce()
-        durable.replace_file(self.path / f"{key}.{kind}", text.encode(), sync=kind != BUSY)
+        self._announce(key)
+        durable.replace_file(self.path / f"{key}.{kind}", text.encode(errors="replace"), sync=kind != BUSY)
 
     def remove(self, key: str, kind: str) -> None:
-        self._announce()
+        self._announce(key)
         with suppress(FileNotFoundError):
             durable.retry(lambda: fs.unlink(self.path / f"{key}.{kind}"))
 
-    def _announce(self) -> None:
-        durable.replace_file(self.path / _VERSION, uuid.uuid4().hex.encode(), sync=False)
+    def clear(self, key: str) -> None:
+        """Remove the marks of a checkpoint that is gone for good."""
+        for kind in self.known.pop(key, ()):
+            with suppress(OSError):
+                fs.unlink(self.path / f"{key}.{kind}")
+
+    def _announce(self, key: str) -> None:
+        try:
+            lines = (self._text(_JOURNAL) or "").splitlines()[-_JOURNAL_LINES:]
+            text = "\n".join([*lines, f"{uuid.uuid4().hex[:12]} {key}"])
+            durable.replace_file(self.path / _JOURNAL, text.encode(), sync=False)
+        except OSError:  # a full disk must not keep a mark in place; without a journal all marks are read
+            with suppress(FileNotFoundError):
+                fs.unlink(self.path / _JOURNAL)
 
 
 def score_in(marks: dict[str, str]) -> float | None:

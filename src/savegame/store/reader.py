@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,11 +15,12 @@ import numpy as np
 import xxhash
 import zstandard
 
-from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError
+from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SavegameError
 from savegame.format import limits, manifest, names, safetensors
 from savegame.format.leaves import Leaf
 from savegame.format.manifest import ArraySpec, File, Item, Manifest
-from savegame.store import blobs, durable, fs, parallel, staging
+from savegame.policy.quantities import format_size
+from savegame.store import blobs, durable, fs, parallel, shards, staging
 
 _CHUNK_BYTES = 2 << 20  # hashed while it is still in the cache
 _THREADS = max(parallel.IO_THREADS, parallel.CPU_THREADS)
@@ -63,7 +65,10 @@ class LocalFolder:
         return fs.open_read(self._inside(file.path))
 
     def exists(self) -> bool:
-        return self.path.is_dir()
+        try:
+            return stat.S_ISDIR(os.stat(self.path).st_mode)
+        except OSError as error:
+            return error.errno not in (errno.ENOENT, errno.ENOTDIR)
 
 
 def read_manifest(path: Path, *, with_items: bool = True) -> Manifest:
@@ -85,6 +90,9 @@ def _blame(folder: Folder, item: str | None, path: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, zstandard.ZstdError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            # Not the checkpoint's fault, so a resume must not pass over it.
+            raise SavegameError(f"{folder}: {path} cannot be read now: {error.strerror}.") from error
         if not folder.exists():
             raise CheckpointNotFoundError(
                 f"{folder} does not exist, or was deleted while it was read. Pin a checkpoint to keep it."
@@ -223,8 +231,7 @@ def _clear(leaf: Leaf, start: int, stop: int) -> None:
 
 def _tasks(folder: Folder, item: Item, targets: Targets) -> Iterator[tuple[File | None, Callable[[], None]]]:
     shared: dict[int, list[tuple[ArraySpec, Leaf]]] = {}
-    for index, leaf in targets.items():
-        spec = item.arrays[index]
+    for spec, leaf in shards.stored(item, targets):
         if spec.parts is None or not spec.part_bytes:
             assert spec.file is not None
             shared.setdefault(spec.file, []).append((spec, leaf))
@@ -246,10 +253,25 @@ def check_sizes(folder: Folder, items: Mapping[str, Item], wanted: Mapping[str, 
     """Check that the files of the `wanted` array indexes are there and of the right size."""
     for name, indexes in wanted.items():
         item = items[name]
-        specs = [item.arrays[index] for index in indexes]
+        specs = [piece for index in indexes for piece in item.arrays[index].pieces]
         for number in sorted({n for spec in specs for n in (spec.parts or [spec.file]) if n is not None}):
             with _blame(folder, name, item.files[number].path):
                 durable.retry(partial(_check_size, folder, item.files[number]))
+
+
+def check_memory(folder: Folder, items: Mapping[str, Item], wanted: Mapping[str, Iterable[int]]) -> None:
+    """Refuse to read these array indexes into new host memory if they cannot fit: a few bytes can declare terabytes."""
+    needed = 0
+    specs = (items[name].arrays[index] for name, indexes in wanted.items() for index in indexes)
+    for spec in (piece for whole in specs for piece in whole.pieces):
+        empty = 0 if spec.rows or not spec.parts else min(spec.nbytes, spec.parts.count(None) * (spec.part_bytes or 0))
+        needed += spec.nbytes - empty + empty // 16  # all-zero parts stay non-resident
+        needed += spec.shape[0] * limits.ROW_BYTES if spec.rows else 0
+    if needed > limits.memory_bytes():
+        raise SavegameError(
+            f"{folder} needs {format_size(needed)} of memory to load, and this machine has "
+            f"{format_size(limits.memory_bytes())}. Load single items, or restore into memory-mapped arrays."
+        )
 
 
 def read(folder: Folder, items: Mapping[str, Item], targets: Mapping[str, Targets]) -> None:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import errno
 import json
 import logging
+import os
 import shutil
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from savegame.errors import CorruptCheckpointError, SaveFailedError, SavegameError
+from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SaveFailedError, SavegameError
 from savegame.format import names
 from savegame.format.encode import Array, Encoded
 from savegame.format.leaves import Rows
 from savegame.format.manifest import ArraySpec, File, Item, Manifest
 from savegame.policy.quantities import format_size
-from savegame.store import parallel, reader, snapshot, units
+from savegame.store import fs, parallel, reader, snapshot, units
 from savegame.store.draft import Draft
 from savegame.store.snapshot import Part, Snapshot
 from savegame.store.staging import Staging
@@ -40,7 +42,9 @@ class Writer:
         self._base: Path | None = None
         self._tracks: dict[tuple[str, str], Track] = {}
         self._known: dict[str, File] = {}
-        self._damaged: set[str] = set()  # content hashes of files in the base that must not be linked
+        self._stamps: dict[str, tuple[int, int] | None] = {}  # of the base's folders, to notice deletions in them
+        self._undiscarded: list[Draft] = []
+        self._told_of_loss = threading.Lock()  # taken by the first to report one in a save
         self._reread_after = ""
         self._reread_credit = 0
 
@@ -60,17 +64,45 @@ class Writer:
         self._rebase(base)
 
     def _rebase(self, base: Path | None) -> None:
-        self._base, self._damaged = base, set()
+        self._base = base
         self._known = {file.content_hash: file for track in self._tracks.values() for file in track.files if file}
+        folders = {file.path.rpartition("/")[0] for file in self._known.values()}
+        self._stamps = {folder: _stamp(f"{base}/{folder}") for folder in folders}
+
+    def _forget(self, lost: set[str]) -> None:
+        """Have the next snapshot copy all of each unit that has a file with one of these content hashes."""
+        for key, track in self._tracks.items():
+            if any(file and file.content_hash in lost for file in track.files):
+                ring = track.ring if track.ring and track.ring.broken else None
+                self._tracks[key] = Track([], track.layout, track.cut, hot=True, ring=ring)
+        for content in lost:
+            del self._known[content]
+
+    def _notice_deletions(self) -> None:
+        """Look before the snapshot, while deleted data can still be taken from the live arrays. One stat a folder."""
+        changed = {name for name, then in self._stamps.items() if not then or _stamp(f"{self._base}/{name}") != then}
+        if not changed:
+            return
+        present: set[tuple[str, str]] = set()
+        for name in changed:
+            with suppress(OSError):
+                present.update((name, entry.name) for entry in fs.scan(f"{self._base}/{name}"))
+        places = {content: file.path.rpartition("/")[::2] for content, file in self._known.items()}
+        lost = {content for content, place in places.items() if place[0] in changed and place not in present}
+        if lost and len(lost) == len(places):
+            log.warning("%s was deleted, so this save writes everything.", self._base)
+        elif lost:
+            more = f" and {len(lost) - 1} more files" if len(lost) > 1 else ""
+            first = min(self._known[content].path for content in lost)
+            log.warning("%s has lost %s%s. This save writes that data anew.", self._base, first, more)
+        self._forget(lost)
 
     def begin(
         self, items: Mapping[str, Encoded], folder: Path, commit: int, *, audit_all: bool = False
     ) -> tuple[Snapshot, Draft]:
         """Take the snapshot. When this returns, the live arrays may change."""
-        if self._base is not None and not (self._base / names.MANIFEST).exists():
-            log.warning("%s was deleted, so this save writes everything.", self._base)
-            self._tracks = {}
-            self._rebase(None)
+        self._notice_deletions()
+        self._told_of_loss = threading.Lock()
         taken = names.Names(self._prefix)
         plan = Snapshot({name: (item, units.plan(name, item, self._tracks, taken)) for name, item in items.items()})
         draft = Draft(folder, self._base, self._known)
@@ -89,6 +121,7 @@ class Writer:
 
     def write(self, plan: Snapshot, draft: Draft) -> dict[str, Item]:
         """Put every file into the draft, durably, and describe the items for the manifest."""
+        self._undiscarded = [failed for failed in self._undiscarded if not failed.discard()]
         everything = plan.units()
         tasks: list[list[Part]] = [[(unit, index)] for unit in everything for index in unit.staged]
         kept = [
@@ -114,8 +147,7 @@ class Writer:
 
     def _rescue(self, draft: Draft, unit: Unit, index: int, lost: File) -> File:
         """Write an unchanged part whose file is lost from the live array, if its hash shows it is still unchanged."""
-        self._damaged.add(lost.content_hash)
-        draft.known.pop(lost.content_hash, None)
+        self._tell(draft, f"{draft.base}: {lost.path} is missing or damaged.", always=False)
         blob = unit.blob(index).refreshed()
         file = blob and draft.stream(unit, index, blob)
         if not file or file.content_hash != lost.content_hash:
@@ -139,11 +171,19 @@ class Writer:
             self._reread_credit -= max(file.size, _REREAD_FILE_BYTES)
             try:
                 reader.verify_stored(reader.LocalFolder(draft.base), file, from_disk=True)
+            except CheckpointNotFoundError:
+                draft.known.clear()
+                break
             except CorruptCheckpointError as error:
-                self._damaged.add(content)
                 del draft.known[content]
-                if (draft.base / names.MANIFEST).exists():
-                    self._on_damage(f"{error} It is written anew; earlier checkpoints that share it stay damaged.")
+                self._tell(draft, str(error), always=True)
+                if isinstance(error.__cause__, OSError):  # each such file may take all the retries
+                    break
+
+    def _tell(self, draft: Draft, damage: str, *, always: bool) -> None:
+        first = self._told_of_loss.acquire(blocking=False)
+        if (first or always) and os.path.exists(f"{draft.base}/{names.MANIFEST}"):
+            self._on_damage(f"{damage} It is written anew; earlier checkpoints that share it stay damaged.")
 
     def committed(self, plan: Snapshot, path: Path) -> None:
         self._tracks = {}
@@ -159,15 +199,21 @@ class Writer:
 
     def abandon(self, draft: Draft) -> None:
         """After a failure nothing is assumed: the next save hashes everything, and rewrites what was found lost."""
-        draft.discard()
+        if not draft.discard():
+            self._undiscarded.append(draft)
         self._staging.recycle()
-        for key, track in list(self._tracks.items()):
-            if any(file and file.content_hash in self._damaged for file in track.files):
-                del self._tracks[key]
-            elif track.ring is not None and not track.ring.broken:
+        self._forget(self._known.keys() - draft.known.keys())
+        for track in self._tracks.values():
+            if track.ring is not None and not track.ring.broken:
                 track.ring = None
-        for content in self._damaged:
-            self._known.pop(content, None)
+
+
+def _stamp(folder: str) -> tuple[int, int] | None:
+    try:
+        found = fs.stat(folder)
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns
 
 
 def _describe(encoded: Encoded, its: Iterable[Unit], draft: Draft) -> Item:
@@ -229,10 +275,12 @@ def failure(error: BaseException, action: str, directory: Path, items: Mapping[s
     )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         needed = format_size(sum(array.leaf.nbytes for item in items.values() for array in item.arrays))
+        message += f" The save needs up to {needed}"
         with suppress(OSError):
             free = format_size(shutil.disk_usage(directory).free)
-            message += f" The save needs up to {needed}, and {directory} has {free} free."
-        message += " Free some space, or lower keep_last or max_bytes."
+            message += f", and {directory} has {free} free"
+            message += ", but the quota is used up" if error.errno == errno.EDQUOT else ""
+        message += ". Free some space, or lower keep_last or max_bytes."
     failed = SaveFailedError(f"{message} Earlier checkpoints are intact.")
     failed.__cause__ = error
     return failed

@@ -58,10 +58,10 @@ class Artifacts:
             files = {path: checkpoint.path / path for path in paths}
             self._wandb.upload(self.names[kind], kind, files, aliases, {**facts, "items": items})
 
-    def add_path(self, kind: str, path: Path, aliases: list[str]) -> None:
-        """A file or folder that is no checkpoint. It must stay as it is until `wait` returns."""
-        found = sorted(path.rglob("*")) if path.is_dir() else [path]
-        files = {one.relative_to(path.parent).as_posix(): one for one in found if one.is_file()}
+    def add_paths(self, kind: str, paths: list[Path], aliases: list[str]) -> None:
+        """Files or folders that are no checkpoint. They must stay as they are until `wait` returns."""
+        found = [(one, path.parent) for path in paths for one in (path.rglob("*") if path.is_dir() else [path])]
+        files = {one.relative_to(parent).as_posix(): one for one, parent in found if one.is_file()}
         self._worker.submit(partial(self._wandb.upload, self.names[kind], kind, files, aliases, {}))
 
     def wait(self) -> None:

@@ -28,8 +28,8 @@ _PREFIXES = {"train": "train/", "eval": "eval/"}
 _EARLY_CALLS = 10_000
 
 
-def is_silenced() -> bool:
-    """Whether listeners hear nothing in this process: on ranks other than 0, and under `savegame check`."""
+def _goes_unheard() -> bool:
+    """Where it is no mistake that a Logger has no Checkpointer: on ranks other than 0, and under `savegame check`."""
     distributed = sys.modules.get("torch.distributed")
     in_group = distributed is not None and distributed.is_available() and distributed.is_initialized()
     return bool(distributed and in_group and distributed.get_rank()) or "SAVEGAME_CHECK" in os.environ
@@ -82,7 +82,8 @@ class Logger(Listener):
         self._session: Session | None = None
         self._early: list[tuple[Row, Callable[[Session], None]]] = []  # logged before the run's step was known
         self._pid = os.getpid()
-        self._warned_closed = False
+        self._warned_closed = self._standing_by = False
+        self._earlier_error: BaseException | None = None
 
     @property
     def changed(self) -> dict[str, tuple[Any, Any]]:
@@ -131,7 +132,7 @@ class Logger(Listener):
                 if self._options.tensorboard or self._options.wandb is not None:
                     log.warning("The Checkpointer is closed, so what is logged now only goes to %s.", session.folder)
             call(session)
-        elif not is_silenced():
+        elif session is not None or not (self._standing_by or _goes_unheard()):
             if len(self._early) >= _EARLY_CALLS:
                 raise SavegameError("This Logger's run has not started. Pass listeners=[logger], and call resume().")
             self._early.append((row, call))
@@ -144,6 +145,11 @@ class Logger(Listener):
         if self._session is not None and not self._session.closed:
             raise SavegameError(f"This Logger is in use for {self._session.run.directory}. Make one for each run.")
         self._session, self._pid = Session(self._options, run, alert), os.getpid()
+        self._earlier_error = getattr(sys, "last_value", None)
+
+    def _stand_by(self) -> None:
+        """In place of `opened` on ranks other than 0."""
+        self._standing_by, self._early = True, []
 
     def _session_of(self, directory: Path) -> Session | None:
         return self._session if self._session and self._session.run.directory == directory else None
@@ -172,5 +178,8 @@ class Logger(Listener):
 
     def closed(self) -> None:
         if self._session and not self._session.closed:
+            uncaught = getattr(sys, "last_value", None)  # set by the time that the interpreter exits
+            if uncaught is self._earlier_error or hasattr(sys, "ps1"):
+                uncaught = None
             with generators_kept():
-                self._session.close(sys.exc_info()[1])
+                self._session.close(sys.exc_info()[1] or uncaught)

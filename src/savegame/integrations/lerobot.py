@@ -1,0 +1,175 @@
+"""A stand-in for the `Logger` of early LeRobot, which can also resume."""
+
+from __future__ import annotations
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from savegame.errors import SavegameError
+from savegame.integrations._shared import Session
+from savegame.listeners.logger import core, values
+from savegame.listeners.logger.backend import generators_kept
+from savegame.loop.report import ResumeReport
+from savegame.store import durable
+
+__all__ = ["Logger"]
+
+log = logging.getLogger("savegame")
+
+_FILES = {"model": "models/{}.pt", "buffer": "buffers/{}.pkl"}
+
+
+class Logger:
+    """With `state`, it also checkpoints: call `resume()` before the loop and `step()` in it.
+
+    `options` are those of `savegame.Checkpointer` and of its `resume`.
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str],
+        job_name: str,
+        cfg: Any,
+        state: Mapping[str, Any] | None = None,
+        *,
+        tensorboard: bool = False,
+        **options: Any,
+    ) -> None:
+        self._run = Session(log_dir, state, **options)
+        if options and not state:
+            raise ValueError(f'{", ".join(options)} needs a state to save, such as state={{"policy": policy}}')
+        with generators_kept():
+            settings = values.settings_of(cfg)
+        self._cfg = cfg = values.flatten(settings)
+        wandb = {name: cfg.get(f"wandb.{name}") for name in ("project", "entity")}
+        if cfg.get("wandb.enable") and not all(wandb.values()):
+            log.warning("cfg.wandb needs a project and an entity, so this run only logs to %s.", log_dir)
+        tags = {"env": cfg.get("env.name", cfg.get("env")), "seed": cfg.get("seed")}
+        online = cfg.get("wandb.enable") and all(wandb.values())
+        self._logger = core.Logger(
+            settings,
+            name=job_name,
+            notes=None if cfg.get("wandb.notes") is None else str(cfg["wandb.notes"]),
+            tags=[f"{name}:{value}" for name, value in tags.items() if value is not None],
+            tensorboard=tensorboard,
+            wandb=bool(online)
+            and {**wandb, "job_type": "train_eval", "dir": str(self._run.directory), "save_code": False},
+        )
+        self._ignored: set[str] = set()
+        if not state:
+            self._logger._options.follows_checkpoints = False
+            self._open(signals=())  # with no step() to act on a signal, it must keep its usual effect
+
+    def _open(self, **defaults: Any) -> int:
+        step = self._run.open({}, listeners=[self._logger], **defaults)
+        for pattern in _FILES.values():
+            for leftover in (self._run.directory / pattern).parent.glob(".writing-*"):
+                with suppress(OSError):
+                    durable.remove_tree(leftover)
+        return step
+
+    @property
+    def resumed(self) -> ResumeReport | None:
+        return self._run.resumed
+
+    def resume(self) -> int:
+        """Restore `state` from the newest checkpoint and return its step, or 0 on a new run."""
+        self._need_state()
+        return self._open()
+
+    def step(self, step: int, *, score: float | None = None, meta: Any = None) -> bool:
+        """A safe point after `step` steps. Saves `state` if that is due."""
+        self._need_state()
+        self._need_open()
+        return self._run.step(step, score=score, meta=meta)
+
+    def _need_state(self) -> None:
+        if not self._run.state:
+            raise SavegameError('There is nothing to checkpoint. Make the Logger with state={"policy": policy, ...}.')
+
+    def _need_open(self) -> None:
+        if not self._run.is_open:
+            raise SavegameError("This Logger has finished, or was given a state and needs resume() first.")
+
+    def log_dict(self, d: Mapping[str, Any], step: int, mode: core.Mode = "train") -> None:
+        """Values that are neither one number nor a string are left out, with a warning."""
+        metrics: dict[str, Any] = {}
+        for key, value in d.items():
+            try:
+                values.add_metrics(metrics, {key: value}, f"{mode}/")
+            except TypeError as error:
+                if key not in self._ignored:
+                    self._ignored.add(key)
+                    log.warning("Not logged: %s", error)
+        self._logger.log(metrics, step, mode)
+
+    def log_video(self, video: Any, step: int, mode: core.Mode = "train") -> None:
+        self._logger.log_video(video, step, mode, fps=self._cfg.get("fps") or self._cfg.get("env.fps") or 30)
+
+    def save_model(self, policy: Any, identifier: Any) -> None:
+        """`policy.save(path)` to models/{identifier}.pt, unless `cfg.save_model` is false."""
+        if self._cfg.get("save_model", True):
+            self._save("model", policy, identifier)
+
+    def save_buffer(self, buffer: Any, identifier: Any) -> None:
+        """`buffer.save(path)` to buffers/{identifier}.pkl."""
+        self._save("buffer", buffer, identifier)
+
+    def _save(self, kind: str, obj: Any, identifier: Any) -> None:
+        self._need_open()
+        if not callable(getattr(obj, "save", None)):
+            raise TypeError(f"The {kind} needs a method save(path), and {type(obj).__name__} has none.")
+        if not re.fullmatch(r"[^/\\\0]{1,200}", str(identifier)):
+            raise ValueError(f"identifier becomes a file's name, so it cannot be {identifier!r}")
+        if self._logger._session is None:  # not rank 0
+            return
+        path = self._run.directory / _FILES[kind].format(identifier)
+        uploads = self._logger._session.artifacts
+        if uploads and any(path.parent.glob(f"{glob.escape(path.name)}*")):
+            uploads.wait()  # W&B may still be reading it
+        written = _save_whole(obj, path)
+        if uploads and not self._cfg.get("wandb.disable_artifact"):
+            own = identifier if identifier in ("latest", "best", "final") else f"id-{identifier}"
+            uploads.add_paths(kind, written, sorted({"latest", re.sub(r"[^\w.-]", "-", own)[:64]}))
+
+    def finish(self, agent: Any = None, buffer: Any = None) -> None:
+        """Save the final model and buffer, as `cfg.save_model` and `cfg.save_buffer` say, and close the run."""
+        with self:
+            if agent is not None:
+                self.save_model(agent, "final")
+            if buffer is not None and self._cfg.get("save_buffer"):
+                self.save_buffer(buffer, "final")
+
+    def __enter__(self) -> Logger:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: Any) -> None:
+        self._run.close(error)
+
+
+def _save_whole(obj: Any, path: Path) -> list[Path]:
+    """Let `obj` write into a hidden folder, under the final name, and move what it wrote into place."""
+    folder = durable.hidden_sibling(path, "writing")
+    durable.make_directory(folder)
+    try:
+        obj.save(folder / path.name)
+        written = list(folder.iterdir())
+        if not any(one.name.startswith(path.name) for one in written):  # np.save and others add a suffix
+            raise SavegameError(f"{type(obj).__name__}.save(path) did not write {path.name}.")
+        for file in durable.files_under(folder):
+            with open(file.path, "r+b") as opened:
+                os.fsync(opened.fileno())
+        for one in written:
+            if path.with_name(one.name).is_dir():
+                os.rename(path.with_name(one.name), durable.hidden_sibling(one, "replaced"))
+            os.replace(one, path.with_name(one.name))
+        durable.sync_directory(path.parent)
+    finally:
+        durable.remove_tree(folder)
+    return [path.with_name(one.name) for one in written]

@@ -1,0 +1,1 @@
+"""`savegame report`: a run as one HTML file that works offline."""

@@ -1,0 +1,159 @@
+"""How far each layer's weights move from checkpoint to checkpoint. Needs no torch, and little memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from savegame.errors import SavegameError
+from savegame.format import nodes
+from savegame.format.leaves import leaf_of
+from savegame.format.manifest import RESERVED_ITEMS, ArraySpec, Item
+from savegame.report.facts import RunFacts, Save
+from savegame.store import reader
+
+T = TypeVar("T")
+
+MOST_CHECKPOINTS = 40
+_BATCH_BYTES = 64 << 20  # three batches are in memory: the first checkpoint's, the previous one's and this one's
+_CHUNK = 1 << 20
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_NOT_WEIGHTS = re.compile(r"replay|buffer|storage|rollout|optim|(?<![a-z])(envs?|obs)(?![a-z])", re.IGNORECASE)
+
+
+@dataclass
+class Drift:
+    layers: list[str]
+    saves: list[Save]
+    since_previous: np.ndarray  # layers by saves: the norm of the change over the norm before it. NaN where unknown
+    since_first: np.ndarray
+
+
+@dataclass
+class _Source:
+    save: Save
+    folder: reader.LocalFolder
+    items: dict[str, Item]
+    weights: dict[str, tuple[str, int]]  # by name: the item, and the index into its arrays
+
+    def spec(self, name: str) -> ArraySpec:
+        item, index = self.weights[name]
+        return self.items[item].arrays[index]
+
+
+def spread(things: Sequence[T], most: int) -> list[T]:
+    """At most this many, evenly spaced, the last among them."""
+    places = np.linspace(len(things) - 1, 0, min(most, len(things))).round().astype(int)
+    return [things[place] for place in places[::-1]]
+
+
+def _weights(items: dict[str, Item]) -> dict[str, tuple[str, int]]:
+    """The floats of torch modules. Where there is no module, those of all that looks like a model."""
+    in_modules, others = {}, {}
+    for name, item in items.items():
+        objects = [node for node in nodes.walk(item.tree) if node["t"] == "object"]
+        modules = {index for node in objects if node["kind"] == "module" for index in nodes.arrays_in(node)}
+        slots = {index for node in objects if node["kind"] == "optimizer" for index in nodes.arrays_in(node)}
+        for index, spec in enumerate(item.arrays):
+            if name in RESERVED_ITEMS or spec.dtype not in _FLOATS or spec.same is not None or not spec.nbytes:
+                continue
+            if index in modules:
+                in_modules[spec.name] = name, index
+            elif not (index in slots or spec.rows or spec.nbytes > 4 * _BATCH_BYTES or _NOT_WEIGHTS.search(spec.name)):
+                others[spec.name] = name, index
+    return in_modules or others
+
+
+def _batches(source: _Source) -> Iterator[list[str]]:
+    batch: list[str] = []
+    nbytes = 0
+    for name in source.weights:
+        if batch and nbytes + source.spec(name).nbytes > _BATCH_BYTES:
+            yield batch
+            batch, nbytes = [], 0
+        batch.append(name)
+        nbytes += source.spec(name).nbytes
+    if batch:
+        yield batch
+
+
+def _read(source: _Source, names: list[str], like: _Source) -> dict[str, np.ndarray]:
+    """Those of the named arrays that have the shape they have in `like`. bfloat16 comes as its bits."""
+    found, targets = {}, {}  # type: ignore[var-annotated]
+    for name in names:
+        if name in source.weights and (spec := source.spec(name)).shape == like.spec(name).shape:
+            data = np.zeros(spec.nbytes, np.uint8)
+            item, index = source.weights[name]
+            targets.setdefault(item, {})[index] = leaf_of(data)
+            found[name] = data.view("uint16" if spec.dtype == "bfloat16" else spec.dtype)
+    reader.check_sizes(source.folder, source.items, targets)
+    reader.read(source.folder, source.items, targets)
+    return found
+
+
+def _wide(values: np.ndarray) -> np.ndarray:
+    if values.dtype == np.uint16:
+        values = (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float64)
+
+
+def _squares(before: np.ndarray, now: np.ndarray) -> np.ndarray:
+    """The squared norms of the change and of `before`. An infinity that stays, as in a mask, is no change."""
+    total = np.zeros(2)
+    for at in range(0, before.size, _CHUNK):
+        old, new = _wide(before[at : at + _CHUNK]), _wide(now[at : at + _CHUNK])
+        total += np.square(new - old).sum(where=new != old), np.square(old).sum(where=np.isfinite(old))
+    return total
+
+
+def measure(facts: RunFacts, progress: Callable[[float], None]) -> Drift | None:
+    """Along the line that the run is on. A checkpoint that cannot be read is left out, and named in `problems`."""
+    sources = []
+    for save in spread(list({one.step: one for one in facts.kept if not one.abandoned}.values()), MOST_CHECKPOINTS):
+        assert save.path
+        try:
+            items = reader.read_manifest(save.path).items_of()
+            sources.append(_Source(save, reader.LocalFolder(save.path), items, _weights(items)))
+        except SavegameError as error:
+            facts.problems.append(str(error))
+    while len(sources) > 1 and sources[-1].weights:
+        with np.errstate(all="ignore"):
+            result = _compare(sources, progress)
+        if isinstance(result, Drift):
+            return result
+        facts.problems.append(str(result[1]))
+        del sources[result[0]]
+    return None
+
+
+def _compare(sources: list[_Source], progress: Callable[[float], None]) -> Drift | tuple[int, SavegameError]:
+    newest = sources[-1]
+    layer_of = {name: re.sub(r"\.(weight|bias)$", "", name) for name in newest.weights}
+    rows = {layer: row for row, layer in enumerate(dict.fromkeys(layer_of.values()))}
+    sums = np.zeros((2, len(rows), len(sources), 2))  # since the previous and the first; the change and the norm
+    known = np.zeros(sums.shape[:3], bool)
+    batches = list(_batches(newest))
+    for done, names in enumerate(batches):
+        first: dict[str, np.ndarray] = {}
+        previous: dict[str, np.ndarray] = {}
+        for column, source in enumerate(sources):
+            try:
+                now = _read(source, names, newest)
+            except SavegameError as error:
+                return column, error
+            first = {**now, **first}
+            for name, values in now.items():
+                for which, before in enumerate((previous, first)):
+                    if name in before:
+                        sums[which, rows[layer_of[name]], column] += _squares(before[name], values)
+                        known[which, rows[layer_of[name]], column] = True
+            previous = now
+            progress((done + (column + 1) / len(sources)) / len(batches))
+    change, norm = sums[..., 0], sums[..., 1]
+    # From all zeros, any change counts as a whole one.
+    ratios = np.where(known, np.sqrt(np.where(change == 0, 0, change / np.where(norm > 0, norm, change))), np.nan)
+    return Drift(list(rows), [source.save for source in sources], ratios[0], ratios[1])

@@ -1,0 +1,167 @@
+"""All that a report tells, gathered from a run's manifests and its logs, either of which may be missing."""
+
+from __future__ import annotations
+
+import json
+import math
+from array import array
+from collections import Counter
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from savegame.errors import CheckpointNotFoundError
+from savegame.listeners.logger import history
+from savegame.listeners.logger.history import Row
+from savegame.run import retention_of
+from savegame.store import catalog, keeper, marks
+
+
+@dataclass
+class Save:
+    """A commit, whether or not its checkpoint is still there."""
+
+    commit: int
+    step: int
+    time: float
+    score: float | None
+    stall_seconds: float | None
+    write_seconds: float | None
+    bytes_written: float | None
+    bytes_total: float | None
+    healthy: bool
+    abandoned: bool = False  # the run went back to before it
+    path: Path | None = None  # None once it is deleted
+    reasons: list[str] = field(default_factory=list)
+    own_bytes: int = 0
+    shared_bytes: int = 0
+    running_bytes: int = 0  # of it and all kept before it, each shared file once
+
+
+@dataclass
+class Series:
+    steps: array[float] = field(default_factory=lambda: array("d"))
+    values: array[float] = field(default_factory=lambda: array("d"))
+
+
+@dataclass
+class Video:
+    name: str
+    step: int
+    path: Path
+
+
+@dataclass
+class RunFacts:
+    name: str
+    mode: str = "max"
+    saves: list[Save] = field(default_factory=list)
+    events: list[Row] = field(default_factory=list)
+    metrics: dict[str, Series] = field(default_factory=dict)
+    texts: dict[str, tuple[int, str]] = field(default_factory=dict)  # the last value of each, with its step
+    videos: list[Video] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, Any] = field(default_factory=dict)
+    disk_bytes: int = 0
+    checkpoint_bytes: int = 0
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def kept(self) -> list[Save]:
+        return [save for save in self.saves if save.path]
+
+    @property
+    def best(self) -> Save | None:
+        scored = [save for save in self.kept if save.score is not None and save.healthy]
+        sign = -1 if self.mode == "max" else 1
+        return min(scored, key=lambda save: sign * (save.score or 0), default=None)
+
+    @property
+    def starts(self) -> list[Row]:
+        return [event for event in self.events if event.get("event") == "start"]
+
+    @property
+    def restarts(self) -> list[int]:
+        """The steps that the run went on from. Without a Logger, only those from which it went back show."""
+        if self.starts:
+            return [start["step"] for start in self.starts[1:]]
+        return [now.step for before, now in zip(self.saves, self.saves[1:], strict=False) if now.step < before.step]
+
+
+def number(value: Any) -> float | None:
+    with suppress(OverflowError):
+        return float(value) if type(value) in (int, float) and math.isfinite(value) else None
+    return None
+
+
+def _save(commit: int, step: int, time: float, score: Any, healthy: bool, stats: dict[str, Any]) -> Save:
+    stall, write = number(stats.get("stall_seconds")), number(stats.get("write_seconds"))
+    written, total = number(stats.get("bytes_written")), number(stats.get("bytes_total"))
+    return Save(commit, step, time, number(score), stall, write, written, total, healthy)
+
+
+def gather(directory: Path) -> RunFacts:
+    listing, logs = catalog.scan(directory), directory / history.FOLDER
+    facts = RunFacts(directory.name, events=list(history.read(logs / history.EVENTS)))
+    if not (listing.run_id or listing.unreadable or facts.events):
+        raise CheckpointNotFoundError(f"{directory} is not a savegame run: it holds no checkpoint and no logs.")
+    if facts.starts and isinstance(name := facts.starts[-1].get("name"), str):
+        facts.name = name
+    facts.problems += (str(error) for error in listing.unreadable.values())
+    _add_saves(facts, directory, listing)
+    _add_metrics(facts, logs)
+    with suppress(OSError, ValueError):
+        if isinstance(settings := json.loads((logs / history.CONFIG).read_bytes()), dict):
+            facts.settings = settings
+    facts.disk_bytes = sum(keeper.sizes_under(directory).values())
+    return facts
+
+
+def _add_saves(facts: RunFacts, directory: Path, listing: catalog.Listing) -> None:
+    saves = {
+        row["commit"]: _save(row["commit"], row["step"], row["time"], row.get("score"), bool(row.get("healthy")), row)
+        for row in facts.events
+        if row.get("event") == "save" and type(row.get("commit")) is int
+    }
+    found, retention = marks.Marks(directory).read(), retention_of(listing)
+    known = [keeper.facts_of(entry, listing.run_id, found.get(entry.key, {})) for entry in listing.entries]
+    reasons, facts.mode = retention.reasons(known), retention.mode
+    sizes = [keeper.sizes_under(entry.path) for entry in listing.entries]
+    users: Counter[Hashable] = Counter(key for files in sizes for key in files)
+    counted: set[Hashable] = set()
+    for entry, one, files in zip(listing.entries, known, sizes, strict=True):
+        head = entry.head
+        save = saves[head.commit] = _save(head.commit, head.step, head.time, one.score, one.healthy, head.stats)
+        save.path, save.reasons = entry.path, reasons[head.commit]
+        save.own_bytes = sum(size for key, size in files.items() if users[key] == 1)
+        save.shared_bytes = sum(files.values()) - save.own_bytes
+        facts.checkpoint_bytes += sum(size for key, size in files.items() if key not in counted)
+        counted.update(files)
+        save.running_bytes, facts.environment = facts.checkpoint_bytes, head.environment
+    facts.saves = [saves[commit] for commit in sorted(saves)]
+    lowest_later = math.inf
+    for save in reversed(facts.saves):
+        save.abandoned = save.step > lowest_later
+        lowest_later = min(lowest_later, save.step)
+
+
+def _add_metrics(facts: RunFacts, logs: Path) -> None:
+    videos: dict[Path, Video] = {}
+    for row in history.read(logs / history.METRICS):
+        step = row.pop("step")
+        del row["time"]
+        for name, value in row.items():
+            if type(value) in (float, int):
+                series = facts.metrics.get(name) or facts.metrics.setdefault(name, Series())
+                series.steps.append(step)
+                series.values.append(value if abs(value) < 1e308 else math.nan)
+            elif type(value) is str:
+                facts.texts[name] = step, value
+            elif type(value) is dict and type(value.get("video")) is str:
+                # A run may be someone else's, and its report gets passed on: take no file from outside it.
+                path = logs / history.VIDEOS / Path(value["video"]).name
+                if path.suffix == ".mp4" and path.is_file() and not path.is_symlink():
+                    videos[path] = Video(name, step, path)
+    facts.videos = list(videos.values())

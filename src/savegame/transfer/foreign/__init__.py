@@ -1,0 +1,30 @@
+"""Other tools' checkpoints as trees. No code from a file runs, and nothing that a file names is imported."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from savegame.errors import CheckpointNotFoundError, SavegameError
+from savegame.store import durable
+from savegame.transfer.foreign import containers
+
+__all__ = ["read_foreign"]
+
+
+def read_foreign(path: str | os.PathLike[str]) -> Any:
+    """Read a file by its content, or a folder as a dict of its files.
+
+    It opens `torch.save` files, pickles, safetensors, `.npy`, `.npz` and Stable-Baselines3 zips. Tensors arrive on
+    the CPU, and objects of other classes as inert `Record`s. `savegame.save` can store the result.
+    """
+    found = durable.absolute(path)
+    if containers.is_savegame(found):
+        raise SavegameError(f"{found} was written by savegame. Read it with savegame.load(), which verifies it.")
+    if found.is_dir():
+        return containers.read_folder(found)
+    if not found.is_file():
+        zipped = f"{found.name}.zip"  # Stable-Baselines3 adds the suffix by itself
+        hint = f" Did you mean {zipped}?" if found.with_name(zipped).exists() else ""
+        raise CheckpointNotFoundError(f"{found} {'is not a file' if found.exists() else 'does not exist'}.{hint}")
+    return containers.read_file(found)

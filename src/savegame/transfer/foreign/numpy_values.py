@@ -1,0 +1,101 @@
+"""NumPy's dtypes, arrays and scalars from their pickled parts.
+
+NumPy's own `__setstate__` trusts its input, so these are made through the public constructors, which check it.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from savegame.transfer.foreign.pickles import Call
+
+Convert = Callable[[Any], Any]
+
+
+class NotBuilt(Exception):
+    """The value is well formed, but of a variety that stays a record."""
+
+
+def dtype_of(node: Any, convert: Convert) -> np.dtype[Any]:
+    if not isinstance(node, Call) or node.name != "numpy:dtype":
+        raise NotBuilt
+    code = node.args[0]
+    if type(code) is not str or not re.fullmatch(r"[biufcmMOSUV]\d+", code):
+        raise NotBuilt
+    _, order, subarray, names, fields, size, *rest = node.state
+    if subarray is not None:
+        return np.dtype((dtype_of(subarray[0], convert), subarray[1]))
+    if names is not None:
+        formats = [dtype_of(fields[name][0], convert) for name in names]
+        if any(inner.hasobject for inner in formats):
+            raise NotBuilt
+        offsets = [fields[name][1] for name in names]
+        return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+    if code[0] == "O":
+        return np.dtype(object)
+    if code[0] in "mM":
+        unit, count = convert(rest[2][1][:2])
+        unit = unit.decode() if isinstance(unit, bytes) else unit
+        code += "" if unit == "generic" else f"[{count}{unit}]"
+    found: np.dtype[Any] = np.dtype(order + code)
+    return found
+
+
+def dtype(call: Call, convert: Convert) -> Any:
+    found = dtype_of(call, convert)
+    if found.hasobject or found.subdtype:
+        raise NotBuilt
+    return found
+
+
+def _filled(data: Any, element: np.dtype[Any], shape: tuple[int, ...], order: Any) -> np.ndarray:
+    if type(data) is str:
+        data = data.encode("latin1")
+    if type(data) not in (bytes, bytearray) or len(data) != math.prod(shape) * element.itemsize:
+        raise ValueError(f"the data of an array does not fit its shape {shape}")
+    if not data:
+        return np.zeros(shape, element)
+    flat = np.frombuffer(data, element)
+    return (flat if flat.flags.writeable else flat.copy()).reshape(shape, order=order)
+
+
+def array(call: Call, convert: Convert) -> np.ndarray:
+    *_, shape, described, fortran, data = call.state
+    element, shape = dtype_of(described, convert), convert(shape)
+    if not element.hasobject:
+        return _filled(convert(data), element, shape, "F" if fortran else "C")
+    objects = np.empty(len(data), object)
+    for index, inner in enumerate(data):
+        objects[index] = convert(inner)
+    return objects.reshape(shape)
+
+
+def array_from_buffer(call: Call, convert: Convert) -> np.ndarray:
+    data, described, shape, order, *axes = call.args
+    if order == "K":  # the shape is in the order of memory
+        return _filled(convert(data), dtype_of(described, convert), shape, "C").transpose(axes[0])
+    return _filled(convert(data), dtype_of(described, convert), shape, order)
+
+
+def scalar(call: Call, convert: Convert) -> Any:
+    element, data = dtype_of(call.args[0], convert), convert(call.args[1])
+    if element.hasobject:
+        return data
+    return _filled(data, element, (), "C")[()] if element.itemsize else element.type().item()
+
+
+BUILDERS = {
+    "numpy:dtype": dtype,
+    "numpy._core.multiarray:_reconstruct": array,
+    "numpy._core.multiarray:scalar": scalar,
+    "numpy._core.numeric:_frombuffer": array_from_buffer,
+}
+TYPES = {
+    f"numpy:{name}": np.dtype(name.rstrip("_")).type
+    for name in "bool bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
+}

@@ -1,0 +1,160 @@
+"""Reads a pickle as a description of what it would do, and does none of it.
+
+The pickle machine never gets hold of a real class or function. Every name that it asks for becomes a `Name`, and every
+call a `Call`, so there is nothing in its reach that could run.
+"""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass, field
+from typing import IO, Any, ClassVar
+
+_CHUNK_BYTES = 16 << 20
+_MODULES = {
+    "__builtin__": "builtins",
+    "copy_reg": "copyreg",
+    "numpy.core.multiarray": "numpy._core.multiarray",
+    "numpy.core.numeric": "numpy._core.numeric",
+    "pathlib._local": "pathlib",
+    "cloudpickle.cloudpickle_fast": "cloudpickle.cloudpickle",
+}
+_CLASS_MAKERS = ("cloudpickle.cloudpickle:_make_skeleton_class", "cloudpickle.cloudpickle:_make_skeleton_enum")
+
+
+@dataclass(frozen=True)
+class Name:
+    """A class, function or constant, as "module:name"."""
+
+    text: str
+
+
+@dataclass(eq=False, slots=True)
+class Persistent:
+    """A reference to data outside the pickle: in torch's files, a storage."""
+
+    key: Any
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """An object that the pickle would make, with all that it would then put into it."""
+
+    name: str
+    args: tuple[Any, ...]
+    new: bool = False  # made by `__new__`, so `name` is a class
+    state: Any = None
+    elements: list[Any] = field(default_factory=list)
+    pairs: list[tuple[Any, Any]] = field(default_factory=list)
+    result: list[Any] | None = None  # for the builder: empty while it is at work, then the one value
+
+    def append(self, element: Any) -> None:
+        self.elements.append(element)
+
+    add = append
+
+    def extend(self, elements: list[Any]) -> None:
+        self.elements += elements
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.pairs.append((key, value))
+
+
+def _describe(target: Any, args: Any, *, new: bool = False) -> Call | Name:
+    if isinstance(target, Persistent) and target.key[0] == "module":  # old torch files add the class's source text
+        target = target.key[1]
+    if not isinstance(target, Name | Call) or type(args) is not tuple:
+        raise ValueError("it calls something that is not callable")
+    name = target.text if isinstance(target, Name) else f"{target.name}()"
+    first = args[0] if args else None
+    if isinstance(first, Name):
+        if name == "builtins:getattr" and len(args) == 2 and type(args[1]) is str:
+            return Name(f"{first.text}.{args[1]}")
+        if name == "copyreg:__newobj__":
+            return Call(first.text, args[1:], True)
+        if name == "copyreg:_reconstructor":
+            base = args[2]
+            if type(base) is dict:
+                return Call(first.text, (), True, pairs=list(base.items()))
+            if type(base) is list:
+                return Call(first.text, (), True, elements=base)
+            return Call(first.text, () if base is None else base if type(base) is tuple else (base,), True)
+        if name == "tensordict._reductions:_make_td":
+            return Call(first.text, (), True, args[1])
+    if name in _CLASS_MAKERS:  # a class that was defined in the script, and pickled with its code
+        return Name("__main__:" + next((arg for arg in args if type(arg) is str), "?"))
+    return Call(name, args, new)
+
+
+# The C unpickler has no hooks for calls, and one flipped bit can make it allocate tens of gigabytes for its memo.
+_Machine: Any = pickle._Unpickler  # type: ignore[attr-defined]
+
+
+class _Describer(_Machine):  # type: ignore[misc]
+    def __init__(self, file: IO[bytes], size: int, referred: list[Persistent]) -> None:
+        super().__init__(file, encoding="latin1")  # how Python 2's strings keep NumPy's bytes
+        self._size = size
+        self._referred = referred
+
+    def find_class(self, module: str, name: str) -> Name:
+        return Name(f"{_MODULES.get(module, module)}:{name}")
+
+    def get_extension(self, code: int) -> None:
+        self.append(Name(f"copyreg:extension {code}"))
+
+    def persistent_load(self, key: Any) -> Persistent:
+        self._referred.append(Persistent(key))
+        return self._referred[-1]
+
+    def _instantiate(self, cls: Any, args: list[Any]) -> None:
+        self.append(_describe(cls, tuple(args)))
+
+    def _reduce(self) -> None:
+        args = self.stack.pop()
+        self.stack[-1] = _describe(self.stack[-1], args)
+
+    def _new(self) -> None:
+        args = self.stack.pop()
+        self.stack[-1] = _describe(self.stack[-1], args, new=True)
+
+    def _new_with_keywords(self) -> None:
+        keywords, args = self.stack.pop(), self.stack.pop()
+        self.stack[-1] = _describe(self.stack[-1], (*args, keywords), new=True)
+
+    def _build(self) -> None:
+        state = self.stack.pop()
+        if not isinstance(self.stack[-1], Call):
+            raise ValueError("it sets the state of something that is not an object")
+        self.stack[-1].state = state
+
+    def _bytearray(self) -> None:
+        count = int.from_bytes(self.read(8), "little")
+        if count > self._size:
+            raise EOFError
+        data = bytearray(count)
+        for start in range(0, count, _CHUNK_BYTES):  # a replay buffer is never in memory twice
+            chunk = self.read(min(_CHUNK_BYTES, count - start))
+            if len(chunk) != min(_CHUNK_BYTES, count - start):
+                raise EOFError
+            data[start : start + len(chunk)] = chunk
+        self.append(data)
+
+    dispatch: ClassVar[dict[int, Any]] = {
+        **_Machine.dispatch,
+        pickle.REDUCE[0]: _reduce,
+        pickle.NEWOBJ[0]: _new,
+        pickle.NEWOBJ_EX[0]: _new_with_keywords,
+        pickle.BUILD[0]: _build,
+        pickle.BYTEARRAY8[0]: _bytearray,
+    }
+
+
+def describe(file: IO[bytes], size: int, referred: list[Persistent] | None = None) -> Any:
+    """The next pickle in a file of `size` bytes: plain containers and scalars, `Name`s, `Call`s and `Persistent`s.
+
+    The `Persistent`s are also added to `referred`.
+    """
+    try:
+        return _Describer(file, size, [] if referred is None else referred).load()
+    except KeyError as error:
+        raise ValueError(f"its pickle has an unknown instruction ({error})") from None

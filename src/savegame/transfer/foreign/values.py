@@ -1,0 +1,236 @@
+"""Turns the description of a pickle into values that `savegame.save` can store.
+
+A name in the file only ever picks a row of the tables here. Whatever has no row becomes a `Record`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import datetime
+import decimal
+import fractions
+import os
+import pathlib
+import types
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from savegame.format.encode import FACTORIES
+from savegame.format.records import Record
+from savegame.transfer.foreign import numpy_values, torch_values
+from savegame.transfer.foreign.numpy_values import Convert, NotBuilt
+from savegame.transfer.foreign.pickles import Call, Name, Persistent
+
+Builder = Callable[[Call, Convert], Any]
+
+_SCALARS = frozenset((type(None), bool, int, float, str, bytes, bytearray))
+
+
+def _cycle() -> Record:
+    """Stands in for a reference to an object from inside itself, which no tree can hold."""
+    return Record("savegame:Cycle", {})
+
+
+class Converter:
+    """`outside` gives the value of a persistent id. What was one object in the pickle stays one."""
+
+    def __init__(self, outside: Callable[[Any], Any], builders: Mapping[str, Builder]) -> None:
+        self._outside = outside
+        self._builders = {**_BUILDERS, **builders}
+        self._containers: dict[int, tuple[Any, list[Any]]] = {}
+
+    def __call__(self, node: Any) -> Any:
+        cls = type(node)
+        if cls in _SCALARS:
+            return node
+        if cls is Name:
+            return _constant(node.text)
+        if cls is Persistent:
+            found = self._outside(node.key)
+            return self(found) if type(found) is Name else found
+        if cls is Call:
+            if node.result is None:
+                node.result = []
+                node.result.append(self._object(node))
+            return node.result[0] if node.result else _cycle()
+        if id(node) not in self._containers:
+            _, result = self._containers[id(node)] = node, []
+            result.append(self._container(node, cls))
+        result = self._containers[id(node)][1]
+        return result[0] if result else _cycle()
+
+    def _container(self, node: Any, cls: type) -> Any:
+        if cls is dict:
+            return _mapping({}, node.items(), self)
+        if cls in (set, frozenset):
+            return _set(cls, node, self)
+        return bytes(node) if cls is memoryview else cls(map(self, node))
+
+    def _object(self, call: Call) -> Any:
+        if builder := self._builders.get(call.name):
+            with suppress(NotBuilt):
+                value = builder(call, self)
+                if builder is numpy_values.array:
+                    call.state = None  # frees the pickled copy of its data
+                return value
+        return _record(call, self)
+
+
+def _constant(name: str) -> Any:
+    if name == "builtins:Ellipsis":
+        return ...
+    return numpy_values.TYPES.get(name) or torch_values.constant(name) or Record(name, {})
+
+
+def _mapping(target: Any, pairs: Iterable[tuple[Any, Any]], convert: Convert) -> Any:
+    """Keys that were told apart by identity may be equal as records; then the result is a list of pairs."""
+    converted = [(convert(key), convert(value)) for key, value in pairs]
+    with suppress(TypeError, ValueError, RuntimeError):
+        for key, value in converted:
+            target[key] = value
+        if len(target) == len(converted):
+            return target
+    return converted
+
+
+def _set(cls: type, elements: Iterable[Any], convert: Convert) -> Any:
+    converted = list(map(convert, elements))
+    with suppress(TypeError, ValueError, RuntimeError):
+        if len(found := cls(converted)) == len(converted):
+            return found
+    return converted
+
+
+def _attributes(state: Any) -> dict[str, Any] | None:
+    """The attributes in an object's state, unless its class gave that a form of its own."""
+    if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:  # with slots
+        state = {**(state[0] or {}), **state[1]} if state[0] is None or type(state[0]) is dict else state
+    if isinstance(state, Call) and state.name == "collections:OrderedDict":
+        state = dict(state.pairs)
+    if state is None:
+        return {}
+    return state if type(state) is dict and all(type(key) is str for key in state) else None
+
+
+def _record(call: Call, convert: Convert) -> Any:
+    attributes = _attributes(call.state)
+    if not call.args and attributes is not None:  # a subclass of dict or list that holds nothing else
+        if call.pairs and not call.elements and attributes.keys() <= {key for key, _ in call.pairs}:
+            return _mapping({}, call.pairs, convert)
+        if call.elements and not call.pairs and not attributes:
+            return list(map(convert, call.elements))
+    fields: dict[str, Any]
+    if len(call.args) == 1 and not call.new and type(call.args[0]) in _SCALARS:  # as enums are pickled
+        fields = {"value": call.args[0]}
+    else:
+        fields = {f"_{index}": convert(argument) for index, argument in enumerate(call.args)}
+    if attributes is None:
+        fields["_state"] = convert(call.state)
+    else:
+        fields.update((name, convert(value)) for name, value in attributes.items())
+    if call.pairs or call.elements:
+        fields["_items"] = _mapping({}, call.pairs, convert) if call.pairs else list(map(convert, call.elements))
+    return Record(call.name, fields)
+
+
+def _ordered(call: Call, convert: Convert) -> Any:
+    value = _mapping(collections.OrderedDict(), [*(call.args[0] if call.args else ()), *call.pairs], convert)
+    if isinstance(value, dict):  # a state dict's `_metadata`. No attribute may hide a method.
+        found = (_attributes(call.state) or {}).items()
+        vars(value).update((name, convert(inner)) for name, inner in found if not hasattr(value, name))
+    return value
+
+
+def _default(call: Call, convert: Convert) -> Any:
+    name = call.args[0].text if call.args and isinstance(call.args[0], Name) else ""
+    factory = {"long": int, "unicode": str, **FACTORIES}.get(name.removeprefix("builtins:"))
+    return _mapping(collections.defaultdict(factory), call.pairs, convert)
+
+
+def _deque(call: Call, convert: Convert) -> Any:
+    elements, maxlen = (*call.args, None, None)[:2]
+    return collections.deque(map(convert, [*(elements or ()), *call.elements]), maxlen)
+
+
+def _bytes(call: Call, convert: Convert) -> bytes:
+    data = convert(call.args[0]) if call.args else b""
+    if type(data) is str and call.args[1:] in (("latin1",), ("latin-1",)):
+        return data.encode("latin1")
+    if type(data) is not bytes:
+        raise NotBuilt
+    return data
+
+
+def _plain(make: Callable[..., Any]) -> Builder:
+    """For a small standard type whose constructor only stores its arguments."""
+
+    def build(call: Call, convert: Convert) -> Any:
+        try:
+            return make(*map(convert, call.args))
+        except (TypeError, ValueError, ArithmeticError):
+            raise NotBuilt from None
+
+    return build
+
+
+def _moment(cls: type) -> Builder:
+    def build(call: Call, convert: Convert) -> Any:
+        zone = call.args[1] if len(call.args) > 1 else None
+        if zone is not None and getattr(zone, "name", None) != "datetime:timezone":
+            raise NotBuilt
+        zones = [] if zone is None else [datetime.timezone(convert(zone.args[0]))]
+        return cls(convert(call.args[0]), *zones)
+
+    return build
+
+
+def _namespace(cls: type) -> Builder:
+    def build(call: Call, convert: Convert) -> Any:
+        value = cls()
+        vars(value).update((name, convert(inner)) for name, inner in (_attributes(call.state) or {}).items())
+        return value
+
+    return build
+
+
+def _function(call: Call, convert: Convert) -> Record:
+    """Of a function that was pickled with its code, only the name is kept."""
+    texts = [argument for argument in getattr(call.args[0], "args", ()) if type(argument) is str]
+    return Record("builtins:function", {"name": texts[1] if len(texts) > 1 else None})
+
+
+_BUILDERS: dict[str, Builder] = {
+    **numpy_values.BUILDERS,
+    **torch_values.BUILDERS,
+    "collections:OrderedDict": _ordered,
+    "collections:defaultdict": _default,
+    "collections:Counter": lambda call, convert: _mapping(collections.Counter(), call.args[0].items(), convert),
+    "collections:deque": _deque,
+    "builtins:set": lambda call, convert: _set(set, call.args[0] if call.args else (), convert),
+    "builtins:frozenset": lambda call, convert: _set(frozenset, call.args[0] if call.args else (), convert),
+    "_codecs:encode": _bytes,
+    "builtins:bytes": _bytes,
+    "builtins:bytearray": lambda call, convert: bytearray(_bytes(call, convert)),
+    "builtins:complex": _plain(complex),
+    "builtins:range": _plain(range),
+    "builtins:xrange": _plain(range),
+    "builtins:slice": _plain(slice),
+    "datetime:datetime": _moment(datetime.datetime),
+    "datetime:time": _moment(datetime.time),
+    "datetime:date": _plain(datetime.date),
+    "datetime:timedelta": _plain(datetime.timedelta),
+    "decimal:Decimal": _plain(decimal.Decimal),
+    "fractions:Fraction": _plain(fractions.Fraction),
+    "uuid:UUID": lambda call, convert: uuid.UUID(int=call.state["int"]),
+    "pathlib:PosixPath": _plain(pathlib.PurePosixPath if os.name == "nt" else pathlib.Path),
+    "pathlib:WindowsPath": _plain(pathlib.Path if os.name == "nt" else pathlib.PureWindowsPath),
+    "pathlib:PurePosixPath": _plain(pathlib.PurePosixPath),
+    "pathlib:PureWindowsPath": _plain(pathlib.PureWindowsPath),
+    "argparse:Namespace": _namespace(argparse.Namespace),
+    "types:SimpleNamespace": _namespace(types.SimpleNamespace),
+    "cloudpickle.cloudpickle:_make_function": _function,
+    "dill._dill:_create_function": _function,
+}

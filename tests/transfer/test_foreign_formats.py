@@ -319,7 +319,7 @@ def test_damage_is_always_a_savegame_error(tmp_path, name):
 def test_a_flipped_bit_in_a_tensor_is_found(tmp_path):
     torch.save(STATE, tmp_path / "x")
     flip_bit(tmp_path / "x", (tmp_path / "x").read_bytes().index(STATE["weight"].numpy().tobytes()) + 100)
-    with pytest.raises(CorruptCheckpointError, match="damaged torch.save file: Bad CRC"):
+    with pytest.raises(CorruptCheckpointError, match=r"damaged torch.save file: Bad CRC"):
         read_foreign(tmp_path / "x")
 
 
@@ -346,9 +346,9 @@ def test_shards_that_are_missing_or_elsewhere(tmp_path):
 def test_paths_that_hold_nothing_foreign(tmp_path):
     with zipfile.ZipFile(tmp_path / "ppo.zip", "w") as archive:
         archive.writestr("notes.txt", "hello")
-    with pytest.raises(CorruptCheckpointError, match="no checkpoint in it: notes.txt"):
+    with pytest.raises(CorruptCheckpointError, match=r"no checkpoint in it: notes.txt"):
         read_foreign(tmp_path / "ppo.zip")
-    with pytest.raises(savegame.CheckpointNotFoundError, match="Did you mean ppo.zip"):
+    with pytest.raises(savegame.CheckpointNotFoundError, match=r"Did you mean ppo.zip"):
         read_foreign(tmp_path / "ppo")
     (tmp_path / "empty").mkdir()
     with pytest.raises(savegame.CheckpointNotFoundError, match="holds no checkpoint"):

@@ -1,0 +1,207 @@
+"""Finds the weights that a user means in a run, a checkpoint, a foreign file or a tree."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from savegame.errors import CheckpointNotFoundError
+from savegame.format import columns, nodes
+from savegame.format.leaves import import_torch, is_tensor
+from savegame.format.manifest import ROOT_ITEM, Item
+from savegame.format.records import Record
+from savegame.run import Checkpoint, Run, open_checkpoint, open_source, replaced_copy
+from savegame.store import durable
+from savegame.transfer.foreign import containers, read_foreign
+
+log = logging.getLogger("savegame")
+
+DEFAULT_ITEM = "policy"
+EXTRA_STATE = "_extra_state"
+# Where Hugging Face and LeRobot folders keep the weights. The optimizer beside them is twice as large.
+_MODEL_FILES = ("pretrained_model", "model", "pytorch_model")
+
+
+@dataclass(frozen=True)
+class _Stub:
+    """An array of a checkpoint that has not been read."""
+
+    tensor: bool
+    floating: bool
+
+
+@dataclass
+class Weights:
+    origin: str
+    item: str  # "" for the whole source
+    values: dict[str, Any]
+    candidates: list[str]
+
+
+def find_weights(source: Any, item: str | None, wanted: Callable[[str], bool]) -> Weights:
+    """`wanted` tells whether the module has a weight of some name."""
+    if isinstance(source, import_torch().nn.Module):
+        source = source.state_dict()
+    if isinstance(source, Mapping | Record):
+        return _in_tree("the given state", source, item, wanted)
+    if not isinstance(source, str | os.PathLike | Run | Checkpoint):
+        raise TypeError(f"source must be a run, a checkpoint, a path or a state dict, not {type(source).__name__}")
+    if not isinstance(source, Run | Checkpoint) and "://" not in os.fspath(source):
+        path = durable.absolute(source)
+        if not containers.is_savegame(path) and not replaced_copy(path).is_dir():
+            if not path.is_dir():
+                return _in_tree(str(path), read_foreign(path), item, wanted)
+            return _in_tree(str(path), containers.read_folder(path, _files_for(path, item)), item, wanted)
+    return _in_checkpoint(_newest_healthy(source), item, wanted)
+
+
+def _files_for(folder: Any, item: str | None) -> list[str] | None:
+    keys = containers.listing(folder)
+    named = [key for key in keys if f"{item}.".startswith(f"{key}.")]
+    return named or ([key for key in _MODEL_FILES if key in keys][:1] if item == DEFAULT_ITEM else None) or None
+
+
+def _newest_healthy(source: Any) -> Checkpoint:
+    opened = open_source(source)
+    newest = open_checkpoint(opened)
+    if newest.healthy:
+        return newest
+    healthy = [one for one in opened.checkpoints if one.healthy] if isinstance(opened, Run) else []
+    instead = f"Taking step {healthy[-1].step}." if healthy else "It is used all the same."
+    log.warning("%s holds NaN or infinity. %s", newest._folder, instead)
+    return healthy[-1] if healthy else newest
+
+
+def _in_tree(origin: str, tree: Any, item: str | None, wanted: Callable[[str], bool]) -> Weights:
+    path, candidates = _choose(origin, tree, item, wanted)
+    return Weights(origin, path, _under(tree, path), candidates)
+
+
+def _in_checkpoint(checkpoint: Checkpoint, item: str | None, wanted: Callable[[str], bool]) -> Weights:
+    """Chooses from the manifest, and then reads nothing but the choice."""
+    origin, items = str(checkpoint._folder), checkpoint._items
+    if ROOT_ITEM in items:
+        outline = _outline(items[ROOT_ITEM].tree, items[ROOT_ITEM])
+    else:
+        outline = {name: _outline(items[name].tree, items[name]) for name in checkpoint.items}
+    path, candidates = _choose(origin, outline, item, wanted)
+    holder = path  # the path may end inside a state dict's dotted keys
+    while holder:
+        try:
+            checkpoint._find(holder)
+            break
+        except CheckpointNotFoundError:
+            holder = holder.rpartition(".")[0]
+    values = _under(checkpoint.load(holder or None), path[len(holder) :].removeprefix("."))
+    return Weights(origin, path, values, candidates)
+
+
+def _outline(node: nodes.Node, item: Item) -> Any:
+    tag = nodes.tag_of(node)
+    if tag == "array":
+        spec = item.arrays[node["i"]]
+        return _Stub(spec.kind != "numpy", "float" in spec.dtype)
+    if (children := nodes.children(node)) is None:
+        return None
+    found = {str(key): _outline(child, item) for key, child in children}
+    return Record(node["class"], found) if tag == "record" else found
+
+
+def _choose(origin: str, tree: Any, item: str | None, wanted: Callable[[str], bool]) -> tuple[str, list[str]]:
+    found = dict(_state_dicts(tree, ""))
+    # Statistics and generator states look like state dicts too.
+    for trait in ("tensor", "floating"):
+        found = {path: its for path, its in found.items() if any(getattr(stub, trait) for stub in its)} or found
+    candidates = list(found)
+    if not item:
+        return "", candidates
+    if inside := _under(tree, item):
+        whole = _under(tree, "") if item == DEFAULT_ITEM and candidates == [""] else {}
+        # In a bare state dict, "policy." may be just a part of the module that is being loaded.
+        return "" if any(map(wanted, whole)) and not any(map(wanted, inside)) else item, candidates
+    alike = [path for path in candidates if _plain(item) in (_plain(path), _plain(path.rpartition(".")[2]))]
+    if len(alike) == 1:
+        return alike[0], candidates
+    if item == DEFAULT_ITEM and len(candidates) == 1:
+        return candidates[0], candidates
+    if not candidates:
+        raise CheckpointNotFoundError(f"{origin} holds no weights.")
+    lines = []
+    for path in (alike or candidates)[:30]:
+        names = _under(tree, path)
+        lines.append(f"  item={path or None!r}  {len(names)} tensors, {sum(map(wanted, names))} named as in the module")
+    problem = "has several candidates for" if alike else "has no weights under"
+    raise CheckpointNotFoundError("\n".join([f"{origin} {problem} {item!r}. Pass one of:", *lines]))
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"_?(state_dict|state|weights)$", "", name.lower())
+
+
+def _stub(value: Any) -> _Stub | None:
+    if is_tensor(value):
+        return _Stub(True, value.is_floating_point())
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return _Stub(False, value.dtype.kind == "f")
+    return value if isinstance(value, _Stub) else None
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, Record) and (value.type_name.startswith("__torch__") or "_modules" in vars(value))
+
+
+def _children(value: Any) -> dict[str, Any]:
+    """A pickled module shows the names that its `state_dict` would give."""
+    if isinstance(value, Record):
+        fields = vars(value)
+        if "_modules" not in fields:
+            return fields
+        return {
+            k: v for part in ("_parameters", "_buffers", "_modules") for k, v in _children(fields.get(part)).items()
+        }
+    if isinstance(value, np.ndarray) and value.dtype == object and not value.shape:
+        return _children(value.item())
+    if isinstance(value, Mapping):
+        return {str(key): inner for key, inner in value.items()}
+    if isinstance(value, list | tuple) and len(value) < columns.MIN_ROWS:  # a longer one is experience
+        return {str(index): inner for index, inner in enumerate(value)}
+    return {}
+
+
+def _state_dicts(value: Any, path: str) -> Iterator[tuple[str, list[_Stub]]]:
+    children = _children(value)
+    if _is_module(value):
+        yield path, [stub for inner in _under(value, "").values() if (stub := _stub(inner))]
+    elif "param_groups" not in children:
+        inner = [
+            found
+            for key, child in children.items()
+            if not key.endswith(EXTRA_STATE) and not _stub(child)
+            for found in _state_dicts(child, nodes.join(path, key))
+        ]
+        own = [stub for key, child in children.items() if not key.isdigit() and (stub := _stub(child))]
+        if inner:
+            yield from inner
+        elif own and not isinstance(value, Record):
+            yield path, own
+
+
+def _under(value: Any, path: str) -> dict[str, Any]:
+    """The arrays below a dotted path, by the rest of their paths."""
+    found: dict[str, Any] = {}
+    for key, child in _children(value).items():
+        if path and f"{path}.".startswith(f"{key}."):
+            found.update(_under(child, path[len(key) + 1 :]))
+        elif not path or key.startswith(f"{path}."):
+            name = key[len(path) + 1 :] if path else key
+            if _stub(child) or key.endswith(EXTRA_STATE):
+                found[name] = child
+            else:
+                found.update((f"{name}.{rest}", inner) for rest, inner in _under(child, "").items())
+    return found

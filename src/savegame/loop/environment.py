@@ -8,14 +8,29 @@ from typing import Any
 
 from savegame._version import __version__
 
-_LIBRARIES = ("numpy", "torch", "gymnasium", "mujoco", "ale_py")
+_LIBRARIES = (
+    *("numpy", "torch", "gymnasium", "mujoco", "ale_py", "Box2D"),
+    *("stable_baselines3", "torchrl", "tensordict", "transformers", "rsl_rl", "mlagents.trainers", "ding", "lerobot"),
+)
 
 
 def describe_environment() -> dict[str, Any]:
-    found: dict[str, Any] = {"savegame": __version__, "python": platform.python_version()}
+    """Runs at every save, so it imports nothing and starts no device."""
+    found: dict[str, Any] = {
+        "savegame": __version__,
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "ranks": 1,
+    }
     for name in _LIBRARIES:
         if version := getattr(sys.modules.get(name), "__version__", None):
             found[name] = str(version)
     if torch := sys.modules.get("torch"):
         found["torch threads"] = torch.get_num_threads()
+        # Kernels for another instruction set round differently, and a requeued job may land on any node.
+        found["torch kernels"] = torch.backends.cpu.get_cpu_capability()
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            found["ranks"] = torch.distributed.get_world_size()
+        if torch.cuda.is_initialized():
+            found["gpu"] = torch.cuda.get_device_name()
     return found

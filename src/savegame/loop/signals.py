@@ -1,57 +1,182 @@
-"""Turns a request to stop into a flag that the next safe point acts on."""
+"""Turns a request to stop into a flag that the next safe point acts on.
+
+Handlers belong to the process, so all open Checkpointers share one, and may leave their blocks in any order.
+"""
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 from savegame.errors import Interrupted
+from savegame.loop import workers
+
+log = logging.getLogger("savegame")
 
 DEFAULT = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name))
-_installed: list[SignalGuard] = []
+# The first two have no handlers. After one of the others, a handler that returns runs into the same fault again.
+_UNUSABLE = ("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
+
+_guards: list[SignalGuard] = []
+_earlier: dict[int, Any] = {}  # the handlers that ours took the place of
+_owed: list[int] = []  # signals that have come, and that those have yet to hear of
+_passing: set[int] = set()
 
 
 class SignalGuard:
-    def __init__(self, signals: Iterable[int] | None, notify: Callable[[], None]) -> None:
+    def __init__(self, signals: Iterable[int | str] | None, notify: Callable[[], None]) -> None:
         self.pending: int | None = None
-        self._signals = DEFAULT if signals is None else tuple(signal.Signals(number) for number in signals)
+        self.within: FrameType | None = None  # for adapters: signals count only while this frame runs
+        self._chosen = None if signals is None else _parse(signals)
         self._notify = notify
-        self._earlier: dict[int, Any] = {}
+        self._watched: tuple[int, ...] = ()
+        self._had_ctrl_c = False
 
     def install(self) -> None:
-        if threading.current_thread() is threading.main_thread() and not self._earlier:
-            self._earlier = {number: signal.signal(number, self._handle) for number in self._signals}
-            _installed.append(self)
+        if self in _guards:
+            return
+        if not _on_main_thread():
+            level = logging.WARNING if self._chosen else logging.INFO
+            log.log(level, "Only the main thread can handle signals, so this Checkpointer will not save on one.")
+            return
+        # Whoever had a signal ignored meant it, and a handler that Python did not install could not be put back.
+        usual = tuple(number for number in DEFAULT if signal.getsignal(number) not in (signal.SIG_IGN, None))
+        self._watched = usual if self._chosen is None else self._chosen
+        _guards.append(self)
+        for number in self._watched:
+            if signal.getsignal(number) is not _handle:
+                _earlier[number] = signal.getsignal(number) or signal.SIG_DFL
+                signal.signal(number, _handle)
+        workers.shield(_watched())
 
     def uninstall(self) -> None:
-        if self in _installed and threading.current_thread() is threading.main_thread():
-            _installed.remove(self)
-            for number, handler in self._earlier.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-            self._earlier = {}
+        if self in _guards:
+            _guards.remove(self)
+            _put_back()
+            workers.shield(_watched())
 
-    def _handle(self, number: int, frame: Any) -> None:
-        if number == signal.SIGINT and self.pending == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.pending = number
-        self._notify()
+    def interruption(self, step: int, error: BaseException | None = None) -> BaseException:
+        """What to raise for the pending signal, in place of `error`, now that `step` is the last that is saved.
 
-    def interruption(self, step: int) -> BaseException:
-        """What to raise for the pending signal, which is then no longer pending."""
+        Earlier handlers are called here and no sooner, because many of them end the process.
+        """
         number, self.pending = self.pending, None
         assert number is not None
+        log.warning("Stopping on %s. A restart continues from step %d.", _name(number), step)
+        if error is not None:
+            log.error("This error ended the block after the signal had come:", exc_info=error)
+        while _owed:
+            _pass_on(_owed.pop(0), sys._getframe(1))
         ipython = sys.modules.get("IPython")
         return KeyboardInterrupt() if ipython and ipython.get_ipython() else Interrupted(number, step)
 
 
+def _parse(signals: Any) -> tuple[int, ...]:
+    several = isinstance(signals, Iterable) and not isinstance(signals, str)
+    numbers = []
+    for one in signals if several else [signals]:
+        if isinstance(one, bool) or not isinstance(one, int | str):
+            raise TypeError(f'signals takes a list such as [signal.SIGTERM, "SIGUSR2"], or [] for none, not {one!r}')
+        number = signal.Signals.__members__.get("SIG" + one.upper().removeprefix("SIG")) if type(one) is str else one
+        if number not in signal.valid_signals():
+            raise ValueError(f"signals: this system has no signal {one!r}")
+        if _name(int(number)) in _UNUSABLE:
+            raise ValueError(f"signals: a process cannot go on to save after {_name(int(number))}; leave it out")
+        numbers.append(int(number))
+    return tuple(numbers)
+
+
+def _name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _watched() -> set[int]:
+    return {number for guard in _guards for number in guard._watched}
+
+
+def _put_back() -> None:
+    """A handler that was installed over ours stays. Off the main thread ours stays too, and passes signals on."""
+    if _on_main_thread():
+        for number in _earlier.keys() - _watched():
+            if signal.getsignal(number) is _handle:
+                signal.signal(number, _earlier[number])
+
+
+def _is_running(wanted: FrameType | None, frame: FrameType | None) -> bool:
+    while wanted is not None and frame is not None and frame is not wanted:
+        frame = frame.f_back
+    return wanted is None or frame is wanted
+
+
+def _pass_on(number: int, frame: Any) -> None:
+    _passing.add(number)  # that handler may chain to the one before it, which can be ours from an earlier block
+    try:
+        _earlier[number](number, frame)
+    finally:
+        _passing.discard(number)
+
+
+def _handle(number: int, frame: Any) -> None:
+    """Runs between any two bytecodes of the main thread, so it takes no lock, not even logging's."""
+    if number in _passing:
+        return
+    guards = [guard for guard in _guards if number in guard._watched and _is_running(guard.within, frame)]
+    earlier = _earlier[number]
+    if not guards:
+        if callable(earlier):
+            _pass_on(number, frame)
+        elif earlier == signal.SIG_DFL and signal.getsignal(number) is _handle:
+            signal.signal(number, earlier)
+            signal.raise_signal(number)
+        return
+    if number == signal.SIGINT:
+        if any(guard._had_ctrl_c for guard in guards):
+            raise KeyboardInterrupt
+        with suppress(OSError):
+            os.write(2, b"\nsavegame: saving at the next step. Press Ctrl-C again to stop at once.\n")
+    if not any(guard.pending for guard in _guards):
+        _owed.clear()  # left by a block that another exit got out of first
+    if callable(earlier) and earlier is not signal.default_int_handler and number not in _owed:
+        _owed.append(number)
+    for guard in guards:
+        guard._had_ctrl_c |= number == signal.SIGINT
+        guard.pending = guard.pending or number
+        guard._notify()
+
+
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    # Until the child has dropped our handler, that would swallow the SIGTERM of a prompt `terminate()`.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _watched()) if _guards else None
+
+
+def _after_fork() -> None:
+    if (mask := getattr(_forking, "mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def _drop_in_child() -> None:
-    for guard in _installed[::-1]:
-        guard.uninstall()
+    for guard in _guards:
+        guard.pending = None
+    _guards.clear()
+    _owed.clear()
+    _put_back()
+    workers.forget()
+    _after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_drop_in_child)
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_drop_in_child)

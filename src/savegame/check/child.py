@@ -1,0 +1,196 @@
+"""Takes over the Checkpointer inside a script that `savegame check` runs.
+
+It writes to a scratch directory, has no listeners, saves where the plan says, and then ends the script.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from savegame.check import plan, walk
+from savegame.check.digest import SCALARS
+from savegame.checkpointer import Checkpointer
+from savegame.errors import SavegameError
+from savegame.policy import quantities
+from savegame.run import Run
+from savegame.state import items
+
+_FEWEST_POINTS = 8
+_OPTIONS = {
+    **{"every": None, "keep_last": None, "keep_best": 0, "keep_every": None, "max_bytes": None},
+    **{"listeners": (), "on_error": "raise", "check_health": False},
+}
+_NOT_THE_SCRIPT = (sysconfig.get_path("stdlib"), str(Path(__file__).parent.parent), "<frozen")
+
+
+def install() -> None:
+    """Changes the class itself, so that it holds however the script or an adapter imports it."""
+    session = _Session(Path(os.environ[plan.VARIABLE]))
+    hooks = {"__init__": session.construct, "resume": session.resume, "step": session.step, "save": session.save}
+    for name, hook in {**hooks, "close": session.close}.items():
+        setattr(Checkpointer, name, session.wrap(getattr(Checkpointer, name), hook))
+
+
+class _Session:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._plan = plan.Plan.read(directory)
+        self._save: Callable[..., None] = Checkpointer.save
+        self._inside = False  # a Checkpointer's methods call each other
+        self._pid = 0
+        self._real_directory: str | None = None
+        self._state: Mapping[str, Any] = {}
+        self._total: int | None = None
+        self._bound: dict[str, tuple[str, Any]] = {}  # a variable -> the path of the item made from it, and its value
+        self._count = self._plan.resumed_at
+        self._step = 0
+        self._interrupted_at: int | None = None
+        self._first_step_at: float | None = None  # moved on by the time that the check itself takes
+        self._stopping = False
+
+    def wrap(self, method: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapped(*arguments: Any, **options: Any) -> Any:
+            if self._inside and hook != self.construct:
+                return method(*arguments, **options)
+            self._inside = True
+            try:
+                return hook(method, *arguments, **options)
+            finally:
+                self._inside = False
+
+        return wrapped
+
+    def construct(self, method: Any, checkpointer: Checkpointer, directory: Any, state: Any, **options: Any) -> None:
+        if self._real_directory is not None:
+            self._note("second", directories=[self._real_directory, os.fspath(directory)])
+            raise SavegameError("`savegame check` follows one Checkpointer, and this script makes a second.")
+        method(checkpointer, self._directory / plan.RUN, state, **{**options, **_OPTIONS})
+        self._real_directory, self._state, self._pid = os.fspath(directory), state, os.getpid()
+        self._total = None if options.get("total") is None else quantities.count(options["total"], "total")
+        variables, held = _variables(), dict(_held_by(state))
+        self._bound = {one.name: (path, one.value) for one in variables for path in held if held[path] is one.value}
+        self._note("start", live=self._live(), inexact=[], resumed=False)
+
+    def resume(self, method: Any, checkpointer: Checkpointer, **options: Any) -> int:
+        step: int = method(checkpointer, **{**options, "required": False})
+        self._step = step
+        resumed = checkpointer.resumed if self._plan.resumed_at else None
+        inexact = [*resumed.inexact, *(f"{path} is skipped" for path in resumed.skipped)] if resumed else []
+        self._note("start", live=self._live(), inexact=inexact, resumed=resumed is not None)
+        if resumed:
+            self._point(checkpointer, step)
+        return step
+
+    def step(self, method: Any, checkpointer: Checkpointer, step: Any, **options: Any) -> Any:
+        result = method(checkpointer, step, **options)
+        self._reach(checkpointer, quantities.count(step, "step", least=0))
+        return result
+
+    save = step
+
+    def close(self, method: Any, checkpointer: Checkpointer) -> None:
+        """What follows the loop would export a model that is hardly trained, perhaps over a real one."""
+        method(checkpointer)
+        at_exit = not threading.main_thread().is_alive()
+        if os.getpid() == self._pid and not (self._stopping or at_exit or sys.exc_info()[0]):
+            self._stop()
+
+    def _reach(self, checkpointer: Checkpointer, step: int) -> None:
+        if self._stopping:  # the script caught it
+            self._stop()
+        if step == self._step:
+            return
+        self._step, self._count = step, self._count + 1
+        save, stop = self._decide(step)
+        stop = stop or (self._total is not None and step >= self._total)
+        if save or stop:
+            self._point(checkpointer, step)
+        if stop:
+            self._stop()
+
+    def _decide(self, step: int) -> tuple[bool, bool]:
+        count, wanted = self._count, self._plan
+        if wanted.counts is not None:
+            return count in wanted.counts, count >= wanted.counts[-1]
+        self._first_step_at = self._first_step_at or time.monotonic()
+        if wanted.at is None:
+            # The end is not known yet. With pairs at 1 and 2, 3 and 4, 7 and 8 and so on, one is near the middle.
+            save, may_stop = count & (count + 1) == 0 or count & (count - 1) == 0, count >= _FEWEST_POINTS
+        else:
+            if self._interrupted_at is None and step >= wanted.at:
+                self._interrupted_at = count
+            since = -1 if self._interrupted_at is None else count - self._interrupted_at
+            save, may_stop = since >= 0 and since & (since - 1) == 0, since >= _FEWEST_POINTS // 2
+        if wanted.until is not None:
+            return save, step >= wanted.until
+        # Ranks must stop together, and their clocks differ.
+        seconds = 0 if int(os.environ.get("WORLD_SIZE", 1)) > 1 else wanted.seconds
+        return save, may_stop and time.monotonic() - self._first_step_at >= seconds
+
+    def _point(self, checkpointer: Checkpointer, step: int) -> None:
+        started = time.monotonic()
+        self._save(checkpointer, step)
+        checkpointer.wait()
+        now, held = {one.name: one.value for one in _variables()}, dict(_held_by(self._state))
+        rebound = {
+            name: path
+            for name, (path, value) in self._bound.items()
+            if held.get(path) is value and now.get(name, value) is not value
+        }
+        folder = Run(checkpointer.directory).at(step).path.name
+        self._note("point", count=self._count, folder=folder, live=self._live(), rebound=rebound)
+        if self._first_step_at:
+            self._first_step_at += time.monotonic() - started
+
+    def _stop(self) -> None:
+        """Not `Interrupted`: a script may answer that by requeueing its job."""
+        self._stopping = True
+        self._note("stop")
+        raise SystemExit(plan.STOPPED)
+
+    def _live(self) -> walk.Live:
+        return walk.walk(_variables()) if _is_first_rank() else {}
+
+    def _note(self, kind: str, **fields: Any) -> None:
+        if _is_first_rank():
+            plan.add_note(self._directory, kind, **fields)
+
+
+def _is_first_rank() -> bool:
+    torch = sys.modules.get("torch")
+    grouped = torch and torch.distributed.is_available() and torch.distributed.is_initialized()
+    return not (torch and grouped and torch.distributed.get_rank() and int(os.environ.get("WORLD_SIZE", 2)) > 1)
+
+
+def _variables() -> list[walk.Variable]:
+    """Those of the script's own functions that are running now, and of their modules. The innermost has the name."""
+    found: dict[str, walk.Variable] = {}
+    frame: FrameType | None = sys._getframe()
+    while frame := frame and frame.f_back:
+        file = frame.f_code.co_filename
+        if frame.f_globals.get("__name__") != "__main__" and (file.startswith(_NOT_THE_SCRIPT) or "-packages" in file):
+            continue
+        local = {} if frame.f_locals is frame.f_globals else frame.f_locals
+        for owner, scope in ((walk.LOCAL, local), (walk.GLOBAL, frame.f_globals)):
+            for name, value in list(scope.items()):
+                if name.isidentifier() and name != "_" and not name.startswith("__"):
+                    found.setdefault(name, walk.Variable(name, value, owner))
+    return list(found.values())
+
+
+def _held_by(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The items, and the values of those that are dicts."""
+    for name, item in state.items():
+        yield name, (value := items.unwrap(item))
+        if isinstance(value, dict):
+            yield from ((f"{name}.{key}", inner) for key, inner in value.items() if not isinstance(inner, SCALARS))

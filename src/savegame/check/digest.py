@@ -1,0 +1,143 @@
+"""Short fingerprints of live values, which are equal across processes when the values are."""
+
+from __future__ import annotations
+
+import enum
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from savegame.check.compare import CLOCKS
+from savegame.format import generators, records, values
+from savegame.format.encode import Encoded
+from savegame.format.leaves import Leaf, is_array, is_tensor, leaf_of
+from savegame.state import items
+from savegame.state.capture import Capture
+
+# Objects of these packages change all the time, and are no part of what is learnt.
+_PLUMBING = (
+    *("savegame", "tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "torch.utils.tensorboard", "loguru"),
+    *("matplotlib", "pytest", "_pytest", "IPython", "stable_baselines3.common.logger", "torch.distributed"),
+)
+_STANDARD = sysconfig.get_path("stdlib")
+_DEPTH = 24
+_CHUNK_BYTES = 4 << 20
+SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic, enum.Enum)
+CONTAINERS = (dict, list, tuple, deque, set, frozenset)
+
+
+def is_plumbing(value: Any) -> bool:
+    """Files, locks, threads, loggers, progress bars and the like."""
+    name = str(type(value).__module__)
+    if any(f"{name}.".startswith(f"{package}.") for package in _PLUMBING):
+        return True
+    if name.partition(".")[0] not in sys.stdlib_module_names or type(value) in records.NAMESPACES:
+        return False
+    # A user's own module may be called `test` or `code`.
+    return bool((getattr(sys.modules.get(name), "__file__", None) or _STANDARD).startswith(_STANDARD))
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether only a capture can tell what it holds: a module's tensors, an optimizer's slots, a simulator."""
+    kind = None if isinstance(value, SCALARS) else Capture().kind_of(value)
+    return kind is not None and kind.name != "state_dict"
+
+
+def is_plain_object(value: Any) -> bool:
+    """Whether its attributes are worth a look."""
+    if isinstance(value, SCALARS + CONTAINERS) or is_array(value) or is_tensor(value) or generators.kind_of(value):
+        return False
+    return not (items.is_configuration(value) or is_plumbing(value))
+
+
+def digest(value: Any, *, objects: bool = True) -> str:
+    """Without `objects`, an object inside a container only counts by its class."""
+    hasher = _Hasher(objects)
+    hasher.add(value)
+    return hasher.state.hexdigest()
+
+
+class _Hasher:
+    def __init__(self, objects: bool) -> None:
+        self.state = xxhash.xxh3_64()
+        self._objects = objects
+        self._open: set[int] = set()
+
+    def _text(self, *parts: Any) -> None:
+        self.state.update(ascii(parts).encode())
+
+    def add(self, value: Any) -> None:
+        self._text(type(value).__name__)
+        if isinstance(value, SCALARS):
+            self._text(
+                value.tobytes() if isinstance(value, np.generic) else hex(value) if type(value) is int else value
+            )
+        elif id(value) not in self._open and len(self._open) < _DEPTH:
+            self._open.add(id(value))
+            try:
+                self._compound(value)
+            except Exception:  # what cannot be read cannot be compared, and must not end the check
+                self._text("unreadable")
+            self._open.remove(id(value))
+
+    def _compound(self, value: Any) -> None:
+        if is_array(value):
+            self._leaf(leaf_of(value))
+        elif generators.kind_of(value):
+            self.add(generators.state_of(value))
+        elif isinstance(value, set | frozenset):
+            self._text(sorted(map(digest, value)))
+        elif isinstance(value, dict):
+            self._mapping(value)
+        elif isinstance(value, list | tuple | deque | np.ndarray):
+            self._text(len(value))
+            for inner in value:
+                self.add(inner)
+        elif isinstance(value, bytearray):
+            self.state.update(value)
+        elif parts := values.take_apart(value):
+            self.add(parts)
+        elif type(value).__module__ == "itertools" and type(value).__name__ == "count":
+            self._text(value)
+        elif self._objects and is_opaque(value):
+            encoded = Capture().items({"value": value})["value"]
+            self._node(encoded.tree, encoded)
+        elif self._objects and is_plain_object(value):
+            self._mapping(records.fields_of(value))
+
+    def _mapping(self, mapping: Mapping[Any, Any]) -> None:
+        self._text(len(mapping))
+        for key, inner in mapping.items():
+            self.add(key)
+            self.add(inner)
+
+    def _node(self, node: Any, encoded: Encoded) -> None:
+        if type(node) is list:
+            self._text(len(node))
+            for inner in node:
+                self._node(inner, encoded)
+        elif type(node) is not dict:
+            self._text(node)
+        elif node["t"] == "array":
+            self._leaf(encoded.arrays[node["i"]].leaf)
+        elif type(node.get("k")) is type(node.get("v")) is list:
+            pairs = zip(node["k"], node["v"], strict=True)
+            kept = [[key, inner] for key, inner in pairs if type(key) is not str or key not in CLOCKS]
+            self._node(sorted(kept, key=lambda pair: str(pair[0])), encoded)
+        else:
+            self._node([node.get("k"), node.get("v")], encoded)
+
+    def _leaf(self, leaf: Leaf) -> None:
+        self._text(leaf.dtype, leaf.shape)
+        if leaf.address and leaf.nbytes:
+            self.state.update(leaf.view(0, leaf.nbytes).data)
+            return
+        for start in range(0, leaf.nbytes, _CHUNK_BYTES):
+            chunk = np.empty(min(_CHUNK_BYTES, leaf.nbytes - start), np.uint8)
+            leaf.read(start, chunk)
+            self.state.update(chunk.data)

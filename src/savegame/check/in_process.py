@@ -1,0 +1,165 @@
+"""`check_resume`: the check for a loop that can be built and advanced by two functions."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import itertools
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from savegame.check import compare, walk
+from savegame.check.result import CheckResult
+from savegame.check.verdict import Experiment, Point, Trial
+from savegame.checkpointer import Checkpointer
+from savegame.loop.resuming import patterns
+from savegame.policy import quantities
+from savegame.run import Checkpoint, Run
+from savegame.state import items, kinds
+from savegame.state.global_random import GlobalRandom
+
+
+def check_resume(
+    build: Callable[[], Any],
+    advance: Callable[[Any], object],
+    *,
+    state: Callable[[Any], Mapping[str, Any]] | None = None,
+    rounds: int = 3,
+    ignore: Iterable[str] = (),
+    types: Iterable[type] = (),
+    scratch: str | os.PathLike[str] | None = None,
+) -> CheckResult:
+    """Compare a straight run with runs that are saved, built anew and resumed. Prints the result and returns it.
+
+    `build()` makes new objects and `advance(objects)` trains them a little, `rounds` times in all. The objects are
+    the `state` dict itself, or `state(objects)` gives it. `ignore` names paths that may differ.
+    """
+    if not callable(build) or not callable(advance) or not (state is None or callable(state)):
+        raise TypeError("build, advance and state must be functions, as in check_resume(Trainer, Trainer.update)")
+    rounds, ignored = quantities.count(rounds, "rounds", least=2), patterns(ignore, "ignore")
+    generators = GlobalRandom().state_dict()
+    with tempfile.TemporaryDirectory(prefix="savegame-check-", dir=scratch) as directory:
+        runs = _Runs(build, advance, state, rounds, types, Path(directory))
+        try:
+            straight = runs.trial()
+            runs.require_progress(straight)
+
+            def again() -> Trial:
+                GlobalRandom().load_state_dict(generators)
+                return runs.trial()
+
+            def resume(at: int) -> Trial:
+                return runs.trial(straight.points[at].checkpoint)
+
+            result = Experiment(straight, resume, again, ignored, "round {}".format).judge(range(1, rounds + 1))
+        finally:
+            GlobalRandom().load_state_dict(generators)
+    print(result)
+    return result
+
+
+class _Runs:
+    def __init__(
+        self,
+        build: Callable[[], Any],
+        advance: Callable[[Any], object],
+        state: Callable[[Any], Mapping[str, Any]] | None,
+        rounds: int,
+        types: Iterable[type],
+        directory: Path,
+    ) -> None:
+        self._build, self._advance, self._state, self._rounds = build, advance, state, rounds
+        self._types = (types,) if isinstance(types, type) else tuple(types)
+        self._directories = (directory / str(number) for number in itertools.count())
+        self._name = _first_parameter(advance)
+        self._changing: set[str] = set()  # items
+        self._earlier: dict[str, Callable[[], Any]] = {}  # the first run's items
+
+    def trial(self, source: Checkpoint | None = None) -> Trial:
+        try:
+            return self._trial(source)
+        finally:
+            gc.collect()  # one set of objects at a time: they may be large, or have processes and ports
+
+    def _trial(self, source: Checkpoint | None) -> Trial:
+        objects = self._build()
+        state = self._items(objects)
+        self._require_new(state)
+        directory = next(self._directories)
+        checkpointer = Checkpointer(
+            directory, state, every=None, keep_last=None, check_health=False, types=self._types, distributed=False
+        )
+        try:
+            first = checkpointer.resume(start_from=source)
+            trial = Trial(self._walk(objects, state), {}, checkpointer.resumed.inexact if checkpointer.resumed else [])
+            for count in range(first, self._rounds + 1):
+                if count > first:
+                    self._advance(objects)
+                if count:
+                    checkpointer.save(count)
+                    checkpointer.wait()
+                    live = trial.start if count == first else self._walk(objects, state)
+                    trial.points[count] = Point(Run(directory).at(count), live)
+        finally:
+            checkpointer.close()
+        return trial
+
+    def _items(self, objects: Any) -> Mapping[str, Any]:
+        if self._state is not None:
+            return self._state(objects)
+        if isinstance(objects, Mapping):
+            return objects
+        if kinds.has_state_dict(objects):
+            return {self._object_name(objects): objects}
+        raise TypeError(
+            f"build() returned a {type(objects).__name__}. Return the dict that the Checkpointer gets as `state`, or "
+            "pass a function that makes it: check_resume(build, advance, state=lambda trainer: {...})."
+        )
+
+    def _object_name(self, objects: Any) -> str:
+        return self._name if self._name not in ("self", "_", "") else type(objects).__name__.lower()
+
+    def _walk(self, objects: Any, state: Mapping[str, Any]) -> walk.Live:
+        variables = walk.variables_of(state)
+        if objects is not state:
+            # The items only add what cannot be reached from the objects, under a name that they do not use.
+            name = self._object_name(objects)
+            own = walk.Variable(name, objects, walk.LOCAL, holder=True)
+            return walk.walk(
+                [own], [one for one in variables if one.name != name], walk.variables_used_by(self._advance)
+            )
+        return walk.walk(variables, walk.variables_used_by(self._advance))
+
+    def require_progress(self, straight: Trial) -> None:
+        first, last = straight.points[1].checkpoint, straight.points[self._rounds].checkpoint
+        moved = [f"{one.path}." for one in compare.between(first, last)]
+        self._changing = {name for name in last.items if any(path.startswith(f"{name}.") for path in moved)}
+        if not self._changing and straight.points[1].live == straight.points[self._rounds].live:
+            raise ValueError("advance() changed nothing in what build() returned, so there is nothing to check.")
+
+    def _require_new(self, state: Mapping[str, Any]) -> None:
+        """An object that outlives a run would keep what the checkpoint leaves out."""
+        for name, item in state.items():
+            value = items.unwrap(item)
+            value = value.target if isinstance(value, items.Attrs) else value
+            if name in self._changing and name in self._earlier and self._earlier[name]() is value:
+                raise ValueError(f"build() returned the same {name!r} as before. It must make new objects each time.")
+            with suppress(TypeError):  # a dict or a list, which is saved whole anyway
+                self._earlier.setdefault(name, weakref.ref(value))
+
+
+def _first_parameter(function: Callable[..., Any]) -> str:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # native
+        return ""
+    try:
+        signature.bind(None)
+    except TypeError:
+        raise TypeError("advance must take one argument: what build() returned") from None
+    return next(iter(signature.parameters))

@@ -1,0 +1,60 @@
+"""What a check found, as data and as text."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from savegame.check.compare import Difference
+
+_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Untracked:
+    """A live value that a resume does not bring back."""
+
+    path: str
+    why: str
+    line: str  # the entry of `state` that would save it, or a comment where there can be none
+
+
+@dataclass(repr=False)
+class CheckResult:
+    """True if the resumed runs matched the straight one and nothing was left out."""
+
+    verdict: Literal["exact", "loses state", "not deterministic"]
+    summary: str
+    differences: list[Difference] = field(default_factory=list)  # at the first point where there are any
+    untracked: list[Untracked] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def lines(self) -> list[str]:
+        """What to add to `state`."""
+        return list(dict.fromkeys(one.line for one in self.untracked))
+
+    def __bool__(self) -> bool:
+        return self.verdict == "exact" and not self.untracked
+
+    def __repr__(self) -> str:
+        """The whole text, so that a failed `assert` shows it."""
+        text = [self.summary, *_table([(one.path, one.detail) for one in _some_of_each_item(self.differences)])]
+        if (more := len(self.differences) - len(text) + 1) > 0:
+            text.append(f"  and {more} more")
+        if self.untracked:
+            text += ["", "In no checkpoint:", *_table([(one.path, one.why) for one in self.untracked])]
+            text += ["", "Add to `state`:", *(f"    {line}" for line in self.lines)]
+        return "\n".join([*text, *(["", *self.notes] if self.notes else [])])
+
+
+def _some_of_each_item(differences: list[Difference]) -> list[Difference]:
+    by_item: dict[str, list[Difference]] = {}
+    for one in differences:
+        by_item.setdefault(one.path.partition(".")[0], []).append(one)
+    return [one for found in by_item.values() for one in found[:3]][:_SHOWN]
+
+
+def _table(rows: list[tuple[str, str]]) -> list[str]:
+    width = min(48, max((len(path) for path, _ in rows), default=0))
+    return [f"  {path:{width}}  {text}" for path, text in rows]

@@ -1,0 +1,131 @@
+"""The check for a whole command, which runs once for each trial with its Checkpointer taken over."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shlex
+import shutil
+import subprocess
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from savegame.check import plan
+from savegame.check.plan import Plan
+from savegame.check.result import CheckResult
+from savegame.check.verdict import Experiment, Point, Trial
+from savegame.check.walk import Seen
+from savegame.errors import SavegameError
+from savegame.run import Checkpoint
+
+# These start the script somewhere else, or without our environment, where it would train in its real directory.
+_DETACHING = ("sbatch", "qsub", "bsub", "ssh", "docker", "podman", "kubectl", "sudo")
+_TAIL_LINES = 25
+
+
+def check_script(
+    command: Sequence[str], scratch: Path, wanted: Plan, ignore: Sequence[str], progress: Callable[[str], None]
+) -> CheckResult:
+    if (program := Path(command[0]).name) in _DETACHING:
+        raise ValueError(
+            f"{program} would start the script out of reach of the check. Put `savegame check` inside it instead."
+        )
+    runner = _Runner(command, scratch, progress)
+    straight = runner.trial("straight", wanted)
+    at = _choose_interruption(straight, wanted)
+    straight.points = {count: point for count, point in straight.points.items() if count >= at}
+    counts = list(straight.points)
+
+    def resume(at: int) -> Trial:
+        return runner.trial("resumed", Plan(counts, resumed_at=at), straight.points[at].checkpoint)
+
+    def again() -> Trial:
+        return runner.trial("straight", Plan(counts))
+
+    def name(count: int) -> str:
+        return f"step {straight.points[count].checkpoint.step}"
+
+    return Experiment(straight, resume, again, ignore, name, variables_come_late=True).judge([at])
+
+
+def _choose_interruption(straight: Trial, wanted: Plan) -> int:
+    counts = list(straight.points)
+    if len(counts) < 2:
+        after = "" if wanted.at is None else f" from step {wanted.at} on"
+        raise SavegameError(
+            f"The script reached fewer than two safe points{after}. The check needs one call of step() to stop at and "
+            "a later one to compare at: train for longer, or change --at and --until."
+        )
+    if wanted.at is not None:
+        return counts[0]
+    return max(count for count in counts[:-1] if count & (count + 1) == 0 and count * 1.5 <= counts[-1])
+
+
+class _Runner:
+    def __init__(self, command: Sequence[str], scratch: Path, progress: Callable[[str], None]) -> None:
+        self._command = command
+        self._scratch = scratch
+        self._progress = progress
+        self._numbers = itertools.count(1)
+
+    def trial(self, name: str, wanted: Plan, source: Checkpoint | None = None) -> Trial:
+        directory = self._scratch / f"{next(self._numbers)}-{name}"
+        (directory / plan.RUN).mkdir(parents=True)
+        wanted.write(directory)
+        if source is not None:
+            shutil.copytree(source.path, directory / plan.RUN / source.path.name, copy_function=_link_or_copy)
+        self._progress("Running straight through" if source is None else f"Resuming from step {source.step}")
+        code = self._run(directory)
+        trial, stopped, resumed = None, False, False
+        for note in plan.notes(directory):
+            live = {path: Seen(*fields) for path, fields in note.get("live", {}).items()}
+            if note["kind"] == "second":
+                both = " and ".join(note["directories"])
+                raise SavegameError(f"The script makes two Checkpointers ({both}), and the check follows only one.")
+            if note["kind"] == "start":
+                trial, resumed = Trial(live, {}, note["inexact"]), note["resumed"]
+            elif note["kind"] == "point" and trial:
+                trial.points[note["count"]] = Point(Checkpoint(directory / plan.RUN / note["folder"]), live)
+                trial.rebound.update(note["rebound"])
+            stopped |= note["kind"] == "stop"
+        if trial and source and not resumed and (stopped or not code or "Call resume()" in _tail(directory)):
+            raise SavegameError(
+                "The script did not call resume() on a run that has a checkpoint. It must resume when the same "
+                "command is run again; resume() returns 0 on a new run."
+            )
+        if code and not stopped:
+            raise SavegameError(f"The {name} run failed with exit code {code}. Its last output:\n{_tail(directory)}")
+        if trial is None:
+            raise SavegameError(f"`{shlex.join(self._command)}` made no savegame.Checkpointer.")
+        return trial
+
+    def _run(self, directory: Path) -> int:
+        environment = {**os.environ, plan.VARIABLE: str(directory), "WANDB_MODE": "disabled"}
+        with (directory / "output.log").open("wb") as output:
+            process = subprocess.Popen(
+                self._command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT
+            )
+        try:
+            return process.wait()
+        except BaseException:
+            # It must be gone before its directory is. A launcher is given the time to stop what it started.
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+                process.wait(10)
+            process.kill()
+            process.wait()
+            raise
+
+
+def _tail(directory: Path) -> str:
+    with (directory / "output.log").open(errors="replace") as output:
+        return "".join(deque(output, _TAIL_LINES)).rstrip()
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,62 @@
+"""savegame check"""
+
+from __future__ import annotations
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+
+from savegame.check.plan import Plan
+from savegame.check.script import check_script
+from savegame.cli import printable
+
+_STEP = click.IntRange(min=1)
+
+
+@click.command("check", context_settings={"allow_interspersed_args": False})
+@click.argument("script", nargs=-1, required=True, metavar="-- COMMAND...")
+@click.option("--at", type=_STEP, metavar="STEP", help="Interrupt here. By default near the middle.")
+@click.option("--until", type=_STEP, metavar="STEP", help="Compare up to here. By default as far as --seconds goes.")
+@click.option("--seconds", type=click.FloatRange(min=0), default=10, show_default=True, help="How long to train.")
+@click.option("--ignore", multiple=True, metavar="PATH", help="A value that may differ; * is a wildcard. Repeatable.")
+@click.option("--strict", is_flag=True, help="Also fail for values that are not saved but made no difference.")
+@click.option(
+    "--scratch",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Keep the runs and their output in a new folder in this directory.",
+)
+def command(
+    script: tuple[str, ...],
+    at: int | None,
+    until: int | None,
+    seconds: float,
+    ignore: tuple[str, ...],
+    strict: bool,
+    scratch: Path | None,
+) -> None:
+    """Test that a training script resumes exactly.
+
+    Runs it straight through and again from a checkpoint, as in `savegame check -- python train.py`, and compares.
+    Its Checkpointer writes to a scratch directory and has no listeners. Exits with 1 unless the runs match.
+    """
+    if at is not None and until is not None and until <= at:
+        raise click.UsageError("--until must be later than --at.")
+    with ExitStack() as stack:
+        if scratch is None:
+            directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="savegame-check-"))
+        else:
+            scratch.mkdir(parents=True, exist_ok=True)
+            directory = tempfile.mkdtemp(prefix="savegame-check-", dir=scratch)
+            _say(f"Keeping the runs in {directory}")
+        result = check_script(
+            script, Path(directory).resolve(), Plan(at=at, until=until, seconds=seconds), ignore, _say
+        )
+    click.echo(printable(str(result), keep="\n"))
+    if not (result if strict else result.verdict == "exact"):
+        raise SystemExit(1)
+
+
+def _say(text: str) -> None:
+    click.echo(text, err=True)

@@ -1,0 +1,294 @@
+import itertools
+import random
+import threading
+import time
+from types import SimpleNamespace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import savegame
+from tests.check.trainer import Trainer
+
+
+def paths(entries):
+    return [entry.path for entry in entries]
+
+
+def added(result, **variables):
+    """The printed lines, as if they were pasted into a dict."""
+    return eval("{\n" + "\n".join(result.lines) + "\n}", {"savegame": savegame, **variables})
+
+
+def test_a_complete_state_passes(capsys):
+    result = savegame.check_resume(Trainer, Trainer.update, state=Trainer.state)
+    assert result
+    assert capsys.readouterr().out == (
+        "Exact: resumed at round 1 and at round 2, the run matched the straight one up to round 3.\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("forgotten", "untracked", "line", "differs"),
+    [
+        ("lr", ["trainer.lr"], 'savegame.attrs(trainer, "lr")', "optimizer.param_groups.0.lr"),
+        (
+            "normaliser",
+            ["trainer.normaliser.mean", "trainer.normaliser.count"],
+            'savegame.attrs(trainer.normaliser, "mean", "count")',
+            "net.0.weight",
+        ),
+        ("rng", ["trainer.rng"], 'savegame.attrs(trainer, "rng")', "net.0.weight"),
+        ("target", ["trainer.target"], 'savegame.attrs(trainer, "target")', "net.0.weight"),
+        ("env", ["trainer.env"], 'savegame.attrs(trainer, "env")', "obs.obs"),
+    ],
+)
+def test_what_is_forgotten_is_named_and_the_printed_line_mends_it(forgotten, untracked, line, differs, capsys):
+    result = savegame.check_resume(Trainer, Trainer.update, state=lambda trainer: trainer.state(forgotten))
+    assert not result
+    assert result.verdict == "loses state"
+    assert paths(result.untracked) == untracked
+    assert differs in paths(result.differences)
+    assert "resumed at round 1, the run differs from the straight one at round 2" in result.summary
+    assert line in capsys.readouterr().out
+
+    def mended(trainer):
+        return {**trainer.state(forgotten), **added(result, trainer=trainer)}
+
+    assert savegame.check_resume(Trainer, Trainer.update, state=mended)
+
+
+def test_build_may_return_the_state_itself():
+    def advance(state):
+        state["obs"].target.update()
+
+    result = savegame.check_resume(lambda: Trainer().state("lr"), advance)
+    assert result.lines == ['"trainer": savegame.attrs(trainer, "lr"),']
+
+
+def test_an_item_that_the_loop_rebinds():
+    result = savegame.check_resume(Trainer, Trainer.update, state=lambda t: {**t.state(), "obs": t.obs})
+    assert (result.verdict, paths(result.untracked)) == ("loses state", ["trainer.obs"])
+
+
+def test_what_a_modules_state_dict_leaves_out():
+    class Policy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = torch.nn.Sequential(torch.nn.Linear(2, 2))
+            self.body[0].calls = 0
+            self.register_buffer("hidden", torch.zeros(2), persistent=False)
+
+    def advance(state):
+        policy = state["policy"]
+        policy.body[0].calls += 1
+        policy.hidden += 1
+        policy.body[0].bias.data += policy.hidden * policy.body[0].calls
+
+    def build():
+        policy = Policy()
+        return {"policy": policy, **(added(result, policy=policy) if result is not None else {})}
+
+    result = None
+    result = savegame.check_resume(build, advance)
+    assert paths(result.untracked) == ["policy.hidden", "policy.body[0].calls"]
+    assert savegame.check_resume(build, advance)
+
+
+class Walker:
+    def __init__(self):
+        self.x, self.steps = np.zeros(3), 0
+        self.rng = np.random.default_rng(0)
+
+    def state_dict(self):
+        return {"x": self.x, "steps": self.steps, "rng": self.rng}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+    def walk(self):
+        self.x += self.rng.random(3)
+        self.steps += 1
+
+
+def test_a_load_state_dict_that_drops_a_value():
+    class Careless(Walker):
+        def load_state_dict(self, state):
+            self.x, self.rng = state["x"], state["rng"]
+
+    result = savegame.check_resume(Careless, Careless.walk)
+    assert "Saved, but different right after the restore: careless.steps: 1 vs 0" in result.notes
+
+
+@pytest.mark.parametrize("changes_in_round", [1, 3])
+def test_a_value_that_has_made_no_difference_yet_is_still_reported(changes_in_round):
+    def advance(walker):
+        walker.walk()
+        if walker.steps == changes_in_round:
+            walker.best = walker.x.copy()
+
+    result = savegame.check_resume(Walker, advance)
+    assert (result.verdict, bool(result), paths(result.untracked)) == ("exact", False, ["walker.best"])
+    assert "first value" in result.untracked[0].why
+    assert savegame.check_resume(Walker, advance, ignore=["walker.best"])
+
+
+def test_scratch_space_and_start_times_are_not_reported():
+    def build():
+        walker = Walker()
+        walker.batch, walker.started, walker.lock = np.zeros(3), time.perf_counter(), threading.Lock()
+        walker.itself = [walker]
+        return walker
+
+    def advance(walker):
+        walker.batch[:] = walker.rng.random(3)
+        walker.x += walker.batch
+
+    assert savegame.check_resume(build, advance)
+
+
+def test_chance_is_told_from_lost_state():
+    def advance(walker):
+        walker.x += np.random.default_rng().random(3)
+
+    result = savegame.check_resume(Walker, advance)
+    assert (result.verdict, paths(result.differences), result.untracked) == ("not deterministic", ["walker.x"], [])
+
+
+def test_an_unseeded_start_is_no_obstacle():
+    def build():
+        walker = Walker()
+        walker.rng, walker.speed = np.random.default_rng(), 1
+        return walker
+
+    def accelerate(walker):
+        walker.speed += 1
+        walker.x += walker.speed * walker.rng.random(3)
+
+    assert savegame.check_resume(build, Walker.walk)
+    result = savegame.check_resume(build, accelerate)
+    assert (result.verdict, paths(result.untracked)) == ("loses state", ["walker.speed"])
+
+
+def test_frozen_weights_that_are_random_and_not_saved():
+    def build():
+        walker = Walker()
+        walker.projection = np.random.rand(3)
+        return walker
+
+    def advance(walker):
+        walker.x += walker.projection * np.random.rand()
+
+    result = savegame.check_resume(build, advance)
+    assert (result.verdict, paths(result.untracked)) == ("loses state", ["walker.projection"])
+    assert "made differently at each start" in str(result)
+
+
+def test_a_generator_outside_build_is_named():
+    shared = random.Random(0)
+
+    def advance(walker):
+        walker.x += shared.random()
+
+    result = savegame.check_resume(Walker, advance)
+    assert (result.verdict, paths(result.untracked)) == ("not deterministic", ["shared"])
+
+
+def test_state_in_a_closure_or_beside_the_items():
+    def build():
+        x, counter, speed = np.zeros(1), itertools.count(), 0
+
+        def step():
+            nonlocal speed
+            speed += 1
+            x[0] += speed + next(counter)
+
+        return {"state": {"x": x}, "step": step, "epsilon": 1.0}
+
+    def advance(objects):
+        objects["step"]()
+        objects["epsilon"] /= 2
+
+    result = savegame.check_resume(build, advance, state=lambda objects: objects["state"])
+    assert sorted(paths(result.untracked)) == ["counter", 'objects["epsilon"]', "speed"]
+    assert '"objects": savegame.attrs(objects, "epsilon"),' in result.lines
+
+
+def test_a_growing_pool_is_one_entry():
+    def advance(walker):
+        walker.walk()
+        walker.pool = [*getattr(walker, "pool", []), SimpleNamespace(x=walker.x.copy())]
+
+    assert paths(savegame.check_resume(Walker, advance).untracked) == ["walker.pool"]
+
+
+def test_a_saved_clock_can_be_ignored_and_idle_items_are_pointed_out():
+    def build():
+        return {"walker": Walker(), "log": {"time": 0}, "unused": np.zeros(2)}
+
+    def advance(state):
+        state["walker"].walk()
+        state["log"]["time"] = time.perf_counter_ns()
+
+    assert savegame.check_resume(build, advance).verdict == "not deterministic"
+    result = savegame.check_resume(build, advance, ignore="log.time")
+    assert result
+    assert result.notes == ["Not put to the test, because they did not change: unused."]
+
+
+def test_an_inexact_item_never_passes():
+    result = savegame.check_resume(Walker, Walker.walk, state=lambda walker: {"walker": savegame.inexact(walker)})
+    assert not result
+    assert "walker: declared inexact" in str(result)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_real_simulators_with_clocks_in_their_wrappers(mode):
+    def build():
+        wrappers = [gym.wrappers.RecordEpisodeStatistics, gym.wrappers.NormalizeObservation]
+        envs = gym.make_vec("Hopper-v5", 2, vectorization_mode=mode, wrappers=wrappers)
+        envs.reset(seed=0)
+        envs.action_space.seed(0)
+        return SimpleNamespace(envs=gym.wrappers.vector.RecordEpisodeStatistics(envs))
+
+    def advance(job):
+        for _ in range(30):
+            job.envs.step(job.envs.action_space.sample())
+
+    assert savegame.check_resume(build, advance, state=vars)
+
+
+def test_it_leaves_no_files_and_the_global_generators_as_they_were(tmp_path):
+    def draws():
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    def seed():
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+
+    seed()
+    expected = draws()
+    seed()
+    assert savegame.check_resume(Walker, lambda walker: (walker.walk(), draws()), scratch=tmp_path)
+    assert draws() == expected
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_check_that_would_prove_nothing_is_refused():
+    with pytest.raises(ValueError, match="changed nothing"):
+        savegame.check_resume(Walker, lambda walker: None)
+    walker = Walker()
+    with pytest.raises(ValueError, match="must make new objects"):
+        savegame.check_resume(lambda: walker, Walker.walk)
+    with pytest.raises(ValueError, match="rounds"):
+        savegame.check_resume(Walker, Walker.walk, rounds=1)
+
+
+def test_wrong_arguments():
+    with pytest.raises(TypeError, match="must be functions"):
+        savegame.check_resume(walker := Walker(), walker.walk)
+    with pytest.raises(TypeError, match="one argument"):
+        savegame.check_resume(Walker, walker.walk)
+    with pytest.raises(TypeError, match="state=lambda"):
+        savegame.check_resume(Trainer, Trainer.update)

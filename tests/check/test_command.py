@@ -1,0 +1,164 @@
+import sys
+import textwrap
+
+import pytest
+from click.testing import CliRunner
+
+import savegame
+from savegame.cli import main
+from tests.support import run_python
+
+FLAT = """
+    import os, pathlib
+    import numpy as np
+    import savegame
+
+    class Upload:
+        def opened(self, *_):
+            pathlib.Path("uploaded").touch()
+
+    np.random.seed(0)
+    weights, next_obs, world = np.zeros(3), np.ones(3), np.random.default_rng(0)
+    state = {"weights": weights, "world": world, "loop": savegame.attrs(globals(), "next_obs")}
+    with savegame.Checkpointer("runs/real", state, every=50, total=200, listeners=[Upload()]) as ckpt:
+        for i in range(ckpt.resume(), 200, 10):
+            action = next_obs * np.random.rand()
+            weights += action
+            next_obs = world.random(3)
+            ckpt.step(i + 10)
+    np.save("model.npy", weights)
+"""
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def check(*options, code, edits=(), script=FLAT):
+        for old, new in edits:
+            assert old in script
+            script = script.replace(old, new)
+        (tmp_path / "train.py").write_text(textwrap.dedent(script))
+        result = CliRunner().invoke(main, ["check", *options, "--", sys.executable, "train.py"], catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result.output
+
+    return check
+
+
+def files(directory):
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in directory.rglob("*")}
+
+
+def test_a_correct_script_passes_and_its_real_run_is_untouched(check, tmp_path):
+    (tmp_path / "train.py").write_text(textwrap.dedent(FLAT))
+    run_python("train.py", cwd=tmp_path)
+    (tmp_path / "uploaded").unlink()
+    (tmp_path / "model.npy").unlink()
+    before = files(tmp_path / "runs")
+    output = check(code=0)
+    assert output.endswith("Exact: resumed at step 70, the run matched the straight one up to step 200.\n")
+    assert files(tmp_path / "runs") == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["runs", "train.py"]
+
+
+def test_a_rebound_next_obs_is_caught_and_the_printed_line_mends_it(check):
+    right = '"loop": savegame.attrs(globals(), "next_obs")'
+    output = check(code=1, edits=[(right, '"next_obs": next_obs')])
+    assert "Loses state: resumed at step 70, the run differs from the straight one at step 80" in output
+    assert "\n  weights  " in output
+    assert "next_obs  ndarray, was rebound, so the item 'next_obs' still holds its first value" in output
+    line = output.partition("Add to `state`:")[2].strip()
+    assert line == '"variables": savegame.attrs(globals(), "next_obs"),'
+    check(code=0, edits=[(right, line)])
+
+
+def test_variables_of_a_main_function(check):
+    body = textwrap.indent(FLAT.replace('"world": world, "loop": savegame.attrs(globals(), "next_obs")', ""), "    ")
+    output = check(code=1, script=f"    def main():{body}\n    main()")
+    assert '"world": world,' in output
+    assert "next_obs  ndarray" in output
+
+
+def test_a_script_that_is_not_deterministic(check):
+    output = check(code=1, edits=[("np.random.rand()", "np.random.default_rng().random()")])
+    assert "Not deterministic: two straight runs already differ at step 70" in output
+
+
+def test_a_loop_that_starts_over(check):
+    output = check(code=1, edits=[("range(ckpt.resume(),", "range(0 * ckpt.resume(),")])
+    assert "80 vs 10" in output
+
+
+def test_code_that_runs_again_after_the_resume(check):
+    edits = [
+        (
+            "        for i in range(ckpt.resume(),",
+            "        first = ckpt.resume(); np.random.seed(0)\n        for i in range(first,",
+        )
+    ]
+    output = check(code=1, edits=edits)
+    assert "savegame.random.numpy" in output
+    assert "such as seeding" in output
+
+
+def test_an_unsaved_value_that_made_no_difference_fails_only_when_strict(check):
+    edits = [("np.random.seed(0)", "history = []"), ("weights += action", "weights += action; history.append(i)")]
+    assert 'savegame.attrs(globals(), "history")' in check(code=0, edits=edits)
+    check("--strict", code=1, edits=edits)
+    check("--strict", "--ignore", "history", code=0, edits=edits)
+
+
+def test_an_endless_script_is_stopped_without_its_requeue_running(check, tmp_path):
+    script = """
+        import itertools, pathlib, savegame
+        progress = {"sum": 0}
+        try:
+            ckpt = savegame.Checkpointer("runs/real", {"progress": progress})
+            for i in itertools.count(ckpt.resume(required=True)):
+                progress["sum"] += i
+                ckpt.step(i + 1)
+        except (savegame.Interrupted, Exception):
+            pathlib.Path("requeued").touch()
+    """
+    assert "step 3, the run matched the straight one up to step 8." in check("--seconds", "0", code=0, script=script)
+    output = check("--at", "1000", "--until", "1500", "--scratch", "kept", code=0, script=script)
+    assert "step 1000, the run matched the straight one up to step 1500." in output
+    assert [savegame.Run(run).latest.step for run in tmp_path.glob("kept/*/*/run")] == [1500, 1500]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["kept", "train.py"]
+
+
+def test_without_a_total_what_follows_the_block_does_not_run_either(check, tmp_path):
+    assert "up to step 160" in check(code=0, edits=[("total=200, ", "")])
+    assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
+
+
+@pytest.mark.parametrize(
+    ("options", "edit", "message"),
+    [
+        ([], ("weights += action", "1 / 0"), "ZeroDivisionError"),
+        ([], ("np.random.seed(0)", "raise SystemExit"), "made no savegame.Checkpointer"),
+        ([], ("ckpt.resume()", "0"), "did not call resume()"),
+        ([], ("weights += action", "savegame.Checkpointer('runs/other', {})"), "two Checkpointers"),
+        ([], ("ckpt.step(i + 10)", "pass"), "fewer than two safe points"),
+        (["--at", "500"], ("", ""), "fewer than two safe points from step 500 on"),
+    ],
+)
+def test_a_script_that_cannot_be_checked_is_an_error(check, tmp_path, options, edit, message):
+    assert message in check(*options, code=1, edits=[edit])
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Missing argument"),
+        (["--at", "5", "--until", "5", "--", "true"], "later than --at"),
+        (["--", "./no-such-program"], "no-such-program"),
+        (["--", "./missing/sbatch", "job.sh"], "Put `savegame check` inside it"),
+    ],
+)
+def test_wrong_usage(arguments, message):
+    result = CliRunner().invoke(main, ["check", *arguments], catch_exceptions=False)
+    assert result.exit_code
+    assert message in result.output

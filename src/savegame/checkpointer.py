@@ -5,15 +5,19 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from time import monotonic
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from savegame.errors import CheckpointNotFoundError, SaveFailedError, SavegameError
 from savegame.format.manifest import RESERVED_ITEMS
 from savegame.loop import registry, resuming
 from savegame.loop.events import Listeners, Start
+from savegame.loop.peers import Peers, RanksDisagreeError, world_size
 from savegame.loop.pipeline import Pipeline, Save
 from savegame.loop.report import ResumeReport
 from savegame.loop.signals import SignalGuard
@@ -23,6 +27,9 @@ from savegame.policy.triggers import Triggers
 from savegame.run import Checkpoint, Run, as_score, open_source
 from savegame.state.capture import Capture
 from savegame.store import durable
+
+if TYPE_CHECKING:
+    from savegame.loop.ranks.group import Group
 
 log = logging.getLogger("savegame")
 
@@ -52,7 +59,9 @@ class Checkpointer:
         check_health: bool = True,
         types: Iterable[type] = (),
         listeners: Iterable[Any] = (),
-        signals: Iterable[int] | None = None,
+        signals: Iterable[int | str] | None = None,
+        distributed: bool = True,
+        rank_timeout: str | timedelta = "10min",
     ) -> None:
         self.directory = durable.absolute(directory)
         self.resumed: ResumeReport | None = None
@@ -64,17 +73,14 @@ class Checkpointer:
         self._types = (types,) if isinstance(types, type) else tuple(types)
         if not all(isinstance(cls, type) for cls in self._types):
             raise TypeError(f"types must be classes, not {types!r}")
+        if not isinstance(rank_timeout, str | timedelta):
+            raise TypeError(f'rank_timeout must be a duration such as "10min", not {rank_timeout!r}')
+        timeout = quantities.seconds(rank_timeout, "rank_timeout")
         self._raises = on_error == "raise"
         self._check_health = bool(check_health)
         self._listeners = Listeners(listeners)
         self._signals = SignalGuard(signals, self._ask_attention)
         self._state = state
-        self._check_items()
-        encoded = Capture().items(state)
-        for item in encoded.values():
-            for reason in item.inexact:
-                log.log(logging.INFO if reason.endswith("declared inexact") else logging.WARNING, "%s", reason)
-
         self._pid = os.getpid()
         self._closed = False
         self._started = False
@@ -83,14 +89,50 @@ class Checkpointer:
         self._step = 0
         self._due_step: float = 0
         self._deadline = 0.0
-        registry.close_holder_of(self.directory)
-        self._pipeline = Pipeline(self.directory, retention, cap, self._listeners, self._check_health, self._failed)
+        self._group: Group | None = None
+        if distributed and world_size() > 1:
+            from savegame.loop.ranks import group
+
+            self._group = group.Group(timeout, self._signals)
+        self._peers = self._group or Peers()
+        with ExitStack() as undo:
+            undo.callback(self._peers.close)
+            self._open(retention, cap, undo)
+            undo.pop_all()
         registry.add(self.directory, self)
+        self._run = Run(self.directory)
+        if self._peers.rank:
+            self._listeners.tell("_stand_by")  # they hear nothing else
+        self._listeners = self._pipeline.listeners
+        self._listeners.tell("opened", self._run, self._listeners.alert)
+
+    def _open(self, retention: Retention, cap: int | None, undo: ExitStack) -> None:
+        group, triggers = self._group, self._triggers
+        with self._peers.together("to check its items"):
+            self._check_items()
+            capture = Capture(among_ranks=group is not None)
+            encoded = capture.items(self._state)
+            capture.check_separate()
+        for reason in () if self._peers.rank else (reason for item in encoded.values() for reason in item.inexact):
+            log.log(logging.INFO if reason.endswith("declared inexact") else logging.WARNING, "%s", reason)
+        registry.close_holder_of(self.directory)
+        listeners = Listeners(()) if self._peers.rank else self._listeners
+        with self._peers.together("to open the run"):
+            make = group.pipeline if group else partial(Pipeline, peers=self._peers)
+            self._pipeline: Pipeline = make(self.directory, retention, cap, listeners, self._check_health, self._failed)
+            undo.callback(self._pipeline.close)
+        if group:
+            options = {
+                "every and keep_every": triggers.steps,
+                "total": triggers.total,
+                "keep_best": retention.keep_best,
+            }
+            group.check_options({**options, "on_error": "raise" if self._raises else "warn"})
+            group.check_shared(self.directory)
+        self._pipeline.sync()
         self._may_save = self._pipeline.empty
         if self._may_save:
             self._pipeline.start_new(encoded)
-        self._run = Run(self.directory)
-        self._listeners.tell("opened", self._run, self._listeners.alert)
 
     def _check_items(self) -> None:
         if not isinstance(self._state, Mapping) or not all(isinstance(name, str) and name for name in self._state):
@@ -115,10 +157,9 @@ class Checkpointer:
         """
         request = self._request(skip, allow_new, healthy_only=self._check_health)
         self._prepare_restore()
-        candidates = resuming.newest_first(self._run)
+        candidates = self._agree_on(lambda: resuming.newest_first(self._run))
         if not candidates and start_from is not None:
-            source = open_source(start_from)
-            candidates = resuming.newest_first(source) if isinstance(source, Run) else [source]
+            candidates = self._agree_on(lambda: resuming.offered_by(open_source(start_from)))
             if not candidates:
                 raise CheckpointNotFoundError(f"start_from={start_from!r} holds no checkpoint.")
         if candidates:
@@ -135,13 +176,32 @@ class Checkpointer:
         if isinstance(to, str) and to != "best":
             raise ValueError(f'rollback takes a step or "best", not {to!r}')
         self._prepare_restore()
-        checkpoint = self._run.best if isinstance(to, str) else self._run.at(to)
-        if checkpoint is None:
-            raise CheckpointNotFoundError(f"{self.directory} has no checkpoint with a score.")
-        step = self._restore([checkpoint], request)
-        self.save(step, meta=checkpoint.meta or None)
+
+        def find() -> list[resuming.Candidate]:
+            checkpoint = self._run.best if isinstance(to, str) else self._run.at(to)
+            if checkpoint is None:
+                raise CheckpointNotFoundError(f"{self.directory} has no checkpoint with a score.")
+            return [checkpoint]
+
+        step = self._restore(self._agree_on(find), request)
+        assert self.resumed
+        self.save(step, meta=self.resumed.checkpoint.meta or None)
         self.wait()
         return step
+
+    def _carry_on(self, step: int) -> None:
+        """For an adapter that closed this run itself and whose objects have only moved on since: restore nothing."""
+        self._prepare_restore()
+        if latest := self._run.latest:
+            items = [name for name in self._state if name in latest._items]
+            self._pipeline.start_from(ResumeReport(latest, items), self._state)
+        self._may_save = True
+        self._start(step)
+
+    def _agree_on(self, find: Callable[[], list[resuming.Candidate]]) -> Sequence[resuming.Candidate]:
+        with self._peers.together("to list the run"):
+            candidates = find()
+        return resuming.as_on_first(candidates, self._peers)
 
     def _request(self, skip: Iterable[str], allow_new: Iterable[str], *, healthy_only: bool) -> resuming.Request:
         patterns = resuming.patterns(skip, "skip"), resuming.patterns(allow_new, "allow_new")
@@ -152,14 +212,17 @@ class Checkpointer:
         self._check_items()
         self.wait()
         self._may_save, self._attention = False, True  # until it has succeeded
-        if self._pipeline.empty and self._listeners.fetch(self.directory):
-            self._pipeline.rescan()
+        with self._peers.together("to fetch the run"):
+            if self._listeners.fetch(self.directory):
+                self._pipeline.rescan()
+        self._pipeline.sync()
 
     def _restore(self, candidates: Sequence[resuming.Candidate], request: resuming.Request) -> int:
-        report = resuming.restore_first(candidates, request)
+        report = resuming.restore_first(candidates, request, self._peers)
         self._pipeline.start_from(report, self._state)
         self.resumed, self._may_save = report, True
-        log.log(logging.INFO if report.exact and not report.changed else logging.WARNING, "%s", report)
+        if self._peers.rank == 0:
+            log.log(logging.INFO if report.exact and not report.changed else logging.WARNING, "%s", report)
         self._start(report.step)
         return report.step
 
@@ -172,6 +235,8 @@ class Checkpointer:
     def _arm(self, step: int, stall_seconds: float = 0) -> None:
         self._step, self._due_step = step, self._triggers.due_step(step)
         self._deadline = monotonic() + self._triggers.interval(stall_seconds, self._pipeline.write_seconds)
+        if self._group:
+            self._group.schedule.deadline = self._deadline
 
     def step(self, step: int, *, score: float | None = None, meta: Any = None) -> bool:
         """A safe point: the live objects are as they should be after `step` steps. Saves if a trigger fires."""
@@ -181,6 +246,8 @@ class Checkpointer:
             if monotonic() < self._deadline:
                 self._step = step
                 return False
+        if self._group:  # `_attention` stays set, since every call is counted
+            return self._consider_with(self._group, step, score, meta)
         return self._consider(step, self._score(score), meta)
 
     def _consider(self, step: int, score: float | None, meta: Any) -> bool:
@@ -197,6 +264,34 @@ class Checkpointer:
             return False
         self._submit(Save(step, score, meta, final))
         return True
+
+    def _consider_with(self, group: Group, step: int, score: Any, meta: Any) -> bool:
+        """Every branch depends only on what all ranks know alike, so they all take the same."""
+        scored, score = score is not None, None if score is None else self._score(score)
+        final, orders = self._enter(step), group.schedule.enter(scored)
+        if orders:
+            self._obey(group, orders, Save(step, score, meta, final))
+        if step < self._due_step and "save" not in orders and not (scored and self._is_best_with(group, score)):
+            return False
+        self._submit(Save(step, score, meta, final))
+        return True
+
+    def _obey(self, group: Group, orders: Mapping[str, int], save: Save) -> None:
+        if "stop" in orders:
+            self._signals.pending, group.stopping = self._signals.pending or orders["stop"], True
+            self._preempt(replace(save, audit_all=True))
+        if "fail" in orders:
+            self.wait()
+
+    def _is_best_with(self, group: Group, score: float | None) -> bool:
+        try:
+            agreed = group.mean_score(score, self._step) if self._pipeline.retention.keep_best else None
+        except SaveFailedError as error:
+            self._listeners.alert("save_failed", str(error))
+            if self._raises:
+                raise
+            return False
+        return agreed is not None and group.from_first(group.rank == 0 and self._enters_best(agreed), "to rank a score")
 
     def _enter(self, step: int) -> bool:
         """Move on to `step`, and tell whether that reaches the total."""
@@ -219,7 +314,7 @@ class Checkpointer:
         self._failure = None  # it was reported as an alert, and this save takes its place
         self._submit(save)
         self.wait()
-        raise self._signals.interruption(save.step)
+        raise self._signals.interruption(self._pipeline.committed_step)
 
     def _enters_best(self, score: float | None) -> bool:
         pipeline = self._pipeline
@@ -231,7 +326,8 @@ class Checkpointer:
     def _score(self, score: Any) -> float | None:
         value = None if score is None else as_score(score)
         if value is not None and not math.isfinite(value):
-            log.warning("The score %s is ignored.", value)
+            if not (self._group and math.isnan(value)):  # that is how a rank says that it has none
+                log.warning("The score %s is ignored.", value)
             return None
         return value
 
@@ -241,7 +337,12 @@ class Checkpointer:
         """Take a snapshot now and write it in the background. `hold` keeps it until it gets a score."""
         step, score = quantities.count(step, "step", least=0), self._score(score)
         final = self._enter(step) or bool(final)
-        self._submit(Save(step, score, meta, final, bool(hold) and score is None))
+        save = Save(step, score, meta, final, bool(hold) and score is None)
+        if self._group:
+            self._obey(self._group, self._group.schedule.enter(), save)
+        elif self._signals.pending is not None:
+            self._preempt(replace(save, audit_all=True))
+        self._submit(save)
 
     def _submit(self, save: Save) -> None:
         started = monotonic()
@@ -269,9 +370,10 @@ class Checkpointer:
                 pipeline.retain()  # listeners have let go, and late scores may have come in
         finally:
             pipeline.close()
+            self._peers.close()
             registry.remove(self)
             self._signals.uninstall()
-        if self._step > pipeline.committed_step:
+        if self._step > pipeline.committed_step and self._peers.rank == 0:
             log.warning(
                 "Closing %s with %d steps unsaved, from step %d to %d.",
                 *(self.directory, self._step - pipeline.committed_step, pipeline.committed_step, self._step),
@@ -292,7 +394,7 @@ class Checkpointer:
         finally:
             self._signals.uninstall()
         if self._signals.pending is not None and not isinstance(error, SystemExit | KeyboardInterrupt):
-            raise self._signals.interruption(self._pipeline.committed_step) from error
+            raise self._signals.interruption(self._pipeline.committed_step, error) from error
 
     def _check_open(self) -> None:
         if self._closed:
@@ -304,11 +406,15 @@ class Checkpointer:
         self._attention = True
 
     def _failed(self, error: SaveFailedError) -> None:
-        if self._raises:
+        if self._raises or isinstance(error, RanksDisagreeError):
             self._failure = error
             self._attention = True
+            if self._group:
+                self._group.schedule.announce_failure()
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
             error, self._failure = self._failure, None
+            if self._group:
+                self._group.schedule.deadline = self._deadline  # this may be the call that it had come for
             raise error

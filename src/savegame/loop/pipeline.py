@@ -18,6 +18,7 @@ from savegame.format.manifest import META_ITEM, RANDOM_ITEM, Item, Manifest
 from savegame.loop.background import Background
 from savegame.loop.environment import describe_environment
 from savegame.loop.events import Listeners
+from savegame.loop.peers import Peers
 from savegame.loop.report import ResumeReport
 from savegame.policy.health import Health
 from savegame.policy.quantities import format_size
@@ -57,13 +58,16 @@ class Pipeline:
         listeners: Listeners,
         check_health: bool,
         on_failure: Callable[[SaveFailedError], None],
+        peers: Peers,
     ) -> None:
+        """Only rank 0 locks, lists and prunes the directory. The other ranks learn from `sync` what it found."""
         self.directory = directory
         self.retention = retention
         self.committed_step = 0  # of the newest commit on this line of training
         self.has_committed = False
         self.write_seconds = 0.0
-        self._listeners = listeners
+        self._peers = peers
+        self.listeners = listeners
         self._health = Health() if check_health else None
         self._on_failure = on_failure
         self._milestone_step = 0
@@ -71,17 +75,19 @@ class Pipeline:
         self._alerted: set[str] = set()
         self._staging = Staging(staging_bytes)
         self._writer = Writer(self._staging, on_damage=lambda message: listeners.alert("damage", message))
+        self._lock: locks.FileLock | None = None
         try:
-            durable.make_directory(directory)
-            self._lock = locks.lock_writer(directory)
-        except OSError as error:
-            raise SaveFailedError(f"{directory} cannot be used for checkpoints: {error}") from error
-        try:
-            keeper.reclaim(directory)
-            self.rescan()
+            if peers.rank == 0:
+                durable.make_directory(directory)
+                self._lock = locks.lock_writer(directory)
+                keeper.reclaim(directory)
+                self.rescan()
             self._background = Background("savegame-writer")
-        except BaseException:
-            self._lock.release()
+        except BaseException as error:
+            if self._lock:
+                self._lock.release()
+            if isinstance(error, OSError):
+                raise SaveFailedError(f"{directory} cannot be used for checkpoints: {error}") from error
             raise
 
     def rescan(self) -> None:
@@ -91,13 +97,20 @@ class Pipeline:
         self._last_commit = listing.last_commit
         self.keeper = keeper.Keeper(self.directory, listing, self.retention)
 
+    def sync(self) -> None:
+        known = None if self._peers.rank else [self.run_id, self.empty, self._last_commit]
+        self.run_id, self.empty, self._last_commit = self._peers.from_first(known, "to list the run")
+
+    def new_capture(self) -> Capture:
+        return Capture(among_ranks=self._peers.count > 1)
+
     def start_new(self, encoded: Mapping[str, Encoded]) -> None:
         """Take the live state as the healthy starting point."""
         if self._health:
             self._health.accept(capture.health_roles(encoded), capture.nonfinite(encoded))
 
     def record_run_id(self) -> None:
-        if not (self.directory / catalog.RUN_ID).exists():
+        if self._peers.rank == 0 and not (self.directory / catalog.RUN_ID).exists():
             with suppress(OSError):  # every manifest has it too
                 durable.replace_file(self.directory / catalog.RUN_ID, self.run_id.encode())
 
@@ -106,51 +119,54 @@ class Pipeline:
         checkpoint = report.checkpoint
         self.committed_step = self._milestone_step = checkpoint.step
         self._written = {}
-        entry = self.keeper.entries.get(checkpoint.commit)
-        ours = entry is not None and entry.path == checkpoint.path and entry.head.run_id == self.run_id
+        head, place = checkpoint._head, names.folder_name(checkpoint.step, checkpoint.commit)
+        ours = head.run_id == self.run_id and checkpoint.path == self.directory / place
         # Files that a skip left unread are not known to be good, and another run's are never linked.
         whole = [name for name in report.items if not any(f"{path}.".startswith(f"{name}.") for path in report.skipped)]
-        self._writer.adopt(checkpoint.path if ours else None, {name: checkpoint._items[name] for name in whole if ours})
+        self._adopt(checkpoint if ours else None, whole)
         passed_over = {path for path, _ in report.passed_over}
-        for commit, entry in list(self.keeper.entries.items()):
+        for commit, entry in [] if self._peers.rank else list(self.keeper.entries.items()):
             if str(entry.path) in passed_over and not entry.head.unhealthy:
                 self.keeper.note_damaged(commit)
         if self._health:
-            encoded = Capture().items(state)
-            normal = _nonfinite(checkpoint._items) + list(
-                capture.nonfinite({n: e for n, e in encoded.items() if n not in whole})
-            )
-            self._health.accept(capture.health_roles(encoded), set(normal) - set(checkpoint._head.unhealthy))
+            encoded = self.new_capture().items(state)
+            normal = self._always_nonfinite(checkpoint, encoded, whole) - set(head.unhealthy)
+            self._health.accept(capture.health_roles(encoded), normal)
+
+    def _adopt(self, checkpoint: Checkpoint | None, whole: list[str]) -> None:
+        if checkpoint is None:
+            self._writer.adopt(None, {})
+        else:
+            self._writer.adopt(Path(checkpoint.path), {name: checkpoint._items[name] for name in whole})
+
+    def _always_nonfinite(self, checkpoint: Checkpoint, encoded: Mapping[str, Encoded], whole: list[str]) -> set[str]:
+        unread = {name: item for name, item in encoded.items() if name not in whole}
+        return {*nonfinite_in(checkpoint._items), *capture.nonfinite(unread)}
 
     def wait(self) -> None:
         self._background.wait()
 
     def submit(self, save: Save, state: Mapping[str, Any], started: float) -> None:
         """Take the snapshot, and leave the rest to the background. The stall began at the monotonic time `started`."""
-        encoded = self._capture(save, state)
-        self._last_commit += 1
-        contents = Manifest(
-            self.run_id,
-            self._last_commit,
-            save.step,
-            time.time(),
-            {},
-            score=save.score,
-            final=save.final,
-            hold=save.hold,
-        )
+        encoded = self._capture(save, state, self.new_capture())
+        contents = self._next_manifest(save)
         folder = durable.hidden_sibling(self.directory / "new", "writing")
         try:
             plan, draft = self._writer.begin(encoded, folder, contents.commit, audit_all=save.audit_all or save.final)
         except OSError as error:
             self._fail(error, save.step, encoded)
             return
-        contents.environment = describe_environment()
         stall = time.monotonic() - started
         self._background.submit(lambda: self._finish(contents, plan, draft, encoded, stall))
 
-    def _capture(self, save: Save, state: Mapping[str, Any]) -> dict[str, Encoded]:
-        found = Capture()
+    def _next_manifest(self, save: Save) -> Manifest:
+        self._last_commit += 1
+        contents = Manifest(self.run_id, self._last_commit, save.step, time.time(), {})
+        contents.score, contents.final, contents.hold = save.score, save.final, save.hold
+        contents.environment = {**describe_environment(), "ranks": self._peers.count}
+        return contents
+
+    def _capture(self, save: Save, state: Mapping[str, Any], found: Capture) -> dict[str, Encoded]:
         encoded = found.items(
             {RANDOM_ITEM: GlobalRandom(), **state, **({} if save.meta is None else {META_ITEM: save.meta})}
         )
@@ -165,33 +181,39 @@ class Pipeline:
 
     def _fail(self, error: BaseException, step: int, encoded: Mapping[str, Encoded]) -> None:
         failed = failure(error, f"Saving step {step} to {self.directory}", self.directory, encoded)
-        self._listeners.alert("save_failed", str(failed))
+        self.listeners.alert("save_failed", str(failed))
         self._on_failure(failed)
 
     def _finish(
         self, contents: Manifest, plan: Snapshot, draft: Draft, encoded: Mapping[str, Encoded], stall: float
     ) -> None:
         started = time.perf_counter()
-        target = self.directory / names.folder_name(contents.step, contents.commit)
         try:
             self._report_broken_rings(plan.broken_rings)
             contents.items = self._writer.write(plan, draft)
             if self._health:
-                contents.unhealthy = self._health.judge(capture.health_roles(encoded), _nonfinite(contents.items))
-            interval = self.retention.keep_every
-            passed = interval is not None and contents.step // interval > self._milestone_step // interval
-            contents.milestone = passed and not contents.unhealthy
-            contents.retention = asdict(self.retention)
-            contents.stats = stats_of(contents, draft.bytes_written, stall, time.perf_counter() - started)
-            draft.seal(contents)
-            draft.publish(target)
+                contents.unhealthy = self._health.judge(capture.health_roles(encoded), nonfinite_in(contents.items))
+            entry = self._publish(contents, draft, draft.bytes_written, stall, started)
         except BaseException as error:
             self._writer.abandon(draft)
             self._fail(error, contents.step, encoded)
             return
+        self._writer.committed(plan, entry.path)
+        self._committed(entry)
+
+    def _publish(self, contents: Manifest, draft: Draft, bytes_written: int, stall: float, started: float) -> Entry:
+        """Commit a draft whose files are all there. The write began at the `perf_counter` time `started`."""
+        interval = self.retention.keep_every
+        passed = interval is not None and contents.step // interval > self._milestone_step // interval
+        contents.milestone = passed and not contents.unhealthy
+        contents.retention = asdict(self.retention)
+        contents.stats = stats_of(contents, bytes_written, stall, time.perf_counter() - started)
+        self.listeners.tell("_committing")  # a Logger syncs its history, so that no checkpoint is ahead of it
+        target = self.directory / names.folder_name(contents.step, contents.commit)
+        draft.seal(contents)
+        draft.publish(target)
         self.write_seconds = time.perf_counter() - started
-        self._writer.committed(plan, target)
-        self._committed(Entry(target, replace(contents, items={}, ranks=[])))
+        return Entry(target, replace(contents, items={}, ranks=[]))
 
     def _committed(self, entry: Entry) -> None:
         head = entry.head
@@ -207,14 +229,14 @@ class Pipeline:
             and f"At step {head.step}, NaN or infinity has appeared in {', '.join(head.unhealthy[:3])}{more}. "
             "The newest healthy checkpoint is kept, and resume() takes that.",
         )
-        self._listeners.tell("committed", Checkpoint(entry.path, _head=head))
+        self.listeners.tell("committed", Checkpoint(entry.path, _head=head))
         self.retain()
 
     def retain(self) -> None:
         try:
             used = self.keeper.apply().used_bytes
         except (OSError, SavegameError) as error:
-            self._listeners.alert("retention", f"Old checkpoints in {self.directory} could not be deleted: {error}")
+            self.listeners.alert("retention", f"Old checkpoints in {self.directory} could not be deleted: {error}")
             return
         budget = self.retention.max_bytes
         self._alert_on_change(
@@ -232,12 +254,12 @@ class Pipeline:
             self._alerted.discard(kind)
         elif kind not in self._alerted:
             self._alerted.add(kind)
-            self._listeners.alert(kind, message)
+            self.listeners.alert(kind, message)
 
     def _report_broken_rings(self, broken: dict[str, int]) -> None:
         for name, clean_commit in broken.items():
             suspects = [entry for commit, entry in self.keeper.entries.items() if commit > clean_commit]
-            self._listeners.alert(
+            self.listeners.alert(
                 "ring",
                 f"{name} changed outside the rows that its Ring names, so it is hashed in full from now on. This "
                 f"save is right; {len(suspects)} earlier ones are marked as suspect. Check written= and margin=.",
@@ -249,13 +271,14 @@ class Pipeline:
     def close(self) -> None:
         self._background.stop()
         self._staging.release()
-        self._lock.release()
+        if self._lock:
+            self._lock.release()
 
 
-def _nonfinite(items: Mapping[str, Item]) -> list[str]:
+def nonfinite_in(items: Mapping[str, Item]) -> list[str]:
     found: list[str] = []
     for item in items.values():
         keys = {(number, key) for number, file in enumerate(item.files) for key in file.nonfinite or ()}
         if keys:
-            found += (spec.name for spec in item.arrays if (spec.file, spec.key) in keys)
+            found += (spec.name for spec in item.arrays if any((one.file, one.key) in keys for one in spec.pieces))
     return found

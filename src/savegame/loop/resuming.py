@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SavegameError, StateMismatchError
 from savegame.format import names
-from savegame.format.manifest import META_ITEM, RANDOM_ITEM, RESERVED_ITEMS
+from savegame.format.manifest import META_ITEM, RANDOM_ITEM, RESERVED_ITEMS, Item
 from savegame.loop.environment import describe_environment
+from savegame.loop.newcomer import Newcomer
+from savegame.loop.peers import Peers, name_ranks
 from savegame.loop.report import ResumeReport
 from savegame.run import Checkpoint, Run
 from savegame.state.global_random import GlobalRandom
@@ -46,7 +49,29 @@ def newest_first(run: Run) -> list[Candidate]:
     return [candidate for _, candidate in sorted(numbered, key=lambda pair: -pair[0])]
 
 
-def restore_first(candidates: Sequence[Candidate], request: Request) -> ResumeReport:
+def offered_by(source: Run | Checkpoint) -> list[Candidate]:
+    return newest_first(source) if isinstance(source, Run) else [source]
+
+
+def as_on_first(candidates: Sequence[Candidate], peers: Peers) -> Sequence[Candidate]:
+    """Rank 0's candidates in its order, so that no rank can be left with another checkpoint."""
+    if peers.count == 1:
+        return candidates
+    ours = {one._head.hash: one for one in candidates if isinstance(one, Checkpoint)}
+    listed = [
+        (one[0], None, str(one[1])) if isinstance(one, tuple) else (str(one.path), one._head.hash, "")
+        for one in candidates
+    ]
+    theirs = peers.from_first(listed, "to list the run")
+    with peers.together("to list the run"):
+        for path, digest, _ in theirs:
+            if digest is not None and digest not in ours:
+                raise CheckpointNotFoundError(f"Rank 0 sees {path}, and rank {peers.rank} does not.")
+    return [ours[digest] if digest else (path, CorruptCheckpointError(why)) for path, digest, why in theirs]
+
+
+def restore_first(candidates: Sequence[Candidate], request: Request, peers: Peers) -> ResumeReport:
+    """With several ranks, a checkpoint that one of them cannot use is passed over by all."""
     passed_over: list[tuple[str, str]] = []
     errors: list[SavegameError] = []
     touched = False
@@ -61,9 +86,12 @@ def restore_first(candidates: Sequence[Candidate], request: Request) -> ResumeRe
         else:
             generators = GlobalRandom()
             try:
-                restore = _plan(candidate, request, generators)
+                with peers.together("to check the checkpoint"):
+                    saved, newcomer = _items_for(candidate, request, peers)
+                    restore = _plan(candidate, saved, request, generators, newcomer)
                 touched = True
-                restore.read()
+                with peers.together("to read the checkpoint"):
+                    restore.read()
             except (CorruptCheckpointError, CheckpointNotFoundError) as error:
                 path, why = str(candidate.path), str(error)
                 errors.append(error)
@@ -72,10 +100,14 @@ def restore_first(candidates: Sequence[Candidate], request: Request) -> ResumeRe
                     raise StateMismatchError(f"{error}{undefined}") from error
                 raise
             else:
-                restore.apply()
-                return _report(candidate, restore, request, passed_over, generators)
+                with peers.together("to restore its objects"):
+                    restore.apply()
+                    report = _report(candidate, saved, restore, request, passed_over, generators, peers)
+                    if newcomer:
+                        newcomer.finish(report)
+                return _across_ranks(report, peers)
         passed_over.append((path, why))
-        if len(candidates) > 1:
+        if len(candidates) > 1 and peers.rank == 0:
             log.warning("Passing over a checkpoint. %s", why)
     first = next((error for error in errors if isinstance(error, CorruptCheckpointError)), None)
     message = "\n".join(["No usable checkpoint:", *(f"  {why}" for _, why in passed_over), *_remedies(errors)])
@@ -84,12 +116,48 @@ def restore_first(candidates: Sequence[Candidate], request: Request) -> ResumeRe
     )
 
 
-def _plan(checkpoint: Checkpoint, request: Request, generators: GlobalRandom) -> Restore:
-    saved = {name: item for name, item in checkpoint._items.items() if name != META_ITEM}
+def _plan(
+    checkpoint: Checkpoint,
+    saved: Mapping[str, Item],
+    request: Request,
+    generators: GlobalRandom,
+    newcomer: Newcomer | None,
+) -> Restore:
     state = {**request.state, **({RANDOM_ITEM: generators} if RANDOM_ITEM in saved else {})}
-    return Restore(
-        checkpoint._folder, saved, state, types=request.types, skip=request.skip, allow_new=request.allow_new
-    )
+    skip = (*request.skip, *(newcomer.fresh if newcomer else ()))
+    return Restore(checkpoint._folder, saved, state, types=request.types, skip=skip, allow_new=request.allow_new)
+
+
+def _items_for(checkpoint: Checkpoint, request: Request, peers: Peers) -> tuple[dict[str, Item], Newcomer | None]:
+    contents, newcomer = checkpoint._manifest, None
+    if peers.rank >= max(1, len(contents.ranks)):
+        newcomer = Newcomer(contents, request.state, peers.rank)
+    saved = newcomer.saved if newcomer else contents.items_of(peers.rank)
+    if peers.rank and (cuda := sys.modules["torch"].cuda).is_initialized():
+        saved = {name: _moved(item, f"cuda:{cuda.current_device()}") for name, item in saved.items()}
+    return {name: item for name, item in saved.items() if name != META_ITEM}, newcomer
+
+
+def _moved(item: Item, device: str) -> Item:
+    """Rank 0 wrote it from its GPU. Left at that, every rank would put a fresh optimizer's slots there."""
+    devices = {spec.device for spec in item.arrays if spec.device}
+    if len(devices) != 1 or not devices.pop().startswith("cuda"):
+        return item
+    return replace(item, arrays=[replace(spec, device=spec.device and device) for spec in item.arrays])
+
+
+def _across_ranks(report: ResumeReport, peers: Peers) -> ResumeReport:
+    """A resume is exact only if it is on every rank."""
+    saved = len(report.checkpoint._manifest.ranks)
+    if peers.count > 1:
+        found = peers.from_all(report.inexact, "to report on its resume")
+        reasons: dict[str, list[int]] = {}
+        for rank, reason in ((rank, reason) for rank, its in enumerate(found) for reason in dict.fromkeys(its)):
+            reasons.setdefault(reason, []).append(rank)
+        report.inexact = [why if len(on) == peers.count else f"{name_ranks(on)}: {why}" for why, on in reasons.items()]
+    if saved > peers.count:
+        report.inexact.append(f"{name_ranks(range(peers.count, saved))}: no longer here, so its own items are dropped")
+    return report
 
 
 def _remedies(errors: list[SavegameError]) -> Iterator[str]:
@@ -102,19 +170,21 @@ def _remedies(errors: list[SavegameError]) -> Iterator[str]:
 
 def _report(
     checkpoint: Checkpoint,
+    saved: Mapping[str, Item],
     restore: Restore,
     request: Request,
     passed_over: list[tuple[str, str]],
     generators: GlobalRandom,
+    peers: Peers,
 ) -> ResumeReport:
-    context, saved = restore.context, checkpoint._items
+    context = restore.context
     restored = [name for name in request.state if name in saved and name not in context.skipped]
     inexact = [reason for name in restored for reason in saved[name].inexact] + generators.inexact
     if suspect := checkpoint._mark(marks.SUSPECT):
         inexact.append(f"suspect: a Ring's promise was later found broken for {suspect}, so some rows may be stale")
-    if RANDOM_ITEM not in saved:
+    if RANDOM_ITEM not in checkpoint._items:
         inexact.append("the global generators were not saved")
-    now = describe_environment()
+    now = {**describe_environment(), "ranks": peers.count}
     then = checkpoint._head.environment
     changed = {name: (then[name], now[name]) for name in now if name in then and then[name] != now[name]}
     moved = {(saved[claim.item].arrays[claim.index].device or "cpu", claim.leaf.device) for claim in context.claims}

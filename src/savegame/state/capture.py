@@ -8,25 +8,39 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from savegame.format import dtypes, generators, records
 from savegame.format.encode import Array, Encoded, Encoder, RingHint, unsupported
 from savegame.format.leaves import Leaf, is_array, leaf_of
+from savegame.format.manifest import ArraySpec
 from savegame.format.nodes import Node
 from savegame.policy import quantities
-from savegame.state import envs, items, kinds, torch_kinds
+from savegame.state import envs, items, kinds, sharded, tensordicts, torch_kinds
 from savegame.state.kinds import Kind
 
 _CHUNK_BYTES = 1 << 20
 
 
+class OwnPlace(NamedTuple):
+    """Something that each rank has for itself: a generator, an env, or what is marked `per_rank`."""
+
+    path: str
+    trained: bool  # a module or an optimizer
+
+
 class Capture:
     """One pass over some items, and what it learns of them as a whole."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, among_ranks: bool = False) -> None:
+        """`among_ranks` takes this rank's shard for a DTensor, and fills in `own`, `generators` and `shards`."""
+        self.among_ranks = among_ranks
+        self.own: dict[str, list[OwnPlace]] = {}  # by item, as are the next two
+        self.generators: dict[str, list[tuple[str, Any]]] = {}
+        self.shards: dict[str, dict[int, sharded.Placement]] = {}  # and by array index
+        self.saved: list[ArraySpec] = []  # in a restore into DTensors: what optimizers may have to make room for
         self.classes: set[type] = set()
         self.parameters = torch_kinds.ParameterNames()
         self.written: dict[str, int] = {}  # by each Ring's path
@@ -44,6 +58,14 @@ class Capture:
             info["parameters"] = torch_kinds.OptimizerKind(self.parameters).describe(optimizer)
         return encoded
 
+    def check_separate(self) -> None:
+        for name in self.shards.keys() & self.own.keys():
+            raise unsupported(
+                name,
+                f"holds sharded tensors, which belong to all ranks, and {self.own[name][0].path}, which each rank "
+                "has for itself. Make them separate items, and leave the sharded one without per_rank().",
+            )
+
     def kind_of(self, value: Any) -> Kind | None:
         if entry := items.registered(type(value)):
             return kinds.RegisteredKind(entry)
@@ -51,7 +73,9 @@ class Capture:
             if isinstance(value, torch.nn.Module):
                 return torch_kinds.ModuleKind()
             if isinstance(value, torch.optim.Optimizer) and "param_groups" in vars(value):
-                return torch_kinds.OptimizerKind(self.parameters)
+                return torch_kinds.OptimizerKind(self.parameters, self.saved)
+            if tensordicts.is_plain(value):
+                return tensordicts.TensorDictKind()
         return envs.kind_of(value) or (Kind() if kinds.has_state_dict(value) else None)
 
     def check_in_place(self, value: Any, path: str) -> None:
@@ -65,6 +89,7 @@ class Capture:
                 self.check_in_place(inner, f"{path}.{index}")
         elif not (
             isinstance(value, dict | list | deque | set | bytearray | items.Attrs)
+            or sharded.is_sharded(value)
             or self.kind_of(value)
             or generators.kind_of(value)
             or records.record_kind(type(value)) in ("object", "namespace")
@@ -80,6 +105,7 @@ class _LiveEncoder(Encoder):
     def __init__(self, name: str, capture: Capture) -> None:
         super().__init__(name)
         self.inexact: list[str] = []
+        self._name = name
         self._capture = capture
         self._open = False  # whether plain Python objects are saved by their attributes
         self._ancestors: list[int] = []
@@ -99,10 +125,14 @@ class _LiveEncoder(Encoder):
             return NotImplemented
         if torch_kinds.is_lazy(value) or (self._open and id(value) in self._ancestors):
             return {"t": "keep"}
+        if sharded.is_sharded(value):
+            return self._shard(value, path)
+        if self._capture.among_ranks and not self.plain_only:
+            self._note_own(value, path)
         kind = None if isinstance(value, items.Wrapper | items.Attrs) else self._capture.kind_of(value)
         if kind is None and not isinstance(value, items.Wrapper | items.Attrs):
             return NotImplemented
-        if self.plain_only and not (isinstance(kind, kinds.RegisteredKind) and not kind.entry.in_place):
+        if self.plain_only and not (kind is not None and kind.builds):
             raise unsupported(path, "must be restored in place")
         if kind is not None:
             return self._object(value, kind, path)
@@ -117,6 +147,32 @@ class _LiveEncoder(Encoder):
         elif isinstance(value, items.Ring):
             self._promise(value, self.arrays[first:], path)
         return node
+
+    def _shard(self, value: Any, path: str) -> Node:
+        if self.plain_only:
+            raise unsupported(path, "a DTensor must be restored in place")
+        leaf, placement = sharded.shard_of(value, path)
+        if not self._capture.among_ranks and placement.shape != placement.whole:
+            raise unsupported(
+                path,
+                "this rank holds only a shard of this DTensor. Save it with a Checkpointer that every rank makes, "
+                "or gather it with full_tensor().",
+            )
+        node = self.array(leaf, path)
+        if self._capture.among_ranks:
+            self._capture.shards.setdefault(self._name, {})[node["i"]] = placement
+        return node
+
+    def _note_own(self, value: Any, path: str) -> None:
+        capture = self._capture
+        if generators.kind_of(value):
+            capture.generators.setdefault(self._name, []).append((path, value))
+        elif not isinstance(value, items.PerRank) and envs.kind_of(value) is None:
+            return
+        places = capture.own.setdefault(self._name, [])
+        if not (places and not places[-1].trained and f"{path}.".startswith(f"{places[-1].path}.")):
+            kind = capture.kind_of(items.unwrap(value))
+            places.append(OwnPlace(path, isinstance(kind, torch_kinds.ModuleKind | torch_kinds.OptimizerKind)))
 
     def unknown(self, value: Any, path: str) -> Node:
         if self._open and not self.plain_only and (items.is_configuration(value) or isinstance(value, logging.Logger)):

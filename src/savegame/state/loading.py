@@ -6,12 +6,14 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from savegame.errors import SavegameError, StateMismatchError
+from savegame.errors import CheckpointNotFoundError, SavegameError, StateMismatchError
 from savegame.format import nodes, records
 from savegame.format.decode import Decoder
+from savegame.format.leaves import Leaf
 from savegame.format.manifest import RANDOM_ITEM, Item, Manifest
 from savegame.format.nodes import Node
-from savegame.state import arrays, kinds
+from savegame.policy import quantities
+from savegame.state import arrays, kinds, sharded
 from savegame.state.arrays import NewArrays
 from savegame.state.capture import Capture, matches
 from savegame.state.kinds import Place
@@ -20,10 +22,15 @@ from savegame.store import reader
 
 log = logging.getLogger("savegame")
 
+_NO_DTENSOR = "saved sharded, but there is no live DTensor; build it first, or give its optimizer as an item"
 
-def items_in(contents: Manifest) -> dict[str, Item]:
-    """A checkpoint's items as this process sees them."""
-    return contents.items_of()
+
+def items_in(contents: Manifest, rank: int = 0) -> dict[str, Item]:
+    """A checkpoint's items as one of the ranks that saved it saw them."""
+    count = max(1, len(contents.ranks))
+    if (rank := quantities.count(rank, "rank", least=0)) >= count:
+        raise CheckpointNotFoundError(f"Step {contents.step} has no rank {rank}: its ranks are 0 to {count - 1}.")
+    return contents.items_of(rank)
 
 
 def load(
@@ -38,6 +45,8 @@ def load(
     new = {name: NewArrays(saved[name]) for name in wanted}
     indexes = {name: {new[name].root(index) for index in nodes.arrays_in(node)} for name, node in wanted.items()}
     reader.check_sizes(folder, saved, indexes)
+    if str(device or "cpu") == "cpu":
+        reader.check_memory(folder, saved, indexes)
     for name in wanted:
         for index in indexes[name]:
             new[name].request(index, device or "cpu")
@@ -64,8 +73,10 @@ class Restore:
         partial: bool = False,
     ) -> None:
         """With `partial`, saved items may go without a live object, and modules keep their mode."""
-        capture = Capture()
+        capture = Capture(among_ranks=True)
         capture.items(state)  # for the classes and parameter names that the live objects show
+        if capture.shards or any(map(_steps_shards, capture.optimizers)):
+            capture.saved += (spec for item in saved.values() for spec in item.arrays)
         classes = records.Classes((*capture.classes, *types))
         self.context = context = Context(folder, capture, classes, skip, allow_new, set_modes=not partial)
         self._saved = saved
@@ -74,10 +85,21 @@ class Restore:
         for name in sorted(state, key=lambda name: name == RANDOM_ITEM):  # last: the others may draw numbers
             if name in saved:
                 plan = ItemPlan(context, name, saved[name])
-                self._actions.append(plan.plan(state[name], saved[name].tree, name, Place.FIXED))
+                try:
+                    self._actions.append(plan.plan(state[name], saved[name].tree, name, Place.FIXED))
+                except SavegameError:
+                    raise
+                except Exception as error:  # a manifest can hold anything in an object's `info` or class name
+                    raise StateMismatchError(
+                        f"{folder}: {name} is malformed, or does not fit the live object: "
+                        f"{type(error).__name__}: {error}"
+                    ) from error
                 new[name] = plan.new
             elif not context.keeps(name):
                 context.problems.append((name, "in `state`, but not saved"))
+        if capture.shards:  # a whole tensor in a DTensor's place would only fail later, at its first use
+            specs = (saved[name].arrays[index] for name, its in new.items() for index in its.targets)
+            context.problems += ((spec.name, _NO_DTENSOR) for spec in specs if spec.shards is not None)
         if not partial:
             unwanted = [name for name in saved if name not in state and not context.skips(name)]
             context.problems += ((name, "saved, but not in `state`") for name in unwanted)
@@ -86,12 +108,24 @@ class Restore:
         for pattern in skip:
             if not any(matches(path, pattern) for path in context.skipped):
                 log.warning("skip=%r names nothing in %s.", pattern, folder)
-        self._targets = arrays.settle(context.claims, new)
-        reader.check_sizes(folder, saved, self._targets)
+        self._passes = [arrays.settle(context.claims, new)]
+        for name, index, region in context.shards.targets:
+            self._add_target(name, index, region)
+        for targets in self._passes:
+            reader.check_sizes(folder, saved, targets)
+        on_host = {name: [i for i, leaf in its.targets.items() if leaf.device == "cpu"] for name, its in new.items()}
+        reader.check_memory(folder, saved, on_host)
+
+    def _add_target(self, name: str, index: int, leaf: Leaf) -> None:
+        """An array that is wanted in two places is read twice."""
+        if index in self._passes[-1].get(name, ()):
+            self._passes.append({})
+        next(one for one in self._passes if index not in one.get(name, ())).setdefault(name, {})[index] = leaf
 
     def read(self) -> None:
         """Writes to live arrays only, and only to those that a restore from an older checkpoint would write too."""
-        reader.read(self.context.folder, self._saved, self._targets)
+        for targets in self._passes:
+            reader.read(self.context.folder, self._saved, targets)
 
     def apply(self) -> None:
         try:
@@ -103,6 +137,10 @@ class Restore:
                 f"Restoring {self.context.folder} failed part-way, so the live objects are now undefined. "
                 f"{type(error).__name__}: {error}"
             ) from error
+
+
+def _steps_shards(found: tuple[Any, Any]) -> bool:
+    return any(sharded.is_sharded(parameter) for group in found[0].param_groups for parameter in group["params"])
 
 
 def _explain(folder: reader.Folder, problems: list[tuple[str, str]], names: list[str], partial: bool) -> str:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from savegame.format import nodes
 from savegame.format.encode import Group
 from savegame.format.leaves import Leaf, import_torch, is_tensor
+from savegame.format.manifest import ArraySpec
 from savegame.format.nodes import Node
 from savegame.state.kinds import Captured, Kind, Place
+from savegame.state.sharded import is_sharded, local_of
 
 # A wrapper's class -> the child that it wraps. They are matched by name, to import none of them.
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
@@ -81,7 +83,9 @@ class ModuleKind(Kind):
         def classify() -> Callable[[Leaf], int]:
             """Trained parameters, frozen ones and buffers go into different files."""
             rates = {
-                (p.device.type, p.data_ptr()): 0 if p.requires_grad else 1 for p in obj.parameters() if not is_lazy(p)
+                (p.device.type, local_of(p).data_ptr()): 0 if p.requires_grad else 1
+                for p in obj.parameters()
+                if not is_lazy(p)
             }
             return lambda leaf: rates.get((leaf.device.partition(":")[0], leaf.layout()[0]), 2)
 
@@ -124,11 +128,29 @@ class OptimizerKind(Kind):
     name = "optimizer"
     place = Place.SLOTS
 
-    def __init__(self, names: ParameterNames) -> None:
+    def __init__(self, names: ParameterNames, saved: Sequence[ArraySpec] = ()) -> None:
         self.names = names
+        self._saved = saved
 
     def capture(self, obj: Any, path: str) -> Captured:
         return Captured(obj.state_dict(), {}, Group(path, True, self.name))
+
+    def live_state(self, obj: Any, path: str) -> Any:
+        """A sharded parameter's slots are made here, sharded like it: taking a step to make them changes training."""
+        state = obj.state_dict()
+        if not self._saved or not isinstance(state.get("state"), dict):
+            return state
+        numbers = (number for group in state["param_groups"] for number in group["params"])
+        parameters = (parameter for group in obj.param_groups for parameter in group["params"])
+        owners = {f"{path}.state.{n}": (n, p) for n, p in zip(numbers, parameters, strict=False) if is_sharded(p)}
+        slots, torch = {number: dict(slot) for number, slot in state["state"].items()}, import_torch()
+        for spec in self._saved:
+            owner, _, key = spec.name.rpartition(".")
+            number, parameter = owners.get(owner, (None, None))
+            if parameter is not None and spec.shape == tuple(parameter.shape) and spec.kind != "numpy":
+                if (spec.shape or spec.shards) and key not in slots.setdefault(number, {}):
+                    slots[number][key] = torch.empty_like(parameter, dtype=getattr(torch, spec.dtype))
+        return {**state, "state": slots}
 
     def describe(self, obj: Any) -> list[list[Any]]:
         """The name and shape of each parameter, by group. Only right once every module has been seen."""

@@ -1,0 +1,78 @@
+"""What a rank restores of a checkpoint that fewer ranks saved."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from savegame.format import generators, manifest
+from savegame.format.manifest import RANDOM_ITEM, Item, Manifest
+from savegame.loop.report import ResumeReport
+from savegame.state.capture import Capture
+
+
+class Newcomer:
+    """It restores rank 0's items, apart from what each rank has for itself. That stays as the script built it.
+
+    There are two exceptions: a module or optimizer is never left untrained, and an item that was the same on all
+    ranks stays so.
+    """
+
+    def __init__(self, contents: Manifest, state: Mapping[str, Any], rank: int) -> None:
+        capture = Capture(among_ranks=True)
+        capture.items(state)
+        first = contents.ranks[0] if contents.ranks else {}
+        self.saved = {name: item for name, item in contents.items_of(0).items() if name not in first or name in state}
+        own = {name: places for name, places in capture.own.items() if not _same_everywhere(contents, name)}
+        self.fresh = [place.path for places in own.values() for place in places if not place.trained]
+        self._copied = [place.path for places in own.values() for place in places if place.trained]
+        self._generators = [pair for name in own for pair in capture.generators.get(name, ())]
+        self._globals = not _same_everywhere(contents, RANDOM_ITEM)
+        if self._globals:
+            self.saved.pop(RANDOM_ITEM, None)
+        else:
+            self.saved[RANDOM_ITEM] = first[RANDOM_ITEM]
+        self._salt = f"{contents.step}/{rank}"
+
+    def finish(self, report: ResumeReport) -> None:
+        """Scripts seed all ranks alike or by their number, and neither gives a stream that no rank has used."""
+        report.skipped = [path for path in report.skipped if path not in self.fresh]
+        afresh = [*self.fresh, *["the global generators"] * self._globals]
+        report.inexact += [f"new to the run, with a fresh start for {', '.join(afresh)}"] if afresh else []
+        report.inexact += [f"new to the run, with rank 0's {', '.join(self._copied)}"] if self._copied else []
+        for path, generator in self._generators:
+            self._reseed(generator, path)
+        if self._globals:
+            torch = sys.modules["torch"]
+            random.seed(self._seed("python", random.getrandbits(64)))
+            np.random.seed(self._seed("numpy", np.random.bytes(8)) % 2**32)
+            torch.manual_seed(self._seed("torch", torch.initial_seed()))
+
+    def _seed(self, path: str, drawn: Any) -> int:
+        return xxhash.xxh3_64_intdigest(repr((self._salt, path, drawn)).encode()) >> 1
+
+    def _reseed(self, generator: Any, path: str) -> None:
+        if isinstance(generator, random.Random):
+            generator.seed(self._seed(path, generator.getrandbits(64)))
+        elif isinstance(generator, np.random.RandomState):
+            bits = generator._bit_generator
+            generator.set_state(np.random.RandomState(type(bits)(self._seed(path, bits.random_raw()))).get_state(False))
+        elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
+            bits = getattr(generator, "bit_generator", generator)
+            generators.set_state(generator, generators.state_of(type(bits)(self._seed(path, bits.random_raw()))))
+        else:
+            generator.manual_seed(self._seed(path, generator.initial_seed()))
+
+
+def _same_everywhere(contents: Manifest, name: str) -> bool:
+    copies = [items.get(name) for items in contents.ranks]
+    return len(copies) > 1 and None not in copies and len({_fingerprint(item) for item in copies if item}) == 1
+
+
+def _fingerprint(item: Item) -> bytes:
+    return manifest.to_json([item.tree, [spec.shape for spec in item.arrays], [f.content_hash for f in item.files]])

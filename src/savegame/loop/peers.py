@@ -1,0 +1,52 @@
+"""The processes that share one Checkpointer. Here it is one alone; loop/ranks has the same for several."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from savegame.errors import SaveFailedError
+
+
+class RanksDisagreeError(SaveFailedError):
+    """A save failed for a reason that lies in the script, so it is raised whatever `on_error` says."""
+
+
+class Peers:
+    """Every rank calls the same methods in the same order, on its training thread. Values are JSON."""
+
+    rank = 0
+    count = 1
+
+    def together(self, action: str) -> AbstractContextManager[None]:
+        """A block that ends once it has on every rank. If it raised on any, all raise the same kind of error."""
+        return nullcontext()
+
+    def from_first(self, value: Any, action: str) -> Any:
+        """Rank 0's value."""
+        return value
+
+    def from_all(self, value: Any, action: str) -> list[Any]:
+        """Every rank's value."""
+        return [value]
+
+    def close(self) -> None:
+        pass
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = sorted(ranks)
+    more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:8]))}{more}"
+
+
+def world_size() -> int:
+    """Of the default process group. Whoever has one has imported torch."""
+    distributed: Any = sys.modules.get("torch.distributed")
+    return int(distributed.get_world_size()) if distributed and _is_up(distributed) else 1
+
+
+def _is_up(distributed: Any) -> bool:
+    return bool(distributed.is_available() and distributed.is_initialized())

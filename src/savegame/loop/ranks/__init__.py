@@ -1,0 +1,1 @@
+"""One Checkpointer across the ranks of torch.distributed. Imported only when a process group is up."""

@@ -1,0 +1,167 @@
+"""What the ranks of one Checkpointer do together on their training threads: open, resume and close."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from time import monotonic, sleep
+from typing import Any
+
+from savegame import errors
+from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SaveFailedError, SavegameError
+from savegame.loop.peers import Peers, name_ranks
+from savegame.loop.ranks.channel import Channel, RankLostError
+from savegame.loop.ranks.pipeline import RankPipeline, mean
+from savegame.loop.ranks.schedule import Schedule
+from savegame.loop.signals import SignalGuard
+from savegame.store import durable, fs
+
+VISIBLE_SECONDS = 10.0  # that a network filesystem gets to show a new folder on another machine
+_KINDS: dict[str, type[Exception]] = {
+    **{name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, SavegameError)},
+    **{kind.__name__: kind for kind in (ValueError, TypeError)},
+}
+
+
+class Group(Peers):
+    def __init__(self, timeout: float, signals: SignalGuard) -> None:
+        distributed = sys.modules["torch.distributed"]
+        self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
+        self.channel = Channel(distributed.distributed_c10d._get_default_store(), self.rank, self.count, timeout)
+        self.schedule = Schedule(self.channel, signals)
+        self.pipeline = partial(RankPipeline, self, self.channel)
+        self.stopping = False  # on a signal
+        self._number = 0
+
+    def _tag(self) -> str:
+        self._number += 1
+        return f"exchange/{self._number}"
+
+    def _exchange(self, value: Any, decide: Callable[[list[Any]], Any], action: str) -> Any:
+        """What rank 0 makes of all values."""
+        channel, tag = self.channel, self._tag()
+        if self.rank:
+            channel.send(0, tag, value)
+            lost, verdict = channel.receive(tag, [0], action)[0]
+            if lost:
+                raise RankLostError(lost)
+            return verdict
+        try:
+            with channel.working():
+                verdict = decide([value, *channel.receive(tag, channel.others, action)])
+        except RankLostError as error:
+            channel.send_all(tag, [str(error), None])
+            raise
+        channel.send_all(tag, [None, verdict])
+        return verdict
+
+    @contextmanager
+    def together(self, action: str) -> Iterator[None]:
+        own: Exception | None = None
+        try:
+            with self.channel.working():
+                yield
+        except Exception as error:
+            own = error
+        try:
+            worst = self._exchange(own and _describe(own, self.rank), _worst, action)
+        except RankLostError as lost:
+            raise (own or lost) from (own and lost)
+        if worst is None:
+            return
+        if own is not None and worst["rank"] == self.rank:
+            raise own
+        failure = _KINDS[worst["kind"]](f"On rank {worst['rank']}: {worst['message']}")
+        if isinstance(failure, CorruptCheckpointError):
+            failure.item, failure.file = worst["item"], worst["file"]
+        raise failure from own
+
+    def from_first(self, value: Any, action: str) -> Any:
+        if self.rank:
+            return self.channel.receive(self._tag(), [0], action)[0]
+        self.channel.send_all(self._tag(), value)
+        return value
+
+    def from_all(self, value: Any, action: str) -> list[Any]:
+        return list(self._exchange(value, list, action))
+
+    def mean_score(self, score: float | None, step: int) -> float | None:
+        """At a call of `step()` with a score, which is None here if it was NaN."""
+        numbers, absent = self.schedule.scores(score)
+        if absent:
+            raise SaveFailedError(
+                f"Step {step} was not saved for its score, because {name_ranks(absent)} passed none and trained on. "
+                'Pass a score at the same step() on every rank: float("nan") on those that do not evaluate.'
+            )
+        return mean(numbers)
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        """Each rank decides for itself when a step trigger fires, so they must all have the same."""
+        first = self.from_first(options, "to open the run")
+        with self.together("to open the run"):
+            for name, value in json.loads(json.dumps(options)).items():
+                if value != first[name]:
+                    raise ValueError(f"{name} must be the same on all ranks: {value} here, {first[name]} on rank 0")
+
+    def check_shared(self, directory: Path) -> None:
+        """Rank 0, which holds the run, makes a folder, and each other rank must be able to write into it."""
+        token = directory / f".writing-{self.channel.session}"
+        try:
+            with self.together("to open the run"):
+                if self.rank == 0:
+                    durable.retry(lambda: fs.mkdir(token))
+            with self.together("to look at the run's directory"):
+                if self.rank and (problem := _enter(token, self.rank, min(VISIBLE_SECONDS, self.channel.timeout))):
+                    raise SavegameError(
+                        f"Ranks need a shared filesystem, and rank {self.rank} {problem}. Give all ranks the same "
+                        "directory, on a filesystem that every machine mounts."
+                    )
+        finally:
+            if self.rank == 0:
+                with suppress(OSError):
+                    durable.remove_tree(token)
+
+    def close(self) -> None:
+        if self.stopping and self.rank:
+            # A launcher kills all ranks once one has exited, and rank 0's listeners may still be uploading.
+            with suppress(RankLostError):
+                self.channel.wait(lambda: {0} - self.channel.gone.keys(), "to close the run", pings=False)
+        self.channel.close(self.schedule.calls)
+
+
+def _enter(token: Path, rank: int, seconds: float) -> str | None:
+    deadline = monotonic() + seconds
+    while not token.is_dir():
+        if monotonic() > deadline:
+            return f"does not see rank 0's files in {token.parent}"
+        sleep(0.05)
+        for folder in reversed(token.parents):
+            with suppress(OSError):
+                os.listdir(folder)  # NFS remembers that a name was missing until its folder is read again
+    try:
+        durable.retry(lambda: fs.mkdir(token / str(rank)))
+    except OSError as error:
+        return f"cannot write to {token.parent}: {error.strerror}"
+    return None
+
+
+def _describe(error: Exception, rank: int) -> dict[str, Any]:
+    kind = next((cls.__name__ for cls in type(error).__mro__ if _KINDS.get(cls.__name__) is cls), None)
+    return {
+        "rank": rank,
+        "kind": kind or SavegameError.__name__,
+        "message": str(error) if kind else repr(error),
+        "item": error.item if isinstance(error, CorruptCheckpointError) else None,
+        "file": error.file if isinstance(error, CorruptCheckpointError) else None,
+    }
+
+
+def _worst(failures: list[dict[str, Any] | None]) -> dict[str, Any] | None:
+    """Damage comes last: an older checkpoint may mend that, and nothing else."""
+    damage = (CorruptCheckpointError.__name__, CheckpointNotFoundError.__name__)
+    return min(filter(None, failures), key=lambda failure: failure["kind"] in damage, default=None)

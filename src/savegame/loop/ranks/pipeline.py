@@ -1,0 +1,226 @@
+"""The path of a save across ranks.
+
+Each rank writes its files into a hidden folder of its own, makes them durable, and reports to rank 0. Rank 0 moves
+them all into its draft, and commits it as one process would. A rank that is late can so never touch a checkpoint.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from savegame.errors import SaveFailedError
+from savegame.format import names
+from savegame.format.encode import Encoded
+from savegame.format.manifest import Item, Manifest
+from savegame.loop.events import Listeners
+from savegame.loop.peers import Peers, RanksDisagreeError
+from savegame.loop.pipeline import Pipeline, Save, nonfinite_in
+from savegame.loop.ranks import parts
+from savegame.loop.ranks.channel import Channel, RankLostError
+from savegame.loop.ranks.parts import Part, Share
+from savegame.policy.retention import Retention
+from savegame.run import Checkpoint
+from savegame.state import capture
+from savegame.store import durable, fs
+from savegame.store.draft import Draft
+from savegame.store.snapshot import Snapshot
+from savegame.store.writer import Writer, failure
+
+
+@dataclass
+class _Job:
+    contents: Manifest
+    part: Part
+    share: Share | None = None
+    begun: list[tuple[Writer, Snapshot, Draft]] = field(default_factory=list)  # the rank's folder, then the top
+
+
+def mean(scores: Sequence[float]) -> float | None:
+    if len(set(scores)) < 2:
+        return scores[0] if scores else None  # with no rounding
+    return math.fsum(score / len(scores) for score in scores)
+
+
+class RankPipeline(Pipeline):
+    """On rank 0 it owns the run directory, as its base does. On the others it only writes their parts."""
+
+    def __init__(
+        self,
+        peers: Peers,
+        channel: Channel,
+        directory: Path,
+        retention: Retention,
+        staging_bytes: int | None,
+        listeners: Listeners,
+        check_health: bool,
+        on_failure: Callable[[SaveFailedError], None],
+    ) -> None:
+        super().__init__(directory, retention, staging_bytes, listeners, check_health, on_failure, peers)
+        self._channel = channel
+        self._prefix = f"rank-{peers.rank}/"
+        self._alerts: list[tuple[str, str]] = []  # for rank 0's listeners
+        self._own_writer = Writer(self._staging, self._prefix, lambda text: self._alerts.append(("damage", text)))
+
+    def _adopt(self, checkpoint: Checkpoint | None, whole: list[str]) -> None:
+        contents, rank = checkpoint and checkpoint._manifest, self._peers.rank
+        top = {name: item for name, item in contents.items.items() if name in whole} if contents else {}
+        own = contents.ranks[rank] if contents and rank < len(contents.ranks) else {}
+        own = {name: item for name, item in own.items() if name in whole}
+        for name in [name for name, item in top.items() if any(spec.shards is not None for spec in item.arrays)]:
+            own[name] = _written_under(self._prefix, top.pop(name))
+        self._writer.adopt(checkpoint and checkpoint.path, top)
+        self._own_writer.adopt(checkpoint and checkpoint.path, own)
+
+    def _always_nonfinite(self, checkpoint: Checkpoint, encoded: Mapping[str, Encoded], whole: list[str]) -> set[str]:
+        return capture.nonfinite(encoded)  # the manifest speaks of other ranks' shards too
+
+    def _folder(self, commit: int, rank: int) -> Path:
+        return self.directory / f".writing-{self._channel.session}-{commit}-{rank}"
+
+    def submit(self, save: Save, state: Mapping[str, Any], started: float) -> None:
+        """Raises nothing of its own: a failure on one rank must reach all of them, at the same call."""
+        job = _Job(self._next_manifest(save), Part(save.step, save.score))
+        commit, rank, encoded = job.contents.commit, self._peers.rank, dict[str, Encoded]()
+        try:
+            found = self.new_capture()
+            encoded = self._capture(replace(save, meta=None) if rank else save, state, found)
+            share = job.share = Share(encoded, found, rank)
+            for writer, items in [(self._own_writer, share.own), (self._writer, share.top)][: 1 if rank else 2]:
+                begun = writer.begin(items, self._folder(commit, rank), commit, audit_all=save.audit_all or save.final)
+                job.begun.append((writer, *begun))
+            share.hash_live(plan for _, plan, _ in job.begun)
+        except Exception as error:
+            self._note(job, error, encoded, fatal=not isinstance(error, OSError))
+        except BaseException:
+            self._abandon(job)
+            raise
+        job.part.stall_seconds = time.monotonic() - started
+        self._background.submit(partial(self._follow if rank else self._lead, job))
+
+    def _note(self, job: _Job, error: BaseException, encoded: Mapping[str, Encoded], *, fatal: bool = False) -> None:
+        action = f"Saving step {job.part.step} to {self.directory} on rank {self._peers.rank}"
+        job.part = Part(job.part.step, error=str(failure(error, action, self.directory, encoded)), fatal=fatal)
+
+    def _write(self, job: _Job) -> dict[str, Item]:
+        """Make this rank's files durable and fill in its part. Returns the items at the top."""
+        share, part, top = job.share, job.part, dict[str, Item]()
+        if share is None or part.error:
+            return top
+        encoded = {**share.own, **share.top}
+        try:
+            part.prints, part.indexes = share.prints(), share.indexes
+            for writer, plan, draft in job.begun:
+                (part.written if writer is self._own_writer else top).update(writer.write(plan, draft))
+                draft.sync()
+                part.broken_rings.update(plan.broken_rings)
+                part.bytes_written += draft.bytes_written
+            if self._health:
+                part.unhealthy = self._health.judge(capture.health_roles(encoded), nonfinite_in(part.written | top))
+        except BaseException as error:
+            self._note(job, error, encoded)
+        job.part.alerts, self._alerts[:] = list(self._alerts), []
+        return top
+
+    def _follow(self, job: _Job) -> None:
+        channel, contents = self._channel, job.contents
+        self._write(job)
+        channel.send(0, f"part/{contents.commit}", vars(job.part))
+        try:
+            ((message, fatal),) = channel.receive(f"outcome/{contents.commit}", [0], f"to commit step {contents.step}")
+        except RankLostError as error:
+            # Rank 0 may yet take these files, so they stay until it or the next writer reclaims them.
+            self._abandon(job, keep_files=0 not in channel.gone)
+            self._fail(error, contents.step, {})
+            return
+        if message:
+            self._abandon(job)
+            self._failed(message, fatal)
+            return
+        self._accept(job, self.directory / names.folder_name(contents.step, contents.commit))
+        self.empty, self.committed_step = False, contents.step
+
+    def _lead(self, job: _Job) -> None:
+        channel, commit = self._channel, job.contents.commit
+        outcome: tuple[str | None, bool] = (f"Saving step {job.part.step} failed on rank 0.", False)
+        try:
+            with channel.working():
+                outcome = self._commit(job)
+        finally:
+            channel.send_all(f"outcome/{commit}", outcome)
+        if outcome[0]:
+            self._failed(outcome[0], outcome[1])
+
+    def _commit(self, job: _Job) -> tuple[str | None, bool]:
+        """Returns what went wrong, and whether that lies in the script."""
+        channel, contents, started = self._channel, job.contents, time.perf_counter()
+        try:
+            top = self._write(job)
+            action = f"to write its part of step {contents.step}"
+            others = channel.receive(f"part/{contents.commit}", channel.others, action, pings=False)
+            found = [job.part, *(Part(**fields) for fields in others)]
+            for kind, text in (alert for part in found for alert in part.alerts):
+                self.listeners.alert(kind, text)
+            failed = next((part for part in found if part.error), None)
+            outcome = (failed.error, failed.fatal) if failed else (None, False)
+            entry = None if failed else self._publish(contents, *self._gather(job, top, found), started)
+        except BaseException as error:
+            action = f"Saving step {contents.step} to {self.directory}"
+            outcome, entry = (str(failure(error, action, self.directory, {})), type(error) is RanksDisagreeError), None
+        if entry is None:
+            self._abandon(job)
+        for rank in range(self._peers.count):
+            with suppress(OSError):
+                durable.remove_tree(self._folder(contents.commit, rank))
+        if entry is not None:
+            self._accept(job, entry.path)
+            self._committed(entry)
+        return outcome
+
+    def _gather(self, job: _Job, top: dict[str, Item], found: list[Part]) -> tuple[Draft, int, float]:
+        """Complete the manifest and the draft. Returns that, the bytes written and the longest stall."""
+        assert job.share
+        contents, draft = job.contents, job.begun[0][2]
+        parts.compare(found)
+        sharded, contents.ranks = job.share.merge(found)
+        both = top | sharded
+        contents.items = {name: both[name] for name in (*job.part.prints, *both) if name in both}
+        contents.score = mean([part.score for part in found if part.score is not None])
+        contents.unhealthy = list(dict.fromkeys(name for part in found for name in part.unhealthy))
+        broken = sorted((pair for part in found for pair in part.broken_rings.items()), reverse=True)
+        self._report_broken_rings(dict(broken))  # of the ranks' last clean commits, the earliest
+        for rank in self._channel.others:
+            source = self._folder(contents.commit, rank) / f"rank-{rank}"
+            durable.retry(partial(fs.rename, source, draft.path / source.name))
+            durable.sync_directory(source.parent)  # or a power cut could leave them where leftovers are deleted
+        return draft, sum(part.bytes_written for part in found), max(part.stall_seconds for part in found)
+
+    def _accept(self, job: _Job, path: Path) -> None:
+        for writer, plan, _ in job.begun:
+            writer.committed(plan, path)
+
+    def _abandon(self, job: _Job, *, keep_files: bool = False) -> None:
+        for writer, _, draft in job.begun:
+            writer.abandon(Draft(durable.hidden_sibling(draft.path, "writing")) if keep_files else draft)
+
+    def _failed(self, message: str, fatal: bool) -> None:
+        self.listeners.alert("save_failed", message)
+        self._on_failure((RanksDisagreeError if fatal else SaveFailedError)(message))
+
+
+def _written_under(prefix: str, item: Item) -> Item:
+    """Of a sharded item, what one rank wrote."""
+
+    def is_ours(number: int | None) -> bool:
+        return number is None or item.files[number].path.startswith(prefix)
+
+    pieces = [piece for spec in item.arrays for piece in spec.pieces]
+    ours = [piece for piece in pieces if all(map(is_ours, piece.parts or [piece.file]))]
+    # A shard that is all zero has no file to tell whose it is.
+    return replace(item, arrays=[piece for piece in ours if piece.parts is None or set(piece.parts) != {None}])

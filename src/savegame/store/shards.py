@@ -1,0 +1,76 @@
+"""Lines up the shards that were saved of a tensor with the part of it that is wanted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from savegame.format.leaves import Leaf, _blocks, import_torch, leaf_of
+from savegame.format.manifest import ArraySpec, Item
+
+
+class Region(Leaf):
+    """A target that takes only a box of the saved tensor: the one at `offset`, of the shape of `value`."""
+
+    __slots__ = ("offset",)
+
+    def __init__(self, value: Any, offset: Sequence[int]) -> None:
+        self.value, self.offset = value, tuple(offset)
+        self.shape, self.nbytes = tuple(value.shape), value.nbytes
+
+
+class _Window(Leaf):
+    """Takes all the bytes of a shard as they stream past, and keeps the box at `offset` in `value`."""
+
+    __slots__ = ("offset",)
+
+    def __init__(self, shard: ArraySpec, value: Any, offset: Sequence[int]) -> None:
+        self.value, self.offset, self.address = value, tuple(offset), 0
+        self.shape, self.nbytes, self.itemsize = shard.shape, shard.nbytes, value.itemsize
+
+    def _transfer(self, start: int, data: np.ndarray, *, store: bool) -> None:
+        assert store
+        torch = import_torch()
+        with torch.inference_mode():
+            flat, first = torch.from_numpy(data).view(self.value.dtype), start // self.itemsize
+            for *outer, span in _blocks(self.shape, first, first + len(flat)):
+                corner = [*outer, span.start] + [0] * (len(self.shape) - len(outer) - 1)
+                shape = [1] * len(outer) + [span.stop - span.start, *self.shape[len(outer) + 1 :]]
+                block, flat = flat[: math.prod(shape)].view(shape), flat[math.prod(shape) :]
+                for _, source, target, sizes in _overlaps([(corner, shape)], self.offset, self.value.shape):
+                    _box(self.value, target, sizes).copy_(_box(block, source, sizes))
+
+
+def stored(item: Item, targets: Mapping[int, Leaf]) -> Iterator[tuple[ArraySpec, Leaf]]:
+    """What to read in order to fill the targets: arrays that lie in files, each with a leaf of its own shape."""
+    for index, leaf in targets.items():
+        spec = item.arrays[index]
+        if spec.shards is None and not isinstance(leaf, Region):
+            yield spec, leaf
+            continue
+        origin = (0,) * len(spec.shape)
+        boxes = [(shard.offset or origin, shard.shape) for shard in spec.pieces]
+        wanted = leaf.offset if isinstance(leaf, Region) else origin
+        for number, source, target, sizes in _overlaps(boxes, wanted, leaf.shape) if leaf.nbytes else ():
+            shard, box = spec.pieces[number], _box(leaf.value.detach(), target, sizes)
+            yield shard, leaf_of(box) if tuple(sizes) == shard.shape else _Window(shard, box, source)
+
+
+def _box(tensor: Any, offset: Sequence[int], sizes: Sequence[int]) -> Any:
+    return tensor[tuple(slice(start, start + size) for start, size in zip(offset, sizes, strict=True))]
+
+
+def _overlaps(
+    boxes: Sequence[tuple[Sequence[int], Sequence[int]]], offset: Sequence[int], shape: Sequence[int]
+) -> Iterator[tuple[int, Sequence[int], Sequence[int], Sequence[int]]]:
+    """For each box that meets the wanted one: its number, the overlap's offset in each of the two, and its sizes."""
+    size = import_torch().Size
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
+    from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+    saved = TensorStorageMetadata(None, None, [ChunkStorageMetadata(size(at), size(sizes)) for at, sizes in boxes])
+    for read in create_read_items_for_chunk_list("", saved, [ChunkStorageMetadata(size(offset), size(shape))]):
+        yield read.storage_index.index, read.storage_offsets, read.dest_offsets, read.lengths

@@ -1,0 +1,260 @@
+"""The callback for RL trainers that are built on transformers' callbacks and hand them an env, such as GR00T's."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from savegame.integrations._shared import Session, require
+from savegame.integrations.transformers._items import optimization_items
+from savegame.listeners.torch_file import TorchFile
+from savegame.loop.events import Alert
+from savegame.loop.report import ResumeReport
+from savegame.policy import quantities
+from savegame.run import Checkpoint, Run
+from savegame.state.items import attrs, inexact, per_rank
+from savegame.store import durable
+from savegame.transfer.files import save_torch
+
+log = logging.getLogger("savegame")
+
+# Each key of a `.pt` file, and the item that it holds.
+_KEYS = {
+    "policy_state_dict": "policy",
+    "value_state_dict": "value_model",
+    "optimizer_state_dict": "optimizer",
+    "lr_scheduler_state_dict": "lr_scheduler",
+    "env_state_dict": "env",
+    "disc_state_dict": "disc_model",
+}
+_NOT_SAVED = ("log_history", "stateful_callbacks", "is_local_process_zero", "is_world_process_zero")
+_CONFIGURED = ("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps", "train_batch_size")
+
+
+class ModelSaveCallback(TrainerCallback):
+    """Checkpoints a policy, its critics and its env, and writes `last.pt` and `model_step_NNNNNN.pt` from them.
+
+    `max_disk_usage` is in TiB. `export` also writes the policy as ONNX. `state` holds further items, and the other
+    options are those of `Checkpointer` and its `resume`.
+    """
+
+    def __init__(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_frequency: int = 1000,
+        save_last_frequency: int = 50,
+        max_disk_usage: float | None = None,
+        *,
+        export: bool = True,
+        state: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self.save_dir = durable.absolute(save_dir)
+        self.save_frequency = quantities.count(save_frequency, "save_frequency")
+        self.save_last_frequency = quantities.count(save_last_frequency, "save_last_frequency")
+        if max_disk_usage is not None and not (isinstance(max_disk_usage, int | float) and max_disk_usage > 0):
+            raise ValueError(f"max_disk_usage must be a positive number of TiB or None, not {max_disk_usage!r}")
+        self.max_disk_usage = max_disk_usage
+        self._export = export
+        self._disk = _DiskLimit(self.save_dir, max_disk_usage)
+        every = options.pop("every", None)
+        more = [] if every is None else [every] if isinstance(every, str) or not hasattr(every, "__len__") else every
+        every = [self.save_frequency, self.save_last_frequency, *more]
+        self._session = Session(self.save_dir / "savegame", state, every=every, **options)
+        durable.make_directory(self.save_dir)
+
+    @property
+    def resumed(self) -> ResumeReport | None:
+        """What was restored when training began, or None on a new run."""
+        return self._session.resumed
+
+    @property
+    def save_last_only(self) -> bool:
+        """Whether `max_disk_usage` has been passed, so that no more numbered files are written."""
+        return self._disk.passed
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        model, env, accelerator = kwargs.get("model"), kwargs.get("env"), kwargs.get("accelerator")
+        if env is None:
+            raise TypeError(
+                "ModelSaveCallback needs a trainer that passes `env` to its callbacks. For the stock Trainer, use "
+                "SavegameCallback."
+            )
+        model = model if accelerator is None else accelerator.unwrap_model(model, keep_fp32_wrapper=True)
+        require(model, "policy", "value_model", framework="gear_sonic")
+        require(env, "is_evaluating", "get_env_state_dict", "load_env_state_dict", framework="gear_sonic")
+        self._state, self._args = state, args
+        # Not named_children(), which leaves out a module that serves as both policy and value model.
+        modules = {name: module for name, module in model._modules.items() if module is not None}
+        items = {
+            **modules,
+            **optimization_items(kwargs.get("optimizer"), kwargs.get("lr_scheduler"), accelerator),
+            "trainer_state": per_rank(_Progress(state)),
+            "args": attrs(args, "learning_rate"),  # the adaptive learning rate lives here
+            "env": per_rank(inexact(_Env(env))),
+        }
+        if own := {**dict(model.named_parameters(recurse=False)), **dict(model.named_buffers(recurse=False))}:
+            items["model"] = attrs(model, *own)
+        listeners = [
+            self._disk,
+            _WandbAlerts(),
+            TorchFile("../last.pt", build=self._contents),
+            TorchFile("../model_step_{step:06d}.pt", when=self._is_numbered, build=self._contents),
+            *self._exporters(model.policy, env),
+        ]
+        loaded = state.global_step
+        self._session.open(items, listeners=listeners, resume=not loaded)
+        if loaded:
+            try:
+                self._follow_trainer(loaded)
+            except BaseException as error:
+                self._session.close(error)
+                raise
+
+    def _follow_trainer(self, step: int) -> None:
+        """The trainer has loaded a file of its own choice, which may be an early one. That step stands."""
+        session = self._session
+        checkpointer = session.checkpointer
+        steps = [checkpoint.step for checkpoint in Run(checkpointer.directory).checkpoints if checkpoint.healthy]
+        options = {name: value for name, value in session.resume_options.items() if name in ("skip", "allow_new")}
+        if steps[-1:] == [step]:
+            checkpointer.resume(**options)
+        elif step in steps:
+            checkpointer.rollback(step, **options)
+        else:
+            if steps:
+                log.warning("The trainer has loaded step %d, so the run continues there, not at %d.", step, steps[-1])
+            checkpointer.resume(skip=["*"])
+            checkpointer.save(step)
+            return
+        session.resumed = checkpointer.resumed
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        evaluating = getattr(kwargs.get("env"), "is_evaluating", False)
+        if not evaluating and not self._session.is_open:
+            self.on_train_begin(args, state, control, **kwargs)
+        if control.should_training_stop:  # `on_train_end` may never come, and the process may end in `os._exit`
+            self.on_train_end(args, state, control, **kwargs)
+        elif not evaluating:
+            self._session.step(state.global_step)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._session.is_open and not kwargs["env"].is_evaluating:
+            self._session.save(state.global_step, final=True)
+        self._session.close()
+
+    def _is_numbered(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.step % self.save_frequency == 0 and not self._disk.check()
+
+    def _contents(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        saved = {key: checkpoint.load(item) for key, item in _KEYS.items() if item in checkpoint.items}
+        state, args = copy.copy(self._state), copy.copy(self._args)
+        vars(state).update(checkpoint.load("trainer_state"))
+        vars(args).update(checkpoint.load("args"))
+        return _file(saved, state, args)
+
+    def _exporters(self, policy: Any, env: Any) -> list[Any]:
+        return []
+
+    def get_example_obs(self, env: Any) -> dict[str, Any]:
+        """A copy of the first row of each of the env's observations, on the CPU."""
+        return {name: rows[:1].detach().to("cpu", copy=True) for name, rows in env.obs_buf_dict.items()}
+
+    @classmethod
+    def save_checkpoint(
+        cls,
+        model: Any,
+        optimizer: Any,
+        lr_scheduler: Any,
+        state: Any,
+        env_state_dict: Any,
+        args: Any,
+        save_path: str | os.PathLike[str],
+    ) -> None:
+        """Write one `.pt` file now. It is whole and on the disk on return, and a failure raises."""
+        if model is None:
+            return
+        live = {"policy": model.policy, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
+        live.update({name: getattr(model, name, None) for name in ("value_model", "disc_model")})
+        saved = {key: live[item].state_dict() for key, item in _KEYS.items() if live.get(item) is not None}
+        save_torch(_file({**saved, "env_state_dict": env_state_dict}, copy.copy(state), args), save_path)
+
+
+def _file(saved: dict[str, Any], state: Any, args: Any) -> dict[str, Any]:
+    vars(state).pop("log_history", None)
+    return {**{key: None for key in _KEYS if key != "disc_state_dict"}, **saved, "state": state, "args": args}
+
+
+class _Progress:
+    """The trainer's state, to which RL trainers add attributes at any time."""
+
+    def __init__(self, state: Any) -> None:
+        self._state = state
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self._state).items() if name not in _NOT_SAVED + _CONFIGURED}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for name, value in saved.items():
+            live = getattr(self._state, name, None)
+            if not (torch.is_tensor(live) and torch.is_tensor(value)):
+                setattr(self._state, name, value)
+            elif live.shape == value.shape:
+                live.copy_(value)  # the trainer holds the same tensor
+            else:
+                log.warning("state.%s is not restored: saved %s, live %s.", name, tuple(value.shape), tuple(live.shape))
+
+
+class _Env:
+    def __init__(self, env: Any) -> None:
+        self.state_dict = env.get_env_state_dict
+        self.load_state_dict = env.load_env_state_dict
+
+
+class _DiskLimit:
+    """A listener, so as to have the run's alerts."""
+
+    def __init__(self, directory: Path, tebibytes: float | None) -> None:
+        self._directory = directory
+        self._limit = None if tebibytes is None else tebibytes * 2**40
+        self.passed = False
+
+    def opened(self, run: Run, alert: Any) -> None:
+        self._alert = alert
+
+    def check(self) -> bool:
+        if self._limit is not None and not self.passed and (used := _bytes_under(self._directory)) > self._limit:
+            self.passed = True
+            self._alert(
+                "disk_usage",
+                f"{self._directory} takes {quantities.format_size(used)}, over max_disk_usage. From now on last.pt "
+                "is written, and no numbered files.",
+            )
+        return self.passed
+
+
+def _bytes_under(directory: Path) -> int:
+    sizes = {}
+    for entry in durable.files_under(directory):
+        try:
+            found = os.lstat(entry.path)
+        except FileNotFoundError:
+            continue
+        sizes[found.st_dev, found.st_ino] = found.st_size  # checkpoints share files
+    return sum(sizes.values())
+
+
+class _WandbAlerts:
+    """Passes alerts on to the W&B run that the script has started, if any."""
+
+    def alert(self, alert: Alert) -> None:
+        if run := getattr(sys.modules.get("wandb"), "run", None):
+            run.alert(title=f"savegame: {alert.kind.replace('_', ' ')}", text=alert.message, level="WARN")

@@ -1,0 +1,207 @@
+"""The callback for the stock `Trainer`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from transformers import Trainer, TrainerCallback, TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
+
+from savegame.errors import SavegameError
+from savegame.integrations._shared import Session, require
+from savegame.integrations.transformers._batches import Batches
+from savegame.integrations.transformers._items import optimization_items
+from savegame.loop.report import ResumeReport
+from savegame.run import Run
+from savegame.state.items import attrs, per_rank
+
+_PROGRESS = (
+    "global_step",
+    "epoch",
+    "num_input_tokens_seen",
+    "total_flos",
+    "log_history",
+    "best_metric",
+    "best_global_step",
+    "best_model_checkpoint",
+)
+_PAST_THE_END = 1 << 200  # a step from which the Trainer has no epoch left to run, even on an endless stream
+
+
+class _StartsElsewhere(Exception):
+    """The Trainer has planned its epochs from another step than the one that was restored."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+
+class SavegameCallback(TrainerCallback):
+    """Checkpoints a `Trainer`, and makes a plain `trainer.train()` continue from the newest checkpoint.
+
+    `state` holds further items. The other options are those of `Checkpointer` and its `resume`.
+    """
+
+    def __init__(
+        self, trainer: Any, directory: str | os.PathLike[str], state: Mapping[str, Any] | None = None, **options: Any
+    ) -> None:
+        if not isinstance(trainer, Trainer):
+            raise TypeError(
+                f"SavegameCallback needs the Trainer first, not a {type(trainer).__name__}: "
+                "trainer.add_callback(SavegameCallback(trainer, directory))"
+            )
+        # A callback is not told enough to skip the data that was seen, so three of the Trainer's methods are wrapped.
+        wrappers = {
+            "_inner_training_loop": self._train,
+            "get_batch_samples": self._fetch,
+            "_load_best_model": self._load_best,
+        }
+        require(trainer, *wrappers, "current_flos", "callback_handler.callbacks", framework="transformers")
+        require(trainer.state, *_PROGRESS, framework="transformers")
+        if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+            raise SavegameError(
+                "SavegameCallback does not support a Trainer under DeepSpeed or FSDP. Use the Trainer's own "
+                "checkpoints (save_strategy) there."
+            )
+        self._trainer = trainer
+        self._session = Session(directory, state, **options)
+        self._planned_step: int | None = None  # None while the Trainer is not inside our wrapper
+        self._score: float | None = None
+        for name, wrapper in wrappers.items():
+            method = getattr(trainer, name)
+            if isinstance(getattr(getattr(method, "func", None), "__self__", None), SavegameCallback):
+                trainer.pop_callback(method.func.__self__)  # a notebook cell that is run again replaces it
+                method = method.args[0]
+            setattr(trainer, name, functools.partial(wrapper, method))
+
+    @property
+    def resumed(self) -> ResumeReport | None:
+        """What the last `train()` restored, or None if it began a new run."""
+        return self._session.resumed
+
+    def _train(self, loop: Callable[..., Any], /, batch_size: int | None = None, **arguments: Any) -> Any:
+        if arguments.get("trial") is not None:
+            raise SavegameError(
+                f"Every trial of a hyperparameter search would continue the last one from {self._session.directory}. "
+                "Search without SavegameCallback."
+            )
+        callbacks = self._trainer.callback_handler.callbacks
+        callbacks[:] = [self, *(other for other in callbacks if other is not self)]  # the others see restored state
+        # The Trainer plans its epochs before the optimizer exists, and so before anything can be restored.
+        try:
+            return self._train_from(self._likely_step(), loop, batch_size, arguments)
+        except _StartsElsewhere as correction:
+            step = correction.step
+        return self._train_from(step, loop, batch_size, arguments)
+
+    def _likely_step(self) -> int:
+        directory = self._session.directory
+        newest = Run(directory).latest if directory.is_dir() else None
+        return 0 if newest is None else _PAST_THE_END if newest.final else newest.step
+
+    def _train_from(self, step: int, loop: Callable[..., Any], batch_size: int | None, arguments: Any) -> Any:
+        self._planned_step = step
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                if step:
+                    plan = TrainerState(global_step=step, train_batch_size=batch_size)
+                    plan.compute_steps(self._trainer.args, 1)
+                    plan.save_to_json(os.path.join(folder, TRAINER_STATE_NAME))
+                    arguments = {**arguments, "resume_from_checkpoint": folder}
+                return loop(batch_size=batch_size, **arguments)
+        except BaseException as error:
+            self._session.close(error)
+            raise
+        finally:
+            self._planned_step = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        if self._planned_step is None or state is not trainer.state:
+            raise SavegameError(
+                "SavegameCallback only works with the Trainer that it was made for, and with the stock training "
+                "loop. For an RL trainer with its own train(), use ModelSaveCallback or a Checkpointer."
+            )
+        stateful = [other for other in trainer.callback_handler.callbacks if isinstance(other, ExportableState)]
+        if self._planned_step:  # as in a new run: the plan held none of these
+            state.compute_steps(args, state.max_steps)
+            state.stateful_callbacks = dataclasses.replace(
+                state, stateful_callbacks=[*stateful, control]
+            ).stateful_callbacks
+            state.train_batch_size = getattr(trainer, "_train_batch_size", state.train_batch_size)
+        self._batches = Batches(trainer, kwargs["train_dataloader"])
+        self._score = None
+        items = {
+            "model": kwargs["model"],
+            **optimization_items(kwargs["optimizer"], kwargs["lr_scheduler"], trainer.accelerator),
+            "trainer_state": attrs(state, *_PROGRESS),
+            "callbacks": _CallbackStates(stateful),
+            "process": per_rank({"batches": self._batches, "flos": attrs(trainer, "current_flos")}),
+        }
+        step = self._session.open(items, mode="max" if args.greater_is_better else "min")
+        if self.resumed is not None:
+            self._batches.resumed()
+            step = _PAST_THE_END if self._is_finished() else step
+        if step != self._planned_step:
+            raise _StartsElsewhere(step)
+        for name in ("_initial_global_step", "_globalstep_last_logged"):  # for the speed and loss that it reports
+            setattr(trainer, name, state.global_step)
+
+    def _is_finished(self) -> bool:
+        state = self._trainer.state
+        return state.global_step >= state.max_steps or any(
+            getattr(other, "early_stopping_patience_counter", 0) >= getattr(other, "early_stopping_patience", math.inf)
+            for other in self._trainer.callback_handler.callbacks
+        )
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._batches.begin_epoch()
+
+    def _fetch(self, fetch: Callable[..., Any], iterator: Any, count: int, /, *rest: Any, **more: Any) -> Any:
+        """The safe point. `on_step_end` is none: logging, evaluation and a plateau scheduler come after it."""
+        if self._session.is_open:
+            self._batches.catch_up(lambda source, batches: fetch(source, batches, *rest, **more))
+            score, self._score = self._score, None
+            self._session.step(self._trainer.state.global_step, score=score)
+            iterator = self._batches.source(iterator)
+        return fetch(iterator, count, *rest, **more)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
+        name = args.metric_for_best_model or "loss"
+        self._score = (metrics or {}).get(name if name.startswith("eval_") else f"eval_{name}", self._score)
+
+    def _load_best(self, load: Callable[[], Any]) -> Any:
+        self._finish()  # the best weights do not belong with the last optimizer state
+        return load()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._finish()
+
+    def _finish(self) -> None:
+        if self._session.is_open and self._planned_step != _PAST_THE_END:
+            self._session.save(self._trainer.state.global_step, score=self._score, final=self._is_finished())
+        self._session.close()
+
+
+class _CallbackStates:
+    """What other callbacks export, such as the patience that early stopping has used up."""
+
+    def __init__(self, callbacks: list[Any]) -> None:
+        self._by_name: dict[str, list[Any]] = {}
+        for callback in callbacks:
+            self._by_name.setdefault(type(callback).__name__, []).append(callback)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: [one.state().get("attributes", {}) for one in found] for name, found in self._by_name.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, found in self._by_name.items():
+            for callback, attributes in zip(found, state.get(name, ()), strict=False):
+                for attribute, value in attributes.items():
+                    setattr(callback, attribute, value)

@@ -73,7 +73,8 @@ def test_whole_pickled_modules_and_torchscript(tmp_path):
     torch.jit.script(old).save(tmp_path / "script.pt")
     savegame.save(tmp_path / "imported", savegame.read_foreign(tmp_path / "new.pt"))
     for name in ("new.pt", "old.pt", "script.pt", "imported"):
-        assert not warm_start(new := make(), tmp_path / name).unexpected
+        new = make()
+        assert not warm_start(new, tmp_path / name).unexpected
         assert_same(weights(new), weights(old))
 
 
@@ -248,7 +249,7 @@ def test_other_ways_of_loading_nothing():
         warm_start(nn.Linear(2, 2), nn.Linear(3, 3), dry_run=True)
     with pytest.raises(StateMismatchError, match="Check include="):
         warm_start(Policy(), Policy(), include="nothing")
-    with pytest.raises(StateMismatchError, match='as in {"kernel": "weight"}'):
+    with pytest.raises(StateMismatchError, match=r'as in {"kernel": "weight"}'):
         warm_start(nn.Linear(2, 2), {"kernel": torch.ones(2, 2)})
     with pytest.raises(CheckpointNotFoundError, match="holds no weights"):
         warm_start(Policy(), {"step": 3})

@@ -28,7 +28,7 @@ def unwrapped(name: str) -> str:
 
 
 class Renamer:
-    """Rules replace the start of a name, in whole parts. Each `*` carries over, and the first rule that fits is used."""
+    """Rules replace the start of a name, in whole parts. Each `*` carries over, and the first rule that fits wins."""
 
     def __init__(self, rename: Rename | None) -> None:
         self._function = rename if callable(rename) else None

@@ -1,0 +1,58 @@
+"""ONNX files of a run's checkpoints, made outside the training process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from savegame.listeners.exporter import Exporter, When
+from savegame.policy import quantities
+from savegame.run import Checkpoint
+from savegame.transfer.files import write_atomically
+from savegame.transfer.onnx_export import Options, process, require_packages
+
+__all__ = ["OnnxExport"]
+
+
+class OnnxExport(Exporter):
+    """Exports checkpoints as `export_onnx` does, each from its own weights. Unhealthy ones are left out.
+
+    `module` is the one that is saved as `item`, or a function that builds one like it. It is copied now, for its
+    architecture. In the export process the copy gets the checkpoint's weights, and `wrap(copy)` is exported if `wrap`
+    is given. `module` may also be a dict of several items, for `wrap` to put together. `pattern`, `when` and `keep`
+    are as for `TorchFile`, and `options` as for `export_onnx`.
+    """
+
+    def __init__(
+        self,
+        pattern: str | os.PathLike[str],
+        module: Any,
+        example_inputs: Any,
+        *,
+        when: When = "every",
+        item: str = "policy",
+        wrap: Callable[[Any], Any] | None = None,
+        keep: int | None = None,
+        timeout: str | timedelta | float = "10min",
+        **options: Any,
+    ) -> None:
+        super().__init__(pattern, when, keep)
+        require_packages("torch", "onnx", "onnxruntime", "cloudpickle")
+        if not callable(module) and not isinstance(module, Mapping):
+            raise TypeError(f"module must be a torch module, a dict of items or a function, not {module!r:.80}")
+        if not callable(wrap) and (wrap is not None or isinstance(module, Mapping)):
+            raise TypeError("wrap must be a function that makes the module to export out of what was restored")
+        known = [field.name for field in fields(Options)]
+        if unknown := [name for name in options if name not in known]:
+            raise TypeError(f"OnnxExport has no option {unknown[0]!r}. Those of the export are {', '.join(known)}.")
+        limit = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
+        self._timeout = quantities.seconds(limit, "timeout")
+        self._job = process.Job(module, example_inputs, item, wrap, Options(**options)).pack()
+
+    def _write(self, checkpoint: Checkpoint, path: Path, temporary: Path) -> None:
+        model = process.export(self._job, checkpoint.path, self._timeout)
+        write_atomically(path, lambda sink: sink.write(model), temporary)

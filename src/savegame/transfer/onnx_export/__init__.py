@@ -1,0 +1,187 @@
+"""ONNX export that is checked against the module before the file appears."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import logging
+import os
+import random
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from savegame._version import __version__
+from savegame.errors import SaveFailedError, SavegameError
+from savegame.format.leaves import import_torch
+from savegame.policy import quantities
+from savegame.store import durable
+from savegame.transfer.files import write_atomically
+from savegame.transfer.onnx_export import batches, checking, converting
+from savegame.transfer.onnx_export.copying import cpu_copy
+from savegame.transfer.onnx_export.interface import Interface
+
+__all__ = ["export_onnx"]
+
+log = logging.getLogger("savegame")
+
+_OWN_METADATA = ("step", "inputs", "outputs", "recurrent", "savegame_version")
+_MOST_BYTES = (1 << 31) - 1  # protobuf's limit
+
+
+def export_onnx(
+    module: Any,
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    recurrent: str | Sequence[str] | Mapping[str, str] = (),
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    batch_axes: Mapping[str, int | None] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    tolerance: float = 1e-4,
+    unchecked: Collection[str] = (),
+    opset: int | None = None,
+    dynamo: bool | None = None,
+) -> Path:
+    """Write a torch module in evaluation mode as one ONNX file with a dynamic batch, once onnxruntime agrees with it.
+
+    `example_inputs` is a batched tensor, a dict of them, or a tuple of forward's arguments. `recurrent` names the
+    arguments that are state, whose next values the module returns last. docs/export.md describes the other options.
+    The module and the global generators stay as they are, provided that no other thread is drawing from those.
+    """
+    require_packages("torch", "onnx", "onnxruntime")
+    target = durable.absolute(path)
+    options = Options(recurrent, input_names, output_names, batch_axes, metadata, tolerance, unchecked, opset, dynamo)
+    if not isinstance(module, import_torch().nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+    step = None if step is None else quantities.count(step, "step", least=0)
+    with _isolated():
+        model = checked_model(cpu_copy(module, [module]), example_inputs, step, options)
+    try:
+        write_atomically(target, lambda sink: sink.write(model))
+    except OSError as error:
+        raise SaveFailedError(f"{target} could not be written: {error}") from error
+    return target
+
+
+def require_packages(*packages: str) -> None:
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        raise SavegameError(f"ONNX export needs {' and '.join(missing)}: pip install 'savegame[onnx]'")
+
+
+@dataclass
+class Options:
+    recurrent: str | Sequence[str] | Mapping[str, str] = ()
+    input_names: Sequence[str] | None = None
+    output_names: Sequence[str] | None = None
+    batch_axes: Mapping[str, int | None] | None = None
+    metadata: Mapping[str, Any] | None = None
+    tolerance: float = 1e-4
+    unchecked: Collection[str] = ()
+    opset: int | None = None
+    dynamo: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.recurrent, Collection) or not all(isinstance(name, str) for name in self.recurrent):
+            raise TypeError('recurrent must name the arguments that are state, as in recurrent="hidden"')
+        if not 0 <= self.tolerance < float("inf"):
+            raise ValueError(f"tolerance must be a finite number from 0 up, not {self.tolerance!r}")
+        self.unchecked = [self.unchecked] if isinstance(self.unchecked, str) else list(self.unchecked)
+        self.opset = None if self.opset is None else quantities.count(self.opset, "opset")
+        if clashing := [key for key in self.metadata or {} if key in _OWN_METADATA]:
+            raise ValueError(f"the metadata key {clashing[0]!r} is written by savegame. Choose another.")
+        self.metadata = {str(key): _text(value) for key, value in (self.metadata or {}).items()}
+
+
+def _text(value: Any) -> str:
+    def listed(inner: Any) -> Any:
+        if not hasattr(inner, "tolist"):
+            raise TypeError(f"metadata must be text or fit into JSON, and a {type(inner).__name__} does not")
+        return inner.tolist()
+
+    return value if isinstance(value, str) else json.dumps(value, default=listed)
+
+
+@contextmanager
+def _isolated() -> Iterator[None]:
+    """The exporters and the module may draw numbers, and the caller may be in a mode that tracing would record."""
+    torch, python, numpy = import_torch(), random.getstate(), np.random.get_state(legacy=False)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def checked_model(module: Any, example_inputs: Any, step: int | None, options: Options) -> bytes:
+    """The contents of the file. `module` must be a copy that nothing else uses."""
+    if sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers())) > _MOST_BYTES:
+        raise SavegameError("The module takes over 2 GiB, which is more than one ONNX file can hold.")
+    interface = _interface(module, example_inputs, options)
+    cases = list(checking.trials(interface))
+    failures: list[tuple[bool, Exception]] = []
+    for dynamo in converting.exporters(options.dynamo):
+        try:
+            model, frozen = converting.convert(interface, options.opset, dynamo=dynamo)
+            _annotate(model, interface, step, options)
+            data: bytes = model.SerializeToString()
+            checking.compare(data, interface, cases, options.tolerance, options.unchecked)
+        except Exception as error:
+            failures.append((dynamo, error))
+            continue
+        if frozen:
+            log.warning(
+                "The ONNX export took a tensor's value for a constant at %s. It passed the check, but if that is a "
+                "branch, other inputs may need the other side. Use torch.where() there.",
+                ", ".join(frozen),
+            )
+        return data
+    differs = any(isinstance(error, checking.Mismatch) for _, error in failures)
+    lines = [f"The ONNX export {'does not match the module' if differs else 'failed'}, so no file was written."]
+    lines += (f"  dynamo={dynamo}: {_root_cause(error)}" for dynamo, error in failures)
+    raise SavegameError("\n".join(lines)) from failures[0][1]
+
+
+def _interface(module: Any, example_inputs: Any, options: Options) -> Interface:
+    interface = Interface(module, example_inputs, options.input_names)
+    interface.name_outputs(options.output_names, options.recurrent)
+    inputs, outputs = {port.name: port for port in interface.inputs}, {port.name for port in interface.outputs}
+    if not set(options.unchecked) < outputs:
+        raise ValueError(f"unchecked may name some of the outputs, but not all: {', '.join(sorted(outputs))}")
+    for name, axis in (options.batch_axes or {}).items():
+        if name not in inputs or axis not in (None, *range(inputs[name].example.ndim)):
+            raise ValueError(f"batch_axes: {name!r} must be one of {', '.join(inputs)}, and {axis} one of its axes")
+    checking.check_repeatable(interface, options.unchecked)
+    for port, axis in zip(interface.outputs, batches.find_axes(interface, options.batch_axes or {}), strict=True):
+        port.batch_axis = axis
+    return interface
+
+
+def _annotate(model: Any, interface: Interface, step: int | None, options: Options) -> None:
+    used = {value.name for value in model.graph.input}  # an exporter drops an input that no output depends on
+    carried = {interface.inputs[one].name: interface.outputs[other].name for one, other in interface.carried.items()}
+    entries = {
+        **({} if step is None else {"step": step}),
+        "inputs": [port.describe() for port in interface.inputs if port.name in used],
+        "outputs": [port.describe() for port in interface.outputs],
+        "recurrent": {name: following for name, following in carried.items() if name in used},
+        "savegame_version": __version__,
+        **(options.metadata or {}),
+    }
+    for key, value in entries.items():
+        model.metadata_props.add(key=key, value=_text(value))
+
+
+def _root_cause(error: BaseException) -> str:
+    if isinstance(error, checking.Mismatch):
+        return str(error)
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.400}"

@@ -1,0 +1,47 @@
+"""A private copy of a module, so that an export changes nothing that training uses."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from savegame.errors import UnsupportedValueError
+from savegame.format.leaves import import_torch
+from savegame.state.torch_kinds import Submodules, is_lazy
+
+
+def cpu_copy(value: Any, modules: list[Any]) -> Any:
+    """A deep copy of `value`, with its `modules` on the CPU, in evaluation mode and free of torch.compile and DDP."""
+    torch = import_torch()
+    memo: dict[int, Any] = {}
+
+    class Detaching(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
+        """deepcopy refuses a tensor with a gradient function, such as the hidden state that a training step left."""
+
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function is torch.Tensor.__deepcopy__:
+                return args[0].detach().to("cpu", copy=True)
+            return function(*args, **(kwargs or {}))
+
+    try:
+        for parameter in (parameter for module in modules for parameter in module.parameters()):
+            if type(parameter.data).__name__ == "DTensor":
+                raise TypeError("it is sharded. Pass an unsharded module of the same architecture")
+            if not is_lazy(parameter):
+                memo[id(parameter)] = torch.nn.Parameter(parameter.detach().to("cpu", copy=True), False)
+        with Detaching():
+            for module in modules:
+                layers = Submodules(module)
+                for name, layer in reversed(list(module.named_modules())):  # the innermost first
+                    wrapped = layers.by_name[layers.plain(name)]
+                    if wrapped is not layer:
+                        memo[id(layer)] = copy.deepcopy(wrapped, memo)
+            copied = copy.deepcopy(value, memo)
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise UnsupportedValueError(f"The module cannot be copied for export: {error}") from error
+    for module in modules:
+        for layer in memo[id(module)].eval().modules():
+            # Many policies move their inputs to a device that they remember.
+            remembered = [name for name, found in vars(layer).items() if isinstance(found, torch.device)]
+            vars(layer).update(dict.fromkeys(remembered, torch.device("cpu")))
+    return copied

@@ -7,11 +7,12 @@ import functools
 import importlib.metadata
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
 from typing import Any
 
 from savegame.checkpointer import Checkpointer
-from savegame.errors import Interrupted, SavegameError
+from savegame.errors import SavegameError
 from savegame.loop.report import ResumeReport
 from savegame.store import durable
 
@@ -88,11 +89,17 @@ class Session:
         listeners: Iterable[Any] = (),
         types: Iterable[type] = (),
         resume: bool = True,
+        carry_on: int | None = None,
+        within: FrameType | None = None,
+        prepare: Callable[[Checkpointer], None] | None = None,
         **defaults: Any,
     ) -> int:
         """Take the run and its signals, restore `items` and the user's, and return the step.
 
-        `listeners` and `types` are added to the user's; their other options win over `defaults`.
+        `listeners` and `types` are added to the user's; their other options win over `defaults`. `carry_on` is the
+        step of live objects that this process has trained since it last closed the run, and restores nothing.
+        `within` is the frame of a training loop that may end without a word: signals count only while it runs.
+        `prepare` is called just before a restore.
         """
         self.close()
         if taken := [name for name in self.state if name in items]:
@@ -102,9 +109,15 @@ class Session:
             given = options.get(name, ())
             options[name] = [*(given if isinstance(given, Iterable) else [given]), *added]
         checkpointer = Checkpointer(self.directory, {**items, **self.state}, **options)
-        self._checkpointer, self.resumed = checkpointer, None
+        self._checkpointer = checkpointer
         try:
+            checkpointer._signals.within = within
             checkpointer.__enter__()
+            if carry_on is not None:
+                checkpointer._carry_on(carry_on)
+                return carry_on
+            if resume and prepare is not None:
+                prepare(checkpointer)
             step = checkpointer.resume(**self.resume_options) if resume else 0
         except BaseException as error:
             self.close(error)
@@ -112,18 +125,25 @@ class Session:
         self.resumed = checkpointer.resumed
         return step
 
+    def restored_all_of(self, item: str) -> bool:
+        """Whether the last resume brought this item back: it was not skipped, new, or saved only in part."""
+        report = self.resumed
+        if report is None or item in (*report.skipped, *report.new):
+            return False
+        return not any(reason.startswith((f"{item}.", f"{item}:", f"{item} ")) for reason in report.inexact)
+
     def step(self, step: int, *, score: float | None = None, meta: Any = None) -> bool:
         """A safe point. Few frameworks tell a hook of an exception, so one that is raised here closes the run."""
         try:
             return self.checkpointer.step(step, score=score, meta=meta)
-        except (Interrupted, KeyboardInterrupt, SavegameError) as error:
+        except (SystemExit, KeyboardInterrupt, SavegameError) as error:
             self.close(error)
             raise
 
     def save(self, step: int, **options: Any) -> None:
         try:
             self.checkpointer.save(step, **options)
-        except (Interrupted, KeyboardInterrupt, SavegameError) as error:
+        except (SystemExit, KeyboardInterrupt, SavegameError) as error:
             self.close(error)
             raise
 

@@ -1,0 +1,129 @@
+"""When to restore and when to save in rsl_rl's loop."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from savegame.checkpointer import Checkpointer
+from savegame.integrations._shared import Session, require
+from savegame.integrations.rsl_rl._state import FRAMEWORK, RunnerState
+from savegame.loop.report import ResumeReport
+
+log = logging.getLogger("savegame")
+
+
+def attach(
+    runner: Any,
+    directory: str | os.PathLike[str],
+    *,
+    score: Callable[[Any], float | None] | None = None,
+    state: Mapping[str, Any] | None = None,
+    ring: bool = True,
+    **options: Any,
+) -> Attachment:
+    """Make `runner.learn(n)` resume, run only what is left of its n iterations, and save. Steps are iterations.
+
+    `score(runner)` gives the score after an iteration, or None. `state` holds further items. `ring=False` is for
+    code that edits old rows of the replay buffer. Other options are those of `Checkpointer` and of its `resume`.
+    """
+    if isinstance(runner, str | os.PathLike):
+        raise TypeError("attach() takes the runner first, and then the directory")
+    if score is not None and not callable(score):
+        raise TypeError(f"score must be a function of the runner, not {score!r}")
+    needed = ("learn", "iteration_callbacks", "current_learning_iteration", "alg.compute_returns", "alg.get_policy")
+    require(runner, *needed, "env.get_observations", framework=FRAMEWORK)
+    return Attachment(runner, Session(directory, state, **options), score, ring)
+
+
+class Attachment:
+    """What `attach` returns. It takes the place of the runner's `learn`."""
+
+    def __init__(self, runner: Any, session: Session, score: Callable[[Any], float | None] | None, ring: bool) -> None:
+        self._runner, self._session, self._score, self._ring = runner, session, score, ring
+        self._learn: Callable[..., Any] = runner.learn._learn if isinstance(runner.learn, Attachment) else runner.learn
+        self._start: int | None = None  # of the next call, in a run that is never interrupted
+        self._caught_up = False  # the live objects are past every checkpoint
+        self._total = 0
+        runner.learn = self
+
+    @property
+    def resumed(self) -> ResumeReport | None:
+        """What was restored when `learn` started. None on a new run."""
+        return self._session.resumed
+
+    @property
+    def checkpointer(self) -> Checkpointer:
+        """Only while `learn` runs."""
+        return self._session.checkpointer
+
+    def _completed(self) -> int:
+        last = self._runner.current_learning_iteration
+        return 0 if last is None else int(last) + 1
+
+    def __call__(self, num_learning_iterations: int, init_at_random_ep_len: bool = False) -> None:
+        runner, session = self._runner, self._session
+        if self._start is None or self._caught_up:
+            self._start = self._completed()
+        start, caught_up, self._caught_up = self._start, self._caught_up, False
+        self._total = start + num_learning_iterations
+        state = RunnerState(runner, ring=self._ring)
+        session.open(state.items(), carry_on=start if caught_up else None)
+        try:
+            if not caught_up and session.resumed is not None:
+                state.after_resume(env_restored=session.restored_all_of("env"))
+            if self._completed() <= start:  # nothing of this call has happened yet
+                state.observations.value = None
+            elif self._completed() >= self._total:
+                log.info("%s already has the result of this learn() call.", session.directory)
+            begins = state.observations.value is None  # otherwise episodes are under way, and keep their lengths
+            with self._hooked(state):
+                self._learn(max(0, self._total - self._completed()), init_at_random_ep_len and begins)
+        except BaseException as error:
+            session.close(error)
+            raise
+        self._start, self._caught_up = self._total, self._completed() <= self._total
+        session.close()
+
+    @contextmanager
+    def _hooked(self, state: RunnerState) -> Iterator[None]:
+        """The observations are a local variable of the loop. Asking the env for them again may draw new noise."""
+        runner, kept = self._runner, state.observations
+        compute_returns, get_observations = runner.alg.compute_returns, runner.env.get_observations
+
+        def note_observations(observations: Any) -> Any:
+            kept.value = observations
+            return compute_returns(observations)
+
+        def first_observations() -> Any:
+            vars(runner.env)["get_observations"] = get_observations
+            return get_observations() if kept.value is None else kept.value
+
+        runner.iteration_callbacks.append(self._after_iteration)
+        try:
+            with _shadowed(runner.alg, "compute_returns", note_observations):
+                with _shadowed(runner.env, "get_observations", first_observations):
+                    yield
+        finally:
+            runner.iteration_callbacks.remove(self._after_iteration)
+
+    def _after_iteration(self, runner: Any, *_: Any) -> None:
+        step, score = self._completed(), None if self._score is None else self._score(runner)
+        if step < self._total:
+            self._session.step(step, score=score)
+        else:
+            self._session.save(step, score=score, final=True)
+
+
+@contextmanager
+def _shadowed(obj: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    earlier = {name: vars(obj)[name]} if name in vars(obj) else {}
+    vars(obj)[name] = function
+    try:
+        yield
+    finally:
+        del vars(obj)[name]
+        vars(obj).update(earlier)

@@ -1,0 +1,162 @@
+"""The items of a runner."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch
+
+from savegame.errors import UnsupportedValueError
+from savegame.integrations._items import Fields, Written, all_but, pack, those_of, unpack
+from savegame.integrations._shared import require
+from savegame.state.capture import Capture
+from savegame.state.items import Ring, attrs, inexact, per_rank
+
+log = logging.getLogger("savegame")
+
+FRAMEWORK = "rsl-rl-lib"
+
+# By class name, since not every version has every algorithm.
+_COUNTERS = {
+    "PPO": ("learning_rate",),
+    "Distillation": ("num_updates", "teacher_loaded"),
+    "SAC": ("learning_rate", "num_env_steps", "num_critic_updates", "_num_steps_since_update", "_actor_loaded"),
+}
+_DERIVED = ("_discounts", "_bin_values", "_noise_repeat_cdf", "intrinsic_rewards")
+_ROWS = ("observations", "next_observations", "actions", "rewards", "dones", "terminated")
+_CURSOR = ("step", "num_steps", "num_slots", "_step_tensor", "_num_steps_tensor")
+_STATISTICS = ("tot_time", "step_buffers", "length_buffer", "cur_step_sums", "cur_episode_length", "_pending_sums")
+_ENV_SETTINGS = ("cfg", "device", "num_envs", "num_actions", "extras")
+
+
+class RunnerState:
+    def __init__(self, runner: Any, *, ring: bool) -> None:
+        self._runner, self._ring = runner, ring
+        self.observations = _Observations()
+        self._networks: dict[str, Any] = {"policy": runner.alg.get_policy()}
+        for name, value in vars(runner.alg).items():
+            # A compiled network is there twice, and so has two names.
+            if isinstance(value, torch.nn.Module) and not self._has(value):
+                self._networks[name.lstrip("_")] = value
+        self._recurrent = [
+            module
+            for network in self._networks.values()
+            for module in network.modules()
+            if any(base.__name__ == "RNN" and base.__module__.startswith("rsl_rl.") for base in type(module).__mro__)
+        ]
+
+    def _has(self, network: Any) -> bool:
+        def tensors(module: Any) -> list[int]:
+            return [id(tensor) for tensor in (*module.parameters(), *module.buffers())]
+
+        return any(tensors(network) == tensors(known) for known in self._networks.values())
+
+    def items(self) -> dict[str, Any]:
+        runner, alg = self._runner, self._runner.alg
+        counters = [name for base in type(alg).__mro__ for name in _COUNTERS.get(base.__name__, ())]
+        require(alg, *counters, "storage", framework=FRAMEWORK)
+        for module in self._recurrent:
+            require(module, "hidden_state", framework=FRAMEWORK)
+        shared = {
+            **self._networks,
+            **{name: value for name, value in vars(alg).items() if isinstance(value, torch.optim.Optimizer)},
+            "counters": attrs(runner, "current_learning_iteration"),
+        }
+        own = {
+            "algorithm": Fields(
+                alg, lambda name, value: name in counters or (torch.is_tensor(value) and name not in _DERIVED)
+            ),
+            "env": {
+                "simulator": _env_item(runner.env),
+                "observations": self.observations,
+                "memory": [attrs(module, "hidden_state") for module in self._recurrent],
+                "student_memory": those_of(alg, ["last_student_hidden_state"]),
+            },
+            "statistics": those_of(runner.logger, _STATISTICS),
+        }
+        if getattr(alg, "rnd", None):
+            require(alg, "rnd.optimizer", "rnd.update_counter", framework=FRAMEWORK)
+            shared["rnd_optimizer"] = alg.rnd.optimizer
+            own["rnd_progress"] = [attrs(alg.rnd, "update_counter")]
+            if alg.rnd.reward_normalization:
+                require(alg, "rnd.reward_normalizer.disc_avg.avg", framework=FRAMEWORK)
+                own["rnd_progress"].append(attrs(alg.rnd.reward_normalizer.disc_avg, "avg"))
+        if "num_env_steps" in counters:  # an on-policy algorithm's storage is empty between iterations
+            own["replay"] = self._replay()
+        return {**shared, **{name: per_rank(item) if runner.is_distributed else item for name, item in own.items()}}
+
+    def _replay(self) -> Any:
+        alg, storage = self._runner.alg, self._runner.alg.storage
+        require(storage, *_ROWS, *_CURSOR, framework=FRAMEWORK)
+        item = _Replay(storage)
+        if not self._ring or not type(storage).__module__.startswith("rsl_rl."):
+            return item
+        return Ring(item, _ROWS, written=Written(lambda: (storage.step, storage.num_slots, alg.num_env_steps)))
+
+    def after_resume(self, *, env_restored: bool) -> None:
+        runner, alg = self._runner, self._runner.alg
+        if hasattr(alg, "_configure_optimizer_capture"):  # SAC's CUDA graphs point at the replaced optimizer state
+            alg._configure_optimizer_capture()
+        per_iteration = runner.cfg["num_steps_per_env"] * runner.env.num_envs * runner.gpu_world_size
+        runner.logger.tot_timesteps = (runner.current_learning_iteration + 1) * per_iteration
+        if env_restored:
+            return
+        # What belongs to the episodes that were under way does not fit the new ones.
+        self.observations.value = None
+        for module in self._recurrent:
+            module.hidden_state = None
+        if hasattr(alg, "last_student_hidden_state"):
+            alg.last_student_hidden_state = None
+        statistics = vars(runner.logger)
+        sums = (*statistics.get("cur_step_sums", {}).values(), statistics.get("cur_episode_length"))
+        with torch.inference_mode():
+            for running in (*sums, getattr(alg, "_returns", None)):
+                if running is not None:
+                    running.zero_()
+            if getattr(alg.storage, "num_steps", 0) and hasattr(alg.storage, "terminated"):
+                alg.storage.dones[alg.storage.step - 1] = True  # not `terminated`: they were cut off
+
+
+def _env_item(env: Any) -> Any:
+    """The env's own `state_dict` if it has one, else its attributes if they can be stored, else nothing."""
+    kind = Capture().kind_of(env)
+    if kind is not None and kind.name in ("state_dict", "registered"):
+        return env
+    item = all_but(env, _ENV_SETTINGS)
+    try:
+        Capture().items({"env": item})
+    except UnsupportedValueError as error:
+        log.warning(
+            "%s cannot be saved, so a resumed run starts new episodes. Give it state_dict() and load_state_dict(), or "
+            "name what matters, such as a curriculum, in state=. The obstacle is %s",
+            *(type(env).__name__, str(error).partition(". ")[0]),
+        )
+        return inexact({})
+    return item
+
+
+class _Observations:
+    value: Any = None
+
+    def state_dict(self) -> Any:
+        return pack(self.value)
+
+    def load_state_dict(self, state: Any) -> None:
+        self.value = unpack(state)
+
+
+class _Replay:
+    """The buffer allocates at its first write, so a restart has nothing to restore into."""
+
+    def __init__(self, storage: Any) -> None:
+        self._storage = storage
+
+    def state_dict(self) -> dict[str, Any]:
+        # A Ring must find each of its names among the arrays as soon as there is any.
+        allocated = self._storage.observations is not None
+        return {name: pack(getattr(self._storage, name)) for name in (*_ROWS, *_CURSOR) if allocated}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self._storage, name, unpack(value))

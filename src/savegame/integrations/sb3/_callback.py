@@ -1,0 +1,224 @@
+"""When to restore and when to save in Stable-Baselines3's loop."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+
+from savegame.checkpointer import Checkpointer
+from savegame.integrations._shared import Session, require
+from savegame.integrations.sb3 import _envs, _model, _neighbours
+from savegame.loop.report import ResumeReport
+from savegame.state.global_random import GlobalRandom
+from savegame.state.items import inexact
+
+log = logging.getLogger("savegame")
+
+
+@dataclass
+class _Calls:
+    """How far a script has got through its `learn` calls on one model and run. A restart makes the same ones again."""
+
+    count: int = 0
+    # Saved. `ends` has the total and the last num_timesteps of each finished call, and `offset` the steps before
+    # num_timesteps was last reset. `between` tells a save at the end of a call from one in the course of it.
+    progress: dict[str, Any] = field(default_factory=lambda: {"offset": 0, "ends": [], "between": False})
+    caught_up: bool = False  # the live objects are past every checkpoint
+
+    def end_of(self, total: int) -> int | None:
+        """Where the present call ended, if that was before the restart."""
+        ends = self.progress["ends"]
+        return ends[self.count][1] if self.count < len(ends) and ends[self.count][0] == total else None
+
+
+_CALLS: weakref.WeakKeyDictionary[Any, dict[Path, _Calls]] = weakref.WeakKeyDictionary()
+
+
+class SavegameCallback(BaseCallback):
+    """Resumes a model when `learn` starts, and saves it between rollouts. Steps are timesteps.
+
+    `evaluation` is an EvalCallback to run between rollouts, so that its mean reward is the score of exactly the
+    weights that are saved. `score(model)` may give the score, or None, instead. `state` holds further items.
+    `ring=False` is for code that edits old rows of the replay buffer. Other options are those of `Checkpointer`
+    and of its `resume`.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        evaluation: EvalCallback | None = None,
+        score: Callable[[Any], float | None] | None = None,
+        state: Mapping[str, Any] | None = None,
+        ring: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if not isinstance(evaluation, EvalCallback | None):
+            raise TypeError(f"evaluation must be an EvalCallback, not {evaluation!r}. A function goes in score=.")
+        if score is not None and not callable(score):
+            raise TypeError(f"score must be a function of the model, not {score!r}")
+        if score is not None and evaluation is not None:
+            raise ValueError("pass evaluation or score, not both")
+        self._session = Session(directory, state, **options)
+        self._evaluation, self._score, self._ring = evaluation, score, ring
+        self._calls = _Calls()
+        self._passed_over: int | None = None  # the end of this call, if it has nothing left to do
+        self._stopping = False
+        self._after_noise: list[tuple[Any, Any]] = []
+        self._in_rollout = False
+        self._considered = 0  # the step of the last safe point
+
+    @property
+    def resumed(self) -> ResumeReport | None:
+        """What was restored when `learn` started. None on a new run."""
+        return self._session.resumed
+
+    @property
+    def checkpointer(self) -> Checkpointer:
+        """Only while `learn` runs."""
+        return self._session.checkpointer
+
+    def _init_callback(self) -> None:
+        if self._evaluation is not None:
+            require(self._evaluation, "n_calls", "eval_freq", "last_mean_reward", framework=_model.FRAMEWORK)
+            self._evaluation.init_callback(self.model)
+
+    def _on_training_start(self) -> None:
+        model, total = self.model, self.locals["total_timesteps"]
+        self._calls = calls = _CALLS.setdefault(model, {}).setdefault(self._session.directory, _Calls())
+        self._in_rollout = self._stopping = False
+        self._after_noise = []
+        if calls.end_of(total) is None or calls.count + 1 == len(calls.progress["ends"]):
+            self._open()
+        self._considered, self._passed_over = self._step(), calls.end_of(total)
+        if self._passed_over is None:
+            del calls.progress["ends"][calls.count :]
+        else:
+            log.info("%s already has the result of this learn() call.", self._session.directory)
+            model.num_timesteps = total
+        if self._evaluation is not None:
+            self._evaluation.on_training_start(self.locals, self.globals)
+
+    def _open(self) -> None:
+        model, progress = self.model, self._calls.progress
+        caught_up, self._calls.caught_up = self._calls.caught_up, False
+        if caught_up:  # learn() may have set num_timesteps back to 0, and steps only go up
+            progress["offset"] += progress["ends"][-1][1] - model.num_timesteps
+        noise = _model.exploration_item(model)
+        items = {**self._items(), **({"gsde": noise} if noise else {})}
+        self._session.open(items, carry_on=self._step() if caught_up else None, within=_frame_of_learn(model))
+        if caught_up or self.resumed is None:
+            return
+        progress.pop("unfinished_rollout", None)
+        self.num_timesteps = model._num_timesteps_at_start = model.num_timesteps  # for the logged speed
+        if not self._session.restored_all_of("env") or not self._session.restored_all_of("progress"):
+            _envs.start_new_episodes(model)
+            _model.end_episodes(model)
+        if not progress["between"]:
+            # A rollout draws gSDE's noise before it tells callbacks, so the save came after that draw.
+            self._after_noise = [(item, item.state_dict()) for item in (noise, GlobalRandom()) if item]
+
+    def _step(self) -> int:
+        return int(self._calls.progress["offset"] + self.model.num_timesteps)
+
+    def _items(self) -> dict[str, Any]:
+        listed = [one for one in _neighbours.walk(self.locals.get("callback")) if one is not self]
+        if any(one is self._evaluation for one in listed):
+            raise ValueError("The EvalCallback in evaluation= is also in learn()'s list. Take it out of the list.")
+        if not (self._evaluation or self._score) and any(isinstance(one, EvalCallback) for one in listed):
+            log.warning(
+                "An EvalCallback in learn()'s list scores in mid-rollout, where nothing can be saved. To keep the best "
+                "checkpoint, pass it as SavegameCallback(evaluation=...) instead."
+            )
+        others = [*_neighbours.walk(self._evaluation), *listed]
+        items = {
+            **_model.model_items(self.model, ring=self._ring),
+            **_envs.training_items(self.model),
+            "callbacks": _neighbours.Counters(others),
+            "progress": self._calls.progress,
+        }
+        if evaluators := [one.eval_env for one in others if isinstance(one, EvalCallback)]:
+            items["eval_env"] = evaluators
+        return items
+
+    def _on_rollout_start(self) -> None:
+        while self._after_noise:
+            item, state = self._after_noise.pop()
+            item.load_state_dict(state)
+        self._in_rollout, self._calls.progress["between"] = True, False
+        if (step := self._step()) == self._considered:
+            return
+        self._considered, score = step, self._evaluate()
+        if self._stopping:
+            self._note_end()
+            self._session.save(step, score=score, final=True)
+        else:
+            self._session.step(step, score=score)
+
+    def _note_end(self) -> None:
+        self._calls.progress["ends"].append([self.locals["total_timesteps"], self.model.num_timesteps])
+        self._calls.progress["between"] = True
+
+    def _evaluate(self) -> float | None:
+        evaluation = self._evaluation
+        if evaluation is None:
+            return None if self._score is None else self._score(self.model)
+        calls, every = self._step() // self.model.n_envs, evaluation.eval_freq
+        if every <= 0 or calls // every <= evaluation.n_calls // every:
+            return None
+        evaluation.n_calls = calls // every * every - 1  # on_step adds one, and acts on a multiple
+        evaluation.update_locals(self.locals)
+        self._stopping = not evaluation.on_step()
+        return float(evaluation.last_mean_reward)
+
+    def _on_step(self) -> bool:
+        return not self._stopping
+
+    def _on_rollout_end(self) -> None:
+        self._in_rollout = False
+
+    def _on_training_end(self) -> None:
+        calls = self._calls
+        try:
+            if self._passed_over is None and not self._stopping:
+                self._save_end()
+            if self._evaluation is not None:
+                self._evaluation.on_training_end()
+        except BaseException as error:
+            self._session.close(error)
+            raise
+        self.model.num_timesteps = calls.progress["ends"][calls.count][1]
+        calls.count += 1
+        calls.caught_up = calls.count == len(calls.progress["ends"]) and calls.progress["between"]
+        self._session.close()
+
+    def _save_end(self) -> None:
+        step, progress = self._step(), self._calls.progress
+        if self._in_rollout:
+            # Another callback has stopped training after an env step that the model has not taken in. It may have
+            # been a time limit, so a restart goes on with this call.
+            progress["unfinished_rollout"] = inexact({})
+            try:
+                self._session.save(step, final=True)
+            finally:
+                del progress["unfinished_rollout"]
+        self._note_end()
+        if not self._in_rollout and step != self._considered:
+            self._session.save(step, score=self._evaluate(), final=True)
+
+
+def _frame_of_learn(model: Any) -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not (frame.f_code.co_name == "learn" and frame.f_locals.get("self") is model):
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,67 @@
+"""The items of the training env, with what the model remembers of the episodes under way."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from savegame.integrations._items import those_of
+from savegame.integrations._shared import require
+from savegame.integrations.sb3._model import FRAMEWORK
+from savegame.state.items import attrs
+
+_LAST = ("_last_obs", "_last_original_obs", "_last_episode_starts")
+
+
+def training_items(model: Any) -> dict[str, Any]:
+    require(model, *_LAST, "action_noise", framework=FRAMEWORK)
+    items: dict[str, Any] = {
+        "env": {
+            "simulator": model.get_env(),
+            "last": attrs(model, *_LAST),
+            "memory": those_of(model, ["_last_lstm_states"]),  # sb3-contrib's RecurrentPPO
+        },
+        # After `load`, this is another object than the env's space.
+        "exploration": {"action_space": model.action_space, "noise": _noise(model.action_noise)},
+    }
+    if (normalizer := model.get_vec_normalize_env()) is not None:  # by itself too, for those who only play the policy
+        require(normalizer, "ret_rms", framework=FRAMEWORK)
+        items["normalizer"] = those_of(normalizer, ["obs_rms", "ret_rms"])
+    return items
+
+
+def _noise(noise: Any) -> Any:
+    """The stock classes' means and scales are settings. One of the user's may keep any state."""
+    if noise is None:
+        return None
+    if not type(noise).__module__.startswith("stable_baselines3."):
+        return noise if hasattr(noise, "state_dict") else attrs(noise)
+    if type(noise).__name__ == "VectorizedActionNoise":
+        return [_noise(one) for one in noise.noises]
+    if type(noise).__name__ == "OrnsteinUhlenbeckActionNoise":
+        require(noise, "noise_prev", framework=FRAMEWORK)
+        return _Previous(noise)
+    return None
+
+
+class _Previous:
+    """`noise_prev` may be the very array `initial_noise`, so it is replaced and never filled."""
+
+    def __init__(self, noise: Any) -> None:
+        self._noise = noise
+
+    def state_dict(self) -> Any:
+        return np.array(self._noise.noise_prev)
+
+    def load_state_dict(self, state: Any) -> None:
+        self._noise.noise_prev = state
+
+
+def start_new_episodes(model: Any) -> None:
+    model._last_obs = model.get_env().reset()
+    model._last_episode_starts = np.ones(model.n_envs, dtype=bool)
+    if (normalizer := model.get_vec_normalize_env()) is not None:
+        model._last_original_obs = normalizer.get_original_obs()
+    if model.action_noise is not None:
+        model.action_noise.reset()

@@ -1,0 +1,100 @@
+"""The items of a model: networks, optimizers, counters and the replay buffer."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from stable_baselines3 import DQN, HerReplayBuffer
+from stable_baselines3.common import buffers
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from savegame.integrations._items import Written, all_but
+from savegame.integrations._shared import require
+from savegame.state.items import Ring, attrs
+
+FRAMEWORK = "stable-baselines3"
+
+_COUNTERS = (
+    *("num_timesteps", "_n_updates", "_episode_num", "_current_progress_remaining"),
+    *("ep_info_buffer", "ep_success_buffer"),
+)
+_DQN_COUNTERS = ("_n_calls", "exploration_rate")
+_ROWS = ("observations", "actions", "rewards", "dones", "timeouts")
+_BUFFER_SETTINGS = (
+    *("observation_space", "action_space", "obs_shape", "device", "env"),
+    *("n_steps", "gamma", "n_sampled_goal", "her_ratio", "goal_selection_strategy"),
+)
+_STOCK_BUFFERS = ("ReplayBuffer", "DictReplayBuffer", "NStepReplayBuffer")
+
+
+def model_items(model: Any, *, ring: bool) -> dict[str, Any]:
+    counters = (*_COUNTERS, *(_DQN_COUNTERS if isinstance(model, DQN) else ()))
+    require(model, *counters, "_get_torch_save_params", "_num_timesteps_at_start", framework=FRAMEWORK)
+    items = {}
+    state_dicts, variables = model._get_torch_save_params()
+    for path in (*state_dicts, *(variables or ())):
+        value = operator.attrgetter(path)(model)
+        if value is not None and path != "ent_coef_tensor":  # a fixed coefficient is a setting
+            items[path.removeprefix("policy.").replace(".", "_")] = value
+    items["counters"] = attrs(model, *counters)
+    if isinstance(model, OffPolicyAlgorithm):
+        items["replay"] = _replay(model, ring)
+    return items
+
+
+def _replay(model: Any, ring: bool) -> Any:
+    buffer = model.replay_buffer
+    if type(buffer) not in (HerReplayBuffer, *(getattr(buffers, name, None) for name in _STOCK_BUFFERS)):
+        return all_but(buffer, _BUFFER_SETTINGS)  # a subclass may keep more, and write anywhere
+    require(buffer, "optimize_memory_usage", "buffer_size", framework=FRAMEWORK)
+    rows = [*_ROWS, *(() if buffer.optimize_memory_usage else ["next_observations"])]
+    others = ["pos", "full"]
+    if isinstance(buffer, HerReplayBuffer):
+        require(buffer, "copy_info_dict", framework=FRAMEWORK)
+        rows.append("ep_start")
+        # ep_length is rewritten for whole episodes, on both sides of the cursor.
+        others += ["ep_length", "_current_ep_start", *(["infos"] if buffer.copy_info_dict else ())]
+    require(buffer, *rows, *others, framework=FRAMEWORK)
+    item = attrs(buffer, *rows, *others, "buffer_size")
+    if not ring:
+        return item
+    written = Written(lambda: (buffer.pos, buffer.buffer_size, model.num_timesteps // model.n_envs))
+    # With optimize_memory_usage the next observation goes into the row after the cursor.
+    return Ring(item, rows, written=written, margin=1)
+
+
+def end_episodes(model: Any) -> None:
+    """Mark the newest transitions as cut off, since the next ones will not follow from them."""
+    buffer = getattr(model, "replay_buffer", None)
+    if isinstance(buffer, HerReplayBuffer):
+        buffer.truncate_last_trajectory()
+    elif isinstance(buffer, buffers.ReplayBuffer) and buffer.size():
+        last = buffer.pos - 1
+        if buffer.handle_timeout_termination:
+            buffer.timeouts[last][buffer.dones[last] == 0] = True
+        if buffer.handle_timeout_termination or buffer.optimize_memory_usage:
+            buffer.dones[last] = True
+
+
+def exploration_item(model: Any) -> Any:
+    """gSDE's noise matrices, or None."""
+    if not model.use_sde:
+        return None
+    owner = "actor" if isinstance(model, OffPolicyAlgorithm) else "policy"
+    require(model, *(f"{owner}.action_dist.{name}" for name in _Matrices.NAMES), framework=FRAMEWORK)
+    return _Matrices(getattr(model, owner).action_dist)
+
+
+class _Matrices:
+    NAMES = ("exploration_mat", "exploration_matrices")
+
+    def __init__(self, distribution: Any) -> None:
+        self._distribution = distribution
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self._distribution, name).detach().clone() for name in self.NAMES}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self.NAMES:
+            setattr(self._distribution, name, state[name])

@@ -53,8 +53,8 @@ class Backend:
 
     name: str
 
-    def rewind(self, step: int) -> None:
-        """This step and all later ones were abandoned."""
+    def rewind(self, step: int, staying: list[Row]) -> None:
+        """This step and all later ones were abandoned, but for these rows, which it has had before."""
 
     def row(self, row: Row) -> None:
         """Numbers and strings."""

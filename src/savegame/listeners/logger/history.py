@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -148,31 +148,38 @@ class Metrics(Journal):
     before it stay, and later rows of a later step go. The rest are in doubt: they stay until they are logged again.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, on_drop: Callable[[int, list[Row]], None]) -> None:
+        """`on_drop` hears the lowest step that was dropped, and the rows from that step on that stay."""
         super().__init__(folder / METRICS)
+        self._on_drop = on_drop
         self._doubt: dict[str, int] = {}  # by name, the highest step that is in doubt
         self._doubt_from = 0
 
-    def rewind(self, step: float, snapshot_time: float) -> int | None:
-        """Go back to a checkpoint. Returns the lowest step that was dropped."""
+    def rewind(self, step: float, snapshot_time: float) -> None:
+        """Go back to a checkpoint."""
         with self._lock:
             self._drain()
             self._open()
-            offset, kept, dropped = self._size, [], []
+            offset, tail, last_before = self._size, [], -1
             with self.path.open("rb") as file:
                 for start, line in _backwards(file):
                     if row := _parse(line):
                         if row["time"] < snapshot_time:
+                            last_before = row["step"]
                             break
-                        later = row["step"] > step and row["time"] > snapshot_time
-                        (dropped if later else kept).append(row)
+                        tail.append(row)
                     offset = start
-            self._replace_tail(offset, kept[::-1], dropped[::-1])
+            if tail and last_before > step:  # a faster counter: its next step may be the one that was saved
+                step = tail[-1]["step"]
+            kept: list[Row] = []
+            dropped: list[Row] = []
+            for row in reversed(tail):
+                (dropped if row["step"] > step and row["time"] > snapshot_time else kept).append(row)
+            self._replace_tail(offset, kept, dropped)
             self._doubt, self._doubt_from = {}, offset
             for row in kept:
                 for name in values_of(row):
                     self._doubt[name] = max(row["step"], self._doubt.get(name, 0))
-            return min((row["step"] for row in dropped), default=None)
 
     def append(self, row: Row) -> None:
         with self._lock:
@@ -203,6 +210,8 @@ class Metrics(Journal):
             for row in dropped:
                 abandoned.append(row)
             abandoned.close()
+            lowest = min(row["step"] for row in dropped)
+            self._on_drop(lowest, [row for row in kept if row["step"] >= lowest])
         tail = b"".join(map(line_of, kept))
         self._shut()
         with self.path.open("r+b") as file:

@@ -72,7 +72,8 @@ class Session:
         self.artifacts: Artifacts | None = None
         self._step = 0
         self._totals = _Totals()
-        self._metrics = history.Metrics(self.folder)
+        self._metrics = history.Metrics(self.folder, self._dropped)
+        self._saves: dict[int, Row] = {}  # by step, those that lead up to this start
         self._events = history.Journal(self.folder / history.EVENTS)
         self._videos = Worker("videos", lambda error: alert("video", f"A video could not be written: {error}"))
         self._feed: Feed | None = None
@@ -88,7 +89,7 @@ class Session:
         except Exception as error:
             log.warning("%s failed: %r", what, error, exc_info=log.isEnabledFor(logging.DEBUG))
 
-    def _event(self, kind: str, step: int, **facts: Any) -> None:
+    def _event(self, kind: str, step: int, /, **facts: Any) -> None:
         self._events.append({"event": kind, "step": step, "time": time.time(), **facts})
 
     def start(self, start: Start) -> None:
@@ -97,19 +98,20 @@ class Session:
         self._step = self._totals.first_step = start.step
         self._totals.last = {}
         events: list[Row] = []
-        dropped = None
-        with self._optional(f"Taking {self.folder} back to step {start.step}"):
-            self._videos.wait()
-            history.remove_leftovers(self.folder)
+        with self._optional(f"Reading {self._events.path}"):
             events = list(history.read(self._events.path))
-            dropped = self._metrics.rewind(*self._cut(start, events))
+        self._saves = {one["step"]: one for one in events if one.get("event") == "save" and one["step"] <= start.step}
         if first:
             with self._optional("Storing the config"):
                 self._store_settings()
             self._connect(start, events)
-        if self._feed and dropped is not None:
-            self._feed.put("rewind", dropped)
+        with self._optional(f"Taking {self.folder} back to step {start.step}"):
+            self._videos.wait()
+            history.remove_leftovers(self.folder)
+            self._metrics.rewind(*self._cut(start, events))
         report, options = start.report, self.options
+        if report and start.step not in self._saves and report.checkpoint.path.parent == self.run.directory:
+            self._record_save(report.checkpoint)  # the kill came between its commit and its line
         self._event(
             "start",
             start.step,
@@ -133,6 +135,11 @@ class Session:
         if saves and not any(save.get("commit") == checkpoint.commit for save in saves):
             return checkpoint.step, min(checkpoint.time, saves[-1]["time"])  # a copy that `savegame rollback` made
         return checkpoint.step, checkpoint.time
+
+    def _dropped(self, step: int, staying: list[Row]) -> None:
+        if self._feed:
+            saves = [_save_row(event) for saved, event in sorted(self._saves.items()) if saved >= step]
+            self._feed.put("rewind", step, [*staying, *saves])
 
     def _store_settings(self) -> None:
         path, settings = self.folder / history.CONFIG, self.options.settings
@@ -164,14 +171,14 @@ class Session:
             self._feed = Feed(backends)
 
     def _start_rows(self, start: Start) -> dict[str, str | None]:
-        report, wandb = start.report, self._wandb and self._wandb.run
+        report, wandb = start.report, self._wandb.run if self._wandb else None
         return {
             "folder": str(self.run.directory),
-            "from": report and f"{report.checkpoint.path.name}, {'exactly' if report.exact else 'inexactly'}",
+            "from": f"{report.checkpoint.path.name}, {'' if report.exact else 'in'}exactly" if report else None,
             "config": summary.listing(self.options.settings),
             "changed": ", ".join(self.changed),
             "tags": ", ".join(self.options.tags),
-            "TensorBoard": self._board and str(self._board.folder),
+            "TensorBoard": str(self._board.folder) if self._board else None,
             "W&B": wandb and (f"{wandb.id} (offline)" if wandb.offline or wandb.disabled else wandb.url),
         }
 
@@ -206,21 +213,26 @@ class Session:
         if self._feed:
             self._feed.wait(max(0, deadline - time.monotonic()))
         self._metrics.sync()
+        self._events.sync()
 
     def committed(self, checkpoint: Checkpoint) -> None:
-        stats, totals = {name: checkpoint.stats.get(name, 0) for name in _SAVE_STATS}, self._totals
+        event, totals = self._record_save(checkpoint), self._totals
         totals.saves += 1
-        totals.stall_seconds += stats["stall_seconds"]
-        totals.bytes_written += stats["bytes_written"]
+        totals.stall_seconds += event["stall_seconds"]
+        totals.bytes_written += event["bytes_written"]
+        if self.artifacts:
+            self.artifacts.committed(checkpoint)
+
+    def _record_save(self, checkpoint: Checkpoint) -> Row:
+        stats = {name: checkpoint.stats.get(name, 0) for name in _SAVE_STATS}
         if checkpoint.score is not None:
             stats["score"] = checkpoint.score
         facts = {"commit": checkpoint.commit, "final": checkpoint.final, "healthy": checkpoint.healthy}
-        self._event("save", checkpoint.step, time=checkpoint.time, **facts, **stats)
+        event = {"event": "save", "step": checkpoint.step, "time": checkpoint.time, **facts, **stats}
+        self._events.append(event)
         if self._feed:
-            row = {f"save/{name}": value for name, value in stats.items()}
-            self._feed.put("row", {"step": checkpoint.step, "time": checkpoint.time, **row})
-        if self.artifacts:
-            self.artifacts.committed(checkpoint)
+            self._feed.put("row", _save_row(event))
+        return event
 
     def alert(self, alert: Alert) -> None:
         self._totals.alerts += 1
@@ -259,8 +271,8 @@ class Session:
         last = history.values_of(totals.last)
         return {
             "ran": f"{format_duration(seconds)}, from step {totals.first_step:,}",
-            "latest": latest and f"step {latest.step:,}",
-            "best": best and f"{best.score:.6g} at step {best.step:,}",
+            "latest": f"step {latest.step:,}" if latest else None,
+            "best": f"{best.score:.6g} at step {best.step:,}" if best else None,
             "saves": f"{totals.saves}, which wrote {format_size(totals.bytes_written)} and stalled training for "
             f"{format_duration(totals.stall_seconds)} ({totals.stall_seconds / max(seconds, 1e-9):.2%})"
             if totals.saves
@@ -271,6 +283,11 @@ class Session:
             },
             "alerts": f"{totals.alerts}, in {Path(history.FOLDER, history.EVENTS)}" if totals.alerts else None,
         }
+
+
+def _save_row(event: Row) -> Row:
+    numbers = {f"save/{name}": event[name] for name in (*_SAVE_STATS, "score") if name in event}
+    return {"step": event["step"], "time": event["time"], **numbers}
 
 
 def _status(error: BaseException | None) -> str:

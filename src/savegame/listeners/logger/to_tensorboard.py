@@ -32,33 +32,36 @@ class TensorBoard(Backend):
         stamp = max([int(time.time()), *(int(one) + 1 for one in stamps if one.isdecimal())])
         self._writer = records.RecordWriter((self.folder / f"events.out.tfevents.{stamp}.savegame").open("xb"))
         self._step = step
+        self._settings, self._settings_due = settings, True
         self._write(self._events.Event(wall_time=time.time(), file_version="brain.Event:2"))
         if not stamps:
-            self.rewind(0)  # the reader takes the first such mark for the run's start, and only later ones for restarts
-        self._settings = settings
+            self.rewind(0, [])  # the reader takes the first such mark for the start, and only later ones for restarts
 
     def _write(self, event: Any) -> None:
         self._writer.write(event.SerializeToString())
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, staying: list[Row]) -> None:
         event = self._events.Event(wall_time=time.time(), step=step)
-        event.session_log.status = self._events.SessionLog.START
+        event.session_log.status = self._events.SessionLog.START  # readers forget all from this step on
         self._write(event)
+        self._settings_due = True
+        for row in staying:
+            self.row(row)
 
     def row(self, row: Row) -> None:
         event = self._events.Event(wall_time=row["time"], step=row["step"])
         self._step = row["step"]
         values = values_of(row)
-        if self._settings:
+        if self._settings and self._settings_due:
             values["config"] = f"```\n{json.dumps(self._settings, indent=2)}\n```"
-            self._settings = {}
+            self._settings_due = False
         for name, value in values.items():
             if isinstance(value, str):
                 text = event.summary.value.add(tag=name)
                 text.metadata.plugin_data.plugin_name = "text"
                 text.tensor.dtype = "DT_STRING"
                 text.tensor.string_val.append(value.encode(errors="replace"))
-            else:
+            elif isinstance(value, int | float):
                 event.summary.value.add(tag=name, simple_value=float(value))
         self._write(event)
 

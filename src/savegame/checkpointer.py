@@ -123,7 +123,7 @@ class Checkpointer:
             undo.callback(self._pipeline.close)
         if group:
             options = {
-                "every and keep_every": triggers.steps,
+                "every and keep_every": sorted(triggers.steps),
                 "total": triggers.total,
                 "keep_best": retention.keep_best,
             }

@@ -18,6 +18,7 @@ from savegame.loop.report import ResumeReport
 from savegame.run import Checkpoint, Run
 from savegame.state.global_random import GlobalRandom
 from savegame.state.loading import Restore
+from savegame.state.torch_kinds import unsettled_buckets
 from savegame.store import marks
 
 log = logging.getLogger("savegame")
@@ -180,6 +181,8 @@ def _report(
     context = restore.context
     restored = [name for name in request.state if name in saved and name not in context.skipped]
     inexact = [reason for name in restored for reason in saved[name].inexact] + generators.inexact
+    if peers.count > 2:
+        inexact += unsettled_buckets(context.capture.parameters.modules)
     if suspect := checkpoint._mark(marks.SUSPECT):
         inexact.append(f"suspect: a Ring's promise was later found broken for {suspect}, so some rows may be stale")
     if RANDOM_ITEM not in checkpoint._items:

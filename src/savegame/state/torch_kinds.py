@@ -103,6 +103,27 @@ class ModuleKind(Kind):
         return obj
 
 
+def unsettled_buckets(modules: Iterable[tuple[str, Any]]) -> list[str]:
+    """Why these modules' next gradients will round otherwise than they would have without a restart.
+
+    DDP lays its buckets out anew after its first backward pass. That changes the order in which the ranks'
+    gradients are added, which matters from three terms on.
+    """
+    return [
+        f"{path}: a new DistributedDataParallel sums its first gradients in another order. Run two forward and "
+        "backward passes before resume(), or give it find_unused_parameters=True"
+        for path, root in modules
+        if any(map(_will_rebuild_buckets, root.modules()))
+    ]
+
+
+def _will_rebuild_buckets(module: Any) -> bool:
+    found = vars(module)
+    if found.get("_has_rebuilt_buckets", True) or "process_group" not in found:
+        return False
+    return bool(module.process_group.size() > 2 and (module.static_graph or not module.find_unused_parameters))
+
+
 class ParameterNames:
     """What the modules in `state` call each parameter. torch itself matches an optimizer's slots by position."""
 

@@ -26,7 +26,8 @@ log = logging.getLogger("savegame")
 
 SLOWEST_POLL_SECONDS = 0.05
 _FASTEST_POLL_SECONDS = 0.001
-_WARN_SECONDS = 30.0  # a longer wait for another rank is mentioned
+_WARN_SECONDS = 30.0  # the first longer silence of a rank that is waited for is mentioned
+_PING_SECONDS = 10.0
 _FAREWELL_SECONDS = 3.0
 _CHUNK_BYTES = 4 << 20  # TCPStore refuses values over 8 MiB
 _ABSENT = "absent"
@@ -60,7 +61,8 @@ class Channel:
         self._read = 0
         self._pinged: dict[int, float] = {}
         self._working: set[int] = set()
-        self._ping_at = 0.0
+        self._pinged_at = 0.0
+        self._warned = False
         self._active_at = monotonic()
         self._wake = threading.Event()
         self._stopping = False
@@ -160,8 +162,10 @@ class Channel:
                     self._deliver(*message)
                 with self.changed:
                     self.tick()
-                if self._working and monotonic() >= self._ping_at:
-                    self._ping_at = monotonic() + self.timeout / 4
+                if not self._working:
+                    self._pinged_at = monotonic()
+                elif monotonic() - self._pinged_at > min(self.timeout / 4, _PING_SECONDS):
+                    self._pinged_at = monotonic()
                     self.send_all("ping", None)
                 self._wake.wait(self._interval())
         except Exception as error:
@@ -185,7 +189,6 @@ class Channel:
     @contextmanager
     def working(self) -> Iterator[None]:
         """While the block lasts, ranks that wait for this one do not time out, unless this process dies."""
-        self._ping_at = min(self._ping_at, monotonic() + self.timeout / 4)
         self._working.add(threading.get_ident())
         try:
             yield
@@ -198,7 +201,7 @@ class Channel:
         """Yields between pauses for as long as ranks are `missing`."""
         # The others outwait rank 0, which knows who is missing and will tell them.
         limit = self.timeout * (2 if self.rank and self._thread.ident else 1)
-        start, warned = monotonic(), False
+        start, warn_after = monotonic(), _WARN_SECONDS if pings else max(_WARN_SECONDS, limit / 4)
         while ranks := missing():
             if left := self.gone.keys() & set(ranks):
                 raise RankLostError(
@@ -216,8 +219,8 @@ class Channel:
                     f"Rank {self.rank} timed out after waiting {format_duration(limit)} for {name_ranks(late)} "
                     f"{action}. {_ADVICE}"
                 )
-            if not warned and pings and now - start > _WARN_SECONDS and not self._pinged.keys() >= set(ranks):
-                warned = True
+            if not self._warned and max(quiet.values()) > warn_after:
+                self._warned = True
                 log.warning("Rank %d is still waiting for %s %s. %s", self.rank, name_ranks(ranks), action, _ADVICE)
             yield
             if missing():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -104,7 +103,7 @@ class Group(Peers):
         """Each rank decides for itself when a step trigger fires, so they must all have the same."""
         first = self.from_first(options, "to open the run")
         with self.together("to open the run"):
-            for name, value in json.loads(json.dumps(options)).items():
+            for name, value in options.items():
                 if value != first[name]:
                     raise ValueError(f"{name} must be the same on all ranks: {value} here, {first[name]} on rank 0")
 

@@ -192,6 +192,7 @@ class RankPipeline(Pipeline):
         both = top | sharded
         contents.items = {name: both[name] for name in (*job.part.prints, *both) if name in both}
         contents.score = mean([part.score for part in found if part.score is not None])
+        contents.hold = contents.hold and contents.score is None
         contents.unhealthy = list(dict.fromkeys(name for part in found for name in part.unhealthy))
         broken = sorted((pair for part in found for pair in part.broken_rings.items()), reverse=True)
         self._report_broken_rings(dict(broken))  # of the ranks' last clean commits, the earliest

@@ -127,8 +127,7 @@ def test_kills_at_any_moment(tmp_path):
         import os, random, signal, sys, time
         import numpy as np
         import savegame
-        from savegame.cli import main
-from savegame.listeners import Logger
+        from savegame.listeners import Logger
 
         def train(ready, extra):
             logger, w = Logger(summary=False), np.zeros(1)
@@ -288,8 +287,7 @@ def test_a_full_disk_costs_no_row_and_does_not_stop_training(tmp_path):
         import resource, sys
         import numpy as np
         import savegame
-        from savegame.cli import main
-from savegame.listeners import Logger
+        from savegame.listeners import Logger
 
         logger = Logger(summary=False)
         with savegame.Checkpointer(sys.argv[1], {"w": np.zeros(1)}, listeners=[logger]) as ckpt:

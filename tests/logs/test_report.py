@@ -224,10 +224,10 @@ def test_mistakes_get_one_line(run, tmp_path):
     for arguments, message in [
         ([tmp_path / "nowhere"], "does not exist"),
         ([tmp_path], "is not a savegame run"),
-        ([checkpoint], "is one checkpoint"),
         ([run, "-o", tmp_path / "file"], "is not an HTML file"),
         ([run, "-o", tmp_path / "file/out.html"], "cannot be written"),
     ]:
         (line,) = report(*arguments, code=1).output.splitlines()
         assert message in line
+    assert "is one checkpoint" in report(checkpoint, code=2).output
     assert (tmp_path / "file").read_text() == "mine"

@@ -137,7 +137,7 @@ def _compare(sources: list[_Source], progress: Callable[[float], None]) -> Drift
     sums = np.zeros((2, len(rows), len(sources), 2))  # since the previous and the first; the change and the norm
     known = np.zeros(sums.shape[:3], bool)
     batches = list(_batches(newest))
-    for done, names in enumerate(batches):
+    for names in batches:
         first: dict[str, np.ndarray] = {}
         previous: dict[str, np.ndarray] = {}
         for column, source in enumerate(sources):
@@ -152,7 +152,7 @@ def _compare(sources: list[_Source], progress: Callable[[float], None]) -> Drift
                         sums[which, rows[layer_of[name]], column] += _squares(before[name], values)
                         known[which, rows[layer_of[name]], column] = True
             previous = now
-            progress((done + (column + 1) / len(sources)) / len(batches))
+            progress(1 / (len(sources) * len(batches)))
     change, norm = sums[..., 0], sums[..., 1]
     # From all zeros, any change counts as a whole one.
     ratios = np.where(known, np.sqrt(np.where(change == 0, 0, change / np.where(norm > 0, norm, change))), np.nan)

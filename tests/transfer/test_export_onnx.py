@@ -226,6 +226,14 @@ def test_sampled_outputs_must_be_declared(path):
     assert not torch.equal(model(X)[1], model(X)[1])
 
 
+def test_a_closure_cannot_reach_the_live_module(path):
+    policy = nn.Sequential(nn.BatchNorm1d(4))
+    policy.forward = lambda obs: policy[0](obs)
+    with pytest.raises(UnsupportedValueError, match="calls a BatchNorm1d that is not one of its submodules"):
+        export_onnx(policy, torch.randn(8, 4), path)
+    assert policy[0].num_batches_tracked == 0 and not nn.modules.module._global_forward_pre_hooks
+
+
 def remembering(self, x):
     self.total = getattr(self, "total", 0) + x
     return self.linear(self.total)

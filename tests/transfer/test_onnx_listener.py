@@ -96,10 +96,11 @@ class Actor(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.linear = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 2))
+        self.act = lambda obs: self.linear(obs)  # a copy of this still points at the live module
 
     def forward(self, obs):
         print("chatter")
-        self.last = self.linear(obs)
+        self.last = self.act(obs)
         return self.last
 
 class Deployed(torch.nn.Module):
@@ -143,6 +144,9 @@ def test_mistakes_show_at_construction():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             OnnxExport("policy.onnx", *arguments, **options)
+    normaliser = nn.BatchNorm1d(4)
+    with pytest.raises(savegame.UnsupportedValueError, match="BatchNorm1d whose weights would not come from the"):
+        OnnxExport("policy.onnx", policy, X, wrap=lambda restored: nn.Sequential(normaliser, restored))
     policy.lock = threading.Lock()
     with pytest.raises(savegame.UnsupportedValueError, match="pass a function that builds one"):
         OnnxExport("policy.onnx", policy, X)

@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import threading
 
 import pytest
@@ -181,6 +182,18 @@ def test_a_listener_added_later_starts_at_the_newest_and_repeats_nothing(tmp_pat
     for _ in range(2):
         train(tmp_path, [TorchFile("{step}.pt", build=lambda c: built.append(c.step))], [], keep_last=None)
     assert built == [3]
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_checkpoints_deleted_by_hand_do_not_silence_the_listener(tmp_path, kept):
+    def listeners():
+        return [TorchFile("last.pt", item="policy"), TorchFile("best.pt", item="policy", when="best")]
+
+    train(tmp_path, listeners(), [1, 2, 3], {3: 9.0}, keep_last=None)
+    for checkpoint in savegame.Run(tmp_path).checkpoints[kept:]:
+        shutil.rmtree(checkpoint.path)
+    train(tmp_path, listeners(), [7, 8, 9][kept:], {9: 1.0})
+    assert step_in(tmp_path / "last.pt") == step_in(tmp_path / "best.pt") == 9
 
 
 def test_numbered_files_count_towards_the_disk_budget(tmp_path):

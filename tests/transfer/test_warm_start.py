@@ -284,6 +284,13 @@ def test_a_named_item_is_never_swapped_for_another():
         warm_start(Policy(), {"red": {"policy": state}, "blue": {"policy": state}})
 
 
+def test_another_tools_whole_run_is_not_read(tmp_path):
+    for step in range(10, 30):
+        (tmp_path / f"model_{step}.pt").touch()
+    with pytest.raises(CheckpointNotFoundError, match=r"20 checkpoints, from model_10.pt to model_29.pt"):
+        warm_start(Policy(), tmp_path)
+
+
 def test_policy_may_be_a_prefix_or_a_part_of_the_module():
     agent = nn.ModuleDict({"policy": Policy(), "value": Policy()})
     assert warm_start(Policy(), agent).loaded == NAMES

@@ -82,7 +82,11 @@ class Exporter:
         if self._worker is None or self._ledger is not None or start.run.directory != self._run.directory:
             return
         checkpoints = self._run.checkpoints
-        self._ledger = _Ledger.read(self._ledger_path)
+        self._ledger = _Ledger.read(self._ledger_path) if checkpoints else None
+        if self._ledger is not None and self._ledger.commit > checkpoints[-1].commit:
+            # The user deleted the newest checkpoints, so their numbers will be given out again.
+            self._ledger = _Ledger(checkpoints[-1].commit - 1, None, self._ledger.steps)
+            self._worker.submit(self._record)
         if self._ledger is None:  # a listener that joins a run late begins with its newest checkpoint
             self._ledger = _Ledger(checkpoints[-1].commit - 1 if checkpoints and self._when != "best" else 0)
             self._worker.submit(self._record)

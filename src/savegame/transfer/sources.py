@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ DEFAULT_ITEM = "policy"
 EXTRA_STATE = "_extra_state"
 # Where Hugging Face and LeRobot folders keep the weights. The optimizer beside them is twice as large.
 _MODEL_FILES = ("pretrained_model", "model", "pytorch_model")
+_LEROBOT_MODEL = "pretrained_model.model"
+_MOST_FILES = 12
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,19 @@ def find_weights(source: Any, item: str | None, wanted: Callable[[str], bool]) -
     return _in_checkpoint(_newest_healthy(source), item, wanted)
 
 
-def _files_for(folder: Any, item: str | None) -> list[str] | None:
-    keys = containers.listing(folder)
-    named = [key for key in keys if f"{item}.".startswith(f"{key}.")]
-    return named or ([key for key in _MODEL_FILES if key in keys][:1] if item == DEFAULT_ITEM else None) or None
+def _files_for(folder: Path, item: str | None) -> list[str] | None:
+    """The keys of a foreign folder that are worth reading; None for all."""
+    files = containers.listing(folder)
+    if named := [key for key in files if f"{item}.".startswith(f"{key}.")]:
+        return named
+    if item == DEFAULT_ITEM and (usual := [key for key in _MODEL_FILES if key in files]):
+        return usual[:1]
+    large = [path.name for key, path in files.items() if path.is_dir() or (key != path.name and path.suffix != ".json")]
+    if len(large) > _MOST_FILES:  # another tool's whole run, which may not fit into memory
+        raise CheckpointNotFoundError(
+            f"{folder} holds {len(large)} checkpoints, from {large[0]} to {large[-1]}. Pass the path of one."
+        )
+    return None
 
 
 def _newest_healthy(source: Any) -> Checkpoint:
@@ -130,6 +142,8 @@ def _choose(origin: str, tree: Any, item: str | None, wanted: Callable[[str], bo
         return alike[0], candidates
     if item == DEFAULT_ITEM and len(candidates) == 1:
         return candidates[0], candidates
+    if item == DEFAULT_ITEM and not alike and _LEROBOT_MODEL in candidates:
+        return _LEROBOT_MODEL, candidates
     if not candidates:
         raise CheckpointNotFoundError(f"{origin} holds no weights.")
     lines = []
@@ -202,6 +216,6 @@ def _under(value: Any, path: str) -> dict[str, Any]:
             name = key[len(path) + 1 :] if path else key
             if _stub(child) or key.endswith(EXTRA_STATE):
                 found[name] = child
-            else:
+            elif "param_groups" not in _children(child):  # Stable-Baselines3 has "policy.optimizer" beside "policy"
                 found.update((f"{name}.{rest}", inner) for rest, inner in _under(child, "").items())
     return found

@@ -18,6 +18,8 @@ def read_foreign(path: str | os.PathLike[str]) -> Any:
     It opens `torch.save` files, pickles, safetensors, `.npy`, `.npz` and Stable-Baselines3 zips. Tensors arrive on
     the CPU, and objects of other classes as inert `Record`s. `savegame.save` can store the result.
     """
+    if "://" in os.fspath(path):
+        raise ValueError(f"read_foreign reads local files. Download {path} first.")
     found = durable.absolute(path)
     if containers.is_savegame(found):
         raise SavegameError(f"{found} was written by savegame. Read it with savegame.load(), which verifies it.")

@@ -202,6 +202,14 @@ def _function(call: Call, convert: Convert) -> Record:
     return Record("builtins:function", {"name": texts[1] if len(texts) > 1 else None})
 
 
+def _config(call: Call, convert: Convert) -> Any:
+    """An OmegaConf node as the plain value that it holds. Interpolations stay text."""
+    fields = _attributes(call.state) or {}
+    if "_content" not in fields and "_val" not in fields:
+        raise NotBuilt
+    return convert(fields.get("_content", fields.get("_val")))
+
+
 _BUILDERS: dict[str, Builder] = {
     **numpy_values.BUILDERS,
     **torch_values.BUILDERS,
@@ -231,6 +239,9 @@ _BUILDERS: dict[str, Builder] = {
     "pathlib:PureWindowsPath": _plain(pathlib.PureWindowsPath),
     "argparse:Namespace": _namespace(argparse.Namespace),
     "types:SimpleNamespace": _namespace(types.SimpleNamespace),
+    "omegaconf.dictconfig:DictConfig": _config,
+    "omegaconf.listconfig:ListConfig": _config,
+    **{f"omegaconf.nodes:{kind}Node": _config for kind in "Any String Integer Float Boolean Bytes Path Enum".split()},
     "cloudpickle.cloudpickle:_make_function": _function,
     "dill._dill:_create_function": _function,
 }

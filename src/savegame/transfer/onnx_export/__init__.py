@@ -22,7 +22,7 @@ from savegame.policy import quantities
 from savegame.store import durable
 from savegame.transfer.files import write_atomically
 from savegame.transfer.onnx_export import batches, checking, converting
-from savegame.transfer.onnx_export.copying import cpu_copy
+from savegame.transfer.onnx_export.copying import confined_to, cpu_copy
 from savegame.transfer.onnx_export.interface import Interface
 
 __all__ = ["export_onnx"]
@@ -62,7 +62,7 @@ def export_onnx(
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
     step = None if step is None else quantities.count(step, "step", least=0)
     with _isolated():
-        model = checked_model(cpu_copy(module, [module]), example_inputs, step, options)
+        model = checked_model(cpu_copy(module, [module], {}), example_inputs, step, options)
     try:
         write_atomically(target, lambda sink: sink.write(model))
     except OSError as error:
@@ -151,7 +151,8 @@ def checked_model(module: Any, example_inputs: Any, step: int | None, options: O
 
 def _interface(module: Any, example_inputs: Any, options: Options) -> Interface:
     interface = Interface(module, example_inputs, options.input_names)
-    interface.name_outputs(options.output_names, options.recurrent)
+    with confined_to(module):
+        interface.name_outputs(options.output_names, options.recurrent)
     inputs, outputs = {port.name: port for port in interface.inputs}, {port.name for port in interface.outputs}
     if not set(options.unchecked) < outputs:
         raise ValueError(f"unchecked may name some of the outputs, but not all: {', '.join(sorted(outputs))}")

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import copy
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from savegame.errors import UnsupportedValueError
@@ -10,10 +13,12 @@ from savegame.format.leaves import import_torch
 from savegame.state.torch_kinds import Submodules, is_lazy
 
 
-def cpu_copy(value: Any, modules: list[Any]) -> Any:
-    """A deep copy of `value`, with its `modules` on the CPU, in evaluation mode and free of torch.compile and DDP."""
+def cpu_copy(value: Any, modules: list[Any], memo: dict[int, Any]) -> Any:
+    """A deep copy of `value`, with its `modules` on the CPU, in evaluation mode and free of torch.compile and DDP.
+
+    `memo` gets the copy of each object, by the original's id.
+    """
     torch = import_torch()
-    memo: dict[int, Any] = {}
 
     class Detaching(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
         """deepcopy refuses a tensor with a gradient function, such as the hidden state that a training step left."""
@@ -45,3 +50,19 @@ def cpu_copy(value: Any, modules: list[Any]) -> Any:
             remembered = [name for name, found in vars(layer).items() if isinstance(found, torch.device)]
             vars(layer).update(dict.fromkeys(remembered, torch.device("cpu")))
     return copied
+
+
+@contextmanager
+def confined_to(module: Any) -> Iterator[None]:
+    """Stops a call to weights that are not the copy's. A closure in the copy still points at the live layers."""
+    own, thread = set(map(id, module.modules())), threading.get_ident()
+
+    def check(layer: Any, inputs: Any) -> None:
+        if id(layer) not in own and threading.get_ident() == thread and layer.state_dict():
+            raise UnsupportedValueError(
+                f"The module calls a {type(layer).__name__} that is not one of its submodules, or reaches it through "
+                "a closure or a compiled method. Make it an attribute, and call it from an ordinary method."
+            )
+
+    with import_torch().nn.modules.module.register_module_forward_pre_hook(check):
+        yield

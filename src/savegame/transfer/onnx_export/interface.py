@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from savegame.errors import SavegameError
 from savegame.format.leaves import import_torch, is_tensor
 
 Place = tuple[str | int, ...]
@@ -142,6 +143,8 @@ class Interface:
         try:
             with import_torch().no_grad():
                 result = self._call([port.example.clone() for port in self.inputs])
+        except SavegameError:
+            raise
         except Exception as error:
             shapes = ", ".join(f"{port.name} {tuple(port.example.shape)}" for port in self.inputs)
             raise ValueError(f"the module fails on example_inputs ({shapes}): {error!r}") from error

@@ -7,6 +7,7 @@ import io
 import json
 import logging
 import logging.handlers
+import operator
 import os
 import pickle
 import subprocess
@@ -15,6 +16,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from savegame.errors import SavegameError, StateMismatchError, UnsupportedValueError
 from savegame.format.leaves import import_torch, is_tensor
@@ -42,23 +45,36 @@ class Job:
         import cloudpickle
 
         torch = import_torch()
+        held = self.module.values() if isinstance(self.module, Mapping) else [self.module]
+        modules = [value for value in held if isinstance(value, torch.nn.Module)]
+        copies: dict[int, Any] = {}
+        copied: set[int] = set()
 
         class Packer(cloudpickle.CloudPickler):
             def reducer_override(self, value: Any) -> Any:
+                is_module = isinstance(value, torch.nn.Module)
+                # A closure over a live object must see the checkpoint's values, and not those of today.
+                if (is_module or is_tensor(value) or type(value) is np.ndarray) and id(value) in copies:
+                    return operator.getitem, ((copies[id(value)],), 0)
+                if is_module and modules and id(value) not in copied and value.state_dict():
+                    raise TypeError(
+                        f"they use a {type(value).__name__} whose weights would not come from the checkpoint. "
+                        "To restore it too, pass a dict of items as the module"
+                    )
                 if is_tensor(value) and not (value.is_cpu and value.is_leaf):
                     return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-                if isinstance(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(value):
+                if is_module and torch.nn.utils.parametrize.is_parametrized(value):
                     return object.__new__, (type(value),), vars(value)  # its own __getstate__ only refuses
                 return super().reducer_override(value)
 
-        held = self.module.values() if isinstance(self.module, Mapping) else [self.module]
-        modules = [value for value in held if isinstance(value, torch.nn.Module)]
         try:
-            Packer(file := io.BytesIO()).dump(replace(self, module=cpu_copy(self.module, modules)))
+            job = replace(self, module=cpu_copy(self.module, modules, copies))
+            copied.update(map(id, copies.values()))
+            Packer(file := io.BytesIO()).dump(job)
         except Exception as error:
             raise UnsupportedValueError(
                 f"OnnxExport cannot send the module, its inputs and wrap= to another process: {error}. "
-                "In place of the module, pass a function that builds one."
+                "For a module that cannot be copied, pass a function that builds one."
             ) from error
         return file.getvalue()
 

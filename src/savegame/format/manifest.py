@@ -22,6 +22,7 @@ ROOT_ITEM = "savegame.tree"  # what `savegame.save` was given, if that was not a
 RESERVED_ITEMS = (RANDOM_ITEM, META_ITEM, ROOT_ITEM)
 # The same in every version, so that a newer manifest can be told from a damaged one.
 _ENVELOPE = re.compile(rb'\{"hash":"([0-9a-f]{32})",')
+_LISTED = re.compile(rb'\{"path":"([\w./~-]+)","size":')  # cannot match inside a string, where quotes are escaped
 _HASH = re.compile(r"[0-9a-f]{32}")
 _NUMBER = (int, float)
 _DEVICE = re.compile(r"[a-z_]{1,32}(:[0-9]{1,3})?")
@@ -147,12 +148,12 @@ def dumps(manifest: Manifest) -> bytes:
 def loads(data: bytes, where: str, *, with_items: bool = True) -> Manifest:
     """Parse and validate a manifest. Without items it is enough for listing a run, and much quicker."""
     try:
-        envelope = _ENVELOPE.match(data)
-        if not envelope or xxhash.xxh3_128_hexdigest(memoryview(data)[envelope.end() :]) != envelope[1].decode():
+        digest = _verified_hash(data)
+        if digest is None:
             raise ValueError("its hash does not match its contents")
         if limits.too_many_tokens(data):
             raise ValueError(f"it has more than {limits.JSON_TOKENS:,} values")
-        raw = {**json.loads(data, parse_constant=_refuse), "hash": envelope[1].decode()}
+        raw = {**json.loads(data, parse_constant=_refuse), "hash": digest}
         if raw.get("format") != "savegame" or _get(raw, "version", int) < 1:
             raise ValueError("it is not a savegame manifest")
         if raw["version"] > VERSION:
@@ -163,6 +164,17 @@ def loads(data: bytes, where: str, *, with_items: bool = True) -> Manifest:
         return _manifest(raw, with_items)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise CorruptCheckpointError(f"{where}: {names.MANIFEST} is damaged: {error}", file=names.MANIFEST) from None
+
+
+def _verified_hash(data: bytes) -> str | None:
+    envelope = _ENVELOPE.match(data)
+    digest = envelope[1].decode() if envelope else None
+    return digest if envelope and xxhash.xxh3_128_hexdigest(memoryview(data)[envelope.end() :]) == digest else None
+
+
+def paths_in(data: bytes) -> set[str] | None:
+    """The files that a manifest from `dumps` lists, or None if it is damaged. Far quicker than parsing it."""
+    return {path.decode() for path in _LISTED.findall(data)} if _verified_hash(data) else None
 
 
 def _refuse(constant: str) -> None:

@@ -97,7 +97,7 @@ def _read(child: os.DirEntry[str]) -> Entry:
 
 
 def _run_id(directory: Path, found: list[Entry]) -> str | None:
-    written = (durable.retry(lambda: durable.read_small(directory / RUN_ID)) or b"").decode("latin-1").strip()
+    written = (durable.read_small(directory / RUN_ID) or b"").decode("latin-1").strip()
     in_use = dict.fromkeys(entry.head.run_id for entry in reversed(found))
     if written in in_use:
         return written

@@ -195,9 +195,13 @@ def replace_file(path: Path, data: bytes, *, sync: bool = True) -> None:
 
 def read_small(path: Path) -> bytes | None:
     """The start of a small file, or None if there is no such file. A link or a folder is none."""
-    try:
+
+    def read() -> bytes | None:
         with fs.open_read(path) as file:
             return file.read(1 << 20)
+
+    try:
+        return retry(read)
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP):
             raise

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from savegame.errors import SavegameError
-from savegame.format import names
+from savegame.format import manifest, names
 from savegame.policy.retention import Facts, Retention
 from savegame.store import durable, fs, marks, reader
 from savegame.store.catalog import Entry, Listing
@@ -247,12 +247,12 @@ class Keeper:
 
     def _rescue_extras(self, entry: Entry) -> None:
         try:
-            ours = {names.MANIFEST, *(file.path for _, file in reader.read_manifest(entry.path).files())}
+            ours = manifest.paths_in(reader.manifest_bytes(entry.path))
         except SavegameError:
             ours = None
         for found in durable.retry(partial(durable.files_under, entry.path)):
             relative = found.path[len(str(entry.path)) + 1 :].replace(os.sep, "/")
-            if relative not in ours if ours else not (relative == names.MANIFEST or ".safetensors" in relative):
+            if relative != names.MANIFEST and not (_looks_ours(found) if ours is None else relative in ours):
                 target = self.directory / EXTRAS / entry.path.name / relative
                 if not Path(os.path.realpath(target.parent)).is_relative_to(os.path.realpath(self.directory)):
                     raise OSError(errno.ELOOP, "a symbolic link leads out of the run", str(target.parent))
@@ -260,6 +260,11 @@ class Keeper:
                 durable.rename(Path(found.path), target)
                 durable.sync_directory(target.parent)
                 log.warning("%s is not savegame's, so it was moved to %s and not deleted.", found.path, target)
+
+
+def _looks_ours(file: os.DirEntry[str]) -> bool:
+    """For when the manifest cannot tell. A user's own export is writable, and savegame's files are not."""
+    return ".safetensors" in file.name and (os.name == "nt" or not fs.stat(file.path).st_mode & 0o222)
 
 
 def _is_gone(entry: Entry) -> bool:

@@ -8,7 +8,6 @@ import os
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 from savegame.store import durable, fs, locks
@@ -52,7 +51,7 @@ class Marks:
         return marks
 
     def _text(self, name: str) -> str | None:
-        data = durable.retry(partial(durable.read_small, self.path / name))
+        data = durable.read_small(self.path / name)
         return None if data is None else data.decode(errors="replace")
 
     def update(self) -> set[str]:

@@ -51,14 +51,14 @@ class LocalFolder:
         parent = relative.rpartition("/")[0]
         if parent not in self._checked:
             if not stat.S_ISDIR(fs.stat(self._inside(parent)).st_mode):
-                raise ValueError(f"{parent} is not a plain folder")
+                raise ValueError(f"{parent} is a symbolic link, or no folder")
             self._checked.add(parent)
         return f"{self.path}/{relative}"
 
     def size(self, file: File) -> int:
         found = fs.stat(self._inside(file.path))
         if not stat.S_ISREG(found.st_mode):
-            raise ValueError("it is not a plain file")
+            raise ValueError("it is a symbolic link, or no plain file")
         return found.st_size
 
     def open(self, file: File) -> Any:
@@ -72,6 +72,10 @@ class LocalFolder:
 
 
 def read_manifest(path: Path, *, with_items: bool = True) -> Manifest:
+    return manifest.loads(manifest_bytes(path), str(path), with_items=with_items)
+
+
+def manifest_bytes(path: Path) -> bytes:
     def read() -> bytes:
         with fs.open_read(path / names.MANIFEST) as file:
             found = os.fstat(file.fileno())
@@ -80,8 +84,7 @@ def read_manifest(path: Path, *, with_items: bool = True) -> Manifest:
             return file.readall()
 
     with _blame(LocalFolder(path), None, names.MANIFEST):
-        data = durable.retry(read)
-    return manifest.loads(data, str(path), with_items=with_items)
+        return durable.retry(read)
 
 
 @contextmanager

@@ -16,8 +16,8 @@ _MODULES = {
     "show": "show",
     "verify": "verify",
     "diff": "diff",
-    "pin": "pin",
-    "unpin": "unpin",
+    "pin": "marking:pin",
+    "unpin": "marking:unpin",
     "rollback": "rollback",
     "prune": "prune",
     "import": "import_",
@@ -34,7 +34,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        command: click.Command = importlib.import_module(f"{__name__}.{_MODULES[cmd_name]}").command
+        module, _, name = _MODULES[cmd_name].partition(":")
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), name or "command")
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

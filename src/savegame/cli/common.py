@@ -1,0 +1,94 @@
+"""What the commands share: naming a checkpoint, tables, JSON and progress bars."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from savegame.cli import printable
+from savegame.errors import CheckpointNotFoundError
+from savegame.run import Checkpoint, Run, open_checkpoint, open_source
+from savegame.store.bucket import is_url
+
+ONLY_READ = "A mirror is only read. Give the run's own directory."
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+def is_selector(word: str) -> bool:
+    return word in ("latest", "best") or (word.isascii() and word.replace("_", "").isdigit())
+
+
+def find(path: str, which: str | None = None) -> Checkpoint:
+    """The checkpoint at `path`, or the one of the run at `path` that `which` names: the latest by default."""
+    if which is None:
+        return open_checkpoint(path)
+    if not is_selector(which):
+        raise click.UsageError(f'A checkpoint of a run is named by "latest", "best" or a step, not {which!r}.')
+    run = open_run(path)
+    found = run.latest if which == "latest" else run.best if which == "best" else run.at(int(which.replace("_", "")))
+    if found is None:
+        raise CheckpointNotFoundError(f"{path} has no checkpoint{' with a score' if which == 'best' else ''}.")
+    return found
+
+
+def open_run(path: str, *, local: bool = False) -> Run:
+    if local and is_url(path):
+        raise click.UsageError(ONLY_READ)
+    run = open_source(path)
+    if not isinstance(run, Run):
+        raise click.UsageError(f"{printable(path)} is one checkpoint. Give the run that it is in.")
+    return run
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(_finite(value), indent=2, default=str, allow_nan=False))
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(inner) for inner in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def report(as_json: bool, text: str, **facts: Any) -> None:
+    print_json(facts) if as_json else say(text)
+
+
+def say(text: str) -> None:
+    click.echo(printable(text))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    """A column whose title starts with ">" is aligned to the right. Nothing is cut off, so lines can be piped."""
+    lines = [[title.lstrip(">") for title in columns], *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    for number, line in enumerate(lines):
+        cells = zip(columns, line, widths, strict=True)
+        text = "  ".join(cell.rjust(width) if title[:1] == ">" else cell.ljust(width) for title, cell, width in cells)
+        click.secho(text.rstrip(), bold=not number)
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else printable(str(value))
+
+
+@contextmanager
+def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Gives a function that advances a bar. There is only a bar on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda amount: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bars:
+        task = bars.add_task(title, total=total)
+        yield lambda amount: bars.advance(task, amount)

@@ -1,0 +1,111 @@
+"""`savegame diff`"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import Any
+
+import click
+import numpy as np
+
+from savegame.cli import common, contents
+from savegame.cli.contents import Value
+from savegame.run import Checkpoint
+
+
+@click.command()
+@click.argument("words", nargs=-1, required=True, metavar="A B")
+@click.option("--item", "patterns", multiple=True, help="Only this item or dotted path; * and ? match. Repeatable.")
+@click.option("--exit-code", is_flag=True, help="Exit with 1 if they differ.")
+@common.json_option
+def command(words: tuple[str, ...], patterns: tuple[str, ...], exit_code: bool, as_json: bool) -> None:
+    """Compare two checkpoints: structure, then arrays, largest change first.
+
+    A and B are each a path, or a run and "latest", "best" or a step. "RUN 100 best" compares two of one run.
+    "relative" is the norm of the change over the norm of A's array.
+    """
+    first, second = _two(words)
+    ones, others = _by_path(first, patterns), _by_path(second, patterns)
+    structure, plain, pairs = [], [], []
+    for path in {**ones, **others}:
+        one, other = ones.get(path), others.get(path)
+        row = {"path": path, "a": _shown(one), "b": _shown(other)}
+        if one is None or other is None or ((one.spec or other.spec) and row["a"] != row["b"]):
+            structure.append(row)
+        elif one.spec:
+            pairs.append((one, other))
+        elif repr(one.plain) != repr(other.plain):
+            plain.append(row)
+    arrays = _changes(first, second, pairs)
+    if as_json:
+        common.print_json(
+            {"a": first.path, "b": second.path, "structure": structure, "values": plain, "arrays": arrays}
+        )
+    else:
+        common.say(f"A  {first.path}")
+        common.say(f"B  {second.path}")
+        for title, rows in (("structure", structure), ("value", plain)):
+            if rows:
+                common.say("")
+                common.print_table((title, "A", "B"), ([str(cell)[:200] for cell in row.values()] for row in rows))
+        if arrays:
+            common.say("")
+            common.print_table(("array", ">relative", ">largest", ">changed", ">of"), (row.values() for row in arrays))
+        same = not (structure or plain or arrays)
+        common.say("")
+        common.say("They hold the same values." if same else f"{len(arrays)} of {len(pairs)} arrays differ.")
+    if exit_code and (structure or plain or arrays):
+        raise SystemExit(1)
+
+
+def _two(words: tuple[str, ...]) -> tuple[Checkpoint, Checkpoint]:
+    selects = tuple(map(common.is_selector, words))
+    if len(words) == 3 and selects[1] and selects[2]:
+        return common.find(words[0], words[1]), common.find(words[0], words[2])
+    if not 2 <= len(words) <= 4:
+        raise click.UsageError("Name two checkpoints, as in: savegame diff RUN best latest")
+    cut = 2 if len(words) == 4 or (len(words) == 3 and selects[1]) else 1
+    return common.find(*words[:cut]), common.find(*words[cut:])
+
+
+def _by_path(checkpoint: Checkpoint, patterns: tuple[str, ...]) -> dict[str, Value]:
+    """Keys such as 1 and "1" give one path, and neither may hide the other."""
+    found, seen = {}, Counter[str]()
+    for value in contents.values(checkpoint, patterns, generators=True):
+        seen[value.path] += 1
+        found[value.path + ("" if seen[value.path] == 1 else f"~{seen[value.path]}")] = value
+    return found
+
+
+def _shown(value: Value | None) -> Any:
+    return "(absent)" if value is None else contents.describe(value.spec) if value.spec else value.plain
+
+
+def _changes(first: Checkpoint, second: Checkpoint, pairs: list[tuple[Value, Value]]) -> list[dict[str, Any]]:
+    ones, others = contents.read(first, [one for one, _ in pairs]), contents.read(second, [other for _, other in pairs])
+    rows = []
+    with common.progress("Comparing", sum(one.spec.nbytes for one, _ in pairs if one.spec)) as advance:
+        for (value, _), one, other in zip(pairs, ones, others, strict=True):
+            assert value.spec
+            if not np.array_equal(one, other):
+                rows.append({"path": value.path, **_change(one, other, value.spec.dtype, math.prod(value.spec.shape))})
+            advance(one.size)
+    # NaN is the largest change of all, and what is no number comes last.
+    return sorted(rows, key=lambda row: 1 if (size := row["relative"]) is None else -size if size >= 0 else -math.inf)
+
+
+def _change(one: np.ndarray, other: np.ndarray, dtype: str, count: int) -> dict[str, Any]:
+    width = one.size // count
+    element = f"u{width}" if width in (1, 2, 4, 8) else f"V{width}"
+    changed = int(np.count_nonzero(one.view(element) != other.view(element)))
+    parts = []
+    with np.errstate(all="ignore"):
+        for a, b in zip(contents.numbers(one, dtype), contents.numbers(other, dtype), strict=True):
+            change = np.where(a.view(np.uint64) == b.view(np.uint64), 0, np.abs(b - a))
+            parts.append((np.square(change).sum(), np.square(a[np.isfinite(a)]).sum(), change.max()))
+        if not parts:
+            return {"relative": None, "largest": None, "changed": changed, "elements": count}
+        squares, norms, largest = np.array(parts).T
+        relative = float(np.sqrt(squares.sum() / norms.sum())) if squares.sum() else 0.0
+    return {"relative": relative, "largest": float(largest.max()), "changed": changed, "elements": count}

@@ -1,0 +1,69 @@
+"""`savegame import`"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from savegame.cli import common
+from savegame.errors import CheckpointNotFoundError, SavegameError
+from savegame.single import save
+from savegame.store import durable
+from savegame.transfer.foreign import containers, read_foreign, sniff
+
+# A folder with one of these in it is one checkpoint: of transformers, or of LeRobot.
+_ONE_CHECKPOINT = ("trainer_state.json", "model.safetensors*", "pytorch_model.bin*", "pretrained_model")
+_SUFFIXES = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".npz", ".npy", ".pkl", ".zip", ".index.json")
+
+
+@click.command()
+@click.argument("source")
+@click.argument("dest")
+@click.option("--overwrite", is_flag=True, help="Replace what an earlier import wrote.")
+@common.json_option
+def command(source: str, dest: str, overwrite: bool, as_json: bool) -> None:
+    """Convert other tools' checkpoints. No code from them runs.
+
+    A file, or a folder that is one checkpoint, becomes the checkpoint DEST. Of any other folder, each checkpoint
+    in it becomes one under DEST. Exits with 1 if any could not be converted.
+    """
+    origin, target = durable.absolute(source), durable.absolute(dest)
+    jobs = list(_each(origin, target))
+    if not jobs:
+        raise CheckpointNotFoundError(f"{origin} holds no checkpoint of another tool.")
+    rows: list[dict[str, Any]] = []
+    with common.progress("Importing", len(jobs)) as advance:
+        for one, to in jobs:
+            try:
+                rows.append(
+                    {"source": one, "path": to, "items": save(to, read_foreign(one), overwrite=overwrite).items}
+                )
+            except (SavegameError, OSError) as error:
+                rows.append({"source": one, "error": str(error).replace("overwrite=True", "--overwrite")})
+            advance(1)
+    if as_json:
+        common.print_json(rows)
+    for row in () if as_json else rows:
+        common.say(f"FAILED    {row['error']}" if "error" in row else f"imported  {row['source']} -> {row['path']}")
+    if any("error" in row for row in rows):
+        raise SystemExit(1)
+
+
+def _each(source: Path, target: Path) -> Iterator[tuple[Path, Path]]:
+    if not source.is_dir() or any(any(source.glob(name)) for name in _ONE_CHECKPOINT):
+        yield source, target
+        return
+    for key, path in containers.listing(source).items():
+        if not containers.is_savegame(path) if path.is_dir() else _is_checkpoint_file(path):
+            yield from _each(path, target / key)
+
+
+def _is_checkpoint_file(path: Path) -> bool:
+    """By its content, or by its name: a damaged one must be reported."""
+    if path.name.endswith(_SUFFIXES):
+        return True
+    with path.open("rb") as file:
+        return sniff.format_of(file, path.stat().st_size) not in (None, "json")

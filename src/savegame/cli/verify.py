@@ -1,0 +1,54 @@
+"""`savegame verify`"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from savegame.cli import common
+from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError
+from savegame.run import Checkpoint, Run, open_source
+from savegame.store import reader
+
+
+@click.command()
+@click.argument("path")
+@click.argument("which", required=False)
+@common.json_option
+def command(path: str, which: str | None, as_json: bool) -> None:
+    """Check every file of a checkpoint or run. Exits with 1 on damage."""
+    results: dict[str, list[CorruptCheckpointError]] = {}
+    checkpoints: list[Checkpoint] = []
+    try:
+        source = open_source(path) if which is None else common.find(path, which)
+    except CorruptCheckpointError as error:
+        results[path] = [error]
+    else:
+        if isinstance(source, Run):
+            listing = source._list()
+            results = {f"{source.directory}/{found.name}": [error] for found, error in listing.unreadable.items()}
+            checkpoints = [source._open(entry) for entry in listing.entries]
+        else:
+            checkpoints = [source]
+    with common.progress("Verifying", sum(one.stats.get("bytes_total", 0) for one in checkpoints)) as advance:
+        for checkpoint in checkpoints:
+            try:
+                results[str(checkpoint.path)] = reader.damage(checkpoint._folder, checkpoint._manifest, advance)
+            except CorruptCheckpointError as error:
+                results[str(checkpoint.path)] = [error]
+            except CheckpointNotFoundError:  # a writer's retention came first
+                continue
+    if not results:
+        raise CheckpointNotFoundError(f"{path} holds no checkpoint.")
+    rows: list[dict[str, Any]] = [
+        {"path": where, "damage": [{"file": one.file, "item": one.item, "message": str(one)} for one in errors]}
+        for where, errors in sorted(results.items())
+    ]
+    if as_json:
+        common.print_json(rows)
+    for row in () if as_json else rows:
+        for line in [f"DAMAGED  {one['message']}" for one in row["damage"]] or [f"ok       {row['path']}"]:
+            common.say(line)
+    if any(results.values()):
+        raise SystemExit(1)

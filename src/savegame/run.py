@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from savegame.policy.retention import Facts, Retention
 from savegame.state import loading
 from savegame.state.capture import Capture
 from savegame.store import catalog, durable, keeper, marks, reader
+from savegame.store.bucket import is_url
 from savegame.store.catalog import Entry
 
 log = logging.getLogger("savegame")
@@ -38,7 +40,10 @@ def as_score(score: Any) -> float:
 
 
 class Checkpoint:
-    """One checkpoint folder."""
+    """One checkpoint folder, by its path or by its URL in a mirror."""
+
+    def __new__(cls, path: Any = None, **_: Any) -> Checkpoint:
+        return object.__new__(_remote().RemoteCheckpoint if is_url(path) else cls)
 
     def __init__(self, path: str | os.PathLike[str], *, _head: Manifest | None = None) -> None:
         self.path = durable.absolute(path)
@@ -220,20 +225,29 @@ class Checkpoint:
 
 
 class Run:
-    """A run directory. Every property looks at the disk again."""
+    """A run directory, or the URL of its mirror. Every property looks at it again."""
+
+    def __new__(cls, directory: Any = None) -> Run:
+        return object.__new__(_remote().RemoteRun if is_url(directory) else cls)
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self.directory = durable.absolute(directory)
         if not self.directory.is_dir():
             raise CheckpointNotFoundError(f"There is no run at {self.directory}: it is not a directory.")
-        self._cache: dict[tuple[str, int, int], Entry] = {}
+        self._cache: dict[Any, Entry] = {}
         self._reported: set[Path] = set()
 
-    def _scan(self) -> catalog.Listing:
+    def _list(self) -> catalog.Listing:
         try:
-            listing = catalog.scan(self.directory, self._cache)
+            return catalog.scan(self.directory, self._cache)
         except OSError as error:
             raise CheckpointNotFoundError(f"The run at {self.directory} cannot be listed: {error}") from error
+
+    def _marks(self) -> dict[str, dict[str, str]]:
+        return marks.Marks(self.directory).read()
+
+    def _scan(self) -> catalog.Listing:
+        listing = self._list()
         for path in listing.unreadable.keys() - self._reported:
             self._reported.add(path)
             log.warning("%s", listing.unreadable[path])
@@ -243,7 +257,7 @@ class Run:
         return Checkpoint(entry.path, _head=entry.head)
 
     def _facts(self, listing: catalog.Listing) -> list[Facts]:
-        found = marks.Marks(self.directory).read()
+        found = self._marks()
         return [keeper.facts_of(entry, listing.run_id, found.get(entry.key, {})) for entry in listing.entries]
 
     @property
@@ -276,8 +290,53 @@ class Run:
             raise CheckpointNotFoundError(f"{self.directory} has no checkpoint of step {step}. It has: {steps}.")
         return self._open(entry)
 
+    def history(self, path: str, **options: Any) -> Iterator[tuple[Checkpoint, Any]]:
+        """Each checkpoint that has this item or dotted path, with its value there. Reads only that, one at a time.
+
+        `options` are those of `Checkpoint.load`.
+        """
+        found, absent = False, None
+        for checkpoint in map(self._open, self._scan().entries):
+            try:
+                value = checkpoint.load(path, **options)
+            except CheckpointNotFoundError as error:  # it was added to the state later, or retention came first
+                absent = error
+                continue
+            found = True
+            yield checkpoint, value
+        if absent and not found:
+            raise absent
+
+    def follow(self, *, timeout: float | None = None, poll_seconds: float = 1.0) -> Iterator[Checkpoint]:
+        """The checkpoints that there are, and then each new one as it is committed.
+
+        Ends after the run's final checkpoint, or once there has been no new one for `timeout` seconds.
+        """
+        if not poll_seconds > 0:
+            raise ValueError(f"poll_seconds must be above zero, not {poll_seconds!r}")
+        last, since = 0, time.monotonic()
+        while True:
+            new = [entry for entry in self._scan().entries if entry.head.commit > last]
+            if new:
+                last = new[0].head.commit
+                yield self._open(new[0])  # then look again: the others may be gone by now
+                if new[0].head.final and len(new) == 1:
+                    return
+                since = time.monotonic()
+                continue
+            left = math.inf if timeout is None else since + timeout - time.monotonic()
+            if left <= 0:
+                return
+            time.sleep(min(poll_seconds, left))
+
     def __repr__(self) -> str:
         return f"Run({str(self.directory)!r})"
+
+
+def _remote() -> Any:
+    from savegame import remote_run
+
+    return remote_run
 
 
 def retention_of(listing: catalog.Listing) -> Retention:
@@ -296,6 +355,8 @@ def open_source(source: Any) -> Run | Checkpoint:
     """What a user means by a path or an object that is a run or a checkpoint."""
     if isinstance(source, Run | Checkpoint):
         return source
+    if is_url(source):
+        return Run(source) if names.commit_in(source.rstrip("/").rpartition("/")[2]) is None else Checkpoint(source)
     path = durable.absolute(source)
     if not path.exists() and replaced_copy(path).is_dir():
         path = replaced_copy(path)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from savegame.format import records
+from savegame.format import limits, records
 from savegame.format.leaves import Rows, is_array, leaf_of
 from savegame.format.nodes import Node
 
@@ -28,6 +28,8 @@ _TORCH_LAYOUT = operator.attrgetter("shape", "dtype", "device", "requires_grad",
 
 
 def encode(encoder: Encoder, rows: Sequence[Any], path: str) -> Node:
+    if len(rows) > limits.ROWS:
+        raise ValueError(f"{path}: a sequence of more than {limits.ROWS:,} values cannot be stored. Use arrays.")
     with encoder.nested(path):
         return {"t": "columns", "n": len(rows), **_column(encoder, rows, path)}
 

@@ -58,14 +58,21 @@ def set_state(value: Any, state: dict[str, Any]) -> None:
     if isinstance(value, random.Random):
         set_python_state(value, state)
     elif isinstance(value, np.random.RandomState):
-        value.set_state(state)
+        value.set_state(checked(state))
     elif isinstance(value, np.random.Generator | np.random.BitGenerator):
         bits: Any = getattr(value, "bit_generator", value)
         if state["seeds"] is not None:
             bits.__init__(_seed_sequence(state["seeds"]))  # the only way to replace it that every NumPy has
-        bits.state = state["bits"]
+        bits.state = checked(state["bits"])
     else:
         value.set_state(import_torch().from_numpy(state["bytes"]))
+
+
+def checked(state: dict[str, Any]) -> dict[str, Any]:
+    """NumPy takes any position in a generator's buffer, and then reads memory there."""
+    if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
+        raise ValueError("a generator's position is out of range")
+    return state
 
 
 def _seed_sequence(state: dict[str, Any]) -> np.random.SeedSequence:

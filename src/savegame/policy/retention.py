@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from savegame.policy import quantities
@@ -54,7 +54,8 @@ class Retention:
     def ranked(self, checkpoints: Iterable[Facts], count: int) -> list[Facts]:
         """The `count` best, best first. Of equal scores the earlier wins."""
         sign = -1 if self.mode == "max" else 1
-        scored = ((sign * one.score, one.commit, one) for one in checkpoints if one.score is not None and one.healthy)
+        usable = (one for one in checkpoints if one.healthy and not one.damaged)
+        scored = ((sign * one.score, one.commit, one) for one in usable if one.score is not None)
         return [one for _, _, one in heapq.nsmallest(count, scored, key=lambda row: row[:2])]
 
     def enters_best(self, score: float, best: Sequence[Facts]) -> bool:
@@ -77,6 +78,10 @@ class Retention:
             why[healthy.commit].append("newest healthy")
         for place, one in enumerate(self.ranked(checkpoints, self.keep_best)):
             why[one.commit].append("top score" if place else "best")
+        # A damaged best does not displace a whole one, but stays: its weights may still be readable.
+        if self.keep_best and len(whole) < len(checkpoints):
+            for one in self.ranked([replace(one, damaged=False) for one in checkpoints], 1):
+                why[one.commit] += () if "best" in why[one.commit] else ("best",)
         return why
 
     def within_budget(

@@ -39,7 +39,7 @@ class GlobalRandom:
             if len(saved) > present:
                 self.inexact.append(f"the generators of {len(saved)} CUDA devices were saved, and {present} are here")
         generators.set_python_state(random, state["python"])
-        np.random.set_state(state["numpy"])
+        np.random.set_state(generators.checked(state["numpy"]))
 
 
 def _has_torch() -> bool:

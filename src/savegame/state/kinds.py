@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +42,7 @@ class Kind:
     place = Place.COPY
     opens_objects = False  # whether plain Python objects in the state are saved by their attributes
     builds = False  # whether its objects are values, which may come and go
+    claims: Sequence[Any] = ()  # during a restore, the live arrays that any item is read into
 
     def capture(self, obj: Any, path: str) -> Captured:
         return Captured(obj.state_dict())

@@ -286,6 +286,7 @@ class ItemPlan:
             kind.name != node["kind"] and not {kind.name, node["kind"]} <= {"state_dict", "registered"}
         ):
             return self._problem(path, f"saved {_describe(node)}, live {_name(live)}")
+        kind.claims = self.context.claims
         if problems := kind.differences(live, node, path):
             self.context.problems += problems
             return lambda: MISSING

@@ -1,6 +1,7 @@
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -27,7 +28,9 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--floor"):
-        items[:] = [item for item in items if "floor" in item.keywords]
+        items[:] = [item for item in items if "floor" in item.keywords or "floor_only" in item.keywords]
+    else:
+        items[:] = [item for item in items if "floor_only" not in item.keywords]
 
 
 @pytest.fixture

@@ -1,0 +1,58 @@
+# Every target sets up what it needs, inside this folder.
+PYTHON ?= python3
+TORCH = torch==2.13.0
+BIN = .venv/bin
+PIP = pip install --quiet --disable-pip-version-check
+CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
+WEED = $(or $(shell command -v weed),.tools/seaweedfs/bin/weed)
+
+.PHONY: demo test setup lint torture bench
+
+demo: .venv/.demo
+	$(BIN)/python examples/demo.py
+
+test: setup lint
+	$(BIN)/pytest -q -n 2 --dist loadgroup
+	.venv-floor/bin/pytest -q -n 2 --floor
+
+setup: .venv/.dev .venv-floor/.dev $(WEED)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+torture: .venv/.dev
+	$(BIN)/python -m tests.torture
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks
+
+# torch goes in first and alone: a package that asks for any torch would fetch a build of several gigabytes.
+%/.torch:
+	$(PYTHON) -m venv $*
+	$*/bin/$(PIP) $(TORCH)
+	touch $@
+
+.venv/.demo: .venv/.torch pyproject.toml
+	$(BIN)/$(PIP) $(TORCH) -e '.[gymnasium,report]'
+	touch $@
+
+.venv/.dev: .venv/.torch pyproject.toml requirements-dev.txt
+	$(BIN)/$(PIP) -r requirements-dev.txt
+	touch $@
+
+.venv/.bench: .venv/.dev benchmarks/requirements.txt
+	$(BIN)/$(PIP) -r benchmarks/requirements.txt
+	touch $@
+
+.venv-floor/.dev: .venv-floor/.torch pyproject.toml requirements-floor.txt
+	.venv-floor/bin/$(PIP) -r requirements-floor.txt
+	.venv-floor/bin/$(PIP) --no-deps --ignore-requires-python mlagents==1.1.0 mlagents-envs==1.1.0 DI-engine==0.5.3
+	touch $@
+
+.tools/seaweedfs/bin/weed:
+	$(or $(CONDA),$(error The mirror's tests need SeaweedFS: put `weed`, micromamba, mamba or conda on the PATH)) \
+		create --yes --quiet --prefix $(CURDIR)/.tools/seaweedfs --override-channels --channel conda-forge seaweedfs
+
+.SECONDARY:

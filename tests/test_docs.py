@@ -1,0 +1,45 @@
+"""The `python` blocks of each page run, in order, as one script. `py` blocks are fragments, and only have to parse."""
+
+import ast
+import re
+
+import pytest
+
+from tests.support import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SECOND_ENVIRONMENT = ("mlagents.md", "ding.md")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=name(page), marks=[pytest.mark.floor_only] * (page.name in SECOND_ENVIRONMENT))
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+)
+def test_examples_run(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    run_python("page.py", cwd=tmp_path, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_fragments_parse_and_links_lead_somewhere(page):
+    for block in blocks(page, "py"):
+        ast.parse(block)
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)$", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], anchor

@@ -1,0 +1,64 @@
+"""The project as a user gets it."""
+
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import savegame
+from tests.support import ROOT, run_python
+
+USE = """
+import importlib.util, numpy as np, savegame
+assert "site-packages" in savegame.__file__ and not importlib.util.find_spec("torch")
+weights = np.zeros(3)
+with savegame.Checkpointer("run", {"weights": weights}, every=5) as ckpt:
+    start = ckpt.resume()
+    for step in range(start, start + 5):
+        weights += np.random.random()
+        ckpt.step(step + 1)
+print(start, (weights > 0).all())
+"""
+
+
+def run(*command, cwd):
+    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_installed_from_a_wheel_and_from_git_it_works_without_torch(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    identity = ("-c", "user.name=savegame", "-c", "user.email=savegame@localhost")
+    for words in (("init",), ("add", "."), (*identity, "commit", "-m", "Import")):
+        run("git", *words, cwd=source)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source, cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert "savegame/py.typed" in zipfile.ZipFile(wheel).namelist()
+    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
+    python = tmp_path / "env/bin/python"
+    pip = (sys.executable, "-m", "pip", "--python", python)
+    for start, origin in ((0, wheel), (5, f"git+{source.as_uri()}")):
+        run(*pip, "install", "--no-compile", origin, cwd=tmp_path)
+        assert run(python, "-c", USE, cwd=tmp_path).split() == [str(start), "True"]
+        assert (
+            json.loads(run(python.with_name("savegame"), "ls", "run", "--json", cwd=tmp_path))[-1]["step"] == start + 5
+        )
+        run(*pip, "uninstall", "-y", "savegame", cwd=tmp_path)
+
+
+def test_the_demo(tmp_path):
+    output = run_python(ROOT / "examples/demo.py", tmp_path, "--steps", 8000).stdout
+    assert output.count("SIGKILL") == 3
+    assert "identical, bit for bit" in output and "torch.save" in output
+    assert (tmp_path / "killed/report.html").exists()
+
+
+def test_every_public_name_is_documented():
+    pages = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
+    names = {*savegame.__all__, *savegame.listeners.__all__} - {"__version__"}
+    assert [name for name in sorted(names) if name not in pages] == []

@@ -1,5 +1,6 @@
 """Small rsl_rl training scripts."""
 
+import os
 import signal
 import threading
 
@@ -140,3 +141,32 @@ def train(setup, result, directory=None, *, kill_at=None, terminate=False, calls
     if saver and saver.resumed:
         print("resumed", saver.resumed.step, saver.resumed.exact)
     torch.save(outcome(runner), result)
+
+
+def train_on_two_ranks(folder, directory=None, *, kill_at=None):
+    """rsl_rl's own set-up insists on CUDA. This gives it the same over gloo."""
+    child = os.fork()
+    rank = int(child == 0)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    meeting = f"file://{folder}/meeting-{os.getpgid(0)}"
+    torch.distributed.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
+
+    def configure(runner):
+        runner.gpu_world_size, runner.is_distributed, runner.gpu_global_rank = 2, True, rank
+        runner.cfg["multi_gpu"] = {"global_rank": rank, "local_rank": rank, "world_size": 2}
+
+    OnPolicyRunner._configure_multi_gpu = configure
+    runner = build("ppo_lstm")
+    torch.manual_seed(rank)
+    saver = directory and attach(runner, directory, every=2)
+
+    def stop(runner, iteration, *_):
+        if iteration == kill_at:
+            saver.checkpointer.wait()
+            torch.distributed.barrier()
+            os.killpg(0, signal.SIGKILL)  # the test server gave this script a process group of its own
+
+    runner.iteration_callbacks.append(stop)
+    runner.learn(5)
+    torch.save(outcome(runner), f"{folder}/{'resumed' if directory else 'straight'}{rank}.pt")
+    torch.distributed.barrier()

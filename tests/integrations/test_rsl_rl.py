@@ -52,6 +52,16 @@ def test_a_script_with_several_learn_calls_resumes_in_the_right_one(server, tmp_
     assert_same_result(tmp_path)
 
 
+def test_each_of_two_ranks_gets_its_own_env_and_generators_back(server, tmp_path):
+    server.run("train_on_two_ranks", tmp_path)
+    server.run("train_on_two_ranks", tmp_path, tmp_path / "run", kill_at=3, returncode=KILLED)
+    server.run("train_on_two_ranks", tmp_path, tmp_path / "run")
+    results = {path.stem: torch.load(path) for path in tmp_path.glob("*.pt")}
+    assert_same(results["resumed0"], results["straight0"])
+    assert_same(results["resumed1"], results["straight1"])
+    assert not torch.equal(results["resumed0"][2], results["resumed1"][2])
+
+
 def learn(setup, count, directory=None, **options):
     runner = build(setup)
     if directory:

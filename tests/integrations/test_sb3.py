@@ -109,6 +109,14 @@ def test_a_finished_run_trains_no_further_unless_the_total_grows(tmp_path):
     assert_same(outcome(learn(64, tmp_path)), outcome(learn(64, None)))
 
 
+def test_a_call_that_raised_can_be_made_again(tmp_path):
+    model = SETUPS["a2c"]().learn(16, callback=SavegameCallback(tmp_path))
+    with pytest.raises(ZeroDivisionError):
+        model.learn(16, callback=[SavegameCallback(tmp_path), At(10, lambda: 1 / 0)])
+    model.learn(16, callback=SavegameCallback(tmp_path))
+    assert [one.step for one in savegame.Run(tmp_path).checkpoints] == [16, 32]
+
+
 def test_a_run_that_evaluation_stopped_stays_stopped(tmp_path):
     for _ in range(2):
         evaluation = evaluator(callback_on_new_best=StopTrainingOnRewardThreshold(-1e9))

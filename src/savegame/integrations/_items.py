@@ -56,8 +56,10 @@ _TAG = "__tensordict__"
 
 
 def pack(value: Any) -> Any:
-    """The same tree with plain dicts for its TensorDicts, so that it can be restored where there is no live one."""
+    """The same tree with plain dicts for its TensorDicts, of any class and content. `unpack` builds new ones."""
     tensordict = sys.modules["tensordict"]
+    if isinstance(value, tensordict.MemoryMappedTensor):
+        return value.as_subclass(sys.modules["torch"].Tensor)
     if isinstance(value, tensordict.NonTensorData | tensordict.NonTensorStack):
         data = value.data if isinstance(value, tensordict.NonTensorData) else value.tolist()
         return {_TAG: {"batch_size": list(value.batch_size), "class": type(value).__name__}, "data": data}

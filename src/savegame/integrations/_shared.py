@@ -7,14 +7,15 @@ import functools
 import importlib.metadata
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from savegame.check.plan import redirected
 from savegame.checkpointer import Checkpointer
 from savegame.errors import SavegameError
 from savegame.loop.report import ResumeReport
-from savegame.store import durable
 
 _RESUME_OPTIONS = ("start_from", "required", "skip", "allow_new")
 
@@ -65,8 +66,9 @@ class Session:
                 raise TypeError(f"{name!r} is not an option. {remedy}")
         if not isinstance(state, Mapping | None):
             raise TypeError('state must be a dict from names to items, such as {"curriculum": curriculum}')
-        self.directory = durable.absolute(directory)
+        self.directory = redirected(directory)
         self.state = {} if state is None else state
+        options = {name: list(one) if isinstance(one, Iterator) else one for name, one in options.items()}
         self.resume_options = {name: options.pop(name) for name in _RESUME_OPTIONS if name in options}
         self.options = options
         self.resumed: ResumeReport | None = None
@@ -152,3 +154,15 @@ class Session:
         checkpointer, self._checkpointer = self._checkpointer, None
         if checkpointer is not None:
             checkpointer.__exit__(None if error is None else type(error), error, None)
+
+
+@contextmanager
+def shadowed(obj: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Put `function` in the place of a method of this one object, for the length of the block."""
+    earlier = {name: vars(obj)[name]} if name in vars(obj) else {}
+    vars(obj)[name] = function
+    try:
+        yield
+    finally:
+        del vars(obj)[name]
+        vars(obj).update(earlier)

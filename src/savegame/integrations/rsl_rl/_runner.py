@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from savegame.checkpointer import Checkpointer
-from savegame.integrations._shared import Session, require
+from savegame.integrations._shared import Session, require, shadowed
 from savegame.integrations.rsl_rl._state import FRAMEWORK, RunnerState
 from savegame.loop.report import ResumeReport
 
@@ -104,8 +104,8 @@ class Attachment:
 
         runner.iteration_callbacks.append(self._after_iteration)
         try:
-            with _shadowed(runner.alg, "compute_returns", note_observations):
-                with _shadowed(runner.env, "get_observations", first_observations):
+            with shadowed(runner.alg, "compute_returns", note_observations):
+                with shadowed(runner.env, "get_observations", first_observations):
                     yield
         finally:
             runner.iteration_callbacks.remove(self._after_iteration)
@@ -116,14 +116,3 @@ class Attachment:
             self._session.step(step, score=score)
         else:
             self._session.save(step, score=score, final=True)
-
-
-@contextmanager
-def _shadowed(obj: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    earlier = {name: vars(obj)[name]} if name in vars(obj) else {}
-    vars(obj)[name] = function
-    try:
-        yield
-    finally:
-        del vars(obj)[name]
-        vars(obj).update(earlier)

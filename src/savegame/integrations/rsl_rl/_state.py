@@ -125,15 +125,18 @@ def _env_item(env: Any) -> Any:
         return env
     item = all_but(env, _ENV_SETTINGS)
     try:
-        Capture().items({"env": item})
+        obstacles = Capture().items({"env": item})["env"].inexact
     except UnsupportedValueError as error:
-        log.warning(
-            "%s cannot be saved, so a resumed run starts new episodes. Give it state_dict() and load_state_dict(), or "
-            "name what matters, such as a curriculum, in state=. The obstacle is %s",
-            *(type(env).__name__, str(error).partition(". ")[0]),
-        )
-        return inexact({})
-    return item
+        obstacles = [str(error)]
+    if not obstacles:
+        return item
+    # Not a part of it: counters of the old episodes would not fit a new simulator.
+    log.warning(
+        "%s cannot be saved, so a resumed run starts new episodes. Give it state_dict() and load_state_dict(), or "
+        "name what matters, such as a curriculum, in state=. The obstacle is %s.",
+        *(type(env).__name__, obstacles[0].partition(". ")[0]),
+    )
+    return inexact({})
 
 
 class _Observations:

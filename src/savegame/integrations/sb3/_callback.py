@@ -114,12 +114,15 @@ class SavegameCallback(BaseCallback):
         caught_up, self._calls.caught_up = self._calls.caught_up, False
         if caught_up:  # learn() may have set num_timesteps back to 0, and steps only go up
             progress["offset"] += progress["ends"][-1][1] - model.num_timesteps
-        noise = _model.exploration_item(model)
+        from_zero, noise = model.num_timesteps == 0, _model.exploration_item(model)
         items = {**self._items(), **({"gsde": noise} if noise else {})}
         self._session.open(items, carry_on=self._step() if caught_up else None, within=_frame_of_learn(model))
         if caught_up or self.resumed is None:
             return
         progress.pop("unfinished_rollout", None)
+        if from_zero and progress["between"] and self._calls.count == len(progress["ends"]) > 0:
+            # A second attempt in one process, and the first saved nothing: this is the end of the call before.
+            progress["offset"], model.num_timesteps = self._step(), 0
         self.num_timesteps = model._num_timesteps_at_start = model.num_timesteps  # for the logged speed
         if not self._session.restored_all_of("env") or not self._session.restored_all_of("progress"):
             _envs.start_new_episodes(model)

@@ -1,0 +1,218 @@
+"""TorchRL envs. Their own `state_dict` has the transforms' buffers and nothing of the simulator."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import pickle
+import sys
+from typing import Any
+
+import torch
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
+
+from savegame.errors import UnsupportedValueError
+from savegame.format import generators
+from savegame.integrations._items import Fields, pack, unpack
+from savegame.integrations._shared import require
+from savegame.integrations.torchrl._replay import FRAMEWORK
+from savegame.state import envs
+from savegame.state.capture import Capture
+from savegame.state.envs import snapshots
+from savegame.state.envs.take import Snapshot
+from savegame.state.global_random import GlobalRandom
+from savegame.state.items import Inexact, inexact, is_configuration, registered
+
+log = logging.getLogger("savegame")
+
+
+def env_item(env: Any, *, gets_closed: bool = False) -> dict[str, Any]:
+    """The parts of an env by name, each an item. A batched env that `gets_closed` builds its envs anew at each use."""
+    if registered(type(env)):
+        return {"registered": env}
+    if isinstance(env, TransformedEnv):
+        base = env_item(env.base_env, gets_closed=gets_closed)
+        return {"transform": _Modules(env.transform), **_hidden(env.transform), "base": base}
+    if isinstance(env, SerialEnv | ParallelEnv) and gets_closed:
+        return {}
+    if isinstance(env, SerialEnv | ParallelEnv) and env.is_closed:
+        env.start()
+    if isinstance(env, SerialEnv):
+        require(env, "_envs", framework=FRAMEWORK)
+        return {str(index): env_item(inner) for index, inner in enumerate(env._envs)}
+    if isinstance(env, ParallelEnv):
+        return {"workers": _Workers(env)}
+    if (simulator := vars(env).get("_env")) is not None:
+        return {"gymnasium": simulator} if envs.kind_of(simulator) else _lost(env, f"a {type(simulator).__name__}")
+    if type(env).state_dict is not EnvBase.state_dict:
+        return {"module": _Modules(env)}
+    return {"module": _Modules(env), **_hidden(env)}
+
+
+def _lost(owner: Any, obstacle: str) -> dict[str, Any]:
+    log.warning(
+        "%s cannot be saved in full, so a resumed run starts new episodes. Give it state_dict() and "
+        "load_state_dict(), or use savegame.register(). The obstacle is %s.",
+        *(type(owner).__name__, obstacle),
+    )
+    return {"simulator": inexact({})}
+
+
+def _hidden(root: Any) -> dict[str, Any]:
+    """State in plain attributes of the module and of those below it."""
+    found: dict[str, Any] = {}
+    for name, module in root.named_modules():
+        if isinstance(module, EnvBase | Transform) and not _speaks_for_itself(module):
+            item = Fields(module, _is_tensor_or_generator if _is_stock(type(module)) else _is_users_state)
+            try:
+                Capture().items({"self": item})
+            except UnsupportedValueError as error:
+                found.update(_lost(module, str(error).partition(". ")[0]))
+            else:
+                found[f"attributes_{name}".rstrip("_")] = item
+    return found
+
+
+def _is_stock(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in ("torchrl", "tensordict", "torch")
+
+
+def _speaks_for_itself(module: Any) -> bool:
+    return type(module).state_dict not in (torch.nn.Module.state_dict, EnvBase.state_dict, TransformedEnv.state_dict)
+
+
+def _is_tensor_or_generator(name: str, value: Any) -> bool:
+    return torch.is_tensor(value) or bool(generators.kind_of(value))
+
+
+def _is_users_state(name: str, value: Any) -> bool:
+    if name in _inherited() or is_configuration(value):
+        return False
+    is_data = _is_tensor_or_generator(name, value) or type(value).__name__ == "TensorDict"
+    return is_data or not _is_stock(type(value))
+
+
+@functools.cache
+def _inherited() -> frozenset[str]:
+    """The attributes that every env and transform has."""
+    bare = type("Bare", (EnvBase,), dict.fromkeys(("_reset", "_step", "_set_seed")))()
+    return frozenset({*vars(bare), *vars(Transform()), "_collector"})
+
+
+class _Modules:
+    """A module's `state_dict`, plus what that misses: unsaved buffers, and children that override `state_dict`."""
+
+    def __init__(self, root: Any) -> None:
+        self._root = root
+
+    def _buffers(self) -> dict[str, Any]:
+        return {name: one for name, one in self._root.named_buffers() if not torch.nn.parameter.is_lazy(one)}
+
+    def _overriding(self) -> dict[str, Any]:
+        return {name: one for name, one in self._root.named_modules() if name and _speaks_for_itself(one)}
+
+    def state_dict(self) -> dict[str, Any]:
+        if _speaks_for_itself(self._root):
+            own = self._root.state_dict()
+        else:  # without keep_vars, a buffer that is not yet built is an error
+            found = self._root.state_dict(keep_vars=True).items()
+            own = {k: v.detach() if torch.is_tensor(v) else v for k, v in found if not torch.nn.parameter.is_lazy(v)}
+        children = {name: child.state_dict() for name, child in self._overriding().items()}
+        return pack({"own": own, "buffers": self._buffers(), "children": children})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = unpack(state)
+        for name, saved in state["buffers"].items():
+            path, _, key = name.rpartition(".")
+            buffers = self._root.get_submodule(path)._buffers
+            live = buffers.get(key)
+            if live is None or torch.nn.parameter.is_lazy(live) or live.shape != saved.shape or live.is_inference():
+                buffers[key] = saved
+            else:
+                live.copy_(saved)
+        if _speaks_for_itself(self._root):
+            self._root.load_state_dict(state["own"])
+        else:
+            self._root.load_state_dict(state["own"], strict=False)
+        for name, child in self._overriding().items():
+            child.load_state_dict(state["children"][name])
+
+
+class _Workers:
+    """A ParallelEnv's worker looks up any attribute of its env that it is sent, and calls it."""
+
+    def __init__(self, env: Any) -> None:
+        require(env, "parent_channels", framework=FRAMEWORK)
+        self._env = env
+
+    def _call(self, requests: list[Any]) -> list[Any]:
+        channels = self._env.parent_channels
+        for channel, request in zip(channels, requests, strict=True):
+            channel.send(("__setattr__", (("_savegame_call", _in_worker), {})))
+            # As bytes, because multiprocessing would move tensors to shared memory.
+            channel.send(("_savegame_call", ((pickle.dumps(request),), {})))
+        replies = [pickle.loads([channel.recv(), channel.recv()][1][1]) for channel in channels]
+        if failure := next((reply for reply in replies if isinstance(reply, str)), None):
+            raise UnsupportedValueError(f"A ParallelEnv worker could not save or restore its env. {failure}")
+        return replies
+
+    def state_dict(self) -> dict[str, Any]:
+        replies = self._call([None] * self._env.num_workers)
+        lost = {} if all(reply["exact"] for reply in replies) else {"simulator": inexact({})}
+        return {"each": replies, **lost}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if len(state["each"]) != self._env.num_workers:
+            raise ValueError(f"saved with {len(state['each'])} workers, live {self._env.num_workers}")
+        self._call(state["each"])
+
+
+_parts_in_worker: dict[str, Any] = {}
+
+
+def _in_worker(request: bytes) -> bytes:
+    """Restores the state in `request`, or returns the present one. An exception would end the worker."""
+    try:
+        env, state = sys._getframe(1).f_locals["env"], pickle.loads(request)
+        vars(env).pop("_savegame_call", None)
+        if not _parts_in_worker:
+            _parts_in_worker.update(env=env_item(env), generators=GlobalRandom())
+        if state is not None:
+            _put(_parts_in_worker, state["parts"])
+            return pickle.dumps({})
+        problems: list[str] = []
+        parts = _take(_parts_in_worker, problems)
+        return pickle.dumps({"parts": parts, "exact": not problems})
+    except Exception as error:
+        return pickle.dumps(f"{type(error).__name__}: {error}")
+
+
+def _take(part: Any, problems: list[str]) -> Any:
+    """What the core does for an item, as plain values that can be sent."""
+    if isinstance(part, dict):
+        return {name: _take(inner, problems) for name, inner in part.items()}
+    if isinstance(part, Inexact):
+        problems.append("declared inexact")
+        return None
+    if isinstance(part, Fields):
+        return pack(part.read(""))
+    if envs.kind_of(part):
+        snapshot = snapshots.capture(part)
+        problems += snapshot.problems
+        return [snapshot.state, snapshot.notes, snapshot.problems]
+    entry = registered(type(part))
+    return entry.save(part) if entry else part.state_dict()
+
+
+def _put(part: Any, state: Any) -> None:
+    if isinstance(part, dict):
+        for name, inner in part.items():
+            _put(inner, state[name])
+    elif isinstance(part, Fields):
+        vars(part.target).update(unpack(state))
+    elif envs.kind_of(part):
+        snapshots.restore(part, Snapshot(*state))
+    elif entry := registered(type(part)):
+        entry.load(part, state)
+    elif not isinstance(part, Inexact):
+        part.load_state_dict(state)

@@ -1,0 +1,178 @@
+"""Policy-only `.pt` files for offline analysis."""
+
+from __future__ import annotations
+
+import atexit
+import copy
+import filecmp
+import itertools
+import operator
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchrl.trainers.trainers import TrainerHookBase
+
+from savegame.check import plan
+from savegame.errors import SaveFailedError
+from savegame.listeners.worker import Worker
+from savegame.store import durable, fs
+from savegame.transfer.files import save_torch
+
+
+class PolicyCheckpointHook(TrainerHookBase):
+    """Writes `{prefix}_step_{calls:08d}.pt` at every `interval`-th call, atomically and in the background.
+
+    Each file has `policy_state_dict`, `step` and `meta`. The policy is `policy`, or the dotted `policy_path` on the
+    trainer. An `interval` of 0 or less turns the hook off.
+    """
+
+    def __init__(
+        self,
+        *,
+        directory: str | os.PathLike[str],
+        interval: int,
+        policy: Any = None,
+        policy_path: str | None = None,
+        prefix: str = "policy",
+        destination: str = "post_steps",
+        meta: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.directory = Path(directory)
+        self._checking = plan.VARIABLE in os.environ  # `savegame check` must leave the user's files alone
+        self.interval = int(interval)
+        self.policy = policy
+        self.policy_path = policy_path
+        self.prefix = prefix
+        self.destination = destination
+        omegaconf = sys.modules.get("omegaconf")
+        if omegaconf is not None and isinstance(meta, omegaconf.DictConfig):  # so that the files load without it
+            meta = omegaconf.OmegaConf.to_container(meta, resolve=True)
+        self.meta = dict(meta or {})
+        self.num_calls = 0
+        self._numbered = False  # whether num_calls takes account of earlier runs
+        self._last_path: Path | None = None
+        self._worker: Worker | None = None
+        self._failure: SaveFailedError | None = None
+        if self.interval > 0 and policy is None and policy_path is None:
+            raise ValueError("PolicyCheckpointHook has nothing to save. Pass policy= or policy_path=.")
+        if self.interval > 0 and policy is not None:
+            _check_policy(policy, "policy")
+
+    def register(self, trainer: Any, name: str = "policy_checkpoint_hook") -> None:
+        if self.interval > 0 and self.policy is None:
+            try:
+                policy = operator.attrgetter(str(self.policy_path))(trainer)
+            except AttributeError as error:
+                raise ValueError(f"policy_path={self.policy_path!r} leads nowhere on the trainer: {error}") from None
+            _check_policy(policy, f"policy_path={self.policy_path!r}")
+            self.policy = policy
+        trainer.register_module(name, self)
+        if self.interval > 0:
+            trainer.register_op(self.destination, self)
+            trainer.register_op("shutdown", self._finish)
+
+    def __call__(self, *arguments: Any, **_: Any) -> Any:
+        if self.interval > 0:
+            if self.policy is None:
+                raise ValueError(
+                    f"policy_path={self.policy_path!r} is looked up in register(trainer). Call that first."
+                )
+            self._raise_failure()
+            if not self._numbered and not self._checking:
+                self.num_calls, self._numbered = max(self.num_calls, self._highest_on_disk()), True
+            self.num_calls += 1
+            if self.num_calls % self.interval == 0 and not self._checking:
+                self._snapshot()
+        # The trainer takes the result of a pre_epoch op as the batch, and that of a log op as values to log.
+        return arguments[0] if arguments and self.destination == "pre_epoch" else None
+
+    def _highest_on_disk(self) -> int:
+        first = self.directory / f"{self.prefix}_step_"
+        names = os.listdir(first.parent) if first.parent.is_dir() else ()
+        found = (re.fullmatch(rf"{re.escape(first.name)}(\d+)\.pt", name) for name in names)
+        return max((int(match[1]) for match in found if match), default=0)
+
+    def _snapshot(self) -> None:
+        self._wait()  # one copy in memory at most
+        weights = copy.copy(self.policy.state_dict())  # the same class, with its _metadata
+        for key, value in weights.items():
+            weights[key] = value.detach().to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
+        contents = {"policy_state_dict": weights, "step": self.num_calls, "meta": copy.deepcopy(self.meta)}
+        path = self.directory / f"{self.prefix}_step_{self.num_calls:08d}.pt"
+        target = durable.absolute(path)
+        temporary = target.with_name(f".{Path(self.prefix).name}.writing")  # one name, so that kills leave no pile
+
+        def write() -> None:
+            try:
+                _write_keeping_earlier(contents, target, temporary)
+                self._last_path = path
+            except Exception as error:
+                self._failure = SaveFailedError(f"Writing {target} failed: {error}")
+                self._failure.__cause__ = error
+
+        if self._worker is None:
+            self._worker = Worker("policy-files")
+            atexit.register(self._finish)
+        self._worker.submit(write)
+
+    def _wait(self) -> None:
+        if self._worker is not None:
+            self._worker.wait()
+        self._raise_failure()
+
+    def _finish(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            atexit.unregister(self._finish)
+            worker.stop()
+        self._raise_failure()
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            failure, self._failure = self._failure, None
+            raise failure
+
+    @property
+    def last_checkpoint_path(self) -> Path | None:
+        """The newest file. Waits until it is written."""
+        self._wait()
+        return self._last_path
+
+    def state_dict(self) -> dict[str, Any]:
+        """Waits for the file in flight, since a run that resumes from this state would not write it again."""
+        path = self.last_checkpoint_path
+        return {"num_calls": self.num_calls, "last_checkpoint_path": None if path is None else str(path)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Only progress is state. The directory, the interval and the rest stay as they were configured."""
+        self._wait()
+        self.num_calls = int(state_dict.get("num_calls", self.num_calls))
+        self._numbered = "num_calls" in state_dict
+        path = state_dict.get("last_checkpoint_path")
+        self._last_path = None if path is None else Path(path)
+
+
+def _check_policy(policy: Any, source: str) -> None:
+    if not callable(getattr(policy, "state_dict", None)):
+        raise TypeError(f"{source} gives a {type(policy).__name__}, which has no state_dict(). It must be a module.")
+
+
+def _write_keeping_earlier(contents: dict[str, Any], path: Path, temporary: Path) -> None:
+    """A resumed run repeats the calls since its checkpoint. A file from then that differs moves to `.pt.1`, ..."""
+    if not path.exists():
+        save_torch(contents, path, temporary)
+        return
+    new = temporary.with_suffix(".new")
+    save_torch(contents, new, temporary)
+    if filecmp.cmp(new, path, shallow=False):
+        fs.unlink(new)
+        return
+    names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+    fs.rename(path, next(name for name in names if not name.exists()))
+    fs.rename(new, path)
+    durable.sync_directory(path.parent)

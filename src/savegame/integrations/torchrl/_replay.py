@@ -1,0 +1,113 @@
+"""Replay buffers."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import (
+    LazyMemmapStorage,
+    LazyStackStorage,
+    LazyTensorStorage,
+    ListStorage,
+    RoundRobinWriter,
+    TensorDictRoundRobinWriter,
+    TensorStorage,
+)
+
+from savegame.errors import SavegameError, StateMismatchError
+from savegame.integrations._items import Written, pack, unpack
+from savegame.integrations._shared import require, shadowed
+from savegame.run import Checkpoint
+from savegame.state.items import Ring
+
+FRAMEWORK = "torchrl"
+
+_STOCK_STORAGES = (TensorStorage, LazyTensorStorage, LazyMemmapStorage)
+_ROUND_ROBIN = (RoundRobinWriter, TensorDictRoundRobinWriter)
+
+
+class Replay:
+    def __init__(self, buffer: Any, *, ring: bool) -> None:
+        require(buffer, "storage", "writer", "state_dict", framework=FRAMEWORK)
+        self.buffer = buffer
+        self._storage = buffer.storage
+        self._in_arrays = type(self._storage) in _STOCK_STORAGES
+        self._in_list = type(self._storage) in (ListStorage, LazyStackStorage)
+        if self._in_arrays or self._in_list:
+            needed = ("initialized", "_len") if self._in_arrays else ()
+            require(self._storage, "_storage", "_bump_mutation_revision", *needed, framework=FRAMEWORK)
+        if isinstance(self._storage, LazyTensorStorage):
+            require(self._storage, "_init", framework=FRAMEWORK)
+        self._written = None
+        self._count = -1
+        if ring and self._in_arrays and type(buffer.writer) in _ROUND_ROBIN:
+            require(buffer.writer, "_cursor", "_write_count", framework=FRAMEWORK)
+            self._written = Written(self._measure)
+
+    def item(self) -> Any:
+        return self if self._written is None else Ring(self, "rows", written=self._written)
+
+    def _measure(self) -> tuple[int, int, int]:
+        writer = self.buffer.writer
+        if not self._storage.initialized:
+            return 0, 1, 0
+        return writer._cursor, len(self._storage._storage), writer._write_count
+
+    def after_batch(self) -> None:
+        """A count that has not grown may have been reset by `empty()`, and rows written from the start again."""
+        if self._written is not None and self._storage.initialized:
+            before, self._count = self._count, int(self.buffer.writer._write_count)
+            if self._count <= before:
+                self._written.distrust()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._in_arrays and not self._storage.initialized:
+            return {}  # no arrays at all, or a Ring would miss its own among them
+        if not (self._in_arrays or self._in_list):
+            return {"buffer": pack(self.buffer.state_dict())}
+        with shadowed(self._storage, "state_dict", dict):
+            state = {"buffer": self.buffer.state_dict(), "rows": self._storage._storage}
+        if self._in_arrays:
+            state.update(length=self._storage._len, example=state["rows"][0].clone())
+        return pack(state)  # type: ignore[no-any-return]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = unpack(state)
+        if "rows" in state:
+            # A storage's own loader copies the rows twice, moves a memory map out of scratch_dir, and forgets devices.
+            self._load_rows(state)
+            with shadowed(self._storage, "load_state_dict", lambda _: None):
+                self.buffer.load_state_dict(state["buffer"])
+        elif state:
+            self.buffer.load_state_dict(state["buffer"])
+
+    def _load_rows(self, state: dict[str, Any]) -> None:
+        storage, saved = self._storage, state["rows"]
+        if self._in_list:
+            storage._storage = saved
+        else:
+            self._allocate(state["example"])
+            live = storage._storage
+            if saved.shape != live.shape:
+                raise StateMismatchError(
+                    f"The replay buffer was saved with the shape {tuple(saved.shape)}, and now has "
+                    f'{tuple(live.shape)}. Use the old size, or skip=["replay"] to start with an empty buffer.'
+                )
+            live.update_(saved) if isinstance(live, TensorDictBase) else live.copy_(saved)
+            storage._len = state["length"]
+        storage._bump_mutation_revision()
+
+    def allocate_like(self, checkpoint: Checkpoint, name: str) -> None:
+        """Give a lazy storage its arrays, so that a restore reads straight into them and not into a second copy."""
+        if self._in_arrays and not self._storage.initialized:
+            with suppress(SavegameError):  # it was empty, or is damaged, which the restore will report
+                self._allocate(unpack(checkpoint.load(f"{name}.example")))
+
+    def _allocate(self, row: torch.Tensor | TensorDictBase) -> None:
+        if not self._storage.initialized:
+            if isinstance(self._storage, LazyMemmapStorage):
+                self._storage.existsok = True  # the killed run has left its files in scratch_dir
+            self._storage._init(row)

@@ -211,7 +211,7 @@ class Checkpointer:
         self._check_open()
         self._check_items()
         self.wait()
-        self._may_save, self._attention = False, True  # until it has succeeded
+        self._may_save, self._attention, self._due_step = False, True, 0  # until it has succeeded
         with self._peers.together("to fetch the run"):
             if self._listeners.fetch(self.directory):
                 self._pipeline.rescan()
@@ -267,8 +267,15 @@ class Checkpointer:
 
     def _consider_with(self, group: Group, step: int, score: Any, meta: Any) -> bool:
         """Every branch depends only on what all ranks know alike, so they all take the same."""
-        scored, score = score is not None, None if score is None else self._score(score)
-        final, orders = self._enter(step), group.schedule.enter(scored)
+        scored = score is not None
+        if not scored and self._step <= step < self._due_step:
+            if not (orders := group.schedule.enter()):
+                self._step = step
+                return False
+            final = self._enter(step)
+        else:
+            score, final = self._score(score), self._enter(step)
+            orders = group.schedule.enter(scored)
         if orders:
             self._obey(group, orders, Save(step, score, meta, final))
         if step < self._due_step and "save" not in orders and not (scored and self._is_best_with(group, score)):
@@ -363,7 +370,7 @@ class Checkpointer:
             return
         pipeline = self._pipeline
         pipeline.wait()
-        self._closed = self._attention = True
+        self._closed, self._attention, self._due_step = True, True, 0
         try:
             self._listeners.tell("closed")
             if pipeline.has_committed:

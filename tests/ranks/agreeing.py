@@ -45,6 +45,8 @@ def step_neither_talks_nor_waits(directory, rank):
             dist.barrier()
         channel.send = send
     assert not sent
+    with pytest.raises(savegame.SavegameError, match="is closed"):
+        ckpt.step(5001)
 
 
 def scores_are_averaged(directory, rank):

@@ -286,6 +286,37 @@ def a_report_larger_than_a_store_value_arrives(directory, rank):
     assert Run(directory).latest.load("notes", rank=rank) == [text]
 
 
+def a_ring_that_is_broken_on_one_rank_is_reported(directory, rank):
+    rows, written, events = np.ones((64, 1 << 13)), [0], Events()
+    state = {"replay": per_rank(savegame.Ring(rows, written=lambda: written[0]))}
+    with Checkpointer(directory, state, listeners=[events]) as ckpt:
+        ckpt.save(1)
+        rows[0], written[0] = 2, 1
+        rows[40] += rank
+        ckpt.save(2)
+    assert [alert.kind for alert in events.alerts] == ([] if rank else ["ring"])
+    assert_same(Run(directory).latest.load("replay", rank=rank), rows)
+
+
+def every_rank_may_be_given_the_logger_and_the_mirror(directory, rank):
+    from savegame.listeners import Logger, Mirror
+
+    (directory / "bucket").mkdir(parents=True, exist_ok=True)
+    for machine, start in (("first", 0), ("second", 1)):
+        logger, own = Logger(), [rank + 10 * start]
+        listeners = [logger, Mirror((directory / "bucket").as_uri())]
+        with Checkpointer(directory / machine, {"own": per_rank(own)}, every=1, listeners=listeners) as ckpt:
+            assert (ckpt.resume(), own) == (start, [rank])
+            logger.log({f"from_rank_{rank}": 1}, start + 1)
+            ckpt.step(start + 1)
+    dist.barrier()
+    logged = b"".join(path.read_bytes() for path in (directory / "first").rglob("*") if path.is_file())
+    assert b"from_rank_0" in logged and b"from_rank_1" not in logged
+    own.clear()
+    with Checkpointer(directory / "fork", {"own": per_rank(own)}) as ckpt:
+        assert (ckpt.resume(start_from=(directory / "bucket").as_uri()), own) == (2, [rank])
+
+
 def run_the_example_uninterrupted(directory, rank):
     with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as output:
         patch.setattr(dist, "init_process_group", lambda backend: None)

@@ -67,7 +67,8 @@ def test_verify_and_the_command_cover_every_rank(root, tmp_path):
     run = shutil.copytree(root / "saving_does_not_change_training/run", tmp_path / "run")
     latest = savegame.Run(run).latest
     latest.verify()
-    run_python("-m", "savegame", "verify", run)
+    without_torch = "import sys; sys.modules['torch'] = None; from savegame.cli import main; main()"
+    assert "float32[7, 5]" in run_python("-c", without_torch, "show", run).stdout
     flip_bit(latest.path / "rank-1/model.safetensors")
     with pytest.raises(savegame.CorruptCheckpointError, match=r"rank-1/model\.safetensors"):
         latest.verify()

@@ -63,7 +63,7 @@ class Newcomer:
             bits = generator._bit_generator
             generator.set_state(np.random.RandomState(type(bits)(self._seed(path, bits.random_raw()))).get_state(False))
         elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
-            bits = getattr(generator, "bit_generator", generator)
+            bits = generator.bit_generator if isinstance(generator, np.random.Generator) else generator
             generators.set_state(generator, generators.state_of(type(bits)(self._seed(path, bits.random_raw()))))
         else:
             generator.manual_seed(self._seed(path, generator.initial_seed()))

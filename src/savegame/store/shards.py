@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from savegame.format import dtypes
 from savegame.format.leaves import Leaf, _blocks, import_torch, leaf_of
 from savegame.format.manifest import ArraySpec, Item
 
@@ -48,19 +49,28 @@ def stored(item: Item, targets: Mapping[int, Leaf]) -> Iterator[tuple[ArraySpec,
     """What to read in order to fill the targets: arrays that lie in files, each with a leaf of its own shape."""
     for index, leaf in targets.items():
         spec = item.arrays[index]
-        if spec.shards is None and not isinstance(leaf, Region):
+        if isinstance(leaf, Region):
+            yield from _resharded(spec, leaf)
+        elif spec.shards is None:
             yield spec, leaf
-            continue
-        origin = (0,) * len(spec.shape)
-        boxes = [(shard.offset or origin, shard.shape) for shard in spec.pieces]
-        wanted = leaf.offset if isinstance(leaf, Region) else origin
-        for number, source, target, sizes in _overlaps(boxes, wanted, leaf.shape) if leaf.nbytes else ():
-            shard, box = spec.pieces[number], _box(leaf.value.detach(), target, sizes)
-            yield shard, leaf_of(box) if tuple(sizes) == shard.shape else _Window(shard, box, source)
+        elif spec.shards:
+            if leaf.address:  # through NumPy, so that the command reads them where torch is not installed
+                size = dtypes.item_bytes(spec.dtype)
+                whole = leaf.view(0, leaf.nbytes).view(f"u{size}" if size <= 8 else "c16").reshape(spec.shape)
+            else:
+                whole = leaf.value.detach()
+            yield from ((shard, leaf_of(_box(whole, shard.offset or (), shard.shape))) for shard in spec.shards)
+
+
+def _resharded(spec: ArraySpec, region: Region) -> Iterator[tuple[ArraySpec, Leaf]]:
+    boxes = [(shard.offset or (0,) * len(spec.shape), shard.shape) for shard in spec.pieces]
+    for number, source, target, sizes in _overlaps(boxes, region.offset, region.shape):
+        shard, box = spec.pieces[number], _box(region.value.detach(), target, sizes)
+        yield shard, leaf_of(box) if tuple(sizes) == shard.shape else _Window(shard, box, source)
 
 
 def _box(tensor: Any, offset: Sequence[int], sizes: Sequence[int]) -> Any:
-    return tensor[tuple(slice(start, start + size) for start, size in zip(offset, sizes, strict=True))]
+    return tensor[(*(slice(start, start + size) for start, size in zip(offset, sizes, strict=True)), ...)]
 
 
 def _overlaps(

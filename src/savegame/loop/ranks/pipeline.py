@@ -69,14 +69,17 @@ class RankPipeline(Pipeline):
         self._own_writer = Writer(self._staging, self._prefix, lambda text: self._alerts.append(("damage", text)))
 
     def _adopt(self, checkpoint: Checkpoint | None, whole: list[str]) -> None:
-        contents, rank = checkpoint and checkpoint._manifest, self._peers.rank
-        top = {name: item for name, item in contents.items.items() if name in whole} if contents else {}
-        own = contents.ranks[rank] if contents and rank < len(contents.ranks) else {}
-        own = {name: item for name, item in own.items() if name in whole}
-        for name in [name for name, item in top.items() if any(spec.shards is not None for spec in item.arrays)]:
-            own[name] = _written_under(self._prefix, top.pop(name))
-        self._writer.adopt(checkpoint and checkpoint.path, top)
-        self._own_writer.adopt(checkpoint and checkpoint.path, own)
+        base, rank, top, own = None, self._peers.rank, dict[str, Item](), dict[str, Item]()
+        if checkpoint is not None:
+            base, contents = Path(checkpoint.path), checkpoint._manifest
+            for name, item in contents.items.items():
+                if any(spec.shards is not None for spec in item.arrays):
+                    own[name] = _written_under(self._prefix, item)
+                elif rank == 0:
+                    top[name] = item
+            own.update(contents.ranks[rank] if rank < len(contents.ranks) else {})
+        for writer, items in (self._writer, top), (self._own_writer, own):
+            writer.adopt(base, {name: item for name, item in items.items() if name in whole})
 
     def _always_nonfinite(self, checkpoint: Checkpoint, encoded: Mapping[str, Encoded], whole: list[str]) -> set[str]:
         return capture.nonfinite(encoded)  # the manifest speaks of other ranks' shards too

@@ -5,9 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import os
-import sys
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,8 +13,8 @@ from transformers import TrainerCallback
 
 from savegame.integrations._shared import Session, require
 from savegame.integrations.transformers._items import optimization_items
+from savegame.integrations.transformers._listeners import DiskLimit, PolicyExports, WandbAlerts, pattern
 from savegame.listeners.torch_file import TorchFile
-from savegame.loop.events import Alert
 from savegame.loop.report import ResumeReport
 from savegame.policy import quantities
 from savegame.run import Checkpoint, Run
@@ -42,8 +40,8 @@ _CONFIGURED = ("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "
 class ModelSaveCallback(TrainerCallback):
     """Checkpoints a policy, its critics and its env, and writes `last.pt` and `model_step_NNNNNN.pt` from them.
 
-    `max_disk_usage` is in TiB. `export` also writes the policy as ONNX. `state` holds further items, and the other
-    options are those of `Checkpointer` and its `resume`.
+    `max_disk_usage` is in TiB. `export` also writes the policy as ONNX, or the module that a function makes of it.
+    `state` holds further items, and the other options are those of `Checkpointer` and its `resume`.
     """
 
     def __init__(
@@ -53,7 +51,7 @@ class ModelSaveCallback(TrainerCallback):
         save_last_frequency: int = 50,
         max_disk_usage: float | None = None,
         *,
-        export: bool = True,
+        export: bool | Callable[[Any], Any] = True,
         state: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
@@ -64,7 +62,7 @@ class ModelSaveCallback(TrainerCallback):
             raise ValueError(f"max_disk_usage must be a positive number of TiB or None, not {max_disk_usage!r}")
         self.max_disk_usage = max_disk_usage
         self._export = export
-        self._disk = _DiskLimit(self.save_dir, max_disk_usage)
+        self._disk = DiskLimit(self.save_dir, max_disk_usage)
         every = options.pop("every", None)
         more = [] if every is None else [every] if isinstance(every, str) or not hasattr(every, "__len__") else every
         every = [self.save_frequency, self.save_last_frequency, *more]
@@ -103,44 +101,47 @@ class ModelSaveCallback(TrainerCallback):
         }
         if own := {**dict(model.named_parameters(recurse=False)), **dict(model.named_buffers(recurse=False))}:
             items["model"] = attrs(model, *own)
+        self._policy = model.policy
+        self._exports = PolicyExports(self.save_dir / "exported", self._is_numbered)
         listeners = [
             self._disk,
-            _WandbAlerts(),
-            TorchFile("../last.pt", build=self._contents),
-            TorchFile("../model_step_{step:06d}.pt", when=self._is_numbered, build=self._contents),
-            *self._exporters(model.policy, env),
+            WandbAlerts(),
+            TorchFile(pattern(self.save_dir, "last.pt"), build=self._contents),
+            TorchFile(pattern(self.save_dir, "model_step_{step:06d}.pt"), when=self._is_numbered, build=self._contents),
+            self._exports,
         ]
-        loaded = state.global_step
-        self._session.open(items, listeners=listeners, resume=not loaded)
-        if loaded:
-            try:
-                self._follow_trainer(loaded)
-            except BaseException as error:
-                self._session.close(error)
-                raise
+        self._open(items, listeners, state.global_step)
 
-    def _follow_trainer(self, step: int) -> None:
-        """The trainer has loaded a file of its own choice, which may be an early one. That step stands."""
+    def _open(self, items: dict[str, Any], listeners: list[Any], loaded: int) -> None:
+        """If the trainer has loaded a file of its own choice, which may be an early one, that step stands."""
         session = self._session
-        checkpointer = session.checkpointer
-        steps = [checkpoint.step for checkpoint in Run(checkpointer.directory).checkpoints if checkpoint.healthy]
-        options = {name: value for name, value in session.resume_options.items() if name in ("skip", "allow_new")}
-        if steps[-1:] == [step]:
-            checkpointer.resume(**options)
-        elif step in steps:
-            checkpointer.rollback(step, **options)
-        else:
-            if steps:
-                log.warning("The trainer has loaded step %d, so the run continues there, not at %d.", step, steps[-1])
-            checkpointer.resume(skip=["*"])
-            checkpointer.save(step)
+        found = Run(session.directory).checkpoints if loaded and session.directory.is_dir() else []
+        steps = [checkpoint.step for checkpoint in found if checkpoint.healthy]
+        if not loaded or steps[-1:] == [loaded]:
+            session.open(items, listeners=listeners)
             return
-        session.resumed = checkpointer.resumed
+        if steps:
+            log.warning("The trainer has loaded step %d, so the run continues there and not at %d.", loaded, steps[-1])
+        if loaded not in steps:
+            session.open(items, listeners=listeners, carry_on=loaded)
+            session.save(loaded)
+            return
+        session.open(items, listeners=listeners, resume=False)
+        options = {name: value for name, value in session.resume_options.items() if name in ("skip", "allow_new")}
+        try:
+            session.checkpointer.rollback(loaded, **options)  # for the generators and the other ranks' envs
+        except BaseException as error:
+            session.close(error)
+            raise
+        session.resumed = session.checkpointer.resumed
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         evaluating = getattr(kwargs.get("env"), "is_evaluating", False)
         if not evaluating and not self._session.is_open:
             self.on_train_begin(args, state, control, **kwargs)
+        if self._export and not evaluating:
+            wrap = self._export if callable(self._export) else None
+            self._exports.prepare(self._policy, lambda: self.get_example_obs(kwargs["env"]), wrap)
         if control.should_training_stop:  # `on_train_end` may never come, and the process may end in `os._exit`
             self.on_train_end(args, state, control, **kwargs)
         elif not evaluating:
@@ -160,9 +161,6 @@ class ModelSaveCallback(TrainerCallback):
         vars(state).update(checkpoint.load("trainer_state"))
         vars(args).update(checkpoint.load("args"))
         return _file(saved, state, args)
-
-    def _exporters(self, policy: Any, env: Any) -> list[Any]:
-        return []
 
     def get_example_obs(self, env: Any) -> dict[str, Any]:
         """A copy of the first row of each of the env's observations, on the CPU."""
@@ -217,44 +215,3 @@ class _Env:
     def __init__(self, env: Any) -> None:
         self.state_dict = env.get_env_state_dict
         self.load_state_dict = env.load_env_state_dict
-
-
-class _DiskLimit:
-    """A listener, so as to have the run's alerts."""
-
-    def __init__(self, directory: Path, tebibytes: float | None) -> None:
-        self._directory = directory
-        self._limit = None if tebibytes is None else tebibytes * 2**40
-        self.passed = False
-
-    def opened(self, run: Run, alert: Any) -> None:
-        self._alert = alert
-
-    def check(self) -> bool:
-        if self._limit is not None and not self.passed and (used := _bytes_under(self._directory)) > self._limit:
-            self.passed = True
-            self._alert(
-                "disk_usage",
-                f"{self._directory} takes {quantities.format_size(used)}, over max_disk_usage. From now on last.pt "
-                "is written, and no numbered files.",
-            )
-        return self.passed
-
-
-def _bytes_under(directory: Path) -> int:
-    sizes = {}
-    for entry in durable.files_under(directory):
-        try:
-            found = os.lstat(entry.path)
-        except FileNotFoundError:
-            continue
-        sizes[found.st_dev, found.st_ino] = found.st_size  # checkpoints share files
-    return sum(sizes.values())
-
-
-class _WandbAlerts:
-    """Passes alerts on to the W&B run that the script has started, if any."""
-
-    def alert(self, alert: Alert) -> None:
-        if run := getattr(sys.modules.get("wandb"), "run", None):
-            run.alert(title=f"savegame: {alert.kind.replace('_', ' ')}", text=alert.message, level="WARN")

@@ -1,0 +1,60 @@
+"""An env manager as an item."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from ding.envs import BaseEnvManager, BaseEnvManagerV2
+from gym.utils import seeding
+
+from savegame.integrations._shared import require
+from savegame.state.envs import snapshots
+from savegame.state.envs.take import Snapshot
+from savegame.state.items import inexact, register
+
+_BOOKKEEPING = ("_env_seed", "_env_states", "_env_episode_count", "_ready_obs")
+
+# The gym that DI-engine pins seeds its envs and spaces with a subclass of NumPy's generator.
+if (_Generator := getattr(seeding, "RandomNumberGenerator", np.random.Generator)) is not np.random.Generator:
+    register(_Generator, save=lambda generator: generator.bit_generator, load=lambda bits: _Generator(bits))
+
+
+def env_item(manager: Any) -> Any:
+    """The envs of a manager that steps them in other processes start new episodes after a resume."""
+    in_process = type(manager).step in (BaseEnvManager.step, BaseEnvManagerV2.step)
+    return _InProcess(manager) if in_process else inexact({})
+
+
+class _InProcess:
+    def __init__(self, manager: Any) -> None:
+        require(manager, "_env_seed", "_env_states", "_action_space", "closed", framework="DI-engine")
+        self._manager = manager
+
+    def state_dict(self) -> dict[str, Any]:
+        manager = self._manager
+        if manager.closed:  # its middleware launches it on first use
+            return {}
+        require(manager, "_envs", *_BOOKKEEPING, framework="DI-engine")
+        taken = snapshots.capture(_Held(manager))
+        if taken.problems:
+            return {"episodes": inexact(taken.problems[:3])}
+        return {"state": taken.state, "notes": taken.notes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "state" in state:
+            if self._manager.closed:
+                self._manager.launch()
+            held = _Held(self._manager)
+            snapshots.restore(held, Snapshot(state["state"], state["notes"]))
+            for name in _BOOKKEEPING:
+                setattr(self._manager, name, getattr(held, name))
+
+
+class _Held:
+    """What of a manager is state. Random warm-up actions come from its own copy of the action space."""
+
+    def __init__(self, manager: Any) -> None:
+        self.simulators = manager._envs
+        self.sampler = manager._action_space
+        vars(self).update({name: getattr(manager, name) for name in _BOOKKEEPING})

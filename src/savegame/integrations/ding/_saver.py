@@ -1,0 +1,262 @@
+"""The middleware, and the safe points that it adds to `task.run`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from ding.framework import task
+
+from savegame.errors import SavegameError
+from savegame.integrations._shared import Session, require
+from savegame.integrations.ding import _pipeline
+from savegame.integrations.ding._buffer import BufferItem
+from savegame.integrations.ding._envs import env_item
+from savegame.integrations.ding._policy import Attributes, PolicyItems, stateful_attributes
+from savegame.listeners.torch_file import TorchFile
+from savegame.loop.peers import world_size
+from savegame.loop.report import ResumeReport
+from savegame.policy import quantities
+from savegame.run import as_score
+from savegame.state.items import inexact
+from savegame.store import durable
+
+_OF_THE_BEST = ("keep_best", "mode")
+_OF_BOTH = ("on_error", "check_health", "staging_bytes")
+
+
+class CkptSaver:
+    """Takes the place of DI-engine's `CkptSaver`, and makes `task.run()` continue from the newest checkpoint.
+
+    `state` holds further items. The other options are those of `Checkpointer` and its `resume`.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return super().__new__(cls) if _has_role(task.role.LEARNER) or _has_role(task.role.EVALUATOR) else task.void()
+
+    def __init__(
+        self,
+        policy: Any,
+        save_dir: str | os.PathLike[str],
+        train_freq: int | None = None,
+        save_finish: bool = True,
+        *,
+        state: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if not hasattr(policy, "learn_mode"):
+            raise TypeError(f"CkptSaver takes the policy itself, not a {type(policy).__name__} such as its learn_mode")
+        require(task, "run", "forward", "renew", framework="DI-engine")
+        self.policy = policy
+        self.train_freq = quantities.count(train_freq, "train_freq") if train_freq else None
+        self.save_finish = save_finish
+        folder = durable.absolute(save_dir)
+        self._folder = folder if folder.name == "ckpt" else folder / "ckpt"
+        self.prefix = str(self._folder)
+        # An evaluation comes in the middle of an iteration, from where no run can continue. So the weights that were
+        # scored go into a run of their own.
+        best = {name: options.pop(name) for name in _OF_THE_BEST if name in options}
+        best.update({name: options[name] for name in _OF_BOTH if name in options})
+        self._best = Session(self._folder / "savegame-best", **best)
+        self._session = Session(self._folder / "savegame", state, **options)
+        self._progress = _Progress()
+        self._scored: tuple[Any, Any] | None = None  # the context and value that were seen last
+        self._items: PolicyItems | None = None
+        self._files: dict[str, TorchFile] = {}
+        self._is_open = False
+        self._driven = False
+        durable.make_directory(self._folder)
+        if getattr(task.run, "func", None) is not _run:
+            task.run = partial(_run, task.run)
+
+    @property
+    def resumed(self) -> ResumeReport | None:
+        """What was restored when the task began to run, or None on a new run."""
+        return self._session.resumed
+
+    def wait(self) -> None:
+        """Return once every checkpoint and its files are durable."""
+        for session in (self._session, self._best):
+            if session.is_open:
+                session.checkpointer.wait()
+        for file in self._files.values():
+            file.wait()
+
+    def __call__(self, ctx: Any) -> None:
+        """Under `task.run()` there is nothing to do here. In a loop of the user's own, this is the safe point."""
+        if self._driven:
+            return
+        if not self._is_open:
+            self._open(ctx, _pipeline.find(getattr(task, "_middleware", ())))
+        self._note_score(ctx)
+        self._end_iteration(ctx, final=task.finish)
+        if task.finish:
+            self._close()
+
+    def _open(self, ctx: Any, parts: _pipeline.Parts) -> None:
+        require(ctx, "_kept_keys", "total_step", "train_iter", "eval_value", framework="DI-engine")
+        again, self._is_open = self._items is not None, True
+        self._items = self._items or PolicyItems(self.policy)
+        self._progress.ctx = ctx
+        if not _has_role(task.role.LEARNER):
+            return
+        items = {**self._items.all, "progress": self._progress, "middleware": _pipeline.Variables(parts.cells)}
+        items.update(_numbered("buffer", map(BufferItem, parts.buffers)))
+        items.update(_numbered("env", map(env_item, parts.envs)))
+        rewards = ({**stateful_attributes(one), "attributes": Attributes(one)} for one in parts.reward_models)
+        items.update(_numbered("reward_model", rewards))
+        if any(maker.startswith("offline_data_fetcher") for maker in map(_pipeline.maker_of, parts.callables)):
+            items["data_order"] = inexact({})  # the loader begins a new epoch
+        files = [self._file("iteration_{step}.pth.tar", lambda one: bool(one.meta.get("numbered")))]
+        files += [self._file("final.pth.tar", "final")] if self.save_finish else []
+        self._progress.finished_by = None
+        # A second task.run() goes on from the live objects.
+        self._session.open(items, listeners=files, carry_on=ctx.train_iter if again else None, distributed=False)
+        if self.resumed is not None and world_size() > 1:
+            raise SavegameError(
+                f"CkptSaver would resume only this rank from {self._session.directory}, and the others would train "
+                "from other weights. Load a .pth.tar file on every rank, and use a new save_dir."
+            )
+
+    def _file(self, name: str, when: Any) -> TorchFile:
+        assert self._items is not None
+        folder = str(self._folder).replace("{", "{{").replace("}", "}}")
+        self._files[name] = TorchFile(os.path.join(folder, name), when=when, build=self._items.file)
+        return self._files[name]
+
+    def _note_score(self, ctx: Any) -> None:
+        value = ctx.eval_value
+        if value is None or (self._scored is not None and self._scored[0] is ctx and self._scored[1] is value):
+            return
+        self._scored = ctx, value
+        if (score := as_score(value)) == -math.inf or not _has_role(task.role.EVALUATOR):
+            return
+        if not self._best.is_open:
+            assert self._items is not None
+            files = [self._file("eval.pth.tar", "best")]
+            settings = {"every": None, "keep_last": 1, "signals": (), "distributed": False}
+            self._best.open(self._items.learned, listeners=files, carry_on=ctx.train_iter, **settings)
+        self._best.step(ctx.train_iter, score=score)
+
+    def _end_iteration(self, ctx: Any, *, final: bool) -> None:
+        if not self._session.is_open:
+            return
+        progress, step = self._progress, ctx.train_iter
+        progress.ctx = ctx
+        last = progress.last_numbered
+        numbered = self.train_freq is not None and (step - (last or 0) >= self.train_freq or (step == 0 and last != 0))
+        if numbered:
+            progress.last_numbered = step
+        if numbered or final:
+            self._session.save(step, meta={"numbered": numbered}, final=final)
+        if not final:
+            self._session.step(step)
+
+    def _close(self, error: BaseException | None = None) -> None:
+        self._is_open = self._driven = False
+        try:
+            self._best.close(error)
+        finally:
+            self._session.close(error)
+
+
+class _Progress:
+    """The context as the next iteration gets it."""
+
+    def __init__(self) -> None:
+        self.ctx: Any = None
+        self.last_numbered: int | None = None
+        self.finished_by: str | None = None  # the middleware that set `task.finish`
+
+    def state_dict(self) -> dict[str, Any]:
+        names = sorted({"total_step", *self.ctx._kept_keys})
+        kept = {name: getattr(self.ctx, name) for name in names if hasattr(self.ctx, name)}
+        return {"ctx": kept, "last_numbered": self.last_numbered, "finished_by": self.finished_by}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self.ctx).update(state["ctx"])
+        self.last_numbered, self.finished_by = state["last_numbered"], state["finished_by"]
+
+
+def _has_role(role: Any) -> bool:
+    return not task.router.is_active or bool(task.has_role(role))
+
+
+def _numbered(name: str, items: Any) -> dict[str, Any]:
+    return {f"{name}_{index}" if index else name: item for index, item in enumerate(items)}
+
+
+def _run(run: Callable[..., None], max_step: int = int(1e12)) -> None:
+    """`task.run`, with a resume before it and a safe point after each iteration's backward pass.
+
+    Middleware itself is called too early for that: priorities, for one, are updated on the way back.
+    """
+    require(task, "_middleware", "ctx", framework="DI-engine")
+    parts = _pipeline.find(task._middleware)
+    savers = [one for one in parts.callables if isinstance(one, CkptSaver)]
+    if not savers:
+        return run(max_step)
+    try:
+        before = task.ctx.total_step
+        for saver in savers:
+            saver._driven = True
+            saver._open(task.ctx, parts)
+        remaining = max_step - (task.ctx.total_step - before)
+        if remaining <= 0 or any(_stays_finished(saver._progress, parts) for saver in savers):
+            task.finish = True
+        else:
+            _run_watched(partial(run, remaining), savers)
+    except BaseException as error:
+        _close_all(savers, error)
+        raise
+    _close_all(savers, None)
+
+
+def _stays_finished(progress: _Progress, parts: _pipeline.Parts) -> bool:
+    """A limit may have been raised since, so a termination checker is asked again. Other middleware cannot be."""
+    maker, progress.finished_by = progress.finished_by, None
+    if maker == "termination_checker":
+        for checker in parts.made_by(maker):
+            if not hasattr(checker, "__wrapped__"):
+                checker(task.ctx)
+        return bool(task.finish)
+    return maker is not None
+
+
+def _run_watched(run: Callable[[], None], savers: list[CkptSaver]) -> None:
+    forward, renew = task.forward, task.renew
+
+    def watched_forward(middleware: Any, ctx: Any = None, **options: Any) -> Any:
+        was_finished = task.finish
+        result = forward(middleware, ctx, **options)
+        for saver in savers:
+            if not task.async_mode:
+                saver._note_score(ctx or task.ctx)  # before the next middleware trains
+            if task.finish and not was_finished and saver._progress.finished_by is None:
+                saver._progress.finished_by = _pipeline.maker_of(middleware)
+        return result
+
+    def end_iteration(*, final: bool = False) -> Any:
+        for saver in savers:
+            saver._note_score(task.ctx)
+        following = task.ctx.renew() if final else renew().ctx
+        for saver in savers:
+            saver._end_iteration(following, final=final)
+        return task
+
+    task.forward, task.renew = watched_forward, end_iteration
+    try:
+        run()
+    finally:
+        del task.forward, task.renew
+    end_iteration(final=True)
+
+
+def _close_all(savers: list[CkptSaver], error: BaseException | None) -> None:
+    with ExitStack() as stack:
+        for saver in savers:
+            stack.callback(saver._close, error)

@@ -1,0 +1,86 @@
+"""Gives the trainers of one ML-Agents run a common safe point, between two turns of its main loop."""
+
+from __future__ import annotations
+
+import inspect
+import signal
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from mlagents.trainers.trainer_controller import TrainerController
+
+from savegame.errors import SavegameError
+from savegame.integrations._shared import require
+from savegame.loop.signals import SignalGuard
+
+
+def current_driver(signals: Any) -> Driver:
+    """The driver of the controller that is making a trainer now. ML-Agents hands a plug-in no reference to it."""
+    frame = inspect.currentframe()
+    while frame is not None and not isinstance(frame.f_locals.get("self"), TrainerController):
+        frame = frame.f_back
+    if frame is None:
+        raise SavegameError(
+            "savegame's trainer types need the TrainerController of mlagents-learn, and none is making this trainer. "
+            "In a loop of your own, return a SavegameModelSaver from create_model_saver()."
+        )
+    controller = frame.f_locals["self"]
+    if not hasattr(controller, "_savegame_driver"):
+        controller._savegame_driver = Driver(controller, signals)
+    driver: Driver = controller._savegame_driver
+    return driver
+
+
+class Driver:
+    def __init__(self, controller: Any, signals: Any) -> None:
+        needed = ("advance", "_save_models", "_reset_env", "_not_done_training", "kill_trainers", "trainers")
+        require(controller, *needed, framework="mlagents")
+        self.controller = controller
+        self.members: list[Any] = []
+        self._has_advanced = False
+        self._signals = SignalGuard(signals, lambda: None)
+        self._signals.install()
+        controller.advance = partial(self._advance, controller.advance)
+        controller._save_models = partial(self._finish, controller._save_models)
+
+    def _advance(self, advance: Callable[[Any], int], env_manager: Any) -> int:
+        if joining := [member for member in self.members if not member.started]:
+            self._start(joining, env_manager)
+            if not self.controller._not_done_training():  # a finished run takes no further step
+                return 0
+        for member in self.members:
+            member.raise_failure()
+        if (number := self._signals.pending) is not None:  # ML-Agents saves every trainer on its way out
+            stop = self._signals.interruption(max(member.step for member in self.members))
+            raise KeyboardInterrupt if number == signal.SIGINT else stop
+        # Behaviors share lessons and opponents, so they are saved at the same moment.
+        inline = [member for member in self.members if not member.threaded]
+        saved = [member.safe_point() for member in inline]
+        for member, done in zip(inline, saved, strict=True):
+            if any(saved) and not done:
+                member.save()
+        return advance(env_manager)
+
+    def _start(self, joining: list[Any], env_manager: Any) -> None:
+        resumed = [member for member in joining if member.resumed is not None]
+        if resumed and not self._has_advanced:
+            newest = max(resumed, key=lambda member: member.resumed.checkpoint.time)
+            lessons = self.controller.param_manager.get_current_lesson_number
+            before = lessons()
+            newest.restore_run()
+            if lessons() != before:  # the env was started from a training_status.json of another moment
+                self.controller._reset_env(env_manager)
+            newest.restore_generators()
+        self._has_advanced = True
+        for member in joining:
+            member.start()
+
+    def _finish(self, save_models: Callable[[], None]) -> None:
+        self.controller.kill_trainers = True
+        try:
+            save_models()
+        finally:
+            self._signals.uninstall()
+            for member in self.members:
+                member.close()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import savegame
-from savegame.store import durable
+from savegame.store import durable, units
 from tests.durability import mounts
 from tests.durability.workload import Alerts, leftovers, noise, resumed
 
@@ -93,6 +93,7 @@ def test_a_fault_at_every_operation_of_a_save(seam, tmp_path, code, manner):
                 assert "ring" not in dict(alerts)
                 work.save_next(ckpt)  # so that the Ring is trusted again when the next fault comes
             assert not leftovers(tmp_path), fault.hit
+    print(f"{fault.number} operations, {failures} failed saves")
     assert passes(code, manner) or failures > 20
     assert len(os.listdir("/dev/fd")) <= descriptors
 
@@ -120,13 +121,14 @@ def test_a_fault_at_every_operation_of_a_resume(seam, tmp_path, code, manner):
 def test_a_fault_at_every_operation_of_an_overwrite(seam, tmp_path, monkeypatch, code, manner, can_exchange):
     if not can_exchange:
         monkeypatch.setattr("savegame.store.fs.exchange", lambda *paths: os.close(-1))
+    monkeypatch.setattr(durable, "_DIRECT_FROM_BYTES", 4096)
     path = tmp_path / "model"
-    savegame.save(path, {"w": np.arange(3), "n": 0})
+    savegame.save(path, {"w": np.arange(1100), "n": 0})
     good = 0
     for fault in faults(code, manner):
         seam.hook, number = fault, fault.number + 1
         try:
-            savegame.save(path, {"w": np.arange(3) + number, "n": number}, overwrite=True)
+            savegame.save(path, {"w": np.arange(1100) + number, "n": number}, overwrite=True)
             allowed = [number]
         except savegame.SaveFailedError:
             assert not passes(code, manner), fault.hit
@@ -134,13 +136,15 @@ def test_a_fault_at_every_operation_of_an_overwrite(seam, tmp_path, monkeypatch,
         seam.hook = None
         found = savegame.load(path)
         good = found["n"]
-        assert good in allowed and found["w"].tolist() == [good, good + 1, good + 2]
+        assert good in allowed and np.array_equal(found["w"], np.arange(1100) + good)
         savegame.save(path, found, overwrite=True)
         assert os.listdir(tmp_path) == ["model"], fault.hit
 
 
 @pytest.mark.parametrize("most", [1000, 4096, 100_000])
-def test_short_writes(seam, tmp_path, most):
+def test_short_writes(seam, tmp_path, monkeypatch, most):
+    monkeypatch.setattr(units, "MIN_PART_BYTES", 512 << 10)  # large enough for direct I/O
+
     def hook(name, perform, *arguments):
         return perform(arguments[0], arguments[1][:most]) if name == "write" else perform(*arguments)
 

@@ -118,7 +118,7 @@ def _are_names(keys: Any, count: int) -> bool:
 
 
 def _is_column(node: Node, arrays: Sequence[Any]) -> bool:
-    of, count, inner = node["of"], node["n"], node["v"]
+    of, count, inner = node["of"], _length(node), node["v"]
 
     def is_array(child: Node, *, rows: bool) -> bool:
         spec = arrays[child["i"]] if tag_of(child) == "array" else None
@@ -135,7 +135,7 @@ def _is_column(node: Node, arrays: Sequence[Any]) -> bool:
     if any(tag_of(field) != "columns" for field in inner):
         return False
     if of == "union":
-        return is_array(node.get("k"), rows=False) and sum(field["n"] for field in inner) == count
+        return is_array(node.get("k"), rows=False) and sum(map(_length, inner)) == count
     if of == "record" and not (type(node.get("class")) is type(node.get("kind")) is str):
         return False
     named = of in ("dict", "record") and _are_names(node.get("k"), len(inner))

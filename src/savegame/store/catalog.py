@@ -43,7 +43,8 @@ _Cache = dict[tuple[str, int, int], Entry]  # by folder name, and the inode and 
 def scan(directory: Path, cache: _Cache | None = None) -> Listing:
     """List a run. `cache` spares reading the manifests that an earlier scan read."""
     listing, found, looked_at = Listing(), [], set[str]()
-    old, new = {} if cache is None else cache, {}
+    old: _Cache = {} if cache is None else cache
+    new: _Cache = {}
     # A checkpoint only vanishes once it has a successor, but a listing that a writer overtakes may show neither.
     # So list at least twice. A later round looks only at what is new, and so catches up with any writer.
     rounds_left = 2

@@ -25,8 +25,8 @@ lint: .venv/.dev
 torture: .venv/.dev
 	$(BIN)/python -m tests.torture
 
-bench: .venv/.bench
-	$(BIN)/python -m benchmarks
+bench: .venv-bench/.dev
+	.venv-bench/bin/python -m benchmarks $(ONLY)
 
 # torch goes in first and alone: a package that asks for any torch would fetch a build of several gigabytes.
 %/.torch:
@@ -42,8 +42,8 @@ bench: .venv/.bench
 	$(BIN)/$(PIP) -r requirements-dev.txt
 	touch $@
 
-.venv/.bench: .venv/.dev benchmarks/requirements.txt
-	$(BIN)/$(PIP) -r benchmarks/requirements.txt
+.venv-bench/.dev: .venv-bench/.torch pyproject.toml benchmarks/requirements.txt
+	.venv-bench/bin/$(PIP) -r benchmarks/requirements.txt
 	touch $@
 
 .venv-floor/.dev: .venv-floor/.torch pyproject.toml requirements-floor.txt

@@ -1,0 +1,1 @@
+"""savegame beside its peers. docs/benchmarks.md has the method and the results."""

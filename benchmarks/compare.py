@@ -1,0 +1,87 @@
+"""One workload, saved by every tool in turn."""
+
+import statistics
+import time
+
+import numpy as np
+import torch
+
+from benchmarks import machine
+from benchmarks.tools import Savegame, flatten
+from savegame.store.ring import FULL_AUDITS
+
+
+def flip(tensors):
+    """Changes both ends of every tensor. Done twice, it changes nothing."""
+    for one in tensors:
+        one[0] ^= 1
+        one[-1] ^= one.size > 1
+
+
+def one_save(tool, tensors, kept):
+    """`kept` is the memory that each tool holds from earlier saves. `tensors` change once the call returns."""
+    tool.prepare()
+    before = machine.resident()
+    start = time.perf_counter()
+    tool.save()
+    stall = time.perf_counter() - start
+    flip(tensors)
+    tool.finish()
+    durable = time.perf_counter() - start
+    flip(tensors)
+    memory = kept[tool] + machine.peak() - before
+    kept[tool] = max(0, kept[tool] + machine.resident() - before)
+    return {"stall": stall, "durable": durable, "bytes": tool.written(), "memory": memory}
+
+
+def restore(tool, expected):
+    """Seconds to read everything into new memory from a cold cache, and whether it is what was there at the call."""
+    machine.evict(tool.folder)
+    machine.resident()
+    start = time.perf_counter()
+    loaded = tool.load()
+    seconds = time.perf_counter() - start
+    found = flatten(loaded)
+    return seconds, all(torch.equal(torch.as_tensor(found[key]), tensor) for key, tensor in expected.items())
+
+
+def medians(rows):
+    return {name: statistics.median(row[name] for row in rows) for name in rows[0]}
+
+
+def compare(workload, classes, folder, repeats):
+    tools = [cls(workload, folder / cls.__name__) for cls in classes]
+    expected = flatten(workload.state_dicts())
+    raw = [tensor.numpy().reshape(-1).view(np.uint8) for tensor in expected.values()]
+    total = sum(one.size for one in raw)
+    saves, kept, limits, noise = {tool: [] for tool in tools}, dict.fromkeys(tools, 0), [], machine.noise(total)
+    rounds = FULL_AUDITS + repeats
+    for number in range(rounds + 1):
+        changed = workload.advance()
+        opening = 0 < number < FULL_AUDITS  # only savegame has anything to warm up
+        turn = number % len(tools)
+        for tool in tools[turn:] + tools[:turn]:
+            # The last round is only the check. Changing the tensors would add to the times.
+            if isinstance(tool, Savegame) or not opening:
+                saves[tool].append(one_save(tool, raw if number == rounds else [], kept))
+        if FULL_AUDITS <= number < rounds:
+            writes = [machine.raw_write(folder, noise, direct=direct) for direct in (False, True)]
+            limits.append({"hash": machine.hash_pass(raw), "write": min(writes)})
+    del noise
+    restores = {tool: [] for tool in tools}
+    for _ in range(min(3, repeats)):
+        for tool in tools:
+            restores[tool].append(restore(tool, expected))
+    results = {}
+    for tool in tools:
+        rows = saves[tool][:-1]
+        results[tool.name] = {
+            "first": rows[0],
+            "later": medians(rows[-repeats:]),
+            "restore": statistics.median(seconds for seconds, _ in restores[tool]),
+            "correct": all(correct for _, correct in restores[tool]),
+        }
+        if getattr(tool, "ring", False):
+            results[tool.name]["audits"] = medians(rows[1:FULL_AUDITS])
+        tool.close()
+    return {"bytes": total, "changed": changed, **medians(limits), "tools": results}

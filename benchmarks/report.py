@@ -1,0 +1,160 @@
+"""Results as Markdown tables and a chart."""
+
+from benchmarks.cases import STAGING_BYTES
+from savegame.policy.quantities import format_size
+
+TITLES = {
+    "small": "Small model and Adam",
+    "large": "Large model and Adam",
+    "frozen": "Large model and Adam, 90% frozen",
+    "atari": "Atari replay, 1% new",
+    "floats": "Float replay, 1% new",
+    "tensors": "10,000 small tensors",
+}
+RING = "savegame, Ring"
+
+
+def table(columns, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *rows)) + "\n"
+
+
+def ms(seconds):
+    return f"{seconds * 1000:.1f}" if seconds < 0.1 else f"{seconds * 1000:,.0f}"
+
+
+def best_peer(result, figure):
+    tools = result["tools"].items()
+    return min(one["later"][figure] for name, one in tools if one["correct"] and not name.startswith("savegame"))
+
+
+def targets(results):
+    """(what is measured, the ratio, its bound). A bound below zero is a least value."""
+
+    def ours(workload, figure, tool="savegame"):
+        return results[workload]["tools"][tool]["later"][figure]
+
+    for name in (name for name in TITLES if name in results):
+        result, title, tools = results[name], TITLES[name], results[name]["tools"]
+        if name in ("small", "large"):
+            bound = 0.6 if name == "small" else 0.7
+            yield f"{title}: stall / best peer's", ours(name, "stall") / best_peer(result, "stall"), bound
+        if name == "large":
+            yield f"{title}: durable / raw write", ours(name, "durable") / result["write"], 1.2
+        if name in ("frozen", "floats"):
+            yield (
+                f"{title}: bytes written / changed",
+                ours(name, "bytes") / result["changed"],
+                1.2 if name == "frozen" else 3,
+            )
+        if RING in tools:
+            yield f"{title}, hashing: stall / hash pass", ours(name, "stall") / result["hash"], 1.2
+            yield f"{title}, hashing: durable / best peer's", ours(name, "durable") / best_peer(result, "durable"), 0.15
+            for figure in ("stall", "durable"):
+                yield (
+                    f"{title}, `Ring`: {figure} / best peer's",
+                    ours(name, figure, RING) / best_peer(result, figure),
+                    0.07,
+                )
+        if name == "atari":
+            theirs = ours(name, "stall", "torch.save")
+            yield f"{title}, hashing: stall / `torch.save`'s", ours(name, "stall") / theirs, 0.1
+            yield f"{title}, `Ring`: stall / `torch.save`'s", ours(name, "stall", RING) / theirs, 0.02
+            sizes = [tools[tool]["first"]["bytes"] for tool in ("torch.save", "savegame")]
+            yield "Atari replay: `torch.save`'s size / the first checkpoint's", sizes[0] / sizes[1], -50
+        if name == "tensors":
+            yield f"{title}: stall / `torch.save`'s", ours(name, "stall") / ours(name, "stall", "torch.save"), 0.5
+        if name != "frozen":
+            yield (
+                f"{title}: cold restore / `torch.load`'s",
+                tools["savegame"]["restore"] / tools["torch.save"]["restore"],
+                1,
+            )
+    if scaling := results.get("scaling"):
+        yield "`Ring`: stall at 8 GB / at 0.8 GB", scaling["8 GB"]["stall"] / scaling["0.8 GB"]["stall"], 2
+        yield (
+            "`Ring`: extra memory / `staging_bytes`",
+            max(one["memory"] for one in scaling.values()) / STAGING_BYTES,
+            1.25,
+        )
+    for kind, times in results.get("deque", {}).items():
+        for figure in ("stall", "restore"):
+            yield f"Deque of {kind}: {figure} / pickle's", times[figure] / times[f"pickle {figure}"], 1
+    if "step" in results:
+        yield "`step()` with nothing due, in µs", results["step"]["seconds"] * 1e6, 2
+    if "training" in results:
+        yield "Atari DQN saving every 5 s: steps a second lost, in %", results["training"]["loss"] * 100, 2
+
+
+def _comparison(result):
+    def line(name, later, first=None, restore=None):
+        cells = [name, ms(later["stall"]), ms(later["durable"]), format_size(later["bytes"])]
+        cells.append(format_size(round(later["memory"], -6)).replace("0 B", "0"))
+        opening = f"{ms(first['stall'])} / {ms(first['durable'])} / {format_size(first['bytes'])}" if first else ""
+        return [*cells, ms(restore) if restore else "", opening]
+
+    rows = []
+    for name, one in result["tools"].items():
+        later = {**one["later"], "memory": max(one["later"]["memory"], one["first"]["memory"])}
+        rows.append(line(name + ("" if one["correct"] else " (wrong values)"), later, one["first"], one["restore"]))
+        if "audits" in one:
+            rows.append(line(f"{name}, opening audits", one["audits"]))
+    columns = ["tool", "stall", "durable", "written", "memory", "restore", "first save: stall / durable / written"]
+    about = f"{format_size(result['bytes'])}, of which {format_size(result['changed'])} changes between saves."
+    limits = f"One hash pass takes {ms(result['hash'])} ms and a raw write {ms(result['write'])} ms."
+    return f"{about} {limits}\n\n{table(columns, rows)}"
+
+
+def markdown(results):
+    rows = [
+        [what, f"{value:.3g}", f"≤ {bound}" if bound > 0 else f"≥ {-bound}", "yes" if met else "**no**"]
+        for what, value, bound in targets(results)
+        for met in [value <= bound if bound > 0 else value >= -bound]
+    ]
+    speeds = ", ".join(f"{name} {rate:.2f}" for name, rate in results["limits"].items())
+    parts = [f"{results['machine']}. {results['versions']}. Limits in GB/s: {speeds}.\n"]
+    parts += ["### Targets\n", table(["measure", "result", "target", "met"], rows)]
+    for name in (name for name in TITLES if name in results):
+        parts += [f"### {TITLES[name]}\n", _comparison(results[name])]
+    if "scaling" in results:
+        rows = [
+            [size, ms(one["stall"]), ms(one["first"]), ms(one["restore"]), format_size(one["memory"])]
+            for size, one in results["scaling"].items()
+        ]
+        parts += ["### A larger ring\n", table(["buffer", "stall", "first stall", "resume", "memory"], rows)]
+    if "deque" in results:
+        figures = ["stall", "pickle stall", "restore", "pickle restore"]
+        rows = [[kind, *(ms(times[figure]) for figure in figures)] for kind, times in results["deque"].items()]
+        parts += ["### A deque of 100,000 transitions\n", table(["fields", *figures], rows)]
+    if one := results.get("training"):
+        parts += [
+            "### Atari DQN\n",
+            f"{one['without']:.1f} steps a second without saving and {one['with']:.1f} with: a loss of "
+            f"{one['loss']:.1%}, with a standard error of {one['error']:.1%}.\n",
+        ]
+    return "\n".join(parts)
+
+
+def chart(results, path):
+    import matplotlib.figure
+
+    names = [name for name in ("small", "large", "atari", "floats") if name in results]
+    if not names:
+        return
+    figure = matplotlib.figure.Figure(figsize=(11, 3.1 * -(-len(names) // 2)), layout="constrained")
+    for place, name in enumerate(names, 1):
+        axes, tools = figure.add_subplot(-(-len(names) // 2), 2, place), results[name]["tools"]
+        order = sorted(tools, key=lambda tool: -tools[tool]["later"]["stall"])
+        labels = [tool + ("" if tools[tool]["correct"] else " (wrong values)") for tool in order]
+        colours = ["#d9480f" if tool.startswith("savegame") else "#495057" for tool in order]
+        for kind, alpha in (("durable", 0.25), ("stall", 1)):
+            axes.barh(labels, [tools[tool]["later"][kind] * 1000 for tool in order], color=colours, alpha=alpha)
+        for row, tool in enumerate(order):
+            later = tools[tool]["later"]
+            axes.text(
+                later["durable"] * 1100, row, f"{ms(later['stall'])} / {ms(later['durable'])}", va="center", size=8
+            )
+        axes.set(xscale="log", xlim=(1, 10_000 * max(one["later"]["durable"] for one in tools.values())))
+        axes.set_title(f"{TITLES[name]}, {format_size(results[name]['bytes'])}", loc="left", size=11)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("milliseconds a save, log scale. Dark: training is stalled. Light: until durable.", size=10)
+    figure.savefig(path, dpi=100)

@@ -12,7 +12,15 @@ import pytest
 import torch
 from torch import nn
 
-from savegame import SaveFailedError, SavegameError, UnsupportedValueError, export_onnx
+from savegame import (
+    CorruptCheckpointError,
+    SaveFailedError,
+    SavegameError,
+    UnsupportedValueError,
+    export_onnx,
+    read_foreign,
+)
+from savegame.transfer.onnx_export import checking
 from tests.support import assert_same
 from tests.transfer.onnx_support import Exported, assert_close
 
@@ -208,12 +216,22 @@ def test_a_branch_that_the_check_never_took_is_a_warning(path, caplog):
     assert re.search(r"for a constant at .*test_export_onnx.py:\d+", caplog.text)
 
 
-def test_rounding_behind_a_tiny_variance_is_no_mismatch(path):
-    body = nn.Sequential(nn.Linear(64, 512), nn.Tanh(), nn.Linear(512, 8))
-    normaliser = nn.BatchNorm1d(64, eps=1e-8)
-    normaliser.running_var[:32] = 0
-    export_onnx(nn.Sequential(normaliser, body), torch.randn(32, 64), path, dynamo=False)
-    export_onnx(Lambda(lambda self, x: self.linear(x.log())), X, path, dynamo=False)  # defined for some inputs only
+def test_rounding_behind_a_tiny_variance_is_no_mismatch(path, monkeypatch):
+    policy = nn.Sequential(nn.BatchNorm1d(64, eps=1e-8), nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 8))
+    policy[0].running_mean.uniform_(50, 100)
+    policy[0].running_var.uniform_(1e-6, 1e-5)
+    example = policy[0].running_mean + torch.randn(32, 64) / 1000
+    export_onnx(policy, example, path, dynamo=False)
+    monkeypatch.setattr(checking, "_rounding", lambda *arguments: 0)
+    with pytest.raises(SavegameError, match="largest difference"):
+        export_onnx(policy, example, path, dynamo=False)
+
+
+def test_a_module_that_is_defined_for_some_inputs_only(path):
+    policy = Lambda(lambda self, x: self.linear(x.log()))
+    assert_close(Exported(export_onnx(policy, X, path))(X * 2), [policy(X * 2)])
+    with pytest.raises(CorruptCheckpointError, match="is an ONNX model"):
+        read_foreign(path)
 
 
 def test_sampled_outputs_must_be_declared(path):

@@ -32,9 +32,9 @@ def prefixed(prefix, module):
     return {prefix + name: value for name, value in module.state_dict().items()}
 
 
-def save_run(directory, state, step=700):
-    with savegame.Checkpointer(directory, state) as ckpt:
-        ckpt.save(step)
+def save_run(directory, state, **options):
+    with savegame.Checkpointer(directory, state, **options) as ckpt:
+        ckpt.save(700)
     return directory
 
 
@@ -43,7 +43,10 @@ def test_every_kind_of_source(tmp_path):
     optimizer = torch.optim.Adam(old.parameters())
     old(torch.ones(4)).sum().backward()
     optimizer.step()
-    run = save_run(tmp_path / "run", {"policy": old, "optimizer": optimizer})
+    (tmp_path / "mirror").mkdir()
+    url = (tmp_path / "mirror").as_uri()
+    mirror = savegame.listeners.Mirror(url)
+    run = save_run(tmp_path / "run", {"policy": old, "optimizer": optimizer}, listeners=[mirror])
     torch.save(old.state_dict(), tmp_path / "bare.pt")
     rest = {"optimizer": optimizer.state_dict(), "rng": {"cpu": torch.get_rng_state()}, "alpha": torch.ones(1)}
     torch.save({"model_state_dict": old.state_dict(), **rest}, tmp_path / "nested.pt")
@@ -52,7 +55,7 @@ def test_every_kind_of_source(tmp_path):
         savegame.save(tmp_path / name, tree)
     paths = [tmp_path / name for name in ("bare.pt", "nested.pt", "arrays.npz", "root", "items", "named")]
     latest = savegame.Run(run).latest
-    for source in [run, str(run), savegame.Run(run), latest, latest.path, old, old.state_dict(), *paths]:
+    for source in [run, str(run), url, savegame.Run(run), latest, latest.path, old, old.state_dict(), *paths]:
         new = Policy()
         parameter, generator = new.head.weight, torch.get_rng_state()
         report = warm_start(new, source)

@@ -47,6 +47,8 @@ class _Ledger:
 class Exporter:
     """Subclasses supply `_write`. All but the choice of checkpoints happens on a thread of the listener's own."""
 
+    _run: Run
+
     def __init__(self, pattern: str | os.PathLike[str], when: When, keep: int | None) -> None:
         self._pattern = os.path.expanduser(pattern)
         self._numbered = _has_step(self._pattern)
@@ -74,7 +76,7 @@ class Exporter:
         self._ledger: _Ledger | None = None
         self._seen = 0
         self._behind = False
-        self._failed_best: Checkpoint | None = None
+        self._failed: Checkpoint | None = None
         self._worker = Worker(self._name, lambda error: alert("export", f"{self._name} failed: {error}"))
 
     def resumed(self, start: Start) -> None:
@@ -143,7 +145,7 @@ class Exporter:
 
     def _export_best(self) -> None:
         best, ledger = self._run.best, self._ledger
-        if best is None or best == self._failed_best or (score := best.score) is None:
+        if best is None or best == self._failed or (score := best.score) is None:
             return
         if ledger is not None and ledger.score is not None:
             rules = best._head.retention
@@ -158,16 +160,17 @@ class Exporter:
                 stack.enter_context(best.lease())
             except CheckpointNotFoundError:
                 return  # a better one has taken its place, and has its own job
-            self._failed_best = None if self._export(best) else best
+            self._export(best)
 
-    def _export(self, checkpoint: Checkpoint) -> bool:
+    def _export(self, checkpoint: Checkpoint) -> None:
         path = self._path(checkpoint.step)
         try:
             self._write(checkpoint, path, path.with_name(self._temporary))
         except Exception as error:
             reason = str(error) if isinstance(error, SavegameError | OSError) else f"{type(error).__name__}: {error}"
             self._alert("export", f"{self._name} could not write {path} for step {checkpoint.step}: {reason}")
-            return False
+            self._failed = checkpoint  # one alert will do, however long it stays the best
+            return
         ledger = self._ledger = self._ledger or _Ledger(0)
         ledger.commit, ledger.score = checkpoint.commit, checkpoint.score
         if self._numbered:
@@ -178,7 +181,6 @@ class Exporter:
                 del ledger.steps[0]
         finally:
             self._record()
-        return True
 
     def _remove(self, path: Path) -> None:
         with suppress(FileNotFoundError):

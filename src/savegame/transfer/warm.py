@@ -127,10 +127,10 @@ def warm_start(
 
     for name, current in live.items():
         saved = found.values[pairs[name]] if name in pairs else None
-        first, result = writers.get(_memory(name, current), (None, ""))
+        first, result = writers.get(_memory(name, current), ("", ""))
         if name in new:
             report._add(result, name, saved, current, "" if pairs[name] == name else f"from {pairs[name]}")
-        elif first is not None:
+        elif first:
             differs = name in pairs and name in choice
             note = f"tied to {first}" + (", and has the values of that" if differs else "")
             report._add("mismatched" if differs else result, name, saved, current, note)

@@ -210,6 +210,8 @@ class OptimizerKind(Kind):
     def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
         slots = {number: dict(slot) for number, slot in state.get("state", {}).items() if isinstance(slot, dict)}
         numbers = [number for group in state.get("param_groups", ()) for number in group["params"]]
+        if any(map(is_tensor, state.get("state", {}))):  # torch would take it, and fail at the next save
+            raise ValueError("a slot belongs to no parameter")
         obj.load_state_dict(state)
         # torch casts every slot to its parameter's dtype, and takes strings apart.
         parameters = (parameter for group in obj.param_groups for parameter in group["params"])

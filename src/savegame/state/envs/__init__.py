@@ -69,7 +69,7 @@ class EnvKind(Kind):
         return [(f"{path}.{key}".rstrip("."), f"saved {saved[key]}, live {live[key]}") for key in unlike[:1]]
 
     def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
-        foreign = {id(claim.leaf.value) for claim in getattr(self, "claims", ())}
+        foreign = {id(claim.leaf.value) for claim in self.claims}
         snapshots.restore(obj, Snapshot(state, info["notes"], [] if info["exact"] else ["inexact"]), foreign)
         return obj
 

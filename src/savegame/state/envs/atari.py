@@ -17,6 +17,8 @@ _WORDS, _SHIFT = 624, 397
 _REMEMBERED = 128  # frames; `_earlier_words` reaches back 198
 _GENERATOR = re.compile(rb"\d+(?: \d+){623,624}")
 _NOOP = (0, 1.0)
+_BOOT_FRAMES = 8
+_FRAME_CYCLES = 50_000  # a frame takes about 20,000; ALE breaks one off after 25,000 instructions
 
 Press = tuple[int, float]  # an action and its strength
 
@@ -58,6 +60,13 @@ def watch(env: Any) -> None:
     ale = vars(env).get("ale")
     if ale is not None and not isinstance(ale, Recorder) and ale.getFloat("repeat_action_probability") > 0:
         env.ale = Recorder(ale)
+
+
+def _serialized(state: Any) -> bytes:
+    try:
+        return bytes(state.serialize())
+    except UnicodeDecodeError:  # ALE 0.8 tries to return text
+        return bytes(state.__getstate__()[0])
 
 
 def _earlier_words(words: Any) -> Any:
@@ -108,7 +117,13 @@ def _act(ale: Any, press: Press, frames: int) -> None:
 def _hold(ale: Any, state: Any, press: Press, ahead: int) -> None:
     """Go to `state` with `press` as the action to repeat: the first frame that does not stick takes it."""
     ale.restoreState(state)
-    _act(ale, press, ahead + 1)
+    if (frames := ale.getEpisodeFrameNumber()) <= _BOOT_FRAMES:
+        # Q*bert is in the middle of a frame while it starts up. The state omits that too, so it is played again.
+        _act(ale, press, ahead)
+        ale.reset_game()
+        _act(ale, press, frames)
+    else:
+        _act(ale, press, ahead + 1)
     ale.restoreState(state)
 
 
@@ -117,26 +132,29 @@ def _find_by_trial(ale: Any, state: Any, ahead: int) -> Press | None:
 
     def outcome() -> bytes:
         _act(ale, _NOOP, ahead)
-        reached: bytes = ale.cloneState(include_rng=True).serialize()
-        ale.restoreState(state)
-        return reached
+        return _serialized(ale.cloneState(include_rng=True))
 
     wanted = outcome()
     for action in range(18):
         _hold(ale, state, (action, 1.0), ahead)
         if outcome() == wanted:
+            _hold(ale, state, (action, 1.0), ahead)
             return action, 1.0
+    _hold(ale, state, _NOOP, ahead)
     return None
 
 
 def capture(value: Any, *, analogue: bool = False) -> tuple[dict[str, Any], str | None]:
     ale = emulator(value)
     state = ale.cloneState(include_rng=True)
-    serialized = state.serialize()
+    serialized = _serialized(state)
     saved = {"emulator": np.frombuffer(bytearray(serialized), np.uint8), "held": _NOOP}
     for setting in ("color_averaging", "sound_obs"):
         if ale.getBool(setting):
             return saved, f"uses {setting}, which depends on more than the emulator's state"
+    cycles = int.from_bytes(serialized.partition(b"System")[2][:4], "little")
+    if cycles > _FRAME_CYCLES and ale.getEpisodeFrameNumber() > _BOOT_FRAMES and not ale.game_over():
+        return saved, "may be in the middle of a frame"
     probability = ale.getFloat("repeat_action_probability")
     if not 0 < probability < 1 or not ale.getEpisodeFrameNumber():
         return saved, None

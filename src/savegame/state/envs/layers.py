@@ -12,7 +12,7 @@ from typing import Any
 from savegame.format import records
 from savegame.state import items
 
-LIBRARIES = ("gymnasium", "stable_baselines3", "ale_py")
+LIBRARIES = ("gymnasium", "stable_baselines3", "ale_py", "shimmy")
 _SB3 = "stable_baselines3."
 _ENVS = {"gymnasium.Env", "gymnasium.VectorEnv", _SB3 + "VecEnv"}
 _INNER = {
@@ -32,6 +32,7 @@ _NOT_STATE = {
     "gymnasium.MujocoEnv": "fullpath width height camera_name camera_id mujoco_renderer",
     "gymnasium.BaseMujocoEnv": "fullpath width height camera_name camera_id mujoco_renderer",
     "ale_py.AtariEnv": "_action_set",
+    "shimmy.AtariEnv": "_action_set _render_mode",
     _SB3 + "VecEnv": f"{_DESCRIPTION} class_attributes",
     _SB3 + "SubprocVecEnv": "remotes work_remotes processes waiting closed",
     _SB3 + "Monitor": "results_writer",
@@ -76,6 +77,10 @@ def is_env(value: Any) -> bool:
 
 def is_space(value: Any) -> bool:
     return is_a(value, "gymnasium.Space")
+
+
+def is_atari(value: Any) -> bool:
+    return is_a(value, "ale_py.AtariEnv") or is_a(value, "shimmy.AtariEnv")
 
 
 def _entries(table: dict[str, Any], cls: Any) -> list[Any]:
@@ -181,7 +186,7 @@ def describe(named: dict[str, Any]) -> str:
     core = next(iter(named.values()))
     own = vars(core)
     details = [f"{own['num_envs']} envs"] if "num_envs" in own else []
-    if is_a(core, "ale_py.AtariEnv"):
+    if is_atari(core):
         details.append(str(own.get("_game")))
     if "autoreset_mode" in own:
         details.append(f"autoreset {getattr(own['autoreset_mode'], 'name', own['autoreset_mode'])}")

@@ -17,8 +17,10 @@ _ASSETS, _ASSET_BYTES = ("tex_", "mesh_", "skin_", "bvh_", "oct_"), 64 << 10  # 
 _NAMES: dict[tuple[Any, ...], tuple[list[str], list[str]]] = {}  # of arrays and of numbers, by type and sizes
 
 
-def _sizes(model: Any) -> tuple[int, ...]:
-    return model.nq, model.nv, model.nu, model.nbody, model.ngeom, model.nbuffer
+def _sizes(obj: Any) -> tuple[int, ...]:
+    if hasattr(obj, "qpos"):
+        return len(obj.qpos), len(obj.qvel), len(obj.ctrl), len(obj.xpos), len(obj.geom_xpos), obj.nbuffer
+    return obj.nq, obj.nv, obj.nu, obj.nbody, obj.ngeom, obj.nbuffer
 
 
 def _members(obj: Any, sizes: tuple[int, ...]) -> tuple[list[str], list[str]]:
@@ -26,12 +28,12 @@ def _members(obj: Any, sizes: tuple[int, ...]) -> tuple[list[str], list[str]]:
     if key not in _NAMES:
         kind = type(obj).__name__
         # In a new MjData the arrays of constraints, which each step makes anew, are still empty.
-        sample = type(obj)(obj.model) if kind == "MjData" else obj
+        sample = type(obj)(obj.model) if kind == "MjData" and hasattr(obj, "model") else obj
         found = {name: getattr(sample, name) for name in dir(sample) if not name.startswith("_")}
         arrays = {name: one for name, one in found.items() if isinstance(one, np.ndarray) and one.size}
         if kind == "MjData":
             names = [name for name, one in arrays.items() if one.dtype == float or name == "eq_active"]
-            _NAMES[key] = [name for name in names if not name.startswith(("solver_", "efm_"))], ["time"]
+            _NAMES[key] = [name for name in names if not name.startswith(("solver_", "efc_", "efm_"))], ["time"]
         elif kind == "MjModel":
             assets = [name for name, one in arrays.items() if name.startswith(_ASSETS) and one.nbytes > _ASSET_BYTES]
             _NAMES[key] = [name for name in arrays if name not in assets], []
@@ -65,8 +67,8 @@ def _unpack(obj: Any, sizes: tuple[int, ...], state: dict[str, Any]) -> None:
         setattr(obj, name, state["numbers"][name])
 
 
-def _check(model: Any, state: dict[str, Any], path: str) -> tuple[int, ...]:
-    sizes = _sizes(model)
+def _check(obj: Any, state: dict[str, Any], path: str) -> tuple[int, ...]:
+    sizes = _sizes(obj)
     if list(sizes[:-1]) != state["sizes"]:
         raise StateMismatchError(
             f"{path}: the saved MuJoCo model has (nq, nv, nu, nbody, ngeom) = {tuple(state['sizes'])}, and the live "
@@ -90,12 +92,13 @@ def restore_model(model: Any, state: dict[str, Any], path: str) -> None:
 
 
 def capture_data(data: Any) -> tuple[dict[str, Any], str | None]:
-    sizes = _sizes(data.model)
+    sizes = _sizes(data)
     return {"sizes": list(sizes[:-1]), **_pack(data, sizes)}, None
 
 
 def restore_data(data: Any, state: dict[str, Any], path: str) -> None:
-    sizes = _check(data.model, state, path)
+    sizes = _check(data, state, path)
     _unpack(data, sizes, state)
-    sys.modules["mujoco"].mj_forward(data.model, data)  # for the contacts; it also overwrites what was just set
-    _unpack(data, sizes, state)
+    if hasattr(data, "model"):  # from MuJoCo 3 on
+        sys.modules["mujoco"].mj_forward(data.model, data)  # for the contacts; it also overwrites what was just set
+        _unpack(data, sizes, state)

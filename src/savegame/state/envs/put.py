@@ -19,7 +19,7 @@ from savegame.format.encode import DICTS, FACTORIES
 from savegame.format.leaves import is_array, leaf_of
 from savegame.state import items
 from savegame.state.envs import atari, layers, natives, surroundings
-from savegame.state.envs.take import CONTAINERS, Snapshot, is_plain, join, position
+from savegame.state.envs.take import CONTAINERS, Snapshot, Taker, is_plain, join, position
 from savegame.state.kinds import MISSING, has_state_dict
 
 _BASES: dict[str, Any] = {cls.__name__: cls for cls in CONTAINERS}
@@ -38,6 +38,7 @@ class Putter:
         self._foreign = foreign
         self._done: dict[str, Any] = {}
         self._used: dict[int, Any] = {}
+        self._places: dict[str, Any] = {}
         self._classes: dict[type, None] = {}
         self._found: dict[str, type | None] = {}
         self._landmarks = surroundings.Landmarks()
@@ -45,6 +46,10 @@ class Putter:
         self._last: list[tuple[int, Callable[[], Any]]] = []  # by rank: they may read the rest, or be written by it
 
     def put(self, env: Any, extra: Collection[str] = ()) -> dict[str, Any]:
+        if self._notes["homes"]:
+            survey = Taker(lambda layer: [])
+            survey.take(env, {})
+            self._places = survey.places
         self._env(env, self._state, "")
         values = {name: self.value(MISSING, self._state[name], name) for name in extra if name in self._state}
         for index, fields in enumerate(self._state.get("$far", ())):
@@ -68,7 +73,7 @@ class Putter:
                 raise StateMismatchError(f"{join(path, name)} is live, but was not saved.")
 
     def _layer(self, layer: Any, state: dict[str, Any], path: str) -> None:
-        if layers.is_a(layer, "ale_py.AtariEnv"):
+        if layers.is_atari(layer):
             atari.watch(layer)
         live = layers.state_of(layer)
         fields = {name: node for name, node in state.items() if not name.startswith("$")}
@@ -123,6 +128,7 @@ class Putter:
             if (found := self._done.get(node["as"], live)) is MISSING and node["as"] not in self._done:
                 raise _no_live_value(path, f"a reference to {node['as']}")
             return found
+        live = self._places.get(self._notes["homes"].get(path, ""), live)
         name = self._notes["landmarks"].get(path)
         if name in self._landmarks.values:
             live, own = self._landmarks.values[name], True

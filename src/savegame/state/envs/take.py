@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,6 +75,8 @@ class Taker:
     def take(self, env: Any, extra: dict[str, Any]) -> Snapshot:
         self.snapshot = Snapshot()
         self._seen: dict[int, tuple[str, Any]] = {}  # holds the value, so that its id is not used again
+        self.places: dict[str, Any] = {}  # the mutable value at each path
+        self._homes: dict[int, int] = {}  # by value, the size of the largest container that it was met in
         self._viewed: set[int] = set()
         self._aside: deque[tuple[Any, dict[str, Any]]] = deque()
         self._landmarks = surroundings.Landmarks()
@@ -108,7 +110,7 @@ class Taker:
         return {name: fields for name, fields in state.items() if fields or not layers.only_watches(named[name])}
 
     def _layer(self, layer: Any, path: str) -> dict[str, Any]:
-        if layers.is_a(layer, "ale_py.AtariEnv"):
+        if layers.is_atari(layer):
             atari.watch(layer)
         fields = layers.state_of(layer)
         declared = items.registered(type(layer)) or has_state_dict(layer)
@@ -145,7 +147,9 @@ class Taker:
         own = vars(layer)
         for name, clock in () if self._lasting else layers.clocks(layer).items():
             if own.get(name) is not None:
-                self._note("elapsed", join(path, name), (getattr(time, clock)() - np.float64(own[name])).tolist())
+                self._note(
+                    "elapsed", join(path, name), (getattr(time, clock)() - np.asarray(own[name], float)).tolist()
+                )
         for name in layers.durations(layer):
             if name in own:
                 self._note("durations", join(path, name), np.fromiter(own[name], float).tobytes().hex())
@@ -167,17 +171,22 @@ class Taker:
         finally:
             self._seen, self._roots, self._viewed = outer, roots, viewed
 
-    def value(self, value: Any, path: str, **how: bool) -> Any:
+    def value(self, value: Any, path: str, among: int = 0, **how: bool) -> Any:
         if is_plain(value):
             return value
         if isinstance(value, enum.Enum):
             inner = value.value if is_plain(value.value) else None
             return {"$": "enum", "class": records.class_name(type(value)), "name": value.name, "value": inner}
         key = id(atari.emulator(value))
+        self.places[path] = value
         if key in self._seen:
+            # Of `self.active` and `self.ships[1]`, the second is where the live counterpart is to be found.
+            if among > self._homes.get(key, among):
+                self._homes[key] = among
+                self._note("homes", self._seen[key][0], path)
             return {"$": "same", "as": self._seen[key][0]}
         if not isinstance(value, tuple | frozenset):
-            self._seen[key] = path, value
+            self._seen[key], self._homes[key] = (path, value), among
             if name := self._landmarks.names.get(key):
                 self._note("landmarks", path, name)
         try:
@@ -191,7 +200,7 @@ class Taker:
             taken = self._items(value, path)
             return dict(KEEP) if taken and all(map(_is_keep, taken)) else cls(taken)
         if cls is dict and "$" not in value and all(map(is_plain, value)):
-            found = self._fields(value, path)
+            found = self._fields(value, path, len(value))
             return dict(KEEP) if found and all(map(_is_keep, found.values())) else found
         if is_array(value):
             return self._array(value, path)
@@ -225,10 +234,11 @@ class Taker:
         return self._problem(path, f"is a {layers.package(cls)}.{cls.__name__}, whose state cannot be read")
 
     def _items(self, sequence: Any, path: str) -> list[Any]:
-        return [one if is_plain(one) else self.value(one, f"{path}.{index}") for index, one in enumerate(sequence)]
+        among = len(sequence)
+        return [one if is_plain(one) else self.value(one, f"{path}.{i}", among) for i, one in enumerate(sequence)]
 
-    def _fields(self, fields: Any, path: str) -> dict[Any, Any]:
-        return {key: one if is_plain(one) else self.value(one, join(path, key)) for key, one in fields.items()}
+    def _fields(self, fields: Any, path: str, among: int = 0) -> dict[Any, Any]:
+        return {key: one if is_plain(one) else self.value(one, join(path, key), among) for key, one in fields.items()}
 
     def _array(self, array: Any, path: str) -> Any:
         try:
@@ -240,7 +250,7 @@ class Taker:
             if id(root) in self._roots:
                 offset = array.__array_interface__["data"][0] - root.__array_interface__["data"][0]
                 layout = {"offset": offset, "shape": array.shape, "strides": array.strides, "dtype": array.dtype}
-                return {"$": "view", "of": self.value(root, f"{path}.of"), **layout}
+                return {"$": "view", "of": self.value(root, f"{path}.of", -1), **layout}
         if (where := position(array)) is not None:
             self._note("views", path, where)
         return array if isinstance(array, np.ndarray) else array.detach()
@@ -250,7 +260,7 @@ class Taker:
         node = {"$": base.__name__, "class": records.class_name(type(value))}
         if isinstance(value, dict):
             node["keys"] = self._items(value, f"{path}.keys")
-            factory = getattr(value, "__class__", dict).__name__ == "defaultdict" and value.default_factory  # type: ignore[attr-defined]
+            factory = value.default_factory if isinstance(value, defaultdict) else None
             node["factory"] = (
                 factory.__name__ if isinstance(factory, type) and factory.__module__ == "builtins" else None
             )

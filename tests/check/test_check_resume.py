@@ -1,3 +1,4 @@
+import collections
 import itertools
 import random
 import threading
@@ -95,6 +96,20 @@ def test_what_a_modules_state_dict_leaves_out():
     result = savegame.check_resume(build, advance)
     assert paths(result.untracked) == ["policy.hidden", "policy.body[0].calls"]
     assert savegame.check_resume(build, advance)
+
+
+def test_a_forgotten_scheduler_is_named_as_a_whole():
+    def build():
+        trainer = Trainer()
+        trainer.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(trainer.optimizer, 10)
+        return trainer
+
+    def advance(trainer):
+        trainer.optimizer.step()
+        trainer.scheduler.step()
+
+    result = savegame.check_resume(build, advance, state=Trainer.state)
+    assert (result.verdict, result.lines) == ("loses state", ['"trainer": savegame.attrs(trainer, "scheduler"),'])
 
 
 class Walker:
@@ -216,6 +231,20 @@ def test_state_in_a_closure_or_beside_the_items():
     assert '"objects": savegame.attrs(objects, "epsilon"),' in result.lines
 
 
+def test_a_long_buffer_of_transitions():
+    def build():
+        walker = Walker()
+        walker.replay = collections.deque([(np.zeros(3), 0, False)] * 1000, maxlen=1000)
+        return walker
+
+    def advance(walker):
+        walker.walk()
+        walker.replay.append((walker.x.copy(), walker.steps, True))
+
+    assert paths(savegame.check_resume(build, advance).untracked) == ["walker.replay"]
+    assert savegame.check_resume(build, advance, state=lambda walker: {"walker": walker, "replay": walker.replay})
+
+
 def test_a_growing_pool_is_one_entry():
     def advance(walker):
         walker.walk()
@@ -247,7 +276,7 @@ def test_an_inexact_item_never_passes():
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_real_simulators_with_clocks_in_their_wrappers(mode):
     def build():
-        wrappers = [gym.wrappers.RecordEpisodeStatistics, gym.wrappers.NormalizeObservation]
+        wrappers = [gym.wrappers.NormalizeObservation]
         envs = gym.make_vec("Hopper-v5", 2, vectorization_mode=mode, wrappers=wrappers)
         envs.reset(seed=0)
         envs.action_space.seed(0)

@@ -133,6 +133,19 @@ def test_without_a_total_what_follows_the_block_does_not_run_either(check, tmp_p
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
 
 
+def test_through_an_adapter(check, tmp_path):
+    script = """
+        from stable_baselines3 import A2C
+        from savegame.integrations.sb3 import SavegameCallback
+
+        model = A2C("MlpPolicy", "CartPole-v1", n_steps=16, seed=0)
+        model.learn(16 * 12, callback=SavegameCallback("runs/real"))
+        model.save("final")
+    """
+    assert "\nExact: resumed" in check("--strict", code=0, script=script)
+    assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
+
+
 @pytest.mark.parametrize(
     ("options", "edit", "message"),
     [

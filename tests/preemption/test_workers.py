@@ -5,7 +5,7 @@ from signal import SIGINT, SIGTERM, SIGUSR1
 import pytest
 
 import savegame
-from savegame.check.compare import between
+from tests.support import assert_same
 
 pytestmark = pytest.mark.floor
 
@@ -42,7 +42,8 @@ TRAINING = """
             print("closed")
 
     if __name__ == "__main__":
-        main(*sys.argv[1:])
+        for directory in sys.argv[1].split(","):
+            main(directory, *sys.argv[2:])
 """
 
 
@@ -63,9 +64,13 @@ def test_workers_survive_and_close_normally_and_the_restart_is_exact(start, tmp_
     assert [checkpoint.step for checkpoint in savegame.Run(tmp_path / "run").checkpoints] == [13]
     assert job.errors.count("Stopping on") == 1
 
-    assert start(TRAINING, "run", "fork", made, -1).finish(0) == ["exact True", "closed"]
-    start(TRAINING, "straight", "fork", made, -1).finish(0)
-    assert between(savegame.Run(tmp_path / "run").latest, savegame.Run(tmp_path / "straight").latest) == []
+    assert start(TRAINING, "run,straight", "fork", made, -1).finish(0) == [
+        "exact True",
+        "closed",
+        "exact None",
+        "closed",
+    ]
+    assert_same(savegame.load(tmp_path / "run", "sums"), savegame.load(tmp_path / "straight", "sums"))
 
 
 ENVS = """

@@ -35,8 +35,8 @@ _NOT_THE_SCRIPT = (sysconfig.get_path("stdlib"), str(Path(__file__).parent.paren
 def install() -> None:
     """Changes the class itself, so that it holds however the script or an adapter imports it."""
     session = _Session(Path(os.environ[plan.VARIABLE]))
-    hooks = {"__init__": session.construct, "resume": session.resume, "step": session.step, "save": session.save}
-    for name, hook in {**hooks, "close": session.close}.items():
+    for name in ("__init__", "resume", "step", "save", "close"):
+        hook = session.construct if name == "__init__" else getattr(session, name)
         setattr(Checkpointer, name, session.wrap(getattr(Checkpointer, name), hook))
 
 
@@ -46,8 +46,7 @@ class _Session:
         self._plan = plan.Plan.read(directory)
         self._save: Callable[..., None] = Checkpointer.save
         self._inside = False  # a Checkpointer's methods call each other
-        self._pid = 0
-        self._real_directory: str | None = None
+        self._pid = 0  # of the process that has made the Checkpointer
         self._state: Mapping[str, Any] = {}
         self._total: int | None = None
         self._bound: dict[str, tuple[str, Any]] = {}  # a variable -> the path of the item made from it, and its value
@@ -71,11 +70,11 @@ class _Session:
         return wrapped
 
     def construct(self, method: Any, checkpointer: Checkpointer, directory: Any, state: Any, **options: Any) -> None:
-        if self._real_directory is not None:
-            self._note("second", directories=[self._real_directory, os.fspath(directory)])
+        if self._pid:
+            self._note("second")
             raise SavegameError("`savegame check` follows one Checkpointer, and this script makes a second.")
-        method(checkpointer, self._directory / plan.RUN, state, **{**options, **_OPTIONS})
-        self._real_directory, self._state, self._pid = os.fspath(directory), state, os.getpid()
+        method(checkpointer, plan.redirected(directory), state, **{**options, **_OPTIONS})
+        self._state, self._pid = state, os.getpid()
         self._total = None if options.get("total") is None else quantities.count(options["total"], "total")
         variables, held = _variables(), dict(_held_by(state))
         self._bound = {one.name: (path, one.value) for one in variables for path in held if held[path] is one.value}
@@ -85,8 +84,7 @@ class _Session:
         step: int = method(checkpointer, **{**options, "required": False})
         self._step = step
         resumed = checkpointer.resumed if self._plan.resumed_at else None
-        inexact = [*resumed.inexact, *(f"{path} is skipped" for path in resumed.skipped)] if resumed else []
-        self._note("start", live=self._live(), inexact=inexact, resumed=resumed is not None)
+        self._note("start", live=self._live(), inexact=resumed.inexact if resumed else [], resumed=resumed is not None)
         if resumed:
             self._point(checkpointer, step)
         return step

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,7 @@ from savegame.run import Checkpoint
 from savegame.state import items
 from savegame.state.capture import matches
 
-# Where Gymnasium's RecordEpisodeStatistics keeps wall-clock times, which no two runs share.
-CLOCKS = frozenset({"episode_start_time", "episode_start_times", "time_queue"})
+_CLOCKS = ("episode_start_time", "episode_start_times", "time_queue", "t_start", "episode_times")
 _CHUNK_BYTES = 4 << 20
 
 
@@ -50,6 +49,17 @@ def _contents(item: Item) -> str:
     return repr((item.tree, item.arrays, [file.content_hash for file in item.files]))
 
 
+def changed_items(one: Checkpoint, other: Checkpoint) -> list[str]:
+    """By their manifests alone."""
+    first, second = one._items, other._items
+    return [name for name in other.items if name not in first or _contents(first[name]) != _contents(second[name])]
+
+
+def is_clock(key: Any, keys: Container[Any]) -> bool:
+    """Whether Gymnasium's or Stable-Baselines3's episode statistics keep a wall-clock time under this key."""
+    return type(key) is str and (key in _CLOCKS or (key == "t" and "r" in keys and "l" in keys))
+
+
 def is_ignored(path: str, patterns: Sequence[str]) -> bool:
     return any(matches(path, pattern) for pattern in patterns)
 
@@ -71,7 +81,7 @@ def differences(one: Any, other: Any, path: str = "", ignore: Sequence[str] = ()
         for key in {**fields, **others}:
             inner = nodes.join(path, key)
             if key in fields and key in others:
-                yield from () if key in CLOCKS else differences(fields[key], others[key], inner, ignore)
+                yield from () if is_clock(key, fields) else differences(fields[key], others[key], inner, ignore)
             elif not is_ignored(inner, ignore):
                 yield Difference(inner, _presence(key in fields))
     elif isinstance(one, list | tuple | deque | np.ndarray):

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from savegame.check.compare import CLOCKS
-from savegame.format import generators, records, values
+from savegame.check.compare import is_clock
+from savegame.errors import UnsupportedValueError
+from savegame.format import columns, generators, records, values
 from savegame.format.encode import Encoded
 from savegame.format.leaves import Leaf, is_array, is_tensor, leaf_of
 from savegame.state import items
@@ -92,6 +93,8 @@ class _Hasher:
             self.add(generators.state_of(value))
         elif isinstance(value, set | frozenset):
             self._text(sorted(map(digest, value)))
+        elif isinstance(value, CONTAINERS) and len(value) >= columns.MIN_ROWS and self._captured(value):
+            pass  # as columns, which is many times faster than row by row
         elif isinstance(value, dict):
             self._mapping(value)
         elif isinstance(value, list | tuple | deque | np.ndarray):
@@ -105,16 +108,23 @@ class _Hasher:
         elif type(value).__module__ == "itertools" and type(value).__name__ == "count":
             self._text(value)
         elif self._objects and is_opaque(value):
-            encoded = Capture().items({"value": value})["value"]
-            self._node(encoded.tree, encoded)
+            self._captured(value)
         elif self._objects and is_plain_object(value):
             self._mapping(records.fields_of(value))
+
+    def _captured(self, value: Any) -> bool:
+        try:
+            encoded = Capture().items({"value": value})["value"]
+        except UnsupportedValueError:
+            return False
+        self._node(encoded.tree, encoded)
+        return True
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> None:
         self._text(len(mapping))
         for key, inner in mapping.items():
             self.add(key)
-            self.add(inner)
+            self.add(None if is_clock(key, mapping) else inner)
 
     def _node(self, node: Any, encoded: Encoded) -> None:
         if type(node) is list:
@@ -127,7 +137,7 @@ class _Hasher:
             self._leaf(encoded.arrays[node["i"]].leaf)
         elif type(node.get("k")) is type(node.get("v")) is list:
             pairs = zip(node["k"], node["v"], strict=True)
-            kept = [[key, inner] for key, inner in pairs if type(key) is not str or key not in CLOCKS]
+            kept = [[key, inner] for key, inner in pairs if not is_clock(key, node["k"])]
             self._node(sorted(kept, key=lambda pair: str(pair[0])), encoded)
         else:
             self._node([node.get("k"), node.get("v")], encoded)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import gc
 import inspect
 import itertools
+import logging
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,11 +92,13 @@ class _Runs:
         state = self._items(objects)
         self._require_new(state)
         directory = next(self._directories)
-        checkpointer = Checkpointer(
-            directory, state, every=None, keep_last=None, check_health=False, types=self._types, distributed=False
-        )
+        with _quietly():
+            checkpointer = Checkpointer(
+                directory, state, every=None, keep_last=None, check_health=False, types=self._types, distributed=False
+            )
         try:
-            first = checkpointer.resume(start_from=source)
+            with _quietly():
+                first = checkpointer.resume(start_from=source)
             trial = Trial(self._walk(objects, state), {}, checkpointer.resumed.inexact if checkpointer.resumed else [])
             for count in range(first, self._rounds + 1):
                 if count > first:
@@ -137,8 +140,7 @@ class _Runs:
 
     def require_progress(self, straight: Trial) -> None:
         first, last = straight.points[1].checkpoint, straight.points[self._rounds].checkpoint
-        moved = [f"{one.path}." for one in compare.between(first, last)]
-        self._changing = {name for name in last.items if any(path.startswith(f"{name}.") for path in moved)}
+        self._changing = set(compare.changed_items(first, last))
         if not self._changing and straight.points[1].live == straight.points[self._rounds].live:
             raise ValueError("advance() changed nothing in what build() returned, so there is nothing to check.")
 
@@ -151,6 +153,21 @@ class _Runs:
                 raise ValueError(f"build() returned the same {name!r} as before. It must make new objects each time.")
             with suppress(TypeError):  # a dict or a list, which is saved whole anyway
                 self._earlier.setdefault(name, weakref.ref(value))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The result says once what every run would log about inexact items and its resume."""
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    log = logging.getLogger("savegame")
+    log.addFilter(is_error)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_error)
 
 
 def _first_parameter(function: Callable[..., Any]) -> str:

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from savegame.store import durable
+
 VARIABLE = "SAVEGAME_CHECK"  # holds the directory
 RUN = "run"  # in it: what stands in for the script's run directory
 STOPPED = 75  # the script's exit code when the check has seen enough
 _PLAN, _NOTES = "plan.json", "notes.jsonl"
+
+
+def redirected(directory: str | os.PathLike[str]) -> Path:
+    """The absolute run directory, or under a check what stands in for it. Adapters must not see the real one."""
+    return Path(os.environ[VARIABLE]) / RUN if VARIABLE in os.environ else durable.absolute(directory)
 
 
 @dataclass

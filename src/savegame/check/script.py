@@ -82,8 +82,7 @@ class _Runner:
         for note in plan.notes(directory):
             live = {path: Seen(*fields) for path, fields in note.get("live", {}).items()}
             if note["kind"] == "second":
-                both = " and ".join(note["directories"])
-                raise SavegameError(f"The script makes two Checkpointers ({both}), and the check follows only one.")
+                raise SavegameError("The script makes two Checkpointers, and the check follows only one.")
             if note["kind"] == "start":
                 trial, resumed = Trial(live, {}, note["inexact"]), note["resumed"]
             elif note["kind"] == "point" and trial:

@@ -14,6 +14,8 @@ from savegame.check import compare
 from savegame.check.compare import Difference
 from savegame.check.result import CheckResult, Untracked
 from savegame.check.walk import GLOBAL, LOCAL, OUTSIDE, Live, Seen
+from savegame.format import nodes
+from savegame.format.manifest import RANDOM_ITEM
 from savegame.run import Checkpoint
 
 _CHANCE = (
@@ -66,13 +68,15 @@ class Experiment:
         result.notes += (f"Inexact: {reason}" for reason in inexact)
         return result
 
-    def _first_difference(self, one: Trial, other: Trial, *, after: int) -> tuple[int, list[Difference]] | None:
+    def _first_difference(
+        self, one: Trial, other: Trial, *unless: str, after: int
+    ) -> tuple[int, list[Difference]] | None:
         for count, point in one.points.items():
             if count <= after:
                 continue
             if count not in other.points:
                 return count, [Difference("step", f"{point.checkpoint.step} vs the end of the run")]
-            if found := compare.between(point.checkpoint, other.points[count].checkpoint, self.ignore):
+            if found := compare.between(point.checkpoint, other.points[count].checkpoint, [*self.ignore, *unless]):
                 return count, found
         return None
 
@@ -112,29 +116,33 @@ class Experiment:
             result.summary = f"Exact so far: {summary}. But some values would be lost, and may matter later."
             result.notes.append("If training never reads one of them, ignore it by its path.")
         first, final = (self.straight.points[count].checkpoint for count in (min(resumed), last))
-        moved = [one.path for one in compare.between(first, final)]
-        if idle := [name for name in final.items if not any(f"{path}.".startswith(f"{name}.") for path in moved)]:
+        moved = compare.changed_items(first, final)
+        if idle := [name for name in final.items if name not in moved]:
             result.notes.append(f"Not put to the test, because they did not change: {', '.join(idle)}.")
         return result
 
     def _explain(self, at: int, resumed: Trial, count: int, found: list[Difference], lost: Live) -> CheckResult:
         # Of what never changed, a scalar is mostly a time or a name, but an array is weights made without a seed.
         suspects = {path: seen for path, seen in lost.items() if self._changed(path) or not seen.scalar}
-        untracked = self._untracked(suspects or lost)
-        chance = self._first_difference(self.straight, self.again(), after=-1)
+        suspects = suspects or lost
+        # A global generator that nobody seeds is harmless as long as nobody draws from it.
+        chance = self._first_difference(self.straight, self.again(), RANDOM_ITEM, after=-1)
         if chance and self._first_difference(resumed, self.resume(at), after=at):
             summary = (
                 f"Not deterministic: two straight runs already differ at {self.name_point(chance[0])}, so a resume "
                 "cannot be judged."
             )
             # Of all that went its own way, these can be the cause.
-            causes = [one for one in untracked if lost[one.path].outside or lost[one.path].type in _GENERATORS]
+            causes = self._untracked(
+                {p: seen for p, seen in suspects.items() if seen.outside or seen.type in _GENERATORS}
+            )
             return CheckResult("not deterministic", summary, chance[1], causes, [_CHANCE])
         summary = (
             f"Loses state: resumed at {self.name_point(at)}, the run differs from the straight one at "
             f"{self.name_point(count)} (straight vs resumed):"
         )
         restored = compare.between(self.straight.points[at].checkpoint, resumed.points[at].checkpoint, self.ignore)
+        untracked = self._untracked(suspects)
         notes = [f"Saved, but different right after the restore: {one}" for one in restored[:5]]
         if len(untracked) > 1:
             notes.append("A value that every step overwrites before it reads it, like a rollout buffer, can stay out.")
@@ -143,18 +151,26 @@ class Experiment:
         return CheckResult("loses state", summary, found, untracked, notes)
 
     def _untracked(self, lost: Live) -> list[Untracked]:
-        rebound = self.straight.rebound
-        whole = {path: seen for path, seen in lost.items() if not any(above in lost for above in _above(path))}
+        rebound, last = self.straight.rebound, self.straight.points[max(self.straight.points)]
+        saved = {node.get("class") for item in last.checkpoint._items.values() for node in nodes.walk(item.tree)}
+        whole, changed = {}, set()
+        for path, seen in lost.items():
+            if not any(above in lost for above in _above(path)):
+                moved, owner = self._changed(path), last.live.get(seen.owner)
+                if owner and owner.saves_itself and owner.saves_itself not in saved:  # a forgotten scheduler, say
+                    path, seen = seen.owner, owner
+                whole[path] = seen
+                changed |= {path} if moved else set()
         paths = sorted(whole, key=lambda path: path not in rebound)
         names: dict[str, dict[str, None]] = {}
         for path in paths:
             names.setdefault(whole[path].owner, {})[whole[path].name] = None
-        taken = set(next(iter(self.straight.points.values())).checkpoint.items)
+        taken = set(last.checkpoint.items)
         lines = {owner: _attrs_line(owner, list(names[owner]), taken) for owner in names.keys() - {LOCAL, OUTSIDE}}
         found = []
         for path in paths:
             seen = whole[path]
-            why = "changed" if self._changed(path) else "is made differently at each start"
+            why = "changed" if path in changed else "is made differently at each start"
             if path in rebound:
                 why = f"was rebound, so the item {rebound[path]!r} still holds its first value; take that out"
             elif path not in self.straight.start:

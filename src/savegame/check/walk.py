@@ -14,13 +14,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from savegame.check.compare import is_clock
 from savegame.check.digest import CONTAINERS, SCALARS, digest, is_opaque, is_plain_object
 from savegame.format import records
-from savegame.state import items
+from savegame.state import items, kinds
 from savegame.state.capture import Capture
 
 _MOST_ELEMENTS = 64  # a longer container is data, and has one fingerprint
 _MOST_DEPTH = 16
+_CACHES = ("_flags_cache",)  # OmegaConf fills it as values are read
 GLOBAL, LOCAL, OUTSIDE = "globals()", "", "(outside)"  # what owns a variable; OUTSIDE is what build() did not make
 
 
@@ -40,6 +42,7 @@ class Seen(NamedTuple):
     scalar: bool
     in_place: bool  # whether it would do as an item by itself
     outside: bool
+    saves_itself: str  # its class, if it has a `state_dict`. Then its attributes have the fingerprints.
 
 
 Live = dict[str, Seen]  # by an expression for the value
@@ -171,23 +174,25 @@ class _Walker:
                 self._attribute(place, name, child, covered=True)
             own = {name: inner for name, inner in fields.items() if name not in _module_internals(torch)}
             fields = {**own, **{name: value._buffers.get(name) for name in value._non_persistent_buffers_set}}
+        elif kinds.has_state_dict(value) and (place.depth or not place.root.holder):
+            self._note(place, "", records.class_name(type(value)))
         for name, inner in fields.items():
             self._attribute(place, name, inner)
 
     def _attribute(self, place: _Place, name: str, value: Any, *, covered: bool = False) -> None:
-        if isinstance(name, str) and not name.startswith("__"):
+        if isinstance(name, str) and not name.startswith("__") and name not in _CACHES and not is_clock(name, ()):
             path = f"{place.path}[{name}]" if name.isdigit() else f"{place.path}.{name}"
             self._follow(place, value, path, place.path, name, covered)
 
     def _follow(self, place: _Place, value: Any, path: str, owner: str, name: str, covered: bool = False) -> None:
         self.queue.append(_Place(value, path, owner, name, place.root, place.depth + 1, covered))
 
-    def _note(self, place: _Place, fingerprint: str) -> None:
+    def _note(self, place: _Place, fingerprint: str, saves_itself: str = "") -> None:
         value = place.value
         scalar = isinstance(value, SCALARS)
         in_place = not scalar and _would_do_as_item(value)
         facts = place.owner, place.name, place.root.name, scalar, in_place, place.root.owner == OUTSIDE
-        self.found.setdefault(place.path, Seen(fingerprint, type(value).__name__, *facts))
+        self.found.setdefault(place.path, Seen(fingerprint, type(value).__name__, *facts, saves_itself))
 
 
 def _indexed(path: str, key: Any) -> str:

@@ -3,6 +3,7 @@ import itertools
 import random
 import threading
 import time
+import weakref
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -302,6 +303,18 @@ def test_it_leaves_no_files_and_the_global_generators_as_they_were(tmp_path):
     assert savegame.check_resume(Walker, lambda walker: (walker.walk(), draws()), scratch=tmp_path)
     assert draws() == expected
     assert not list(tmp_path.iterdir())
+
+
+def test_one_set_of_objects_is_alive_at_a_time():
+    alive = weakref.WeakSet()
+
+    def build():
+        assert not alive
+        alive.add(walker := Walker())
+        walker.cycle = walker
+        return walker
+
+    assert savegame.check_resume(build, Walker.walk)
 
 
 def test_a_check_that_would_prove_nothing_is_refused():

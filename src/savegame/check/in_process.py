@@ -9,10 +9,11 @@ import logging
 import os
 import tempfile
 import weakref
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from savegame.check import compare, walk
 from savegame.check.result import CheckResult
@@ -80,21 +81,24 @@ class _Runs:
         self._name = _first_parameter(advance)
         self._changing: set[str] = set()  # items
         self._earlier: dict[str, Callable[[], Any]] = {}  # the first run's items
+        self._latest: list[Callable[[], Any]] = []
 
     def trial(self, source: Checkpoint | None = None) -> Trial:
         try:
             return self._trial(source)
         finally:
-            gc.collect()  # one set of objects at a time: they may be large, or have processes and ports
+            # One set of objects at a time: they may be large, or have processes and ports.
+            if any(reference() is not None for reference in self._latest):
+                gc.collect()
 
     def _trial(self, source: Checkpoint | None) -> Trial:
         objects = self._build()
         state = self._items(objects)
         self._require_new(state)
-        directory = next(self._directories)
+        directory, lent = next(self._directories), ChainMap[str, Any](cast(Any, state))
         with _quietly():
             checkpointer = Checkpointer(
-                directory, state, every=None, keep_last=None, check_health=False, types=self._types, distributed=False
+                directory, lent, every=None, keep_last=None, check_health=False, types=self._types, distributed=False
             )
         try:
             with _quietly():
@@ -110,6 +114,7 @@ class _Runs:
                     trial.points[count] = Point(Run(directory).at(count), live)
         finally:
             checkpointer.close()
+            lent.maps.clear()  # a Checkpointer refers to itself, and would keep them until the next collection
         return trial
 
     def _items(self, objects: Any) -> Mapping[str, Any]:
@@ -146,13 +151,15 @@ class _Runs:
 
     def _require_new(self, state: Mapping[str, Any]) -> None:
         """An object that outlives a run would keep what the checkpoint leaves out."""
+        self._latest = []
         for name, item in state.items():
             value = items.unwrap(item)
             value = value.target if isinstance(value, items.Attrs) else value
             if name in self._changing and name in self._earlier and self._earlier[name]() is value:
                 raise ValueError(f"build() returned the same {name!r} as before. It must make new objects each time.")
             with suppress(TypeError):  # a dict or a list, which is saved whole anyway
-                self._earlier.setdefault(name, weakref.ref(value))
+                self._latest.append(weakref.ref(value))
+                self._earlier.setdefault(name, self._latest[-1])
 
 
 @contextmanager

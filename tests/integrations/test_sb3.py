@@ -176,6 +176,24 @@ def test_a_model_from_a_zip_file_resumes(tmp_path):
     assert_same(outcome(learn(48, SavegameCallback(tmp_path / "run"))), outcome(learn(48, None)))
 
 
+class Annealing(PPO):
+    def train(self):
+        self.rounds = getattr(self, "rounds", 0) + 1
+        self.ent_coef /= 2
+        super().train()
+
+
+def test_numbers_that_training_changes_are_restored_and_settings_are_not(tmp_path):
+    def learn(total, **settings):
+        model = Annealing("MlpPolicy", "CartPole-v1", **on(ent_coef=1.0, **settings))
+        return model.learn(total, callback=SavegameCallback(tmp_path))
+
+    learn(16)
+    learn(24)
+    model = learn(32, vf_coef=0.25)
+    assert (model.rounds, model.ent_coef, model.vf_coef) == (4, 1 / 16, 0.25)
+
+
 class Relabelling(ReplayBuffer):
     bonus = 0
 

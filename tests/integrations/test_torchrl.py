@@ -4,7 +4,7 @@ import signal
 import pytest
 import torch
 from tensordict import NonTensorData, TensorDict
-from torchrl import data, trainers
+from torchrl import data, envs, trainers
 
 import savegame
 from savegame.integrations._items import pack, unpack
@@ -139,6 +139,17 @@ def test_a_list_storage_resumes_exactly(tmp_path):
     train(resumed := build("by_hand", 60, storage=data.LazyStackStorage(40)), tmp_path)
     expected = build("by_hand", 60, storage=data.LazyStackStorage(40))
     assert_same(outcome(resumed), straight(expected))
+
+
+def normalised():
+    return envs.TransformedEnv(envs.GymEnv("Pendulum-v1"), envs.VecNorm(in_keys=["observation", "reward"]))
+
+
+@pytest.mark.parametrize("options", [{"env": normalised}, {"writer": data.TensorDictMaxValueWriter}])
+def test_parts_whose_own_loading_falls_short_resume_exactly(tmp_path, options):
+    train(build("sac", 48, **options), tmp_path)
+    train(resumed := build("sac", 72, **options), tmp_path)
+    assert_same(outcome(resumed), straight(build("sac", 72, **options)))
 
 
 def test_a_memory_map_stays_in_its_scratch_directory(tmp_path):

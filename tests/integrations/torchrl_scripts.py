@@ -133,12 +133,12 @@ def actor(env):
     )
 
 
-def sac(total, env=Drift, **_):
+def sac(total, env=Drift, writer=None, **_):
     env = env()
     policy = actor(env)
     critic = modules.ValueOperator(modules.MLP(4, 1, num_cells=[8]), in_keys=["observation", "action"])
     loss = objectives.SACLoss(policy, critic)
-    replay = buffer(data.LazyTensorStorage(50), generator=torch.Generator().manual_seed(4))
+    replay = buffer(data.LazyTensorStorage(50), writer=writer and writer(), generator=torch.Generator().manual_seed(4))
     return SACTrainer(
         collector=collect(env, policy),
         **{"total_frames": total, "optim_steps_per_batch": 1, "loss_module": loss, **QUIET},

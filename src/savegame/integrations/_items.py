@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import sys
 from collections.abc import Callable, Collection
 from typing import Any
@@ -27,6 +28,27 @@ def those_of(target: Any, names: Collection[str]) -> Fields:
 
 def all_but(target: Any, names: Collection[str]) -> Fields:
     return Fields(target, lambda name, value: name not in names and not is_configuration(value))
+
+
+class Adjusted:
+    """The plain numbers among an object's attributes that have changed since this was made.
+
+    That finds the counters of a subclass that we know nothing of, and leaves settings to the script.
+    """
+
+    def __init__(self, target: Any, ignored: Collection[str] = ()) -> None:
+        self._attributes, self._ignored = vars(target), ignored
+        self._first = self._numbers()
+
+    def _numbers(self) -> dict[str, Any]:
+        found = self._attributes.items()
+        return {name: value for name, value in found if isinstance(value, numbers.Real) and name not in self._ignored}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in self._numbers().items() if value != self._first.get(name)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._attributes.update(state)
 
 
 class Written:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from savegame.checkpointer import Checkpointer
+from savegame.integrations._items import Adjusted
 from savegame.integrations._shared import Session, require, shadowed
 from savegame.integrations.rsl_rl._state import FRAMEWORK, RunnerState
 from savegame.loop.report import ResumeReport
@@ -48,6 +49,7 @@ class Attachment:
         self._start: int | None = None  # of the next call, in a run that is never interrupted
         self._caught_up = False  # the live objects are past every checkpoint
         self._total = 0
+        self._adjusted: Adjusted | None = None
         runner.learn = self
 
     @property
@@ -71,7 +73,8 @@ class Attachment:
         start, caught_up, self._caught_up = self._start, self._caught_up, False
         self._total = start + num_learning_iterations
         state = RunnerState(runner, ring=self._ring)
-        session.open(state.items(), carry_on=start if caught_up else None)
+        self._adjusted = self._adjusted or Adjusted(runner.alg, state.counters)
+        session.open({**state.items(), "adjusted": self._adjusted}, carry_on=start if caught_up else None)
         try:
             if not caught_up and session.resumed is not None:
                 state.after_resume(env_restored=session.restored_all_of("env"))

@@ -33,6 +33,7 @@ _ENV_SETTINGS = ("cfg", "device", "num_envs", "num_actions", "extras")
 class RunnerState:
     def __init__(self, runner: Any, *, ring: bool) -> None:
         self._runner, self._ring = runner, ring
+        self.counters = [name for base in type(runner.alg).__mro__ for name in _COUNTERS.get(base.__name__, ())]
         self.observations = _Observations()
         self._networks: dict[str, Any] = {"policy": runner.alg.get_policy()}
         for name, value in vars(runner.alg).items():
@@ -54,7 +55,7 @@ class RunnerState:
 
     def items(self) -> dict[str, Any]:
         runner, alg = self._runner, self._runner.alg
-        counters = [name for base in type(alg).__mro__ for name in _COUNTERS.get(base.__name__, ())]
+        counters = self.counters
         require(alg, *counters, "storage", framework=FRAMEWORK)
         for module in self._recurrent:
             require(module, "hidden_state", framework=FRAMEWORK)
@@ -63,7 +64,7 @@ class RunnerState:
             **{name: value for name, value in vars(alg).items() if isinstance(value, torch.optim.Optimizer)},
             "counters": attrs(runner, "current_learning_iteration"),
         }
-        own = {
+        own: dict[str, Any] = {
             "algorithm": Fields(
                 alg, lambda name, value: name in counters or (torch.is_tensor(value) and name not in _DERIVED)
             ),

@@ -28,6 +28,7 @@ log = logging.getLogger("savegame")
 class _Calls:
     """How far a script has got through its `learn` calls on one model and run. A restart makes the same ones again."""
 
+    adjusted: Any = None
     count: int = 0
     # Saved. `ends` has the total and the last num_timesteps of each finished call, and `offset` the steps before
     # num_timesteps was last reset. `between` tells a save at the end of a call from one in the course of it.
@@ -96,6 +97,7 @@ class SavegameCallback(BaseCallback):
     def _on_training_start(self) -> None:
         model, total = self.model, self.locals["total_timesteps"]
         self._calls = calls = _CALLS.setdefault(model, {}).setdefault(self._session.directory, _Calls())
+        calls.adjusted = calls.adjusted or _model.adjusted_item(model)
         self._in_rollout = self._stopping = False
         self._after_noise = []
         if calls.end_of(total) is None or calls.count + 1 == len(calls.progress["ends"]):
@@ -147,6 +149,7 @@ class SavegameCallback(BaseCallback):
         items = {
             **_model.model_items(self.model, ring=self._ring),
             **_envs.training_items(self.model),
+            "adjusted": self._calls.adjusted,
             "callbacks": _neighbours.Counters(others),
             "progress": self._calls.progress,
         }

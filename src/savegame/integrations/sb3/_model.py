@@ -9,7 +9,7 @@ from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from savegame.integrations._items import Written, all_but
+from savegame.integrations._items import Adjusted, Written, all_but
 from savegame.integrations._shared import require
 from savegame.state.items import Ring, attrs
 
@@ -28,8 +28,17 @@ _BUFFER_SETTINGS = (
 _STOCK_BUFFERS = ("ReplayBuffer", "DictReplayBuffer", "NStepReplayBuffer")
 
 
+def adjusted_item(model: Any) -> Adjusted:
+    per_call = ("start_time", "_total_timesteps", "_num_timesteps_at_start")
+    return Adjusted(model, (*per_call, *_counters(model)))
+
+
+def _counters(model: Any) -> tuple[str, ...]:
+    return (*_COUNTERS, *(_DQN_COUNTERS if isinstance(model, DQN) else ()))
+
+
 def model_items(model: Any, *, ring: bool) -> dict[str, Any]:
-    counters = (*_COUNTERS, *(_DQN_COUNTERS if isinstance(model, DQN) else ()))
+    counters = _counters(model)
     require(model, *counters, "_get_torch_save_params", "_num_timesteps_at_start", framework=FRAMEWORK)
     items = {}
     state_dicts, variables = model._get_torch_save_params()

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 import torch
-from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv, VecNorm
 
 from savegame.errors import UnsupportedValueError
 from savegame.format import generators
@@ -111,7 +111,7 @@ class _Modules:
     def _overriding(self) -> dict[str, Any]:
         return {name: one for name, one in self._root.named_modules() if name and _speaks_for_itself(one)}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Any:
         if _speaks_for_itself(self._root):
             own = self._root.state_dict()
         else:  # without keep_vars, a buffer that is not yet built is an error
@@ -130,12 +130,24 @@ class _Modules:
                 buffers[key] = saved
             else:
                 live.copy_(saved)
+        for name, module in self._root.named_modules():
+            if isinstance(module, VecNorm):
+                _add_statistics(module, state["own"].get(f"{name}._extra_state".lstrip(".")) or {})
         if _speaks_for_itself(self._root):
             self._root.load_state_dict(state["own"])
         else:
             self._root.load_state_dict(state["own"], strict=False)
         for name, child in self._overriding().items():
             child.load_state_dict(state["children"][name])
+
+
+def _add_statistics(normalizer: Any, saved: dict[str, Any]) -> None:
+    """VecNorm loads only the statistics that it has already, and it has none of the reward before its first step."""
+    require(normalizer, "_td", "SEP", framework=FRAMEWORK)
+    for name, value in saved.items() if normalizer._td is not None else ():
+        if (key := tuple(name.split(normalizer.SEP))) not in normalizer._td.keys(True):
+            with normalizer._td.unlock_():
+                normalizer._td.set(key, value)
 
 
 class _Workers:

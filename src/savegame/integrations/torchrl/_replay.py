@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torchrl.data import (
     LazyTensorStorage,
     ListStorage,
     RoundRobinWriter,
+    TensorDictMaxValueWriter,
     TensorDictRoundRobinWriter,
     TensorStorage,
 )
@@ -63,8 +65,34 @@ class Replay:
             if self._count <= before:
                 self._written.distrust()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Any:
+        with self._writer_completed():
+            return self._state()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with self._writer_completed():
+            self._load(unpack(state))
+
+    @contextmanager
+    def _writer_completed(self) -> Iterator[None]:
+        """TensorDictMaxValueWriter's own two methods only raise."""
+        writer, names = self.buffer.writer, ("_cursor", "_write_count", "_current_top_values")
+        if type(writer).state_dict is not TensorDictMaxValueWriter.state_dict:
+            yield
+            return
+        require(writer, *names, framework=FRAMEWORK)
+
+        def load(state: dict[str, Any]) -> None:
+            for name in names:
+                setattr(writer, name, state[name])
+
+        with shadowed(writer, "state_dict", lambda: {name: getattr(writer, name) for name in names}):
+            with shadowed(writer, "load_state_dict", load):
+                yield
+
+    def _state(self) -> Any:
         if self._in_arrays and not self._storage.initialized:
+            self.buffer.state_dict()  # a part that cannot give its state should fail now, and not at the first save
             return {}  # no arrays at all, or a Ring would miss its own among them
         if not (self._in_arrays or self._in_list):
             return {"buffer": pack(self.buffer.state_dict())}
@@ -72,10 +100,9 @@ class Replay:
             state = {"buffer": self.buffer.state_dict(), "rows": self._storage._storage}
         if self._in_arrays:
             state.update(length=self._storage._len, example=state["rows"][0].clone())
-        return pack(state)  # type: ignore[no-any-return]
+        return pack(state)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        state = unpack(state)
+    def _load(self, state: dict[str, Any]) -> None:
         if "rows" in state:
             # A storage's own loader copies the rows twice, moves a memory map out of scratch_dir, and forgets devices.
             self._load_rows(state)

@@ -13,20 +13,20 @@ from torchrl.data import ReplayBuffer
 from torchrl.trainers.trainers import LogValidationReward, OptimizerHook, ReplayBufferTrainer, TrainerHookBase
 
 from savegame.errors import SavegameError
-from savegame.integrations._items import pack, those_of, unpack
+from savegame.integrations._items import Adjusted, pack, unpack
 from savegame.integrations._shared import require
 from savegame.integrations.torchrl._envs import env_item
 from savegame.integrations.torchrl._replay import FRAMEWORK, Replay
 from savegame.state.items import attrs, inexact
 from savegame.state.kinds import has_state_dict
 
-_COUNTERS = ("collected_frames", "_optim_count", "_last_log", "_last_save", "_greedy_last_frames")
+_COUNTERS = ("collected_frames", "_optim_count", "_last_log", "_last_save")
 _HELD_BY_TRAINER = ("target_net_updater", "greedy_module", "exploration_module")
 
 
 class TrainerState:
     def __init__(self, trainer: Any, *, ring: bool, own: Any) -> None:
-        require(trainer, *_COUNTERS[:4], "_modules", "_log_dict", "_post_steps_ops", framework=FRAMEWORK)
+        require(trainer, *_COUNTERS, "_modules", "_log_dict", "_post_steps_ops", framework=FRAMEWORK)
         if getattr(trainer, "learner_backend", "local") != "local":
             raise SavegameError('With learner_backend="ray" the state lives in other processes. Use "local".')
         self._trainer = trainer
@@ -46,7 +46,8 @@ class TrainerState:
         items = {
             "loss": _Loose(trainer.loss_module),
             **_numbered("optimizer", optimizers),
-            "counters": [attrs(trainer, *_COUNTERS[:4]), those_of(trainer, _COUNTERS[4:]), _LastLogged(trainer)],
+            "counters": [attrs(trainer, *_COUNTERS), _LastLogged(trainer)],
+            "adjusted": Adjusted(trainer, (*_COUNTERS, "_stop_training")),
             "collector": _Collector(collector),
             "hooks": self._hooks(),
             **{name: replay.item() for name, replay in self.replays.items()},

@@ -99,7 +99,7 @@ class Checkpoint:
     @property
     def meta(self) -> Any:
         """What was passed as `meta`, or an empty dict."""
-        return self._load(META_ITEM) if META_ITEM in self._items else {}
+        return self.load(META_ITEM) if META_ITEM in self._items else {}
 
     @property
     def items(self) -> list[str]:
@@ -109,25 +109,24 @@ class Checkpoint:
     def _items(self) -> dict[str, Item]:
         return loading.items_in(self._manifest)
 
-    def load(self, item: str | None = None, *, device: Any = None, types: Iterable[type] = ()) -> Any:
+    def load(self, item: str | None = None, *, device: Any = None, types: Iterable[type] = (), rank: int = 0) -> Any:
         """All items as a dict, or the one item or dotted path named, reading only that.
 
         An object comes back as its state, so `module.load_state_dict(checkpoint.load("policy"))` works.
         """
-        if item is not None or ROOT_ITEM in self._items:
-            return self._load(item or ROOT_ITEM, device=device, types=types)
-        wanted = {name: self._items[name].tree for name in self.items}
-        return loading.load(self._folder, self._items, wanted, device=device, types=types)
+        saved = loading.items_in(self._manifest, rank)
+        if item is not None or ROOT_ITEM in saved:
+            name, node = self._find(item or ROOT_ITEM, rank)
+            return loading.load(self._folder, saved, {name: node}, device=device, types=types)[name]
+        wanted = {name: one.tree for name, one in saved.items() if name not in RESERVED_ITEMS}
+        return loading.load(self._folder, saved, wanted, device=device, types=types)
 
-    def _load(self, path: str, **options: Any) -> Any:
-        name, node = self._find(path)
-        return loading.load(self._folder, self._items, {name: node}, **options)[name]
-
-    def _find(self, path: str) -> tuple[str, nodes.Node]:
+    def _find(self, path: str, rank: int = 0) -> tuple[str, nodes.Node]:
         """The item and the node at a dotted path."""
-        if path in self._items:
-            return path, self._items[path].tree
-        for name, item in self._items.items():
+        saved = loading.items_in(self._manifest, rank)
+        if path in saved:
+            return path, saved[path].tree
+        for name, item in saved.items():
             inner = path if name == ROOT_ITEM else path[len(name) + 1 :] if path.startswith(f"{name}.") else None
             if inner is not None and (found := nodes.find(item.tree, inner)):
                 return name, found[0]
@@ -135,11 +134,12 @@ class Checkpoint:
             f"{self._folder} has no {path!r}. Its items are: {', '.join(self.items) or 'none'}."
         )
 
-    def restore(self, state: Mapping[str, Any], *, types: Iterable[type] = ()) -> None:
+    def restore(self, state: Mapping[str, Any], *, types: Iterable[type] = (), rank: int = 0) -> None:
         """Restore some of the items in place. The global generators and modules' modes stay as they are."""
         for name, value in state.items():
             Capture().check_in_place(value, name)
-        restore = loading.Restore(self._folder, self._items, state, types=types, partial=True)
+        saved = loading.items_in(self._manifest, rank)
+        restore = loading.Restore(self._folder, saved, state, types=types, partial=True)
         try:
             restore.read()
         except CorruptCheckpointError as error:

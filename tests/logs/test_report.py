@@ -108,15 +108,15 @@ def test_drift_per_layer(run):
 def test_save_cost_and_disk_use(run):
     _, figures = read(run / "report.html")
     kept = savegame.Run(run).checkpoints
-    stalls = trace(figures["Time"], "training stalled")["y"]
+    stalls = trace(figures["Time"], "stall")["y"]
     assert len(stalls) == 5  # the deleted checkpoint's too
     assert stalls[1:] == pytest.approx([one.stats["stall_seconds"] * 1000 for one in kept])
     assert trace(figures["Bytes"], "written")["y"][1:] == [one.stats["bytes_written"] for one in kept]
     files = [[path.stat() for path in one.path.rglob("*") if path.is_file()] for one in kept]
     disk = figures["Disk"]
-    assert trace(disk, "its own")["y"] == [sum(f.st_size for f in its if f.st_nlink == 1) for its in files]
+    assert trace(disk, "own")["y"] == [sum(f.st_size for f in its if f.st_nlink == 1) for its in files]
     assert trace(disk, "shared")["y"] == [sum(f.st_size for f in its if f.st_nlink > 1) for its in files]
-    assert trace(disk, "all up to here")["y"][-1] == sum({f.st_ino: f.st_size for its in files for f in its}.values())
+    assert trace(disk, "running total")["y"][-1] == sum({f.st_ino: f.st_size for its in files for f in its}.values())
 
 
 def test_plotly_accepts_every_figure(run):

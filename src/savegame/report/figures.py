@@ -182,8 +182,8 @@ def save_time(facts: RunFacts) -> Figure:
     saves = sorted(facts.saves, key=lambda save: save.step)
     steps = [save.step for save in saves]
     traces = [
-        _line("training stalled", steps, [save.stall_seconds and save.stall_seconds * 1e3 for save in saves], GOLD),
-        _line("in the background", steps, [save.write_seconds and save.write_seconds * 1e3 for save in saves], BLUE),
+        _line("stall", steps, [save.stall_seconds and save.stall_seconds * 1e3 for save in saves], GOLD),
+        _line("background write", steps, [save.write_seconds and save.write_seconds * 1e3 for save in saves], BLUE),
     ]
     return _figure(traces, y={"ticksuffix": " ms", "rangemode": "tozero", "hoverformat": ",.3~r"})
 
@@ -192,8 +192,8 @@ def save_bytes(facts: RunFacts) -> Figure:
     saves = sorted(facts.saves, key=lambda save: save.step)
     steps = [save.step for save in saves]
     traces = [
-        _line("written", steps, [save.bytes_written for save in saves], TEAL),
         _line("whole checkpoint", steps, [save.bytes_total for save in saves], GREY),
+        _line("written", steps, [save.bytes_written for save in saves], TEAL),
     ]
     return _figure(traces, y={"tickformat": ".3~s", "ticksuffix": "B", "rangemode": "tozero"})
 
@@ -212,9 +212,9 @@ def disk(facts: RunFacts) -> Figure:
         }
 
     traces = [
-        bars("its own", [save.own_bytes for save in kept], BLUE),
+        bars("own", [save.own_bytes for save in kept], BLUE),
         bars("shared", [save.shared_bytes for save in kept], "rgba(138,147,163,0.4)"),
-        _line("all up to here", range(len(kept)), [save.running_bytes for save in kept], TEAL, hoverinfo="y+name"),
+        _line("running total", range(len(kept)), [save.running_bytes for save in kept], TEAL, hoverinfo="y+name"),
     ]
     places = spread(range(len(kept)), 5)
     x = {"tickvals": places, "ticktext": [f"{kept[place].step:,}" for place in places]}

@@ -89,7 +89,7 @@ class _Page:
         settings = _table(("setting", "value"), list(flatten(facts.settings).items()), most=math.inf)
         versions = [f"{name} {version}" for name, version in facts.environment.items()]
         sections = [
-            _section("Training", self._training()),
+            _section("Training", self._training(), 2 if len(facts.metrics) in (2, 4) else 3),
             _section("Weight drift", self._drift(), 2),
             _section("Save cost and disk use", self._cost()),
             _section("Videos", self._videos(), 4),

@@ -13,7 +13,7 @@ from ding.envs import BaseEnvManagerV2, DingEnvWrapper
 from ding.framework import middleware as stock
 from ding.framework import task
 from ding.framework.context import OnlineRLContext
-from ding.policy import DQNPolicy, PPOPolicy, SACPolicy
+from ding.policy import DQNPolicy, PPOPolicy, SACPolicy, TD3Policy
 from ding.utils import deep_merge_dicts, read_file, set_pkg_seed
 from easydict import EasyDict
 
@@ -35,6 +35,14 @@ ALGORITHMS = {
         {
             "model": {"obs_shape": 3, "action_shape": 1, "action_space": "reparameterization", **SMALL},
             "learn": {"update_per_collect": 2, "batch_size": 8, "auto_alpha": True},
+        },
+    ),
+    "td3": (
+        TD3Policy,
+        "Pendulum-v1",
+        {
+            "model": {"obs_shape": 3, "action_shape": 1, "action_space": "regression", "twin_critic": True, **SMALL},
+            "learn": {"update_per_collect": 2, "batch_size": 8, "actor_update_freq": 5},
         },
     ),
     "ppo": (
@@ -67,6 +75,7 @@ def state_of(ctx, policy, buffer, envs):
     found["learned"] = policy.learn_mode.state_dict()
     found["alpha"] = getattr(policy, "_log_alpha", None), getattr(policy, "_alpha", None)
     found["target updates"] = getattr(getattr(policy, "_target_model", None), "_update_count", None)
+    found["updates"] = getattr(policy, "_forward_learn_cnt", None)
     if normaliser := getattr(policy, "_running_mean_std", None):
         found["normaliser"] = normaliser._mean, normaliser._var, normaliser._count
     found["buffer"] = [(type(row.data).__name__, dict(sorted(row.data.items())), row.meta) for row in buffer.storage]

@@ -10,6 +10,7 @@ import yaml
 from mlagents.trainers import learn
 from mlagents.trainers.ghost.trainer import GhostTrainer
 from mlagents.trainers.simple_env_manager import SimpleEnvManager
+from mlagents.trainers.trainer.rl_trainer import RLTrainer
 from mlagents.trainers.trainer_controller import TrainerController
 from mlagents_envs.base_env import (
     ActionSpec,
@@ -22,6 +23,7 @@ from mlagents_envs.base_env import (
     TerminalSteps,
 )
 
+from savegame.integrations.mlagents import SavegameModelSaver
 from tests.floor.frozen import frozen, write
 
 SPEC = BehaviorSpec(
@@ -130,6 +132,11 @@ def train(directory, config, *flags, behaviors=("Walker",), grouped=False, stop=
         learn.main()
     finally:
         write(states, directory)
+
+
+def train_with_the_saver_alone(*arguments, **options):
+    RLTrainer.create_model_saver = staticmethod(SavegameModelSaver)
+    train(*arguments, **options)
 
 
 def _inner(controller):

@@ -1,16 +1,21 @@
 import random
 import signal
+import zlib
 from types import SimpleNamespace
 
+import gym
 import pytest
 import torch
 import treetensor.torch as ttorch
 from ding.data import DequeBuffer
 from ding.data.buffer.middleware import use_time_check
+from ding.envs import BaseEnvManagerV2, DingEnvWrapper, SubprocessEnvManagerV2
 from ding.framework import task
 from ding.framework.context import OfflineRLContext, OnlineRLContext
 from ding.framework.middleware import data_pusher
 from ding.framework.task import VoidMiddleware
+from ding.reward_model import RndRewardModel
+from ding.utils import deep_merge_dicts
 
 import savegame
 from savegame.integrations.ding import CkptSaver
@@ -33,8 +38,17 @@ def saved(directory, name):
     return torch.load(directory / "ckpt" / f"{name}.pth.tar")
 
 
-@pytest.mark.parametrize("algorithm", ["dqn", "prioritized dqn", "sac", "ppo"])
-def test_a_killed_run_restores_every_piece_and_ends_as_under_the_stock_saver(server, tmp_path, algorithm):
+@pytest.mark.parametrize(
+    ("algorithm", "piece"),
+    [
+        ("dqn", "target updates"),
+        ("prioritized dqn", "priorities"),
+        ("sac", "alpha"),
+        ("td3", "updates"),
+        ("ppo", "normaliser"),
+    ],
+)
+def test_a_killed_run_restores_every_piece_and_ends_as_under_the_stock_saver(server, tmp_path, algorithm, piece):
     server.run("train", tmp_path / "stock", algorithm, saver="stock")
     server.run("train", tmp_path, algorithm, stop=[7, "SIGKILL"], returncode=KILLED)
     server.run("train", tmp_path, algorithm)
@@ -42,7 +56,6 @@ def test_a_killed_run_restores_every_piece_and_ends_as_under_the_stock_saver(ser
     expected, resumed = states(tmp_path / "stock"), states(tmp_path)
     assert list(resumed) == [6, 7, 8, 9, 10, 11, "end"]
     assert_same(resumed, {step: expected[step] for step in resumed})
-    piece = {"dqn": "target updates", "prioritized dqn": "priorities", "sac": "alpha", "ppo": "normaliser"}[algorithm]
     assert resumed[6][piece] != expected[0][piece]
 
     assert files(tmp_path) == sorted([*files(tmp_path / "stock"), "final.pth.tar"])  # none under max_step there
@@ -70,7 +83,10 @@ class Policy:
         self._model = torch.nn.Linear(1, 1, bias=False)
         self._model.weight.data.zero_()
         self.temperature, self.updates, self.extra = 1.0, 0, "new"
-        self.learn_mode = SimpleNamespace(state_dict=self._state_dict, load_state_dict=self._load)
+
+    @property
+    def learn_mode(self):
+        return SimpleNamespace(state_dict=self._state_dict, load_state_dict=self._load)
 
     def _state_dict(self):
         return {"model": self._model.state_dict(), "extra": self.extra}
@@ -166,6 +182,54 @@ def test_a_long_buffer_of_episodes_and_its_use_counts(tmp_path):
     assert pipeline(tmp_path, 4) == pipeline(tmp_path / "whole", 4)
 
 
+def test_old_rows_of_a_full_buffer_are_not_written_again(tmp_path, tiny_parts):
+    buffer = DequeBuffer(size=256)
+
+    def collect(ctx):
+        ctx.trajectories = [{"obs": torch.rand(256)} for _ in range(4 if ctx.total_step else 256)]
+
+    run(tmp_path, 4, collect, data_pusher(None, buffer), every=3)
+    stats = savegame.Run(tmp_path / "ckpt/savegame").latest.stats
+    assert stats["bytes_written"] < stats["bytes_total"] / 5
+
+
+def test_a_reward_model_is_found(tmp_path):
+    def pipeline():
+        settings = deep_merge_dicts(RndRewardModel.default_config(), {"obs_shape": 2, "hidden_size_list": [4, 4]})
+        model = RndRewardModel(settings, "cpu", tb_logger=False)
+        run(tmp_path, 2, lambda ctx: model._running_mean_std_rnd_obs.update(torch.rand(3, 2).numpy()))
+        return frozen([model.reward_model.state_dict(), model._running_mean_std_rnd_obs._mean])
+
+    assert pipeline() == pipeline()
+
+
+@pytest.mark.parametrize("cls", [BaseEnvManagerV2, SubprocessEnvManagerV2])
+def test_envs_that_cannot_be_captured_start_anew_and_are_reported(tmp_path, cls):
+    def make():
+        env = gym.make("CartPole-v1")
+        env.unwrapped.engine = zlib.compressobj()  # native state, as of a physics engine
+        return DingEnvWrapper(env)
+
+    def pipeline():
+        envs = cls([make], cls.default_config())
+        envs.seed(0)
+        launches = cls is BaseEnvManagerV2
+        return run(tmp_path, 1, lambda ctx: launches and envs.launch()).resumed, envs
+
+    pipeline()
+    report, envs = pipeline()
+    assert envs.closed and not report.exact and report.inexact[0].startswith("env")
+
+
+def test_in_async_mode(tmp_path):
+    for iterations in (2, 4):
+        policy = Policy()
+        with task.start(async_mode=True, ctx=OnlineRLContext()):
+            task.use(task.serial(policy.learn, evaluator({1: 1.0}))).use(CkptSaver(policy, tmp_path))
+            task.run(max_step=iterations)
+    assert (weight(tmp_path, "eval"), weight(tmp_path, "final")) == (6, 12)
+
+
 def test_in_a_loop_of_the_users_own(tmp_path):
     for total in (6, 12):
         policy = Policy()
@@ -190,6 +254,14 @@ def test_roles(tmp_path, monkeypatch, role, expected):
         assert isinstance(saver, VoidMiddleware) == (expected is None)
         task.use(evaluator({0: 1.0})).use(saver).run(max_step=1)
     assert expected is None or files(tmp_path) == expected
+
+
+def test_refuses_to_resume_one_rank_of_several(tmp_path, monkeypatch):
+    monkeypatch.setattr("savegame.integrations.ding._saver.world_size", lambda: 2)
+    run(tmp_path, 3)
+    with pytest.raises(savegame.SavegameError, match="only this rank"):
+        run(tmp_path, 4)
+    assert weight(tmp_path, "final") == 3
 
 
 def test_refuses_at_start_up(tmp_path):

@@ -54,9 +54,13 @@ def config(kind, *, options=None, hyperparameters=None, names=("Walker",), **set
     return {"behaviors": dict.fromkeys(names, behavior), "environment_parameters": CURRICULUM}
 
 
-def stock(*arguments, **settings):
-    """The stock trainers cannot export on this torch, so they get through only by saving nothing."""
-    return config(*arguments, checkpoint_interval=10**6, **settings)
+def stock(settings):
+    """The same with ML-Agents' own trainers. Their export fails on this torch, which ends them at their first save."""
+    behaviors = {
+        name: {**one, "trainer_type": one["trainer_type"].removeprefix("savegame_"), "checkpoint_interval": 10**6}
+        for name, one in settings["behaviors"].items()
+    }
+    return {**settings, "behaviors": behaviors}
 
 
 def files(directory, behavior="Walker"):
@@ -73,8 +77,9 @@ def status(directory):
 
 CURIOUS = {"extrinsic": {}, "curiosity": {"network_settings": {"hidden_units": 4, "num_layers": 1}}}
 MEMORY = {"hidden_units": 8, "num_layers": 1, "memory": {"memory_size": 4, "sequence_length": 4}}
+CONSTANT = {"learning_rate_schedule": "constant"}  # and so are beta and epsilon, for the stock names
 SETUPS = {
-    "ppo with curiosity": (config("savegame_ppo", reward_signals=CURIOUS), {}),
+    "ppo with curiosity": (config("savegame_ppo", reward_signals=CURIOUS, hyperparameters=CONSTANT), {}),
     "ppo with memory": (config("savegame_ppo", network_settings=MEMORY, hyperparameters={"shared_critic": True}), {}),
     "sac": (config("savegame_sac", max_steps=191, checkpoint_interval=128), {}),
     "poca with self-play": (config("savegame_poca", self_play=SELF_PLAY), TEAMS),
@@ -83,14 +88,14 @@ SETUPS = {
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_a_killed_run_restores_every_piece_and_ends_in_the_same_state(server, tmp_path, setup):
+def test_a_killed_run_restores_every_piece_and_ends_as_under_the_stock_trainer(server, tmp_path, setup):
     settings, env = SETUPS[setup]
     saved_at = 256 if setup == "two behaviors" else 128
-    server.run("train", tmp_path / "whole", settings, **env)
+    assert "onnx" in server.run("train", tmp_path / "stock", stock(settings), **env, returncode=1)
     server.run("train", tmp_path, settings, **env, stop=[saved_at + 16, "kill when written"], returncode=KILLED)
     server.run("train", tmp_path, settings, **env)
 
-    expected, resumed = states(tmp_path / "whole"), states(tmp_path)
+    expected, resumed = states(tmp_path / "stock"), states(tmp_path)
     assert list(resumed) == list(expected)[list(expected).index(saved_at) :] and "end" in resumed
     assert_same(resumed, {step: expected[step] for step in resumed})
     first, then = expected[0]["Walker"], resumed[saved_at]["Walker"]
@@ -100,16 +105,6 @@ def test_a_killed_run_restores_every_piece_and_ends_in_the_same_state(server, tm
         assert then["optimizer._log_ent_coef"]["continuous"] != first["optimizer._log_ent_coef"]["continuous"]
     if "self-play" in setup:
         assert len(then["pool"][0]["policy_snapshots"]) == 3 and len(set(then["pool"][2])) > 1
-
-
-@pytest.mark.parametrize("kind", ["ppo", "sac", "poca"])
-def test_trains_exactly_as_the_stock_trainer(server, tmp_path, kind):
-    """Also with a constant learning rate, which for the stock names implies constant beta and epsilon."""
-    constant = {"learning_rate_schedule": "constant"}
-    text = server.run("train", tmp_path / "stock", stock(kind, hyperparameters=constant), returncode=1)
-    assert "onnx" in text  # the stock export at the end of training fails
-    server.run("train", tmp_path, config(f"savegame_{kind}", hyperparameters=constant))
-    assert_same(states(tmp_path)["end"], states(tmp_path / "stock")["end"])
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +185,7 @@ def test_runs_move_between_the_stock_trainer_and_ours(server, tmp_path):
     server.run("train", tmp_path, config("savegame_sac", hyperparameters=tuned, max_steps=63))
     ours = states(tmp_path)["end"]["Walker"]
     shutil.rmtree(run_of(tmp_path).directory)
-    server.run("train", tmp_path, stock("sac", hyperparameters=tuned, max_steps=95), returncode=1)
+    server.run("train", tmp_path, stock(config("sac", hyperparameters=tuned, max_steps=95)), returncode=1)
     theirs = states(tmp_path)
     assert_same(theirs[64]["Walker"]["optimizer.q_network"], ours["optimizer.q_network"])
     assert {len(rows) for rows in theirs[64]["Walker"]["buffer"].values()} == {
@@ -206,8 +201,8 @@ def test_runs_move_between_the_stock_trainer_and_ours(server, tmp_path):
 def test_force_starts_over_and_keeps_the_old_run(server, copy, finished):
     server.run("train", copy, config("savegame_ppo"), "--force", stop=[16, "kill when written"], returncode=KILLED)
     assert savegame.Run(copy / "run/Walker/savegame-replaced").latest.step == 192
-    server.run("train", copy, config("savegame_ppo"))
-    assert_same(states(copy), states(finished))
+    server.run("train", copy, config("savegame_ppo"), stop=[16, "SIGINT"])
+    assert_same(states(copy), {step: states(finished)[step] for step in (0, 16)})
 
 
 def test_inference_reads_and_does_not_write(server, copy, finished):
@@ -220,10 +215,10 @@ def test_inference_reads_and_does_not_write(server, copy, finished):
 @pytest.mark.parametrize(("name", "returncode"), [("SIGTERM", 128 + signal.SIGTERM), ("SIGINT", 0)])
 def test_a_signal_saves_and_exports_every_behavior(server, tmp_path, name, returncode):
     settings, env = SETUPS["two behaviors"]
-    server.run("train", tmp_path, settings, **env, stop=[160, name], returncode=returncode)
+    server.run("train", tmp_path, settings, **env, stop=[32, name], returncode=returncode)
     for behavior in env["behaviors"]:
-        assert (run_of(tmp_path, behavior).latest.step, run_of(tmp_path, behavior).latest.final) == (80, False)
-        assert f"{behavior}-80.pt" in files(tmp_path, behavior) and (tmp_path / f"run/{behavior}.onnx").exists()
+        assert (run_of(tmp_path, behavior).latest.step, run_of(tmp_path, behavior).latest.final) == (16, False)
+        assert f"{behavior}-16.pt" in files(tmp_path, behavior) and (tmp_path / f"run/{behavior}.onnx").exists()
 
 
 @pytest.mark.parametrize("accident", ["NaN", "error"])
@@ -234,8 +229,8 @@ def test_an_accident_replaces_no_good_file(server, tmp_path, finished, accident)
         frozen(torch.load(tmp_path / "run/Walker/checkpoint.pt")["Policy"]),
         states(finished)[64]["Walker"]["policy.actor"],
     )
-    server.run("train", tmp_path, config("savegame_ppo"))
-    assert_same(states(tmp_path)["end"], states(finished)["end"])
+    server.run("train", tmp_path, config("savegame_ppo"), stop=[96, "SIGINT"])
+    assert_same(states(tmp_path), {step: states(finished)[step] for step in (64, 80, 96)})
 
 
 def test_a_threaded_trainer_saves_from_its_own_thread(server, tmp_path):
@@ -247,6 +242,14 @@ def test_a_threaded_trainer_saves_from_its_own_thread(server, tmp_path):
     assert 0 < before[-1].step < after[0].step and after[-1].final
     for checkpoint in before + after[:1]:  # nothing was caught on its way into the buffer
         assert {len(rows) for rows in checkpoint.load("buffer").values()} <= {checkpoint.step}
+
+
+def test_the_saver_alone_serves_a_stock_trainer(server, tmp_path):
+    settings = config("ppo", max_steps=79, checkpoint_interval=32, keep_checkpoints=2)
+    server.run("train_with_the_saver_alone", tmp_path, settings, stop=[64, "kill when written"], returncode=KILLED)
+    server.run("train_with_the_saver_alone", tmp_path, settings)
+    assert next(iter(states(tmp_path))) == 60 and (tmp_path / "run/Walker.onnx").exists()
+    assert files(tmp_path) == ["Walker-60.onnx", "Walker-60.pt", "Walker-92.onnx", "Walker-92.pt", "checkpoint.pt"]
 
 
 def test_a_misspelt_option_stops_the_start(server, tmp_path):

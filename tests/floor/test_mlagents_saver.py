@@ -151,7 +151,7 @@ def test_a_file_is_replaced_and_never_written_in_place(make, trained, tmp_path):
 
 
 def test_a_failed_export_costs_only_its_file(make, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(SerializationSettings, "onnx_opset", 1)
+    monkeypatch.setattr(torch.onnx, "export", lambda *arguments, **options: 1 / 0)
     saver = make()
     saver.initialize_or_load()
     saver.copy_final_model(saver.save_checkpoint("Walker", 5)[0])

@@ -15,7 +15,7 @@ from torch import nn
 import savegame
 
 LEARNING_STARTS, TRAIN_EVERY, UPDATES, BATCH, GAMMA = 1000, 125, 50, 128, 0.99
-EVALUATE_EVERY = 2000
+EVALUATE_EVERY = 4000
 
 
 class Replay:
@@ -86,7 +86,7 @@ def main(directory, steps, seed):
     # All that savegame adds: this dict, the `with`, `resume()` and `step()`.
     state = {"policy": policy, "target": target, "optimizer": optimizer, "env": env, "episode": episode, "rng": rng}
     state["replay"] = savegame.Ring(savegame.attrs(replay), written=lambda: replay.count)
-    logger = savegame.listeners.Logger()
+    logger = savegame.listeners.Logger(name="DQN on CartPole")
     with savegame.Checkpointer(directory, state, every=1000, total=steps, keep_every=4000, listeners=[logger]) as ckpt:
         for step in range(ckpt.resume() + 1, steps + 1):
             explore = rng.random() < max(0.04, 1 - step / 8000)

@@ -20,12 +20,12 @@ def digest(value):
     if isinstance(value, dict):
         timed = "r" in value and "l" in value  # episode statistics, whose "t" is wall time
         parts = [key + digest(inner) for key, inner in value.items() if not (timed and key == "t")]
-    elif isinstance(value, tuple | list) or getattr(value, "dtype", None) == object:
+    elif isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
         parts = list(map(digest, value))
     else:
         array = np.asarray(value)
         data = repr(value).encode() if array.dtype == object else array.tobytes()
-        parts = [f"{array.dtype}{array.shape}", hashlib.sha1(data).hexdigest()]
+        parts = [f"{array.dtype.str}{array.shape}", hashlib.sha1(data).hexdigest()]
     return hashlib.sha1(" ".join([type(value).__name__, *parts]).encode()).hexdigest()[:12]
 
 

@@ -41,11 +41,7 @@ CLASSIC = {
     **registered("toy_text"),
     "another lake in each process": short("FrozenLake-v1", desc=generate_random_map(seed=os.getpid())),
 }
-MUJOCO = {
-    name: make
-    for name, make in registered("mujoco").items()
-    if int(name[-1]) >= 4 and (OLD or name != "Pusher-v4")  # the others need mujoco-py, or MuJoCo 2
-}
+MUJOCO = {name: make for name, make in registered("mujoco").items() if name.endswith("-v4" if OLD else "-v5")}
 
 cartpole, pendulum = short("CartPole-v1"), short("Pendulum-v1")
 WRAPPERS = {

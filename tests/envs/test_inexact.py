@@ -83,7 +83,7 @@ def test_one_such_env_makes_the_vector_inexact(tmp_path, cls):
     report = resumed(tmp_path, saved, start(live, 2))
     assert "Handle.engine.ticks is a builtins.range_iterator" in report.inexact[0]
     np.testing.assert_equal(means(live), means(saved))
-    assert tuple(live.call("_elapsed_steps")) == (0, 0)
+    assert tuple(live.call("get_wrapper_attr", "_elapsed_steps")) == (0, 0)
 
 
 @pytest.mark.floor

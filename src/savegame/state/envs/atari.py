@@ -47,6 +47,10 @@ class Recorder:
         self.frame = ale.getFrameNumber()
         return reward
 
+    def restoreState(self, state: Any) -> None:
+        self.ale.restoreState(state)
+        self.begin(None)
+
     def reset_game(self) -> None:
         self.ale.reset_game()
         self.begin(_NOOP)

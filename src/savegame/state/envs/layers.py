@@ -57,6 +57,11 @@ _STATISTIC = re.compile(r"(^|_)(rms|mean|mu|var|variance|std|sigma|m2|count|n|su
 _TOTALS = ("episode_count", "return_queue", "length_queue", "_np_random", "_np_random_seed")
 
 
+def class_of(value: Any) -> Any:
+    """Not `__class__`, which a proxy answers for its target."""
+    return type(value)
+
+
 def package(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
 
@@ -68,11 +73,11 @@ def lineage(cls: Any) -> frozenset[str]:
 
 
 def is_a(value: Any, name: str) -> bool:
-    return name in lineage(value.__class__)
+    return name in lineage(class_of(value))
 
 
 def is_env(value: Any) -> bool:
-    return not _ENVS.isdisjoint(lineage(value.__class__))
+    return not _ENVS.isdisjoint(lineage(class_of(value)))
 
 
 def is_space(value: Any) -> bool:
@@ -108,7 +113,7 @@ def only_watches(layer: Any) -> bool:
 
 
 def holds_envs(layer: Any) -> bool:
-    return not _IN_PROCESS.isdisjoint(lineage(layer.__class__))
+    return not _IN_PROCESS.isdisjoint(lineage(class_of(layer)))
 
 
 def clocks(layer: Any) -> dict[str, str]:
@@ -132,7 +137,7 @@ def state_of(layer: Any) -> dict[str, Any]:
     fields = records.fields_of(layer)
     if only_watches(layer):
         return {name: fields[name] for name in _entries(_WATCHERS, type(layer))[0] if name in fields}
-    omitted = _not_state(layer.__class__)
+    omitted = _not_state(class_of(layer))
     return {name: value for name, value in fields.items() if name not in omitted}
 
 
@@ -174,7 +179,7 @@ def _is_normaliser(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         inner = list(value.values() if isinstance(value, dict) else value)
         return bool(inner) and all(hasattr(one, "__dict__") and _is_normaliser(one) for one in inner)
-    if is_env(value) or not records.is_pure_python(value.__class__):
+    if is_env(value) or not records.is_pure_python(class_of(value)):
         return False
     named = re.search("normali|running(mean|stat)", type(value).__name__, re.IGNORECASE)
     return bool(named) or _has_moments(records.fields_of(value))

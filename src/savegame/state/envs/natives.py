@@ -24,4 +24,4 @@ _KNOWN = {
 
 
 def find(value: Any) -> Native | None:
-    return next((_KNOWN[name] for name in layers.lineage(value.__class__) if name in _KNOWN), None)
+    return next((_KNOWN[name] for name in layers.lineage(layers.class_of(value)) if name in _KNOWN), None)

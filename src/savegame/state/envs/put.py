@@ -19,7 +19,7 @@ from savegame.format.encode import DICTS, FACTORIES
 from savegame.format.leaves import is_array, leaf_of
 from savegame.state import items
 from savegame.state.envs import atari, layers, natives, surroundings
-from savegame.state.envs.take import CONTAINERS, Snapshot, Taker, is_plain, join, position
+from savegame.state.envs.take import CONTAINERS, Snapshot, Taker, declared_state, is_plain, join, position
 from savegame.state.kinds import MISSING, has_state_dict
 
 _BASES: dict[str, Any] = {cls.__name__: cls for cls in CONTAINERS}
@@ -39,6 +39,7 @@ class Putter:
         self._done: dict[str, Any] = {}
         self._used: dict[int, Any] = {}
         self._places: dict[str, Any] = {}
+        self._copying = False
         self._classes: dict[type, None] = {}
         self._found: dict[str, type | None] = {}
         self._landmarks = surroundings.Landmarks()
@@ -94,7 +95,10 @@ class Putter:
 
     def _load(self, target: Any, node: Any, path: str) -> Any:
         entry = items.registered(type(target))
-        state = self.value(MISSING, node, path)
+        # The live state only lends its configuration and live objects: `load_state_dict` may clear its own arrays.
+        outer, self._copying = self._copying, True
+        state = self.value(declared_state(target), node, path, own=False)
+        self._copying = outer
         if entry and not entry.in_place:
             built = entry.load(state)
             if not layers.is_env(target):
@@ -129,9 +133,8 @@ class Putter:
                 raise _no_live_value(path, f"a reference to {node['as']}")
             return found
         live = self._places.get(self._notes["homes"].get(path, ""), live)
-        name = self._notes["landmarks"].get(path)
-        if name in self._landmarks.values:
-            live, own = self._landmarks.values[name], True
+        if names := [name for name in self._notes["landmarks"].get(path, ()) if name in self._landmarks.values]:
+            live, own = self._landmarks.values[names[-1]], True  # `TASKS.2` says more than `task`
         elif id(live) in self._landmarks.names:
             own = False
         self._classes[type(live)] = None
@@ -156,6 +159,8 @@ class Putter:
         return value
 
     def _leaf(self, live: Any, saved: Any, path: str, reuse: bool) -> Any:
+        if self._copying:
+            return saved
         if is_array(saved):
             if not _fits(live, saved) or id(live) in self._used or position(live) != self._notes["views"].get(path):
                 return saved

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from functools import lru_cache
@@ -26,11 +27,13 @@ _SEARCHED_VALUES, _SEARCHED_WIDTH = 4096, 1024
 
 def is_configuration(value: Any) -> bool:
     """Whether the script sets this up at every start: code, and whatever only shows or logs the env."""
+    if type(value) in weakref.ProxyTypes:
+        return True
     if isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
         return not value.closed and not value.readable()
-    if callable(value) and not records.is_pure_python(value.__class__):
+    if callable(value) and not records.is_pure_python(layers.class_of(value)):
         return True
-    return items.is_configuration(value) or _is_configuration_class(value.__class__)
+    return items.is_configuration(value) or _is_configuration_class(layers.class_of(value))
 
 
 @lru_cache(maxsize=1024)
@@ -54,7 +57,7 @@ class Landmarks:
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
-        self.names: dict[int, str] = {}
+        self.names: dict[int, list[str]] = {}  # shortest first
         self._searched: set[int] = set()
 
     def add_layer(self, layer: Any, path: str) -> None:
@@ -88,24 +91,28 @@ class Landmarks:
         if id(owner) in self._searched:
             return
         self._searched.add(id(owner))
-        queue = deque((f"{prefix}.{key}", value) for key, value in namespace.items() if str(key)[:2] != "__")
+        queue = deque((f"{prefix}.{key}", value) for key, value in list(namespace.items()) if str(key)[:2] != "__")
         for _ in range(_SEARCHED_VALUES):
             if not queue:
                 break
             name, value = queue.popleft()
             if type(value) in _SCALARS or callable(value) or type(value) is type(sys) or layers.is_env(value):
                 continue
-            if not isinstance(value, tuple):
+            if not issubclass(type(value), tuple):
                 self.values[name] = value
-                if self.names.setdefault(id(value), name) != name:
+                names = self.names.setdefault(id(value), [])
+                names.append(name)
+                if len(names) > 1:
                     continue
             if not is_array(value):
                 queue += ((f"{name}.{key}", inner) for key, inner in _listed(value) if type(inner) not in _SCALARS)
 
 
 def _listed(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, dict | list | tuple):
-        return () if len(value) > _SEARCHED_WIDTH else value.items() if isinstance(value, dict) else enumerate(value)
+    if issubclass(type(value), dict):
+        return () if dict.__len__(value) > _SEARCHED_WIDTH else list(dict.items(value))
+    if issubclass(type(value), list | tuple):
+        return () if len(value) > _SEARCHED_WIDTH else enumerate(value)
     return records.fields_of(value).items() if records.record_kind(type(value)) in ("object", "namespace") else ()
 
 

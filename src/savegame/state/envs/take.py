@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import time
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from savegame.state.kinds import has_state_dict
 SCALARS = frozenset((type(None), bool, int, float, str, bytes, complex))
 CONTAINERS = (dict, list, deque, set, frozenset, tuple)
 KEEP = {"$": "keep"}
+_NAMES = 4
 _DEPTH = 8  # objects further down are set aside, so that a long chain of them nests no deeper than the format allows
 
 
@@ -61,7 +63,12 @@ def position(array: Any) -> list[int] | None:
 def is_plain(value: Any) -> bool:
     """Immutable, and stored as it is."""
     cls = type(value)
-    return cls in SCALARS or isinstance(value, np.generic) or (cls is tuple and all(map(is_plain, value)))
+    return cls in SCALARS or issubclass(cls, np.generic) or (cls is tuple and all(map(is_plain, value)))
+
+
+def declared_state(value: Any) -> Any:
+    entry = items.registered(type(value))
+    return entry.save(value) if entry else value.state_dict()
 
 
 class Taker:
@@ -116,7 +123,7 @@ class Taker:
         declared = items.registered(type(layer)) or has_state_dict(layer)
         if declared:
             fields = {k: v for k, v in fields.items() if k == "_np_random" or layers.is_declared_space(k, v)}
-        elif not records.is_pure_python(layer.__class__):
+        elif not records.is_pure_python(layers.class_of(layer)):
             self._problem(path, "has a base class that keeps native state")
         if self._lasting:
             fields = layers.lasting(layer, fields)
@@ -162,8 +169,7 @@ class Taker:
 
     def _declared(self, value: Any, path: str) -> Any:
         """The state of something that says what its state is. It is handed over as new values, so it shares none."""
-        entry = items.registered(type(value))
-        state = entry.save(value) if entry else value.state_dict()
+        state = declared_state(value)
         outer, self._seen, roots, self._roots = self._seen, {}, self._roots, set()
         viewed, self._viewed = self._viewed, set()
         try:
@@ -172,6 +178,8 @@ class Taker:
             self._seen, self._roots, self._viewed = outer, roots, viewed
 
     def value(self, value: Any, path: str, among: int = 0, **how: bool) -> Any:
+        if type(value) in weakref.ProxyTypes:
+            return dict(KEEP)
         if is_plain(value):
             return value
         if isinstance(value, enum.Enum):
@@ -187,8 +195,8 @@ class Taker:
             return {"$": "same", "as": self._seen[key][0]}
         if not isinstance(value, tuple | frozenset):
             self._seen[key], self._homes[key] = (path, value), among
-            if name := self._landmarks.names.get(key):
-                self._note("landmarks", path, name)
+            if names := self._landmarks.names.get(key):
+                self._note("landmarks", path, names[:_NAMES])
         try:
             return self._mutable(value, path, how)
         except RecursionError:
@@ -222,13 +230,13 @@ class Taker:
             return dict(KEEP)
         if cls is np.ndarray:
             return {"$": "objects", "shape": list(value.shape), "items": self._items(value.flat, path)}
-        if isinstance(value, CONTAINERS):
-            return self._container(value, path)
         try:
             if values.take_apart(value):
                 return value
         except TypeError as error:
             return self._problem(path, f"cannot be stored: {error}")
+        if isinstance(value, CONTAINERS):
+            return self._container(value, path)
         if cls in records.NAMESPACES or _is_open(value):
             return self._object(value, path)
         return self._problem(path, f"is a {layers.package(cls)}.{cls.__name__}, whose state cannot be read")
@@ -296,5 +304,5 @@ def _is_keep(node: Any) -> bool:
 
 def _is_open(value: Any) -> bool:
     """Whether attributes are all there is to it. Bindings by SWIG and owners of a resource only look so."""
-    cls = value.__class__
+    cls = layers.class_of(value)
     return records.is_pure_python(cls) and not hasattr(cls, "thisown") and not hasattr(cls, "__del__")

@@ -134,6 +134,14 @@ def test_every_incremental_save_of_the_buffer_is_right(tmp_path, tiny_parts, cap
     assert len(checked) == 13 and sum(checked[-1]) > len(checked[-1]) / 2
 
 
+def test_rows_that_were_never_written_are_saved_as_zeros(tmp_path):
+    trainer = build("sac", 12)
+    trainer.register_op("post_steps", lambda: replay_of(trainer).storage._storage["observation"][12:].fill_(7))
+    train(trainer, tmp_path)
+    saved = savegame.Run(tmp_path).latest.load("replay.rows.observation")
+    assert saved[:12].all() and not saved[12:].any()
+
+
 def test_a_list_storage_resumes_exactly(tmp_path):
     train(build("by_hand", 48, storage=data.LazyStackStorage(40)), tmp_path)
     train(resumed := build("by_hand", 60, storage=data.LazyStackStorage(40)), tmp_path)

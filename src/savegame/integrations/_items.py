@@ -74,6 +74,18 @@ class Written:
         self._count = -sys.maxsize
 
 
+_FRESH_PAGES_FROM_BYTES = 64 << 20  # the allocator takes blocks of this size from the system, so they are zero
+
+
+def clear_unwritten(rows: Any, length: int) -> None:
+    """Zero what `torch.empty` left in a buffer's arrays from row `length` on. Zeros cost nothing to save."""
+    torch = sys.modules["torch"]
+    for array in [rows] if torch.is_tensor(rows) else rows.values(True, True):
+        if torch.is_tensor(array) and not (array.is_cpu and array.nbytes >= _FRESH_PAGES_FROM_BYTES):
+            with torch.inference_mode(array.is_inference()):
+                array[length:].zero_()
+
+
 _TAG = "__tensordict__"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from savegame.errors import UnsupportedValueError
-from savegame.integrations._items import Fields, Written, all_but, pack, those_of, unpack
+from savegame.integrations._items import Fields, Written, all_but, clear_unwritten, pack, those_of, unpack
 from savegame.integrations._shared import require
 from savegame.state.capture import Capture
 from savegame.state.items import Ring, attrs, inexact, per_rank
@@ -155,10 +155,14 @@ class _Replay:
 
     def __init__(self, storage: Any) -> None:
         self._storage = storage
+        self._cleared = False
 
     def state_dict(self) -> dict[str, Any]:
         # A Ring must find each of its names among the arrays as soon as there is any.
         allocated = self._storage.observations is not None
+        for name in _ROWS if allocated and not self._cleared else ():
+            clear_unwritten(getattr(self._storage, name), self._storage.num_steps)
+        self._cleared = allocated
         return {name: pack(getattr(self._storage, name)) for name in (*_ROWS, *_CURSOR) if allocated}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

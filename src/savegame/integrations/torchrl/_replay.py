@@ -20,7 +20,7 @@ from torchrl.data import (
 )
 
 from savegame.errors import SavegameError, StateMismatchError
-from savegame.integrations._items import Written, pack, unpack
+from savegame.integrations._items import Written, clear_unwritten, pack, unpack
 from savegame.integrations._shared import require, shadowed
 from savegame.run import Checkpoint
 from savegame.state.items import Ring
@@ -45,6 +45,7 @@ class Replay:
             require(self._storage, "_init", framework=FRAMEWORK)
         self._written = None
         self._count = -1
+        self._cleared = type(self._storage) is not LazyTensorStorage or self._storage.ndim != 1
         if ring and self._in_arrays and type(buffer.writer) in _ROUND_ROBIN:
             require(buffer.writer, "_cursor", "_write_count", framework=FRAMEWORK)
             self._written = Written(self._measure)
@@ -96,6 +97,9 @@ class Replay:
             return {}  # no arrays at all, or a Ring would miss its own among them
         if not (self._in_arrays or self._in_list):
             return {"buffer": pack(self.buffer.state_dict())}
+        if not self._cleared:
+            clear_unwritten(self._storage._storage, self._storage._len)
+            self._cleared = True
         with shadowed(self._storage, "state_dict", dict):
             state = {"buffer": self.buffer.state_dict(), "rows": self._storage._storage}
         if self._in_arrays:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
@@ -14,7 +14,6 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal
 
 from savegame.errors import CheckpointNotFoundError, SaveFailedError, SavegameError
-from savegame.format.manifest import RESERVED_ITEMS
 from savegame.loop import registry, resuming
 from savegame.loop.events import Listeners, Start
 from savegame.loop.peers import Peers, RanksDisagreeError, world_size
@@ -25,7 +24,7 @@ from savegame.policy import quantities
 from savegame.policy.retention import Retention
 from savegame.policy.triggers import Triggers
 from savegame.run import Checkpoint, Run, as_score, open_source
-from savegame.state.capture import Capture
+from savegame.state.capture import Capture, check_items
 from savegame.store import durable
 
 if TYPE_CHECKING:
@@ -107,9 +106,9 @@ class Checkpointer:
         self._listeners.tell("opened", self._run, self._listeners.alert)
 
     def _open(self, retention: Retention, cap: int | None, undo: ExitStack) -> None:
-        group, triggers = self._group, self._triggers
+        group = self._group
         with self._peers.together("to check its items"):
-            self._check_items()
+            check_items(self._state)
             capture = Capture(among_ranks=group is not None)
             encoded = capture.items(self._state)
             capture.check_separate()
@@ -122,25 +121,11 @@ class Checkpointer:
             self._pipeline: Pipeline = make(self.directory, retention, cap, listeners, self._check_health, self._failed)
             undo.callback(self._pipeline.close)
         if group:
-            options = {
-                "every and keep_every": sorted(triggers.steps),
-                "total": triggers.total,
-                "keep_best": retention.keep_best,
-            }
-            group.check_options({**options, "on_error": "raise" if self._raises else "warn"})
-            group.check_shared(self.directory)
+            group.check_run(self.directory, self._triggers, retention, self._raises)
         self._pipeline.sync()
         self._may_save = self._pipeline.empty
         if self._may_save:
             self._pipeline.start_new(encoded)
-
-    def _check_items(self) -> None:
-        if not isinstance(self._state, Mapping) or not all(isinstance(name, str) and name for name in self._state):
-            raise TypeError('state must be a dict from names to items, such as {"policy": policy}')
-        for name, value in self._state.items():
-            if name in RESERVED_ITEMS:
-                raise ValueError(f"the item name {name!r} is reserved")
-            Capture().check_in_place(value, name)
 
     def resume(
         self,
@@ -157,9 +142,9 @@ class Checkpointer:
         """
         request = self._request(skip, allow_new, healthy_only=self._check_health)
         self._prepare_restore()
-        candidates = self._agree_on(lambda: resuming.newest_first(self._run))
+        candidates = resuming.agreed(self._peers, lambda: resuming.newest_first(self._run))
         if not candidates and start_from is not None:
-            candidates = self._agree_on(lambda: resuming.offered_by(open_source(start_from)))
+            candidates = resuming.agreed(self._peers, lambda: resuming.offered_by(open_source(start_from)))
             if not candidates:
                 raise CheckpointNotFoundError(f"start_from={start_from!r} holds no checkpoint.")
         if candidates:
@@ -176,14 +161,7 @@ class Checkpointer:
         if isinstance(to, str) and to != "best":
             raise ValueError(f'rollback takes a step or "best", not {to!r}')
         self._prepare_restore()
-
-        def find() -> list[resuming.Candidate]:
-            checkpoint = self._run.best if isinstance(to, str) else self._run.at(to)
-            if checkpoint is None:
-                raise CheckpointNotFoundError(f"{self.directory} has no checkpoint with a score.")
-            return [checkpoint]
-
-        step = self._restore(self._agree_on(find), request)
+        step = self._restore(resuming.agreed(self._peers, lambda: [resuming.named(self._run, to)]), request)
         assert self.resumed
         self.save(step, meta=self.resumed.checkpoint.meta or None)
         self.wait()
@@ -198,18 +176,13 @@ class Checkpointer:
         self._may_save = True
         self._start(step)
 
-    def _agree_on(self, find: Callable[[], list[resuming.Candidate]]) -> Sequence[resuming.Candidate]:
-        with self._peers.together("to list the run"):
-            candidates = find()
-        return resuming.as_on_first(candidates, self._peers)
-
     def _request(self, skip: Iterable[str], allow_new: Iterable[str], *, healthy_only: bool) -> resuming.Request:
         patterns = resuming.patterns(skip, "skip"), resuming.patterns(allow_new, "allow_new")
         return resuming.Request(self._state, self._types, *patterns, healthy_only)
 
     def _prepare_restore(self) -> None:
         self._check_open()
-        self._check_items()
+        check_items(self._state)
         self.wait()
         self._may_save, self._attention, self._due_step = False, True, 0  # until it has succeeded
         with self._peers.together("to fetch the run"):
@@ -278,8 +251,9 @@ class Checkpointer:
             orders = group.schedule.enter(scored)
         if orders:
             self._obey(group, orders, Save(step, score, meta, final))
-        if step < self._due_step and "save" not in orders and not (scored and self._is_best_with(group, score)):
-            return False
+        if step < self._due_step and "save" not in orders:
+            if not (scored and group.is_best(score, step, self._enters_best, self._listeners)):
+                return False
         self._submit(Save(step, score, meta, final))
         return True
 
@@ -289,16 +263,6 @@ class Checkpointer:
             self._preempt(replace(save, audit_all=True))
         if "fail" in orders:
             self.wait()
-
-    def _is_best_with(self, group: Group, score: float | None) -> bool:
-        try:
-            agreed = group.mean_score(score, self._step) if self._pipeline.retention.keep_best else None
-        except SaveFailedError as error:
-            self._listeners.alert("save_failed", str(error))
-            if self._raises:
-                raise
-            return False
-        return agreed is not None and group.from_first(group.rank == 0 and self._enters_best(agreed), "to rank a score")
 
     def _enter(self, step: int) -> bool:
         """Move on to `step`, and tell whether that reaches the total."""

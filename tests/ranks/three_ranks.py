@@ -88,13 +88,18 @@ def a_rank_dies_in_the_middle_of_a_save(directory, rank):
         if len(files) == 2:
             os.kill(os.getpid(), signal.SIGKILL)
 
+    def after_rank_2(path):
+        with channel.changed:  # so that rank 0 can only time out on rank 1
+            assert channel.changed.wait_for(lambda: 2 in channel._mail.get("part/2", ()), 60)
+
     own = np.ones(1 << 19)
     with Checkpointer(directory, {"own": per_rank(own)}, keep_last=1) as ckpt:
         ckpt.save(1)
         ckpt.wait()
         own += np.arange(own.size)
-        ckpt._group.channel.timeout = 2 if rank == 0 else 60
-        with before_each_file(slow_then_dead, rank == 1):
+        channel = ckpt._group.channel
+        channel.timeout = 2 if rank == 0 else 60
+        with before_each_file(slow_then_dead, rank == 1), before_each_file(after_rank_2, rank == 0):
             ckpt.save(2)
             dist.barrier()
             go.set()

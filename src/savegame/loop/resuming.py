@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,8 +54,17 @@ def offered_by(source: Run | Checkpoint) -> list[Candidate]:
     return newest_first(source) if isinstance(source, Run) else [source]
 
 
-def as_on_first(candidates: Sequence[Candidate], peers: Peers) -> Sequence[Candidate]:
-    """Rank 0's candidates in its order, so that no rank can be left with another checkpoint."""
+def named(run: Run, which: int | str) -> Checkpoint:
+    checkpoint = run.best if isinstance(which, str) else run.at(which)
+    if checkpoint is None:
+        raise CheckpointNotFoundError(f"{run.directory} has no checkpoint with a score.")
+    return checkpoint
+
+
+def agreed(peers: Peers, find: Callable[[], Sequence[Candidate]]) -> Sequence[Candidate]:
+    """What rank 0 finds, in its order, so that no rank can be left with another checkpoint."""
+    with peers.together("to list the run"):
+        candidates = find()
     if peers.count == 1:
         return candidates
     ours = {one._head.hash: one for one in candidates if isinstance(one, Checkpoint)}

@@ -15,7 +15,7 @@ import numpy as np
 from savegame.format import dtypes, generators, records
 from savegame.format.encode import Array, Encoded, Encoder, RingHint, unsupported
 from savegame.format.leaves import Leaf, is_array, leaf_of
-from savegame.format.manifest import ArraySpec
+from savegame.format.manifest import RESERVED_ITEMS, ArraySpec
 from savegame.format.nodes import Node
 from savegame.policy import quantities
 from savegame.state import envs, items, kinds, sharded, tensordicts, torch_kinds
@@ -99,6 +99,16 @@ class Capture:
                 f"a bare {type(value).__name__} cannot be restored in place. Keep it in a dict or a dataclass, or "
                 'name it with savegame.attrs(obj, "name") or savegame.attrs(globals(), "name").',
             )
+
+
+def check_items(state: Any) -> None:
+    """Refuse a `state` that a Checkpointer could not restore."""
+    if not isinstance(state, Mapping) or not all(isinstance(name, str) and name for name in state):
+        raise TypeError('state must be a dict from names to items, such as {"policy": policy}')
+    for name, value in state.items():
+        if name in RESERVED_ITEMS:
+            raise ValueError(f"the item name {name!r} is reserved")
+        Capture().check_in_place(value, name)
 
 
 class _LiveEncoder(Encoder):

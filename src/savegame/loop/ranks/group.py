@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,14 @@ from typing import Any
 
 from savegame import errors
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SaveFailedError, SavegameError
+from savegame.loop.events import Listeners
 from savegame.loop.peers import Peers, name_ranks
 from savegame.loop.ranks.channel import Channel, RankLostError
 from savegame.loop.ranks.pipeline import RankPipeline, mean
 from savegame.loop.ranks.schedule import Schedule
 from savegame.loop.signals import SignalGuard
+from savegame.policy.retention import Retention
+from savegame.policy.triggers import Triggers
 from savegame.store import durable, fs
 
 VISIBLE_SECONDS = 10.0  # that a network filesystem gets to show a new folder on another machine
@@ -35,6 +38,7 @@ class Group(Peers):
         self.schedule = Schedule(self.channel, signals)
         self.pipeline = partial(RankPipeline, self, self.channel)
         self.stopping = False  # on a signal
+        self._keeps_best = self._raises = True
         self._number = 0
 
     def _tag(self) -> str:
@@ -89,25 +93,42 @@ class Group(Peers):
     def from_all(self, value: Any, action: str) -> list[Any]:
         return list(self._exchange(value, list, action))
 
-    def mean_score(self, score: float | None, step: int) -> float | None:
-        """At a call of `step()` with a score, which is None here if it was NaN."""
+    def is_best(
+        self, score: float | None, step: int, enters_best: Callable[[float], bool], listeners: Listeners
+    ) -> bool:
+        """At a call of `step()` with a score, which is None here if it was NaN: whether all save for their mean."""
+        if not self._keeps_best:
+            return False
         numbers, absent = self.schedule.scores(score)
         if absent:
-            raise SaveFailedError(
+            message = (
                 f"Step {step} was not saved for its score, because {name_ranks(absent)} passed none and trained on. "
                 'Pass a score at the same step() on every rank: float("nan") on those that do not evaluate.'
             )
-        return mean(numbers)
+            listeners.alert("save_failed", message)
+            if self._raises:
+                raise SaveFailedError(message)
+        if absent or (agreed := mean(numbers)) is None:
+            return False
+        return bool(self.from_first(self.rank == 0 and enters_best(agreed), "to rank a score"))
 
-    def check_options(self, options: Mapping[str, Any]) -> None:
-        """Each rank decides for itself when a step trigger fires, so they must all have the same."""
+    def check_run(self, directory: Path, triggers: Triggers, retention: Retention, raises: bool) -> None:
+        """Once rank 0 holds the run. These options decide what a rank does at a call without asking the others."""
+        self._keeps_best, self._raises = retention.keep_best > 0, raises
+        options = {
+            "every and keep_every": sorted(triggers.steps),
+            "total": triggers.total,
+            "keep_best": retention.keep_best,
+            "on_error": "raise" if raises else "warn",
+        }
         first = self.from_first(options, "to open the run")
         with self.together("to open the run"):
             for name, value in options.items():
                 if value != first[name]:
                     raise ValueError(f"{name} must be the same on all ranks: {value} here, {first[name]} on rank 0")
+        self._check_shared(directory)
 
-    def check_shared(self, directory: Path) -> None:
+    def _check_shared(self, directory: Path) -> None:
         """Rank 0, which holds the run, makes a folder, and each other rank must be able to write into it."""
         token = directory / f".writing-{self.channel.session}"
         try:

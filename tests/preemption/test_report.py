@@ -36,14 +36,13 @@ def test_an_ordinary_resume_is_one_short_entry(tmp_path, caplog, monkeypatch):
 
 def test_what_differs_since_the_save_is_a_warning(tmp_path, caplog, monkeypatch):
     state, now = {"weights": np.ones(3)}, describe_environment()
-    then = {**now, "numpy": "1.0.0", "ranks": 4, "torch threads": 999}
+    then = {**now, "numpy": "1.0.0", "torch threads": 999}
     with monkeypatch.context() as patch, savegame.Checkpointer(tmp_path, state) as ckpt:
         patch.setattr(pipeline, "describe_environment", lambda: dict(then))
         ckpt.save(1)
     report, entry = resume(tmp_path, state, caplog)
-    assert report.changed == {name: (then[name], now[name]) for name in ("ranks", "numpy", "torch threads")}
+    assert report.changed == {name: (then[name], now[name]) for name in ("numpy", "torch threads")}
     assert entry.levelname == "WARNING"
-    assert "ranks: 4 -> 1" in entry.getMessage()
     assert f"numpy: 1.0.0 -> {np.__version__}" in entry.getMessage()
 
 

@@ -40,7 +40,7 @@ def between(one: Checkpoint, other: Checkpoint, ignore: Sequence[str] = ()) -> l
         if name not in first or name not in second:
             found.append(Difference(name, _presence(name in first)))
         elif _contents(first[name]) != _contents(second[name]):
-            found += differences(one._load(name), other._load(name), name, ignore)
+            found += differences(one.load(name), other.load(name), name, ignore)
     return found
 
 

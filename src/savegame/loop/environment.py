@@ -20,7 +20,6 @@ def describe_environment() -> dict[str, Any]:
         "savegame": __version__,
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
-        "ranks": 1,
     }
     for name in _LIBRARIES:
         if version := getattr(sys.modules.get(name), "__version__", None):
@@ -29,8 +28,6 @@ def describe_environment() -> dict[str, Any]:
         found["torch threads"] = torch.get_num_threads()
         # Kernels for another instruction set round differently, and a requeued job may land on any node.
         found["torch kernels"] = torch.backends.cpu.get_cpu_capability()
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            found["ranks"] = torch.distributed.get_world_size()
         if torch.cuda.is_initialized():
             found["gpu"] = torch.cuda.get_device_name()
     return found

@@ -25,7 +25,7 @@ from savegame.policy.retention import Retention
 from savegame.policy.triggers import Triggers
 from savegame.run import Checkpoint, Run, as_score, open_source
 from savegame.state.capture import Capture, check_items
-from savegame.store import durable
+from savegame.store import collector, durable
 
 if TYPE_CHECKING:
     from savegame.loop.ranks.group import Group
@@ -191,8 +191,9 @@ class Checkpointer:
         self._pipeline.sync()
 
     def _restore(self, candidates: Sequence[resuming.Candidate], request: resuming.Request) -> int:
-        report = resuming.restore_first(candidates, request, self._peers)
-        self._pipeline.start_from(report, self._state)
+        with collector.paused():
+            report = resuming.restore_first(candidates, request, self._peers)
+            self._pipeline.start_from(report, self._state)
         self.resumed, self._may_save = report, True
         if self._peers.rank == 0:
             log.log(logging.INFO if report.exact and not report.changed else logging.WARNING, "%s", report)
@@ -319,7 +320,8 @@ class Checkpointer:
         started = monotonic()
         self._pipeline.wait()
         self._raise_failure()
-        self._pipeline.submit(save, self._state, started)
+        with collector.paused():
+            self._pipeline.submit(save, self._state, started)
         self._arm(save.step, monotonic() - started)
 
     def wait(self) -> None:

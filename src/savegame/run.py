@@ -22,7 +22,7 @@ from savegame.policy import quantities
 from savegame.policy.retention import Facts, Retention
 from savegame.state import loading
 from savegame.state.capture import Capture
-from savegame.store import catalog, durable, keeper, marks, reader
+from savegame.store import catalog, collector, durable, keeper, marks, reader
 from savegame.store.bucket import is_url
 from savegame.store.catalog import Entry
 
@@ -109,6 +109,7 @@ class Checkpoint:
     def _items(self) -> dict[str, Item]:
         return loading.items_in(self._manifest)
 
+    @collector.paused()
     def load(self, item: str | None = None, *, device: Any = None, types: Iterable[type] = (), rank: int = 0) -> Any:
         """All items as a dict, or the one item or dotted path named, reading only that.
 
@@ -134,6 +135,7 @@ class Checkpoint:
             f"{self._folder} has no {path!r}. Its items are: {', '.join(self.items) or 'none'}."
         )
 
+    @collector.paused()
     def restore(self, state: Mapping[str, Any], *, types: Iterable[type] = (), rank: int = 0) -> None:
         """Restore some of the items in place. The global generators and modules' modes stay as they are."""
         for name, value in state.items():

@@ -1,6 +1,7 @@
 """When the Checkpointer saves, what it keeps, and where it resumes."""
 
 import datetime
+import gc
 import shutil
 import threading
 
@@ -313,3 +314,15 @@ def test_wrong_options_are_refused_before_anything_is_made(tmp_path, options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options)).removesuffix("s")):
         savegame.Checkpointer(tmp_path / "run", {}, **options)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("running", [True, False])
+def test_the_cycle_collector_is_left_as_it_was(tmp_path, running):
+    gc.enable() if running else gc.disable()
+    try:
+        train(tmp_path, [1]), train(tmp_path, [2])
+        with pytest.raises(savegame.CheckpointNotFoundError):
+            savegame.load(tmp_path, "absent")
+        assert gc.isenabled() == running
+    finally:
+        gc.enable()

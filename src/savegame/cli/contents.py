@@ -130,7 +130,8 @@ def as_numpy(data: np.ndarray, dtype: str) -> np.ndarray | None:
     if dtype == "bfloat16":
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     if dtype in _FLOAT8:
-        return np.array([_float8(bits, dtype) for bits in range(256)], np.float32)[data]
+        table = np.array([_float8(bits, dtype) for bits in range(256)], np.float32)
+        return np.asarray(table[data])
     try:
         return data.view(dtypes.numpy_dtype(dtype))
     except (TypeError, ValueError):

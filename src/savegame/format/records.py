@@ -47,7 +47,7 @@ def class_name(cls: type) -> str:
     return f"{module}:{cls.__qualname__}"
 
 
-def record_kind(cls: type) -> str | None:
+def record_kind(cls: Any) -> str | None:
     """How instances are stored, for classes that are data by declaration."""
     if issubclass(cls, enum.Enum):
         return "enum"

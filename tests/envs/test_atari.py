@@ -69,3 +69,7 @@ def test_another_game_is_refused(tmp_path):
 def test_the_native_vector_env_is_inexact(tmp_path):
     saved, live = (ale_py.vector_env.AtariVectorEnv("pong", 1, num_threads=1) for _ in range(2))
     assert "ALEVectorInterface" in resumed(tmp_path, saved, live).inexact[0]
+
+
+def test_sound_is_inexact():
+    assert "sound_obs" in snapshots.capture(raw(sound_obs=True)()).problems[0]

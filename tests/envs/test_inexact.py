@@ -167,3 +167,21 @@ def test_an_error_in_a_worker_does_not_end_it(tmp_path):
     env = start(vector(Async, Fails)(), 1)
     assert "RuntimeError: no state today" in resumed(tmp_path, env, vector(Async, Fails)()).inexact[0]
     play(env, 3)
+
+
+def own_worker(*arguments, **options):
+    gym.vector.async_vector_env._async_worker(*arguments, **options)
+
+
+def test_a_custom_worker_is_not_trusted(tmp_path):
+    saved, live = (start(vector(Async, cartpole, worker=own_worker)(), 1) for _ in range(2))
+    assert "custom worker" in resumed(tmp_path, saved, live).inexact[0]
+    play(saved, 3)
+
+
+def test_sleeping_bodies_are_not_exact(tmp_path):
+    import mujoco
+
+    saved = gym.make("Hopper-v5")
+    saved.unwrapped.model.opt.enableflags |= int(mujoco.mjtEnableBit.mjENBL_SLEEP)
+    assert "sleep" in resumed(tmp_path, saved, gym.make("Hopper-v5")).inexact[0]

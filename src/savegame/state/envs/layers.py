@@ -67,9 +67,14 @@ def package(cls: type) -> str:
 
 
 @lru_cache(maxsize=1024)
+def _name(cls: Any) -> str:
+    return f"{package(cls)}.{cls.__name__}"
+
+
+@lru_cache(maxsize=1024)
 def lineage(cls: Any) -> frozenset[str]:
     """`package.Name` of the class and of each of its bases."""
-    return frozenset(f"{package(base)}.{base.__name__}" for base in cls.__mro__)
+    return frozenset(map(_name, cls.__mro__))
 
 
 def is_a(value: Any, name: str) -> bool:
@@ -89,7 +94,8 @@ def is_atari(value: Any) -> bool:
 
 
 def _entries(table: dict[str, Any], cls: Any) -> list[Any]:
-    return [entry for name, entry in table.items() if name in lineage(cls)]
+    known = lineage(cls)
+    return [] if known.isdisjoint(table) else [entry for name, entry in table.items() if name in known]
 
 
 def chain(env: Any) -> dict[str, Any]:
@@ -109,7 +115,7 @@ def chain(env: Any) -> dict[str, Any]:
 
 
 def only_watches(layer: Any) -> bool:
-    return f"{package(type(layer))}.{type(layer).__name__}" in _WATCHERS
+    return _name(class_of(layer)) in _WATCHERS
 
 
 def holds_envs(layer: Any) -> bool:

@@ -133,7 +133,8 @@ def find_class(name: str, live: Iterable[type]) -> type | None:
     seen: dict[int, type] = {}
     stack: list[type] = [object]
     while stack:
-        new = [cls for cls in type.__subclasses__(stack.pop()) if id(cls) not in seen]
+        below: list[type] = type.__subclasses__(stack.pop())
+        new = [cls for cls in below if id(cls) not in seen]
         seen.update((id(cls), cls) for cls in new)
         stack += new
     wanted = name.rpartition(":")[2]

@@ -127,7 +127,7 @@ class Taker:
             self._problem(path, "has a base class that keeps native state")
         if self._lasting:
             fields = layers.lasting(layer, fields)
-        state = {}
+        state: dict[str, Any] = {}
         for name, value in fields.items():
             inner = join(path, name)
             if layers.is_declared_space(name, value):
@@ -235,7 +235,7 @@ class Taker:
                 return value
         except TypeError as error:
             return self._problem(path, f"cannot be stored: {error}")
-        if isinstance(value, CONTAINERS):
+        if isinstance(value, CONTAINERS) and not hasattr(cls, "n_sequence_fields"):  # such as `time.struct_time`
             return self._container(value, path)
         if cls in records.NAMESPACES or _is_open(value):
             return self._object(value, path)
@@ -265,7 +265,7 @@ class Taker:
 
     def _container(self, value: Any, path: str) -> dict[str, Any]:
         base = next(base for base in CONTAINERS if isinstance(value, base))
-        node = {"$": base.__name__, "class": records.class_name(type(value))}
+        node: dict[str, Any] = {"$": base.__name__, "class": records.class_name(type(value))}
         if isinstance(value, dict):
             node["keys"] = self._items(value, f"{path}.keys")
             factory = value.default_factory if isinstance(value, defaultdict) else None

@@ -75,7 +75,7 @@ def status(directory):
     return json.loads((directory / "run/run_logs/training_status.json").read_text())
 
 
-CURIOUS = {"extrinsic": {}, "curiosity": {"network_settings": {"hidden_units": 4, "num_layers": 1}}}
+CURIOUS = {"extrinsic": {}, **{name: {"network_settings": {"hidden_units": 4}} for name in ("curiosity", "rnd")}}
 MEMORY = {"hidden_units": 8, "num_layers": 1, "memory": {"memory_size": 4, "sequence_length": 4}}
 CONSTANT = {"learning_rate_schedule": "constant"}  # and so are beta and epsilon, for the stock names
 SETUPS = {
@@ -234,8 +234,8 @@ def test_an_accident_replaces_no_good_file(server, tmp_path, finished, accident)
 
 
 def test_a_threaded_trainer_saves_from_its_own_thread(server, tmp_path):
-    settings = config("savegame_sac", threaded=True, options={"every": 32, "keep_last": None})
-    server.run("train", tmp_path, settings, stop=[112, "kill"], returncode=KILLED)
+    settings = config("savegame_sac", threaded=True, max_steps=383, options={"every": 32, "keep_last": None})
+    server.run("train", tmp_path, settings, stop=[112, "kill when written"], returncode=KILLED)
     before = run_of(tmp_path).checkpoints
     server.run("train", tmp_path, settings)
     after = run_of(tmp_path).checkpoints[len(before) :]

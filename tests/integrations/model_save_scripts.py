@@ -10,15 +10,18 @@ from accelerate import Accelerator
 from transformers import DefaultFlowCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 
-from savegame.integrations.transformers import ModelSaveCallback
+from savegame.integrations.transformers import ModelSaveCallback, SavegameCallback
+from tests.integrations.transformers_script import make_trainer, send
 
 
 def make_policy():
     class Policy(torch.nn.Linear):  # local, so that an export process need not import this module and transformers
         def forward(self, observations):
-            return super().forward(observations["actor_obs"]).tanh()
+            return super().forward(observations["actor_obs"] - self.mean).tanh()
 
-    return Policy(3, 3)
+    policy = Policy(3, 3)
+    policy.register_buffer("mean", torch.zeros(3))  # a normaliser that ranks do not exchange
+    return policy
 
 
 class Model(torch.nn.Module):
@@ -109,6 +112,7 @@ class RLTrainer:
         self.optimizer.zero_grad()
         self.lr_scheduler.step()
         self.env.position = position.detach()
+        self.model.policy.mean.lerp_(self.env.position.mean(0), 0.1)
         self.cur_reward_sum -= cost.detach()
         self.state.rewbuffer.append(self.cur_reward_sum.mean().item())
         self.state.log_history.append({"loss": loss.item()})
@@ -125,7 +129,7 @@ class RLTrainer:
 
 def main(directory, kill_at=None, load=False):
     """With `load`, the trainer itself reads last.pt first, as under GR00T's resume=True."""
-    callback, last = ModelSaveCallback(directory, 4, 2, export=False), Path(directory) / "last.pt"
+    callback, last = ModelSaveCallback(directory, 4, 2, export=False, keep_last=None), Path(directory) / "last.pt"
     trainer = RLTrainer(callback, checkpoint=last if load and last.exists() else None)
     trainer.train(lambda step: step == kill_at and os.kill(os.getpid(), signal.SIGKILL))
     result = {"resumed": callback.resumed and callback.resumed.step, **trainer.result()}
@@ -133,12 +137,28 @@ def main(directory, kill_at=None, load=False):
     os._exit(0)
 
 
-def on_two_ranks(directory, port, kill_at=None):
+def _add_up_losses(model, inputs, output):
+    model.seen.add_(output.loss.detach())
+
+
+def stock_trainer(directory, kill_at=0):
+    trainer = make_trainer(directory, [send(kill_at)], ddp_backend="gloo", ddp_find_unused_parameters=True)
+    trainer.model.register_buffer("seen", torch.zeros(()))
+    trainer.model.register_forward_hook(_add_up_losses)
+    callback = SavegameCallback(trainer, Path(directory) / "run", every=2)
+    trainer.add_callback(callback)
+    trainer.train()
+    result = {"resumed": callback.resumed and callback.resumed.step, "weights": trainer.model.state_dict()}
+    torch.save(result, Path(directory) / f"result-{trainer.args.process_index}.out")
+    os._exit(0)
+
+
+def on_two_ranks(script, directory, port, **options):
     children = []
     for rank in "01":
         if not (pid := os.fork()):
             os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-            main(directory, kill_at)
+            globals()[script](directory, **options)
         children.append(pid)
     print([os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in children])

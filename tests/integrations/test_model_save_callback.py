@@ -58,12 +58,13 @@ def test_killed_and_restarted_script_ends_in_the_same_state(server, tmp_path, re
     assert_same(read(tmp_path / "last.pt")["optimizer_state_dict"], reference["optimizer"])
 
 
-def test_each_rank_gets_its_own_env_and_generators_back(server, tmp_path):
+@pytest.mark.parametrize("script", ["main", "stock_trainer"])
+def test_each_rank_gets_its_own_buffers_env_and_generators_back(server, tmp_path, script):
     def run(directory, **options):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
-        return server.run("on_two_ranks", directory, port, **options).splitlines()[-1]
+        return server.run("on_two_ranks", script, directory, port, **options).splitlines()[-1]
 
     assert run(tmp_path / "whole") == "[0, 0]"
     assert "-9" in run(tmp_path, kill_at=9)
@@ -72,8 +73,12 @@ def test_each_rank_gets_its_own_env_and_generators_back(server, tmp_path):
     for rank, result in enumerate(results):
         assert result["resumed"] in (6, 8)
         assert_same({**result, "resumed": None}, read(tmp_path / "whole" / f"result-{rank}.out"))
-    assert not torch.equal(results[0]["rest"][-1], results[1]["rest"][-1])
-    assert_same(read(tmp_path / "last.pt")["env_state_dict"]["motion_lib"]["position"], results[0]["rest"][-1])
+    buffer = "policy.mean" if script == "main" else "seen"
+    assert not torch.equal(results[0]["weights"][buffer], results[1]["weights"][buffer])
+    if script == "main":
+        last = read(tmp_path / "last.pt")
+        assert_same(last["env_state_dict"]["motion_lib"]["position"], results[0]["rest"][-1])
+        assert_same(last["policy_state_dict"]["mean"], results[0]["weights"][buffer])
 
 
 @pytest.mark.parametrize("critics", [True, False])

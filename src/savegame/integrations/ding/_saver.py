@@ -138,7 +138,7 @@ class CkptSaver:
         if not self._best.is_open:
             assert self._items is not None
             files = [self._file("eval.pth.tar", "best")]
-            settings = {"every": None, "keep_last": 1, "signals": (), "distributed": False}
+            settings: dict[str, Any] = {"every": None, "keep_last": 1, "signals": (), "distributed": False}
             self._best.open(self._items.learned, listeners=files, carry_on=ctx.train_iter, **settings)
         self._best.step(ctx.train_iter, score=score)
 

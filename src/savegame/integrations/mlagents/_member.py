@@ -15,6 +15,7 @@ from mlagents.trainers.ghost.trainer import GhostTrainer
 from mlagents.trainers.policy.checkpoint_manager import ModelCheckpoint, ModelCheckpointManager
 from mlagents.trainers.training_status import GlobalTrainingStatus, StatusMetaData, StatusType
 
+from savegame.integrations._shared import Session
 from savegame.integrations.mlagents import _files, _state
 from savegame.integrations.mlagents._saver import SavegameModelSaver
 from savegame.loop.report import ResumeReport
@@ -30,7 +31,7 @@ class Member:
         self._trainer = trainer
         self._outer = controller.trainers[trainer.brain_name]
         self._saver: SavegameModelSaver = trainer.model_saver
-        self._session = self._saver._session
+        self._session: Session = self._saver._session
         self.threaded = bool(self._outer.threaded)
         self.started = False
         self._generators: dict[str, Any] = {}

@@ -4,7 +4,41 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from accelerate.optimizer import AcceleratedOptimizer
+
+from savegame.loop.peers import world_size
+from savegame.state.items import per_rank
+
+
+def module_items(name: str, module: Any) -> dict[str, Any]:
+    """Ranks agree on parameters but not on buffers, such as a normaliser's, so each rank saves its own of those."""
+    buffers = dict(module.named_buffers(remove_duplicate=False)).keys() & module.state_dict().keys()
+    if world_size() == 1 or not buffers:
+        return {name: module}
+    return {name: Part(module, buffers, False), f"{name}_buffers": per_rank(Part(module, buffers, True))}
+
+
+class Part(torch.nn.Module):
+    """A module's buffers, or all but those."""
+
+    def __init__(self, whole: Any, buffers: set[str], is_buffers: bool) -> None:
+        super().__init__()
+        self.__dict__["whole"] = whole  # not as a child
+        self._names, self._is_buffers = buffers, is_buffers
+        if not is_buffers:  # an optimizer's slots are checked against these names
+            self.__dict__.update(_modules=whole._modules, _parameters=whole._parameters)
+
+    def state_dict(self) -> Any:
+        state = self.whole.state_dict()
+        for key in [key for key in state if (key in self._names) != self._is_buffers]:
+            del state[key]
+        return state
+
+    def load_state_dict(self, state: Any) -> None:
+        whole = self.whole.state_dict()
+        whole.update(state)
+        self.whole.load_state_dict(whole)
 
 
 def optimization_items(optimizer: Any, lr_scheduler: Any, accelerator: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from savegame.listeners.onnx_export import OnnxExport
 from savegame.loop.events import Alert, Start
 from savegame.policy import quantities
 from savegame.run import Checkpoint, Run
+from savegame.state.items import unwrap
 from savegame.store import durable
 
 
@@ -76,14 +78,18 @@ class PolicyExports:
     def resumed(self, start: Start) -> None:
         self._start = start
 
-    def prepare(self, policy: Any, example: Callable[[], Any], wrap: Callable[[Any], Any] | None) -> None:
+    def prepare(self, policy: dict[str, Any], example: Callable[[], Any], wrap: Callable[[Any], Any] | None) -> None:
+        """`policy` is the one or two items that hold it."""
         start, self._start = self._start, None
         if start is None:
             return
         whens: dict[str, Any] = {"last.onnx": "every", "model_step_{step:06d}.onnx": self._is_numbered}
+        module: Any = policy["policy"]
+        if len(policy) > 1:
+            module, wrap = {name: unwrap(item) for name, item in policy.items()}, partial(_put_together, wrap)
         try:
             exports = [
-                OnnxExport(pattern(self._folder, name), policy, example(), when=when, wrap=wrap)
+                OnnxExport(pattern(self._folder, name), module, example(), when=when, wrap=wrap)
                 for name, when in whens.items()
             ]
         except Exception as error:
@@ -110,3 +116,8 @@ class PolicyExports:
     def closed(self) -> None:
         for export in self._exports:
             export.closed()
+
+
+def _put_together(wrap: Callable[[Any], Any] | None, parts: dict[str, Any]) -> Any:
+    policy = parts["policy"].whole
+    return policy if wrap is None else wrap(policy)

@@ -12,7 +12,7 @@ import torch
 from transformers import TrainerCallback
 
 from savegame.integrations._shared import Session, require
-from savegame.integrations.transformers._items import optimization_items
+from savegame.integrations.transformers._items import module_items, optimization_items
 from savegame.integrations.transformers._listeners import DiskLimit, PolicyExports, WandbAlerts, pattern
 from savegame.listeners.torch_file import TorchFile
 from savegame.loop.report import ResumeReport
@@ -80,7 +80,7 @@ class ModelSaveCallback(TrainerCallback):
         return self._disk.passed
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        model, env, accelerator = kwargs.get("model"), kwargs.get("env"), kwargs.get("accelerator")
+        model, env, accelerator = kwargs["model"], kwargs.get("env"), kwargs.get("accelerator")
         if env is None:
             raise TypeError(
                 "ModelSaveCallback needs a trainer that passes `env` to its callbacks. For the stock Trainer, use "
@@ -91,17 +91,18 @@ class ModelSaveCallback(TrainerCallback):
         require(env, "is_evaluating", "get_env_state_dict", "load_env_state_dict", framework="gear_sonic")
         self._state, self._args = state, args
         # Not named_children(), which leaves out a module that serves as both policy and value model.
-        modules = {name: module for name, module in model._modules.items() if module is not None}
+        modules = {name: module_items(name, module) for name, module in model._modules.items() if module is not None}
         items = {
-            **modules,
+            **{name: item for parts in modules.values() for name, item in parts.items()},
             **optimization_items(kwargs.get("optimizer"), kwargs.get("lr_scheduler"), accelerator),
             "trainer_state": per_rank(_Progress(state)),
+            "step": attrs(state, "global_step"),  # for a rank that was not there before
             "args": attrs(args, "learning_rate"),  # the adaptive learning rate lives here
             "env": per_rank(inexact(_Env(env))),
         }
         if own := {**dict(model.named_parameters(recurse=False)), **dict(model.named_buffers(recurse=False))}:
             items["model"] = attrs(model, *own)
-        self._policy = model.policy
+        self._policy = modules["policy"]
         self._exports = PolicyExports(self.save_dir / "exported", self._is_numbered)
         listeners = [
             self._disk,
@@ -157,6 +158,9 @@ class ModelSaveCallback(TrainerCallback):
 
     def _contents(self, checkpoint: Checkpoint) -> dict[str, Any]:
         saved = {key: checkpoint.load(item) for key, item in _KEYS.items() if item in checkpoint.items}
+        for key, item in _KEYS.items():
+            if f"{item}_buffers" in checkpoint.items:
+                saved[key].update(checkpoint.load(f"{item}_buffers"))
         state, args = copy.copy(self._state), copy.copy(self._args)
         vars(state).update(checkpoint.load("trainer_state"))
         vars(args).update(checkpoint.load("args"))
@@ -202,7 +206,7 @@ class _Progress:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, value in saved.items():
-            live = getattr(self._state, name, None)
+            live: Any = getattr(self._state, name, None)
             if not (torch.is_tensor(live) and torch.is_tensor(value)):
                 setattr(self._state, name, value)
             elif live.shape == value.shape:

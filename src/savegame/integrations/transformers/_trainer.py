@@ -17,7 +17,7 @@ from transformers.trainer_callback import ExportableState
 from savegame.errors import SavegameError
 from savegame.integrations._shared import Session, require
 from savegame.integrations.transformers._batches import Batches
-from savegame.integrations.transformers._items import optimization_items
+from savegame.integrations.transformers._items import module_items, optimization_items
 from savegame.loop.report import ResumeReport
 from savegame.run import Run
 from savegame.state.items import attrs, per_rank
@@ -27,7 +27,6 @@ _PROGRESS = (
     "epoch",
     "num_input_tokens_seen",
     "total_flos",
-    "log_history",
     "best_metric",
     "best_global_step",
     "best_model_checkpoint",
@@ -57,13 +56,13 @@ class SavegameCallback(TrainerCallback):
                 "trainer.add_callback(SavegameCallback(trainer, directory))"
             )
         # A callback is not told enough to skip the data that was seen, so three of the Trainer's methods are wrapped.
-        wrappers = {
+        wrappers: dict[str, Callable[..., Any]] = {
             "_inner_training_loop": self._train,
             "get_batch_samples": self._fetch,
             "_load_best_model": self._load_best,
         }
         require(trainer, *wrappers, "current_flos", "callback_handler.callbacks", framework="transformers")
-        require(trainer.state, *_PROGRESS, framework="transformers")
+        require(trainer.state, *_PROGRESS, "log_history", framework="transformers")
         if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
             raise SavegameError(
                 "SavegameCallback does not support a Trainer under DeepSpeed or FSDP. Use the Trainer's own "
@@ -137,12 +136,13 @@ class SavegameCallback(TrainerCallback):
             state.train_batch_size = getattr(trainer, "_train_batch_size", state.train_batch_size)
         self._batches = Batches(trainer, kwargs["train_dataloader"])
         self._score = None
+        own = {"batches": self._batches, "flos": attrs(trainer, "current_flos"), "log": attrs(state, "log_history")}
         items = {
-            "model": kwargs["model"],
+            **module_items("model", kwargs["model"]),
             **optimization_items(kwargs["optimizer"], kwargs["lr_scheduler"], trainer.accelerator),
             "trainer_state": attrs(state, *_PROGRESS),
             "callbacks": _CallbackStates(stateful),
-            "process": per_rank({"batches": self._batches, "flos": attrs(trainer, "current_flos")}),
+            "process": per_rank(own),
         }
         step = self._session.open(items, mode="max" if args.greater_is_better else "min")
         if self.resumed is not None:

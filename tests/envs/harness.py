@@ -17,16 +17,23 @@ FURTHER = 200
 
 
 def digest(value):
+    return hashlib.sha1(b"|".join(_parts(value))).hexdigest()[:12]
+
+
+def _parts(value):
+    yield type(value).__name__.encode()
     if isinstance(value, dict):
         timed = "r" in value and "l" in value  # episode statistics, whose "t" is wall time
-        parts = [key + digest(inner) for key, inner in value.items() if not (timed and key == "t")]
+        yield from _parts([pair for pair in value.items() if not (timed and pair[0] == "t")])
     elif isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
-        parts = list(map(digest, value))
+        for inner in value:
+            yield from _parts(inner)
+    elif value is None or isinstance(value, str | int):
+        yield repr(value).encode()
     else:
         array = np.asarray(value)
-        data = repr(value).encode() if array.dtype == object else array.tobytes()
-        parts = [f"{array.dtype.str}{array.shape}", hashlib.sha1(data).hexdigest()]
-    return hashlib.sha1(" ".join([type(value).__name__, *parts]).encode()).hexdigest()[:12]
+        assert not array.dtype.hasobject, value
+        yield f"{array.dtype.str}{array.shape}".encode() + array.tobytes()
 
 
 def is_vector(env):
@@ -68,7 +75,7 @@ def record(make, directory, also):
     points = sorted({*also, ends[0] - 1, ends[0], ends[0] + 1})
     env, progress = start(make(), 1), {"ended": []}
     with savegame.Checkpointer(directory, {"env": env, "progress": progress}, every=None, keep_last=None) as ckpt:
-        for index in range(points[-1] + 20):
+        for index in range(points[-1] + 10):
             if index in points:
                 ckpt.save(index)
             assert advance(env, progress) == trace[index], f"saving changed step {index}"

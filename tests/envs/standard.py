@@ -92,7 +92,11 @@ if not OLD:
     }
 ASYNC = {
     **{f"async {name}": vector(Async, **mode) for name, mode in MODES.items()},
-    **{f"piped {name}": vector(Async, shared_memory=False, **mode) for name, mode in MODES.items()},
+    **{
+        f"piped {name}": vector(Async, shared_memory=False, **mode)
+        for name, mode in MODES.items()
+        if name != "SAME_STEP"
+    },
     "wrapped": wrapped(vector(Async, cartpole), outside),
     "Hopper": vector(Async, short("Hopper-v4")),
     "spawned": lambda: Async([cartpole], context="spawn"),

@@ -20,7 +20,7 @@ from savegame.integrations.transformers._batches import Batches
 from savegame.integrations.transformers._items import module_items, optimization_items
 from savegame.loop.report import ResumeReport
 from savegame.run import Run
-from savegame.state.items import attrs, per_rank
+from savegame.state.items import attrs, inexact, per_rank
 
 _PROGRESS = (
     "global_step",
@@ -136,7 +136,9 @@ class SavegameCallback(TrainerCallback):
             state.train_batch_size = getattr(trainer, "_train_batch_size", state.train_batch_size)
         self._batches = Batches(trainer, kwargs["train_dataloader"])
         self._score = None
-        own = {"batches": self._batches, "flos": attrs(trainer, "current_flos"), "log": attrs(state, "log_history")}
+        own: dict[str, Any] = {"batches": self._batches, "flos": attrs(trainer, "current_flos"), "log": attrs(state, "log_history")}
+        if args.dataloader_num_workers or args.ignore_data_skip:  # workers' generators cannot be seen from here
+            own["batches"] = inexact(self._batches)
         items = {
             **module_items("model", kwargs["model"]),
             **optimization_items(kwargs["optimizer"], kwargs["lr_scheduler"], trainer.accelerator),

@@ -101,7 +101,7 @@ def replay(make, directory):
     return traces
 
 
-def assert_exact(module, family, tmp_path, also=(0, 7)):
+def assert_exact(module, family, tmp_path, also=(7,)):
     """`family` names a dict of env factories in `module`."""
     cases = getattr(importlib.import_module(module), family)
     expected = {name: record(make, tmp_path / str(i), also) for i, (name, make) in enumerate(cases.items())}

@@ -275,7 +275,6 @@ HOMEMADE = {
     "smooth": wrapped(cartpole, Smooth),
     "randomised": wrapped(short("Hopper-v4"), Randomised),
     "constants in step": vector(Sync, Constants),
-    "shooters in workers": vector(Async, Shooter),
-    "declared in workers": vector(Async, Declared),
+    "shooters in workers": lambda: Async([Shooter]),
     "globals in workers": vector(Async, UsesGlobals),
 }

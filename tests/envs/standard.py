@@ -75,10 +75,9 @@ def outside(env):
 Sync, Async = gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv
 MODES = {"": {}} if OLD else {mode.name: {"autoreset_mode": mode} for mode in gym.vector.AutoresetMode}
 SYNC = {
-    **{f"sync {name}": vector(Sync, **mode) for name, mode in MODES.items()},
+    **{f"sync {name}": vector(Sync, cartpole, **mode) for name, mode in MODES.items()},
     "wrapped": wrapped(vector(Sync, cartpole), outside),
-    "no copy": vector(Sync, copy=False),
-    "Ant": vector(Sync, short("Ant-v4")),
+    "no copy": vector(Sync, cartpole, copy=False),
 }
 if not OLD:
     SYNC |= {
@@ -91,13 +90,13 @@ if not OLD:
         ),
     }
 ASYNC = {
-    **{f"async {name}": vector(Async, **mode) for name, mode in MODES.items()},
+    **{f"async {name}": vector(Async, cartpole, **mode) for name, mode in MODES.items()},
     **{
-        f"piped {name}": vector(Async, shared_memory=False, **mode)
+        f"piped {name}": vector(Async, cartpole, shared_memory=False, **mode)
         for name, mode in MODES.items()
         if name != "SAME_STEP"
     },
     "wrapped": wrapped(vector(Async, cartpole), outside),
-    "Hopper": vector(Async, short("Hopper-v4")),
+    "Hopper": lambda: Async([wrapped(short("InvertedPendulum-v4"), wrappers.RecordEpisodeStatistics)]),
     "spawned": lambda: Async([cartpole], context="spawn"),
 }

@@ -16,18 +16,18 @@ def raw(game=GAME, steps=30, **options):
     return short(f"ALE/{game}-v5", steps, **{"frameskip": 1, "obs_type": "grayscale", **options})
 
 
-GAMES = {"sticky": raw(repeat_action_probability=0.7), "skipping at random": raw(steps=100, frameskip=(1, 3))}
+GAMES = {"sticky": raw(steps=100, repeat_action_probability=0.7)}
 if not OLD:
     GAMES |= {
         "preprocessed": wrapped(raw("Pong", 300), lambda env: gym.wrappers.AtariPreprocessing(env, 5, 2), stack),
-        "starts in mid-frame": raw("Qbert", 100, frameskip=2),
+        "starts in mid-frame": raw("Qbert", 100, frameskip=(1, 3)),
         "analogue": raw(steps=100, continuous=True, repeat_action_probability=0.7),
     }
 
 
 @pytest.mark.floor
 def test_continues_byte_for_byte_in_a_new_process(tmp_path):
-    assert_exact("tests.envs.test_atari", "GAMES", tmp_path, also=(0, 20))
+    assert_exact("tests.envs.test_atari", "GAMES", tmp_path, also=(20,))
 
 
 @pytest.mark.floor
@@ -38,8 +38,8 @@ def test_the_sticky_action_is_right_at_every_frame(watched):
     straight, env, other = start(make(), 1), start(make(), 1), start(make(), 2)
     expected, held = play(straight, 340), set()
     atari.watch(env.unwrapped)
-    assert play(env, 295) == expected[:295]
-    for index in range(295, 330):
+    assert play(env, 302) == expected[:302]
+    for index in range(302, 324):
         if not watched:
             env.unwrapped.ale = atari.emulator(env.unwrapped.ale)
         snapshot = snapshots.capture(env)

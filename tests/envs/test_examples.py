@@ -1,31 +1,38 @@
 """Each example is killed between two checkpoints, and must end where an uninterrupted run does."""
 
-import signal
-
 import pytest
 
 import savegame
 from tests.support import ROOT, assert_same, run_code
 
-# Runs the script as it is. SIGKILL comes at a chosen safe point, once the save before it is on disk.
+# Runs the script as it is, three times. Each run is a fork of this process, which has only imported the libraries.
+# SIGKILL comes at a chosen safe point, once the save before it is on disk.
 LAUNCH = """
-    import os, runpy, signal, sys
-    import savegame
+    import multiprocessing, os, runpy, signal, sys
+    import gymnasium, savegame, torch._dynamo
 
-    kill_at, real_step, steps = int(sys.argv.pop(1)), savegame.Checkpointer.step, []
+    root, kill_step, script, *options = sys.argv[1:]
+    real_step, steps = savegame.Checkpointer.step, []
 
-    def step(ckpt, number):
-        if not steps:
-            print("first step", number, "exact", ckpt.resumed and ckpt.resumed.exact, flush=True)
-        steps.append(number)
-        if number == kill_at:
-            ckpt.wait()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return real_step(ckpt, number)
+    def run(name, kill_at):
+        def step(ckpt, number):
+            if not steps:
+                print(name, "from", number - 1, "exact", ckpt.resumed and ckpt.resumed.exact, flush=True)
+            steps.append(number)
+            if number == kill_at:
+                ckpt.wait()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real_step(ckpt, number)
 
-    savegame.Checkpointer.step = step
-    del sys.argv[0]
-    runpy.run_path(sys.argv[0], run_name="__main__")
+        savegame.Checkpointer.step = step
+        sys.argv = [script, "--directory", f"{root}/{name}", *options]
+        runpy.run_path(script, run_name="__main__")
+
+    for name, kill_at in [("straight", None), ("killed", int(kill_step)), ("killed", None)]:
+        process = multiprocessing.get_context("fork").Process(target=run, args=(name, kill_at))
+        process.start()
+        process.join()
+        assert process.exitcode == (-signal.SIGKILL if kill_at else 0)
 """
 
 
@@ -44,18 +51,11 @@ LAUNCH = """
     ids=["ppo", "dqn"],
 )
 def test_killed_and_resumed_to_identical_weights(tmp_path, script, options, kill_at, saved, items):
-    def launch(name, kill_at=-1, **expected):
-        command = [ROOT / "examples" / script, "--directory", tmp_path / name, *options.split()]
-        return run_code(LAUNCH, kill_at, *command, **expected)
-
-    launch("straight")
-    launch("killed", kill_at, returncode=-signal.SIGKILL)
-    halfway = savegame.Run(tmp_path / "killed").latest
-    assert halfway.step == saved
-    weights = halfway.load(items[0])
-    assert f"first step {saved + 1} exact True" in launch("killed").stdout
-    straight, resumed = (savegame.Run(tmp_path / name).latest for name in ("straight", "killed"))
-    assert straight.step == resumed.step > kill_at
+    output = run_code(LAUNCH, tmp_path, kill_at, ROOT / "examples" / script, *options.split()).stdout
+    assert f"killed from {saved} exact True" in output
+    straight, resumed = (savegame.Run(tmp_path / name) for name in ("straight", "killed"))
+    assert straight.latest.step == resumed.latest.step > kill_at
     for item in items:
-        assert_same(resumed.load(item), straight.load(item), item)
-    assert any(not weights[name].equal(final) for name, final in resumed.load(items[0]).items())
+        assert_same(resumed.latest.load(item), straight.latest.load(item), item)
+    halfway = resumed.at(saved).load(items[0])
+    assert any(not halfway[name].equal(final) for name, final in resumed.latest.load(items[0]).items())

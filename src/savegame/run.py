@@ -200,8 +200,10 @@ class Checkpoint:
         return marks.key_of(self._head.commit, self._head.hash)
 
     def _mark(self, kind: str) -> str | None:
-        text = durable.read_small(self.path.parent / marks.FOLDER / f"{self._key}.{kind}")
-        return None if text is None else text.decode(errors="replace")
+        try:
+            return marks.Marks(self.path.parent).text(f"{self._key}.{kind}")
+        except OSError as error:
+            raise SavegameError(f"The marks of {self.path} cannot be read: {error}") from error
 
     @contextmanager
     def _marking(self) -> Iterator[marks.Marks]:

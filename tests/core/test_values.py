@@ -88,6 +88,7 @@ def test_any_tree_comes_back(tmp_path, tree):
 
 @settings(max_examples=60)
 @given(trees, trees)
+@example({}, collections.OrderedDict())
 def test_any_tree_is_restored_over_any_other(tmp_path, saved, live):
     path = tmp_path / f"saved-{next(numbers)}"
     holder = {"value": live}

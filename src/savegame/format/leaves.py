@@ -57,7 +57,7 @@ class _Memory:
         }
 
 
-def _blocks(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Any, ...]]:
+def blocks(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Any, ...]]:
     """Indexes of the rectangular blocks that make up elements `start` to `stop` in C order."""
     if not shape:
         yield (None,)
@@ -71,7 +71,7 @@ def _blocks(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Any, 
             start += whole * row
         else:
             end = min(row, within + stop - start)
-            yield from ((index, *inner) for inner in _blocks(shape[1:], within, end))
+            yield from ((index, *inner) for inner in blocks(shape[1:], within, end))
             start += end - within
 
 
@@ -169,7 +169,7 @@ class Leaf:
 
     def _pairs(self, whole: Any, start: int, flat: Any) -> Iterator[tuple[Any, Any]]:
         first, at = start // self.itemsize, 0
-        for index in _blocks(self.shape, first, first + len(flat)):
+        for index in blocks(self.shape, first, first + len(flat)):
             block = whole[index]
             count = math.prod(block.shape)
             yield block, flat[at : at + count].reshape(block.shape)

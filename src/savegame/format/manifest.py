@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -151,19 +152,25 @@ def loads(data: bytes, where: str, *, with_items: bool = True) -> Manifest:
         digest = _verified_hash(data)
         if digest is None:
             raise ValueError("its hash does not match its contents")
-        if limits.too_many_tokens(data):
-            raise ValueError(f"it has more than {limits.JSON_TOKENS:,} values")
-        raw = {**json.loads(data, parse_constant=_refuse), "hash": digest}
-        if raw.get("format") != "savegame" or _get(raw, "version", int) < 1:
-            raise ValueError("it is not a savegame manifest")
-        if raw["version"] > VERSION:
-            raise FormatVersionError(
-                f"{where} has format version {raw['version']}, and this savegame reads up to {VERSION}. "
-                "Upgrade savegame."
-            )
-        return _manifest(raw, with_items)
+        if not with_items and (cut := data.find(b',"items":')) > 0:
+            with suppress(ValueError):  # the items come last, unless that was a key further in
+                return _parse(data[:cut] + b"}", digest, where, with_items)
+        return _parse(data, digest, where, with_items)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise CorruptCheckpointError(f"{where}: {names.MANIFEST} is damaged: {error}", file=names.MANIFEST) from None
+
+
+def _parse(text: bytes, digest: str, where: str, with_items: bool) -> Manifest:
+    if limits.too_many_tokens(text):
+        raise ValueError(f"it has more than {limits.JSON_TOKENS:,} values")
+    raw = {**json.loads(text, parse_constant=_refuse), "hash": digest}
+    if raw.get("format") != "savegame" or _get(raw, "version", int) < 1:
+        raise ValueError("it is not a savegame manifest")
+    if raw["version"] > VERSION:
+        raise FormatVersionError(
+            f"{where} has format version {raw['version']}, and this savegame reads up to {VERSION}. Upgrade savegame."
+        )
+    return _manifest(raw, with_items)
 
 
 def _verified_hash(data: bytes) -> str | None:

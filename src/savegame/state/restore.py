@@ -215,7 +215,7 @@ class ItemPlan:
 
         def apply() -> Any:
             found, empty = values(), shell()
-            target = live if place in _IN_PLACE else empty
+            target = live if place is Place.FIXED or (place is Place.LOOSE and type(live) is type(empty)) else empty
             if target is live and "attrs" in node and hasattr(live, "__dict__"):
                 vars(live).update(vars(empty))
             if isinstance(live, collections.defaultdict) and isinstance(target, collections.defaultdict):

@@ -23,7 +23,7 @@ _CHUNK_BYTES = 4 << 20
 
 def chunks(folder: reader.Folder, file: File, item: str) -> Iterator[bytes]:
     """A file's bytes as they are stored. If they are not the right ones, it raises in place of ending."""
-    with reader._blame(folder, item, file.path):
+    with reader.blame(folder, item, file.path):
         if folder.size(file) != file.size:
             raise ValueError(f"it has {folder.size(file)} bytes, not {file.size}")
         state = xxhash.xxh3_128()
@@ -46,7 +46,7 @@ def fill(
 
     def copy(pair: tuple[str, File]) -> None:
         item, file = pair
-        target = draft._place(file.path)
+        target = draft.place(file.path)
         if file.hash in verified:
             with suppress(OSError):
                 return fs.link(verified[file.hash], target)

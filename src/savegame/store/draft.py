@@ -41,7 +41,7 @@ class Draft:
         self._lock = threading.Lock()
         self._links = True
 
-    def _place(self, relative: str) -> Path:
+    def place(self, relative: str) -> Path:
         """Where a file goes, with its folders made."""
         path = self.path / relative
         if path.parent not in self._folders:
@@ -62,7 +62,7 @@ class Draft:
             self.bytes_written += nbytes
 
     def put_bytes(self, relative: str, data: bytes) -> File:
-        durable.write_file(self._place(relative), lambda: [data])
+        durable.write_file(self.place(relative), lambda: [data])
         self._count(len(data))
         return File(relative, len(data), xxhash.xxh3_128_hexdigest(data))
 
@@ -81,7 +81,7 @@ class Draft:
         if stored is not None:
             path = unit.file_path(index, compressed=True)
             file = File(path, len(stored), xxhash.xxh3_128_hexdigest(stored), content=file.hash)
-        durable.write_file(self._place(file.path), lambda: [data if stored is None else stored])
+        durable.write_file(self.place(file.path), lambda: [data if stored is None else stored])
         self._count(file.size)
         return file
 
@@ -97,7 +97,7 @@ class Draft:
                 digests.append(_digest(unit, blob))
                 return digests[-1].watch(blob.copies(buffer))
 
-            durable.write_file(self._place(unit.file_path(index)), chunks)
+            durable.write_file(self.place(unit.file_path(index)), chunks)
         self._count(blob.size)
         return _file(unit, index, blob, digests[-1])
 
@@ -110,7 +110,7 @@ class Draft:
         if known.content and not unit.part_bytes:  # whole arrays are never compressed
             known = before
         path = unit.file_path(index, compressed=known.content is not None)
-        source, target = f"{self.base}/{known.path}", self._place(path)
+        source, target = f"{self.base}/{known.path}", self.place(path)
         if not self._has_size(source, known.size) or not self._share(source, target, known):
             self.known.pop(known.content_hash, None)
             return None

@@ -46,17 +46,17 @@ class Marks:
         with suppress(FileNotFoundError, NotADirectoryError):
             for entry in durable.retry(lambda: fs.scan(self.path)):
                 key, _, kind = entry.name.partition(".")
-                if key and kind in _KINDS and (text := self._text(entry.name)) is not None:
+                if key and kind in _KINDS and (text := self.text(entry.name)) is not None:
                     marks.setdefault(key, {})[kind] = text
         return marks
 
-    def _text(self, name: str) -> str | None:
+    def text(self, name: str) -> str | None:
         data = durable.read_small(self.path / name)
         return None if data is None else data.decode(errors="replace")
 
     def update(self) -> set[str]:
         """Bring `known` up to date, and return the keys whose marks changed. Needs the lock."""
-        lines = (self._text(_JOURNAL) or "").splitlines()
+        lines = (self.text(_JOURNAL) or "").splitlines()
         if self._seen_line in lines:
             keys = {line.partition(" ")[2] for line in lines[lines.index(self._seen_line) + 1 :]}
             changed = self.recheck(keys)
@@ -69,7 +69,7 @@ class Marks:
     def recheck(self, keys: Iterable[str]) -> set[str]:
         """`update` for these keys alone, whatever the journal says."""
         found = {
-            key: {kind: text for kind in _KINDS if (text := self._text(f"{key}.{kind}")) is not None} for key in keys
+            key: {kind: text for kind in _KINDS if (text := self.text(f"{key}.{kind}")) is not None} for key in keys
         }
         changed = {key for key, marks in found.items() if marks != self.known.get(key, {})}
         for key in changed:
@@ -96,7 +96,7 @@ class Marks:
 
     def _announce(self, key: str) -> None:
         try:
-            lines = (self._text(_JOURNAL) or "").splitlines()[-_JOURNAL_LINES:]
+            lines = (self.text(_JOURNAL) or "").splitlines()[-_JOURNAL_LINES:]
             text = "\n".join([*lines, f"{uuid.uuid4().hex[:12]} {key}"])
             durable.replace_file(self.path / _JOURNAL, text.encode(), sync=False)
         except OSError:  # a full disk must not keep a mark in place; without a journal all marks are read

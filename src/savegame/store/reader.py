@@ -83,12 +83,12 @@ def manifest_bytes(path: Path) -> bytes:
                 raise ValueError(f"it is not a plain file of at most {limits.MANIFEST_BYTES >> 20} MiB")
             return file.readall()
 
-    with _blame(LocalFolder(path), None, names.MANIFEST):
+    with blame(LocalFolder(path), None, names.MANIFEST):
         return durable.retry(read)
 
 
 @contextmanager
-def _blame(folder: Folder, item: str | None, path: str) -> Iterator[None]:
+def blame(folder: Folder, item: str | None, path: str) -> Iterator[None]:
     """Turn whatever goes wrong with one file into an error that names it."""
     try:
         yield
@@ -176,7 +176,7 @@ def verify_stored(folder: Folder, file: File, *, item: str | None = None, from_d
             if from_disk:
                 fs.drop_cache(source.fileno())
 
-    with _blame(folder, item, file.path):
+    with blame(folder, item, file.path):
         durable.retry(read)
 
 
@@ -258,7 +258,7 @@ def check_sizes(folder: Folder, items: Mapping[str, Item], wanted: Mapping[str, 
         item = items[name]
         specs = [piece for index in indexes for piece in item.arrays[index].pieces]
         for number in sorted({n for spec in specs for n in (spec.parts or [spec.file]) if n is not None}):
-            with _blame(folder, name, item.files[number].path):
+            with blame(folder, name, item.files[number].path):
                 durable.retry(partial(_check_size, folder, item.files[number]))
 
 
@@ -284,7 +284,7 @@ def read(folder: Folder, items: Mapping[str, Item], targets: Mapping[str, Target
         name, file, action = task
         if file is None:
             return action()
-        with _blame(folder, name, file.path):
+        with blame(folder, name, file.path):
             return durable.retry(action)
 
     tasks = [(name, *task) for name, leaves in targets.items() for task in _tasks(folder, items[name], leaves)]

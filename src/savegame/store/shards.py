@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from savegame.format import dtypes
-from savegame.format.leaves import Leaf, _blocks, import_torch, leaf_of
+from savegame.format.leaves import Leaf, blocks, import_torch, leaf_of
 from savegame.format.manifest import ArraySpec, Item
 
 
@@ -37,7 +37,7 @@ class _Window(Leaf):
         torch = import_torch()
         with torch.inference_mode():
             flat, first = torch.from_numpy(data).view(self.value.dtype), start // self.itemsize
-            for *outer, span in _blocks(self.shape, first, first + len(flat)):
+            for *outer, span in blocks(self.shape, first, first + len(flat)):
                 corner = [*outer, span.start] + [0] * (len(self.shape) - len(outer) - 1)
                 shape = [1] * len(outer) + [span.stop - span.start, *self.shape[len(outer) + 1 :]]
                 block, flat = flat[: math.prod(shape)].view(shape), flat[math.prod(shape) :]

@@ -146,5 +146,5 @@ class Uploader:
 
 
 def _manifest_bytes(path: Path) -> bytes:
-    with reader._blame(reader.LocalFolder(path), None, names.MANIFEST), fs.open_read(path / names.MANIFEST) as file:
+    with reader.blame(reader.LocalFolder(path), None, names.MANIFEST), fs.open_read(path / names.MANIFEST) as file:
         return file.readall()

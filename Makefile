@@ -2,9 +2,11 @@
 PYTHON ?= python3
 TORCH = torch==2.13.0
 BIN = .venv/bin
-PIP = pip install --quiet --disable-pip-version-check
+PIP = pip install --quiet --disable-pip-version-check --no-compile
 CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
 WEED = $(or $(shell command -v weed),.tools/seaweedfs/bin/weed)
+# Bytecode is cached at first use, and the tests start hundreds of interpreters.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test setup lint torture bench
 

@@ -136,7 +136,11 @@ class SavegameCallback(TrainerCallback):
             state.train_batch_size = getattr(trainer, "_train_batch_size", state.train_batch_size)
         self._batches = Batches(trainer, kwargs["train_dataloader"])
         self._score = None
-        own: dict[str, Any] = {"batches": self._batches, "flos": attrs(trainer, "current_flos"), "log": attrs(state, "log_history")}
+        own: dict[str, Any] = {
+            "batches": self._batches,
+            "flos": attrs(trainer, "current_flos"),
+            "log": attrs(state, "log_history"),
+        }
         if args.dataloader_num_workers or args.ignore_data_skip:  # workers' generators cannot be seen from here
             own["batches"] = inexact(self._batches)
         items = {

@@ -16,8 +16,9 @@ from savegame.policy import quantities
 from savegame.state import arrays, kinds, sharded
 from savegame.state.arrays import NewArrays
 from savegame.state.capture import Capture, matches
+from savegame.state.context import Context
 from savegame.state.kinds import Place
-from savegame.state.restore import Context, ItemPlan
+from savegame.state.restore import ItemPlan
 from savegame.store import reader
 
 log = logging.getLogger("savegame")

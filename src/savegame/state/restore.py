@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from savegame.format import generators, nodes, records
@@ -14,48 +13,13 @@ from savegame.format.manifest import Item
 from savegame.format.nodes import Node
 from savegame.state import arrays, items, kinds, sharded, torch_kinds
 from savegame.state.arrays import Claim, NewArrays
-from savegame.state.capture import Capture, matches
+from savegame.state.capture import matches
+from savegame.state.context import Context, array_difference, live_name, saved_name
 from savegame.state.kinds import MISSING, Kind, Place
 from savegame.store import reader
 
 Action = Callable[[], Any]  # restores one place, and returns the value that belongs there, or MISSING
 _IN_PLACE = (Place.FIXED, Place.LOOSE)
-
-
-@dataclass
-class Context:
-    """What the plans of all items share."""
-
-    folder: reader.Folder
-    capture: Capture
-    classes: records.Classes
-    skip: tuple[str, ...] = ()
-    allow_new: tuple[str, ...] = ()
-    set_modes: bool = True  # of modules: training or evaluation
-    claims: list[Claim] = field(default_factory=list)
-    problems: list[tuple[str, str]] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
-    new: list[str] = field(default_factory=list)
-    overwritten: list[tuple[str, Any, Any]] = field(default_factory=list)  # path, live value, saved value
-    shards: sharded.Reads = field(default_factory=sharded.Reads)
-
-    def skips(self, path: str) -> bool:
-        if any(matches(path, pattern) for pattern in self.skip):
-            self.skipped.append(path)
-            return True
-        return False
-
-    def may_be_new(self, path: str) -> bool:
-        return any(matches(path, pattern) for pattern in self.allow_new)
-
-    def keeps(self, path: str) -> bool:
-        """Whether a live value with nothing saved may stay as it is."""
-        if self.skips(path):
-            return True
-        if self.may_be_new(path):
-            self.new.append(path)
-            return True
-        return False
 
 
 class ItemPlan:
@@ -84,7 +48,7 @@ class ItemPlan:
         if tag == "object" and live is not MISSING and live is not None:
             return self._object(live, node, path, place)
         if self._is_live_object(live):
-            return self._problem(path, f"saved {_describe(node)}, live {_name(live)}")
+            return self._problem(path, f"saved {saved_name(node)}, live {live_name(live)}")
         if tag == "dict" and isinstance(live, dict):
             return self._dict(live, node, path, place)
         if isinstance(live, _SEQUENCES.get(tag, ())) and not hasattr(live, "_fields"):
@@ -97,7 +61,7 @@ class ItemPlan:
         if place in _IN_PLACE and tag in ("set", "bytearray") and type(live).__name__ == tag:
             return lambda: _refill(live, value())
         if place is Place.FIXED or _needs_grad(live):
-            return self._problem(path, f"saved {_describe(node)}, live {_name(live)}")
+            return self._problem(path, f"saved {saved_name(node)}, live {live_name(live)}")
         if place is Place.SLOTS and ".param_groups." in path and tag in ("plain", "float") and live is not MISSING:
             if (saved := value()) != live:
                 self.context.overwritten.append((path, live, saved))
@@ -153,7 +117,7 @@ class ItemPlan:
             or self._is_live_object(live)
             or (place is Place.LOOSE and is_array(live) and self._in_ring(path))
         ):
-            return self._problem(path, _array_difference(live, spec))
+            return self._problem(path, array_difference(live, spec))
         self.new.request(
             index, live.device if is_array(live) and spec.kind != "numpy" and hasattr(live, "is_cpu") else None
         )
@@ -285,7 +249,7 @@ class ItemPlan:
         if kind is None or (
             kind.name != node["kind"] and not {kind.name, node["kind"]} <= {"state_dict", "registered"}
         ):
-            return self._problem(path, f"saved {_describe(node)}, live {_name(live)}")
+            return self._problem(path, f"saved {saved_name(node)}, live {live_name(live)}")
         kind.claims = self.context.claims
         if problems := kind.differences(live, node, path):
             self.context.problems += problems
@@ -381,28 +345,4 @@ def _needs_grad(live: Any) -> bool:
     """An optimizer may hold it."""
     return is_array(live) and (
         type(live).__name__ == "Parameter" or (getattr(live, "requires_grad", False) and live.is_leaf)
-    )
-
-
-def _name(live: Any) -> str:
-    return "attrs(...)" if isinstance(live, items.Attrs) else "nothing" if live is MISSING else type(live).__name__
-
-
-def _describe(node: Node) -> str:
-    tag = nodes.tag_of(node)
-    if tag == "object" and node["kind"] == "attrs":
-        return "attrs(...)"
-    if tag in ("object", "record"):
-        return str(node["class"].partition(":")[2])
-    return f"generator {node['kind']}" if tag == "generator" else type(node).__name__ if tag == "plain" else tag
-
-
-def _array_difference(live: Any, spec: Any) -> str:
-    if not is_array(live):
-        return f"saved an array {spec.shape}, live {_name(live)}"
-    leaf = leaf_of(live)
-    if leaf.shape != spec.shape:
-        return f"saved {spec.shape}, live {leaf.shape}"
-    return (
-        f"saved {spec.dtype}, live {leaf.dtype}" if leaf.dtype != spec.dtype else f"saved {spec.kind}, live {leaf.kind}"
     )

@@ -306,7 +306,7 @@ def test_a_script_that_ends_without_close_finishes_its_save(tmp_path, ending):
     [
         *({"every": value} for value in (0, -1, 1.5, "soon", "10", True)),
         *({"keep_last": 0}, {"keep_best": -1}, {"mode": "high"}, {"total": 0}, {"max_bytes": "lots"}),
-        *({"on_error": "ignore"}, {"types": [3]}, {"listeners": [object()]}, {"staging_bytes": -1}),
+        *({"on_error": "ignore"}, {"types": [3]}, {"listeners": ["logger"]}, {"staging_bytes": -1}),
     ],
     ids=str,
 )

@@ -1,4 +1,6 @@
+import gc
 import os
+import signal
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -10,6 +12,14 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# A job that a shell starts in the background ignores Ctrl-C, and so would every process that the tests send it to.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every framework is imported by now, and would make each full collection slow
 
 
 def pytest_addoption(parser):

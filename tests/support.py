@@ -53,7 +53,8 @@ def _tensor_bytes(tensor):
 
 def script_environment(**extra):
     """Scripts can import from `tests`, and keep to one thread so that parallel tests do not starve each other."""
-    return {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **extra}
+    path = f"{ROOT}{os.pathsep}{ROOT / 'tests/startup'}"
+    return {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **extra}
 
 
 def run_python(*arguments, returncode=0, timeout=300, cwd=None, **environment):

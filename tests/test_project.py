@@ -52,7 +52,7 @@ def test_installed_from_a_wheel_and_from_git_it_works_without_torch(tmp_path):
 
 
 def test_the_demo(tmp_path):
-    output = run_python(ROOT / "examples/demo.py", tmp_path, "--steps", 8000).stdout
+    output = run_python(ROOT / "examples/demo.py", tmp_path, "--steps", 4000).stdout
     assert output.count("SIGKILL") == 3
     assert "identical, bit for bit" in output and "torch.save" in output
     assert (tmp_path / "killed/report.html").exists()

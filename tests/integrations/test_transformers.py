@@ -1,4 +1,3 @@
-import gc
 import signal
 
 import pytest
@@ -32,14 +31,6 @@ def assert_same_weights(trainer, expected):
 
 def fail():
     raise RuntimeError("out of memory")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """Every train() collects garbage, which with transformers imported takes longer than the training."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")

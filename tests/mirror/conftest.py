@@ -41,7 +41,6 @@ class Server:
         words += [f"-dir={self.folder}", "-s3.port.iceberg=0", *(f"-{k}={v}" for k, v in self.ports.items())]
         with (self.folder / "log.txt").open("ab") as log:
             keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
-            keys["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # asking for more volumes at once makes it wait 15 s
             self.process = subprocess.Popen(words, stdout=log, stderr=log, cwd=self.folder, env=keys)
         deadline = time.monotonic() + 180
         while True:

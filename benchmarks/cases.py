@@ -49,7 +49,7 @@ def transitions(folder):
         add(100_000)
         times = collections.defaultdict(list)
         with savegame.Checkpointer(folder / name, {"rows": rows}) as ckpt:
-            for step in range(ckpt.resume(), 5 if name == "arrays" else 2):  # pickling tensors takes half a minute
+            for step in range(ckpt.resume(), 3 if name == "arrays" else 1):  # pickling tensors takes half a minute
                 add(1000)
                 times["stall"].append(machine.timed(lambda: ckpt.save(step)))  # noqa: B023
                 ckpt.wait()

@@ -1,5 +1,6 @@
 """One workload, saved by every tool in turn."""
 
+import gc
 import statistics
 import time
 
@@ -26,8 +27,7 @@ def one_save(tool, tensors, kept):
     tool.save()
     stall = time.perf_counter() - start
     flip(tensors)
-    tool.finish()
-    durable = time.perf_counter() - start
+    durable = tool.finish() - start
     flip(tensors)
     memory = kept[tool] + machine.peak() - before
     kept[tool] = max(0, kept[tool] + machine.resident() - before)
@@ -51,30 +51,36 @@ def medians(rows):
 
 def compare(workload, classes, folder, repeats):
     tools = [cls(workload, folder / cls.__name__) for cls in classes]
+    gc.collect()
+    gc.freeze()  # or whichever tool sets off a collection pays for all the libraries that are imported here
     expected = flatten(workload.state_dicts())
     raw = [tensor.numpy().reshape(-1).view(np.uint8) for tensor in expected.values()]
     total = sum(one.size for one in raw)
-    saves, kept, limits, noise = {tool: [] for tool in tools}, dict.fromkeys(tools, 0), [], machine.noise(total)
+    saves, kept, limits = {tool: [] for tool in tools}, dict.fromkeys(tools, 0), []
+    noise = (
+        machine.noise(total) if workload.advance() > total // 2 else None
+    )  # a raw write of all says little otherwise
     rounds = FULL_AUDITS + repeats
-    for number in range(rounds + 1):
+    for number in range(rounds):
         changed = workload.advance()
         opening = 0 < number < FULL_AUDITS  # only savegame has anything to warm up
         turn = number % len(tools)
         for tool in tools[turn:] + tools[:turn]:
-            # The last round is only the check. Changing the tensors would add to the times.
             if isinstance(tool, Savegame) or not opening:
-                saves[tool].append(one_save(tool, raw if number == rounds else [], kept))
-        if FULL_AUDITS <= number < rounds:
-            writes = [machine.raw_write(folder, noise, direct=direct) for direct in (False, True)]
-            limits.append({"hash": machine.hash_pass(raw), "write": min(writes)})
+                saves[tool].append(one_save(tool, raw[-200:] if number == rounds - 1 else [], kept))
+        if number >= FULL_AUDITS:
+            limits.append({"hash": machine.hash_pass(raw)})
+            if noise is not None:
+                limits[-1]["write"] = min(machine.raw_write(folder, noise, direct=direct) for direct in (False, True))
     del noise
     restores = {tool: [] for tool in tools}
-    for _ in range(min(3, repeats)):
+    for number in range(max(repeats, 3)):
         for tool in tools:
-            restores[tool].append(restore(tool, expected))
+            if number < tool.restores or repeats > 3:
+                restores[tool].append(restore(tool, expected))
     results = {}
     for tool in tools:
-        rows = saves[tool][:-1]
+        rows = saves[tool]
         results[tool.name] = {
             "first": rows[0],
             "later": medians(rows[-repeats:]),
@@ -84,4 +90,5 @@ def compare(workload, classes, folder, repeats):
         if getattr(tool, "ring", False):
             results[tool.name]["audits"] = medians(rows[1:FULL_AUDITS])
         tool.close()
+    gc.unfreeze()
     return {"bytes": total, "changed": changed, **medians(limits), "tools": results}

@@ -1,7 +1,10 @@
-"""Each tool behind one interface. `save` returns when training may go on, `finish` when the files are durable."""
+"""Each tool behind one interface. `save` returns when training may go on, and `finish` gives the time at which the
+files were durable.
+"""
 
 import os
 import shutil
+import time
 
 import numpy as np
 import torch
@@ -29,6 +32,8 @@ def blank(tree):
 
 
 class Tool:
+    restores = 1  # how often its restore is timed: more for those that a target names
+
     def __init__(self, workload, folder):
         self.workload, self.folder, self.saves = workload, folder, 0
         folder.mkdir()
@@ -38,12 +43,13 @@ class Tool:
         return self.folder / str(self.saves)
 
     def prepare(self):
-        """Untimed, so the peers do not pay for deleting their last checkpoint. savegame does."""
+        """Untimed: no tool's time includes deleting its old checkpoints."""
         shutil.rmtree(self.path, ignore_errors=True)
         self.saves += 1
 
     def finish(self):
         machine.sync_tree(self.path)
+        return time.perf_counter()
 
     def written(self):
         return sum(file.stat().st_size for file in machine.files_under(self.path))
@@ -53,11 +59,11 @@ class Tool:
 
 
 class Savegame(Tool):
-    name, ring = "savegame", False
+    name, ring, restores = "savegame", False, 3
 
     def __init__(self, workload, folder):
         super().__init__(workload, folder)
-        self.ckpt = savegame.Checkpointer(folder, workload.items(ring=self.ring))
+        self.ckpt = savegame.Checkpointer(folder, workload.items(ring=self.ring), listeners=[self])
         self.ckpt.resume()
         self.seen = set()
 
@@ -71,8 +77,12 @@ class Savegame(Tool):
     def save(self):
         self.ckpt.save(self.saves)
 
+    def committed(self, checkpoint):
+        self.durable_at = time.perf_counter()
+
     def finish(self):
         self.ckpt.wait()
+        return self.durable_at
 
     def written(self):
         new = {self._identity(file): file.stat().st_size for file in machine.files_under(self.folder)}
@@ -87,11 +97,11 @@ class Savegame(Tool):
 
 
 class SavegameRing(Savegame):
-    name, ring = "savegame, Ring", True
+    name, ring, restores = "savegame, Ring", True, 1
 
 
 class TorchSave(Tool):
-    name = "torch.save"
+    name, restores = "torch.save", 3
 
     def save(self):
         self.path.mkdir()
@@ -102,7 +112,7 @@ class TorchSave(Tool):
 
 
 class Safetensors(Tool):
-    name = "safetensors"
+    name, restores = "safetensors", 3
 
     def __init__(self, workload, folder):
         super().__init__(workload, folder)
@@ -134,7 +144,7 @@ class Dcp(Tool):
 
     def finish(self):
         self.pending.result()
-        super().finish()
+        return super().finish()
 
     def load(self):
         state = blank(flatten(self.workload.state_dicts()))
@@ -174,7 +184,7 @@ class Orbax(Tool):
 
     def finish(self):
         self.checkpointer.wait_until_finished()
-        super().finish()
+        return super().finish()
 
     def load(self):
         return self.checkpointer.restore(self.path, self.arrays())
@@ -198,7 +208,7 @@ class Torchsnapshot(Tool):
 
     def finish(self):
         self.pending.wait()
-        super().finish()
+        return super().finish()
 
     def load(self):
         state = {name: self.library.StateDict(blank(one)) for name, one in self.workload.state_dicts().items()}
@@ -227,7 +237,7 @@ class TorchRL(Tool):
 class Sb3Pickle(TorchSave):
     """What `save_replay_buffer` does with the buffer, and `torch.save` for the model."""
 
-    name = "SB3 buffer pickle"
+    name, restores = "SB3 buffer pickle", 1
 
     def __init__(self, workload, folder):
         super().__init__(workload, folder)

@@ -8,7 +8,6 @@ import time
 import uuid
 from contextlib import ExitStack
 
-import obstore.store
 import pytest
 
 from tests.support import ROOT
@@ -57,6 +56,8 @@ class Server:
         self.process.wait()
 
     def store(self, url):
+        import obstore.store  # the second environment has none, and loads this file too
+
         options = {"endpoint": self.environment["AWS_ENDPOINT_URL"], "access_key_id": KEY, "secret_access_key": SECRET}
         return obstore.store.from_url(url, client_options={"allow_http": True}, **options)
 

@@ -16,7 +16,8 @@ from savegame.store.units import Unit
 Part = tuple[Unit, int]
 
 _THREADS_FROM_BYTES = 2 << 20
-_MIN_COPY_BYTES, _MAX_COPY_BYTES = 1 << 20, 16 << 20  # one thread's task
+# One thread's task. A copy that is larger than the cache bypasses it, which is half as fast again.
+_MIN_COPY_BYTES, _MAX_COPY_BYTES = 1 << 20, 256 << 20
 _ALWAYS_COPY_BYTES = 256 << 10  # a smaller file is compared in the background
 
 

@@ -38,7 +38,7 @@ def train(directory, steps, kills, bars):
                     continue
                 _, step, *note = line.split()
                 bars.update(bar, completed=int(step), **({"note": " ".join(note)} if note else {}))
-                if note and not console.is_terminal and int(step) % (steps // 5) == 0:
+                if note and not console.is_terminal and int(step) < steps:
                     console.print(f"{directory.name}: {line.strip()}")
                 if kill is not None and int(step) >= kill:
                     time.sleep(random.uniform(0, 0.1))
@@ -103,5 +103,5 @@ def main(folder, steps):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, nargs="?", default=Path("runs/demo"))
-    parser.add_argument("--steps", type=int, default=40_000)
+    parser.add_argument("--steps", type=int, default=24_000)
     main(**vars(parser.parse_args()))

@@ -109,6 +109,6 @@ def main(directory, steps, seed):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="DQN on CartPole")
     parser.add_argument("directory")
-    parser.add_argument("--steps", type=int, default=40_000)
+    parser.add_argument("--steps", type=int, default=24_000)
     parser.add_argument("--seed", type=int, default=1)
     main(**vars(parser.parse_args()))

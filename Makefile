@@ -8,14 +8,15 @@ WEED = $(or $(shell command -v weed),.tools/seaweedfs/bin/weed)
 # Bytecode is cached at first use, and the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test setup lint torture bench
+.PHONY: demo test test-all setup lint torture bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
-test: setup lint
-	$(BIN)/pytest -q -n 2 --dist loadgroup
-	.venv-floor/bin/pytest -q -n 2 --floor
+test: SELECT = -m 'not slow'
+test test-all: setup lint
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(SELECT)
+	.venv-floor/bin/pytest -q -n 2 --floor $(SELECT)
 
 setup: .venv/.dev .venv-floor/.dev $(WEED)
 

@@ -133,6 +133,7 @@ def test_without_a_total_what_follows_the_block_does_not_run_either(check, tmp_p
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
 
 
+@pytest.mark.slow
 def test_through_an_adapter(check, tmp_path):
     script = """
         from stable_baselines3 import A2C

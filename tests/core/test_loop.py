@@ -13,8 +13,6 @@ from savegame import checkpointer
 from savegame.store import fs
 from tests.support import run_code
 
-pytestmark = pytest.mark.floor
-
 
 def steps(directory):
     return [checkpoint.step for checkpoint in savegame.Run(directory).checkpoints]

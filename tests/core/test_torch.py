@@ -12,8 +12,6 @@ from torch import nn
 import savegame
 from tests.support import assert_same
 
-pytestmark = pytest.mark.floor
-
 
 def save(directory, state, step=1, **options):
     with savegame.Checkpointer(directory, state, **options) as ckpt:

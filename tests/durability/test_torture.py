@@ -25,6 +25,7 @@ def test_real_power_cuts(tmp_path):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_soak(tmp_path):
     output = torture(tmp_path, soak=250)
     assert "keeping three passed" in output and "keeping all passed; saves: 250, kept: 250," in output

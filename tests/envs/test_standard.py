@@ -1,12 +1,14 @@
+import gymnasium
 import pytest
 
 from tests.envs import standard
 from tests.envs.harness import OLD, assert_exact
 
 pytestmark = [pytest.mark.floor, pytest.mark.filterwarnings("ignore")]
+ASYNC = [pytest.mark.slow] if gymnasium.__version__.startswith("0.") else []
 
 
-@pytest.mark.parametrize("family", ["CLASSIC", "MUJOCO", "WRAPPERS", "SYNC", "ASYNC"])
+@pytest.mark.parametrize("family", ["CLASSIC", "MUJOCO", "WRAPPERS", "SYNC", pytest.param("ASYNC", marks=ASYNC)])
 def test_continues_byte_for_byte_in_a_new_process(family, tmp_path):
     assert_exact("tests.envs.standard", family, tmp_path)
 

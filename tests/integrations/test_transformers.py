@@ -168,6 +168,7 @@ def test_takes_over_from_a_checkpoint_of_the_trainers(tmp_path):
 
 
 @pytest.mark.parametrize("arguments", [{"dataloader_num_workers": 1}, {"ignore_data_skip": True}])
+@pytest.mark.slow
 def test_data_that_may_differ_after_a_resume_is_reported(tmp_path, arguments):
     for max_steps in (1, 2):
         _, callback = train(tmp_path, arguments={**arguments, "max_steps": max_steps, "eval_strategy": "no"})

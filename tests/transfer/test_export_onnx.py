@@ -195,6 +195,7 @@ def test_a_fault_that_shows_only_once_state_is_carried(path):
         export_onnx(policy, (X, torch.zeros(1, 1)), path, recurrent="t", dynamo=False)
 
 
+@pytest.mark.slow
 def test_the_other_exporter_takes_over_where_tracing_fails(path):
     policy = Lambda(lambda self, x: self.linear(x).sinh() + random.random() * np.random.rand() * 0)
     drawn = generators()

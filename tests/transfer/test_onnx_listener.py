@@ -124,6 +124,7 @@ assert "onnxruntime" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_or_a_close_exports_its_own_classes(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     result = run_python("train.py", cwd=tmp_path)

@@ -364,6 +364,7 @@ def test_swapping_a_modules_own_weights():
     assert torch.equal(module[0].weight, before["1.weight"]) and torch.equal(module[1].weight, before["0.weight"])
 
 
+@pytest.mark.slow
 def test_a_fully_sharded_module():
     code = """
         import torch, savegame

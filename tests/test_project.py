@@ -6,6 +6,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 import savegame
 from tests.support import ROOT, run_python
 
@@ -28,6 +30,7 @@ def run(*command, cwd):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_installed_from_a_wheel_and_from_git_it_works_without_torch(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
@@ -51,6 +54,7 @@ def test_installed_from_a_wheel_and_from_git_it_works_without_torch(tmp_path):
         run(*pip, "uninstall", "-y", "savegame", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path):
     output = run_python(ROOT / "examples/demo.py", tmp_path, "--steps", 4000).stdout
     assert output.count("SIGKILL") == 3

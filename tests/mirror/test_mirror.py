@@ -174,6 +174,7 @@ def test_killed_at_any_request_every_manifest_is_whole(tmp_path, url, monkeypatc
     assert all(checked[checked.index([1]) :])
 
 
+@pytest.mark.slow
 def test_the_server_is_killed_mid_upload_and_restarted(tmp_path, url, server, monkeypatch, tiny_parts):
     put, count, alerts, failed = Bucket.put, iter(range(10**6)), [], threading.Event()
 

@@ -1,3 +1,5 @@
+import pytest
+
 import savegame
 from tests.ranks.launch import EXAMPLE, EXAMPLE_OPTIONS, torchrun
 from tests.support import assert_same
@@ -14,6 +16,7 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_ppo_on_two_ranks_is_killed_and_ends_with_the_same_weights(root, tmp_path):
     reference, run = root / "run_the_example_uninterrupted", tmp_path / "run"
     (tmp_path / "killer.py").write_text(KILLER)

@@ -4,15 +4,16 @@ import errno
 import math
 import os
 import shutil
+import time
 
 import numpy as np
 import pytest
 
 import savegame
 from savegame.format import manifest
-from savegame.store import writer
+from savegame.store import parallel, writer
 from tests.durability.workload import PART_BYTES, Alerts, Workload, noise, resumed
-from tests.support import flip_bit
+from tests.support import assert_same, flip_bit
 
 
 def rewrite(path, change):
@@ -122,6 +123,27 @@ def test_the_re_read_finds_a_damaged_shared_part_in_time_and_writes_it_anew(seam
     assert [kind for kind, _ in alerts] == ["damage"] and "frozen/frozen-000" in alerts[0][1]
     run.latest.verify()
     assert np.array_equal(run.latest.load("frozen"), frozen)
+
+
+@pytest.mark.parametrize("slow", ["open_read", "link"])
+def test_no_thread_links_a_file_before_its_re_read_is_over(seam, tmp_path, monkeypatch, slow):
+    monkeypatch.setattr(parallel, "IO_THREADS", 4)
+    monkeypatch.setattr(writer, "_LINKS_OF_GRACE", 1)
+    state = {"parts": noise(12 * PART_BYTES // 8, 7), "small": noise(10, 8)}
+    with savegame.Checkpointer(tmp_path, state, keep_last=1) as ckpt:
+        ckpt.save(1)
+        ckpt.save(2)
+        ckpt.wait()
+        for name in ("parts/parts-00005.safetensors", "small.safetensors"):
+            flip_bit(savegame.Run(tmp_path).latest.path / name)
+
+        def hook(name, perform, *arguments):
+            time.sleep(0.005 * (name == slow))
+            return perform(*arguments)
+
+        seam.hook = hook
+        ckpt.save(3)
+    assert_same(savegame.load(tmp_path), state)
 
 
 @pytest.mark.parametrize("links", [True, False], ids=["linked", "copied"])

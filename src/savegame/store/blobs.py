@@ -17,7 +17,7 @@ from savegame.store import staging
 
 Signature = tuple[tuple[str, str, tuple[int, ...]], ...]  # the key, dtype and shape of each array in a file
 
-_CHUNK_BYTES = 1 << 20  # small enough to stay in the cache between passes
+_CHUNK_BYTES = 4 << 20  # stays in the cache between passes; each pass has to win the GIL back afterwards
 _TENSOR_HASHES_FROM_BYTES = 256 << 10
 # Giving up the GIL costs more than a short copy takes.
 _SHORT_COPY_BYTES = 64 << 10

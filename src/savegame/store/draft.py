@@ -36,26 +36,28 @@ class Draft:
         self.path = path
         self.base = base
         self.known = dict(known or {})
+        self.in_doubt: set[str] = set()  # known files that are being read back; a link to one waits for `reread`
+        self.reread = threading.Event()
         self.bytes_written = 0
-        self._folders: set[Path] = set()
+        self._folders: dict[str, Path] = {}  # those made so far, by their path in the checkpoint
         self._lock = threading.Lock()
         self._links = True
 
     def place(self, relative: str) -> Path:
         """Where a file goes, with its folders made."""
-        path = self.path / relative
-        if path.parent not in self._folders:
-            with self._lock:
-                self._make(path.parent)
-        return path
-
-    def _make(self, folder: Path) -> None:
+        folder, _, name = relative.rpartition("/")
         if folder not in self._folders:
-            if folder != self.path:
-                self._make(folder.parent)
+            with self._lock:
+                self._make(folder)
+        return self._folders[folder] / name
+
+    def _make(self, folder: str) -> None:
+        if folder not in self._folders:
+            if folder:
+                self._make(folder.rpartition("/")[0])
             with suppress(FileExistsError):
-                durable.retry(lambda: fs.mkdir(folder))
-            self._folders.add(folder)
+                durable.retry(lambda: fs.mkdir(self.path / folder))
+            self._folders[folder] = self.path / folder
 
     def _count(self, nbytes: int) -> None:
         with self._lock:
@@ -103,6 +105,8 @@ class Draft:
 
     def link(self, unit: Unit, index: int, before: File) -> File | None:
         """Share a file of the previous checkpoint. None if that file is gone or damaged."""
+        if before.content_hash in self.in_doubt:
+            self.reread.wait()
         # Of several files with this content it must be the known one, since only that one is read back.
         known = self.known.get(before.content_hash)
         if known is None:
@@ -175,7 +179,7 @@ class Draft:
 
     def sync(self) -> None:
         """Make the names of all files durable. Their contents are already."""
-        for folder in sorted(self._folders):
+        for folder in sorted(self._folders.values()):
             durable.sync_directory(folder)
 
     def seal(self, contents: Manifest) -> None:

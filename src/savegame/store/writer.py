@@ -8,8 +8,10 @@ import logging
 import os
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SaveFailedError, SavegameError
@@ -28,7 +30,7 @@ log = logging.getLogger("savegame")
 
 REREAD_BYTES = 16 << 20  # of linked files, read back from the disk by each save
 _REREAD_FILE_BYTES = 256 << 10  # what a smaller file counts as: opening it takes about that long
-_LINKS_PER_TASK = 128
+_SLOW_LINK_SECONDS, _LINKS_OF_GRACE = 0.0005, 40
 
 
 class Writer:
@@ -123,27 +125,42 @@ class Writer:
         """Put every file into the draft, durably, and describe the items for the manifest."""
         self._undiscarded = [failed for failed in self._undiscarded if not failed.discard()]
         everything = plan.units()
-        tasks: list[list[Part]] = [[(unit, index)] for unit in everything for index in unit.staged]
+        due = self._due_for_reread(everything) if draft.base else []
+        draft.in_doubt = {file.content_hash for file in due}
         kept = [
-            (u, index) for u in everything for index in range(u.count) if index not in u.staged and index not in u.done
+            (unit, index, unit.previous.files[index])
+            for unit in everything
+            for index in range(unit.count)
+            if unit.previous and index not in unit.staged and index not in unit.done
         ]
-        self._reread(draft, everything)
-        tasks[:0] = (kept[start : start + _LINKS_PER_TASK] for start in range(0, len(kept), _LINKS_PER_TASK))
+        kept.sort(key=lambda one: one[2] is not None and one[2].content_hash in draft.in_doubt)
 
-        def store(parts: list[Part]) -> None:
-            for part in parts:
-                self._store(draft, *part)
+        def put(unit: Unit, index: int) -> None:
+            unit.done[index] = draft.put(unit, index, unit.blob(index), unit.staged[index])
 
-        parallel.run(store, tasks, parallel.IO_THREADS)
+        # The re-read must come first, since any other task may wait for it.
+        tasks = [partial(self._reread, draft, due), partial(self._keep, draft, kept)]
+        tasks += (partial(put, unit, index) for unit in everything for index in unit.staged)
+        parallel.run(lambda task: task(), tasks, parallel.IO_THREADS)
         return {name: _describe(encoded, its, draft) for name, (encoded, its) in plan.items.items()}
 
-    def _store(self, draft: Draft, unit: Unit, index: int) -> None:
-        if index in unit.staged:
-            unit.done[index] = draft.put(unit, index, unit.blob(index), unit.staged[index])
-            return
-        assert unit.previous
-        before = unit.previous.files[index]
-        unit.done[index] = before and (draft.link(unit, index, before) or self._rescue(draft, unit, index, before))
+    def _keep(self, draft: Draft, parts: list[tuple[Unit, int, File | None]]) -> None:
+        """Link the unchanged parts.
+
+        Threads that link into one folder get in each other's way. They only help where each link waits: for a copy
+        in its place, for a network, or for a training loop that holds the GIL.
+        """
+
+        def link(part: tuple[Unit, int, File | None]) -> None:
+            unit, index, before = part
+            unit.done[index] = before and (draft.link(unit, index, before) or self._rescue(draft, unit, index, before))
+
+        started = time.monotonic()
+        for count, part in enumerate(parts):
+            if time.monotonic() - started > (count + _LINKS_OF_GRACE) * _SLOW_LINK_SECONDS:
+                parallel.run(link, parts[count:], parallel.IO_THREADS)
+                return
+            link(part)
 
     def _rescue(self, draft: Draft, unit: Unit, index: int, lost: File) -> File:
         """Write an unchanged part whose file is lost from the live array, if its hash shows it is still unchanged."""
@@ -157,28 +174,39 @@ class Writer:
             )
         return file
 
-    def _reread(self, draft: Draft, everything: list[Unit]) -> None:
-        """Verify the next few files that this save may link, in the order of their hashes, which stays put."""
+    def _due_for_reread(self, everything: list[Unit]) -> list[File]:
+        """The next few files that this save may link, in the order of their hashes, which stays put."""
         self._reread_credit = min(self._reread_credit, 0) + REREAD_BYTES
         # Files that change at every save would use up the credit and never be linked.
         changing = {
             file.content_hash for u in everything if u.previous and u.previous.hot for file in u.previous.files if file
         }
+        due, credit = [], self._reread_credit
         for content in sorted(self._known.keys() - changing, key=lambda h: (h <= self._reread_after, h)):
-            if self._reread_credit <= 0 or draft.base is None:
+            if credit <= 0:
                 break
-            file, self._reread_after = self._known[content], content
-            self._reread_credit -= max(file.size, _REREAD_FILE_BYTES)
-            try:
-                reader.verify_stored(reader.LocalFolder(draft.base), file, from_disk=True)
-            except CheckpointNotFoundError:
-                draft.known.clear()
-                break
-            except CorruptCheckpointError as error:
-                del draft.known[content]
-                self._tell(draft, str(error), always=True)
-                if isinstance(error.__cause__, OSError):  # each such file may take all the retries
-                    break
+            due.append(self._known[content])
+            credit -= max(due[-1].size, _REREAD_FILE_BYTES)
+        return due
+
+    def _reread(self, draft: Draft, due: list[File]) -> None:
+        """Verify these files from the disk, and keep the draft from linking a damaged one."""
+        folder = reader.LocalFolder(draft.base or draft.path)
+        try:
+            for file in due:
+                self._reread_after = file.content_hash
+                self._reread_credit -= max(file.size, _REREAD_FILE_BYTES)
+                try:
+                    reader.verify_stored(folder, file, from_disk=True)
+                except CorruptCheckpointError as error:
+                    draft.known.pop(file.content_hash, None)
+                    self._tell(draft, str(error), always=True)
+                    if isinstance(error.__cause__, OSError):  # each such file may take all the retries
+                        break
+        except CheckpointNotFoundError:
+            draft.known.clear()
+        finally:
+            draft.reread.set()
 
     def _tell(self, draft: Draft, damage: str, *, always: bool) -> None:
         first = self._told_of_loss.acquire(blocking=False)

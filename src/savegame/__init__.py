@@ -7,7 +7,6 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from savegame._version import __version__
-from savegame.checkpointer import Checkpointer
 from savegame.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
@@ -20,14 +19,15 @@ from savegame.errors import (
     StateMismatchError,
     UnsupportedValueError,
 )
-from savegame.format.records import Record
-from savegame.run import Checkpoint, Run
-from savegame.single import load, save
-from savegame.state.items import Ring, attrs, inexact, per_rank, register
 
 if TYPE_CHECKING:
     from savegame import listeners
     from savegame.check import check_resume
+    from savegame.checkpointer import Checkpointer
+    from savegame.format.records import Record
+    from savegame.run import Checkpoint, Run
+    from savegame.single import load, save
+    from savegame.state.items import Ring, attrs, inexact, per_rank, register
     from savegame.transfer.foreign import read_foreign
     from savegame.transfer.onnx_export import export_onnx
     from savegame.transfer.warm import warm_start
@@ -62,20 +62,31 @@ __all__ = [
     "warm_start",
 ]
 
-_ON_FIRST_USE = {
-    "check_resume": "savegame.check",
-    "export_onnx": "savegame.transfer.onnx_export",
-    "read_foreign": "savegame.transfer.foreign",
-    "warm_start": "savegame.transfer.warm",
+# Each is imported on first use, so that the command and readers start without the code for training.
+_HOMES = {
+    "Checkpointer": "checkpointer",
+    "Record": "format.records",
+    "check_resume": "check",
+    "export_onnx": "transfer.onnx_export",
+    "read_foreign": "transfer.foreign",
+    "warm_start": "transfer.warm",
+    **dict.fromkeys(("Checkpoint", "Run"), "run"),
+    **dict.fromkeys(("load", "save"), "single"),
+    **dict.fromkeys(("Ring", "attrs", "inexact", "per_rank", "register"), "state.items"),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "listeners":
         return importlib.import_module("savegame.listeners")
-    if name in _ON_FIRST_USE:
-        return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
-    raise AttributeError(f"module 'savegame' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'savegame' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"savegame.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 if "SAVEGAME_CHECK" in os.environ:  # this process was started by `savegame check`

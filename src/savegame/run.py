@@ -20,8 +20,6 @@ from savegame.format import names, nodes
 from savegame.format.manifest import META_ITEM, RESERVED_ITEMS, ROOT_ITEM, Item, Manifest
 from savegame.policy import quantities
 from savegame.policy.retention import Facts, Retention
-from savegame.state import loading
-from savegame.state.capture import Capture
 from savegame.store import catalog, collector, durable, keeper, marks, reader
 from savegame.store.bucket import is_url
 from savegame.store.catalog import Entry
@@ -107,7 +105,13 @@ class Checkpoint:
 
     @property
     def _items(self) -> dict[str, Item]:
-        return loading.items_in(self._manifest)
+        return self._manifest.items_of()
+
+    def _items_of(self, rank: int) -> dict[str, Item]:
+        count = max(1, len(self._manifest.ranks))
+        if (rank := quantities.count(rank, "rank", least=0)) >= count:
+            raise CheckpointNotFoundError(f"Step {self.step} has no rank {rank}: its ranks are 0 to {count - 1}.")
+        return self._manifest.items_of(rank)
 
     @collector.paused()
     def load(self, item: str | None = None, *, device: Any = None, types: Iterable[type] = (), rank: int = 0) -> Any:
@@ -115,7 +119,9 @@ class Checkpoint:
 
         An object comes back as its state, so `module.load_state_dict(checkpoint.load("policy"))` works.
         """
-        saved = loading.items_in(self._manifest, rank)
+        from savegame.state import loading  # listing and verifying start sooner without it
+
+        saved = self._items_of(rank)
         if item is not None or ROOT_ITEM in saved:
             name, node = self._find(item or ROOT_ITEM, rank)
             return loading.load(self._folder, saved, {name: node}, device=device, types=types)[name]
@@ -124,7 +130,7 @@ class Checkpoint:
 
     def _find(self, path: str, rank: int = 0) -> tuple[str, nodes.Node]:
         """The item and the node at a dotted path."""
-        saved = loading.items_in(self._manifest, rank)
+        saved = self._items_of(rank)
         if path in saved:
             return path, saved[path].tree
         for name, item in saved.items():
@@ -138,10 +144,11 @@ class Checkpoint:
     @collector.paused()
     def restore(self, state: Mapping[str, Any], *, types: Iterable[type] = (), rank: int = 0) -> None:
         """Restore some of the items in place. The global generators and modules' modes stay as they are."""
+        from savegame.state import capture, loading
+
         for name, value in state.items():
-            Capture().check_in_place(value, name)
-        saved = loading.items_in(self._manifest, rank)
-        restore = loading.Restore(self._folder, saved, state, types=types, partial=True)
+            capture.Capture().check_in_place(value, name)
+        restore = loading.Restore(self._folder, self._items_of(rank), state, types=types, partial=True)
         try:
             restore.read()
         except CorruptCheckpointError as error:

@@ -219,6 +219,17 @@ def test_reading_commands_need_no_torch(run, tmp_path):
     run_code(code, run, tmp_path / "out.safetensors")
 
 
+def test_looking_at_a_run_imports_no_code_for_training(run):
+    code = """
+        import sys
+        from savegame.cli import main
+        for word in ("ls", "show", "verify"):
+            main([word, sys.argv[1]], standalone_mode=False)
+        print([name for name in sys.modules if name.startswith(("savegame.state", "savegame.loop", "rich"))])
+    """
+    assert run_code(code, run).stdout.splitlines()[-1] == "[]"
+
+
 def test_a_terminal_gets_a_progress_bar(run):
     ours, theirs = pty.openpty()
     words = [sys.executable, "-m", "savegame", "verify", run]

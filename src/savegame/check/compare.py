@@ -13,9 +13,9 @@ import numpy as np
 from savegame.format import generators, nodes, records, values
 from savegame.format.leaves import is_array, is_tensor, leaf_of
 from savegame.format.manifest import META_ITEM, Item
+from savegame.format.nodes import matches
 from savegame.run import Checkpoint
 from savegame.state import items
-from savegame.state.capture import matches
 
 _CLOCKS = ("episode_start_time", "episode_start_times", "time_queue", "t_start", "episode_times")
 _CHUNK_BYTES = 4 << 20

@@ -14,13 +14,12 @@ from savegame.format import dtypes, nodes, records
 from savegame.format.decode import Decoder
 from savegame.format.leaves import leaf_of
 from savegame.format.manifest import META_ITEM, RANDOM_ITEM, ROOT_ITEM, ArraySpec
-from savegame.format.nodes import Node
+from savegame.format.nodes import Node, matches
 from savegame.run import Checkpoint
-from savegame.state.capture import matches
 from savegame.store import reader
 
 _TITLES = {ROOT_ITEM: "tree", META_ITEM: "(meta)", RANDOM_ITEM: "(generators)"}
-_CHUNK = 1 << 20  # elements that are widened at a time
+_CHUNK = 1 << 16  # elements that are widened at a time, which then fit in the cache
 _BATCH_BYTES = 256 << 20
 # name -> exponent bits and mantissa bits, for the 8-bit floats that have a safetensors code
 _FLOAT8 = {"float8_e4m3fn": (4, 3), "float8_e5m2": (5, 2)}

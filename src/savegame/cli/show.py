@@ -68,7 +68,8 @@ def _statistics(data: np.ndarray, dtype: str) -> dict[str, float]:
     parts, nonfinite = [], 0
     with np.errstate(all="ignore"):
         for chunk in contents.numbers(data, dtype):
-            finite = chunk[np.isfinite(chunk)]
+            mask = np.isfinite(chunk)
+            finite = chunk if mask.all() else chunk[mask]
             nonfinite += chunk.size - finite.size
             if finite.size:
                 parts.append((finite.size, finite.mean(), finite.var(), finite.min(), finite.max()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -30,8 +31,7 @@ _TORCH_LAYOUT = operator.attrgetter("shape", "dtype", "device", "requires_grad",
 def encode(encoder: Encoder, rows: Sequence[Any], path: str) -> Node:
     if len(rows) > limits.ROWS:
         raise ValueError(f"{path}: a sequence of more than {limits.ROWS:,} values cannot be stored. Use arrays.")
-    with encoder.nested(path):
-        return {"t": "columns", "n": len(rows), **_column(encoder, rows, path)}
+    return {"t": "columns", "n": len(rows), **encoder.nested(functools.partial(_column, encoder), rows, path)}
 
 
 def _column(encoder: Encoder, rows: Sequence[Any], path: str) -> dict[str, Any]:

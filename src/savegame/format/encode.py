@@ -7,8 +7,7 @@ import collections
 import enum
 import math
 import struct
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +24,7 @@ DICTS: dict[str, Any] = {
     "counter": collections.Counter,
     "default": collections.defaultdict,
 }
+_TABLE_VALUES = (int, float, tuple, list, np.generic)  # a long dict of these is stored as columns
 _INLINE_BYTES = 1024
 # A dict of arrays gets a file of its own from this size on, so that it is linked while its neighbours change.
 _OWN_FILE_BYTES, _OWN_FILES = 16 << 10, 64
@@ -92,29 +92,27 @@ class Encoder:
         if cls is str:
             return value if value.isascii() else _text(value)
         try:
-            if is_array(value):
+            if cls is not dict and is_array(value):
                 return self.array(leaf_of(value), path)
         except TypeError as error:
             raise unsupported(path, str(error)) from None
-        with self.nested(path):
-            return self._compound(value, cls, path)
+        return self.nested(self._dict if cls is dict else self._compound, value, path)
 
-    @contextmanager
-    def nested(self, path: str) -> Iterator[None]:
+    # These two run in every stall, where a context manager would cost as much as the work inside it.
+    def nested(self, encode: Callable[[Any, str], Node], value: Any, path: str) -> Node:
         if self._depth >= limits.DEPTH:
             raise unsupported(path[:120], f"contains itself, or nests deeper than {limits.DEPTH} levels")
         self._depth += 1
         try:
-            yield
+            return encode(value, path)
         finally:
             self._depth -= 1
 
-    @contextmanager
-    def grouped(self, group: Group) -> Iterator[None]:
+    def grouped(self, group: Group, encode: Callable[[Any, str], Node], value: Any, path: str) -> Node:
         outer, self.group = self.group, group
         self._groups += 1
         try:
-            yield
+            return encode(value, path)
         finally:
             self.group = outer
 
@@ -166,8 +164,9 @@ class Encoder:
         finally:
             self.plain_only = outer
 
-    def _compound(self, value: Any, cls: type, path: str) -> Node:
-        if cls is dict or cls in DICTS.values():
+    def _compound(self, value: Any, path: str) -> Node:
+        cls = type(value)
+        if cls in DICTS.values():
             return self._dict(value, path)
         if cls is list:
             node = self.sequence(value, path)
@@ -215,8 +214,7 @@ class Encoder:
 
     def _dict(self, value: dict[Any, Any], path: str) -> Node:
         if group := self._own_group(value, path):
-            with self.grouped(group):
-                return self._dict(value, path)
+            return self.grouped(group, self._dict, value, path)
         node: dict[str, Any] = {"t": "dict"}
         cls = type(value)
         if cls is not dict:
@@ -229,12 +227,11 @@ class Encoder:
                 node["self"] = True
             elif attributes:
                 node["attrs"] = self.encode(attributes, path)
-        first = next(iter(value.values()), None)
-        if len(value) >= columns.MIN_ROWS and isinstance(first, int | float | tuple | list | np.generic):
+        if len(value) >= columns.MIN_ROWS and isinstance(next(iter(value.values())), _TABLE_VALUES):
             table = self._columns(list(value.values()), f"{path}.values")
             if table:
                 return {**node, "k": self.sequence(value, f"{path}.keys"), "v": table}
-        node["k"] = [self.encode(key, f"{path}.keys") for key in value]
+        node["k"] = [key if type(key) is str and key.isascii() else self.encode(key, f"{path}.keys") for key in value]
         node["v"] = [self.encode(inner, f"{path}.{key}") for key, inner in value.items()]
         return node
 

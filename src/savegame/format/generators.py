@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import random
 import sys
 from typing import Any
@@ -35,7 +36,7 @@ def _numpy_kind(outer: str, bits: Any) -> str | None:
 def python_state(source: Any) -> dict[str, Any]:
     """The state of a `random.Random`, or of the `random` module."""
     version, words, gauss = source.getstate()
-    return {"version": version, "words": np.array(words, np.uint32), "gauss": gauss}
+    return {"version": version, "words": np.array(array.array("I", words), np.uint32), "gauss": gauss}
 
 
 def set_python_state(target: Any, state: dict[str, Any]) -> None:

@@ -44,9 +44,6 @@ class File:
     def content_hash(self) -> str:
         return self.content or self.hash
 
-    def at(self, path: str) -> File:
-        return File(path, self.size, self.hash, self.content, self.tensors, self.nonfinite)
-
 
 @dataclass(slots=True)
 class ArraySpec:

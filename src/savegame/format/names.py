@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 from savegame.format import limits
 
@@ -29,6 +30,13 @@ def is_safe(path: str) -> bool:
     return len(path) <= limits.PATH_CHARS and all(map(_SEGMENT.fullmatch, path.split("/")))
 
 
+@lru_cache(maxsize=4096)
+def _stem(name: str) -> str:
+    stem = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-_STEM_CHARS:].strip(".-") or "data"
+    stem = re.sub(r"(?i)\.(?=safetensors)|-(?=\d{5})", "_", stem)
+    return f"_{stem}" if _RESERVED.match(stem) else stem
+
+
 class Stems:
     """Gives out stems that differ even where case is ignored, and that no suffix can make collide."""
 
@@ -36,10 +44,7 @@ class Stems:
         self._used: dict[str, int] = {}
 
     def take(self, name: str) -> str:
-        stem = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-_STEM_CHARS:].strip(".-") or "data"
-        stem = re.sub(r"(?i)\.(?=safetensors)|-(?=\d{5})", "_", stem)
-        if _RESERVED.match(stem):
-            stem = f"_{stem}"
+        stem = _stem(name)
         count = self._used[stem.lower()] = self._used.get(stem.lower(), 0) + 1
         return stem if count == 1 else f"{stem}~{count}"
 

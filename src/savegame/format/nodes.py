@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -45,6 +46,12 @@ def tag_of(node: Node) -> str:
 
 def join(path: str, key: Any) -> str:
     return f"{path}.{key}" if path else str(key)
+
+
+def matches(path: str, pattern: str) -> bool:
+    """Whether the pattern names this path or one above it. Only `*` and `?` are special."""
+    pattern = pattern.replace("[", "[[]")
+    return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}.*")
 
 
 def walk(node: Node) -> Iterator[dict[str, Any]]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import fnmatch
 import logging
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from savegame.format import dtypes, generators, records
 from savegame.format.encode import Array, Encoded, Encoder, RingHint, unsupported
 from savegame.format.leaves import Leaf, is_array, leaf_of
 from savegame.format.manifest import RESERVED_ITEMS, ArraySpec
-from savegame.format.nodes import Node
+from savegame.format.nodes import Node, matches
 from savegame.policy import quantities
 from savegame.state import envs, items, kinds, sharded, tensordicts, torch_kinds
 from savegame.state.kinds import Kind
@@ -120,12 +119,11 @@ class _LiveEncoder(Encoder):
         self._open = False  # whether plain Python objects are saved by their attributes
         self._ancestors: list[int] = []
 
-    @contextmanager
-    def _inside(self, obj: Any, *, opens_objects: bool) -> Iterator[None]:
+    def _inside(self, obj: Any, opens_objects: bool, encode: Callable[..., Node], *arguments: Any) -> Node:
         outer, self._open = self._open, opens_objects
         self._ancestors.append(id(obj))
         try:
-            yield
+            return encode(*arguments)
         finally:
             self._open = outer
             self._ancestors.pop()
@@ -147,8 +145,7 @@ class _LiveEncoder(Encoder):
         if kind is not None:
             return self._object(value, kind, path)
         if isinstance(value, items.Attrs):
-            with self._inside(value.target, opens_objects=True):
-                state = self.encode(value.read(path), path)
+            state = self._inside(value.target, True, self.encode, value.read(path), path)
             return {"t": "object", "kind": "attrs", "class": records.class_name(type(value.target)), "v": state}
         first = len(self.arrays)
         node = self.encode(value.item, path)
@@ -192,8 +189,7 @@ class _LiveEncoder(Encoder):
         return super().unknown(value, path)
 
     def record(self, value: Any, kind: str, path: str) -> Node:
-        with self._inside(value, opens_objects=self._open):
-            return super().record(value, kind, path)
+        return self._inside(value, self._open, super().record, value, kind, path)
 
     def _object(self, value: Any, kind: Kind, path: str) -> Node:
         captured = kind.capture(value, path)
@@ -202,9 +198,8 @@ class _LiveEncoder(Encoder):
             self._capture.parameters.modules.append((path, value))
         elif isinstance(kind, torch_kinds.OptimizerKind) and captured.info is not None:
             self._capture.optimizers.append((value, captured.info))
-        with self.grouped(captured.group) if captured.group else nullcontext():
-            with self._inside(value, opens_objects=kind.opens_objects):
-                state = self.encode(captured.state, path)
+        encode = partial(self.grouped, captured.group, self.encode) if captured.group else self.encode
+        state = self._inside(value, kind.opens_objects, encode, captured.state, path)
         node = {"t": "object", "kind": kind.name, "class": records.class_name(type(value)), "v": state}
         return node if captured.info is None else {**node, "info": captured.info}
 
@@ -221,12 +216,6 @@ class _LiveEncoder(Encoder):
                 )
             for array in named:
                 array.ring = hint
-
-
-def matches(path: str, pattern: str) -> bool:
-    """Whether the pattern names this path or one above it. Only `*` and `?` are special."""
-    pattern = pattern.replace("[", "[[]")
-    return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}.*")
 
 
 def health_roles(encoded: Mapping[str, Encoded]) -> dict[str, str]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from savegame.format import nodes, records
 from savegame.format.leaves import is_array, leaf_of
-from savegame.format.nodes import Node
+from savegame.format.nodes import Node, matches
 from savegame.state import items, sharded
 from savegame.state.arrays import Claim
-from savegame.state.capture import Capture, matches
+from savegame.state.capture import Capture
 from savegame.state.kinds import MISSING
 from savegame.store import reader
 

@@ -6,16 +6,15 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from savegame.errors import CheckpointNotFoundError, SavegameError, StateMismatchError
+from savegame.errors import SavegameError, StateMismatchError
 from savegame.format import nodes, records
 from savegame.format.decode import Decoder
 from savegame.format.leaves import Leaf
-from savegame.format.manifest import RANDOM_ITEM, Item, Manifest
-from savegame.format.nodes import Node
-from savegame.policy import quantities
+from savegame.format.manifest import RANDOM_ITEM, Item
+from savegame.format.nodes import Node, matches
 from savegame.state import arrays, kinds, sharded
 from savegame.state.arrays import NewArrays
-from savegame.state.capture import Capture, matches
+from savegame.state.capture import Capture
 from savegame.state.context import Context
 from savegame.state.kinds import Place
 from savegame.state.restore import ItemPlan
@@ -24,14 +23,6 @@ from savegame.store import reader
 log = logging.getLogger("savegame")
 
 _NO_DTENSOR = "saved sharded, but there is no live DTensor; build it first, or give its optimizer as an item"
-
-
-def items_in(contents: Manifest, rank: int = 0) -> dict[str, Item]:
-    """A checkpoint's items as one of the ranks that saved it saw them."""
-    count = max(1, len(contents.ranks))
-    if (rank := quantities.count(rank, "rank", least=0)) >= count:
-        raise CheckpointNotFoundError(f"Step {contents.step} has no rank {rank}: its ranks are 0 to {count - 1}.")
-    return contents.items_of(rank)
 
 
 def load(

@@ -10,10 +10,9 @@ from savegame.format import generators, nodes, records
 from savegame.format.decode import Decoder, missing_classes
 from savegame.format.leaves import is_array, leaf_of
 from savegame.format.manifest import Item
-from savegame.format.nodes import Node
+from savegame.format.nodes import Node, matches
 from savegame.state import arrays, items, kinds, sharded, torch_kinds
 from savegame.state.arrays import Claim, NewArrays
-from savegame.state.capture import matches
 from savegame.state.context import Context, array_difference, live_name, saved_name
 from savegame.state.kinds import MISSING, Kind, Place
 from savegame.store import reader

@@ -7,7 +7,6 @@ import logging
 import os
 import re
 import time
-import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -176,7 +175,7 @@ def make_directory(path: Path) -> None:
 
 
 def hidden_sibling(path: Path, purpose: str) -> Path:
-    return path.with_name(f".{purpose}-{uuid.uuid4().hex[:12]}")
+    return path.with_name(f".{purpose}-{os.urandom(6).hex()}")
 
 
 def replace_file(path: Path, data: bytes, *, sync: bool = True) -> None:

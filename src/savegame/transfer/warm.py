@@ -12,7 +12,7 @@ import numpy as np
 
 from savegame.errors import StateMismatchError
 from savegame.format.leaves import import_torch, is_tensor
-from savegame.state.capture import matches
+from savegame.format.nodes import matches
 from savegame.state.torch_kinds import ModuleKind, Submodules, is_lazy
 from savegame.transfer import naming, resizing, sources
 

@@ -127,7 +127,7 @@ class Dqn:
             self.target.load_state_dict(self.policy.state_dict())
 
 
-def training(folder, pairs=10):
+def training(folder, pairs=40):
     """Steps a second in 5 s windows. Every other window starts with a save, and holds all of its background work."""
     torch.set_flush_denormal(True)  # or Adam's decaying moments slow the later windows down
     agent, step, rates = Dqn(workloads.atari_replay()), 0, []

@@ -177,7 +177,7 @@ class Checkpointer:
         self._start(step)
 
     def _request(self, skip: Iterable[str], allow_new: Iterable[str], *, healthy_only: bool) -> resuming.Request:
-        patterns = resuming.patterns(skip, "skip"), resuming.patterns(allow_new, "allow_new")
+        patterns = quantities.names(skip, "skip"), quantities.names(allow_new, "allow_new")
         return resuming.Request(self._state, self._types, *patterns, healthy_only)
 
     def _prepare_restore(self) -> None:

@@ -51,3 +51,10 @@ class Interrupted(SystemExit):
         super().__init__(128 + signal)
         self.signal = signal
         self.step = step
+
+
+def missing_extra(purpose: str, extra: str, *packages: str) -> ImportError:
+    """The command names the packages and not `savegame[extra]`, which pip might look for under that name."""
+    return ImportError(
+        f"{purpose} needs {' and '.join(packages)}, from savegame's extra {extra!r}: pip install {' '.join(packages)}"
+    )

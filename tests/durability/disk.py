@@ -11,7 +11,7 @@ from pathlib import Path
 
 SYNCS = ("fsync", "sync_directory")
 _ON_PATHS = ("create", "open_lock", "mkdir", "link", "rename", "exchange", "unlink", "rmdir", "sync_directory")
-_HELPERS = ("retry", "attempt", "<lambda>", "_sync_file", "write_file", "sync_directory", "sync")
+_HELPERS = ("retry", "attempt", "<lambda>", "sync_file", "write_file", "sync_directory", "sync")
 
 
 @dataclass(frozen=True)

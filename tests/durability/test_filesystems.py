@@ -1,6 +1,7 @@
 """Filesystems that lack something, and paths as people give them."""
 
 import errno
+import json
 import os
 import shutil
 import stat
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import savegame
+from savegame.listeners import Logger, TorchFile
 from savegame.store import locks, units
 from tests.durability import mounts
 from tests.durability.workload import Workload, leftovers, resumed
@@ -49,6 +51,20 @@ def test_it_works_without_all_of_them(seam, tmp_path):
     for value in (1, 2):
         savegame.save(tmp_path / "model", {"a": value}, overwrite=True)
     assert savegame.load(tmp_path / "model") == {"a": 2} and sorted(os.listdir(tmp_path)) == ["model", "run"]
+
+
+def test_exports_and_logs_need_no_file_sync_either(seam, tmp_path, caplog):
+    seam.refuse(errno.ENOTSUP, "fsync")
+    for last in (3, 5):
+        logger = Logger(summary=False)
+        listeners = [logger, TorchFile("last.pt")]
+        with savegame.Checkpointer(tmp_path, {"last": [last]}, every=2, listeners=listeners) as ckpt:
+            for step in range(ckpt.resume() + 1, last + 1):
+                logger.log({"loss": step}, step)
+                ckpt.step(step)
+    assert savegame.read_foreign(tmp_path / "last.pt") == {"last": [3]}
+    assert [json.loads(line)["step"] for line in (tmp_path / "logs/metrics.jsonl").open()] == [1, 2, 3, 4, 5]
+    assert [text for text in caplog.messages if "unsaved" not in text and "has no file sync" not in text] == []
 
 
 def test_a_file_with_too_many_links_is_copied_without_a_word(seam, tmp_path, caplog):

@@ -20,14 +20,10 @@ from ding.utils import deep_merge_dicts
 import savegame
 from savegame.integrations.ding import CkptSaver
 from tests.floor.frozen import frozen, states
-from tests.integrations.forking import KILLED, Server
+from tests.integrations.forking import KILLED, server_of
 from tests.support import assert_same, flip_bit
 
-
-@pytest.fixture(scope="module")
-def server():
-    with Server("tests.floor.ding_scripts") as started:
-        yield started
+server = server_of("tests.floor.ding_scripts")
 
 
 def files(directory):

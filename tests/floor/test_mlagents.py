@@ -10,7 +10,7 @@ import torch
 
 import savegame
 from tests.floor.frozen import frozen, states
-from tests.integrations.forking import KILLED, Server
+from tests.integrations.forking import KILLED, server_of
 from tests.support import assert_same, flip_bit
 
 CURRICULUM = {
@@ -30,10 +30,7 @@ SELF_PLAY = {"save_steps": 20, "swap_steps": 20, "team_change": 70, "window": 3,
 TEAMS = {"behaviors": ["Walker?team=0", "Walker?team=1"], "grouped": True}
 
 
-@pytest.fixture(scope="module")
-def server():
-    with Server("tests.floor.mlagents_scripts") as started:
-        yield started
+server = server_of("tests.floor.mlagents_scripts")
 
 
 def config(kind, *, options=None, hyperparameters=None, names=("Walker",), **settings):

@@ -14,7 +14,9 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from tests.support import script_environment
+import pytest
+
+from tests.support import assert_same, script_environment
 
 KILLED = -signal.SIGKILL
 
@@ -44,6 +46,22 @@ class Server:
 
     def __exit__(self, *_):
         self._process.communicate(timeout=300)
+
+
+def server_of(module):
+    """A fixture."""
+
+    @pytest.fixture(scope="module")
+    def server():
+        with Server(module) as started:
+            yield started
+
+    return server
+
+
+def assert_same_result(folder):
+    torch = importlib.import_module("torch")
+    assert_same(*(torch.load(folder / name, weights_only=False) for name in ("resumed.pt", "straight.pt")))
 
 
 def _child(module, function, arguments, options, output):

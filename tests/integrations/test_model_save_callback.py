@@ -12,15 +12,11 @@ from transformers import TrainerState, TrainingArguments
 import savegame
 from savegame.integrations.transformers import ModelSaveCallback
 from savegame.store import durable, fs
-from tests.integrations.forking import KILLED, Server
+from tests.integrations.forking import KILLED, server_of
 from tests.integrations.model_save_scripts import Env, RLTrainer
 from tests.support import assert_same
 
-
-@pytest.fixture(scope="module")
-def server():
-    with Server("tests.integrations.model_save_scripts") as started:
-        yield started
+server = server_of("tests.integrations.model_save_scripts")
 
 
 @pytest.fixture(scope="module")

@@ -7,19 +7,11 @@ import torch
 import savegame
 from savegame.integrations.rsl_rl import attach
 from savegame.listeners import TorchFile
-from tests.integrations.forking import KILLED, Server
+from tests.integrations.forking import KILLED, assert_same_result, server_of
 from tests.integrations.rsl_rl_scripts import SETUPS, TOTAL, Native, build, outcome
 from tests.support import assert_same
 
-
-@pytest.fixture(scope="module")
-def server():
-    with Server("tests.integrations.rsl_rl_scripts") as started:
-        yield started
-
-
-def assert_same_result(folder):
-    assert_same(*(torch.load(folder / name, weights_only=False) for name in ("resumed.pt", "straight.pt")))
+server = server_of("tests.integrations.rsl_rl_scripts")
 
 
 @pytest.mark.parametrize("setup", SETUPS)

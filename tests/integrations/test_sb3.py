@@ -3,7 +3,6 @@ import signal
 
 import numpy as np
 import pytest
-import torch
 from stable_baselines3 import DQN, PPO, SAC, HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import ConvertCallback, EvalCallback, StopTrainingOnRewardThreshold
@@ -13,19 +12,11 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import savegame
 from savegame.integrations.sb3 import SavegameCallback
-from tests.integrations.forking import KILLED, Server
+from tests.integrations.forking import KILLED, assert_same_result, server_of
 from tests.integrations.sb3_scripts import SETUPS, TOTAL, At, evaluator, off, on, outcome, pendulums
 from tests.support import assert_same
 
-
-@pytest.fixture(scope="module")
-def server():
-    with Server("tests.integrations.sb3_scripts") as started:
-        yield started
-
-
-def assert_same_result(folder):
-    assert_same(*(torch.load(folder / name, weights_only=False) for name in ("resumed.pt", "straight.pt")))
+server = server_of("tests.integrations.sb3_scripts")
 
 
 @pytest.mark.parametrize("setup", [name for name in SETUPS if name != "dqn_opaque"])

@@ -9,21 +9,13 @@ from torchrl import data, envs, trainers
 import savegame
 from savegame.integrations._items import pack, unpack
 from savegame.integrations.torchrl import SavegameHook
-from tests.integrations.forking import KILLED, Server
+from tests.integrations.forking import KILLED, assert_same_result, server_of
 from tests.integrations.torchrl_scripts import SETUPS, TOTAL, Native, build, outcome, replay_of
 from tests.support import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*experimental")
 
-
-@pytest.fixture(scope="module")
-def server():
-    with Server("tests.integrations.torchrl_scripts") as started:
-        yield started
-
-
-def assert_same_result(folder):
-    assert_same(*(torch.load(folder / name, weights_only=False) for name in ("resumed.pt", "straight.pt")))
+server = server_of("tests.integrations.torchrl_scripts")
 
 
 @pytest.mark.parametrize("setup", SETUPS)

@@ -172,7 +172,9 @@ def test_a_missing_package_names_its_extra_and_the_rest_needs_none(tmp_path):
         tmp_path,
         returncode=1,
     )
-    assert [line.split()[-1] for line in result.stdout.splitlines()] == [
-        f'"savegame[{extra}]"' for extra in ("wandb", "tensorboard", "video")
+    assert [line.partition("extra ")[2] for line in result.stdout.splitlines()] == [
+        "'wandb': pip install wandb",
+        "'tensorboard': pip install tensorboard",
+        "'video': pip install av",
     ]
     assert "failed with KeyError" in result.stderr

@@ -304,5 +304,5 @@ def test_a_path_that_cannot_be_written(tmp_path):
 
 def test_a_missing_package_names_the_extra(path, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "onnxruntime" else name)
-    with pytest.raises(SavegameError, match=r"needs onnxruntime: pip install 'savegame\[onnx\]'"):
+    with pytest.raises(ImportError, match="extra 'onnx': pip install onnxruntime"):
         export_onnx(nn.Linear(4, 2), X, path)

@@ -20,6 +20,7 @@ from savegame.check import plan, walk
 from savegame.check.digest import SCALARS
 from savegame.checkpointer import Checkpointer
 from savegame.errors import SavegameError
+from savegame.loop.peers import own_rank
 from savegame.policy import quantities
 from savegame.run import Run
 from savegame.state import items
@@ -165,9 +166,7 @@ class _Session:
 
 
 def _is_first_rank() -> bool:
-    torch = sys.modules.get("torch")
-    grouped = torch and torch.distributed.is_available() and torch.distributed.is_initialized()
-    return not (torch and grouped and torch.distributed.get_rank() and int(os.environ.get("WORLD_SIZE", 2)) > 1)
+    return not (own_rank() and int(os.environ.get("WORLD_SIZE", 2)) > 1)
 
 
 def _variables() -> list[walk.Variable]:

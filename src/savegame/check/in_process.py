@@ -19,7 +19,6 @@ from savegame.check import compare, walk
 from savegame.check.result import CheckResult
 from savegame.check.verdict import Experiment, Point, Trial
 from savegame.checkpointer import Checkpointer
-from savegame.loop.resuming import patterns
 from savegame.policy import quantities
 from savegame.run import Checkpoint, Run
 from savegame.state import items, kinds
@@ -43,7 +42,7 @@ def check_resume(
     """
     if not callable(build) or not callable(advance) or not (state is None or callable(state)):
         raise TypeError("build, advance and state must be functions, as in check_resume(Trainer, Trainer.update)")
-    rounds, ignored = quantities.count(rounds, "rounds", least=2), patterns(ignore, "ignore")
+    rounds, ignored = quantities.count(rounds, "rounds", least=2), quantities.names(ignore, "ignore")
     generators = GlobalRandom().state_dict()
     with tempfile.TemporaryDirectory(prefix="savegame-check-", dir=scratch) as directory:
         runs = _Runs(build, advance, state, rounds, types, Path(directory))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from savegame.state.items import Attrs, is_configuration
@@ -28,6 +28,11 @@ def those_of(target: Any, names: Collection[str]) -> Fields:
 
 def all_but(target: Any, names: Collection[str]) -> Fields:
     return Fields(target, lambda name, value: name not in names and not is_configuration(value))
+
+
+def numbered(name: str, values: Iterable[Any]) -> dict[str, Any]:
+    """Items called `name`, `name_2`, `name_3` and so on."""
+    return {name if number == 1 else f"{name}_{number}": value for number, value in enumerate(values, 1)}
 
 
 class Adjusted:

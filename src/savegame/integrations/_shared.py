@@ -112,7 +112,7 @@ class Session:
             options[name] = [*(given if isinstance(given, Iterable) else [given]), *added]
         checkpointer = Checkpointer(self.directory, {**items, **self.state}, **options)
         self._checkpointer = checkpointer
-        try:
+        with self.closed_on_error():
             checkpointer._signals.within = within
             checkpointer.__enter__()
             if carry_on is not None:
@@ -121,9 +121,6 @@ class Session:
             if resume and prepare is not None:
                 prepare(checkpointer)
             step = checkpointer.resume(**self.resume_options) if resume else 0
-        except BaseException as error:
-            self.close(error)
-            raise
         self.resumed = checkpointer.resumed
         return step
 
@@ -149,11 +146,39 @@ class Session:
             self.close(error)
             raise
 
+    @contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close(error)
+            raise
+
     def close(self, error: BaseException | None = None) -> None:
         """Leave the `with` block, because of `error` if there is one. Does nothing if it is not open."""
         checkpointer, self._checkpointer = self._checkpointer, None
         if checkpointer is not None:
             checkpointer.__exit__(None if error is None else type(error), error, None)
+
+
+class Adapter:
+    """What users can ask every adapter."""
+
+    _session: Session
+
+    @property
+    def resumed(self) -> ResumeReport | None:
+        """What was restored when training began. None on a new run."""
+        return self._session.resumed
+
+
+class LoopAdapter(Adapter):
+    """One that wraps a single call of a framework's training loop."""
+
+    @property
+    def checkpointer(self) -> Checkpointer:
+        """Only while that call runs."""
+        return self._session.checkpointer
 
 
 @contextmanager

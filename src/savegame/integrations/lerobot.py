@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from savegame.errors import SavegameError
-from savegame.integrations._shared import Session
+from savegame.integrations._shared import Adapter, Session
 from savegame.listeners.logger import core, values
-from savegame.listeners.logger.backend import generators_kept
-from savegame.loop.report import ResumeReport
+from savegame.state.global_random import generators_kept
 from savegame.store import durable
 
 __all__ = ["Logger"]
@@ -25,7 +24,7 @@ log = logging.getLogger("savegame")
 _FILES = {"model": "models/{}.pt", "buffer": "buffers/{}.pkl"}
 
 
-class Logger:
+class Logger(Adapter):
     """With `state`, it also checkpoints: call `resume()` before the loop and `step()` in it.
 
     `options` are those of `savegame.Checkpointer` and of its `resume`.
@@ -41,7 +40,7 @@ class Logger:
         tensorboard: bool = False,
         **options: Any,
     ) -> None:
-        self._run = Session(log_dir, state, **options)
+        self._session = Session(log_dir, state, **options)
         if options and not state:
             raise ValueError(f'{", ".join(options)} needs a state to save, such as state={{"policy": policy}}')
         with generators_kept():
@@ -59,7 +58,7 @@ class Logger:
             tags=[f"{name}:{value}" for name, value in tags.items() if value is not None],
             tensorboard=tensorboard,
             wandb=bool(online)
-            and {**wandb, "job_type": "train_eval", "dir": str(self._run.directory), "save_code": False},
+            and {**wandb, "job_type": "train_eval", "dir": str(self._session.directory), "save_code": False},
         )
         self._ignored: set[str] = set()
         if not state:
@@ -67,16 +66,12 @@ class Logger:
             self._open(signals=())  # with no step() to act on a signal, it must keep its usual effect
 
     def _open(self, **defaults: Any) -> int:
-        step = self._run.open({}, listeners=[self._logger], **defaults)
+        step = self._session.open({}, listeners=[self._logger], **defaults)
         for pattern in _FILES.values():
-            for leftover in (self._run.directory / pattern).parent.glob(".writing-*"):
+            for leftover in (self._session.directory / pattern).parent.glob(".writing-*"):
                 with suppress(OSError):
                     durable.remove_tree(leftover)
         return step
-
-    @property
-    def resumed(self) -> ResumeReport | None:
-        return self._run.resumed
 
     def resume(self) -> int:
         """Restore `state` from the newest checkpoint and return its step, or 0 on a new run."""
@@ -87,14 +82,14 @@ class Logger:
         """A safe point after `step` steps. Saves `state` if that is due."""
         self._need_state()
         self._need_open()
-        return self._run.step(step, score=score, meta=meta)
+        return self._session.step(step, score=score, meta=meta)
 
     def _need_state(self) -> None:
-        if not self._run.state:
+        if not self._session.state:
             raise SavegameError('There is nothing to checkpoint. Make the Logger with state={"policy": policy, ...}.')
 
     def _need_open(self) -> None:
-        if not self._run.is_open:
+        if not self._session.is_open:
             raise SavegameError("This Logger has finished, or was given a state and needs resume() first.")
 
     def log_dict(self, d: Mapping[str, Any], step: int, mode: core.Mode = "train") -> None:
@@ -129,7 +124,7 @@ class Logger:
             raise ValueError(f"identifier becomes a file's name, so it cannot be {identifier!r}")
         if self._logger._session is None:  # not rank 0
             return
-        path = self._run.directory / _FILES[kind].format(identifier)
+        path = self._session.directory / _FILES[kind].format(identifier)
         uploads = self._logger._session.artifacts
         if uploads and any(path.parent.glob(f"{glob.escape(path.name)}*")):
             uploads.wait()  # W&B may still be reading it
@@ -150,7 +145,7 @@ class Logger:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: Any) -> None:
-        self._run.close(error)
+        self._session.close(error)
 
 
 def _save_whole(obj: Any, path: Path) -> list[Path]:
@@ -164,11 +159,11 @@ def _save_whole(obj: Any, path: Path) -> list[Path]:
             raise SavegameError(f"{type(obj).__name__}.save(path) did not write {path.name}.")
         for file in durable.files_under(folder):
             with open(file.path, "r+b") as opened:
-                os.fsync(opened.fileno())
+                durable.sync_file(opened.fileno(), path)
         for one in written:
             if path.with_name(one.name).is_dir():
-                os.rename(path.with_name(one.name), durable.hidden_sibling(one, "replaced"))
-            os.replace(one, path.with_name(one.name))
+                durable.rename(path.with_name(one.name), durable.hidden_sibling(one, "replaced"))
+            durable.rename(one, path.with_name(one.name))
         durable.sync_directory(path.parent)
     finally:
         durable.remove_tree(folder)

@@ -195,6 +195,11 @@ class Exporter:
         durable.replace_file(self._ledger_path, json.dumps(asdict(self._ledger)).encode())
 
 
+def pattern_in(folder: Path, name: str) -> str:
+    """A pattern of which only `name` may have fields: the folder's own braces are doubled."""
+    return os.path.join(str(folder).replace("{", "{{").replace("}", "}}"), name)
+
+
 def _has_step(pattern: str) -> bool:
     """Whether each step gets a name of its own. Raises ValueError for a pattern that cannot name a file."""
     try:

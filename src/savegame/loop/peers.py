@@ -48,5 +48,10 @@ def world_size() -> int:
     return int(distributed.get_world_size()) if distributed and _is_up(distributed) else 1
 
 
+def own_rank() -> int:
+    distributed: Any = sys.modules.get("torch.distributed")
+    return int(distributed.get_rank()) if distributed and _is_up(distributed) else 0
+
+
 def _is_up(distributed: Any) -> bool:
     return bool(distributed.is_available() and distributed.is_initialized())

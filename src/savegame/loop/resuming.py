@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,13 +34,6 @@ class Request:
     skip: tuple[str, ...] = ()
     allow_new: tuple[str, ...] = ()
     healthy_only: bool = True
-
-
-def patterns(value: Iterable[str] | str, name: str) -> tuple[str, ...]:
-    found = (value,) if isinstance(value, str) else tuple(value)
-    if not all(isinstance(pattern, str) for pattern in found):
-        raise TypeError(f"{name} takes names or paths as strings, not {value!r}")
-    return found
 
 
 def newest_first(run: Run) -> list[Candidate]:

@@ -1,10 +1,11 @@
-"""Sizes, durations and counts as people type them."""
+"""Sizes, durations, counts and lists of names as people type them."""
 
 from __future__ import annotations
 
 import math
 import numbers
 import re
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -37,6 +38,14 @@ def scalar(value: Any) -> Any:
     if hasattr(value, "item") and math.prod(getattr(value, "shape", (2,))) == 1:
         return value.item()
     return value
+
+
+def names(value: Any, name: str) -> tuple[str, ...]:
+    """One name or several."""
+    found = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(one, str) for one in found):
+        raise TypeError(f"{name} must be a name or a list of names, not {value!r:.80}")
+    return found
 
 
 def size(value: Any, name: str, *, least: int = 1) -> int:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from savegame._version import __version__
+from savegame.errors import missing_extra
 from savegame.listeners.logger.history import Row
 from savegame.listeners.logger.summary import printable
 from savegame.listeners.logger.values import flatten
@@ -211,7 +212,7 @@ def render(directory: Path, progress: Callable[[float], None] = lambda share: No
     try:
         from plotly.offline import get_plotlyjs
     except ImportError as error:
-        raise ImportError('A report needs plotly: pip install "savegame[report]"') from error
+        raise missing_extra("A report", "report", "plotly") from error
 
     facts = gather(directory)
     page = _Page(facts, drift.measure(facts, progress))

@@ -19,8 +19,7 @@ from savegame.format.nodes import Node, matches
 from savegame.policy import quantities
 from savegame.state import envs, items, kinds, sharded, tensordicts, torch_kinds
 from savegame.state.kinds import Kind
-
-_CHUNK_BYTES = 1 << 20
+from savegame.store import blobs
 
 
 class OwnPlace(NamedTuple):
@@ -230,11 +229,4 @@ def nonfinite(encoded: Mapping[str, Encoded]) -> set[str]:
 
 
 def _finite(leaf: Leaf) -> bool:
-    for start in range(0, leaf.nbytes, _CHUNK_BYTES):
-        stop = min(leaf.nbytes, start + _CHUNK_BYTES)
-        chunk = leaf.view(start, stop) if leaf.address else np.empty(stop - start, np.uint8)
-        if not leaf.address:
-            leaf.read(start, chunk)
-        if not dtypes.all_finite(leaf.dtype, chunk):
-            return False
-    return True
+    return all(dtypes.all_finite(leaf.dtype, chunk) for chunk in blobs.chunks_of(leaf, 0, leaf.nbytes))

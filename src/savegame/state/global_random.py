@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib.util
 import random
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -40,6 +42,20 @@ class GlobalRandom:
                 self.inexact.append(f"the generators of {len(saved)} CUDA devices were saved, and {present} are here")
         generators.set_python_state(random, state["python"])
         np.random.set_state(generators.checked(state["numpy"]))
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Around others' code that may draw numbers, which would shift the run. The generators of GPUs are left alone."""
+    torch = sys.modules.get("torch")
+    python, numpy, tensor = random.getstate(), np.random.get_state(legacy=False), torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        if torch:
+            torch.set_rng_state(tensor)
 
 
 def _has_torch() -> bool:

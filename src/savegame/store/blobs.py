@@ -102,17 +102,9 @@ class Blob:
             yield chunk
 
     def _data(self) -> Iterator[np.ndarray]:
-        """The bytes after the header, without a copy where the arrays allow."""
+        """The bytes after the header."""
         for position, low, high in self.layout.overlaps(0, self.size):
-            leaf, stop = self.leaves[position], self._offset + high - low
-            if leaf.address:
-                yield leaf.view(self._offset, stop)
-                continue
-            with staging.scratch() as buffer:
-                for start in range(self._offset, stop, _CHUNK_BYTES):
-                    chunk = buffer[: min(_CHUNK_BYTES, stop - start)]
-                    leaf.read(start, chunk)
-                    yield chunk
+            yield from chunks_of(self.leaves[position], self._offset, self._offset + high - low)
 
     def hash(self) -> str:
         state = xxhash.xxh3_128(self.layout.header.data)
@@ -135,6 +127,18 @@ class Blob:
             if (leaves[-1].dtype, leaves[-1].shape) != (leaf.dtype, leaf.shape):
                 return None
         return Blob(self.layout, leaves, self._offset)
+
+
+def chunks_of(leaf: Leaf, start: int, stop: int) -> Iterator[np.ndarray]:
+    """These bytes of an array, without a copy where it allows. Each chunk is only valid until the next."""
+    if leaf.address:
+        yield leaf.view(start, stop)
+        return
+    with staging.scratch() as buffer:
+        for at in range(start, stop, _CHUNK_BYTES):
+            chunk = buffer[: min(_CHUNK_BYTES, stop - at)]
+            leaf.read(at, chunk)
+            yield chunk
 
 
 def is_zero(data: np.ndarray) -> bool:

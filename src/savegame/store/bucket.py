@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
 
-from savegame.errors import MirrorError
+from savegame.errors import MirrorError, missing_extra
 
 _SCHEMES = ("s3", "s3a", "gs", "az", "azure", "adl", "abfs", "abfss", "file")
 _SECRET_NAME = re.compile(r"key|secret|token|password|sas|credential", re.IGNORECASE)
@@ -35,7 +35,7 @@ class Bucket:
         try:
             from obstore import exceptions, store
         except ImportError:
-            raise ImportError(f"{self.url} needs obstore, which is in savegame's extra 'mirror'.") from None
+            raise missing_extra(self.url, "mirror", "obstore") from None
         self._errors = exceptions
         if not self.url.startswith("file:"):
             plain = any(_ENDPOINT.fullmatch(name) and str(text).startswith("http:") for name, text in settings.items())

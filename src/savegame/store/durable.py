@@ -78,17 +78,18 @@ def write_file(path: Path, chunks: Callable[[], Iterable[Any]], *, read_only: bo
             for chunk in chunks():
                 data = np.frombuffer(chunk, np.uint8)
                 direct = _write_direct(fd, data, path) if at % fs.BLOCK_BYTES == 0 else 0
-                _write_all(fd, data[direct:])
+                write_all(fd, data[direct:])
                 at += data.size
             if sync:
-                _sync_file(fd, path)
+                sync_file(fd, path)
         finally:
             fs.close(fd)
 
     retry(attempt)
 
 
-def _sync_file(fd: int, path: Path) -> None:
+def sync_file(fd: int, path: Path) -> None:
+    """`path` is the name of `fd`. A filesystem that cannot sync costs a warning, and no failure."""
     try:
         fs.fsync(fd)
     except OSError as error:
@@ -97,7 +98,7 @@ def _sync_file(fd: int, path: Path) -> None:
         say_once(path.parent, "file sync", "a power cut may damage the checkpoints of its last minutes.")
 
 
-def _write_all(fd: int, data: np.ndarray) -> None:
+def write_all(fd: int, data: np.ndarray) -> None:
     while data.size:
         count = fs.write(fd, data[: 1 << 30])
         if not count:

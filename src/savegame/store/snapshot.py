@@ -123,7 +123,7 @@ def _sort(unit: Unit, commit: int, audit_all: bool, rings: list[Unit]) -> tuple[
     return everything[len(compare) :], compare
 
 
-def _threads(nbytes: int) -> int:
+def threads_for(nbytes: int) -> int:
     return parallel.CPU_THREADS if nbytes >= _THREADS_FROM_BYTES else 1
 
 
@@ -137,7 +137,7 @@ def _changed(parts: list[Part], devices: set[str]) -> list[Part]:
     if parts:
         synchronize(devices)  # other threads do not read in the order of this thread's stream
     nbytes = sum(unit.layout.size if unit.layout else unit.part_bytes for unit, _ in parts)
-    return [part for part, flag in zip(parts, parallel.run(differs, parts, _threads(nbytes)), strict=True) if flag]
+    return [part for part, flag in zip(parts, parallel.run(differs, parts, threads_for(nbytes)), strict=True) if flag]
 
 
 def _without_zeros(parts: list[Part]) -> list[Part]:
@@ -145,7 +145,7 @@ def _without_zeros(parts: list[Part]) -> list[Part]:
     cut = [(unit, index) for unit, index in parts if unit.part_bytes and unit.arrays[0].leaf.address]
     # Most parts give themselves away in their first bytes.
     likely = [(u, i) for u, i in cut if not u.arrays[0].leaf.view(i * u.part_bytes, i * u.part_bytes + 1)[0]]
-    threads = _threads(sum(unit.part_bytes for unit, _ in likely) // 32)
+    threads = threads_for(sum(unit.part_bytes for unit, _ in likely) // 32)
     for (unit, index), zero in zip(
         likely, parallel.run(lambda p: p[0].blob(p[1]).is_zero(), likely, threads), strict=True
     ):
@@ -177,7 +177,7 @@ def _stage(parts: list[Part], staging: Staging, devices: set[str]) -> list[Part]
         for blob, unit, index in on_host
         for start in range(0, blob.size, span)
     ]
-    parallel.run(lambda task: task[0].fill(task[1], task[2]), tasks, _threads(total))
+    parallel.run(lambda task: task[0].fill(task[1], task[2]), tasks, threads_for(total))
     synchronize(devices)
     return overflow
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import errno
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from savegame.format.leaves import import_torch
 from savegame.store import durable, fs
@@ -21,13 +22,9 @@ class Sink:
         self.failure: OSError | None = None
 
     def write(self, data: Any) -> int:
-        rest = view = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        view = memoryview(data).cast("B") if len(data) else memoryview(b"")
         try:
-            while rest:
-                count = fs.write(self._fd, rest[: 1 << 30])
-                if not count:
-                    raise OSError(errno.EIO, "nothing was written")
-                rest = rest[count:]
+            durable.write_all(self._fd, np.frombuffer(view, np.uint8))
         except OSError as error:
             self.failure = self.failure or error
             raise
@@ -54,14 +51,14 @@ def write_atomically(path: Path, write: Callable[[Sink], object], temporary: Pat
                     raise
             if sink.failure is not None:
                 raise sink.failure
-            fs.fsync(fd)
+            durable.sync_file(fd, path)
         finally:
             fs.close(fd)
 
     durable.make_directory(path.parent)
     try:
         durable.retry(attempt)
-        durable.retry(lambda: fs.rename(hidden, path))
+        durable.rename(hidden, path)
     except BaseException:
         with suppress(OSError):
             fs.unlink(hidden)

@@ -13,6 +13,8 @@ import numpy as np
 from savegame.errors import StateMismatchError
 from savegame.format.leaves import import_torch, is_tensor
 from savegame.format.nodes import matches
+from savegame.policy import quantities
+from savegame.state.sharded import is_sharded
 from savegame.state.torch_kinds import ModuleKind, Submodules, is_lazy
 from savegame.transfer import naming, resizing, sources
 
@@ -170,10 +172,7 @@ class _Choice:
 
 
 def _patterns(given: Any, option: str) -> list[str]:
-    found = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not all(isinstance(pattern, str) for pattern in found):
-        raise TypeError(f'{option} must be names or patterns such as "encoder" or "*.bias", not {given!r}')
-    return [pattern.removesuffix(".") for pattern in found]
+    return [pattern.removesuffix(".") for pattern in quantities.names(given, option)]
 
 
 def _named(name: str, patterns: list[str]) -> bool:
@@ -210,16 +209,12 @@ def _as_tensor(value: Any) -> Any:
     return _whole(value).detach() if is_tensor(value) else value
 
 
-def _is_sharded(value: Any) -> bool:
-    return type(value).__name__ == "DTensor"
-
-
 def _whole(tensor: Any) -> Any:
-    return tensor.full_tensor() if _is_sharded(tensor) else tensor
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def _placed_like(live: Any, value: Any) -> Any:
-    if not _is_sharded(live):
+    if not is_sharded(live):
         return value
     from torch.distributed.tensor import distribute_tensor
 
@@ -228,7 +223,7 @@ def _placed_like(live: Any, value: Any) -> Any:
 
 def _memory(name: str, value: Any) -> Any:
     """Equal for the names of tied weights."""
-    if not is_tensor(value) or is_lazy(value) or _is_sharded(value) or value.is_sparse or not value.numel():
+    if not is_tensor(value) or is_lazy(value) or is_sharded(value) or value.is_sparse or not value.numel():
         return name
     return value.device, value.data_ptr(), value.shape, value.stride()
 

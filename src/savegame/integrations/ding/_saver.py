@@ -12,14 +12,15 @@ from typing import Any
 from ding.framework import task
 
 from savegame.errors import SavegameError
-from savegame.integrations._shared import Session, require
+from savegame.integrations._items import numbered
+from savegame.integrations._shared import Adapter, Session, require
 from savegame.integrations.ding import _pipeline
 from savegame.integrations.ding._buffer import BufferItem
 from savegame.integrations.ding._envs import env_item
 from savegame.integrations.ding._policy import Attributes, PolicyItems, stateful_attributes
+from savegame.listeners.exporter import pattern_in
 from savegame.listeners.torch_file import TorchFile
 from savegame.loop.peers import world_size
-from savegame.loop.report import ResumeReport
 from savegame.policy import quantities
 from savegame.run import as_score
 from savegame.state.items import inexact
@@ -29,7 +30,7 @@ _OF_THE_BEST = ("keep_best", "mode")
 _OF_BOTH = ("on_error", "check_health", "staging_bytes")
 
 
-class CkptSaver:
+class CkptSaver(Adapter):
     """Takes the place of DI-engine's `CkptSaver`, and makes `task.run()` continue from the newest checkpoint.
 
     `state` holds further items. The other options are those of `Checkpointer` and its `resume`.
@@ -73,11 +74,6 @@ class CkptSaver:
         if getattr(task.run, "func", None) is not _run:
             task.run = partial(_run, task.run)
 
-    @property
-    def resumed(self) -> ResumeReport | None:
-        """What was restored when the task began to run, or None on a new run."""
-        return self._session.resumed
-
     def wait(self) -> None:
         """Return once every checkpoint and its files are durable."""
         for session in (self._session, self._best):
@@ -105,10 +101,10 @@ class CkptSaver:
         if not _has_role(task.role.LEARNER):
             return
         items = {**self._items.all, "progress": self._progress, "middleware": _pipeline.Variables(parts.cells)}
-        items.update(_numbered("buffer", map(BufferItem, parts.buffers)))
-        items.update(_numbered("env", map(env_item, parts.envs)))
+        items.update(numbered("buffer", map(BufferItem, parts.buffers)))
+        items.update(numbered("env", map(env_item, parts.envs)))
         rewards = ({**stateful_attributes(one), "attributes": Attributes(one)} for one in parts.reward_models)
-        items.update(_numbered("reward_model", rewards))
+        items.update(numbered("reward_model", rewards))
         if any(maker.startswith("offline_data_fetcher") for maker in map(_pipeline.maker_of, parts.callables)):
             items["data_order"] = inexact({})  # the loader begins a new epoch
         files = [self._file("iteration_{step}.pth.tar", lambda one: bool(one.meta.get("numbered")))]
@@ -124,8 +120,7 @@ class CkptSaver:
 
     def _file(self, name: str, when: Any) -> TorchFile:
         assert self._items is not None
-        folder = str(self._folder).replace("{", "{{").replace("}", "}}")
-        self._files[name] = TorchFile(os.path.join(folder, name), when=when, build=self._items.file)
+        self._files[name] = TorchFile(pattern_in(self._folder, name), when=when, build=self._items.file)
         return self._files[name]
 
     def _note_score(self, ctx: Any) -> None:
@@ -148,11 +143,11 @@ class CkptSaver:
         progress, step = self._progress, ctx.train_iter
         progress.ctx = ctx
         last = progress.last_numbered
-        numbered = self.train_freq is not None and (step - (last or 0) >= self.train_freq or (step == 0 and last != 0))
-        if numbered:
+        due = self.train_freq is not None and (step - (last or 0) >= self.train_freq or (step == 0 and last != 0))
+        if due:
             progress.last_numbered = step
-        if numbered or final:
-            self._session.save(step, meta={"numbered": numbered}, final=final)
+        if due or final:
+            self._session.save(step, meta={"numbered": due}, final=final)
         if not final:
             self._session.step(step)
 
@@ -184,10 +179,6 @@ class _Progress:
 
 def _has_role(role: Any) -> bool:
     return not task.router.is_active or bool(task.has_role(role))
-
-
-def _numbered(name: str, items: Any) -> dict[str, Any]:
-    return {f"{name}_{index}" if index else name: item for index, item in enumerate(items)}
 
 
 def _run(run: Callable[..., None], max_step: int = int(1e12)) -> None:

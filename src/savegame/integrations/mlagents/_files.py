@@ -13,7 +13,7 @@ from mlagents.trainers.settings import SerializationSettings
 from mlagents.trainers.torch_entities.model_serialization import ModelSerializer, exporting_to_onnx
 
 from savegame.integrations._shared import require
-from savegame.listeners.exporter import Exporter
+from savegame.listeners.exporter import Exporter, pattern_in
 from savegame.listeners.torch_file import TorchFile
 from savegame.loop.events import Start
 from savegame.run import Checkpoint
@@ -31,10 +31,6 @@ def item_name(module_name: str) -> str:
 def native(checkpoint: Checkpoint, modules: Mapping[str, Any]) -> dict[str, Any]:
     """As much of `modules` as the checkpoint has, in the layout of ML-Agents' .pt files."""
     return {name: checkpoint.load(item_name(name)) for name in modules if item_name(name) in checkpoint.items}
-
-
-def literal(path: Path) -> str:
-    return str(path).replace("{", "{{").replace("}", "}}")
 
 
 def _is_numbered(checkpoint: Checkpoint) -> bool:
@@ -111,7 +107,7 @@ class StatusFile(Exporter):
     """training_status.json, which ML-Agents reads on `--resume` but writes only on a clean exit."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(literal(path), "every", None)
+        super().__init__(pattern_in(path.parent, path.name), "every", None)
 
     def _write(self, checkpoint: Checkpoint, path: Path, temporary: Path) -> None:
         write_atomically(path, lambda sink: sink.write(checkpoint.load(STATUS).encode()), temporary)

@@ -16,20 +16,20 @@ from mlagents.trainers.settings import SerializationSettings
 from mlagents_envs.exception import UnityPolicyException
 
 from savegame.errors import SavegameError, StateMismatchError
-from savegame.integrations._shared import Session, require
+from savegame.integrations._shared import Adapter, Session, require
 from savegame.integrations.mlagents import _files, _weights
+from savegame.listeners.exporter import pattern_in
 from savegame.listeners.torch_file import TorchFile
 from savegame.loop import registry
-from savegame.loop.report import ResumeReport
 from savegame.run import Checkpoint, Run
 from savegame.state.items import attrs
-from savegame.store import durable, fs, locks
+from savegame.store import durable, locks
 from savegame.transfer.files import write_atomically
 
 log = logging.getLogger("savegame")
 
 
-class SavegameModelSaver(BaseModelSaver):
+class SavegameModelSaver(Adapter, BaseModelSaver):
     """Takes the place of `TorchModelSaver`. Checkpoints go to `model_path/savegame`, and its files beside them.
 
     With `strict=False`, a resume whose networks have changed loads what fits. `state` holds further items, and the
@@ -63,11 +63,6 @@ class SavegameModelSaver(BaseModelSaver):
         self._began = False
         self._only_reads = False  # under --inference, which may run beside the training
 
-    @property
-    def resumed(self) -> ResumeReport | None:
-        """What `initialize_or_load` restored, or None if it found no checkpoint of this run."""
-        return self._session.resumed
-
     def register(self, module: Any) -> None:
         if not isinstance(module, TorchPolicy | TorchOptimizer):
             raise UnityPolicyException(f"Only a TorchPolicy or a TorchOptimizer can be registered, not {type(module)}.")
@@ -86,7 +81,7 @@ class SavegameModelSaver(BaseModelSaver):
             return
         if not self.load and not self._began:
             _set_aside(self._session.directory)
-        try:
+        with self._session.closed_on_error():  # nothing is saved over a run that failed to load
             try:
                 self._open()
             except StateMismatchError:
@@ -95,9 +90,6 @@ class SavegameModelSaver(BaseModelSaver):
                 self._open(carry_on=0)
             if self.resumed is None:
                 self._load_weights(self.modules, self.policy)
-        except BaseException as error:
-            self._session.close(error)  # nothing is saved over a run that failed to load
-            raise
         self._began = True
 
     def _load_weights(self, modules: Mapping[str, Any], policy: Any) -> None:
@@ -120,7 +112,7 @@ class SavegameModelSaver(BaseModelSaver):
         self._session.close()
         self._onnx = _files.OnnxFile(self._path, self.policy, self._keep)
         self._exporters = [
-            TorchFile(_files.literal(self._folder / "checkpoint.pt"), build=self._native),
+            TorchFile(pattern_in(self._folder, "checkpoint.pt"), build=self._native),
             _files.NumberedTorchFile(self._path, self._native, self._keep),
             self._onnx,
         ]
@@ -216,6 +208,6 @@ def _set_aside(directory: Path) -> None:
     if Run(directory).latest is not None:
         replaced = directory.with_name(f"{directory.name}-replaced")
         durable.remove_tree(replaced)
-        fs.rename(directory, replaced)
+        durable.rename(directory, replaced)
         durable.sync_directory(directory.parent)
         log.warning("Starting over without --resume. The earlier checkpoints are now in %s.", replaced)

@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from savegame.checkpointer import Checkpointer
 from savegame.integrations._items import Adjusted
-from savegame.integrations._shared import Session, require, shadowed
+from savegame.integrations._shared import LoopAdapter, Session, require, shadowed
 from savegame.integrations.rsl_rl._state import FRAMEWORK, RunnerState
-from savegame.loop.report import ResumeReport
 
 log = logging.getLogger("savegame")
 
@@ -40,7 +38,7 @@ def attach(
     return Attachment(runner, Session(directory, state, **options), score, ring)
 
 
-class Attachment:
+class Attachment(LoopAdapter):
     """What `attach` returns. It takes the place of the runner's `learn`."""
 
     def __init__(self, runner: Any, session: Session, score: Callable[[Any], float | None] | None, ring: bool) -> None:
@@ -51,16 +49,6 @@ class Attachment:
         self._total = 0
         self._adjusted: Adjusted | None = None
         runner.learn = self
-
-    @property
-    def resumed(self) -> ResumeReport | None:
-        """What was restored when `learn` started. None on a new run."""
-        return self._session.resumed
-
-    @property
-    def checkpointer(self) -> Checkpointer:
-        """Only while `learn` runs."""
-        return self._session.checkpointer
 
     def _completed(self) -> int:
         last = self._runner.current_learning_iteration
@@ -75,7 +63,7 @@ class Attachment:
         state = RunnerState(runner, ring=self._ring)
         self._adjusted = self._adjusted or Adjusted(runner.alg, state.counters)
         session.open({**state.items(), "adjusted": self._adjusted}, carry_on=start if caught_up else None)
-        try:
+        with session.closed_on_error():
             if not caught_up and session.resumed is not None:
                 state.after_resume(env_restored=session.restored_all_of("env"))
             if self._completed() <= start:  # nothing of this call has happened yet
@@ -85,9 +73,6 @@ class Attachment:
             begins = state.observations.value is None  # otherwise episodes are under way, and keep their lengths
             with self._hooked(state):
                 self._learn(max(0, self._total - self._completed()), init_at_random_ep_len and begins)
-        except BaseException as error:
-            session.close(error)
-            raise
         self._start, self._caught_up = self._total, self._completed() <= self._total
         session.close()
 

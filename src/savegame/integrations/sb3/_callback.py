@@ -14,10 +14,8 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
-from savegame.checkpointer import Checkpointer
-from savegame.integrations._shared import Session, require
+from savegame.integrations._shared import LoopAdapter, Session, require
 from savegame.integrations.sb3 import _envs, _model, _neighbours
-from savegame.loop.report import ResumeReport
 from savegame.state.global_random import GlobalRandom
 from savegame.state.items import inexact
 
@@ -44,7 +42,7 @@ class _Calls:
 _CALLS: weakref.WeakKeyDictionary[Any, dict[Path, _Calls]] = weakref.WeakKeyDictionary()
 
 
-class SavegameCallback(BaseCallback):
+class SavegameCallback(LoopAdapter, BaseCallback):
     """Resumes a model when `learn` starts, and saves it between rollouts. Steps are timesteps.
 
     `evaluation` is an EvalCallback to run between rollouts, so that its mean reward is the score of exactly the
@@ -78,16 +76,6 @@ class SavegameCallback(BaseCallback):
         self._after_noise: list[tuple[Any, Any]] = []
         self._in_rollout = False
         self._considered = 0  # the step of the last safe point
-
-    @property
-    def resumed(self) -> ResumeReport | None:
-        """What was restored when `learn` started. None on a new run."""
-        return self._session.resumed
-
-    @property
-    def checkpointer(self) -> Checkpointer:
-        """Only while `learn` runs."""
-        return self._session.checkpointer
 
     def _init_callback(self) -> None:
         if self._evaluation is not None:
@@ -195,14 +183,11 @@ class SavegameCallback(BaseCallback):
 
     def _on_training_end(self) -> None:
         calls = self._calls
-        try:
+        with self._session.closed_on_error():
             if self._passed_over is None and not self._stopping:
                 self._save_end()
             if self._evaluation is not None:
                 self._evaluation.on_training_end()
-        except BaseException as error:
-            self._session.close(error)
-            raise
         self.model.num_timesteps = calls.progress["ends"][calls.count][1]
         calls.count += 1
         calls.caught_up = calls.count == len(calls.progress["ends"]) and calls.progress["between"]

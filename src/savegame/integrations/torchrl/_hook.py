@@ -12,17 +12,16 @@ from typing import Any
 from torchrl.trainers.trainers import EarlyStopping, TrainerHookBase
 
 from savegame.checkpointer import Checkpointer
-from savegame.integrations._shared import Session, require
+from savegame.integrations._shared import LoopAdapter, Session, require
 from savegame.integrations.torchrl._replay import FRAMEWORK
 from savegame.integrations.torchrl._trainer import TrainerState
-from savegame.loop.report import ResumeReport
 from savegame.run import Run
 from savegame.state.global_random import GlobalRandom
 
 log = logging.getLogger("savegame")
 
 
-class SavegameHook(TrainerHookBase):
+class SavegameHook(LoopAdapter, TrainerHookBase):
     """Resumes a trainer when `train` starts, and saves it between batches. Steps are collected frames.
 
     `score` is the name of a logged value, such as "r_evaluation", or a function of the trainer that may return None.
@@ -54,16 +53,6 @@ class SavegameHook(TrainerHookBase):
         self._ended = self._collecting = False
         self._still = ExitStack()
 
-    @property
-    def resumed(self) -> ResumeReport | None:
-        """What was restored when `train` started. None on a new run."""
-        return self._session.resumed
-
-    @property
-    def checkpointer(self) -> Checkpointer:
-        """Only while `train` runs."""
-        return self._session.checkpointer
-
     def state_dict(self) -> dict[str, Any]:
         """Nothing: all that this hook knows is in the run's directory."""
         return {}
@@ -87,7 +76,7 @@ class SavegameHook(TrainerHookBase):
         held = {"collection": _OnCapture(self._hold_collection)} if trainer.async_collection else {}
         items = {**held, **state.items(), "progress": self._progress}
         session.open(items, prepare=self._allocate)
-        try:
+        with session.closed_on_error():
             if session.resumed is not None:
                 state.after_resume(env_restored=session.restored_all_of("env"))
             if self._is_complete() and session.resumed is not None:
@@ -95,9 +84,6 @@ class SavegameHook(TrainerHookBase):
                 result = trainer.shutdown()
             else:
                 result = self._run(*arguments, **options)
-        except BaseException as error:
-            session.close(error)
-            raise
         session.close()
         return result
 

@@ -173,6 +173,6 @@ def _write_keeping_earlier(contents: dict[str, Any], path: Path, temporary: Path
         fs.unlink(new)
         return
     names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
-    fs.rename(path, next(name for name in names if not name.exists()))
-    fs.rename(new, path)
+    durable.rename(path, next(name for name in names if not name.exists()))
+    durable.rename(new, path)
     durable.sync_directory(path.parent)

@@ -13,7 +13,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.trainers.trainers import LogValidationReward, OptimizerHook, ReplayBufferTrainer, TrainerHookBase
 
 from savegame.errors import SavegameError
-from savegame.integrations._items import Adjusted, pack, unpack
+from savegame.integrations._items import Adjusted, numbered, pack, unpack
 from savegame.integrations._shared import require
 from savegame.integrations.torchrl._envs import env_item
 from savegame.integrations.torchrl._replay import FRAMEWORK, Replay
@@ -34,7 +34,7 @@ class TrainerState:
         holders = (trainer, trainer.collector, *self._owners)
         buffers = _unique(getattr(holder, "__dict__", {}).get("replay_buffer") for holder in holders)
         buffers = _unique([*buffers, *(one for one in self._owners if isinstance(one, ReplayBuffer))])
-        self.replays = _numbered("replay", [Replay(buffer, ring=ring) for buffer in buffers])
+        self.replays = numbered("replay", [Replay(buffer, ring=ring) for buffer in buffers])
         for buffer in buffers if trainer.async_collection else ():
             require(buffer, "_replay_lock", "synchronize", framework=FRAMEWORK)
         self._in_step = isinstance(trainer.collector, Collector) and not trainer.async_collection
@@ -45,7 +45,7 @@ class TrainerState:
         optimizers = [one for one in _unique([trainer.optimizer, *hooked]) if has_state_dict(one)]
         items = {
             "loss": _Loose(trainer.loss_module),
-            **_numbered("optimizer", optimizers),
+            **numbered("optimizer", optimizers),
             "counters": [attrs(trainer, *_COUNTERS), _LastLogged(trainer)],
             "adjusted": Adjusted(trainer, (*_COUNTERS, "_stop_training")),
             "collector": _Collector(collector),
@@ -113,10 +113,6 @@ def _has_state(owner: Any) -> bool:
 
 def _unique(values: Any) -> list[Any]:
     return list({id(value): value for value in values if value is not None}.values())
-
-
-def _numbered(name: str, values: list[Any]) -> dict[str, Any]:
-    return {name if number == 1 else f"{name}_{number}": value for number, value in enumerate(values, 1)}
 
 
 class _Loose:

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from savegame.listeners.exporter import pattern_in
 from savegame.listeners.onnx_export import OnnxExport
 from savegame.loop.events import Alert, Start
 from savegame.policy import quantities
 from savegame.run import Checkpoint, Run
 from savegame.state.items import unwrap
-from savegame.store import durable
-
-
-def pattern(folder: Path, name: str) -> str:
-    return os.path.join(str(folder).replace("{", "{{").replace("}", "}}"), name)
+from savegame.store import keeper
 
 
 class DiskLimit:
@@ -33,7 +29,9 @@ class DiskLimit:
         self._alert = alert
 
     def check(self) -> bool:
-        if self._limit is not None and not self.passed and (used := _bytes_under(self._directory)) > self._limit:
+        if self._limit is None or self.passed:
+            return self.passed
+        if (used := sum(keeper.sizes_under(self._directory).values())) > self._limit:
             self.passed = True
             self._alert(
                 "disk_usage",
@@ -41,17 +39,6 @@ class DiskLimit:
                 "is written, and no numbered files.",
             )
         return self.passed
-
-
-def _bytes_under(directory: Path) -> int:
-    sizes = {}
-    for entry in durable.files_under(directory):
-        try:
-            found = os.lstat(entry.path)
-        except FileNotFoundError:
-            continue
-        sizes[found.st_dev, found.st_ino] = found.st_size  # checkpoints share files
-    return sum(sizes.values())
 
 
 class WandbAlerts:
@@ -89,7 +76,7 @@ class PolicyExports:
             module, wrap = {name: unwrap(item) for name, item in policy.items()}, partial(_put_together, wrap)
         try:
             exports = [
-                OnnxExport(pattern(self._folder, name), module, example(), when=when, wrap=wrap)
+                OnnxExport(pattern_in(self._folder, name), module, example(), when=when, wrap=wrap)
                 for name, when in whens.items()
             ]
         except Exception as error:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from savegame.integrations._shared import Session, require
+from savegame.integrations._shared import Adapter, Session, require
 from savegame.integrations.transformers._items import module_items, optimization_items
-from savegame.integrations.transformers._listeners import DiskLimit, PolicyExports, WandbAlerts, pattern
+from savegame.integrations.transformers._listeners import DiskLimit, PolicyExports, WandbAlerts
+from savegame.listeners.exporter import pattern_in
 from savegame.listeners.torch_file import TorchFile
-from savegame.loop.report import ResumeReport
 from savegame.policy import quantities
 from savegame.run import Checkpoint, Run
 from savegame.state.items import attrs, inexact, per_rank
@@ -37,7 +37,7 @@ _NOT_SAVED = ("log_history", "stateful_callbacks", "is_local_process_zero", "is_
 _CONFIGURED = ("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps", "train_batch_size")
 
 
-class ModelSaveCallback(TrainerCallback):
+class ModelSaveCallback(Adapter, TrainerCallback):
     """Checkpoints a policy, its critics and its env, and writes `last.pt` and `model_step_NNNNNN.pt` from them.
 
     `max_disk_usage` is in TiB. `export` also writes the policy as ONNX, or the module that a function makes of it.
@@ -68,11 +68,6 @@ class ModelSaveCallback(TrainerCallback):
         every = [self.save_frequency, self.save_last_frequency, *more]
         self._session = Session(self.save_dir / "savegame", state, every=every, **options)
         durable.make_directory(self.save_dir)
-
-    @property
-    def resumed(self) -> ResumeReport | None:
-        """What was restored when training began, or None on a new run."""
-        return self._session.resumed
 
     @property
     def save_last_only(self) -> bool:
@@ -107,8 +102,10 @@ class ModelSaveCallback(TrainerCallback):
         listeners = [
             self._disk,
             WandbAlerts(),
-            TorchFile(pattern(self.save_dir, "last.pt"), build=self._contents),
-            TorchFile(pattern(self.save_dir, "model_step_{step:06d}.pt"), when=self._is_numbered, build=self._contents),
+            TorchFile(pattern_in(self.save_dir, "last.pt"), build=self._contents),
+            TorchFile(
+                pattern_in(self.save_dir, "model_step_{step:06d}.pt"), when=self._is_numbered, build=self._contents
+            ),
             self._exports,
         ]
         self._open(items, listeners, state.global_step)
@@ -129,11 +126,8 @@ class ModelSaveCallback(TrainerCallback):
             return
         session.open(items, listeners=listeners, resume=False)
         options = {name: value for name, value in session.resume_options.items() if name in ("skip", "allow_new")}
-        try:
+        with session.closed_on_error():
             session.checkpointer.rollback(loaded, **options)  # for the generators and the other ranks' envs
-        except BaseException as error:
-            session.close(error)
-            raise
         session.resumed = session.checkpointer.resumed
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

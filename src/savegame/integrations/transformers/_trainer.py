@@ -15,10 +15,9 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
 from savegame.errors import SavegameError
-from savegame.integrations._shared import Session, require
+from savegame.integrations._shared import Adapter, Session, require
 from savegame.integrations.transformers._batches import Batches
 from savegame.integrations.transformers._items import module_items, optimization_items
-from savegame.loop.report import ResumeReport
 from savegame.run import Run
 from savegame.state.items import attrs, inexact, per_rank
 
@@ -41,14 +40,14 @@ class _StartsElsewhere(Exception):
         self.step = step
 
 
-class SavegameCallback(TrainerCallback):
+class SavegameCallback(Adapter, TrainerCallback):
     """Checkpoints a `Trainer`, and makes a plain `trainer.train()` continue from the newest checkpoint.
 
     `state` holds further items. The other options are those of `Checkpointer` and its `resume`.
     """
 
     def __init__(
-        self, trainer: Any, directory: str | os.PathLike[str], state: Mapping[str, Any] | None = None, **options: Any
+        self, trainer: Any, directory: str | os.PathLike[str], *, state: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
         if not isinstance(trainer, Trainer):
             raise TypeError(
@@ -78,11 +77,6 @@ class SavegameCallback(TrainerCallback):
                 trainer.pop_callback(method.func.__self__)  # a notebook cell that is run again replaces it
                 method = method.args[0]
             setattr(trainer, name, functools.partial(wrapper, method))
-
-    @property
-    def resumed(self) -> ResumeReport | None:
-        """What the last `train()` restored, or None if it began a new run."""
-        return self._session.resumed
 
     def _train(self, loop: Callable[..., Any], /, batch_size: int | None = None, **arguments: Any) -> Any:
         if arguments.get("trial") is not None:

@@ -5,37 +5,20 @@ from __future__ import annotations
 import collections
 import importlib
 import logging
-import random
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from savegame.errors import missing_extra
 from savegame.listeners.logger.history import Row
 from savegame.loop.events import Alert
+from savegame.state.global_random import generators_kept
 
 log = logging.getLogger("savegame")
 
 _INTERVAL_SECONDS = 1.0
 _BACKLOG_ROWS = 200_000
-
-
-@contextmanager
-def generators_kept() -> Iterator[None]:
-    """For others' code on the training thread. It runs once per process, so what it drew would shift a resumed run."""
-    torch = sys.modules.get("torch")
-    python, numpy, tensor = random.getstate(), np.random.get_state(legacy=False), torch and torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        if torch:
-            torch.set_rng_state(tensor)
 
 
 def need(module: str, extra: str, purpose: str) -> Any:
@@ -45,7 +28,7 @@ def need(module: str, extra: str, purpose: str) -> Any:
         with generators_kept():
             return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f'{purpose} needs {module.split(".")[0]}: pip install "savegame[{extra}]"') from error
+        raise missing_extra(purpose, extra, module.partition(".")[0]) from error
 
 
 class Backend:

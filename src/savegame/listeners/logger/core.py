@@ -14,12 +14,14 @@ from typing import Any, Literal
 
 from savegame.errors import SavegameError
 from savegame.listeners.logger import to_tensorboard, to_wandb, values, video
-from savegame.listeners.logger.backend import generators_kept, need
+from savegame.listeners.logger.backend import need
 from savegame.listeners.logger.history import Row
 from savegame.listeners.logger.session import Options, Session
 from savegame.loop.events import Alert, Listener, Start
+from savegame.loop.peers import own_rank
 from savegame.policy import quantities
 from savegame.run import Checkpoint, Run
+from savegame.state.global_random import generators_kept
 
 log = logging.getLogger("savegame")
 
@@ -30,18 +32,11 @@ _EARLY_CALLS = 10_000
 
 def _goes_unheard() -> bool:
     """Where it is no mistake that a Logger has no Checkpointer: on ranks other than 0, and under `savegame check`."""
-    distributed = sys.modules.get("torch.distributed")
-    in_group = distributed is not None and distributed.is_available() and distributed.is_initialized()
-    return bool(distributed and in_group and distributed.get_rank()) or "SAVEGAME_CHECK" in os.environ
+    return own_rank() > 0 or "SAVEGAME_CHECK" in os.environ
 
 
 def _names(given: Any, what: str) -> list[str]:
-    if given is None or given is False:
-        return []
-    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not all(isinstance(one, str) for one in listed):
-        raise TypeError(f"{what} must be a name or a list of names, not {given!r}")
-    return listed
+    return [] if given is None or given is False else list(quantities.names(given, what))
 
 
 class Logger(Listener):

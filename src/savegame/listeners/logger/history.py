@@ -127,7 +127,7 @@ class Journal:
                 return
             fd = os.dup(self._file.fileno())
         try:
-            os.fsync(fd)  # outside the lock: the training thread must not wait for the disk
+            durable.sync_file(fd, self.path)  # outside the lock: the training thread must not wait for the disk
         finally:
             os.close(fd)
 
@@ -218,7 +218,7 @@ class Metrics(Journal):
             file.seek(offset)
             if file.read(len(tail)) == tail:
                 file.truncate(offset + len(tail))
-                os.fsync(file.fileno())
+                durable.sync_file(file.fileno(), self.path)
                 return
 
             def chunks() -> Iterator[bytes]:
@@ -233,7 +233,7 @@ class Metrics(Journal):
             except OSError:
                 temporary.unlink(missing_ok=True)
                 raise
-        os.replace(temporary, self.path)
+        durable.rename(temporary, self.path)
         durable.sync_directory(self.path.parent)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from fractions import Fraction
 from pathlib import Path
@@ -68,8 +67,8 @@ def write(source: np.ndarray | bytes, path: Path, fps: float) -> None:
     try:
         _encode(source, temporary, fps)
         with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
+            durable.sync_file(file.fileno(), path)
+        durable.rename(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
     durable.sync_directory(path.parent)

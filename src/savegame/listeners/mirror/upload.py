@@ -10,13 +10,12 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from savegame.errors import CorruptCheckpointError, MirrorError
-from savegame.format import manifest, names
+from savegame.format import manifest
 from savegame.format.manifest import File
 from savegame.run import Run, retention_of
-from savegame.store import copying, fs, keeper, marks, parallel, reader
+from savegame.store import copying, keeper, marks, parallel, reader
 from savegame.store.catalog import Entry, Listing
 from savegame.store.remote import MARKS, OBJECTS, Remote, manifest_key
 
@@ -111,7 +110,7 @@ class Uploader:
 
         try:
             with self._run._open(entry).lease():
-                data = _manifest_bytes(entry.path)
+                data = reader.manifest_bytes(entry.path)
                 files = {file.hash: (item, file) for item, file in manifest.loads(data, str(folder)).files()}
                 sizes = {name: size for name, (size, _) in self._bucket.list(OBJECTS).items()}
                 missing = [pair for name, pair in files.items() if sizes.get(name) != pair[1].size]
@@ -143,8 +142,3 @@ class Uploader:
         """Once its Checkpointer has closed, another may own the store."""
         if self._stopped.is_set():
             raise MirrorError("stopped")
-
-
-def _manifest_bytes(path: Path) -> bytes:
-    with reader.blame(reader.LocalFolder(path), None, names.MANIFEST), fs.open_read(path / names.MANIFEST) as file:
-        return file.readall()

@@ -21,11 +21,8 @@ from savegame.format.nodes import Node
 from savegame.loop.peers import RanksDisagreeError
 from savegame.state.capture import Capture
 from savegame.state.sharded import Placement
-from savegame.store import parallel, snapshot, staging
+from savegame.store import blobs, parallel, snapshot
 from savegame.store.snapshot import Snapshot
-
-_CHUNK_BYTES = 4 << 20
-_THREADS_FROM_BYTES = 2 << 20
 
 
 @dataclass
@@ -86,7 +83,7 @@ class Share:
             if self._is_copied(name, index) and id(array.leaf) not in self._staged
         ]
         snapshot.synchronize({leaf.device for leaf in leaves} - {"cpu"})
-        threads = parallel.CPU_THREADS if sum(leaf.nbytes for leaf in leaves) >= _THREADS_FROM_BYTES else 1
+        threads = snapshot.threads_for(sum(leaf.nbytes for leaf in leaves))
         self._hashes = dict(zip(map(id, leaves), parallel.run(_hash, leaves, threads), strict=True))
 
     def _is_copied(self, name: str, index: int) -> bool:
@@ -119,14 +116,9 @@ class Share:
 
 
 def _hash(leaf: Leaf) -> str:
-    if leaf.address:
-        return xxhash.xxh3_128_hexdigest(leaf.view(0, leaf.nbytes).data)
     state = xxhash.xxh3_128()
-    with staging.scratch() as buffer:
-        for start in range(0, leaf.nbytes, _CHUNK_BYTES):
-            chunk = buffer[: min(_CHUNK_BYTES, leaf.nbytes - start)]
-            leaf.read(start, chunk)
-            state.update(chunk.data)
+    for chunk in blobs.chunks_of(leaf, 0, leaf.nbytes):
+        state.update(chunk.data)
     return state.hexdigest()
 
 

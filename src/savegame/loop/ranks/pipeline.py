@@ -28,7 +28,7 @@ from savegame.loop.ranks.parts import Part, Share
 from savegame.policy.retention import Retention
 from savegame.run import Checkpoint
 from savegame.state import capture
-from savegame.store import durable, fs
+from savegame.store import durable
 from savegame.store.draft import Draft
 from savegame.store.snapshot import Snapshot
 from savegame.store.writer import Writer, failure
@@ -201,7 +201,7 @@ class RankPipeline(Pipeline):
         self._report_broken_rings(dict(broken))  # of the ranks' last clean commits, the earliest
         for rank in self._channel.others:
             source = self._folder(contents.commit, rank) / f"rank-{rank}"
-            durable.retry(partial(fs.rename, source, draft.path / source.name))
+            durable.rename(source, draft.path / source.name)
             durable.sync_directory(source.parent)  # or a power cut could leave them where leftovers are deleted
         return draft, sum(part.bytes_written for part in found), max(part.stall_seconds for part in found)
 

@@ -235,11 +235,7 @@ class Putter:
             target = base.__new__(cls, self._items(list(old), nodes, path, own))
         else:
             base = collections.OrderedDict if issubclass(cls, collections.OrderedDict) else base
-            reuse = (
-                reuse and type(live) is cls and getattr(live, "maxlen", None) == node.get("maxlen")
-                if (base is collections.deque)
-                else reuse and type(live) is cls
-            )
+            reuse = reuse and type(live) is cls and (base is not collections.deque or old.maxlen == node.get("maxlen"))
             if reuse and type(nodes) is dict:  # an observation that is also an item of its own
                 reuse = all(_equal(one, nodes.get(key)) for key, one in live.items() if id(one) in self._foreign)
             target = self._claim(live if reuse else base.__new__(cls), path)

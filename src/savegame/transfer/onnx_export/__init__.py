@@ -6,19 +6,16 @@ import importlib.util
 import json
 import logging
 import os
-import random
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from savegame._version import __version__
-from savegame.errors import SaveFailedError, SavegameError
+from savegame.errors import SaveFailedError, SavegameError, missing_extra
 from savegame.format.leaves import import_torch
 from savegame.policy import quantities
+from savegame.state.global_random import generators_kept
 from savegame.store import durable
 from savegame.transfer.files import write_atomically
 from savegame.transfer.onnx_export import batches, checking, converting
@@ -58,10 +55,12 @@ def export_onnx(
     require_packages("torch", "onnx", "onnxruntime")
     target = durable.absolute(path)
     options = Options(recurrent, input_names, output_names, batch_axes, metadata, tolerance, unchecked, opset, dynamo)
-    if not isinstance(module, import_torch().nn.Module):
+    torch = import_torch()
+    if not isinstance(module, torch.nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
     step = None if step is None else quantities.count(step, "step", least=0)
-    with _isolated():
+    # The caller may be in a mode that tracing would record.
+    with generators_kept(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         model = checked_model(cpu_copy(module, [module], {}), example_inputs, step, options)
     try:
         write_atomically(target, lambda sink: sink.write(model))
@@ -72,7 +71,7 @@ def export_onnx(
 
 def require_packages(*packages: str) -> None:
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
-        raise SavegameError(f"ONNX export needs {' and '.join(missing)}: pip install 'savegame[onnx]'")
+        raise missing_extra("ONNX export", "onnx", *missing)
 
 
 @dataclass
@@ -106,18 +105,6 @@ def _text(value: Any) -> str:
         return inner.tolist()
 
     return value if isinstance(value, str) else json.dumps(value, default=listed)
-
-
-@contextmanager
-def _isolated() -> Iterator[None]:
-    """The exporters and the module may draw numbers, and the caller may be in a mode that tracing would record."""
-    torch, python, numpy = import_torch(), random.getstate(), np.random.get_state(legacy=False)
-    try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def checked_model(module: Any, example_inputs: Any, step: int | None, options: Options) -> bytes:

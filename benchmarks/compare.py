@@ -57,9 +57,8 @@ def compare(workload, classes, folder, repeats):
     raw = [tensor.numpy().reshape(-1).view(np.uint8) for tensor in expected.values()]
     total = sum(one.size for one in raw)
     saves, kept, limits = {tool: [] for tool in tools}, dict.fromkeys(tools, 0), []
-    noise = (
-        machine.noise(total) if workload.advance() > total // 2 else None
-    )  # a raw write of all says little otherwise
+    # Copying and writing everything are only the limits where most of it changes.
+    noise = machine.noise(total) if workload.advance() > total // 2 else None
     rounds = FULL_AUDITS + repeats
     for number in range(rounds):
         changed = workload.advance()
@@ -71,6 +70,7 @@ def compare(workload, classes, folder, repeats):
         if number >= FULL_AUDITS:
             limits.append({"hash": machine.hash_pass(raw)})
             if noise is not None:
+                limits[-1]["copy"] = machine.copy_pass(raw, noise)
                 limits[-1]["write"] = min(machine.raw_write(folder, noise, direct=direct) for direct in (False, True))
     del noise
     restores = {tool: [] for tool in tools}

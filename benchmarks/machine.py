@@ -6,7 +6,6 @@ import os
 import platform
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +20,6 @@ def timed(action):
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
-
-
-def median_time(action, repeats=5):
-    return statistics.median(timed(action) for _ in range(repeats))
 
 
 def files_under(path):
@@ -70,19 +65,20 @@ def _pieces(arrays):
 def hash_pass(arrays):
     """Seconds to hash these arrays on all the threads that savegame uses."""
     pieces = _pieces(arrays)
-    with ThreadPoolExecutor(parallel.CPU_THREADS) as pool:
-        return timed(lambda: list(pool.map(lambda piece: xxhash.xxh3_128_digest(piece.data), pieces)))
+    return timed(lambda: parallel.run(lambda piece: xxhash.xxh3_128_digest(piece.data), pieces, parallel.CPU_THREADS))
 
 
-def copy_pass(source, target):
-    pairs = list(zip(_pieces([target]), _pieces([source]), strict=True))
-    with ThreadPoolExecutor(parallel.CPU_THREADS) as pool:
-        return timed(lambda: list(pool.map(lambda pair: np.copyto(*pair), pairs)))
+def copy_pass(arrays, target):
+    """Seconds to copy them into memory that is in use already, on the same threads."""
+    pieces = _pieces(arrays)
+    pairs = list(zip(np.split(target, np.cumsum([piece.size for piece in pieces]))[:-1], pieces, strict=True))
+    resident()  # as before each save, which leaves the caches cold
+    return timed(lambda: parallel.run(lambda pair: np.copyto(*pair), pairs, parallel.CPU_THREADS))
 
 
 def noise(nbytes):
-    """Aligned for direct I/O."""
-    data = staging.aligned(nbytes + -nbytes % 4096)
+    """In memory like savegame's own: aligned for direct I/O, and on huge pages."""
+    data = staging.aligned(nbytes + -nbytes % 4096, huge_pages=True)
     np.random.default_rng(0).random(out=data.view(np.float64))
     return data
 
@@ -106,7 +102,7 @@ def limits(folder):
     """In GB/s."""
     data, target = noise(1 << 30), noise(1 << 30)
     passes = {
-        "copy": lambda: copy_pass(data, target),
+        "copy": lambda: copy_pass([data], target),
         "hash": lambda: hash_pass([data]),
         "write + fsync, buffered": lambda: raw_write(folder, data, direct=False),
         "write + fsync, direct": lambda: raw_write(folder, data, direct=True),

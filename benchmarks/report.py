@@ -100,7 +100,9 @@ def _comparison(result):
             rows.append(line(f"{name}, opening audits", one["audits"]))
     columns = ["tool", "stall", "durable", "written", "memory", "restore", "first save: stall / durable / written"]
     about = f"{format_size(result['bytes'])}, of which {format_size(result['changed'])} changes between saves."
-    write = f" and a raw write {ms(result['write'])} ms" if "write" in result else ""
+    write = (
+        f", a plain copy {ms(result['copy'])} ms and a raw write {ms(result['write'])} ms" if "write" in result else ""
+    )
     limits = f"One hash pass takes {ms(result['hash'])} ms{write}."
     return f"{about} {limits}\n\n{table(columns, rows)}"
 

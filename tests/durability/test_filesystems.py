@@ -15,7 +15,8 @@ import savegame
 from savegame.listeners import Logger, TorchFile
 from savegame.store import locks, units
 from tests.durability import mounts
-from tests.durability.workload import Workload, leftovers, resumed
+from tests.durability.workload import Workload, leftovers, noise, resumed
+from tests.support import flip_bit
 
 
 def train(directory, part_bytes=8192):
@@ -86,6 +87,26 @@ def test_a_device_that_refuses_direct_writes(seam, tmp_path, monkeypatch):
 
     seam.hook = hook
     assert train(tmp_path, 512 << 10).check_run(tmp_path) == [1, 3, 4] and refused
+
+
+@pytest.mark.parametrize("direct", [True, False], ids=["direct", "refused"])
+def test_large_parts_are_verified_past_the_page_cache(seam, tmp_path, direct):
+    values = noise(300_001, 1)  # the last part ends inside a block
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(units, "MIN_PART_BYTES", 512 << 10)
+        checkpoint = savegame.save(tmp_path / "saved", {"values": values})
+    if not direct:
+        seam.refuse(errno.EINVAL, "set_direct")
+    checkpoint.verify()
+    strided = np.zeros((values.size, 2), values.dtype)[:, 0]
+    checkpoint.restore({"values": strided})
+    assert np.array_equal(checkpoint.load("values"), values) and np.array_equal(strided, values)
+    for path in sorted((checkpoint.path / "values").iterdir())[::4]:
+        flip_bit(path)
+        for read in (checkpoint.verify, checkpoint.load):
+            with pytest.raises(savegame.CorruptCheckpointError, match=f"{path.name}.* hash does not match"):
+                read()
+        flip_bit(path)
 
 
 def test_a_scanner_makes_every_rename_fail_twice(seam, tmp_path, caplog):

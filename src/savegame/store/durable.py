@@ -1,8 +1,9 @@
-"""File operations that are complete and on the disk when they return, built on the seam."""
+"""File operations that reach the disk itself and are complete when they return, built on the seam."""
 
 from __future__ import annotations
 
 import errno
+import io
 import logging
 import os
 import re
@@ -126,6 +127,25 @@ def _write_direct(fd: int, data: np.ndarray, path: Path) -> int:
             raise
     fs.set_direct(fd, False)
     return done
+
+
+def read_uncached(file: io.FileIO, buffer: np.ndarray, nbytes: int) -> int:
+    """One read of `nbytes` from the disk itself, into an aligned buffer that has room for whole blocks."""
+    fd = file.fileno()
+    if nbytes >= _DIRECT_FROM_BYTES:
+        try:
+            fs.set_direct(fd, True)
+            try:
+                return file.readinto(buffer[: nbytes + -nbytes % fs.BLOCK_BYTES].data) or 0
+            finally:
+                fs.set_direct(fd, False)
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:  # EINVAL is also a device that wants larger blocks
+                raise
+    fs.drop_cache(fd)
+    count = file.readinto(buffer[:nbytes].data) or 0
+    fs.drop_cache(fd)
+    return count
 
 
 def sync_directory(path: Path) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -162,19 +163,27 @@ class _Stream:
         return 8 + length, safetensors.parse(self.take(length), file_bytes - 8 - length)
 
 
-def verify_stored(folder: Folder, file: File, *, item: str | None = None, from_disk: bool = False) -> None:
+def _fetch(source: Any, buffer: np.ndarray, nbytes: int) -> np.ndarray:
+    """The next bytes of a file, in a scratch buffer. Those of a local one come from the disk and not from its cache."""
+    done = durable.read_uncached(source, buffer, nbytes) if isinstance(source, io.FileIO) else 0
+    while done < nbytes and (count := source.readinto(buffer[done:nbytes].data)):
+        done += count
+    if done != nbytes:
+        raise ValueError("it is not of the size that the manifest says")
+    return buffer[:nbytes]
+
+
+def verify_stored(folder: Folder, file: File, *, item: str | None = None) -> None:
     """Check a file's bytes as they are stored."""
 
     def read() -> None:
         _check_size(folder, file)
-        with folder.open(file) as source:
-            if from_disk:
-                fs.drop_cache(source.fileno())
-            stream = _Stream(source)
-            stream.skip(file.size)
-            stream.expect(file.hash)
-            if from_disk:
-                fs.drop_cache(source.fileno())
+        state = xxhash.xxh3_128()
+        with folder.open(file) as source, staging.scratch() as buffer:
+            for start in range(0, file.size, buffer.size):
+                state.update(_fetch(source, buffer, min(buffer.size, file.size - start)).data)
+        if state.hexdigest() != file.hash:
+            raise ValueError("its hash does not match")
 
     with blame(folder, item, file.path):
         durable.retry(read)
@@ -209,21 +218,33 @@ def _read_whole_arrays(folder: Folder, file: File, wanted: list[tuple[ArraySpec,
 
 
 def _read_part(folder: Folder, file: File, leaf: Leaf, start: int, stop: int) -> None:
-    with folder.open(file) as source:
-        if file.content:
-            if file.size > 2 * limits.PART_BYTES:
-                raise ValueError("it is larger than a part can be")
-            stored = _Stream(source)
-            data = stored.take(file.size)
-            stored.expect(file.hash)
-            source = zstandard.ZstdDecompressor(max_window_size=2 * limits.PART_BYTES).stream_reader(data)
-        stream = _Stream(source)
-        length = safetensors.header_length(stream.take(8), fs.BLOCK_BYTES)
-        safetensors.parse(stream.take(length), stop - start)
+    """A buffer is large and is read once, so its parts bypass the page cache. A model's files may have more readers."""
+    if file.size > staging.SCRATCH_BYTES:
+        raise ValueError("it is larger than a part can be")
+    with folder.open(file) as source, staging.scratch() as buffer:
+        data = _fetch(source, buffer, file.size)
+        if xxhash.xxh3_128_hexdigest(data.data) != file.hash:
+            raise ValueError("its hash does not match")
+        if not file.content:
+            header_bytes = _part_header(io.BytesIO(data[: fs.BLOCK_BYTES].tobytes()).read, stop - start)
+            if file.size - header_bytes != stop - start:
+                raise ValueError("it is not as long as its tensor")
+            leaf.write(start, data[header_bytes:])
+            return
+        unpacked = zstandard.ZstdDecompressor(max_window_size=2 * limits.PART_BYTES).stream_reader(data.data)
+        stream = _Stream(unpacked)
+        _part_header(stream.take, stop - start)
         stream.fill(leaf, start, stop)
-        if source.read(1):
+        if unpacked.read(1):
             raise ValueError("it is longer than its tensor")
-        stream.expect(file.content_hash)
+        stream.expect(file.content)
+
+
+def _part_header(take: Callable[[int], bytes], data_bytes: int) -> int:
+    """Check the header of a part, and return its size."""
+    length = safetensors.header_length(take(8), fs.BLOCK_BYTES)
+    safetensors.parse(take(length), data_bytes)
+    return 8 + length
 
 
 def _clear(leaf: Leaf, start: int, stop: int) -> None:
@@ -311,7 +332,7 @@ def damage(
 
     def check(pair: tuple[str, File]) -> CorruptCheckpointError | None:
         try:
-            verify_stored(folder, pair[1], item=pair[0], from_disk=isinstance(folder, LocalFolder))
+            verify_stored(folder, pair[1], item=pair[0])
         except CorruptCheckpointError as error:
             return error
         finally:

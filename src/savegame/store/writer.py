@@ -197,7 +197,7 @@ class Writer:
                 self._reread_after = file.content_hash
                 self._reread_credit -= max(file.size, _REREAD_FILE_BYTES)
                 try:
-                    reader.verify_stored(folder, file, from_disk=True)
+                    reader.verify_stored(folder, file)
                 except CorruptCheckpointError as error:
                     draft.known.pop(file.content_hash, None)
                     self._tell(draft, str(error), always=True)

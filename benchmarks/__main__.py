@@ -23,7 +23,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help=f"some of: {', '.join(NAMES)}. Earlier results of the others are kept.")
     parser.add_argument("--folder", type=Path, default=Path("runs/bench"), help="on the disk to measure")
-    parser.add_argument("--repeats", type=int, default=3, help="timed saves; seven times as many of the small model")
+    parser.add_argument("--repeats", type=int, default=5, help="timed saves; eight times as many of the small model")
     arguments = parser.parse_args()
     if unknown := set(arguments.only) - set(NAMES):
         parser.error(f"unknown: {', '.join(unknown)}")
@@ -43,7 +43,7 @@ def main():
             if name in CASES:
                 results[name] = CASES[name](Path(scratch))
             else:
-                repeats = arguments.repeats * (7 if name == "small" else 1)
+                repeats = arguments.repeats * (8 if name == "small" else 1)
                 results[name] = compare(WORKLOADS[name](), TOOLS[name], Path(scratch), repeats)
         path.write_text(json.dumps(results, indent=1))
     text = report.markdown(results)

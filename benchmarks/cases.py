@@ -127,8 +127,16 @@ class Dqn:
             self.target.load_state_dict(self.policy.state_dict())
 
 
-def training(folder, pairs=40):
-    """Steps a second in 5 s windows. Every other window starts with a save, and holds all of its background work."""
+def _rate(*windows):
+    steps, seconds = map(sum, zip(*windows, strict=True))
+    return steps / seconds
+
+
+def training(folder, periods=60):
+    """Steps a second over periods of 5 s, each with one save, beside the rate of their four seconds without it.
+
+    The save's second is the middle one, which cancels drift, and it lasts until the background work is over.
+    """
     torch.set_flush_denormal(True)  # or Adam's decaying moments slow the later windows down
     agent, step, rates = Dqn(workloads.atari_replay()), 0, []
     with savegame.Checkpointer(folder / "training", agent.state(), every=None) as ckpt:
@@ -144,12 +152,13 @@ def training(folder, pairs=40):
                 step += 1
                 ckpt.step(step)
             ckpt.wait()
-            return (step - first) / (time.perf_counter() - start)
+            return step - first, time.perf_counter() - start
 
         for _ in range(FULL_AUDITS + 1):
             window(True, 1)
-        for pair in range(pairs):
-            rates.append({save: window(save, 5) for save in ((True, False) if pair % 2 else (False, True))})
+        for _ in range(periods):
+            before, saving, after = window(False, 2), window(True, 1), window(False, 2)
+            rates.append({False: _rate(before, after), True: _rate(before, saving, after)})
         ckpt.save(step)
     losses = [1 - rate[True] / rate[False] for rate in rates]
     return {

@@ -11,6 +11,8 @@ from benchmarks import machine
 from benchmarks.tools import Savegame, flatten
 from savegame.store.ring import FULL_AUDITS
 
+_SMALL_BYTES = 100 << 20  # every tool's restore of less is timed in every round
+
 
 def flip(tensors):
     """Changes both ends of every tensor. Done twice, it changes nothing."""
@@ -45,6 +47,12 @@ def restore(tool, expected):
     return seconds, all(torch.equal(torch.as_tensor(found[key]), tensor) for key, tensor in expected.items())
 
 
+def in_turn(tools, number):
+    """Whoever comes first meets the machine in another state, so each round starts with the next tool."""
+    turn = number % len(tools)
+    return tools[turn:] + tools[:turn]
+
+
 def medians(rows):
     return {name: statistics.median(row[name] for row in rows) for name in rows[0]}
 
@@ -63,8 +71,7 @@ def compare(workload, classes, folder, repeats):
     for number in range(rounds):
         changed = workload.advance()
         opening = 0 < number < FULL_AUDITS  # only savegame has anything to warm up
-        turn = number % len(tools)
-        for tool in tools[turn:] + tools[:turn]:
+        for tool in in_turn(tools, number):
             if isinstance(tool, Savegame) or not opening:
                 saves[tool].append(one_save(tool, raw[-200:] if number == rounds - 1 else [], kept))
         if number >= FULL_AUDITS:
@@ -74,9 +81,9 @@ def compare(workload, classes, folder, repeats):
                 limits[-1]["write"] = min(machine.raw_write(folder, noise, direct=direct) for direct in (False, True))
     del noise
     restores = {tool: [] for tool in tools}
-    for number in range(max(repeats, 3)):
-        for tool in tools:
-            if number < tool.restores or repeats > 3:
+    for number in range(repeats):
+        for tool in in_turn(tools, number):
+            if tool.restores_often or total < _SMALL_BYTES or not number:
                 restores[tool].append(restore(tool, expected))
     results = {}
     for tool in tools:

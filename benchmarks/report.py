@@ -132,7 +132,7 @@ def markdown(results):
         parts += [
             "### Atari DQN\n",
             f"{one['without']:.1f} steps a second without saving and {one['with']:.1f} with: a loss of "
-            f"{one['loss']:.1%}, with a standard error of {one['error']:.1%}.\n",
+            f"{one['loss']:.2%}, with a standard error of {one['error']:.2%}.\n",
         ]
     return "\n".join(parts)
 

@@ -32,7 +32,7 @@ def blank(tree):
 
 
 class Tool:
-    restores = 1  # how often its restore is timed: more for those that a target names
+    restores_often = False  # whether its restore is timed in every round, as for those that a target names
 
     def __init__(self, workload, folder):
         self.workload, self.folder, self.saves = workload, folder, 0
@@ -59,7 +59,7 @@ class Tool:
 
 
 class Savegame(Tool):
-    name, ring, restores = "savegame", False, 3
+    name, ring, restores_often = "savegame", False, True
 
     def __init__(self, workload, folder):
         super().__init__(workload, folder)
@@ -97,11 +97,11 @@ class Savegame(Tool):
 
 
 class SavegameRing(Savegame):
-    name, ring, restores = "savegame, Ring", True, 1
+    name, ring = "savegame, Ring", True
 
 
 class TorchSave(Tool):
-    name, restores = "torch.save", 3
+    name, restores_often = "torch.save", True
 
     def save(self):
         self.path.mkdir()
@@ -112,7 +112,7 @@ class TorchSave(Tool):
 
 
 class Safetensors(Tool):
-    name, restores = "safetensors", 3
+    name, restores_often = "safetensors", True
 
     def __init__(self, workload, folder):
         super().__init__(workload, folder)
@@ -237,7 +237,7 @@ class TorchRL(Tool):
 class Sb3Pickle(TorchSave):
     """What `save_replay_buffer` does with the buffer, and `torch.save` for the model."""
 
-    name, restores = "SB3 buffer pickle", 1
+    name, restores_often = "SB3 buffer pickle", False
 
     def __init__(self, workload, folder):
         super().__init__(workload, folder)

@@ -1,6 +1,8 @@
 """The project as a user gets it."""
 
+import ast
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -62,7 +64,33 @@ def test_the_demo(tmp_path):
     assert (tmp_path / "killed/report.html").exists()
 
 
-def test_every_public_name_is_documented():
+# A name that has been released stays, so this only grows.
+PUBLIC = {
+    "__init__.py": "Checkpoint CheckpointNotFoundError Checkpointer CorruptCheckpointError FormatVersionError "
+    "Interrupted MirrorError Record Ring Run RunLockedError SaveFailedError SavegameError StateMismatchError "
+    "UnsupportedValueError __version__ attrs check_resume export_onnx inexact listeners load per_rank read_foreign "
+    "register save warm_start",
+    "listeners/__init__.py": "Alert Listener Logger Mirror OnnxExport Start TorchFile",
+    "integrations/ding/__init__.py": "CkptSaver",
+    "integrations/lerobot.py": "Logger",
+    "integrations/mlagents/__init__.py": "SavegameModelSaver",
+    "integrations/rsl_rl/__init__.py": "attach",
+    "integrations/sb3/__init__.py": "SavegameCallback",
+    "integrations/torchrl/__init__.py": "PolicyCheckpointHook SavegameHook",
+    "integrations/transformers/__init__.py": "ModelSaveCallback SavegameCallback",
+}
+
+
+@pytest.mark.parametrize("file", PUBLIC)
+def test_the_public_names_are_these_and_are_documented(file):
+    source = (ROOT / "src/savegame" / file).read_text()  # no environment has every framework
+    names = ast.literal_eval(re.search(r"^__all__ = (\[.*?\])", source, re.DOTALL | re.MULTILINE)[1])
+    assert names == PUBLIC[file].split()
     pages = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
-    names = {*savegame.__all__, *savegame.listeners.__all__} - {"__version__"}
-    assert [name for name in sorted(names) if name not in pages] == []
+    assert [name for name in names if name not in pages and name != "__version__"] == []
+
+
+@pytest.mark.parametrize("module", [savegame, savegame.listeners])
+def test_every_name_that_is_imported_on_first_use_is_found(module):
+    assert [name for name in module.__all__ if not hasattr(module, name)] == []
+    assert not hasattr(module, "Checkpoints")

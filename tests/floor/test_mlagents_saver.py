@@ -13,7 +13,8 @@ from mlagents.trainers.torch_entities.networks import SimpleActor
 from mlagents_envs.exception import UnityPolicyException
 
 import savegame
-from savegame.integrations.mlagents import SavegameModelSaver, trainer_types
+from savegame.integrations.mlagents import SavegameModelSaver
+from savegame.integrations.mlagents._trainers import trainer_types
 from tests.floor.frozen import frozen
 from tests.floor.mlagents_scripts import SPEC
 

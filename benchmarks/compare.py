@@ -1,6 +1,7 @@
 """One workload, saved by every tool in turn."""
 
 import gc
+import os
 import statistics
 import time
 
@@ -47,6 +48,16 @@ def restore(tool, expected):
     return seconds, all(torch.equal(torch.as_tensor(found[key]), tensor) for key, tensor in expected.items())
 
 
+def measure_limits(raw, noise, folder):
+    found = {"hash": machine.hash_pass(raw)}
+    if noise is not None:
+        found["copy"] = machine.copy_pass(raw, noise)
+        os.sync()  # or the raw write would pay for the checkpoint that was just deleted
+        found["write"] = min(machine.raw_write(folder, noise, direct=direct) for direct in (False, True))
+        os.sync()
+    return found
+
+
 def in_turn(tools, number):
     """Whoever comes first meets the machine in another state, so each round starts with the next tool."""
     turn = number % len(tools)
@@ -74,11 +85,8 @@ def compare(workload, classes, folder, repeats):
         for tool in in_turn(tools, number):
             if isinstance(tool, Savegame) or not opening:
                 saves[tool].append(one_save(tool, raw[-200:] if number == rounds - 1 else [], kept))
-        if number >= FULL_AUDITS:
-            limits.append({"hash": machine.hash_pass(raw)})
-            if noise is not None:
-                limits[-1]["copy"] = machine.copy_pass(raw, noise)
-                limits[-1]["write"] = min(machine.raw_write(folder, noise, direct=direct) for direct in (False, True))
+            if tool is tools[0] and number >= FULL_AUDITS:  # right after savegame's save, since the machine drifts
+                limits.append(measure_limits(raw, noise, folder))
     del noise
     restores = {tool: [] for tool in tools}
     for number in range(repeats):

@@ -21,10 +21,10 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that nothing stays mounted
     print(f"seed {options.seed}", flush=True)
     trials = [
+        (soak.keeping_three, options.soak),  # first, since it only counts the calls of threads that it sees start
+        (soak.keeping_all, options.soak),
         (crashes.kills, options.kills),
         (crashes.power_cuts, options.power_cuts),
-        (soak.keeping_three, options.soak),
-        (soak.keeping_all, options.soak),
     ]
     for trial, count in trials:
         if count > 0:

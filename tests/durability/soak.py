@@ -68,18 +68,22 @@ class _Calls:
         self._on = False
 
 
+_calls = _Calls()  # one for all trials: savegame's pool threads outlive the first, and keep their counter
+
+
 def _one(directory, saves, keep_last):
-    calls = _Calls()
-    threading.setprofile(calls)
+    threading.setprofile(_calls)
     try:
         work, ckpt = resumed(directory, keep_last=keep_last, listeners=[Leasing()])
         with ckpt:
             while work.step < _EARLY:
                 work.save_next(ckpt)
-            early_cost, early, first = _cost(work, ckpt, calls), _gauges(), work.step
+            early_cost, early, first = _cost(work, ckpt, _calls), _gauges(), work.step
+            blocks = sys.getallocatedblocks()
             while work.step < saves - 2 * _WINDOW:
                 work.save_next(ckpt)
-            late_cost, late = _cost(work, ckpt, calls), _gauges()
+            late_cost, late = _cost(work, ckpt, _calls), _gauges()
+            blocks = sys.getallocatedblocks() - blocks
     finally:
         threading.setprofile(None)
     run = savegame.Run(directory)
@@ -87,8 +91,10 @@ def _one(directory, saves, keep_last):
     Workload().check(run.latest.load(), work.step)
     assert kept == work.step if keep_last is None else kept <= keep_last + 1
     assert not leftovers(directory) and len(os.listdir(directory / "marks")) <= kept + 2
-    allowed = (2 << 20) + (_BYTES_PER_KEPT * (work.step - first) if keep_last is None else 0)
+    # Python rebuilds its table of interned names now and then, and each thread's allocator may keep one old copy.
+    allowed = ((1 + late[1]) << 20) + (_BYTES_PER_KEPT * (work.step - first) if keep_last is None else 0)
     assert late[0] - early[0] < allowed, f"resident memory grew from {early[0]} to {late[0]} bytes"
+    assert keep_last is None or blocks < 1000, f"{blocks} more Python objects are alive"
     assert late[1:] == early[1:], f"threads and descriptors went from {early[1:]} to {late[1:]}"
     assert late_cost[0] <= early_cost[0] * 1.05, f"file operations went from {early_cost[0]} to {late_cost[0]}"
     assert late_cost[1] <= early_cost[1] * 1.05, f"function calls went from {early_cost[1]} to {late_cost[1]}"

@@ -134,7 +134,7 @@ def test_a_full_disk_leaves_the_old_file_and_training_goes_on(tmp_path, monkeypa
     write, written, alerts = fs.write, [], Alerts()
 
     def filling(fd, data):
-        if threading.current_thread().name == "savegame-TorchFile" and isinstance(data, memoryview):
+        if os.path.dirname(os.readlink(f"/dev/fd/{fd}")) == str(tmp_path / "out"):
             written.append(len(data))
             if len(written) > 3:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

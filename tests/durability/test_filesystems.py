@@ -89,14 +89,14 @@ def test_a_device_that_refuses_direct_writes(seam, tmp_path, monkeypatch):
     assert train(tmp_path, 512 << 10).check_run(tmp_path) == [1, 3, 4] and refused
 
 
-@pytest.mark.parametrize("direct", [True, False], ids=["direct", "refused"])
-def test_large_parts_are_verified_past_the_page_cache(seam, tmp_path, direct):
+@pytest.mark.parametrize("refusal", [None, "EINVAL", "EIO"])
+def test_large_parts_are_verified_past_the_page_cache(seam, tmp_path, refusal):
     values = noise(300_001, 1)  # the last part ends inside a block
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(units, "MIN_PART_BYTES", 512 << 10)
         checkpoint = savegame.save(tmp_path / "saved", {"values": values})
-    if not direct:
-        seam.refuse(errno.EINVAL, "set_direct")
+    if refusal:
+        seam.refuse(getattr(errno, refusal), "set_direct")
     checkpoint.verify()
     strided = np.zeros((values.size, 2), values.dtype)[:, 0]
     checkpoint.restore({"values": strided})

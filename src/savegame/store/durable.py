@@ -133,15 +133,12 @@ def read_uncached(file: io.FileIO, buffer: np.ndarray, nbytes: int) -> int:
     """One read of `nbytes` from the disk itself, into an aligned buffer that has room for whole blocks."""
     fd = file.fileno()
     if nbytes >= _DIRECT_FROM_BYTES:
-        try:
+        with suppress(OSError):  # however a filesystem refuses this, only an ordinary read may call a file damaged
             fs.set_direct(fd, True)
             try:
                 return file.readinto(buffer[: nbytes + -nbytes % fs.BLOCK_BYTES].data) or 0
             finally:
                 fs.set_direct(fd, False)
-        except OSError as error:
-            if error.errno not in UNSUPPORTED:  # EINVAL is also a device that wants larger blocks
-                raise
     fs.drop_cache(fd)
     count = file.readinto(buffer[:nbytes].data) or 0
     fs.drop_cache(fd)

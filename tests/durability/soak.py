@@ -1,5 +1,6 @@
 """Thousands of saves in one process: nothing may pile up, and a save may not get dearer."""
 
+import ctypes
 import gc
 import os
 import statistics
@@ -13,6 +14,7 @@ from savegame.store import fs
 from tests.durability.workload import Workload, leftovers, resumed
 
 _EARLY, _WINDOW = 50, 30  # costs are compared over this many saves, from the 50th on and at the end
+_M_ARENA_MAX = -8
 _BYTES_PER_KEPT = 6000  # the writer remembers each kept checkpoint's step, score and marks
 
 
@@ -72,6 +74,8 @@ _calls = _Calls()  # one for all trials: savegame's pool threads outlive the fir
 
 
 def _one(directory, saves, keep_last):
+    # Python rebuilds its table of interned names now and then, and each of glibc's arenas would keep an old copy.
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     threading.setprofile(_calls)
     try:
         work, ckpt = resumed(directory, keep_last=keep_last, listeners=[Leasing()])
@@ -91,8 +95,7 @@ def _one(directory, saves, keep_last):
     Workload().check(run.latest.load(), work.step)
     assert kept == work.step if keep_last is None else kept <= keep_last + 1
     assert not leftovers(directory) and len(os.listdir(directory / "marks")) <= kept + 2
-    # Python rebuilds its table of interned names now and then, and each thread's allocator may keep one old copy.
-    allowed = ((1 + late[1]) << 20) + (_BYTES_PER_KEPT * (work.step - first) if keep_last is None else 0)
+    allowed = (2 << 20) + (_BYTES_PER_KEPT * (work.step - first) if keep_last is None else 0)
     assert late[0] - early[0] < allowed, f"resident memory grew from {early[0]} to {late[0]} bytes"
     assert keep_last is None or blocks < 1000, f"{blocks} more Python objects are alive"
     assert late[1:] == early[1:], f"threads and descriptors went from {early[1:]} to {late[1:]}"

@@ -30,7 +30,8 @@ log = logging.getLogger("savegame")
 
 REREAD_BYTES = 16 << 20  # of linked files, read back from the disk by each save
 _REREAD_FILE_BYTES = 256 << 10  # what a smaller file counts as: opening it takes about that long
-_SLOW_LINK_SECONDS, _LINKS_OF_GRACE = 0.0005, 40
+_SLOW_LINK_SECONDS = 0.0005  # links that take longer on average go onto several threads
+_LINKS_OF_GRACE = 40  # added to their count, so that one hiccup does not decide
 
 
 class Writer:

@@ -101,16 +101,13 @@ class SavegameCallback(Adapter, TrainerCallback):
     def _train_from(self, step: int, loop: Callable[..., Any], batch_size: int | None, arguments: Any) -> Any:
         self._planned_step = step
         try:
-            with tempfile.TemporaryDirectory() as folder:
+            with self._session.closed_on_error(), tempfile.TemporaryDirectory() as folder:
                 if step:
                     plan = TrainerState(global_step=step, train_batch_size=batch_size)
                     plan.compute_steps(self._trainer.args, 1)
                     plan.save_to_json(os.path.join(folder, TRAINER_STATE_NAME))
                     arguments = {**arguments, "resume_from_checkpoint": folder}
                 return loop(batch_size=batch_size, **arguments)
-        except BaseException as error:
-            self._session.close(error)
-            raise
         finally:
             self._planned_step = None
 

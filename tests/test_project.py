@@ -68,8 +68,8 @@ def test_the_demo(tmp_path):
 PUBLIC = {
     "__init__.py": "Checkpoint CheckpointNotFoundError Checkpointer CorruptCheckpointError FormatVersionError "
     "Interrupted MirrorError Record Ring Run RunLockedError SaveFailedError SavegameError StateMismatchError "
-    "UnsupportedValueError __version__ attrs check_resume export_onnx inexact listeners load per_rank read_foreign "
-    "register save warm_start",
+    "UnsupportedValueError __version__ attrs check_resume export_onnx find_runs inexact listeners load per_rank "
+    "read_foreign register save warm_start",
     "listeners/__init__.py": "Alert Listener Logger Mirror OnnxExport Start TorchFile",
     "integrations/ding/__init__.py": "CkptSaver",
     "integrations/lerobot.py": "Logger",

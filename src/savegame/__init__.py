@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from savegame.run import Checkpoint, Run
     from savegame.single import load, save
     from savegame.state.items import Ring, attrs, inexact, per_rank, register
+    from savegame.sweeps import find_runs
     from savegame.transfer.foreign import read_foreign
     from savegame.transfer.onnx_export import export_onnx
     from savegame.transfer.warm import warm_start
@@ -52,6 +53,7 @@ __all__ = [
     "attrs",
     "check_resume",
     "export_onnx",
+    "find_runs",
     "inexact",
     "listeners",
     "load",
@@ -68,6 +70,7 @@ _HOMES = {
     "Record": "format.records",
     "check_resume": "check",
     "export_onnx": "transfer.onnx_export",
+    "find_runs": "sweeps",
     "read_foreign": "transfer.foreign",
     "warm_start": "transfer.warm",
     **dict.fromkeys(("Checkpoint", "Run"), "run"),

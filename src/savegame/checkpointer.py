@@ -25,7 +25,7 @@ from savegame.policy.retention import Retention
 from savegame.policy.triggers import Triggers
 from savegame.run import Checkpoint, Run, as_score, open_source
 from savegame.state.capture import Capture, check_items
-from savegame.store import collector, durable
+from savegame.store import collector, durable, search
 
 if TYPE_CHECKING:
     from savegame.loop.ranks.group import Group
@@ -146,11 +146,13 @@ class Checkpointer:
         if not candidates and start_from is not None:
             candidates = resuming.agreed(self._peers, lambda: resuming.offered_by(open_source(start_from)))
             if not candidates:
-                raise CheckpointNotFoundError(f"start_from={start_from!r} holds no checkpoint.")
+                hint = search.runs_hint(getattr(open_source(start_from), "directory", None))
+                raise CheckpointNotFoundError(f"start_from={start_from!r} holds no checkpoint.{hint}")
         if candidates:
             return self._restore(candidates, request)
         if required:
-            raise CheckpointNotFoundError(f"{self.directory} holds no checkpoint, and required=True.")
+            hint = search.runs_hint(self.directory)
+            raise CheckpointNotFoundError(f"{self.directory} holds no checkpoint, and required=True.{hint}")
         self._may_save = True
         self._start(0)
         return 0

@@ -20,7 +20,7 @@ from savegame.format import names, nodes
 from savegame.format.manifest import META_ITEM, RESERVED_ITEMS, ROOT_ITEM, Item, Manifest
 from savegame.policy import quantities
 from savegame.policy.retention import Facts, Retention
-from savegame.store import catalog, collector, durable, keeper, marks, reader
+from savegame.store import catalog, collector, durable, keeper, logs, marks, reader, search
 from savegame.store.bucket import is_url
 from savegame.store.catalog import Entry
 
@@ -50,7 +50,8 @@ class Checkpoint:
             and names.commit_in(self.path.name) is None
             and not os.path.lexists(self.path / names.MANIFEST)
         ):
-            raise CheckpointNotFoundError(f"{self.path} is not a savegame checkpoint: it has no {names.MANIFEST}.")
+            problem = f"{self.path} is not a savegame checkpoint: it has no {names.MANIFEST}."
+            raise CheckpointNotFoundError(problem + search.runs_hint(self.path))
         self._head = _head or self._manifest
         self._folder: reader.Folder = reader.LocalFolder(self.path)
 
@@ -288,6 +289,20 @@ class Run:
             return next(self._open(entry) for entry in listing.entries if entry.head.commit == best.commit)
         return None
 
+    @property
+    def config(self) -> dict[str, Any]:
+        """The config that the run's `Logger` was given at its last start, or an empty dict."""
+        return logs.config(self._local_directory())
+
+    def metrics(self) -> dict[str, logs.Curve]:
+        """The numbers that the run's `Logger` recorded, as `{"eval/return": (steps, values)}` of NumPy arrays."""
+        return logs.metrics(self._local_directory())
+
+    def _local_directory(self) -> Path:
+        if is_url(self.directory):
+            raise SavegameError(f"{self.directory} is a mirror, which has no logs. Open the run's own directory.")
+        return self.directory
+
     def at(self, step: int) -> Checkpoint:
         """The newest commit of this step."""
         step, listing = quantities.count(step, "step", least=0), self._scan()
@@ -298,7 +313,8 @@ class Run:
                 raise error
         if entry is None:
             steps = ", ".join(map(str, sorted({entry.head.step for entry in listing.entries})[-20:])) or "none"
-            raise CheckpointNotFoundError(f"{self.directory} has no checkpoint of step {step}. It has: {steps}.")
+            hint = "" if listing.entries else search.runs_hint(self.directory)
+            raise CheckpointNotFoundError(f"{self.directory} has no checkpoint of step {step}. It has: {steps}.{hint}")
         return self._open(entry)
 
     def history(self, path: str, **options: Any) -> Iterator[tuple[Checkpoint, Any]]:
@@ -389,7 +405,8 @@ def open_checkpoint(source: Any) -> Checkpoint:
     found = opened.latest if isinstance(opened, Run) else opened
     if found is None:
         assert isinstance(opened, Run)
-        raise CheckpointNotFoundError(f"{opened.directory} has no {names.MANIFEST} and holds no checkpoint.")
+        problem = f"{opened.directory} has no {names.MANIFEST} and holds no checkpoint."
+        raise CheckpointNotFoundError(problem + search.runs_hint(opened.directory))
     return found
 
 

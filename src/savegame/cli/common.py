@@ -14,6 +14,7 @@ import click
 from savegame.cli import printable
 from savegame.errors import CheckpointNotFoundError
 from savegame.run import Checkpoint, Run, open_checkpoint, open_source
+from savegame.store import search
 from savegame.store.bucket import is_url
 
 ONLY_READ = "A mirror is only read. Give the run's own directory."
@@ -33,7 +34,8 @@ def find(path: str, which: str | None = None) -> Checkpoint:
     run = open_run(path)
     found = run.latest if which == "latest" else run.best if which == "best" else run.at(int(which.replace("_", "")))
     if found is None:
-        raise CheckpointNotFoundError(f"{path} has no checkpoint{' with a score' if which == 'best' else ''}.")
+        hint = "" if run.latest else search.runs_hint(run.directory)
+        raise CheckpointNotFoundError(f"{path} has no checkpoint{' with a score' if which == 'best' else ''}.{hint}")
     return found
 
 

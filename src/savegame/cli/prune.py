@@ -7,11 +7,11 @@ from dataclasses import asdict
 import click
 
 from savegame.cli import common, printable
-from savegame.errors import CorruptCheckpointError
+from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError
 from savegame.policy.quantities import format_size
 from savegame.policy.retention import Retention
 from savegame.run import Run, retention_of
-from savegame.store import keeper, locks
+from savegame.store import keeper, locks, search
 from savegame.store.catalog import Listing
 
 
@@ -29,6 +29,8 @@ def command(run: str, dry_run: bool, as_json: bool, **given: int | str | None) -
     """
     opened = common.open_run(run, local=True)
     listing = opened._scan()
+    if not listing.entries and (hint := search.runs_hint(opened.directory)):
+        raise CheckpointNotFoundError(f"{run} holds no checkpoint.{hint}")
     rules = asdict(retention_of(listing)) | {name: value for name, value in given.items() if value is not None}
     pruning = keeper.Keeper(opened.directory, listing, Retention.parse(**rules))
     _note_damage(opened, listing, pruning)

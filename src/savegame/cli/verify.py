@@ -9,7 +9,7 @@ import click
 from savegame.cli import common
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError
 from savegame.run import Checkpoint, Run, open_source
-from savegame.store import reader
+from savegame.store import reader, search
 
 
 @click.command()
@@ -40,7 +40,8 @@ def command(path: str, which: str | None, as_json: bool) -> None:
             except CheckpointNotFoundError:  # a writer's retention came first
                 continue
     if not results:
-        raise CheckpointNotFoundError(f"{path} holds no checkpoint.")
+        hint = search.runs_hint(source.directory) if isinstance(source, Run) else ""
+        raise CheckpointNotFoundError(f"{path} holds no checkpoint.{hint}")
     rows: list[dict[str, Any]] = [
         {"path": where, "damage": [{"file": one.file, "item": one.item, "message": str(one)} for one in errors]}
         for where, errors in sorted(results.items())

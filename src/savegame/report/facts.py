@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import math
-from array import array
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from savegame.errors import CheckpointNotFoundError
-from savegame.listeners.logger import history
-from savegame.listeners.logger.history import Row
+from savegame.errors import CheckpointNotFoundError, SavegameError
 from savegame.run import retention_of
-from savegame.store import catalog, keeper, marks
+from savegame.store import catalog, keeper, logs, marks, search
+from savegame.store.logs import Curve, Row
 
 
 @dataclass
@@ -41,12 +38,6 @@ class Save:
 
 
 @dataclass
-class Series:
-    steps: array[float] = field(default_factory=lambda: array("d"))
-    values: array[float] = field(default_factory=lambda: array("d"))
-
-
-@dataclass
 class Video:
     name: str
     step: int
@@ -59,7 +50,7 @@ class RunFacts:
     mode: str = "max"
     saves: list[Save] = field(default_factory=list)
     events: list[Row] = field(default_factory=list)
-    metrics: dict[str, Series] = field(default_factory=dict)
+    metrics: dict[str, Curve] = field(default_factory=dict)
     texts: dict[str, tuple[int, str]] = field(default_factory=dict)  # the last value of each, with its step
     videos: list[Video] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
@@ -103,18 +94,21 @@ def _save(commit: int, step: int, time: float, score: Any, healthy: bool, stats:
 
 
 def gather(directory: Path) -> RunFacts:
-    listing, logs = catalog.scan(directory), directory / history.FOLDER
-    facts = RunFacts(directory.name, events=list(history.read(logs / history.EVENTS)))
+    listing = catalog.scan(directory)
+    facts = RunFacts(directory.name, events=list(logs.read(directory / logs.FOLDER / logs.EVENTS)))
     if not (listing.run_id or listing.unreadable or facts.events):
-        raise CheckpointNotFoundError(f"{directory} is not a savegame run: it holds no checkpoint and no logs.")
+        raise CheckpointNotFoundError(
+            f"{directory} is not a savegame run: it holds no checkpoint and no logs.{search.runs_hint(directory)}"
+        )
     if facts.starts and isinstance(name := facts.starts[-1].get("name"), str):
         facts.name = name
     facts.problems += (str(error) for error in listing.unreadable.values())
     _add_saves(facts, directory, listing)
-    _add_metrics(facts, logs)
-    with suppress(OSError, ValueError):
-        if isinstance(settings := json.loads((logs / history.CONFIG).read_bytes()), dict):
-            facts.settings = settings
+    facts.metrics = logs.curves(_noting_media(facts, directory / logs.FOLDER))
+    try:
+        facts.settings = logs.config(directory)
+    except SavegameError as error:
+        facts.problems.append(str(error))
     facts.disk_bytes = sum(keeper.sizes_under(directory).values())
     return facts
 
@@ -147,21 +141,17 @@ def _add_saves(facts: RunFacts, directory: Path, listing: catalog.Listing) -> No
         lowest_later = min(lowest_later, save.step)
 
 
-def _add_metrics(facts: RunFacts, logs: Path) -> None:
+def _noting_media(facts: RunFacts, folder: Path) -> Iterator[Row]:
+    """The logged rows. Their texts and videos go into `facts` on the way."""
     videos: dict[Path, Video] = {}
-    for row in history.read(logs / history.METRICS):
-        step = row.pop("step")
-        del row["time"]
+    for row in logs.read(folder / logs.METRICS):
         for name, value in row.items():
-            if type(value) in (float, int):
-                series = facts.metrics.get(name) or facts.metrics.setdefault(name, Series())
-                series.steps.append(step)
-                series.values.append(value if abs(value) < 1e308 else math.nan)
-            elif type(value) is str:
-                facts.texts[name] = step, value
+            if type(value) is str:
+                facts.texts[name] = row["step"], value
             elif type(value) is dict and type(value.get("video")) is str:
                 # A run may be someone else's, and its report gets passed on: take no file from outside it.
-                path = logs / history.VIDEOS / Path(value["video"]).name
+                path = folder / logs.VIDEOS / Path(value["video"]).name
                 if path.suffix == ".mp4" and path.is_file() and not path.is_symlink():
-                    videos[path] = Video(name, step, path)
+                    videos[path] = Video(name, row["step"], path)
+        yield row
     facts.videos = list(videos.values())

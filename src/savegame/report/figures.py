@@ -11,7 +11,8 @@ import numpy as np
 
 from savegame.policy.quantities import format_size
 from savegame.report.drift import Drift, spread
-from savegame.report.facts import RunFacts, Save, Series
+from savegame.report.facts import RunFacts, Save
+from savegame.store.logs import Curve
 
 Figure = dict[str, Any]
 
@@ -114,11 +115,9 @@ def score(facts: RunFacts) -> Figure | None:
     return _marked(traces, facts, showlegend=True)
 
 
-def metric(name: str, series: Series, facts: RunFacts) -> Figure:
+def metric(name: str, curve: Curve, facts: RunFacts) -> Figure:
     """A long series becomes means over stretches, in a band from the lowest value to the highest: spikes stay."""
-    steps, values = np.array(series.steps), np.array(series.values)
-    order = np.argsort(steps, kind="stable")
-    steps, values = steps[order], values[order]
+    steps, values = curve.steps, np.where(np.isfinite(curve.values), curve.values, np.nan)
     color = TEAL if name.startswith("eval/") else BLUE
     hover = {"hovertemplate": "%{y:.5~g} at step %{x:,d}<extra></extra>"}
     broken = spread(steps[np.isnan(values)].tolist(), _MOST_MARKS)

@@ -16,12 +16,12 @@ from typing import Any
 
 from savegame._version import __version__
 from savegame.errors import missing_extra
-from savegame.listeners.logger.history import Row
 from savegame.listeners.logger.summary import printable
 from savegame.listeners.logger.values import flatten
 from savegame.policy.quantities import format_duration, format_size
 from savegame.report import drift, figures
 from savegame.report.facts import RunFacts, Video, gather
+from savegame.store.logs import Row
 
 VIDEO_BYTES = 40_000_000
 _MOST_VIDEOS = 12

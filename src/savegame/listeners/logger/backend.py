@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from savegame.errors import missing_extra
-from savegame.listeners.logger.history import Row
 from savegame.loop.events import Alert
 from savegame.state.global_random import generators_kept
+from savegame.store.logs import Row
 
 log = logging.getLogger("savegame")
 

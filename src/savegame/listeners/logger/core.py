@@ -15,13 +15,13 @@ from typing import Any, Literal
 from savegame.errors import SavegameError
 from savegame.listeners.logger import to_tensorboard, to_wandb, values, video
 from savegame.listeners.logger.backend import need
-from savegame.listeners.logger.history import Row
 from savegame.listeners.logger.session import Options, Session
 from savegame.loop.events import Alert, Listener, Start
 from savegame.loop.peers import own_rank
 from savegame.policy import quantities
 from savegame.run import Checkpoint, Run
 from savegame.state.global_random import generators_kept
+from savegame.store.logs import Row
 
 log = logging.getLogger("savegame")
 

@@ -1,4 +1,4 @@
-"""The files under a run's `logs` folder, and how the metrics follow the run back to a checkpoint."""
+"""Writes the files under a run's `logs` folder, and takes the metrics back to a checkpoint with the run."""
 
 from __future__ import annotations
 
@@ -13,17 +13,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from savegame.store import durable
+from savegame.store.logs import ABANDONED, METRICS, VIDEOS, Row, parse
 
 log = logging.getLogger("savegame")
 
-FOLDER = "logs"
-METRICS = "metrics.jsonl"  # the line of training that the run is on
-ABANDONED = "abandoned.jsonl"  # rows that a resume or a rollback went back over
-EVENTS = "events.jsonl"  # starts, saves, alerts and ends: all that happened, on any line
-CONFIG = "config.json"
-VIDEOS = "videos"
-
-Row = dict[str, Any]  # "step", "time", and values under names such as "train/loss"
 _BLOCK_BYTES = 1 << 16
 _BACKLOG_LINES = 100_000
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -35,22 +28,6 @@ def line_of(row: Row) -> bytes:
 
 def values_of(row: Row) -> dict[str, Any]:
     return {key: value for key, value in row.items() if key not in ("step", "time")}
-
-
-def _parse(line: bytes) -> Row | None:
-    """None for a line that a crash tore or a power cut filled with zeros."""
-    try:
-        row = json.loads(line) if line.endswith(b"\n") else None
-    except (ValueError, RecursionError):
-        return None
-    whole = type(row) is dict and type(row.get("step")) is int and type(row.get("time")) in (int, float)
-    return row if whole else None
-
-
-def read(path: Path) -> Iterator[Row]:
-    """The whole rows of a file that may be missing, damaged or still growing."""
-    with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
-        yield from filter(None, map(_parse, file))
 
 
 def _backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
@@ -82,7 +59,7 @@ class Journal:
         if self._file is None:
             durable.make_directory(self.path.parent)
             with self.path.open("a+b") as file:
-                ends = (offset + len(line) for offset, line in _backwards(file) if _parse(line))
+                ends = (offset + len(line) for offset, line in _backwards(file) if parse(line))
                 self._size = file.truncate(next(ends, 0))
             durable.sync_directory(self.path.parent)
             self._file = self.path.open("ab", buffering=0)
@@ -163,7 +140,7 @@ class Metrics(Journal):
             offset, tail, last_before = self._size, [], -1
             with self.path.open("rb") as file:
                 for start, line in _backwards(file):
-                    if row := _parse(line):
+                    if row := parse(line):
                         if row["time"] < snapshot_time:
                             last_before = row["step"]
                             break
@@ -196,7 +173,7 @@ class Metrics(Journal):
         kept, dropped = [], []
         with self.path.open("rb") as file:
             file.seek(self._doubt_from)
-            for row in filter(None, map(_parse, file)):
+            for row in filter(None, map(parse, file)):
                 if row["step"] >= step and (gone := {name: row.pop(name) for name in list(row) if name in names}):
                     dropped.append({"step": row["step"], "time": row["time"], **gone})
                 if values_of(row):

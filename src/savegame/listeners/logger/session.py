@@ -21,7 +21,6 @@ from savegame.errors import Interrupted
 from savegame.listeners.logger import history, summary, values, video
 from savegame.listeners.logger.artifacts import Artifacts
 from savegame.listeners.logger.backend import Backend, Feed
-from savegame.listeners.logger.history import Row
 from savegame.listeners.logger.to_tensorboard import TensorBoard
 from savegame.listeners.logger.to_wandb import WandB
 from savegame.listeners.worker import Worker
@@ -29,7 +28,8 @@ from savegame.loop import registry
 from savegame.loop.events import Alert, Start
 from savegame.policy.quantities import format_duration, format_size
 from savegame.run import Checkpoint, Run
-from savegame.store import durable
+from savegame.store import durable, logs
+from savegame.store.logs import Row
 
 log = logging.getLogger("savegame")
 
@@ -66,7 +66,7 @@ class Session:
     def __init__(self, options: Options, run: Run, alert: Callable[[str, str], None]) -> None:
         self.options, self.run, self._raise_alert = options, run, alert
         self.name = options.name or run.directory.name
-        self.folder = run.directory / history.FOLDER
+        self.folder = run.directory / logs.FOLDER
         self.started = self.closed = False
         self.changed: dict[str, tuple[Any, Any]] = {}
         self.artifacts: Artifacts | None = None
@@ -74,7 +74,7 @@ class Session:
         self._totals = _Totals()
         self._metrics = history.Metrics(self.folder, self._dropped)
         self._saves: dict[int, Row] = {}  # by step, those that lead up to this start
-        self._events = history.Journal(self.folder / history.EVENTS)
+        self._events = history.Journal(self.folder / logs.EVENTS)
         self._videos = Worker("videos", lambda error: alert("video", f"A video could not be written: {error}"))
         self._feed: Feed | None = None
         self._board: TensorBoard | None = None
@@ -99,7 +99,7 @@ class Session:
         self._totals.last = {}
         events: list[Row] = []
         with self._optional(f"Reading {self._events.path}"):
-            events = list(history.read(self._events.path))
+            events = list(logs.read(self._events.path))
         self._saves = {one["step"]: one for one in events if one.get("event") == "save" and one["step"] <= start.step}
         if first:
             with self._optional("Storing the config"):
@@ -142,7 +142,7 @@ class Session:
             self._feed.put("rewind", step, [*staying, *saves])
 
     def _store_settings(self) -> None:
-        path, settings = self.folder / history.CONFIG, self.options.settings
+        path, settings = self.folder / logs.CONFIG, self.options.settings
         if not settings:
             return
         with suppress(FileNotFoundError, ValueError):
@@ -193,11 +193,11 @@ class Session:
 
     def video(self, row: Row, name: str, file: str, source: np.ndarray | bytes, fps: float) -> None:
         def job() -> None:
-            video.write(source, self.folder / history.VIDEOS / file, fps)
+            video.write(source, self.folder / logs.VIDEOS / file, fps)
             if self._feed:
-                self._feed.put("video", name, self.folder / history.VIDEOS / file, row["step"])
+                self._feed.put("video", name, self.folder / logs.VIDEOS / file, row["step"])
 
-        self._metrics.append({**row, name: {"video": f"{history.VIDEOS}/{file}"}})
+        self._metrics.append({**row, name: {"video": f"{logs.VIDEOS}/{file}"}})
         if self.closed:
             self._metrics.close()
             return job()
@@ -281,7 +281,7 @@ class Session:
                 mode: summary.listing({k[len(mode) + 1 :]: v for k, v in last.items() if k.startswith(f"{mode}/")})
                 for mode in ("train", "eval")
             },
-            "alerts": f"{totals.alerts}, in {Path(history.FOLDER, history.EVENTS)}" if totals.alerts else None,
+            "alerts": f"{totals.alerts}, in {Path(logs.FOLDER, logs.EVENTS)}" if totals.alerts else None,
         }
 
 

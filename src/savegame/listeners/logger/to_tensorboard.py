@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from savegame.listeners.logger.backend import Backend, need
-from savegame.listeners.logger.history import Row, values_of
+from savegame.listeners.logger.history import values_of
 from savegame.loop.events import Alert
+from savegame.store.logs import Row
 
 FOLDER = "tensorboard"
 

@@ -14,8 +14,9 @@ import xxhash
 
 from savegame.errors import Interrupted
 from savegame.listeners.logger.backend import Backend, need
-from savegame.listeners.logger.history import Row, values_of
+from savegame.listeners.logger.history import values_of
 from savegame.loop.events import Alert
+from savegame.store.logs import Row
 
 log = logging.getLogger("savegame")
 

@@ -11,7 +11,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import VecNormalize
 
 import savegame
-from savegame.integrations.sb3 import SavegameCallback
+from savegame.integrations.sb3 import SavegameCallback, _model
 from tests.integrations.forking import KILLED, assert_same_result, server_of
 from tests.integrations.sb3_scripts import SETUPS, TOTAL, At, evaluator, off, on, outcome, pendulums
 from tests.support import assert_same
@@ -98,6 +98,21 @@ def test_a_finished_run_trains_no_further_unless_the_total_grows(tmp_path):
     assert_same(outcome(learn(30, tmp_path)), first)
     assert [one.step for one in savegame.Run(tmp_path).checkpoints] == [32]
     assert_same(outcome(learn(64, tmp_path)), outcome(learn(64, None)))
+
+
+@pytest.mark.parametrize(("algorithm", "options"), [(SAC, off), (PPO, on)])
+def test_gsde_noise_is_restored_onto_the_device_of_the_network(tmp_path, algorithm, options):
+    """The meta device stands in for a GPU: a model is built on the CPU and then moved there, without its noise."""
+
+    def build(device):
+        return algorithm("MlpPolicy", pendulums(2), **options(use_sde=True, device=device))
+
+    build("cpu").learn(16, callback=SavegameCallback(tmp_path))
+    model = build("meta")
+    distribution = getattr(model, "actor", model.policy).action_dist
+    assert distribution.exploration_mat.is_cpu
+    savegame.Run(tmp_path).latest.restore({"gsde": _model.exploration_item(model)})
+    assert distribution.exploration_mat.is_meta and distribution.exploration_matrices.is_meta
 
 
 def test_a_call_that_raised_can_be_made_again(tmp_path):

@@ -92,18 +92,24 @@ def exploration_item(model: Any) -> Any:
         return None
     owner = "actor" if isinstance(model, OffPolicyAlgorithm) else "policy"
     require(model, *(f"{owner}.action_dist.{name}" for name in _Matrices.NAMES), framework=FRAMEWORK)
-    return _Matrices(getattr(model, owner).action_dist)
+    return _Matrices(getattr(model, owner))
 
 
 class _Matrices:
+    """They are plain attributes, which `Module.to` leaves behind.
+
+    A new model's are on the CPU until its first rollout, wherever its weights are. So neither they nor the saved
+    ones tell which device is right, and only the network does.
+    """
+
     NAMES = ("exploration_mat", "exploration_matrices")
 
-    def __init__(self, distribution: Any) -> None:
-        self._distribution = distribution
+    def __init__(self, network: Any) -> None:
+        self._network = network
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self._distribution, name).detach().clone() for name in self.NAMES}
+        return {name: getattr(self._network.action_dist, name).detach().clone() for name in self.NAMES}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in self.NAMES:
-            setattr(self._distribution, name, state[name])
+            setattr(self._network.action_dist, name, state[name].to(self._network.device))

@@ -119,7 +119,7 @@ def test_wrapped_and_plain_modules_load_each_other(tmp_path, wrap):
     save(tmp_path / "b", state)
     weight = back[0].weight
     resume(tmp_path / "b", {"policy": wrap(back), "optimizer": torch.optim.Adam(back.parameters())})
-    assert torch.equal(weight, expected["0.weight"])
+    assert torch.equal(weight.cpu(), expected["0.weight"])  # DataParallel moves a module to the GPU, if there is one
 
 
 def test_a_shared_encoder_stays_shared(tmp_path):

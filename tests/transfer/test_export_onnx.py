@@ -158,10 +158,11 @@ def test_stated_batch_axes_and_state_that_is_not_last(path):
 
 def test_wrapped_modules_and_the_callers_modes(path):
     linear, obs = nn.utils.parametrizations.weight_norm(nn.Linear(4, 2)), torch.randn(3, 4)
+    expected = linear(obs)  # before DataParallel moves it to the GPU, if there is one
     wrapped = torch.compile(nn.Sequential(nn.DataParallel(linear)), backend="eager")
     with torch.inference_mode(), torch.autocast("cpu"):
         export_onnx(wrapped, torch.zeros(1, 4), path)
-    assert_close(Exported(path)(obs), [linear(obs)])
+    assert_close(Exported(path)(obs), [expected])
 
 
 def exporting():

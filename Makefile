@@ -8,7 +8,7 @@ WEED = $(or $(shell command -v weed),.tools/seaweedfs/bin/weed)
 # Bytecode is cached at first use, and the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all setup lint torture bench
+.PHONY: demo test test-all setup lint torture bench test-gpu bench-gpu
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,17 @@ torture: .venv/.dev
 
 bench: .venv-bench/.dev
 	.venv-bench/bin/python -m benchmarks $(ONLY)
+
+# These two install nothing: they use $(PYTHON) with the packages that it has. DEVICE=cpu rehearses them.
+DEVICE ?= cuda
+JOBS ?= 4
+OWN_PYTHON = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+
+test-gpu:
+	DEVICE=$(DEVICE) $(OWN_PYTHON) -m pytest -q -ra -n $(JOBS) --confcutdir tests/gpu tests/gpu $(if $(ONLY),-k '$(ONLY)')
+
+bench-gpu:
+	$(OWN_PYTHON) -m benchmarks.gpu --device $(DEVICE) $(if $(BASELINE),--baseline '$(BASELINE)') $(ONLY)
 
 # torch goes in first and alone: a package that asks for any torch would fetch a build of several gigabytes.
 %/.torch:

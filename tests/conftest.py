@@ -13,6 +13,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+collect_ignore = ["gpu"]  # `make test-gpu` runs those, and test_gpu_rehearsal.py some of them on the CPU
+
 # A job that a shell starts in the background ignores Ctrl-C, and so would every process that the tests send it to.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,1 @@
+"""The benchmarks of training on a GPU: `make bench-gpu`."""

@@ -21,6 +21,7 @@ import torch
 import savegame
 
 DEPTH = 3  # of the paths that get a digest of their own, so that a failure says where
+PLAIN = int | float | str | bytes | enum.Enum | np.dtype | torch.dtype | torch.device | None  # their repr is complete
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,8 @@ def _children(value):
         return dict(enumerate(value.tolist()))
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
+    if isinstance(value, np.random.BitGenerator):
+        return value.state
     if isinstance(value, random.Random):
         return {"state": value.getstate()}
     if isinstance(value, torch.Generator):
@@ -73,7 +76,7 @@ def _content(value):
         return value.dtype, tuple(value.shape), value.detach().numpy().tobytes()
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.str, value.shape, value.tobytes()
-    assert value is None or isinstance(value, int | float | str | bytes | enum.Enum | np.dtype), type(value)
+    assert isinstance(value, PLAIN), f"There is no digest for a {type(value)}."
     return value
 
 

@@ -27,6 +27,7 @@ def write(suite, name, target):
         state = recording.train(golden, total=3, stop=1)["state"]
         shutil.copytree(golden.run, "kept", ignore=shutil.ignore_patterns("*.lock", ".changes"))
         expected = {**recording.read(golden), "state": state}
+        assert expected["step"] == golden.step, f"{name} was saved at step {expected['step']}, not {golden.step}."
         expected["exact"] = recording.train(golden, total=1)["resumed"]["exact"]
         shutil.copytree("kept", target / golden.run)
     (target / "expected.json").write_text(json.dumps(expected, indent=0) + "\n")

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 
 import savegame
@@ -98,6 +99,8 @@ def resume(directory, **options):
 CALLS = {
     "load": savegame.load,
     "Checkpoint": savegame.Checkpoint,
+    "read_foreign": savegame.read_foreign,
+    "warm_start": lambda folder: savegame.warm_start(torch.nn.Linear(1, 1), folder),
     "at": lambda folder: savegame.Run(folder).at(1),
     "start_from": lambda folder: resume(folder.parent / "new", start_from=folder),
     "required": lambda folder: resume(folder, required=True),
@@ -113,7 +116,17 @@ def test_errors_name_the_runs_below(sweep, call):
 
 @pytest.mark.parametrize(
     "words",
-    ["show X", "show X best", "verify X", "diff X X", "pin X 1", "prune X", "rollback X latest", "export X -o X.npz"],
+    [
+        "show X",
+        "show X best",
+        "verify X",
+        "diff X X",
+        "pin X 1",
+        "prune X",
+        "rollback X latest",
+        "export X -o X.npz",
+        "import X X2",
+    ],
 )
 def test_commands_name_the_runs_below(sweep, words):
     result = CliRunner().invoke(main, [word.replace("X", str(sweep)) for word in words.split()])

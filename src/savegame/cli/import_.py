@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,11 @@ import click
 from savegame.cli import common
 from savegame.errors import CheckpointNotFoundError, SavegameError
 from savegame.single import save
-from savegame.store import durable
-from savegame.transfer.foreign import containers, read_foreign, sniff
+from savegame.store import durable, search
+from savegame.transfer.foreign import containers, read_path, sniff
+from savegame.transfer.foreign.reading import LeftOut
+
+log = logging.getLogger("savegame")
 
 # A folder with one of these in it is one checkpoint: of transformers, or of LeRobot.
 _ONE_CHECKPOINT = ("trainer_state.json", "model.safetensors*", "pytorch_model.bin*", "pretrained_model")
@@ -31,19 +35,17 @@ def command(source: str, dest: str, overwrite: bool, as_json: bool) -> None:
     in it becomes one under DEST. Exits with 1 if any could not be converted.
     """
     origin, target = durable.absolute(source), durable.absolute(dest)
-    jobs = list(_each(origin, target))
+    passed_over = LeftOut()
+    jobs = list(_each(origin, target, passed_over))
     if not jobs:
-        raise CheckpointNotFoundError(f"{origin} holds no checkpoint of another tool.")
-    rows: list[dict[str, Any]] = []
+        raise CheckpointNotFoundError(f"{origin} holds no checkpoint of another tool.{search.runs_hint(origin)}")
+    rows = []
     with common.progress("Importing", len(jobs)) as advance:
         for one, to in jobs:
-            try:
-                rows.append(
-                    {"source": one, "path": to, "items": save(to, read_foreign(one), overwrite=overwrite).items}
-                )
-            except (SavegameError, OSError) as error:
-                rows.append({"source": one, "error": str(error).replace("overwrite=True", "--overwrite")})
+            rows.append(_convert(one, to, overwrite))
             advance(1)
+    for sentence in [*(sentence for row in rows for sentence in row.get("left_out", ())), *passed_over.sentences()]:
+        log.warning("%s", sentence)
     if as_json:
         common.print_json(rows)
     for row in () if as_json else rows:
@@ -52,13 +54,26 @@ def command(source: str, dest: str, overwrite: bool, as_json: bool) -> None:
         raise SystemExit(1)
 
 
-def _each(source: Path, target: Path) -> Iterator[tuple[Path, Path]]:
+def _convert(source: Path, target: Path, overwrite: bool) -> dict[str, Any]:
+    left_out = LeftOut()
+    try:
+        items = save(target, read_path(source, left_out), overwrite=overwrite).items
+    except (SavegameError, OSError) as error:
+        return {"source": source, "error": str(error).replace("overwrite=True", "--overwrite")}
+    except MemoryError:
+        return {"source": source, "error": f"{source} is too large to convert in the memory that this process can use."}
+    return {"source": source, "path": target, "items": items, "left_out": left_out.sentences()}
+
+
+def _each(source: Path, target: Path, passed_over: LeftOut) -> Iterator[tuple[Path, Path]]:
     if not source.is_dir() or any(any(source.glob(name)) for name in _ONE_CHECKPOINT):
         yield source, target
         return
-    for key, path in containers.listing(source).items():
+    for key, path in containers.listing(source, passed_over).items():
         if not containers.is_savegame(path) if path.is_dir() else _is_checkpoint_file(path):
-            yield from _each(path, target / key)
+            yield from _each(path, target / key, passed_over)
+        else:
+            passed_over.add(str(source), path.name)
 
 
 def _is_checkpoint_file(path: Path) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +15,13 @@ import numpy as np
 
 from savegame.errors import CheckpointNotFoundError
 from savegame.format import columns, nodes
-from savegame.format.leaves import import_torch, is_tensor
+from savegame.format.leaves import is_tensor
 from savegame.format.manifest import ROOT_ITEM, Item
 from savegame.format.records import Record
 from savegame.run import Checkpoint, Run, open_checkpoint, open_source, replaced_copy
-from savegame.store import durable
-from savegame.transfer.foreign import containers, read_foreign
+from savegame.store import durable, search
+from savegame.transfer.foreign import containers, read_path
+from savegame.transfer.foreign.reading import LeftOut
 
 log = logging.getLogger("savegame")
 
@@ -45,28 +47,57 @@ class Weights:
     item: str  # "" for the whole source
     values: dict[str, Any]
     candidates: list[str]
+    hint: str = ""
+
+
+@dataclass
+class Tree:
+    """A source that is no savegame checkpoint, read whole."""
+
+    origin: str
+    tree: Any
+    hint: str = ""  # sentences on what else is there, each with a space in front
+
+
+def open_any(source: Any, item: str | None) -> Checkpoint | Tree:
+    """A run stands for its newest healthy checkpoint. Of another tool's folder, only what `item` needs is read."""
+    if isinstance(source, Tree):
+        return source
+    if is_module(source):
+        source = source.state_dict()
+    if isinstance(source, Mapping | Record):
+        return Tree("the given state", source)
+    if not isinstance(source, str | os.PathLike | Run | Checkpoint):
+        raise TypeError(f"source must be a run, a checkpoint, a path or a state dict, not {type(source).__name__}")
+    if isinstance(source, Run | Checkpoint) or "://" in os.fspath(source):
+        return _newest_healthy(source)
+    path, left_out = durable.absolute(source), LeftOut()
+    if containers.is_savegame(path) or replaced_copy(path).is_dir():
+        return _newest_healthy(source)
+    if not path.is_dir():
+        tree, runs = read_path(path, left_out), ""
+    else:
+        tree, runs = containers.read_folder(path, left_out, _files_for(path, item)), search.runs_hint(path)
+    return Tree(str(path), tree, runs or "".join(f" {sentence}" for sentence in left_out.sentences()))
+
+
+def is_module(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
 
 
 def find_weights(source: Any, item: str | None, wanted: Callable[[str], bool]) -> Weights:
     """`wanted` tells whether the module has a weight of some name."""
-    if isinstance(source, import_torch().nn.Module):
-        source = source.state_dict()
-    if isinstance(source, Mapping | Record):
-        return _in_tree("the given state", source, item, wanted)
-    if not isinstance(source, str | os.PathLike | Run | Checkpoint):
-        raise TypeError(f"source must be a run, a checkpoint, a path or a state dict, not {type(source).__name__}")
-    if not isinstance(source, Run | Checkpoint) and "://" not in os.fspath(source):
-        path = durable.absolute(source)
-        if not containers.is_savegame(path) and not replaced_copy(path).is_dir():
-            if not path.is_dir():
-                return _in_tree(str(path), read_foreign(path), item, wanted)
-            return _in_tree(str(path), containers.read_folder(path, _files_for(path, item)), item, wanted)
-    return _in_checkpoint(_newest_healthy(source), item, wanted)
+    opened = open_any(source, item)
+    if isinstance(opened, Checkpoint):
+        return _in_checkpoint(opened, item, wanted)
+    path, candidates = _choose(opened.origin, opened.tree, item, wanted, opened.hint)
+    return Weights(opened.origin, path, _under(opened.tree, path), candidates, opened.hint)
 
 
 def _files_for(folder: Path, item: str | None) -> list[str] | None:
     """The keys of a foreign folder that are worth reading; None for all."""
-    files = containers.listing(folder)
+    files = containers.listing(folder, LeftOut())
     if named := [key for key in files if f"{item}.".startswith(f"{key}.")]:
         return named
     if item == DEFAULT_ITEM and (usual := [key for key in _MODEL_FILES if key in files]):
@@ -75,6 +106,7 @@ def _files_for(folder: Path, item: str | None) -> list[str] | None:
     if len(large) > _MOST_FILES:  # another tool's whole run, which may not fit into memory
         raise CheckpointNotFoundError(
             f"{folder} holds {len(large)} checkpoints, from {large[0]} to {large[-1]}. Pass the path of one."
+            + search.runs_hint(folder)
         )
     return None
 
@@ -88,11 +120,6 @@ def _newest_healthy(source: Any) -> Checkpoint:
     instead = f"Taking step {healthy[-1].step}." if healthy else "It is used all the same."
     log.warning("%s holds NaN or infinity. %s", newest._folder, instead)
     return healthy[-1] if healthy else newest
-
-
-def _in_tree(origin: str, tree: Any, item: str | None, wanted: Callable[[str], bool]) -> Weights:
-    path, candidates = _choose(origin, tree, item, wanted)
-    return Weights(origin, path, _under(tree, path), candidates)
 
 
 def _in_checkpoint(checkpoint: Checkpoint, item: str | None, wanted: Callable[[str], bool]) -> Weights:
@@ -125,7 +152,9 @@ def _outline(node: nodes.Node, item: Item) -> Any:
     return Record(node["class"], found) if tag == "record" else found
 
 
-def _choose(origin: str, tree: Any, item: str | None, wanted: Callable[[str], bool]) -> tuple[str, list[str]]:
+def _choose(
+    origin: str, tree: Any, item: str | None, wanted: Callable[[str], bool], hint: str = ""
+) -> tuple[str, list[str]]:
     found = dict(_state_dicts(tree, ""))
     # Statistics and generator states look like state dicts too.
     for trait in ("tensor", "floating"):
@@ -145,7 +174,7 @@ def _choose(origin: str, tree: Any, item: str | None, wanted: Callable[[str], bo
     if item == DEFAULT_ITEM and not alike and _LEROBOT_MODEL in candidates:
         return _LEROBOT_MODEL, candidates
     if not candidates:
-        raise CheckpointNotFoundError(f"{origin} holds no weights.")
+        raise CheckpointNotFoundError(f"{origin} holds no weights.{hint}")
     lines = []
     for path in (alike or candidates)[:30]:
         names = _under(tree, path)
@@ -166,7 +195,7 @@ def _stub(value: Any) -> _Stub | None:
     return value if isinstance(value, _Stub) else None
 
 
-def _is_module(value: Any) -> bool:
+def _is_saved_module(value: Any) -> bool:
     return isinstance(value, Record) and (value.type_name.startswith("__torch__") or "_modules" in vars(value))
 
 
@@ -190,7 +219,7 @@ def _children(value: Any) -> dict[str, Any]:
 
 def _state_dicts(value: Any, path: str) -> Iterator[tuple[str, list[_Stub]]]:
     children = _children(value)
-    if _is_module(value):
+    if _is_saved_module(value):
         yield path, [stub for inner in _under(value, "").values() if (stub := _stub(inner))]
     elif "param_groups" not in children:
         inner = [

@@ -2,31 +2,44 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from typing import Any
 
 from savegame.errors import CheckpointNotFoundError, SavegameError
 from savegame.store import durable
 from savegame.transfer.foreign import containers
+from savegame.transfer.foreign.reading import LeftOut
 
 __all__ = ["read_foreign"]
+
+log = logging.getLogger("savegame")
 
 
 def read_foreign(path: str | os.PathLike[str]) -> Any:
     """Read a file by its content, or a folder as a dict of its files.
 
     It opens `torch.save` files, pickles, safetensors, `.npy`, `.npz` and Stable-Baselines3 zips. Tensors arrive on
-    the CPU, and objects of other classes as inert `Record`s. `savegame.save` can store the result.
+    the CPU, and objects of other classes as inert `Record`s. `savegame.save` can store the result. A warning
+    names whatever was left out.
     """
+    left_out = LeftOut()
+    tree = read_path(path, left_out)
+    for sentence in left_out.sentences():
+        log.warning("%s", sentence)
+    return tree
+
+
+def read_path(path: str | os.PathLike[str], left_out: LeftOut) -> Any:
     if "://" in os.fspath(path):
         raise ValueError(f"read_foreign reads local files. Download {path} first.")
     found = durable.absolute(path)
     if containers.is_savegame(found):
         raise SavegameError(f"{found} was written by savegame. Read it with savegame.load(), which verifies it.")
     if found.is_dir():
-        return containers.read_folder(found)
+        return containers.read_folder(found, left_out)
     if not found.is_file():
         zipped = f"{found.name}.zip"  # Stable-Baselines3 adds the suffix by itself
         hint = f" Did you mean {zipped}?" if found.with_name(zipped).exists() else ""
         raise CheckpointNotFoundError(f"{found} {'is not a file' if found.exists() else 'does not exist'}.{hint}")
-    return containers.read_file(found)
+    return containers.read_file(found, left_out)

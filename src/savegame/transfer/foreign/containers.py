@@ -6,8 +6,6 @@ import base64
 import collections
 import errno
 import io
-import json
-import logging
 import os
 import pickle
 import re
@@ -22,10 +20,10 @@ from typing import IO, Any
 
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedValueError
 from savegame.format import names
-from savegame.store import catalog, durable
-from savegame.transfer.foreign import readers, sniff
-
-log = logging.getLogger("savegame")
+from savegame.policy.quantities import format_size
+from savegame.store import durable, search
+from savegame.transfer.foreign import archives, readers, sniff
+from savegame.transfer.foreign.reading import LeftOut, Reading, check_memory, some
 
 # Beside other files, one that is named like this must be readable. Any other that is not is passed over.
 _SUFFIX = re.compile(
@@ -46,68 +44,70 @@ def is_savegame(path: Path) -> bool:
     """Whether this is a run or a checkpoint. Other tools write a manifest.json too."""
     if not path.is_dir():
         return False
-    folders = [path.name, *os.listdir(path)]
-    if catalog.RUN_ID in folders or any(names.commit_in(name) is not None for name in folders):
+    if names.commit_in(path.name) is not None or search.is_run(path):
         return True
     manifest = path / names.MANIFEST
     return not manifest.is_symlink() and b"savegame" in (durable.read_small(manifest) or b"")[:256]
 
 
 @contextmanager
-def _reading(where: str, kind: str) -> Iterator[None]:
+def _explained(reading: Reading, kind: str) -> Iterator[None]:
+    """Names the file, and tells one that is damaged from one that is valid but cannot be read here."""
+    where = reading.where
     try:
         yield
     except UnsupportedValueError as error:
         raise UnsupportedValueError(f"{where}: {error}") from None
-    except (*_MALFORMED, MemoryError, OSError) as error:
-        if (
-            isinstance(error, OSError) and error.errno != errno.EINVAL
-        ):  # a damaged archive can ask for a negative offset
+    except MemoryError:
+        raise UnsupportedValueError(
+            f"{where} is too large for the memory that this process can use: it holds {format_size(reading.size)}, "
+            "and is read whole. Open it on a machine with more, or raise the process's limit."
+        ) from None
+    except RecursionError:
+        raise UnsupportedValueError(
+            f"{where} nests more deeply than Python's recursion limit allows. sys.setrecursionlimit() raises it."
+        ) from None
+    except (*_MALFORMED, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # damage can ask for a negative offset
             raise
         problem = str(error) or type(error).__name__
-        if isinstance(error, EOFError | struct.error) or "truncated" in problem or problem == "File is not a zip file":
+        if isinstance(error, EOFError | struct.error):
             problem = "it ends too early, as after an interrupted write or download"
-        elif isinstance(error, MemoryError):
-            problem = "it asks for more memory than there is"
-        elif isinstance(error, RecursionError):
-            problem = "it nests too deeply"
         raise CorruptCheckpointError(
             f"{where} is a damaged {_FORMATS.get(kind, kind)}: {problem:.300}. Use another copy of it.", file=where
         ) from error
 
 
-def read_file(path: Path, *, among_others: bool = False) -> Any:
+def read_file(path: Path, left_out: LeftOut, *, among_others: bool = False) -> Any:
     with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        if sniff.format_of(file, size) == "json" and (index := _index_in(file)):
-            return _read_shards(path, index)
-        if among_others:
-            return _read_member(file, size, path.name, str(path), 0)
-        return _read(file, size, str(path), 0)
+        reading = Reading(str(path), os.fstat(file.fileno()).st_size, left_out)
+        if sniff.format_of(file, reading.size) == "json" and (index := _index_in(file)):
+            return _read_shards(path, index, left_out)
+        return _read_member(file, reading, path.name, 0) if among_others else _read(file, reading, 0)
 
 
-def _read(file: IO[bytes], size: int, where: str, depth: int) -> Any:
-    kind = sniff.format_of(file, size)
+def _read(file: IO[bytes], reading: Reading, depth: int) -> Any:
+    kind = sniff.format_of(file, reading.size)
     if kind is None or kind == "json":
-        raise CorruptCheckpointError(f"{where} is {sniff.explain(file)}", file=where)
-    with _reading(where, kind):
-        if kind == "zip":
-            return _read_zip(file, where, depth)
-        read = {"npy": readers.read_npy, "safetensors": readers.read_safetensors, "pickle": readers.read_pickle}
-        return read[kind](file, size)
+        raise CorruptCheckpointError(f"{reading.where} is {sniff.explain(file)}", file=reading.where)
+    if kind == "zip":
+        return _read_zip(file, reading, depth)
+    read = {"npy": readers.read_npy, "safetensors": readers.read_safetensors, "pickle": readers.read_pickle}
+    with _explained(reading, kind):
+        return read[kind](file, reading)
 
 
-def _read_member(file: IO[bytes], size: int, name: str, where: str, depth: int) -> Any:
+def _read_member(file: IO[bytes], reading: Reading, name: str, depth: int) -> Any:
     """A file among others, which may also be a configuration, or of no interest."""
-    kind = sniff.format_of(file, size)
+    kind = sniff.format_of(file, reading.size)
     if _TEXT.search(name):
-        return file.read().decode(errors="replace")
+        with _explained(reading, "text file"):
+            return file.read().decode(errors="replace")
     if kind == "json" and (name.endswith(".json") or name == "data"):
-        with _reading(where, kind):
-            return json.loads(file.read())
+        with _explained(reading, kind):
+            return readers.read_json(file, reading)
     if _SUFFIX.search(name) or kind not in (None, "json"):
-        return _read(file, size, where, depth)
-    log.info("%s is not part of a checkpoint, and was not read.", where)
+        return _read(file, reading, depth)
     return _SKIPPED
 
 
@@ -118,38 +118,59 @@ def _keys(files: Iterable[str]) -> dict[str, str]:
     return {name: stem if uses[stem] == 1 else name for name, stem in stems.items()}
 
 
-def _read_zip(file: IO[bytes], where: str, depth: int) -> Any:
-    if depth > _DEEPEST_ARCHIVE:
-        raise RecursionError
-    with zipfile.ZipFile(file) as archive:
-        if (prefix := readers.torch_prefix(archive)) is not None:
-            with _reading(where, "torch.save file"):
-                return readers.read_torch(archive, prefix)
-        members = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX/" not in name]
+def _read_zip(file: IO[bytes], reading: Reading, depth: int) -> Any:
+    with _explained(reading, "zip"):
+        if depth > _DEEPEST_ARCHIVE:
+            raise UnsupportedValueError(f"it lies inside more than {_DEEPEST_ARCHIVE} archives. Unpack it first.")
+        if not zipfile.is_zipfile(file):  # its table of contents comes last
+            raise EOFError
+        archive = zipfile.ZipFile(file)  # which holds nothing to close, since `file` is the caller's
+        reading.size = archives.unpacked_size(archive, reading.size)
+        check_memory(reading.size)
+        prefix = archives.torch_prefix(archive)
+    if (before := min((info.header_offset for info in archive.infolist()), default=0)) > 0:
+        reading.leave_out(f"{format_size(before)} before its last archive")
+    if prefix is None:
+        return _read_members(archive, reading, depth)
+    with _explained(reading, "torch.save file"):
+        return archives.read_torch(archive, prefix, reading)
+
+
+def _read_members(archive: zipfile.ZipFile, reading: Reading, depth: int) -> dict[str, Any]:
+    members = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX/" not in name]
+    with _explained(reading, "zip"):
         if any(name.endswith("/data/0") for name in members):
+            if any(name.endswith("/data.pkl") and name.count("/") > 1 for name in members):
+                raise UnsupportedValueError("it holds an unpacked torch.save file. Use the file as torch wrote it.")
             raise ValueError("it has the storages of a torch.save file, but not the rest")
-        tree = {}
-        for name, key in _keys(members).items():
-            size = archive.getinfo(name).file_size
-            with archive.open(name) as member:
-                # Going back in a member means reading it again, which a nested archive would do for each tensor.
-                inner = io.BytesIO(member.read()) if sniff.format_of(member, size) == "zip" else member
-                value = _read_member(inner, size, name, f"{where}: {name}", depth + 1)
-                if value is not _SKIPPED:
-                    member.read()  # the checksum is compared at the end
-                    tree[key] = value
-        if members and not tree:
-            raise CorruptCheckpointError(f"{where} is a zip archive with no checkpoint in it: {_some(members)}.")
-        if "_stable_baselines3_version" in tree and isinstance(tree.get("data"), dict):
-            tree["data"] = {name: _sb3_value(value) for name, value in tree["data"].items()}
-        return tree
+    tree = {}
+    for name, key in _keys(members).items():
+        inner = Reading(f"{reading.where}: {name}", archive.getinfo(name).file_size, reading.left_out)
+        with _explained(reading, "zip"):
+            member = archive.open(name)
+            if sniff.format_of(member, inner.size) == "zip":
+                member = io.BytesIO(member.read())  # going back in a member would mean reading it again
+        with member:
+            value = _read_member(member, inner, name, depth + 1)
+            if value is _SKIPPED:
+                reading.leave_out(name)
+                continue
+            with _explained(reading, "zip"):
+                member.read()  # the checksum is compared at the end
+        tree[key] = value
+    if members and not tree:
+        listed = some(sorted(members))
+        raise CorruptCheckpointError(f"{reading.where} is a zip archive with no checkpoint in it: {listed}.")
+    if "_stable_baselines3_version" in tree and isinstance(tree.get("data"), dict):
+        with _explained(reading, "zip"):
+            tree["data"] = {name: _sb3_value(value, reading) for name, value in tree["data"].items()}
+    return tree
 
 
-def _sb3_value(value: Any) -> Any:
+def _sb3_value(value: Any, reading: Reading) -> Any:
     if not isinstance(value, dict) or ":serialized:" not in value:
         return value
-    data = base64.b64decode(value[":serialized:"])
-    return readers.read_pickle(io.BytesIO(data), len(data))
+    return readers.read_inner_pickle(base64.b64decode(value[":serialized:"]), reading)
 
 
 def _index_in(file: IO[bytes]) -> dict[str, str] | None:
@@ -157,14 +178,15 @@ def _index_in(file: IO[bytes]) -> dict[str, str] | None:
     found = None
     if b'"weight_map"' in file.read(1 << 20):
         file.seek(0)
-        with _reading(str(file.name), "json"):
-            found = json.loads(file.read())
+        reading = Reading(str(file.name), os.fstat(file.fileno()).st_size, LeftOut())
+        with _explained(reading, "json"):
+            found = readers.read_json(file, reading)
     file.seek(0)
     index = found.get("weight_map") if isinstance(found, dict) else None
     return index if isinstance(index, dict) and all(type(shard) is str for shard in index.values()) else None
 
 
-def _read_shards(path: Path, index: dict[str, str]) -> dict[str, Any]:
+def _read_shards(path: Path, index: dict[str, str], left_out: LeftOut) -> dict[str, Any]:
     shards = {}
     for name in dict.fromkeys(index.values()):
         if name != os.path.basename(name):
@@ -172,14 +194,19 @@ def _read_shards(path: Path, index: dict[str, str]) -> dict[str, Any]:
         if not (path.parent / name).is_file():
             raise CorruptCheckpointError(f"{path} names the shard {name}, which is missing. Copy the whole folder.")
         with (path.parent / name).open("rb") as file:
-            shards[name] = _read(file, os.fstat(file.fileno()).st_size, str(path.parent / name), 0)
+            reading = Reading(str(path.parent / name), os.fstat(file.fileno()).st_size, left_out)
+            shards[name] = _read(file, reading, 0)
     for key, name in index.items():
         if not isinstance(shards[name], dict) or key not in shards[name]:
             raise CorruptCheckpointError(f"{path} places {key} in {name}, which does not hold it.")
+    for name, shard in shards.items():
+        for key in shard:
+            if index.get(key) != name:
+                left_out.add(str(path.parent / name), f"{key} (not in the index)")
     return {key: shards[name][key] for key, name in index.items()}
 
 
-def listing(folder: Path) -> dict[str, Path]:
+def listing(folder: Path, left_out: LeftOut) -> dict[str, Path]:
     """A folder's files and folders by key. An index stands for its shards; links to folders are not followed."""
     found = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
     if any(path.suffix == ".distcp" for path in found):
@@ -192,38 +219,39 @@ def listing(folder: Path) -> dict[str, Path]:
         if path.name.endswith(".index.json"):
             with path.open("rb") as file:
                 shards.update((_index_in(file) or {}).values())
-    wanted = [
-        path.name
-        for path in found
-        if path.name not in shards
-        and (not path.is_symlink() if path.is_dir() else path.is_file() or _SUFFIX.search(path.name))
-    ]
+    wanted = []
+    for path in found:
+        if path.is_dir() and path.is_symlink():
+            left_out.add(str(folder), f"{path.name} (a link to a folder)")
+        elif not (path.is_dir() or path.is_file() or _SUFFIX.search(path.name)):
+            left_out.add(str(folder), path.name)
+        elif path.name not in shards:
+            wanted.append(path.name)
     return {key: folder / name for name, key in _keys(wanted).items()}
 
 
-def read_folder(folder: Path, only: Collection[str] | None = None) -> dict[str, Any]:
+def read_folder(folder: Path, left_out: LeftOut, only: Collection[str] | None = None) -> dict[str, Any]:
     """`only` limits the keys that are read."""
-    tree = _read_folder(folder, only)
+    tree = _read_folder(folder, left_out, only)
     if not tree:
-        raise CheckpointNotFoundError(f"{folder} holds no checkpoint. Its files: {_some(os.listdir(folder))}.")
+        hint = search.runs_hint(folder) or f" Its files: {some(sorted(os.listdir(folder)))}."
+        raise CheckpointNotFoundError(f"{folder} holds no checkpoint.{hint}")
     return tree
 
 
-def _read_folder(folder: Path, only: Collection[str] | None = None) -> dict[str, Any]:
+def _read_folder(folder: Path, left_out: LeftOut, only: Collection[str] | None = None) -> dict[str, Any]:
     tree = {}
-    for key, path in listing(folder).items():
+    for key, path in listing(folder, left_out).items():
         if only is not None and key not in only:
             continue
         if is_savegame(path):
-            log.warning("%s was written by savegame, and is left out. Read it with savegame.load().", path)
+            left_out.add(str(folder), f"{path.name} (written by savegame: read it with savegame.load())")
         elif path.is_dir():
-            tree.update({key: inner} if (inner := _read_folder(path)) else {})
+            tree.update({key: inner} if (inner := _read_folder(path, left_out)) else {})
         elif not path.is_file():
             raise CorruptCheckpointError(f"{path} is a link to a file that is missing.", file=str(path))
-        elif (value := read_file(path, among_others=True)) is not _SKIPPED:
+        elif (value := read_file(path, left_out, among_others=True)) is _SKIPPED:
+            left_out.add(str(folder), path.name)
+        else:
             tree[key] = value
     return tree
-
-
-def _some(files: list[str]) -> str:
-    return ", ".join(sorted(files)[:10]) + (", ..." if len(files) > 10 else "") or "none"

@@ -7,14 +7,20 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from savegame.transfer.foreign.pickles import Call
+from savegame.transfer.foreign.reading import Reading
 
-Convert = Callable[[Any], Any]
+
+class Convert(Protocol):
+    """Gives the value for a part of a pickle's description."""
+
+    reading: Reading
+
+    def __call__(self, node: Any) -> Any: ...
 
 
 class NotBuilt(Exception):

@@ -10,6 +10,8 @@ import pickle
 from dataclasses import dataclass, field
 from typing import IO, Any, ClassVar
 
+from savegame.errors import UnsupportedValueError
+
 _CHUNK_BYTES = 16 << 20
 _MODULES = {
     "__builtin__": "builtins",
@@ -46,7 +48,6 @@ class Call:
     state: Any = None
     elements: list[Any] = field(default_factory=list)
     pairs: list[tuple[Any, Any]] = field(default_factory=list)
-    result: list[Any] | None = None  # for the builder: empty while it is at work, then the one value
 
     def append(self, element: Any) -> None:
         self.elements.append(element)
@@ -90,13 +91,28 @@ def _describe(target: Any, args: Any, *, new: bool = False) -> Call | Name:
 _Machine: Any = pickle._Unpickler  # type: ignore[attr-defined]
 
 
+class _Bounded:
+    """A damaged length must not be taken for a want of memory, nor a short read for other damage."""
+
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self._read, self._size = file.read, size
+        self.readline = file.readline
+
+    def read(self, count: int) -> bytes:
+        if count > self._size or len(data := self._read(count)) < count:
+            raise EOFError
+        return data
+
+
 class _Describer(_Machine):  # type: ignore[misc]
     def __init__(self, file: IO[bytes], size: int, referred: list[Persistent]) -> None:
-        super().__init__(file, encoding="latin1")  # how Python 2's strings keep NumPy's bytes
+        super().__init__(_Bounded(file, size), encoding="latin1")  # how Python 2's strings keep NumPy's bytes
         self._size = size
         self._referred = referred
 
     def find_class(self, module: str, name: str) -> Name:
+        if module.endswith("joblib.numpy_pickle"):  # its arrays lie outside the pickle, or between its instructions
+            raise UnsupportedValueError("it was written by joblib. If you trust it, open it with joblib.load().")
         return Name(f"{_MODULES.get(module, module)}:{name}")
 
     def get_extension(self, code: int) -> None:
@@ -123,9 +139,13 @@ class _Describer(_Machine):  # type: ignore[misc]
 
     def _build(self) -> None:
         state = self.stack.pop()
-        if not isinstance(self.stack[-1], Call):
+        if isinstance(self.stack[-1], Call):
+            self.stack[-1].state = state
+        elif not isinstance(self.stack[-1], Name):  # of a class or function only the name is kept
             raise ValueError("it sets the state of something that is not an object")
-        self.stack[-1].state = state
+
+    def _next_buffer(self) -> None:
+        raise UnsupportedValueError("its arrays were pickled out of band, so they are not in this file.")
 
     def _bytearray(self) -> None:
         count = int.from_bytes(self.read(8), "little")
@@ -146,6 +166,7 @@ class _Describer(_Machine):  # type: ignore[misc]
         pickle.NEWOBJ_EX[0]: _new_with_keywords,
         pickle.BUILD[0]: _build,
         pickle.BYTEARRAY8[0]: _bytearray,
+        pickle.NEXT_BUFFER[0]: _next_buffer,
     }
 
 

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import io
 import json
-import zipfile
+import math
+import re
 from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
 
 from savegame.errors import UnsupportedValueError
-from savegame.format import dtypes, safetensors
+from savegame.format import dtypes, limits, safetensors
 from savegame.format.leaves import import_torch
+from savegame.policy.quantities import format_size
 from savegame.transfer.foreign import pickles, torch_values
 from savegame.transfer.foreign.numpy_values import Convert
 from savegame.transfer.foreign.pickles import Call, Persistent
+from savegame.transfer.foreign.reading import Reading, check_memory
 from savegame.transfer.foreign.torch_values import StorageId
 from savegame.transfer.foreign.values import Converter
 
 _TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 _CHUNK_BYTES = 16 << 20
+_SPACE = re.compile(r"\s*")
 
 
-def _read_bytes(file: Any, count: int) -> np.ndarray:
+def read_bytes(file: Any, count: int) -> np.ndarray:
     data = np.empty(count, np.uint8)
     for start in range(0, count, _CHUNK_BYTES):
         part = data[start : start + _CHUNK_BYTES]
@@ -32,36 +36,43 @@ def _read_bytes(file: Any, count: int) -> np.ndarray:
     return data
 
 
-def _convert(description: Any, storage: Callable[[StorageId], np.ndarray] | None = None) -> Any:
+def convert(description: Any, reading: Reading, storage: Callable[[StorageId], np.ndarray] | None = None) -> Any:
     def outside(key: Any) -> Any:
         if storage is None:
-            raise ValueError("it refers to data outside the file. Is it one part of an unpacked torch.save file?")
+            raise UnsupportedValueError(
+                "it refers to data outside the file. If it is one part of an unpacked torch.save file, use that file."
+            )
         if type(key) is tuple and key[0] == "module":  # the old format adds the source text to a module's class
             return key[1]
         found = StorageId.parse(key)
         return found.elements(storage(found))
 
-    return Converter(outside, {"torch.storage:_load_from_bytes": _embedded_storage})(description)
+    return Converter(reading, outside, {"torch.storage:_load_from_bytes": _embedded_storage})(description)
 
 
 def _embedded_storage(call: Call, convert: Convert) -> Any:
     """Plain `pickle` stores a tensor's data as a whole file of the old format."""
-    data = convert(call.args[0])
-    return read_pickle(io.BytesIO(data), len(data))
+    return read_inner_pickle(convert(call.args[0]), convert.reading)
 
 
-def read_pickle(file: IO[bytes], size: int) -> Any:
+def read_inner_pickle(data: bytes, outer: Reading) -> Any:
+    return read_pickle(io.BytesIO(data), Reading(outer.where, len(data), outer.left_out))
+
+
+def read_pickle(file: IO[bytes], reading: Reading) -> Any:
     """A pickle, a list for several in a row, or what `torch.save` wrote before version 1.6."""
-    first = pickles.describe(file, size)
+    check_memory(reading.size)
+    first = pickles.describe(file, reading.size)
     if type(first) is int and first == _TORCH_MAGIC:
-        return _read_old_torch(file, size)
-    found = [_convert(first)]
-    while file.tell() < size:
-        found.append(_convert(pickles.describe(file, size)))
+        return _read_old_torch(file, reading)
+    found = [convert(first, reading)]
+    while file.tell() < reading.size:
+        found.append(convert(pickles.describe(file, reading.size), reading))
     return found[0] if len(found) == 1 else found
 
 
-def _read_old_torch(file: IO[bytes], size: int) -> Any:
+def _read_old_torch(file: IO[bytes], reading: Reading) -> Any:
+    size = reading.size
     _version, _system = pickles.describe(file, size), pickles.describe(file, size)
     referred: list[Persistent] = []
     description = pickles.describe(file, size, referred)
@@ -72,60 +83,75 @@ def _read_old_torch(file: IO[bytes], size: int) -> Any:
             raise EOFError
         if int.from_bytes(prefix, "little") != declared[key].count:
             raise ValueError(f"storage {key} is not of its declared size")
-        data[key] = _read_bytes(file, declared[key].nbytes)
-    return _convert(description, lambda found: data[found.key])
+        data[key] = read_bytes(file, declared[key].nbytes)
+    _leave_out_rest(file, reading, "object")
+    return convert(description, reading, lambda found: data[found.key])
 
 
-def torch_prefix(archive: zipfile.ZipFile) -> str | None:
-    """The folder inside an archive that `torch.save` or `torch.jit.save` wrote; None for other archives."""
-    names = set(archive.namelist())
-    prefixes = (name.removesuffix("data.pkl") for name in names if name.partition("/")[2] == "data.pkl")
-    return next((p for p in prefixes if {f"{p}version", f"{p}.data/version"} & names), None)
+def _leave_out_rest(file: IO[bytes], reading: Reading, noun: str) -> None:
+    if rest := reading.size - file.tell():
+        reading.leave_out(f"{format_size(rest)} after its first {noun}")
 
 
-def read_torch(archive: zipfile.ZipFile, prefix: str) -> Any:
-    members = {info.filename.removeprefix(prefix): info for info in archive.infolist()}
-    if not members["data.pkl"].CRC:  # torch can be told to write no checksums
-        for info in members.values():
-            del info.CRC
-    if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
-        raise UnsupportedValueError("it was written on a big-endian machine, and only torch.load converts those")
-    data: dict[str, np.ndarray] = {}
-
-    def storage(found: StorageId) -> np.ndarray:
-        if found.key not in data:
-            if (info := members.get(f"data/{found.key}")) is None:
-                raise ValueError(f"storage {found.key} is missing")
-            with archive.open(info) as file:
-                data[found.key] = _read_bytes(file, info.file_size)
-        return data[found.key]
-
-    text = archive.read(members["data.pkl"])
-    return _convert(pickles.describe(io.BytesIO(text), len(text)), storage)
-
-
-def read_npy(file: IO[bytes], size: int) -> Any:
+def read_npy(file: IO[bytes], reading: Reading) -> Any:
     layout: Any = np.lib.format
     version = layout.read_magic(file)
-    _, _, element = (layout.read_array_header_1_0 if version == (1, 0) else layout.read_array_header_2_0)(file)
+    if version[0] > 3:
+        raise UnsupportedValueError(f"it is of .npy version {version[0]}, which is newer than savegame knows.")
+    read_header = layout.read_array_header_1_0 if version == (1, 0) else layout.read_array_header_2_0
+    most = 1 << 20  # NumPy's own limit refuses a dtype with a few hundred fields
+    shape, _, element = read_header(file, max_header_size=most)
+    if not element.hasobject and math.prod(shape) * element.itemsize > reading.size - file.tell():
+        raise EOFError
+    check_memory(reading.size)
     if element.hasobject:
-        return _convert(pickles.describe(file, size))
-    file.seek(0)
-    return layout.read_array(file, allow_pickle=False)
+        value = convert(pickles.describe(file, reading.size), reading)
+    else:
+        file.seek(0)
+        value = layout.read_array(file, allow_pickle=False, max_header_size=most)
+    _leave_out_rest(file, reading, "array")
+    return value
 
 
-def read_safetensors(file: IO[bytes], size: int) -> dict[str, Any]:
-    length = safetensors.header_length(file.read(8), size)
+def read_safetensors(file: IO[bytes], reading: Reading) -> dict[str, Any]:
+    length = safetensors.header_length(file.read(8), reading.size)
     text = file.read(length)
-    layout = safetensors.parse(text, size - 8 - length)
+    if limits.too_many_tokens(text):
+        raise UnsupportedValueError(f"its header is past the limit of {limits.JSON_TOKENS:,} values.")
+    entries = json.loads(text)
+    metadata = entries.pop("__metadata__", None) or {}
+    for key, entry in entries.items():
+        if entry["dtype"] not in dtypes.NAME_OF_CODE and re.fullmatch(r"[A-Z]+\d\w*", entry["dtype"]):
+            raise UnsupportedValueError(
+                f"{key} has the safetensors dtype {entry['dtype']}, which is newer than those that savegame reads. "
+                "Open the file with safetensors.torch.load_file()."
+            )
+    layout = safetensors.parse(text, reading.size - 8 - length)
+    check_memory(reading.size)
     torch, tensors = import_torch(), {}
     for key, code, shape, start, stop in layout:
         dtype = getattr(torch, dtypes.NAME_OF_CODE[code], None)
         if dtype is None:
             raise UnsupportedValueError(f"torch {torch.__version__} has no dtype for {code}; a newer torch reads it")
-        tensors[key] = torch_values.from_bytes(_read_bytes(file, stop - start), dtype).reshape(shape)
-    # Of tied weights, the stock `save_model` writes one and notes the other names.
-    for name, kept in (json.loads(text).get("__metadata__") or {}).items():
-        if name not in tensors and name != "format" and kept in tensors:
-            tensors[name] = tensors[kept]
+        tensors[key] = torch_values.from_bytes(read_bytes(file, stop - start), dtype).reshape(shape)
+    for name, value in metadata.items():
+        if name == "format":
+            continue
+        if name not in tensors and value in tensors:  # of tied weights, `save_model` writes one and notes the others
+            tensors[name] = tensors[value]
+        else:
+            reading.leave_out(f"the metadata {name!r}")
     return tensors
+
+
+def read_json(file: IO[bytes], reading: Reading) -> Any:
+    """A JSON value, or a list for several in a row, as in a log with one on each line."""
+    check_memory(reading.size)
+    text, decoder = file.read().decode("utf-8-sig").strip(), json.JSONDecoder()
+    found, at = [], 0
+    while at < len(text):
+        value, at = decoder.raw_decode(text, at)
+        found.append(value)
+        space = _SPACE.match(text, at)
+        at = space.end() if space else at
+    return found[0] if len(found) == 1 else found

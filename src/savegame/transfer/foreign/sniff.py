@@ -27,6 +27,8 @@ _OTHERS = {
     rb"\x89HDF": "an HDF5 file. Read it with h5py.",
     rb"GGUF": "a GGUF model, which savegame does not read.",
     rb"(?s)\x08.\x12.(pytorch|tf2onnx|onnx)": "an ONNX model. Use the checkpoint that it was exported from.",
+    rb"[\x81-\x8f][\xa1-\xbf][\w/]": "most likely MessagePack, as Flax writes. Read it with flax.serialization.",
+    rb"\x78[\x01\x5e\x9c\xda]": "a zlib stream, as joblib writes. Read it with the tool that wrote it.",
     rb"\x00+\Z": "filled with zeros at its start, as after a crash during a write. Use an earlier copy.",
 }
 
@@ -55,7 +57,7 @@ def format_of(file: IO[bytes], size: int) -> str | None:
         file.seek(0)
         if stops:
             return "pickle"
-    return "json" if re.match(rb"\s*[\[{]", head) else None
+    return "json" if re.match(rb"(\xef\xbb\xbf)?\s*[\[{]", head) else None
 
 
 def explain(file: IO[bytes]) -> str:
@@ -70,6 +72,6 @@ def explain(file: IO[bytes]) -> str:
     if re.fullmatch(rb"[\t\r\n\x20-\x7e]+", head[:100]):
         return f"text, and not a checkpoint. It starts with {head[:100].decode()!r}."
     return (
-        f"in no format that savegame knows, or its start is damaged: {head[:8].hex(' ')}. It reads torch.save files, "
+        f"in no format that savegame knows: it starts with {head[:8].hex(' ')}. savegame reads torch.save files, "
         "pickles, safetensors, .npy, .npz and Stable-Baselines3 zips."
     )

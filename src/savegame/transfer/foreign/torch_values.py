@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from savegame.errors import UnsupportedValueError
 from savegame.format.leaves import import_torch
 from savegame.transfer.foreign.numpy_values import Convert, NotBuilt
 from savegame.transfer.foreign.pickles import Call, Name
@@ -48,7 +49,7 @@ class StorageId:
         _, kind, key, _device, count, *view = persistent
         name = kind.text.rpartition(":")[2].removesuffix("Storage")
         if name not in _STORAGES:
-            raise ValueError(f"it has the unknown storage type {kind.text}")
+            raise UnsupportedValueError(f"savegame does not know its storage type {kind.text}. Try torch.load().")
         return cls(str(key), getattr(import_torch(), _STORAGES[name]), count, view[0] if view else None)
 
     @property
@@ -89,6 +90,7 @@ def _tensor(call: Call, convert: Convert) -> Any:
             raise NotBuilt  # of a newer torch
         flat = flat.view(dtype) if flat.numel() else torch.empty(0, dtype=dtype, device="cpu")
     tensor = flat.as_strided(shape, strides, flat.storage_offset() + offset).detach()  # this checks the bounds
+    convert.reading.expand(0, tensor.numel() * tensor.element_size())
     flags = rest[2] if len(rest) > 2 and rest[2] else {}
     tensor = tensor.conj().resolve_conj() if flags.get("conj") else tensor
     tensor = tensor.neg() if flags.get("neg") else tensor
@@ -97,14 +99,25 @@ def _tensor(call: Call, convert: Convert) -> Any:
 
 def _parameter(call: Call, convert: Convert) -> Any:
     torch, data = import_torch(), convert(call.args[0])
+    _leave_out_attributes(call.args[3] if len(call.args) > 3 else None, convert)
     if type(data) is not torch.Tensor or data.is_sparse:
         return data
     return torch.nn.Parameter(data, bool(call.args[1]))
 
 
 def _of_subclass(call: Call, convert: Convert) -> Any:
-    function, _, args, _ = call.args
+    function, _, args, state = call.args
+    _leave_out_attributes(state, convert)
     return convert(Call(function.text, args))
+
+
+def _leave_out_attributes(state: Any, convert: Convert) -> None:
+    for part in state if type(state) is tuple else [state]:  # a class with slots gives a pair
+        if type(part) is dict:
+            for name in part:
+                convert.reading.leave_out(f"the attribute {name!r} of tensors")
+        elif part is not None:
+            convert.reading.leave_out("the state of a tensor subclass")
 
 
 def _from_device(call: Call, convert: Convert) -> Any:

@@ -23,10 +23,13 @@ from savegame.format.records import Record
 from savegame.transfer.foreign import numpy_values, torch_values
 from savegame.transfer.foreign.numpy_values import Convert, NotBuilt
 from savegame.transfer.foreign.pickles import Call, Name, Persistent
+from savegame.transfer.foreign.reading import Reading
 
 Builder = Callable[[Call, Convert], Any]
 
-_SCALARS = frozenset((type(None), bool, int, float, str, bytes, bytearray))
+_SIZED = frozenset((str, bytes, bytearray))
+_SCALARS = _SIZED | {type(None), bool, int, float}
+_IN_PROGRESS = object()
 
 
 def _cycle() -> Record:
@@ -37,37 +40,42 @@ def _cycle() -> Record:
 class Converter:
     """`outside` gives the value of a persistent id. What was one object in the pickle stays one."""
 
-    def __init__(self, outside: Callable[[Any], Any], builders: Mapping[str, Builder]) -> None:
+    def __init__(self, reading: Reading, outside: Callable[[Any], Any], builders: Mapping[str, Builder]) -> None:
+        self.reading = reading
         self._outside = outside
         self._builders = {**_BUILDERS, **builders}
-        self._containers: dict[int, tuple[Any, list[Any]]] = {}
+        # By id: the node, which keeps the id in use, its value, and the values and bytes that it expands to.
+        self._seen: dict[int, tuple[Any, Any, int, int]] = {}
 
     def __call__(self, node: Any) -> Any:
-        cls = type(node)
+        cls, reading = type(node), self.reading
+        reading.values += 1
         if cls in _SCALARS:
+            if cls in _SIZED:
+                reading.data_bytes += len(node)
             return node
         if cls is Name:
             return _constant(node.text)
         if cls is Persistent:
             found = self._outside(node.key)
             return self(found) if type(found) is Name else found
-        if cls is Call:
-            if node.result is None:
-                node.result = []
-                node.result.append(self._object(node))
-            return node.result[0] if node.result else _cycle()
-        if id(node) not in self._containers:
-            _, result = self._containers[id(node)] = node, []
-            result.append(self._container(node, cls))
-        result = self._containers[id(node)][1]
-        return result[0] if result else _cycle()
+        if id(node) in self._seen:
+            _, value, values, data_bytes = self._seen[id(node)]
+            reading.expand(values, data_bytes)
+            return _cycle() if value is _IN_PROGRESS else value
+        self._seen[id(node)] = node, _IN_PROGRESS, 0, 0
+        values, data_bytes = reading.values, reading.data_bytes
+        value = self._object(node) if cls is Call else self._container(node, cls)
+        self._seen[id(node)] = node, value, reading.values - values, reading.data_bytes - data_bytes
+        reading.expand(0, 0)  # repeated text may have passed the limit
+        return value
 
     def _container(self, node: Any, cls: type) -> Any:
         if cls is dict:
             return _mapping({}, node.items(), self)
         if cls in (set, frozenset):
             return _set(cls, node, self)
-        return bytes(node) if cls is memoryview else cls(map(self, node))
+        return self(bytes(node)) if cls is memoryview else cls(map(self, node))
 
     def _object(self, call: Call) -> Any:
         if builder := self._builders.get(call.name):
@@ -124,7 +132,7 @@ def _record(call: Call, convert: Convert) -> Any:
             return list(map(convert, call.elements))
     fields: dict[str, Any]
     if len(call.args) == 1 and not call.new and type(call.args[0]) in _SCALARS:  # as enums are pickled
-        fields = {"value": call.args[0]}
+        fields = {"value": convert(call.args[0])}
     else:
         fields = {f"_{index}": convert(argument) for index, argument in enumerate(call.args)}
     if attributes is None:
@@ -147,6 +155,8 @@ def _ordered(call: Call, convert: Convert) -> Any:
 def _default(call: Call, convert: Convert) -> Any:
     name = call.args[0].text if call.args and isinstance(call.args[0], Name) else ""
     factory = {"long": int, "unicode": str, **FACTORIES}.get(name.removeprefix("builtins:"))
+    if factory is None and call.args and call.args[0] is not None:
+        convert.reading.leave_out("the factory of a defaultdict")
     return _mapping(collections.defaultdict(factory), call.pairs, convert)
 
 

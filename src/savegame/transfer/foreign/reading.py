@@ -1,0 +1,68 @@
+"""What is kept track of while a file is read: how far it has expanded, and what was left out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from savegame.errors import UnsupportedValueError
+from savegame.format import limits
+from savegame.policy.quantities import format_size
+
+# A file may expand to the larger of each pair: a fixed amount, and an amount for each of its own bytes.
+MOST_VALUES, VALUES_PER_BYTE = 10_000_000, 10
+MOST_BYTES, BYTES_PER_BYTE = 4_000_000_000, 100
+_NAMED = 10
+
+
+class LeftOut:
+    """All that one call did not read, by the file or folder that it is in."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, dict[str, None]] = {}
+
+    def add(self, where: str, what: str) -> None:
+        self._parts.setdefault(where, {})[what] = None
+
+    def sentences(self) -> list[str]:
+        return [f"Left out of {where}: {some(list(parts))}." for where, parts in self._parts.items()]
+
+
+@dataclass
+class Reading:
+    """One file, or one member of an archive."""
+
+    where: str
+    size: int  # in bytes, unpacked
+    left_out: LeftOut
+    # What the result would hold if every reference to a shared value were a copy, as it is for all who walk the tree.
+    values: int = 0
+    data_bytes: int = 0
+
+    def leave_out(self, what: str) -> None:
+        self.left_out.add(self.where, what)
+
+    def expand(self, values: int, data_bytes: int) -> None:
+        self.values += values
+        self.data_bytes += data_bytes
+        if self.values > MOST_VALUES and self.values > VALUES_PER_BYTE * self.size:
+            raise self._too_far(f"{max(MOST_VALUES, VALUES_PER_BYTE * self.size):,} values")
+        if self.data_bytes > MOST_BYTES and self.data_bytes > BYTES_PER_BYTE * self.size:
+            raise self._too_far(format_size(max(MOST_BYTES, BYTES_PER_BYTE * self.size)))
+
+    def _too_far(self, limit: str) -> UnsupportedValueError:
+        return UnsupportedValueError(
+            f"it expands past {limit}, the limit for a file of {format_size(self.size)}, because it repeats shared "
+            "values or holds an expanded tensor. If you trust it, open it with the tool that wrote it, and save only "
+            "the parts that you need."
+        )
+
+
+def check_memory(size: int) -> None:
+    """Refuses at once what would otherwise be left to the out-of-memory killer."""
+    if size > limits.memory_bytes():
+        raise MemoryError
+
+
+def some(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more or "none"

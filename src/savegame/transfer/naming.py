@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -13,7 +12,6 @@ log = logging.getLogger("savegame")
 Rename = Mapping[str, str] | Callable[[str], str | None]
 
 _ALWAYS_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_MOST_RULES = 8
 
 
 def bare(name: str) -> str:
@@ -82,32 +80,3 @@ def _by(form: Callable[[str], str], names: Mapping[str, str]) -> dict[str, list[
     for name, text in names.items():
         groups.setdefault(form(text), []).append(name)
     return groups
-
-
-def suggest(saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, str]:
-    """Rules that would pair these names, which come with their shapes: those that explain the most, first."""
-    ending = _by(lambda name: name.rpartition(".")[2], {name: name for name in live})
-    votes: dict[tuple[str, str], list[tuple[str, str]]] = collections.defaultdict(list)
-    fits: collections.Counter[tuple[str, str]] = collections.Counter()
-    for name, shape in saved.items():
-        for other in ending.get(name.rpartition(".")[2], ()):
-            old, new = unwrapped(name).split("."), other.split(".")
-            while old and new and old[-1] == new[-1]:
-                del old[-1], new[-1]
-            rule = ".".join(old), ".".join(new)
-            votes[rule].append((name, other))
-            fits[rule] += shape == live[other]
-    rules: dict[str, str] = {}
-    sources: set[str] = set()
-    targets: set[str] = set()
-    for rule in sorted(votes, key=lambda rule: (-fits[rule], -len(votes[rule]))):
-        names, others = zip(*votes[rule], strict=True)
-        if not fits[rule] and rules:
-            break
-        if rule[0] != rule[1] and rule[0] not in rules and sources.isdisjoint(names) and targets.isdisjoint(others):
-            rules[rule[0]] = rule[1]
-            sources.update(names)
-            targets.update(others)
-            if len(rules) == _MOST_RULES:
-                break
-    return dict(sorted(rules.items(), key=lambda rule: -len(rule[0])))  # so that no rule hides a narrower one

@@ -1,11 +1,9 @@
-"""Starts a module from weights that need not fit it exactly."""
+"""Starts a module from weights that need not fit it exactly, and an env from another's statistics."""
 
 from __future__ import annotations
 
-import json
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,54 +14,12 @@ from savegame.format.nodes import matches
 from savegame.policy import quantities
 from savegame.state.sharded import is_sharded
 from savegame.state.torch_kinds import ModuleKind, Submodules, is_lazy
-from savegame.transfer import naming, resizing, sources
+from savegame.transfer import naming, normalisers, resizing, sources, suggesting, warm_envs
+from savegame.transfer.warm_report import Plan, WarmStartReport, joined
 
 __all__ = ["WarmStartReport", "warm_start"]
 
 log = logging.getLogger("savegame")
-
-_RESULTS = ("loaded", "resized", "mismatched", "missing", "unexpected", "excluded")
-_ROWS_EACH = 20
-
-
-@dataclass(repr=False)
-class WarmStartReport:
-    """Each weight's name is in one list. It prints as a table."""
-
-    source: str
-    item: str  # where in the source the weights were found; "" for all of it
-    dry_run: bool
-    loaded: list[str] = field(default_factory=list)
-    resized: list[str] = field(default_factory=list)
-    mismatched: list[str] = field(default_factory=list)  # in both, but left as it was
-    missing: list[str] = field(default_factory=list)  # only in the module
-    unexpected: list[str] = field(default_factory=list)  # only in the source, under the source's name
-    excluded: list[str] = field(default_factory=list)
-    _cells: dict[tuple[str, str], tuple[str, str, str]] = field(default_factory=dict)
-    _hints: list[str] = field(default_factory=list)
-
-    def _add(self, result: str, name: str, saved: Any, live: Any, note: str = "") -> None:
-        getattr(self, result).append(name)
-        self._cells[result, name] = (_shape(saved), _shape(live), note)
-
-    def _table(self) -> list[str]:
-        rows = [("result", "weight", "source", "module", "")]
-        for result in _RESULTS:
-            names = getattr(self, result)
-            rows += ((result, name, *self._cells[result, name]) for name in names[:_ROWS_EACH])
-            if len(names) > _ROWS_EACH:
-                rows.append((result, f"and {len(names) - _ROWS_EACH} more", "", "", ""))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return [*(("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows), *self._hints]
-
-    @property
-    def _origin(self) -> str:
-        return f"{self.source} ({self.item})" if self.item else self.source
-
-    def __repr__(self) -> str:
-        counts = ", ".join(f"{len(names)} {result}" for result in _RESULTS if (names := getattr(self, result)))
-        title = "Dry run of a warm start" if self.dry_run else "Warm start"
-        return "\n".join([f"{title} from {self._origin}: {counts}", *self._table()])
 
 
 def warm_start(
@@ -76,21 +32,67 @@ def warm_start(
     rename: naming.Rename | None = None,
     resize: bool = False,
     zero_new_inputs: bool = False,
+    freeze: bool = True,
     dry_run: bool = False,
 ) -> WarmStartReport:
-    """Load the weights that fit into a torch module, and report on the rest. Nothing else is restored.
+    """Load the weights that fit into a torch module, or the statistics into an env's normalisers. Report on the rest.
 
-    `source` is a run, a checkpoint, whatever `read_foreign` opens, a state dict or a module, and `item` the place of
-    the weights in it. `rename` changes the source's names; `include` and `exclude` then choose among the module's.
-    `resize` copies the overlap of weights of another shape, and `zero_new_inputs` makes layers ignore added inputs.
+    Args:
+        module: A torch module, an env, or a dict of them by item: `{"policy": policy, "envs": env}`. The env may
+            hold another number of envs than the saved one.
+        source: A run, a checkpoint, whatever `read_foreign` opens, a state dict, a module or an env.
+        item: The place of the weights or of the env in the source, as a dotted path.
+        include: Patterns for the module's names to load. All by default.
+        exclude: Patterns for the module's names to leave as they are.
+        rename: Rules such as `{"actor": "pi"}`, or a function, that change the source's names.
+        resize: Copy the overlap of weights that have another shape.
+        zero_new_inputs: With `resize`, make layers ignore the added inputs.
+        freeze: Stop an env's normalisers from updating, as an evaluation needs. Pass False to train on.
+        dry_run: Report, and change nothing.
     """
-    if not isinstance(module, import_torch().nn.Module):
-        raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
     if item is not None and not isinstance(item, str):
         raise TypeError(f"item must be a name or a dotted path, not {item!r}")
     if zero_new_inputs and not resize:
         raise ValueError("zero_new_inputs needs resize=True")
-    choice, renamer = _Choice(include, exclude), naming.Renamer(rename)
+    choice, dry_run = _Choice(include, exclude), bool(dry_run)
+
+    def plan_for(target: Any, source: Any, item: str | None) -> Plan:
+        if sources.is_module(target):
+            return _plan(target, source, item, choice, rename, resize, zero_new_inputs, dry_run)
+        return warm_envs.plan(target, source, item, freeze=bool(freeze), dry_run=dry_run)
+
+    several = isinstance(module, Mapping) and bool(module) and all(isinstance(name, str) for name in module)
+    targets = list(module.values()) if several else [module]
+    if not all(sources.is_module(target) or normalisers.is_env(target) for target in targets):
+        kinds = ", ".join(dict.fromkeys(type(target).__name__ for target in targets))
+        given = f"a dict of {kinds}" if several else kinds
+        raise TypeError(f"module must be a torch.nn.Module, an env, or a dict of them by item, not {given}")
+    if not any(map(sources.is_module, targets)) and (include is not None or exclude or rename or resize):
+        raise ValueError("include, exclude, rename and resize apply to a module's weights, and not to an env.")
+    if several and item != sources.DEFAULT_ITEM:
+        raise ValueError("The keys of the dict are the items, so item= cannot be given too.")
+    if several:
+        opened = sources.open_any(source, None)  # once, so that all come from one checkpoint of a live run
+        plan = joined({name: plan_for(target, opened, name) for name, target in module.items()})
+    else:
+        plan = plan_for(module, source, item)
+    if not dry_run:
+        plan.apply()
+        log.log(logging.WARNING if plan.doubtful else logging.INFO, "%s", plan.report)
+    return plan.report
+
+
+def _plan(
+    module: Any,
+    source: Any,
+    item: str | None,
+    choice: _Choice,
+    rename: naming.Rename | None,
+    resize: bool,
+    zero_new_inputs: bool,
+    dry_run: bool,
+) -> Plan:
+    renamer = naming.Renamer(rename)
     layers = Submodules(module)
     state = layers.rename(module.state_dict(), layers.plain)
     live = {name: value for name, value in state.items() if is_tensor(value) or name.endswith(sources.EXTRA_STATE)}
@@ -102,7 +104,7 @@ def warm_start(
     pairs, left = naming.pair(found.values, live, renamer)
     choice.check([*live, *left.values()])
 
-    report = WarmStartReport(found.origin, found.item, bool(dry_run))
+    report = WarmStartReport(found.origin, found.item, dry_run)
     new: dict[str, Any] = {}
     writers: dict[Any, tuple[str, str]] = {}  # a live tensor's memory -> the name that fills it, and how
     own = {_memory(name, value) for name, value in live.items()} - live.keys()
@@ -128,30 +130,31 @@ def warm_start(
             new[name] = value
 
     for name, current in live.items():
-        saved = found.values[pairs[name]] if name in pairs else None
+        shapes = _shape(found.values[pairs[name]]) if name in pairs else "", _shape(current)
         first, result = writers.get(_memory(name, current), ("", ""))
         if name in new:
-            report._add(result, name, saved, current, "" if pairs[name] == name else f"from {pairs[name]}")
+            report._add(result, name, *shapes, "" if pairs[name] == name else f"from {pairs[name]}")
         elif first:
             differs = name in pairs and name in choice
             note = f"tied to {first}" + (", and has the values of that" if differs else "")
-            report._add("mismatched" if differs else result, name, saved, current, note)
+            report._add("mismatched" if differs else result, name, *shapes, note)
         else:
             result = "excluded" if name not in choice else "mismatched" if name in pairs else "missing"
-            report._add(result, name, saved, current)
+            report._add(result, name, *shapes)
     for name, target in left.items():
         if target in choice:
-            report._add("unexpected", name, found.values[name], None, "" if target == name else f"as {target}")
-    report._hints = _hints(report, found, live, resize)
+            report._add("unexpected", name, _shape(found.values[name]), "", "" if target == name else f"as {target}")
+    report._hints = _hints(report, found, live, rename, resize)
 
     if not new:
         lines = [f"Nothing in {report._origin} fits the module, which is unchanged.", *report._table()]
         raise StateMismatchError("\n".join(lines))
-    if not dry_run:
+
+    def apply() -> None:
         state.update((name, _placed_like(live[name], value)) for name, value in new.items())
         ModuleKind().restore(module, state, {})
-        log.log(logging.WARNING if report.missing or report.mismatched else logging.INFO, "%s", report)
-    return report
+
+    return Plan(report, apply, bool(report.missing or report.mismatched))
 
 
 class _Choice:
@@ -179,24 +182,26 @@ def _named(name: str, patterns: list[str]) -> bool:
     return any(matches(name, pattern) or matches(naming.unwrapped(name), pattern) for pattern in patterns)
 
 
-def _hints(report: WarmStartReport, found: sources.Weights, live: dict[str, Any], resize: bool) -> list[str]:
+def _hints(
+    report: WarmStartReport, found: sources.Weights, live: dict[str, Any], rename: naming.Rename | None, resize: bool
+) -> list[str]:
     hints, nothing = [], not report.loaded and not report.resized
-    rules = naming.suggest(
-        {name: _shape(found.values[name]) for name in report.unexpected},
-        {name: _shape(live[name]) for name in report.missing},
-    )
-    if rules:
-        hints.append(f"If these are the same weights under other names, pass rename={json.dumps(rules)}.")
-    elif nothing and report.unexpected and report.missing:
-        example = json.dumps({report.unexpected[0]: report.missing[0]})
-        hints.append(f"No names are alike. Pair them with rename=, as in {example}.")
+    if report.unexpected and report.missing:
+        saved = {name: _shape(value) for name, value in found.values.items()}
+        own = {name: _shape(value) for name, value in live.items()}
+        # Rules cannot be added to a function.
+        hint = (
+            None if callable(rename) else suggesting.hint(saved, own, report.unexpected, report.missing, rename or {})
+        )
+        if hint or nothing:
+            hints.append(hint or suggesting.example(saved, {name: own[name] for name in report.missing}))
     if not resize and any(not report._cells["mismatched", name][2] for name in report.mismatched):
         hints.append("resize=True copies the overlap of weights whose sizes differ.")
     if nothing and report.excluded:
         hints.append("Check include= and exclude=, which go by the module's names.")
     if nothing and (others := [path for path in found.candidates if path and path != found.item]):
         hints.append(f"Other candidates for item=: {', '.join(others[:30])}.")
-    return hints
+    return [*hints, found.hint.strip()] if found.hint else hints
 
 
 def _shape(value: Any) -> str:

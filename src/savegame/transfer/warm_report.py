@@ -1,0 +1,74 @@
+"""What a warm start did, or would do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+_RESULTS = ("loaded", "resized", "mismatched", "missing", "unexpected", "excluded")
+_ROWS_EACH = 20
+
+
+@dataclass(repr=False)
+class WarmStartReport:
+    """Each weight's name is in one list. It prints as a table."""
+
+    source: str
+    item: str  # where in the source the weights were found; "" for all of it
+    dry_run: bool
+    loaded: list[str] = field(default_factory=list)
+    resized: list[str] = field(default_factory=list)
+    mismatched: list[str] = field(default_factory=list)  # in both, but left as it was
+    missing: list[str] = field(default_factory=list)  # only in the module
+    unexpected: list[str] = field(default_factory=list)  # only in the source, under the source's name
+    excluded: list[str] = field(default_factory=list)
+    _cells: dict[tuple[str, str], tuple[str, str, str]] = field(default_factory=dict)
+    _hints: list[str] = field(default_factory=list)
+
+    def _add(self, result: str, name: str, saved_shape: str, live_shape: str, note: str = "") -> None:
+        getattr(self, result).append(name)
+        self._cells[result, name] = (saved_shape, live_shape, note)
+
+    def _table(self) -> list[str]:
+        rows = [("result", "weight", "source", "module", "")]
+        for result in _RESULTS:
+            names = getattr(self, result)
+            rows += ((result, name, *self._cells[result, name]) for name in names[:_ROWS_EACH])
+            if len(names) > _ROWS_EACH:
+                rows.append((result, f"and {len(names) - _ROWS_EACH} more", "", "", ""))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return [*(("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows), *self._hints]
+
+    @property
+    def _origin(self) -> str:
+        return f"{self.source} ({self.item})" if self.item else self.source
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{len(names)} {result}" for result in _RESULTS if (names := getattr(self, result)))
+        title = "Dry run of a warm start" if self.dry_run else "Warm start"
+        return "\n".join([f"{title} from {self._origin}: {counts}", *self._table()])
+
+
+@dataclass
+class Plan:
+    """A warm start that has been checked, and has changed nothing yet."""
+
+    report: WarmStartReport
+    apply: Callable[[], None]
+    doubtful: bool  # worth a warning
+
+
+def joined(plans: Mapping[str, Plan]) -> Plan:
+    """One plan for several items. Each name starts with its item's."""
+    first = next(iter(plans.values())).report
+    report = WarmStartReport(first.source, "", first.dry_run)
+    for item, plan in plans.items():
+        for (result, name), cells in plan.report._cells.items():
+            report._add(result, f"{item}.{name}", *cells)
+        report._hints += (hint for hint in plan.report._hints if hint not in report._hints)
+
+    def apply() -> None:
+        for plan in plans.values():
+            plan.apply()
+
+    return Plan(report, apply, any(plan.doubtful for plan in plans.values()))

@@ -7,7 +7,7 @@ from tests.integrations.forking import server_of
 
 pytestmark = pytest.mark.xdist_group("golden")
 server = server_of("tests.golden.programs.floor")
-stored = stored_runs("floor", ["ding_dqn", "ding_sac", "mlagents_sac", "mlagents_self_play"])
+stored = stored_runs("floor", ["ding_dqn", "mlagents_sac"], slow=["ding_sac", "mlagents_self_play"])
 
 
 class TestFloorAdapters(Checks):

@@ -35,11 +35,15 @@ class Stored:
         return self.call("train", self.copy("continued"), total=3)["state"]
 
 
-def stored_runs(suite, names):
+def stored_runs(suite, names, slow):
     """A fixture with each of these goldens in each format version. It needs a fixture called `server`."""
-    paths = [folder / name for folder in sorted({FOLDER / "v1" / suite, *FOLDER.glob(f"v*/{suite}")}) for name in names]
+    runs = [
+        pytest.param(folder / name, id=f"{folder.parent.name}-{name}", marks=[pytest.mark.slow] if name in slow else [])
+        for folder in sorted({FOLDER / "v1" / suite, *FOLDER.glob(f"v*/{suite}")})
+        for name in [*names, *slow]
+    ]
 
-    @pytest.fixture(scope="module", params=paths, ids=lambda path: f"{path.parents[1].name}-{path.name}")
+    @pytest.fixture(scope="module", params=runs)
     def stored(request, server, tmp_path_factory):
         return Stored(server, request.param, tmp_path_factory.mktemp("golden"))
 

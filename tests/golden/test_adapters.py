@@ -5,14 +5,11 @@ import pytest
 from tests.golden.checks import Checks, stored_runs
 from tests.integrations.forking import server_of
 
-NAMES = [
-    *("sb3_ppo", "sb3_sac", "rsl_rl_lstm", "rsl_rl_sac", "torchrl_hooks", "torchrl_sac", "torchrl_ppo"),
-    *("transformers", "model_save", "lerobot"),
-]
+NAMES = ["sb3_ppo", "sb3_sac", "rsl_rl_lstm", "rsl_rl_sac", "torchrl_sac", "transformers", "model_save", "lerobot"]
 
 pytestmark = pytest.mark.xdist_group("golden adapters")
 server = server_of("tests.golden.programs.adapters")
-stored = stored_runs("adapters", NAMES)
+stored = stored_runs("adapters", NAMES, slow=["torchrl_hooks", "torchrl_ppo"])
 
 
 class TestAdapters(Checks):

@@ -8,7 +8,7 @@ from tests.integrations.forking import server_of
 pytestmark = pytest.mark.xdist_group("golden envs")
 server = server_of("tests.golden.programs.envs")
 stored = stored_runs(
-    "envs", ["classic", "mujoco", "atari", "sync", "async", "homemade", "sb3_dummy", "sb3_subproc", "box2d"]
+    "envs", ["classic", "mujoco", "atari", "sync", "async", "homemade", "sb3_dummy", "box2d"], slow=["sb3_subproc"]
 )
 
 

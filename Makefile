@@ -18,7 +18,7 @@ test test-all: setup lint
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(SELECT)
 	.venv-floor/bin/pytest -q -n 2 --floor $(SELECT)
 
-setup: .venv/.dev .venv-floor/.dev $(WEED)
+setup: .venv/.dev .venv-floor/.dev $(WEED) .tools/triton/.done
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -63,6 +63,11 @@ bench-gpu:
 .venv-floor/.dev: .venv-floor/.torch pyproject.toml requirements-floor.txt
 	.venv-floor/bin/$(PIP) -r requirements-floor.txt
 	.venv-floor/bin/$(PIP) --no-deps --ignore-requires-python mlagents==1.1.0 mlagents-envs==1.1.0 DI-engine==0.5.3
+	touch $@
+
+# Outside the environment, where torch would import it in every test. Only the kernel's tests put it on their path.
+.tools/triton/.done: | .venv/.torch
+	$(BIN)/$(PIP) --no-deps --target .tools/triton triton==3.9.0
 	touch $@
 
 .tools/seaweedfs/bin/weed:

@@ -15,7 +15,7 @@ from torch import nn
 
 import savegame
 from benchmarks import machine, workloads
-from savegame.store.ring import FULL_AUDITS
+from savegame.snapshot.audit import FULL_AUDITS
 
 STAGING_BYTES = 256 << 20
 

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import machine
 from benchmarks.tools import Savegame, flatten
-from savegame.store.ring import FULL_AUDITS
+from savegame.snapshot.audit import FULL_AUDITS
 
 _SMALL_BYTES = 100 << 20  # every tool's restore of less is timed in every round
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from savegame.store import parallel, staging
+from savegame.arrays import memory
+from savegame.store import parallel
 
 PIECE_BYTES = 8 << 20
 
@@ -78,7 +79,7 @@ def copy_pass(arrays, target):
 
 def noise(nbytes):
     """In memory like savegame's own: aligned for direct I/O, and on huge pages."""
-    data = staging.aligned(nbytes + -nbytes % 4096, huge_pages=True)
+    data = memory.aligned(nbytes + -nbytes % 4096, huge_pages=True)
     np.random.default_rng(0).random(out=data.view(np.float64))
     return data
 

@@ -48,9 +48,9 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def tiny_parts(monkeypatch):
     """Shrinks the store's size thresholds, so that arrays of a few kilobytes are cut, sharded and audited."""
-    from savegame.store import ring, units
+    from savegame.snapshot import audit, units
 
     monkeypatch.setattr(units, "CUT_FROM_BYTES", 2048)
     monkeypatch.setattr(units, "MIN_PART_BYTES", 1024)
     monkeypatch.setattr(units, "SHARD_FROM_BYTES", 16 << 10)
-    monkeypatch.setattr(ring, "AUDIT_BYTES", 2048)
+    monkeypatch.setattr(audit, "AUDIT_BYTES", 2048)

@@ -24,6 +24,7 @@ from savegame.policy import quantities
 from savegame.policy.retention import Retention
 from savegame.policy.triggers import Triggers
 from savegame.run import Checkpoint, Run, as_score, open_source
+from savegame.snapshot.staging import Staging
 from savegame.state.capture import Capture, check_items
 from savegame.store import collector, durable, search
 
@@ -54,6 +55,7 @@ class Checkpointer:
         keep_every: int | None = None,
         max_bytes: int | str | None = None,
         staging_bytes: int | str | None = None,
+        device_staging_bytes: int | str | None = None,
         on_error: Literal["raise", "warn"] = "raise",
         check_health: bool = True,
         types: Iterable[type] = (),
@@ -66,7 +68,7 @@ class Checkpointer:
         self.resumed: ResumeReport | None = None
         retention = Retention.parse(keep_last, keep_best, mode, keep_every, max_bytes)
         self._triggers = Triggers.parse(every, total, retention.keep_every)
-        cap = None if staging_bytes is None else quantities.size(staging_bytes, "staging_bytes", least=0)
+        staging = Staging(_cap(staging_bytes, "staging_bytes"), _cap(device_staging_bytes, "device_staging_bytes"))
         if on_error not in ("raise", "warn"):
             raise ValueError(f'on_error must be "raise" or "warn", not {on_error!r}')
         self._types = (types,) if isinstance(types, type) else tuple(types)
@@ -96,7 +98,7 @@ class Checkpointer:
         self._peers = self._group or Peers()
         with ExitStack() as undo:
             undo.callback(self._peers.close)
-            self._open(retention, cap, undo)
+            self._open(retention, staging, undo)
             undo.pop_all()
         registry.add(self.directory, self)
         self._run = Run(self.directory)
@@ -105,7 +107,7 @@ class Checkpointer:
         self._listeners = self._pipeline.listeners
         self._listeners.tell("opened", self._run, self._listeners.alert)
 
-    def _open(self, retention: Retention, cap: int | None, undo: ExitStack) -> None:
+    def _open(self, retention: Retention, staging: Staging, undo: ExitStack) -> None:
         group = self._group
         with self._peers.together("to check its items"):
             check_items(self._state)
@@ -118,7 +120,9 @@ class Checkpointer:
         listeners = Listeners(()) if self._peers.rank else self._listeners
         with self._peers.together("to open the run"):
             make = group.pipeline if group else partial(Pipeline, peers=self._peers)
-            self._pipeline: Pipeline = make(self.directory, retention, cap, listeners, self._check_health, self._failed)
+            self._pipeline: Pipeline = make(
+                self.directory, retention, staging, listeners, self._check_health, self._failed
+            )
             undo.callback(self._pipeline.close)
         if group:
             group.check_run(self.directory, self._triggers, retention, self._raises)
@@ -393,3 +397,7 @@ class Checkpointer:
             if self._group:
                 self._group.schedule.deadline = self._deadline  # this may be the call that it had come for
             raise error
+
+
+def _cap(value: int | str | None, name: str) -> int | None:
+    return None if value is None else quantities.size(value, name, least=0)

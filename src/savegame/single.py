@@ -11,17 +11,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from savegame.arrays import is_array
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SaveFailedError, SavegameError
 from savegame.format import names
-from savegame.format.leaves import is_array
 from savegame.format.manifest import RESERVED_ITEMS, ROOT_ITEM, Manifest
 from savegame.loop.environment import describe_environment
 from savegame.run import Checkpoint, open_checkpoint, replaced_copy
+from savegame.snapshot.staging import Staging
+from savegame.snapshot.writer import Writer, failure, stats_of
 from savegame.state.capture import Capture
 from savegame.store import durable, fs, reader
-from savegame.store.staging import Staging
 from savegame.store.workspace import workspace
-from savegame.store.writer import Writer, failure, stats_of
 
 _MOST_ITEMS = 64
 _LOAD_TRIES = 20

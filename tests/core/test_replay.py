@@ -196,7 +196,7 @@ def test_a_buffer_of_most_of_the_memory_is_saved_and_restored(tmp_path):
 
 
 def test_the_default_staging_cap_follows_the_cgroup(tmp_path):
-    from savegame.store.staging import _cgroup_room
+    from savegame.arrays.memory import _cgroup_room
 
     for folder, limit in ((tmp_path / "job", "1000"), (tmp_path / "job/task", "max")):
         folder.mkdir()

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from savegame.store import durable, fs, parallel, ring, units
+from savegame.snapshot import audit, units
+from savegame.store import durable, fs, parallel
 from tests.durability.workload import PART_BYTES
 
 OPERATIONS = (
@@ -44,8 +45,8 @@ def seam(monkeypatch):
     monkeypatch.setattr(units, "CUT_FROM_BYTES", 2 * PART_BYTES)
     monkeypatch.setattr(units, "MIN_PART_BYTES", PART_BYTES)
     # A Ring is trusted from the second save on, so an audit cannot make up for rows that a save has missed.
-    monkeypatch.setattr(ring, "FULL_AUDITS", 1)
-    monkeypatch.setattr(ring, "AUDIT_BYTES", 1)
+    monkeypatch.setattr(audit, "FULL_AUDITS", 1)
+    monkeypatch.setattr(audit, "AUDIT_BYTES", 1)
     monkeypatch.setattr(parallel, "IO_THREADS", 1)  # so that operations come in the same order every time
     monkeypatch.setattr(durable, "_said", set())
     return Seam(monkeypatch)

@@ -11,7 +11,8 @@ import pytest
 
 import savegame
 from savegame.format import manifest
-from savegame.store import parallel, writer
+from savegame.snapshot import writer
+from savegame.store import parallel
 from tests.durability.workload import PART_BYTES, Alerts, Workload, noise, resumed
 from tests.support import assert_same, flip_bit
 

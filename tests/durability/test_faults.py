@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import savegame
-from savegame.store import durable, units
+from savegame.snapshot import units
+from savegame.store import durable
 from tests.durability import mounts
 from tests.durability.workload import Alerts, leftovers, noise, resumed
 

@@ -13,7 +13,8 @@ import pytest
 
 import savegame
 from savegame.listeners import Logger, TorchFile
-from savegame.store import locks, units
+from savegame.snapshot import units
+from savegame.store import locks
 from tests.durability import mounts
 from tests.durability.workload import Workload, leftovers, noise, resumed
 from tests.support import flip_bit

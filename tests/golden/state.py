@@ -74,7 +74,7 @@ def build(n):
 
 
 def write_run(directory):
-    from savegame.store import units
+    from savegame.snapshot import units
 
     units.CUT_FROM_BYTES, units.MIN_PART_BYTES, units.SHARD_FROM_BYTES = 2048, 1024, 800
     for n in (1, 2):

@@ -220,11 +220,11 @@ def test_a_subclass_of_the_buffer_is_saved_whole_and_promises_nothing(tmp_path):
 
 @pytest.mark.parametrize("kind", ["plain", "compact", "her"])
 def test_every_incremental_save_of_a_wrapping_buffer_is_right(tmp_path, monkeypatch, caplog, kind):
-    from savegame.store import ring, units
+    from savegame.snapshot import audit, units
 
     monkeypatch.setattr(units, "CUT_FROM_BYTES", 256)
     monkeypatch.setattr(units, "MIN_PART_BYTES", 128)
-    monkeypatch.setattr(ring, "AUDIT_BYTES", 1)
+    monkeypatch.setattr(audit, "AUDIT_BYTES", 1)
     options = {
         "plain": {},
         "compact": {"optimize_memory_usage": True, "replay_buffer_kwargs": {"handle_timeout_termination": False}},

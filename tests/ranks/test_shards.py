@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from savegame import CorruptCheckpointError
+from savegame.arrays import leaf_of
 from savegame.format import manifest
-from savegame.format.leaves import leaf_of
 from savegame.format.manifest import ArraySpec, File, Item, Manifest
 from savegame.store import shards
 from tests.support import assert_same

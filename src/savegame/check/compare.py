@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import is_array, is_tensor, leaf_of
 from savegame.format import generators, nodes, records, values
-from savegame.format.leaves import is_array, is_tensor, leaf_of
 from savegame.format.manifest import META_ITEM, Item
 from savegame.format.nodes import matches
 from savegame.run import Checkpoint

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from savegame.arrays import Leaf, is_array, is_tensor, leaf_of
 from savegame.check.compare import is_clock
 from savegame.errors import UnsupportedValueError
 from savegame.format import columns, generators, records, values
-from savegame.format.encode import Encoded
-from savegame.format.leaves import Leaf, is_array, is_tensor, leaf_of
+from savegame.snapshot.sources import Encoded
 from savegame.state import items
 from savegame.state.capture import Capture
 

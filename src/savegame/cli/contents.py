@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import leaf_of
 from savegame.errors import CheckpointNotFoundError, SavegameError
 from savegame.format import dtypes, nodes, records
 from savegame.format.decode import Decoder
-from savegame.format.leaves import leaf_of
 from savegame.format.manifest import META_ITEM, RANDOM_ITEM, ROOT_ITEM, ArraySpec
 from savegame.format.nodes import Node, matches
 from savegame.run import Checkpoint

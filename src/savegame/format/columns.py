@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from savegame.arrays import Rows, is_array, leaf_of
 from savegame.format import limits, records
-from savegame.format.leaves import Rows, is_array, leaf_of
 from savegame.format.nodes import Node
 
 if TYPE_CHECKING:

@@ -8,15 +8,15 @@ import enum
 import math
 import struct
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from savegame.arrays import Leaf, is_array, leaf_of
 from savegame.errors import UnsupportedValueError
 from savegame.format import columns, dtypes, generators, limits, records, values
-from savegame.format.leaves import Leaf, is_array, leaf_of
 from savegame.format.nodes import Node
+from savegame.snapshot.sources import Array, Group
 
 FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (int, float, bool, str, list, dict, set, collections.deque)}
 DICTS: dict[str, Any] = {
@@ -28,41 +28,6 @@ _TABLE_VALUES = (int, float, tuple, list, np.generic)  # a long dict of these is
 _INLINE_BYTES = 1024
 # A dict of arrays gets a file of its own from this size on, so that it is linked while its neighbours change.
 _OWN_FILE_BYTES, _OWN_FILES = 16 << 10, 64
-
-
-@dataclass(eq=False)
-class Group:
-    """Arrays that share a file, keyed by their path below `name`."""
-
-    name: str
-    whole: bool = False  # never cut or compressed: a module's or optimizer's tensors
-    health: str | None = None  # "module" or "optimizer", if NaN in it makes a checkpoint unhealthy
-    classify: Callable[[], Callable[[Leaf], int]] | None = None  # tells tensors that change at different rates
-
-
-@dataclass(frozen=True)
-class RingHint:
-    """A `Ring`'s promise at one moment."""
-
-    written: int
-    margin: int
-
-
-@dataclass(slots=True)
-class Array:
-    leaf: Leaf
-    name: str
-    group: Group
-    same: int | None = None  # an earlier array that is the same memory
-    order: list[int] | None = None
-    ring: RingHint | None = None
-
-
-@dataclass
-class Encoded:
-    tree: Node
-    arrays: list[Array]
-    inexact: list[str] = field(default_factory=list)
 
 
 def unsupported(path: str, problem: str) -> UnsupportedValueError:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from savegame.format.leaves import import_torch
+from savegame.arrays import import_torch
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 

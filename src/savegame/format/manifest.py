@@ -16,7 +16,7 @@ from savegame.errors import CorruptCheckpointError, FormatVersionError, Unsuppor
 from savegame.format import dtypes, limits, names, nodes
 from savegame.format.nodes import Node
 
-VERSION = 1
+VERSION = 2
 RANDOM_ITEM = "savegame.random"  # the global generators
 META_ITEM = "savegame.meta"
 ROOT_ITEM = "savegame.tree"  # what `savegame.save` was given, if that was not a dict of items
@@ -62,6 +62,7 @@ class ArraySpec:
     key: str | None = None
     part_bytes: int | None = None
     parts: list[int | None] | None = None  # None stands for a part that is all zero
+    axis: int | None = None  # the parts are of the array with this axis moved to the front
     shards: list[ArraySpec] | None = None  # in place of a file or parts: the boxes that ranks wrote of it
     offset: list[int] | None = None  # of a shard in its array
 
@@ -69,6 +70,11 @@ class ArraySpec:
     def pieces(self) -> list[ArraySpec]:
         """What lies in files: its shards, or itself."""
         return [self] if self.shards is None else self.shards
+
+    @property
+    def cut_shape(self) -> tuple[int, ...]:
+        axis = self.axis
+        return (self.shape[axis], *self.shape[:axis], *self.shape[axis + 1 :]) if axis else self.shape
 
     @property
     def nbytes(self) -> int:
@@ -292,6 +298,7 @@ _OPTIONAL = {
     "key": str,
     "part_bytes": int,
     "parts": list,
+    "axis": int,
 }
 
 
@@ -312,6 +319,8 @@ def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec])
         any(type(dim) is not int for dim in spec.order) or sorted(spec.order) != list(range(len(spec.shape)))
     ):
         return "has an impossible order of dimensions"
+    if spec.axis is not None and (spec.rows or spec.parts is None or not 0 < spec.axis < len(spec.shape)):
+        return "is cut along an impossible axis"
     if spec.rows and not (spec.shape and nbytes and spec.shape[0] <= limits.ROWS):
         return "is a column without rows, or with too many"
     if spec.same is not None:

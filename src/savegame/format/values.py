@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import import_torch
 from savegame.format import dtypes
-from savegame.format.leaves import import_torch
 
 _Codec = tuple[type, Callable[[Any], Any], Callable[[Any], Any]]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from savegame.format.leaves import import_torch
+from savegame.arrays import import_torch
 from savegame.listeners.exporter import Exporter, When
 from savegame.run import Checkpoint
 from savegame.transfer.files import save_torch

@@ -28,7 +28,8 @@ class Start:
 
 @dataclass(frozen=True)
 class Alert:
-    kind: str  # "save_failed", "unhealthy", "disk_budget", "damage", "ring", "retention", or a listener's own
+    # "save_failed", "unhealthy", "disk_budget", "damage", "ring", "fingerprint", "retention", or a listener's own
+    kind: str
     message: str
 
     def __str__(self) -> str:

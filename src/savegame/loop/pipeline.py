@@ -13,7 +13,6 @@ from typing import Any
 
 from savegame.errors import SaveFailedError, SavegameError
 from savegame.format import names
-from savegame.format.encode import Encoded
 from savegame.format.manifest import META_ITEM, RANDOM_ITEM, Item, Manifest
 from savegame.loop.background import Background
 from savegame.loop.environment import describe_environment
@@ -24,17 +23,25 @@ from savegame.policy.health import Health
 from savegame.policy.quantities import format_size
 from savegame.policy.retention import Retention
 from savegame.run import Checkpoint
+from savegame.snapshot.sources import Encoded
+from savegame.snapshot.staging import Staging
+from savegame.snapshot.taking import Snapshot
+from savegame.snapshot.writer import Writer, failure, stats_of
 from savegame.state import capture
 from savegame.state.capture import Capture
 from savegame.state.global_random import GlobalRandom
 from savegame.store import catalog, durable, keeper, locks, marks
 from savegame.store.catalog import Entry
 from savegame.store.draft import Draft
-from savegame.store.snapshot import Snapshot
-from savegame.store.staging import Staging
-from savegame.store.writer import Writer, failure, stats_of
 
 log = logging.getLogger("savegame")
+
+_MISSED = {
+    "ring": "{name} changed outside the rows that its Ring names, so it is hashed in full from now on. This save is "
+    "right; {count} earlier ones are marked as suspect. Check written= and margin=.",
+    "fingerprint": "{name} changed where its fingerprints on the device did not, so it is copied in full from now on. "
+    "{count} earlier saves are marked as suspect. Please report this.",
+}
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ class Pipeline:
         self,
         directory: Path,
         retention: Retention,
-        staging_bytes: int | None,
+        staging: Staging,
         listeners: Listeners,
         check_health: bool,
         on_failure: Callable[[SaveFailedError], None],
@@ -73,7 +80,7 @@ class Pipeline:
         self._milestone_step = 0
         self._written: dict[str, int] = {}
         self._alerted: set[str] = set()
-        self._staging = Staging(staging_bytes)
+        self._staging = staging
         self._writer = Writer(self._staging, on_damage=lambda message: listeners.alert("damage", message))
         self._lock: locks.FileLock | None = None
         try:
@@ -167,6 +174,7 @@ class Pipeline:
         return contents
 
     def _capture(self, save: Save, state: Mapping[str, Any], found: Capture) -> dict[str, Encoded]:
+        self._staging.recycle()
         encoded = found.items(
             {RANDOM_ITEM: GlobalRandom(), **state, **({} if save.meta is None else {META_ITEM: save.meta})}
         )
@@ -189,8 +197,10 @@ class Pipeline:
     ) -> None:
         started = time.perf_counter()
         try:
-            self._report_broken_rings(plan.broken_rings)
-            contents.items = self._writer.write(plan, draft)
+            try:
+                contents.items = self._writer.write(plan, draft)
+            finally:
+                self._report_missed(plan.missed)
             if self._health:
                 contents.unhealthy = self._health.judge(capture.health_roles(encoded), nonfinite_in(contents.items))
             entry = self._publish(contents, draft, draft.bytes_written, stall, started)
@@ -256,14 +266,10 @@ class Pipeline:
             self._alerted.add(kind)
             self.listeners.alert(kind, message)
 
-    def _report_broken_rings(self, broken: dict[str, int]) -> None:
-        for name, clean_commit in broken.items():
+    def _report_missed(self, missed: Mapping[str, tuple[str, int]]) -> None:
+        for name, (detector, clean_commit) in missed.items():
             suspects = [entry for commit, entry in self.keeper.entries.items() if commit > clean_commit]
-            self.listeners.alert(
-                "ring",
-                f"{name} changed outside the rows that its Ring names, so it is hashed in full from now on. This "
-                f"save is right; {len(suspects)} earlier ones are marked as suspect. Check written= and margin=.",
-            )
+            self.listeners.alert(detector, _MISSED[detector].format(name=name, count=len(suspects)))
             with self.keeper.marks.locked():
                 for entry in suspects:
                     self.keeper.marks.put(entry.key, marks.SUSPECT, name)

@@ -186,7 +186,7 @@ def _report(
     if peers.count > 2:
         inexact += unsettled_buckets(context.capture.parameters.modules)
     if suspect := checkpoint._mark(marks.SUSPECT):
-        inexact.append(f"suspect: a Ring's promise was later found broken for {suspect}, so some rows may be stale")
+        inexact.append(f"suspect: a change to {suspect} was later found to have been missed, so some rows may be stale")
     if RANDOM_ITEM not in checkpoint._items:
         inexact.append("the global generators were not saved")
     now = {**describe_environment(), "ranks": peers.count}

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from savegame.arrays import leaf_of
 from savegame.errors import SavegameError
 from savegame.format import nodes
-from savegame.format.leaves import leaf_of
 from savegame.format.manifest import RESERVED_ITEMS, ArraySpec, Item
 from savegame.report.facts import RunFacts, Save
 from savegame.store import reader

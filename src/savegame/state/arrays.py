@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import Leaf, Rows, allocate, import_torch, is_array, leaf_of
 from savegame.errors import CorruptCheckpointError, StateMismatchError
-from savegame.format import leaves
-from savegame.format.leaves import Leaf, Rows, allocate, import_torch, leaf_of
 from savegame.format.manifest import ArraySpec, Item
 
 
 def fits(live: Any, spec: ArraySpec) -> bool:
     """Whether the live value is an array of the saved sort, dtype and shape."""
-    if not leaves.is_array(live) or spec.rows:
+    if not is_array(live) or spec.rows:
         return False
     leaf = leaf_of(live)
     return (leaf.kind == "numpy", leaf.dtype, leaf.shape) == (spec.kind == "numpy", spec.dtype, spec.shape)

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from savegame.arrays import Leaf, is_array, leaf_of, wait_for_devices
 from savegame.format import dtypes, generators, records
-from savegame.format.encode import Array, Encoded, Encoder, RingHint, unsupported
-from savegame.format.leaves import Leaf, is_array, leaf_of
+from savegame.format.encode import Encoder, unsupported
 from savegame.format.manifest import RESERVED_ITEMS, ArraySpec
 from savegame.format.nodes import Node, matches
 from savegame.policy import quantities
+from savegame.snapshot.sources import Array, Encoded, RingHint
 from savegame.state import envs, items, kinds, sharded, tensordicts, torch_kinds
 from savegame.state.kinds import Kind
 from savegame.store import blobs
@@ -46,6 +47,7 @@ class Capture:
 
     def items(self, state: Mapping[str, Any], *, paths: Mapping[str, str] | None = None) -> dict[str, Encoded]:
         """`paths` replaces an item's name as the start of its arrays' names."""
+        wait_for_devices()  # the walk may copy values
         encoded = {}
         for name, value in state.items():
             path = (paths or {}).get(name, name)
@@ -203,7 +205,7 @@ class _LiveEncoder(Encoder):
         return node if captured.info is None else {**node, "info": captured.info}
 
     def _promise(self, ring: items.Ring, arrays: list[Array], path: str) -> None:
-        hint = RingHint(quantities.count(ring.written(), f"{path}: written()", least=0), ring.margin)
+        hint = RingHint(quantities.count(ring.written(), f"{path}: written()", least=0), ring.margin, ring.axis)
         self._capture.written[path] = hint.written
         for pattern in (None,) if ring.arrays is None else ring.arrays:
             named = [array for array in arrays if pattern is None or matches(array.name[len(path) + 1 :], pattern)]
@@ -214,7 +216,7 @@ class _LiveEncoder(Encoder):
                     path, f"the Ring names {pattern or 'its arrays'!r}, but the item's arrays are: {have}"
                 )
             for array in named:
-                array.ring = hint
+                array.ring = hint if ring.axis < len(array.leaf.shape) else None
 
 
 def health_roles(encoded: Mapping[str, Encoded]) -> dict[str, str]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from savegame.arrays import is_array, leaf_of
 from savegame.format import nodes, records
-from savegame.format.leaves import is_array, leaf_of
 from savegame.format.nodes import Node, matches
 from savegame.state import items, sharded
 from savegame.state.arrays import Claim

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import import_torch, torch_devices
 from savegame.format import generators
-from savegame.format.leaves import import_torch
 
 
 class GlobalRandom:
@@ -26,20 +26,14 @@ class GlobalRandom:
         torch = sys.modules.get("torch")
         if torch is not None:
             state["torch"] = torch.get_rng_state().numpy()
-            if torch.cuda.is_initialized():
-                state["cuda"] = [one.numpy() for one in torch.cuda.get_rng_state_all()]
+            state.update(torch_devices.generator_states(torch))
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "torch" in state and _has_torch():
             torch = import_torch()
             torch.set_rng_state(torch.from_numpy(state["torch"]))
-            saved = state.get("cuda", [])
-            present = torch.cuda.device_count() if saved and torch.cuda.is_available() else 0
-            for device, one in enumerate(saved[:present]):
-                torch.cuda.set_rng_state(torch.from_numpy(one), device)
-            if len(saved) > present:
-                self.inexact.append(f"the generators of {len(saved)} CUDA devices were saved, and {present} are here")
+            self.inexact += torch_devices.set_generator_states(torch, state)
         generators.set_python_state(random, state["python"])
         np.random.set_state(generators.checked(state["numpy"]))
 

@@ -88,10 +88,17 @@ class Ring(Wrapper):
 
     The i-th row ever written goes to index `i % len(array)`, and nothing changes further than `margin` rows from
     those. `written()` gives the number of rows ever written. `arrays` are paths below the item; None means all.
+    Rows are counted along `axis`, which is 1 for a buffer of shape `[envs, time, ...]`.
     """
 
     def __init__(
-        self, item: Any, arrays: Iterable[str] | str | None = None, *, written: Callable[[], int], margin: int = 0
+        self,
+        item: Any,
+        arrays: Iterable[str] | str | None = None,
+        *,
+        written: Callable[[], int],
+        margin: int = 0,
+        axis: int = 0,
     ) -> None:
         super().__init__(item)
         if not callable(written):
@@ -101,6 +108,7 @@ class Ring(Wrapper):
             raise TypeError("arrays must be the names of the arrays, not the arrays")
         self.written = written
         self.margin = quantities.count(margin, "margin", least=0)
+        self.axis = quantities.count(axis, "axis", least=0)
 
 
 class Inexact(Wrapper):

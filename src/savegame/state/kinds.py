@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from savegame.format import records
-from savegame.format.encode import Group
 from savegame.format.nodes import Node
+from savegame.snapshot.sources import Group
 from savegame.state import items
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()

@@ -6,10 +6,10 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from savegame.arrays import Leaf
 from savegame.errors import SavegameError, StateMismatchError
 from savegame.format import nodes, records
 from savegame.format.decode import Decoder
-from savegame.format.leaves import Leaf
 from savegame.format.manifest import RANDOM_ITEM, Item
 from savegame.format.nodes import Node, matches
 from savegame.state import arrays, kinds, sharded

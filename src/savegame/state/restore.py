@@ -6,9 +6,9 @@ import collections
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from savegame.arrays import is_array, leaf_of
 from savegame.format import generators, nodes, records
 from savegame.format.decode import Decoder, missing_classes
-from savegame.format.leaves import is_array, leaf_of
 from savegame.format.manifest import Item
 from savegame.format.nodes import Node, matches
 from savegame.state import arrays, items, kinds, sharded, torch_kinds

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from savegame.format.leaves import is_tensor
+from savegame.arrays import is_tensor
 from savegame.state import items
 from savegame.state.kinds import BUILDERS, Captured, Kind, Place
 

@@ -8,11 +8,11 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from savegame.arrays import Leaf, import_torch, is_tensor
 from savegame.format import nodes
-from savegame.format.encode import Group
-from savegame.format.leaves import Leaf, import_torch, is_tensor
 from savegame.format.manifest import ArraySpec
 from savegame.format.nodes import Node
+from savegame.snapshot.sources import Group
 from savegame.state.kinds import Captured, Kind, Place
 from savegame.state.sharded import is_sharded, local_of
 

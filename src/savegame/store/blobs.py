@@ -11,9 +11,8 @@ from functools import lru_cache
 import numpy as np
 import xxhash
 
+from savegame.arrays import Leaf
 from savegame.format import dtypes, safetensors
-from savegame.format.leaves import Leaf, Rows, TorchLeaf, leaf_of
-from savegame.store import staging
 
 Signature = tuple[tuple[str, str, tuple[int, ...]], ...]  # the key, dtype and shape of each array in a file
 
@@ -64,20 +63,19 @@ def part_layout(dtype: str, shape: tuple[int, ...], nbytes: int) -> Layout:
 
 
 class Blob:
-    def __init__(self, layout: Layout, leaves: Sequence[Leaf], offset: int = 0) -> None:
+    def __init__(self, layout: Layout, leaves: Sequence[Leaf], offset: int = 0, *, is_part: bool = False) -> None:
         """`leaves` are in the file's order. A part is the bytes of its one leaf from `offset` on."""
         self.layout = layout
         self.size = layout.size
         self.leaves = leaves
-        self._offset = offset
+        self.offset = offset
+        self.is_part = is_part
 
     @classmethod
     def part(cls, leaf: Leaf, part_bytes: int, index: int) -> Blob:
         offset = index * part_bytes
-        return cls(part_layout(leaf.dtype, leaf.shape[1:], min(part_bytes, leaf.nbytes - offset)), (leaf,), offset)
-
-    def devices(self) -> set[str]:
-        return {leaf.device for leaf in self.leaves} - {"cpu"}
+        layout = part_layout(leaf.dtype, leaf.shape[1:], min(part_bytes, leaf.nbytes - offset))
+        return cls(layout, (leaf,), offset, is_part=True)
 
     def fill(self, out: np.ndarray, start: int = 0, *, enqueue: bool = False) -> None:
         """Copy the file's bytes from `start` on. With `enqueue`, copies from a device are only started."""
@@ -85,48 +83,43 @@ class Blob:
         head = layout.header[start : start + out.size]
         out[: head.size] = head
         for position, low, high in layout.overlaps(start, start + out.size):
-            leaf, source = self.leaves[position], self._offset + low - layout.bounds[position]
+            leaf, source = self.leaves[position], self.offset + low - layout.bounds[position]
             if leaf.address:
                 move = _move_short if high - low < _SHORT_COPY_BYTES else ctypes.memmove
                 move(base + low, leaf.address + source, high - low)
-            elif enqueue and isinstance(leaf, TorchLeaf):
+            elif enqueue:
                 leaf.enqueue_read(source, out[low - start : high - start])
             else:
                 leaf.read(source, out[low - start : high - start])
 
-    def copies(self, buffer: np.ndarray) -> Iterator[np.ndarray]:
-        """The whole file, through `buffer`."""
-        for start in range(0, self.size, buffer.size):
-            chunk = buffer[: self.size - start]
-            self.fill(chunk, start)
+    def copies(self, buffer: np.ndarray, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
+        """The whole file, or these bytes of it, through `buffer`."""
+        stop = self.size if stop is None else stop
+        for at in range(start, stop, buffer.size):
+            chunk = buffer[: stop - at]
+            self.fill(chunk, at)
             yield chunk
 
-    def _data(self) -> Iterator[np.ndarray]:
+    def data(self) -> Iterator[np.ndarray]:
         """The bytes after the header."""
         for position, low, high in self.layout.overlaps(0, self.size):
-            yield from chunks_of(self.leaves[position], self._offset, self._offset + high - low)
+            yield from chunks_of(self.leaves[position], self.offset, self.offset + high - low)
 
     def hash(self) -> str:
         state = xxhash.xxh3_128(self.layout.header.data)
-        for chunk in self._data():
+        for chunk in self.data():
             state.update(chunk.data)
         return state.hexdigest()
 
     def is_zero(self) -> bool:
-        return all(is_zero(chunk) for chunk in self._data())
+        return all(is_zero(chunk) for chunk in self.data())
 
     def refreshed(self) -> Blob | None:
         """The same blob, safe to read while training goes on; None if an array is no longer what it was."""
-        leaves: list[Leaf] = []
-        for leaf in self.leaves:
-            if isinstance(leaf, Rows):
-                leaves.append(leaf)
-                continue
-            # `detach` keeps the storage alive even if the tensor is given another.
-            leaves.append(leaf_of(leaf.value if leaf.kind == "numpy" else leaf.value.detach()))
-            if (leaves[-1].dtype, leaves[-1].shape) != (leaf.dtype, leaf.shape):
-                return None
-        return Blob(self.layout, leaves, self._offset)
+        leaves = [leaf.held() for leaf in self.leaves]
+        if any((new.dtype, new.shape) != (old.dtype, old.shape) for new, old in zip(leaves, self.leaves, strict=True)):
+            return None
+        return Blob(self.layout, leaves, self.offset, is_part=self.is_part)
 
 
 def chunks_of(leaf: Leaf, start: int, stop: int) -> Iterator[np.ndarray]:
@@ -134,7 +127,7 @@ def chunks_of(leaf: Leaf, start: int, stop: int) -> Iterator[np.ndarray]:
     if leaf.address:
         yield leaf.view(start, stop)
         return
-    with staging.scratch() as buffer:
+    with leaf.scratch() as buffer:
         for at in range(start, stop, _CHUNK_BYTES):
             chunk = buffer[: min(_CHUNK_BYTES, stop - at)]
             leaf.read(at, chunk)

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,17 +15,30 @@ import numpy as np
 import xxhash
 import zstandard
 
+from savegame.arrays import memory
 from savegame.errors import SaveFailedError
 from savegame.format import manifest, names
 from savegame.format.manifest import File, Manifest
-from savegame.store import durable, fs, staging
+from savegame.store import durable, fs
 from savegame.store.blobs import Blob, Digest, is_zero
-from savegame.store.units import Unit
 
 _SAMPLES, _SAMPLE_BYTES = 3, 32 << 10
 _COMPRESS_FROM_RATIO = 2  # below this, zstd takes longer than the disk saves
 _NO_LINKS = {*durable.UNSUPPORTED, errno.EPERM, errno.EXDEV}
 _local = threading.local()
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a blob goes in a checkpoint."""
+
+    path: str
+    is_part: bool  # of one array; only such a file is compressed, or left out for being all zero
+    check_health: bool
+
+    @property
+    def compressed(self) -> str:
+        return self.path + ".zst"
 
 
 class Draft:
@@ -68,42 +82,39 @@ class Draft:
         self._count(len(data))
         return File(relative, len(data), xxhash.xxh3_128_hexdigest(data))
 
-    def put(self, unit: Unit, index: int, blob: Blob, data: np.ndarray) -> File | None:
+    def put(self, place: Place, blob: Blob, data: np.ndarray) -> File | None:
         """Store a part from a private copy of its bytes: as nothing, as a link, compressed or as it is."""
         body = data[blob.layout.header.size :]
-        if unit.part_bytes and is_zero(body):
+        if place.is_part and is_zero(body):
             return None
-        digest = _digest(unit, blob)
+        digest = _digest(place, blob)
         digest.update(data)
-        file = _file(unit, index, blob, digest)
+        file = _file(place, blob, digest)
         known = self.known.get(file.hash)
-        if known and (unit.part_bytes or not known.content) and (linked := self.link(unit, index, file)):
+        if known and (place.is_part or not known.content) and (linked := self.link(place, file)):
             return linked
-        stored = _compressed(data, body) if unit.part_bytes else None
+        stored = _compressed(data, body) if place.is_part else None
         if stored is not None:
-            path = unit.file_path(index, compressed=True)
+            path = place.compressed
             file = File(path, len(stored), xxhash.xxh3_128_hexdigest(stored), content=file.hash)
         durable.write_file(self.place(file.path), lambda: [data if stored is None else stored])
         self._count(file.size)
         return file
 
-    def stream(self, unit: Unit, index: int, blob: Blob) -> File | None:
-        """Store a part straight from the live arrays. It goes through a buffer, so the hash is of what is written."""
-        with staging.scratch() as buffer:
-            if blob.size <= buffer.size:
-                blob.fill(buffer[: blob.size])
-                return self.put(unit, index, blob, buffer[: blob.size])
+    def stream(self, place: Place, blob: Blob) -> File | None:
+        """Store a file of any size. It goes through a buffer, so the hash is of what is written."""
+        with memory.scratch() as buffer:
             digests = []
 
             def chunks() -> Iterator[np.ndarray]:
-                digests.append(_digest(unit, blob))
+                digests.append(_digest(place, blob))
                 return digests[-1].watch(blob.copies(buffer))
 
-            durable.write_file(self.place(unit.file_path(index)), chunks)
+            durable.write_file(self.place(place.path), chunks)
         self._count(blob.size)
-        return _file(unit, index, blob, digests[-1])
+        return _file(place, blob, digests[-1])
 
-    def link(self, unit: Unit, index: int, before: File) -> File | None:
+    def link(self, place: Place, before: File) -> File | None:
         """Share a file of the previous checkpoint. None if that file is gone or damaged."""
         if before.content_hash in self.in_doubt:
             self.reread.wait()
@@ -111,9 +122,9 @@ class Draft:
         known = self.known.get(before.content_hash)
         if known is None:
             return None
-        if known.content and not unit.part_bytes:  # whole arrays are never compressed
+        if known.content and not place.is_part:  # whole arrays are never compressed
             known = before
-        path = unit.file_path(index, compressed=known.content is not None)
+        path = place.compressed if known.content else place.path
         source, target = f"{self.base}/{known.path}", self.place(path)
         if not self._has_size(source, known.size) or not self._share(source, target, known):
             self.known.pop(known.content_hash, None)
@@ -164,7 +175,7 @@ class Draft:
                 raise
 
         try:
-            with staging.scratch() as buffer:
+            with memory.scratch() as buffer:
                 durable.write_file(target, partial(chunks, buffer))
         except OSError as error:
             if error not in read_errors:
@@ -222,13 +233,12 @@ def _try_link(source: str, target: Path) -> bool:
     return True
 
 
-def _digest(unit: Unit, blob: Blob) -> Digest:
-    return Digest(blob.layout, check_health=unit.arrays[0].group.health is not None)
+def _digest(place: Place, blob: Blob) -> Digest:
+    return Digest(blob.layout, check_health=place.check_health)
 
 
-def _file(unit: Unit, index: int, blob: Blob, digest: Digest) -> File:
-    path = unit.file_path(index)
-    return File(path, blob.size, digest.hexdigest(), None, digest.tensors or None, list(digest.nonfinite) or None)
+def _file(place: Place, blob: Blob, digest: Digest) -> File:
+    return File(place.path, blob.size, digest.hexdigest(), None, digest.tensors or None, list(digest.nonfinite) or None)
 
 
 def _compressed(data: np.ndarray, body: np.ndarray) -> bytes | None:

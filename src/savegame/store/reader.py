@@ -16,12 +16,12 @@ import numpy as np
 import xxhash
 import zstandard
 
+from savegame.arrays import Leaf, memory, wait_for_devices
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SavegameError
 from savegame.format import limits, manifest, names, safetensors
-from savegame.format.leaves import Leaf
 from savegame.format.manifest import ArraySpec, File, Item, Manifest
 from savegame.policy.quantities import format_size
-from savegame.store import blobs, durable, fs, parallel, shards, staging
+from savegame.store import blobs, durable, fs, parallel, shards
 
 _CHUNK_BYTES = 2 << 20  # hashed while it is still in the cache
 _THREADS = max(parallel.IO_THREADS, parallel.CPU_THREADS)
@@ -139,7 +139,7 @@ class _Stream:
         return out.tobytes()
 
     def skip(self, nbytes: int) -> None:
-        with staging.scratch() as buffer:
+        with memory.scratch() as buffer:
             for start in range(0, nbytes, _CHUNK_BYTES):
                 self.into(buffer[: min(_CHUNK_BYTES, nbytes - start)])
 
@@ -148,7 +148,7 @@ class _Stream:
             self.into(leaf.view(start, stop))
             return
         step = max(1, _CHUNK_BYTES // leaf.grain) * leaf.grain
-        with staging.scratch() as buffer:
+        with leaf.scratch() as buffer:
             for at in range(start, stop, step):
                 chunk = (buffer if step <= buffer.size else np.empty(step, np.uint8))[: min(step, stop - at)]
                 self.into(chunk)
@@ -179,7 +179,7 @@ def verify_stored(folder: Folder, file: File, *, item: str | None = None) -> Non
     def read() -> None:
         _check_size(folder, file)
         state = xxhash.xxh3_128()
-        with folder.open(file) as source, staging.scratch() as buffer:
+        with folder.open(file) as source, memory.scratch() as buffer:
             for start in range(0, file.size, buffer.size):
                 state.update(_fetch(source, buffer, min(buffer.size, file.size - start)).data)
         if state.hexdigest() != file.hash:
@@ -219,9 +219,9 @@ def _read_whole_arrays(folder: Folder, file: File, wanted: list[tuple[ArraySpec,
 
 def _read_part(folder: Folder, file: File, leaf: Leaf, start: int, stop: int) -> None:
     """A buffer is large and is read once, so its parts bypass the page cache. A model's files may have more readers."""
-    if file.size > staging.SCRATCH_BYTES:
+    if file.size > memory.SCRATCH_BYTES:
         raise ValueError("it is larger than a part can be")
-    with folder.open(file) as source, staging.scratch() as buffer:
+    with folder.open(file) as source, leaf.scratch() as buffer:
         data = _fetch(source, buffer, file.size)
         if xxhash.xxh3_128_hexdigest(data.data) != file.hash:
             raise ValueError("its hash does not match")
@@ -260,6 +260,7 @@ def _tasks(folder: Folder, item: Item, targets: Targets) -> Iterator[tuple[File 
             assert spec.file is not None
             shared.setdefault(spec.file, []).append((spec, leaf))
             continue
+        leaf = shards.as_cut(spec, leaf)
         for number, part in enumerate(spec.parts):
             span = number * spec.part_bytes, min((number + 1) * spec.part_bytes, leaf.nbytes)
             if part is None:
@@ -310,13 +311,15 @@ def read(folder: Folder, items: Mapping[str, Item], targets: Mapping[str, Target
 
     tasks = [(name, *task) for name, leaves in targets.items() for task in _tasks(folder, items[name], leaves)]
     total = sum(leaf.nbytes for leaves in targets.values() for leaf in leaves.values())
+    wait_for_devices()  # queued work may still read or write the targets
     parallel.run(run, tasks, _THREADS if total > _CHUNK_BYTES else 1)
 
 
 def holds(item: Item, spec: ArraySpec, leaf: Leaf) -> bool:
     """Whether `leaf` has the saved contents of an array that is stored in parts."""
     assert spec.parts is not None and spec.part_bytes
-    parts, part_bytes = spec.parts, spec.part_bytes
+    parts, part_bytes, leaf = spec.parts, spec.part_bytes, shards.as_cut(spec, leaf)
+    wait_for_devices()
 
     def same(index: int) -> bool:
         blob, part = blobs.Blob.part(leaf, part_bytes, index), parts[index]

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import Leaf, import_torch, leaf_of
+from savegame.arrays.leaf import blocks
 from savegame.format import dtypes
-from savegame.format.leaves import Leaf, blocks, import_torch, leaf_of
 from savegame.format.manifest import ArraySpec, Item
 
 
@@ -28,11 +29,17 @@ class _Window(Leaf):
 
     __slots__ = ("offset",)
 
-    def __init__(self, shard: ArraySpec, value: Any, offset: Sequence[int]) -> None:
+    def __init__(self, shape: Sequence[int], value: Any, offset: Sequence[int]) -> None:
         self.value, self.offset, self.address = value, tuple(offset), 0
-        self.shape, self.nbytes, self.itemsize = shard.shape, shard.nbytes, value.itemsize
+        self.shape, self.nbytes, self.itemsize = tuple(shape), math.prod(shape) * value.itemsize, value.itemsize
 
-    def _transfer(self, start: int, data: np.ndarray, *, store: bool) -> None:
+    def moved(self, axis: int) -> Leaf:
+        order = [axis, *(dim for dim in range(len(self.shape)) if dim != axis)]
+        return _Window(
+            [self.shape[dim] for dim in order], self.value.permute(order), [self.offset[dim] for dim in order]
+        )
+
+    def transfer(self, start: int, data: np.ndarray, *, store: bool) -> None:
         assert store
         torch = import_torch()
         with torch.inference_mode():
@@ -54,19 +61,28 @@ def stored(item: Item, targets: Mapping[int, Leaf]) -> Iterator[tuple[ArraySpec,
         elif spec.shards is None:
             yield spec, leaf
         elif spec.shards:
-            if leaf.address:  # through NumPy, so that the command reads them where torch is not installed
-                size = dtypes.item_bytes(spec.dtype)
-                whole = leaf.view(0, leaf.nbytes).view(f"u{size}" if size <= 8 else "c16").reshape(spec.shape)
-            else:
-                whole = leaf.value.detach()
+            whole = _elements(spec, leaf) if leaf.address else leaf.value.detach()
             yield from ((shard, leaf_of(_box(whole, shard.offset or (), shard.shape))) for shard in spec.shards)
+
+
+def as_cut(spec: ArraySpec, leaf: Leaf) -> Leaf:
+    """The view of `leaf` whose bytes are in the order of the array's parts."""
+    if not spec.axis:
+        return leaf
+    return (leaf_of(_elements(spec, leaf)) if leaf.address and leaf.shape != spec.shape else leaf).moved(spec.axis)
+
+
+def _elements(spec: ArraySpec, leaf: Leaf) -> np.ndarray:
+    """Through NumPy, so that the command reads tensors where torch is not installed."""
+    size = dtypes.item_bytes(spec.dtype)
+    return leaf.view(0, leaf.nbytes).view(f"u{size}" if size in (1, 2, 4, 8) else f"S{size}").reshape(spec.shape)
 
 
 def _resharded(spec: ArraySpec, region: Region) -> Iterator[tuple[ArraySpec, Leaf]]:
     boxes = [(shard.offset or (0,) * len(spec.shape), shard.shape) for shard in spec.pieces]
     for number, source, target, sizes in _overlaps(boxes, region.offset, region.shape):
         shard, box = spec.pieces[number], _box(region.value.detach(), target, sizes)
-        yield shard, leaf_of(box) if tuple(sizes) == shard.shape else _Window(shard, box, source)
+        yield shard, leaf_of(box) if tuple(sizes) == shard.shape else _Window(shard.shape, box, source)
 
 
 def _box(tensor: Any, offset: Sequence[int], sizes: Sequence[int]) -> Any:

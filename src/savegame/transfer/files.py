@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from savegame.format.leaves import import_torch
+from savegame.arrays import import_torch
 from savegame.store import durable, fs
 
 

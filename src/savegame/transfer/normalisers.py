@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import is_tensor
 from savegame.errors import StateMismatchError
-from savegame.format.leaves import is_tensor
 
 Statistics = dict[str, Any]  # "mean", "var", "count", and whatever other numbers the normaliser keeps
 Place = tuple[str | int, ...]

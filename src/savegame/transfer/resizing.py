@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from savegame.format.leaves import import_torch
+from savegame.arrays import import_torch
 
 
 def resized(saved: Any, live: Any, name: str, owner: Any, *, zero_new_inputs: bool) -> Any:

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import is_tensor
 from savegame.errors import CheckpointNotFoundError
 from savegame.format import columns, nodes
-from savegame.format.leaves import is_tensor
 from savegame.format.manifest import ROOT_ITEM, Item
 from savegame.format.records import Record
 from savegame.run import Checkpoint, Run, open_checkpoint, open_source, replaced_copy

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import import_torch, is_tensor
 from savegame.errors import StateMismatchError
-from savegame.format.leaves import import_torch, is_tensor
 from savegame.format.nodes import matches
 from savegame.policy import quantities
 from savegame.state.sharded import is_sharded

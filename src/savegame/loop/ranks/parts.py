@@ -11,18 +11,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import xxhash
 
+from savegame.arrays import Leaf, memory
 from savegame.format import manifest, nodes
-from savegame.format.encode import Array, Encoded
-from savegame.format.leaves import Leaf
 from savegame.format.manifest import META_ITEM, RANDOM_ITEM, ArraySpec, File, Item
 from savegame.format.nodes import Node
 from savegame.loop.peers import RanksDisagreeError
+from savegame.snapshot.sources import Array, Encoded
+from savegame.snapshot.taking import Snapshot, threads_for
 from savegame.state.capture import Capture
 from savegame.state.sharded import Placement
-from savegame.store import blobs, parallel, snapshot
-from savegame.store.snapshot import Snapshot
+from savegame.store import blobs, parallel
 
 
 @dataclass
@@ -38,7 +39,7 @@ class Part:
     prints: dict[str, Any] = field(default_factory=dict)
     indexes: dict[str, list[int]] = field(default_factory=dict)  # which arrays of a sharded item it wrote
     unhealthy: list[str] = field(default_factory=list)
-    broken_rings: dict[str, int] = field(default_factory=dict)
+    missed: dict[str, tuple[str, int]] = field(default_factory=dict)
     alerts: list[tuple[str, str]] = field(default_factory=list)
     bytes_written: int = 0
     stall_seconds: float = 0.0
@@ -75,15 +76,14 @@ class Share:
             if (layout := unit.layout) is not None and 0 in unit.staged:
                 for position, member in enumerate(layout.order):
                     low, high = layout.bounds[position : position + 2]
-                    self._staged[id(unit.arrays[member].leaf)] = unit.staged[0][low:high]
+                    self._staged[id(unit.arrays[member].leaf)] = unit.staged[0], low, high
         leaves = [
             array.leaf
             for name, item in self._common.items()
             for index, array in enumerate(item.arrays)
             if self._is_copied(name, index) and id(array.leaf) not in self._staged
         ]
-        snapshot.synchronize({leaf.device for leaf in leaves} - {"cpu"})
-        threads = snapshot.threads_for(sum(leaf.nbytes for leaf in leaves))
+        threads = threads_for(sum(leaf.nbytes for leaf in leaves))
         self._hashes = dict(zip(map(id, leaves), parallel.run(_hash, leaves, threads), strict=True))
 
     def _is_copied(self, name: str, index: int) -> bool:
@@ -95,7 +95,7 @@ class Share:
         def row(name: str, index: int, array: Array) -> list[Any]:
             placement, key, digest = self._shards.get(name, {}).get(index), id(array.leaf), None
             if self._is_copied(name, index):
-                digest = self._hashes.get(key) or xxhash.xxh3_128_hexdigest(self._staged[key].data)
+                digest = self._hashes.get(key) or _hash_staged(*self._staged[key])
             shape, offset = (placement.whole, list(placement.offset)) if placement else (array.leaf.shape, None)
             return [array.name, array.leaf.dtype, list(shape), offset, digest]
 
@@ -116,8 +116,19 @@ class Share:
 
 
 def _hash(leaf: Leaf) -> str:
+    return _digest(blobs.chunks_of(leaf, 0, leaf.nbytes))
+
+
+def _hash_staged(staged: np.ndarray | blobs.Blob, start: int, stop: int) -> str:
+    if not isinstance(staged, blobs.Blob):
+        return _digest([staged[start:stop]])
+    with memory.scratch() as buffer:
+        return _digest(staged.copies(buffer, start, stop))
+
+
+def _digest(chunks: Iterable[np.ndarray]) -> str:
     state = xxhash.xxh3_128()
-    for chunk in blobs.chunks_of(leaf, 0, leaf.nbytes):
+    for chunk in chunks:
         state.update(chunk.data)
     return state.hexdigest()
 

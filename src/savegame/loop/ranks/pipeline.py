@@ -17,7 +17,6 @@ from typing import Any
 
 from savegame.errors import SaveFailedError
 from savegame.format import names
-from savegame.format.encode import Encoded
 from savegame.format.manifest import Item, Manifest
 from savegame.loop.events import Listeners
 from savegame.loop.peers import Peers, RanksDisagreeError
@@ -27,11 +26,13 @@ from savegame.loop.ranks.channel import Channel, RankLostError
 from savegame.loop.ranks.parts import Part, Share
 from savegame.policy.retention import Retention
 from savegame.run import Checkpoint
+from savegame.snapshot.sources import Encoded
+from savegame.snapshot.staging import Staging
+from savegame.snapshot.taking import Snapshot
+from savegame.snapshot.writer import Writer, failure
 from savegame.state import capture
 from savegame.store import durable
 from savegame.store.draft import Draft
-from savegame.store.snapshot import Snapshot
-from savegame.store.writer import Writer, failure
 
 
 @dataclass
@@ -57,12 +58,12 @@ class RankPipeline(Pipeline):
         channel: Channel,
         directory: Path,
         retention: Retention,
-        staging_bytes: int | None,
+        staging: Staging,
         listeners: Listeners,
         check_health: bool,
         on_failure: Callable[[SaveFailedError], None],
     ) -> None:
-        super().__init__(directory, retention, staging_bytes, listeners, check_health, on_failure, peers)
+        super().__init__(directory, retention, staging, listeners, check_health, on_failure, peers)
         self._channel = channel
         self._prefix = f"rank-{peers.rank}/"
         self._alerts: list[tuple[str, str]] = []  # for rank 0's listeners
@@ -122,12 +123,12 @@ class RankPipeline(Pipeline):
             for writer, plan, draft in job.begun:
                 (part.written if writer is self._own_writer else top).update(writer.write(plan, draft))
                 draft.sync()
-                part.broken_rings.update(plan.broken_rings)
                 part.bytes_written += draft.bytes_written
             if self._health:
                 part.unhealthy = self._health.judge(capture.health_roles(encoded), nonfinite_in(part.written | top))
         except BaseException as error:
             self._note(job, error, encoded)
+        job.part.missed = {name: found for _, plan, _ in job.begun for name, found in plan.missed.items()}
         job.part.alerts, self._alerts[:] = list(self._alerts), []
         return top
 
@@ -170,6 +171,8 @@ class RankPipeline(Pipeline):
             found = [job.part, *(Part(**fields) for fields in others)]
             for kind, text in (alert for part in found for alert in part.alerts):
                 self.listeners.alert(kind, text)
+            missed = sorted(((name, tuple(how)) for part in found for name, how in part.missed.items()), reverse=True)
+            self._report_missed(dict[str, Any](missed))  # of the ranks' last clean commits, the earliest
             failed = next((part for part in found if part.error), None)
             outcome = (failed.error, failed.fatal) if failed else (None, False)
             entry = None if failed else self._publish(contents, *self._gather(job, top, found), started)
@@ -197,8 +200,6 @@ class RankPipeline(Pipeline):
         contents.score = mean([part.score for part in found if part.score is not None])
         contents.hold = contents.hold and contents.score is None
         contents.unhealthy = list(dict.fromkeys(name for part in found for name in part.unhealthy))
-        broken = sorted((pair for part in found for pair in part.broken_rings.items()), reverse=True)
-        self._report_broken_rings(dict(broken))  # of the ranks' last clean commits, the earliest
         for rank in self._channel.others:
             source = self._folder(contents.commit, rank) / f"rank-{rank}"
             durable.rename(source, draft.path / source.name)

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import is_array, leaf_of
 from savegame.errors import StateMismatchError
 from savegame.format import generators, records
 from savegame.format.encode import DICTS, FACTORIES
-from savegame.format.leaves import is_array, leaf_of
 from savegame.state import items
 from savegame.state.envs import atari, layers, natives, surroundings
 from savegame.state.envs.take import CONTAINERS, Snapshot, Taker, declared_state, is_plain, join, position

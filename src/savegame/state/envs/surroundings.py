@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
+from savegame.arrays import is_array
 from savegame.format import records
-from savegame.format.leaves import is_array
 from savegame.state import items
 from savegame.state.envs import layers
 

@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import is_array, leaf_of
 from savegame.format import generators, records, values
-from savegame.format.leaves import is_array, leaf_of
 from savegame.state import items
 from savegame.state.envs import atari, layers, natives, surroundings, workers
 from savegame.state.kinds import has_state_dict

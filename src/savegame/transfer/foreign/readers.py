@@ -11,9 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from savegame.arrays import import_torch
 from savegame.errors import UnsupportedValueError
 from savegame.format import dtypes, limits, safetensors
-from savegame.format.leaves import import_torch
 from savegame.policy.quantities import format_size
 from savegame.transfer.foreign import pickles, torch_values
 from savegame.transfer.foreign.numpy_values import Convert

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import import_torch
 from savegame.errors import UnsupportedValueError
-from savegame.format.leaves import import_torch
 from savegame.transfer.foreign.numpy_values import Convert, NotBuilt
 from savegame.transfer.foreign.pickles import Call, Name
 

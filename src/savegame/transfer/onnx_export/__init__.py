@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from savegame._version import __version__
+from savegame.arrays import import_torch
 from savegame.errors import SaveFailedError, SavegameError, missing_extra
-from savegame.format.leaves import import_torch
 from savegame.policy import quantities
 from savegame.state.global_random import generators_kept
 from savegame.store import durable

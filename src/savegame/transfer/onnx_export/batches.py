@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from savegame.format.leaves import import_torch
+from savegame.arrays import import_torch
 from savegame.transfer.onnx_export.interface import Interface, Port
 
 _PROBES = (2, 5)

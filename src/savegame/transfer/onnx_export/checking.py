@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import import_torch
 from savegame.errors import SavegameError
-from savegame.format.leaves import import_torch
 from savegame.transfer.onnx_export import batches
 from savegame.transfer.onnx_export.interface import Interface
 

@@ -7,7 +7,7 @@ import io
 import warnings
 from typing import Any
 
-from savegame.format.leaves import import_torch
+from savegame.arrays import import_torch
 from savegame.transfer.onnx_export import batches
 from savegame.transfer.onnx_export.interface import Interface
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from savegame.arrays import import_torch
 from savegame.errors import UnsupportedValueError
-from savegame.format.leaves import import_torch
 from savegame.state.torch_kinds import Submodules, is_lazy
 
 

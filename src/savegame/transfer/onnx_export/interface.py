@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import import_torch, is_tensor
 from savegame.errors import SavegameError
-from savegame.format.leaves import import_torch, is_tensor
 
 Place = tuple[str | int, ...]
 _CONSTANTS = (type(None), bool, int, float, str)

@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from savegame.arrays import import_torch, is_tensor
 from savegame.errors import SavegameError, StateMismatchError, UnsupportedValueError
-from savegame.format.leaves import import_torch, is_tensor
 from savegame.run import Checkpoint
 from savegame.transfer.onnx_export import Options, checked_model
 from savegame.transfer.onnx_export.copying import cpu_copy

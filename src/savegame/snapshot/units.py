@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from savegame.arrays import Leaf, Rows
 from savegame.format import limits
-from savegame.format.encode import Array, Encoded, Group
 from savegame.format.manifest import ROOT_ITEM, File
 from savegame.format.names import Names, Stems
+from savegame.snapshot.audit import Audit
+from savegame.snapshot.axes import Probe, can_turn
+from savegame.snapshot.sources import Array, Encoded, Group
 from savegame.store.blobs import Blob, Layout, Signature
-from savegame.store.ring import RingState
+from savegame.store.draft import Place
 
 CUT_FROM_BYTES = 1 << 20  # smaller arrays share a file
 MIN_PART_BYTES = 512 << 10
@@ -21,15 +26,37 @@ SHARD_FROM_BYTES = 64 << 20  # a larger group is several files
 _MIN_SHARD_BYTES, _MAX_SHARD_BYTES, _SHARDS_PER_GROUP = 16 << 20, 256 << 20, 32
 
 
+class Cut(NamedTuple):
+    """How an array is cut into parts."""
+
+    dtype: str
+    shape: tuple[int, ...]  # with the axis of the cut first
+    part_bytes: int
+    axis: int
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What a detector remembers of a unit from one save to the next."""
+
+    detector: str
+    audit: Audit
+    seen: Any
+
+    def broken(self) -> Watch:
+        return replace(self, audit=replace(self.audit, broken=True))
+
+
 @dataclass
 class Track:
     """What the previous commit holds of a unit."""
 
     files: list[File | None]  # None for a part that is all zero
     layout: Layout | None = None
-    cut: tuple[str, tuple[int, ...], int] | None = None  # dtype, shape and part size
+    cut: Cut | None = None
     hot: bool = False  # it changed wholly last time, so copying it beats hashing it
-    ring: RingState | None = None
+    watch: Watch | None = None
+    probe: Probe = field(default_factory=Probe)
 
 
 @dataclass(eq=False)
@@ -41,31 +68,54 @@ class Unit:
     previous: Track | None
     layout: Layout | None = None
     part_bytes: int = 0
+    axis: int = 0
     index_path: str | None = None  # of the index that lists this file among a group's several
     expect_change: bool = False
     # What the snapshot found, by part. A part in neither is as in the previous commit.
-    staged: dict[int, np.ndarray] = field(default_factory=dict)
+    staged: dict[int, np.ndarray | Blob] = field(default_factory=dict)
     done: dict[int, File | None] = field(default_factory=dict)
-    ring: RingState | None = None
+    audited: list[int] = field(default_factory=list)  # parts that are stored to see that they are unchanged
+    fully_read: bool = False  # no part is taken on trust
+    watch: Watch | None = None
+    probe: Probe | None = None
+
+    @cached_property
+    def source(self) -> Leaf:
+        """The array whose bytes are cut into parts."""
+        leaf = self.arrays[0].leaf
+        return leaf.moved(self.axis) if self.axis else leaf
 
     @property
     def count(self) -> int:
-        return -(-self.arrays[0].leaf.nbytes // self.part_bytes) if self.part_bytes else 1
+        return -(-self.source.nbytes // self.part_bytes) if self.part_bytes else 1
 
     @property
-    def cut(self) -> tuple[str, tuple[int, ...], int] | None:
-        leaf = self.arrays[0].leaf
-        return (leaf.dtype, leaf.shape, self.part_bytes) if self.part_bytes else None
+    def cut(self) -> Cut | None:
+        return Cut(self.source.dtype, self.source.shape, self.part_bytes, self.axis) if self.part_bytes else None
 
     def blob(self, index: int) -> Blob:
         if self.layout is None:
-            return Blob.part(self.arrays[0].leaf, self.part_bytes, index)
+            return Blob.part(self.source, self.part_bytes, index)
         return Blob(self.layout, [self.arrays[member].leaf for member in self.layout.order])
 
-    def file_path(self, index: int, *, compressed: bool = False) -> str:
-        if not self.part_bytes:
-            return self.path
-        return f"{self.path}-{index:05d}.safetensors" + (".zst" if compressed else "")
+    def place(self, index: int) -> Place:
+        path = f"{self.path}-{index:05d}.safetensors" if self.part_bytes else self.path
+        return Place(path, is_part=bool(self.part_bytes), check_health=self.arrays[0].group.health is not None)
+
+    def watched(self, detector: str) -> Watch | None:
+        watch = self.previous.watch if self.previous else None
+        return watch if watch and watch.detector == detector else None
+
+    def has_past(self, index: int) -> bool:
+        """Whether the previous commit has a file in this place to compare with."""
+        previous, cut = self.previous, self.cut
+        if previous is None or index >= len(previous.files):
+            return False
+        if cut is None or previous.cut is None:
+            return previous.files[0] is not None
+        # Of an array that grew or shrank, only the parts that were and are whole.
+        alike = (cut.part_bytes, cut.axis) == (previous.cut.part_bytes, previous.cut.axis)
+        return cut == previous.cut or (alike and index < min(self.count, len(previous.files)) - 1)
 
 
 def cut_key(item: str, array_name: str) -> tuple[str, str]:
@@ -109,7 +159,8 @@ def plan(item: str, encoded: Encoded, tracks: dict[tuple[str, str], Track], name
             array = encoded.arrays[index]
             key = cut_key(item, array.name)
             unit = Unit(key, f"{folder}/{inner.take(_below(array.name, item))}", [index], [array], tracks.get(key))
-            unit.part_bytes = _part_bytes(array, target, unit.previous)
+            _choose_axis(unit)
+            unit.part_bytes = _part_bytes(unit, target)
             units.append(unit)
     return units
 
@@ -160,12 +211,21 @@ def _part_target(item_bytes: int) -> int:
     return min(max(1 << (item_bytes // PARTS_PER_ITEM - 1).bit_length(), MIN_PART_BYTES), limits.PART_BYTES)
 
 
-def _part_bytes(array: Array, target: int, previous: Track | None) -> int:
+def _choose_axis(unit: Unit) -> None:
+    array = unit.arrays[0]
+    if array.ring is not None:
+        unit.axis = 0 if isinstance(array.leaf, Rows) else array.ring.axis
+    elif can_turn(array.leaf):
+        unit.probe = unit.previous.probe.successor() if unit.previous else Probe()
+        unit.axis = unit.probe.axis
+
+
+def _part_bytes(unit: Unit, target: int) -> int:
     """Whole rows where a row fits. The boundaries of a growing array stay put until it has grown eightfold."""
-    leaf = array.leaf
+    leaf, previous = unit.source, unit.previous
     if previous and previous.cut:
-        dtype, shape, part_bytes = previous.cut
-        if (dtype, shape[1:]) == (leaf.dtype, leaf.shape[1:]) and part_bytes * 8 > target:
+        dtype, shape, part_bytes, axis = previous.cut
+        if (dtype, shape[1:], axis) == (leaf.dtype, leaf.shape[1:], unit.axis) and part_bytes * 8 > target:
             if part_bytes % leaf.grain == 0:
                 return part_bytes
     row = leaf.nbytes // leaf.shape[0] if leaf.shape else leaf.nbytes

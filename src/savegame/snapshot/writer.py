@@ -14,17 +14,22 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+from savegame.arrays import Rows, memory
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SaveFailedError, SavegameError
 from savegame.format import names
-from savegame.format.encode import Array, Encoded
-from savegame.format.leaves import Rows
 from savegame.format.manifest import ArraySpec, File, Item, Manifest
 from savegame.policy.quantities import format_size
-from savegame.store import fs, parallel, reader, snapshot, units
+from savegame.snapshot import taking, units
+from savegame.snapshot.axes import Probe
+from savegame.snapshot.sources import Array, Encoded
+from savegame.snapshot.staging import Staging
+from savegame.snapshot.taking import Part, Snapshot
+from savegame.snapshot.units import Cut, Track, Unit
+from savegame.store import fs, parallel, reader
+from savegame.store.blobs import Blob
 from savegame.store.draft import Draft
-from savegame.store.snapshot import Part, Snapshot
-from savegame.store.staging import Staging
-from savegame.store.units import Track, Unit
 
 log = logging.getLogger("savegame")
 
@@ -50,6 +55,7 @@ class Writer:
         self._told_of_loss = threading.Lock()  # taken by the first to report one in a save
         self._reread_after = ""
         self._reread_credit = 0
+        self._watches: list[units.Watch | None] = []
 
     def adopt(self, base: Path | None, items: Mapping[str, Item]) -> None:
         """Build on a checkpoint of this run that was just restored. Only `items` were verified."""
@@ -59,8 +65,9 @@ class Writer:
             for spec in item.arrays:
                 if spec.parts is not None and spec.part_bytes:
                     files = [None if part is None else item.files[part] for part in spec.parts]
-                    cut = (spec.dtype, spec.shape, spec.part_bytes)
-                    self._tracks[units.cut_key(name, spec.name)] = Track(files, cut=cut)
+                    cut = Cut(spec.dtype, spec.cut_shape, spec.part_bytes, spec.axis or 0)
+                    probe = Probe(axis=int(spec.axis == 1))
+                    self._tracks[units.cut_key(name, spec.name)] = Track(files, cut=cut, probe=probe)
                 elif spec.file is not None and spec.file not in seen:
                     seen.add(spec.file)
                     self._tracks[units.file_key(name, spec.name)] = Track([item.files[spec.file]])
@@ -76,8 +83,7 @@ class Writer:
         """Have the next snapshot copy all of each unit that has a file with one of these content hashes."""
         for key, track in self._tracks.items():
             if any(file and file.content_hash in lost for file in track.files):
-                ring = track.ring if track.ring and track.ring.broken else None
-                self._tracks[key] = Track([], track.layout, track.cut, hot=True, ring=ring)
+                self._tracks[key] = Track([], track.layout, track.cut, True, _if_broken(track), track.probe)
         for content in lost:
             del self._known[content]
 
@@ -104,6 +110,8 @@ class Writer:
         self, items: Mapping[str, Encoded], folder: Path, commit: int, *, audit_all: bool = False
     ) -> tuple[Snapshot, Draft]:
         """Take the snapshot. When this returns, the live arrays may change."""
+        # Fingerprints lie in device memory, which is freed on this thread only.
+        self._watches = [track.watch for track in self._tracks.values()]
         self._notice_deletions()
         self._told_of_loss = threading.Lock()
         taken = names.Names(self._prefix)
@@ -111,15 +119,16 @@ class Writer:
         draft = Draft(folder, self._base, self._known)
 
         def spill(parts: list[Part]) -> None:
-            files = parallel.run(lambda part: draft.stream(*part, part[0].blob(part[1])), parts, parallel.IO_THREADS)
+            files = parallel.run(lambda part: _store(draft, *part, part[0].blob(part[1])), parts, parallel.IO_THREADS)
             for (unit, index), file in zip(parts, files, strict=True):
                 unit.done[index] = file
 
         try:
-            snapshot.take(plan, self._staging, spill, commit, audit_all)
+            taking.take(plan, self._staging, spill, commit, audit_all)
         except BaseException:
             self.abandon(draft)
             raise
+        self._watches += (unit.watch for unit in plan.units())
         return plan, draft
 
     def write(self, plan: Snapshot, draft: Draft) -> dict[str, Item]:
@@ -137,12 +146,13 @@ class Writer:
         kept.sort(key=lambda one: one[2] is not None and one[2].content_hash in draft.in_doubt)
 
         def put(unit: Unit, index: int) -> None:
-            unit.done[index] = draft.put(unit, index, unit.blob(index), unit.staged[index])
+            unit.done[index] = _store(draft, unit, index, unit.staged[index])
 
         # The re-read must come first, since any other task may wait for it.
         tasks = [partial(self._reread, draft, due), partial(self._keep, draft, kept)]
         tasks += (partial(put, unit, index) for unit in everything for index in unit.staged)
         parallel.run(lambda task: task(), tasks, parallel.IO_THREADS)
+        _check_audits(plan)
         return {name: _describe(encoded, its, draft) for name, (encoded, its) in plan.items.items()}
 
     def _keep(self, draft: Draft, parts: list[tuple[Unit, int, File | None]]) -> None:
@@ -154,7 +164,9 @@ class Writer:
 
         def link(part: tuple[Unit, int, File | None]) -> None:
             unit, index, before = part
-            unit.done[index] = before and (draft.link(unit, index, before) or self._rescue(draft, unit, index, before))
+            unit.done[index] = before and (
+                draft.link(unit.place(index), before) or self._rescue(draft, unit, index, before)
+            )
 
         started = time.monotonic()
         for count, part in enumerate(parts):
@@ -166,12 +178,15 @@ class Writer:
     def _rescue(self, draft: Draft, unit: Unit, index: int, lost: File) -> File:
         """Write an unchanged part whose file is lost from the live array, if its hash shows it is still unchanged."""
         self._tell(draft, f"{draft.base}: {lost.path} is missing or damaged.", always=False)
-        blob = unit.blob(index).refreshed()
-        file = blob and draft.stream(unit, index, blob)
+        # Reading a device's memory from this thread could break a graph capture on the training thread.
+        on_host = all(array.leaf.device == "cpu" for array in unit.arrays)
+        blob = unit.blob(index).refreshed() if on_host else None
+        file = blob and _store(draft, unit, index, blob)
         if not file or file.content_hash != lost.content_hash:
             raise SaveFailedError(
-                f"{draft.base}/{lost.path} is missing or damaged, and {unit.arrays[0].name} has changed since this "
-                "save began. The next save writes it anew."
+                f"{draft.base}/{lost.path} is missing or damaged, and {unit.arrays[0].name} "
+                f"{'has changed since this save began' if on_host else 'was not copied from its device'}. "
+                "The next save writes it anew."
             )
         return file
 
@@ -221,20 +236,59 @@ class Writer:
             hot = unit.expect_change
             if unit.previous is not None:
                 before = {file and file.content_hash for file in unit.previous.files}
-                hot = all(file is not None and file.content_hash not in before for file in files)
-            self._tracks[unit.key] = Track(files, unit.layout, unit.cut, hot, unit.ring)
+                new = sum(file is not None and file.content_hash not in before for file in files)
+                hot = new == len(files) and (unit.previous.cut is None or unit.previous.cut.axis == unit.axis)
+                if unit.probe:
+                    unit.probe.decide(unit.previous.probe, unit.arrays[0].leaf, new, unit.count)
+            self._tracks[unit.key] = Track(files, unit.layout, unit.cut, hot, unit.watch, unit.probe or Probe())
         self._rebase(path)
-        self._staging.recycle()
 
     def abandon(self, draft: Draft) -> None:
         """After a failure nothing is assumed: the next save hashes everything, and rewrites what was found lost."""
         if not draft.discard():
             self._undiscarded.append(draft)
-        self._staging.recycle()
         self._forget(self._known.keys() - draft.known.keys())
         for track in self._tracks.values():
-            if track.ring is not None and not track.ring.broken:
-                track.ring = None
+            track.watch = _if_broken(track)
+
+
+def _if_broken(track: Track) -> units.Watch | None:
+    return track.watch if track.watch and track.watch.audit.broken else None
+
+
+def _store(draft: Draft, unit: Unit, index: int, source: np.ndarray | Blob) -> File | None:
+    """Write one part or file, or link it if it proves to be known."""
+    place = unit.place(index)
+    if not isinstance(source, Blob):
+        blob = unit.blob(index)
+        if unit.probe and unit.probe.watches(unit.source):
+            unit.probe.see(unit.source, index, blob.offset, source[blob.layout.header.size :])
+        return draft.put(place, blob, source)
+    if source.size <= memory.SCRATCH_BYTES:
+        with memory.scratch() as buffer:
+            source.fill(buffer[: source.size])
+            return _store(draft, unit, index, buffer[: source.size])
+    before = unit.previous.files[0] if unit.previous and unit.has_past(0) and not unit.previous.hot else None
+    if index in unit.staged and before and source.hash() == before.content_hash and (same := draft.link(place, before)):
+        return same
+    return draft.stream(place, source)
+
+
+def _check_audits(plan: Snapshot) -> None:
+    """Fail the save if a part that a fingerprint called unchanged has changed, and other parts were taken on trust."""
+    unsound = []
+    for unit in plan.units():
+        before = unit.previous.files if unit.previous else []
+        if any(_content(unit.done[index]) != _content(before[index]) for index in unit.audited):
+            plan.note_missed(unit)
+            if not unit.fully_read:
+                unsound.append(unit.arrays[0].name)
+    if unsound:
+        raise SaveFailedError(f"The fingerprints of {unsound[0]} missed a change. The next save copies all of it.")
+
+
+def _content(file: File | None) -> str | None:
+    return file.content_hash if file else None
 
 
 def _stamp(folder: str) -> tuple[int, int] | None:
@@ -260,6 +314,7 @@ def _describe(encoded: Encoded, its: Iterable[Unit], draft: Draft) -> Item:
         if unit.layout is None:
             spec = specs[unit.members[0]]
             spec.part_bytes, spec.parts = unit.part_bytes, [listed(unit.done[index]) for index in range(unit.count)]
+            spec.axis = unit.axis or None
             continue
         number = listed(unit.done[0])
         for member, (key, _, _) in zip(unit.members, unit.layout.signature, strict=True):

@@ -1,0 +1,36 @@
+"""Arrays of every library as ranges of bytes. The rest of savegame does not ask which library an array is from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from savegame.arrays import numpy_arrays, torch_tensors
+from savegame.arrays.leaf import Leaf
+from savegame.arrays.rows import Rows
+from savegame.arrays.torch_devices import import_torch, wait_for_devices
+from savegame.arrays.torch_tensors import is_tensor
+
+__all__ = ["Leaf", "Rows", "allocate", "import_torch", "is_array", "is_tensor", "leaf_of", "wait_for_devices"]
+
+_BACKENDS = (numpy_arrays, torch_tensors)
+_BY_KIND = {kind: backend for backend in _BACKENDS for kind in backend.KINDS}
+
+
+def is_array(value: Any) -> bool:
+    """Whether `leaf_of` takes this: a dense NumPy array, tensor or parameter of no further subclass."""
+    return numpy_arrays.is_plain(value) or torch_tensors.is_plain(value)
+
+
+def leaf_of(value: Any) -> Leaf:
+    """Wrap a value for which `is_array` holds. Raises TypeError for an element type that cannot be stored."""
+    return numpy_arrays.NumpyLeaf(value) if numpy_arrays.owns(value) else torch_tensors.leaf_of(value)
+
+
+def allocate(
+    kind: str, dtype: str, shape: Sequence[int], *, order: Sequence[int] | None = None, device: Any = "cpu"
+) -> Any:
+    """A new array or tensor to restore into. NumPy's is zero and not yet resident; torch's is uninitialised."""
+    stored = [shape[dim] for dim in order] if order else shape
+    back = [list(order).index(dim) for dim in range(len(order))] if order else None
+    return _BY_KIND[kind].allocate(dtype, stored, back, device)

@@ -1,0 +1,221 @@
+"""The backend for CUDA: copies within the device, fingerprints, and a way out that leaves training alone."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import queue
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from savegame.arrays import fingerprint, memory
+from savegame.arrays.accelerator import BLOCK_BYTES
+from savegame.arrays.cuda_runtime import Runtime
+from savegame.arrays.leaf import Leaf, blocks
+from savegame.arrays.torch_devices import import_torch
+from savegame.errors import SaveFailedError
+
+log = logging.getLogger("savegame")
+
+READ_TIMEOUT_SECONDS = 120.0
+_WINDOWS = 2  # one fills while the other is emptied
+_BUS_BYTES_PER_SECOND = 25e9  # the first look at a copy comes when it should be done: each look takes the GIL
+_POLL_SECONDS = 0.0002
+_OWN_LAUNCH_FROM_BYTES = 1 << 20  # smaller tensors are joined, and fingerprinted together
+_MOST_JOINED_BYTES = 64 << 20
+_LEFT_FREE = 16  # one part in so many of the device's memory is never taken
+
+
+@cache
+def device(name: str) -> CudaDevice | None:
+    return CudaDevice(name, Runtime(name)) if name.startswith("cuda") else None
+
+
+class _Window:
+    """Pinned memory for one copy, and a flag that a second copy sets behind it."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.data, self.flag = runtime.pinned(memory.SCRATCH_BYTES), runtime.pinned(1)
+        self.data_view, self.flag_view = self.data.numpy(), self.flag.numpy()
+
+
+class CudaDevice:
+    """An `Accelerator`, whose docstrings hold here."""
+
+    def __init__(self, name: str, runtime: Runtime) -> None:
+        self.name = name
+        self._runtime = runtime
+        self._torch = import_torch()
+        self._lender = memory.Lender(self.pin)
+        self._windows: queue.SimpleQueue[_Window] = queue.SimpleQueue()
+        self._one: Any = None
+        self._fill_prints: Callable[[Any, Any], None] = fingerprint.with_torch
+        self._works: bool | None = None
+        self._is_stuck = False
+
+    def works(self) -> bool:
+        if self._works is None:
+            self._works = False
+            try:
+                self._start()
+                self._works = True
+            except Exception as error:
+                log.warning("Snapshots on %s failed their self-test (%s). Saves copy to the host.", self.name, error)
+        return self._works
+
+    def _start(self) -> None:
+        torch, runtime = self._torch, self._runtime
+        with torch.inference_mode(False):
+            for _ in range(_WINDOWS):
+                self._windows.put(_Window(runtime))
+            self._one = runtime.empty(1).fill_(1)
+            host = np.random.default_rng(0).integers(0, 256, 5 * BLOCK_BYTES + 64, np.uint8)
+            source, target = runtime.empty(host.size).copy_(torch.from_numpy(host)), runtime.empty(host.size).zero_()
+        turned = source[64:].view(torch.int32).view(64, -1).T
+        self.copy([target[:64], target[64:].view(torch.int32).view(turned.shape)], [source[:64], turned])
+        runtime.synchronize()
+        found = np.empty_like(host)
+        self.read(target, 0, found)
+        if found.tobytes() != host[:64].tobytes() + host[64:].view(np.int32).reshape(64, -1).T.tobytes():
+            raise RuntimeError("a copy came back changed")
+        expected = torch.empty(6, dtype=torch.int64, device="cpu")
+        fingerprint.with_torch(torch.from_numpy(host).view(torch.int64), expected)
+        try:
+            self._adopt(fingerprint.with_triton, source, expected)
+        except Exception as error:  # no Triton, no C compiler for it, or a GPU that it does not know
+            log.info("Fingerprints on %s use plain torch, which is slower than Triton: %s", self.name, error)
+            self._adopt(fingerprint.with_torch, source, expected)
+
+    def _adopt(self, fill: Callable[[Any, Any], None], source: Any, expected: Any) -> None:
+        self._fill_prints = fill
+        if not self._torch.equal(self._prints([source]).cpu(), expected):
+            raise RuntimeError("a fingerprint came out wrong")
+
+    def scratch(self) -> AbstractContextManager[np.ndarray]:
+        return self._lender()
+
+    def pin(self, memory: np.ndarray) -> Callable[[], object]:
+        if not self._runtime.register(memory.ctypes.data, memory.size):
+            return lambda: None
+        process = os.getpid()
+
+        def unpin() -> None:  # holds the memory, which must outlive its registration
+            if os.getpid() == process:
+                self._runtime.unregister(memory.ctypes.data)
+
+        return unpin
+
+    def spare_bytes(self) -> int:
+        free, total = self._runtime.free_and_total()
+        return max(0, free - self._runtime.below_peak() - total // _LEFT_FREE)
+
+    def is_short_of_memory(self) -> bool:
+        free, total = self._runtime.free_and_total()
+        return free < total // _LEFT_FREE
+
+    def allocate(self, nbytes: int) -> Any:
+        try:
+            with self._torch.inference_mode(False):
+                return self._runtime.empty(nbytes)
+        except self._torch.cuda.OutOfMemoryError:
+            return None
+
+    def twin(self, memory: Any, offset: int, like: Leaf, shape: Sequence[int]) -> Any:
+        return memory[offset : offset + math.prod(shape) * like.itemsize].view(like.value.dtype).view(tuple(shape))
+
+    def pieces(self, leaf: Leaf, start: int, stop: int) -> list[Any]:
+        whole = leaf.value.detach()
+        return [whole[index] for index in blocks(leaf.shape, start // leaf.itemsize, stop // leaf.itemsize)]
+
+    def copy(self, twins: list[Any], sources: list[Any]) -> None:
+        # torch launches one kernel for a batch only if all its tensors are dense and of one dtype.
+        batches: dict[Any, tuple[list[Any], list[Any]]] = {}
+        with self._torch.no_grad():
+            for twin, source in zip(twins, sources, strict=True):
+                if source.is_conj() or source.is_neg():  # the batched kernel would copy the raw elements
+                    source = source.resolve_conj().resolve_neg()
+                batch = batches.setdefault((source.dtype, source.is_contiguous()), ([], []))
+                batch[0].append(twin)
+                batch[1].append(source)
+            for batch in batches.values():
+                self._runtime.copy_all(*batch)
+
+    def read(self, memory: Any, offset: int, out: np.ndarray) -> None:
+        window = self._windows.get()
+        try:
+            for start in range(0, out.size, window.data_view.size):
+                chunk = out[start : start + window.data_view.size]
+                self._through(window, memory[offset + start : offset + start + chunk.size])
+                chunk[:] = window.data_view[: chunk.size]
+        finally:
+            self._windows.put(window)
+
+    def _through(self, window: _Window, source: Any) -> None:
+        """It watches the flag, since waiting for CUDA on this thread would break a graph capture on another."""
+        if self._is_stuck:  # that copy may yet set the flag
+            raise SaveFailedError(f"An earlier copy from {self.name} has not finished.")
+        window.flag_view[0] = 0
+        self._runtime.copy_aside((window.data[: len(source)], source), (window.flag, self._one))
+        deadline = time.monotonic() + READ_TIMEOUT_SECONDS
+        self._runtime.pause(len(source) / _BUS_BYTES_PER_SECOND)
+        while not window.flag_view[0]:
+            if time.monotonic() > deadline:
+                self._works, self._is_stuck = False, True
+                raise SaveFailedError(f"A copy from {self.name} took over {READ_TIMEOUT_SECONDS:g} s.")
+            self._runtime.pause(_POLL_SECONDS)
+
+    def is_contiguous(self, leaf: Leaf) -> bool:
+        return bool(leaf.value.is_contiguous())
+
+    def fingerprint(self, leaves: Sequence[Leaf]) -> Any:
+        torch = self._torch
+        if any(leaf.is_read_only() for leaf in leaves):  # its values are not its memory
+            return None
+        whole: list[Any] = []
+        others: list[Any] = []
+        for tensor in (leaf.value.detach() for leaf in leaves if leaf.nbytes):
+            (whole if _is_words(tensor) and tensor.nbytes >= _OWN_LAUNCH_FROM_BYTES else others).append(tensor)
+        if not (whole or others) or sum(tensor.nbytes for tensor in others) > _MOST_JOINED_BYTES:
+            return None
+        try:
+            pieces = [_bytes_of(tensor) for tensor in whole]
+            # Blocks are whole words. The last block of an array with bytes to spare is copied, and padded.
+            for number, piece in enumerate(pieces):
+                if len(piece) % 8:
+                    cut = len(piece) - len(piece) % BLOCK_BYTES
+                    pieces[number] = piece[:cut]
+                    others.append(piece[cut:])
+            if others:
+                joined = [_bytes_of(tensor.contiguous()) for tensor in others]
+                pieces.append(torch.cat([*joined, joined[0].new_zeros(-sum(map(len, joined)) % 8)]))
+            return self._prints(pieces)
+        except torch.cuda.OutOfMemoryError:
+            return None
+
+    def _prints(self, pieces: list[Any]) -> Any:
+        counts = [-(-len(piece) // BLOCK_BYTES) for piece in pieces]
+        prints = self._runtime.empty(8 * sum(counts)).view(self._torch.int64)
+        with self._runtime.selected():
+            for piece, out in zip(pieces, prints.split(counts), strict=True):
+                self._fill_prints(piece.view(self._torch.int64), out)
+        return prints
+
+    def changed_blocks(self, before: Any, after: Any) -> np.ndarray:
+        differs = self._torch.nn.functional.pad(before != after, (1, 1))
+        edges: np.ndarray = (differs[1:] != differs[:-1]).nonzero().cpu().numpy()
+        return edges.reshape(-1, 2)
+
+
+def _is_words(tensor: Any) -> bool:
+    return bool(tensor.is_contiguous() and tensor.storage_offset() * tensor.itemsize % 8 == tensor.data_ptr() % 8 == 0)
+
+
+def _bytes_of(tensor: Any) -> Any:
+    """Of a contiguous tensor. One with a single element may have any stride, which `view` would refuse."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(import_torch().uint8)

@@ -1,0 +1,184 @@
+"""An array seen as a range of bytes in C order, whatever its strides or device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from savegame.arrays import memory
+
+if TYPE_CHECKING:
+    from savegame.arrays.accelerator import Accelerator
+
+
+class _Memory:
+    """Lets NumPy view memory by address. `Tensor.numpy()` would forbid resizing that tensor ever after."""
+
+    def __init__(self, owner: Any, address: int, shape: Sequence[int], itemsize: int, strides: Any = None) -> None:
+        self.owner = owner
+        typestr = f"<u{itemsize}" if itemsize in (1, 2, 4, 8) else f"|V{itemsize}"
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": tuple(shape),
+            "typestr": typestr,
+            "strides": strides,
+        }
+
+
+def blocks(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Any, ...]]:
+    """Indexes of the rectangular blocks that make up elements `start` to `stop` in C order."""
+    if not shape:
+        yield (None,)
+        return
+    row = math.prod(shape[1:])
+    while start < stop:
+        index, within = divmod(start, row)
+        whole = 0 if within else (stop - start) // row
+        if whole:
+            yield (slice(index, index + whole),)
+            start += whole * row
+        else:
+            end = min(row, within + stop - start)
+            yield from ((index, *inner) for inner in blocks(shape[1:], within, end))
+            start += end - within
+
+
+class Leaf:
+    """One array. `address` is 0 unless its bytes lie in host memory, in one piece and in order.
+
+    A backend's subclass sets the attributes, and implements the methods that raise NotImplementedError.
+    """
+
+    __slots__ = ("address", "device", "dtype", "grad", "itemsize", "kind", "nbytes", "shape", "value")
+    value: Any
+    kind: str  # "numpy", "tensor" or "parameter"
+    dtype: str
+    shape: tuple[int, ...]
+    itemsize: int
+    nbytes: int
+    address: int
+    device: str
+    grad: bool
+
+    @property
+    def grain(self) -> int:
+        """`write` takes multiples of this many bytes."""
+        return max(1, self.itemsize)
+
+    def layout(self) -> tuple[int, tuple[int, ...]]:
+        """The address of the first element, and the strides in bytes."""
+        raise NotImplementedError
+
+    def owner(self) -> Any:
+        """The object whose life is that of the memory. It can be referred to weakly."""
+        raise NotImplementedError
+
+    def moved(self, axis: int) -> Leaf:
+        """A view of the same memory with this axis first."""
+        raise NotImplementedError
+
+    def held(self) -> Leaf:
+        """The array as it is now, in a leaf that keeps its memory alive whatever becomes of `value`."""
+        raise NotImplementedError
+
+    def stack(self, rows: list[Any], out: np.ndarray) -> None:
+        """Put the bytes of `rows`, arrays like this one, into `out`."""
+        raise NotImplementedError
+
+    def unstack(self, data: np.ndarray) -> Iterable[Any]:
+        """New arrays like this one, from the bytes of several."""
+        raise NotImplementedError
+
+    def is_read_only(self) -> bool:
+        raise NotImplementedError
+
+    def accelerator(self) -> Accelerator | None:
+        """The device that holds it, if snapshots can be taken there."""
+        return None
+
+    def scratch(self) -> AbstractContextManager[np.ndarray]:
+        """A buffer on loan that `read` and `write` are quickest with."""
+        return memory.scratch()
+
+    def identity(self) -> Any:
+        """Equal for two leaves exactly when they are the same view of the same memory."""
+        if not self.nbytes:
+            return id(self.value)
+        return self.address or (self.device, self.layout()), self.kind, self.dtype, self.shape
+
+    def order(self) -> list[int] | None:
+        """The dimensions from slowest to fastest, if that is not C order. Kernels round differently by layout."""
+        if self.address or not self.nbytes:
+            return None
+        strides = self.layout()[1]
+        order = sorted(range(len(strides)), key=lambda dim: -abs(strides[dim]))
+        return None if 0 in strides or order == sorted(order) else order
+
+    def writable(self) -> bool:
+        if self.is_read_only():
+            return False
+        if self.address or not self.nbytes:
+            return True
+        reach = self.itemsize
+        for stride, size in sorted(zip(map(abs, self.layout()[1]), self.shape, strict=True)):
+            if size > 1 and stride < reach:
+                return False  # elements share memory, as in a broadcast
+            reach += stride * (size - 1)
+        return True
+
+    def elements(self) -> np.ndarray:
+        """A NumPy view of the raw elements. For a device's memory it is only good for address arithmetic."""
+        address, strides = self.layout()
+        return np.asarray(_Memory(self.value, address, self.shape, self.itemsize, strides))
+
+    def view(self, start: int, stop: int) -> np.ndarray:
+        """These bytes without a copy. Needs an `address`."""
+        return np.asarray(_Memory(self.value, self.address + start, (stop - start,), 1))
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        """Fill the byte array `out` from byte `start` on."""
+        stop, grain = start + out.size, self.grain
+        if self.address:
+            out[:] = self.view(start, stop)
+        elif start % grain or stop % grain:
+            first = start - start % grain
+            whole = np.empty(stop + -stop % grain - first, np.uint8)
+            self.transfer(first, whole, store=False)
+            out[:] = whole[start - first : stop - first]
+        elif out.size:
+            self.transfer(start, out, store=False)
+
+    def enqueue_read(self, start: int, out: np.ndarray) -> None:
+        """Like `read` for whole elements, but `out` is only valid after `wait_for_devices`."""
+        self.read(start, out)
+
+    def write(self, start: int, data: np.ndarray) -> None:
+        if self.address:
+            self.view(start, start + data.size)[:] = data
+        elif data.size:
+            self.transfer(start, data, store=True)
+
+    def tobytes(self) -> np.ndarray:
+        out = np.empty(self.nbytes, np.uint8)
+        self.read(0, out)
+        return out
+
+    def transfer(self, start: int, data: np.ndarray, *, store: bool) -> None:
+        """Copy whole elements between `data` and an array without an `address`."""
+        elements = self.elements()
+        for block, flat in self.pairs(elements, start, data.view(elements.dtype)):
+            np.copyto(*((block, flat) if store else (flat, block)))
+
+    def pairs(self, whole: Any, start: int, flat: Any) -> Iterator[tuple[Any, Any]]:
+        """Blocks of `whole` from byte `start` on, each with its share of the elements `flat`."""
+        first, at = start // self.itemsize, 0
+        for index in blocks(self.shape, first, first + len(flat)):
+            block = whole[index]
+            count = math.prod(block.shape)
+            yield block, flat[at : at + count].reshape(block.shape)
+            at += count

@@ -1,0 +1,87 @@
+"""Page-aligned host memory, and how much of it there is to take."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from savegame.format import limits
+
+PAGE_BYTES = 4096
+SCRATCH_BYTES = limits.PART_BYTES + PAGE_BYTES  # any one part, with its header
+
+
+def aligned(nbytes: int, *, huge_pages: bool = False) -> np.ndarray:
+    if sys.platform == "win32":
+        memory = mmap.mmap(-1, nbytes)
+    else:
+        memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    if huge_pages and sys.platform == "linux":
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+class Lender:
+    """Lends buffers of SCRATCH_BYTES, and keeps them for the next borrower."""
+
+    def __init__(self, prepare: Callable[[np.ndarray], object] = lambda buffer: None) -> None:
+        self._prepare = prepare
+        self._free: list[np.ndarray] = []
+
+    @contextmanager
+    def __call__(self) -> Iterator[np.ndarray]:
+        try:
+            buffer = self._free.pop()
+        except IndexError:
+            buffer = aligned(SCRATCH_BYTES)
+            self._prepare(buffer)
+        try:
+            yield buffer
+        finally:
+            self._free.append(buffer)
+
+
+scratch = Lender()  # only the pages that are used become resident
+
+
+def available_bytes() -> int:
+    """Memory that this process could still take, by the machine's and every enclosing cgroup's account."""
+    try:
+        available = _field(Path("/proc/meminfo"), "MemAvailable:") * 1024
+    except (OSError, ValueError):
+        try:
+            return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
+        except (AttributeError, OSError, ValueError):
+            return 4 << 30
+    with suppress(OSError):
+        return min([available, *_cgroup_room(Path("/proc/self/cgroup").read_text(), Path("/sys/fs/cgroup"))])
+    return available
+
+
+def _cgroup_room(membership: str, root: Path) -> Iterator[int]:
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            base, limit, used, cache = root, "memory.max", "memory.current", "inactive_file"
+        elif "memory" in controllers.split(","):
+            base, limit, used = root / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
+            cache = "total_inactive_file"
+        else:
+            continue
+        relative = Path(group.lstrip("/"))
+        for folder in (base / inner for inner in (relative, *relative.parents)):
+            with suppress(OSError, ValueError):  # no such level, or "max"
+                room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                yield max(0, room + _field(folder / "memory.stat", cache))
+
+
+def _field(path: Path, name: str) -> int:
+    words = path.read_text().split()
+    return int(words[words.index(name) + 1])

@@ -1,0 +1,71 @@
+"""The backend for NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from savegame.arrays.leaf import Leaf
+from savegame.errors import UnsupportedValueError
+from savegame.format import dtypes
+
+KINDS = ("numpy",)
+
+
+def owns(value: Any) -> bool:
+    return isinstance(value, np.ndarray)
+
+
+def is_plain(value: Any) -> bool:
+    cls = type(value)
+    return (cls is np.ndarray or cls is np.memmap) and not value.dtype.hasobject
+
+
+def allocate(dtype: str, shape: Sequence[int], permutation: Sequence[int] | None, device: Any) -> Any:
+    try:
+        array = np.zeros(shape, dtypes.numpy_dtype(dtype))
+    except TypeError:
+        raise UnsupportedValueError(f"NumPy arrays of dtype {dtype} need `import ml_dtypes` first") from None
+    return array.transpose(permutation) if permutation else array
+
+
+class NumpyLeaf(Leaf):
+    __slots__ = ()
+
+    def __init__(self, value: np.ndarray) -> None:
+        self.value, self.kind, self.device, self.grad = value, "numpy", "cpu", False
+        self.dtype, self.shape = dtypes.numpy_name(value.dtype), value.shape
+        self.itemsize, self.nbytes = value.itemsize, value.nbytes
+        self.address = value.__array_interface__["data"][0] if value.flags.c_contiguous else 0
+
+    def layout(self) -> tuple[int, tuple[int, ...]]:
+        return self.value.__array_interface__["data"][0], self.value.strides
+
+    def owner(self) -> Any:
+        array = self.value
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        return array
+
+    def moved(self, axis: int) -> Leaf:
+        return NumpyLeaf(np.moveaxis(self.value, axis, 0))
+
+    def held(self) -> Leaf:
+        return NumpyLeaf(self.value)
+
+    def is_read_only(self) -> bool:
+        return not self.value.flags.writeable
+
+    def stack(self, rows: list[Any], out: np.ndarray) -> None:
+        elements = out.view(self.value.dtype)
+        if self.shape:
+            np.concatenate(rows, out=elements.reshape(-1, *self.shape[1:]))
+        else:
+            np.concatenate(rows, axis=None, out=elements)
+
+    def unstack(self, data: np.ndarray) -> Iterable[Any]:
+        stack = data.view(self.value.dtype).reshape(-1, *self.shape)
+        # Iterating over one dimension gives scalars, which have lost byte order and string width.
+        return map(np.array, stack if self.shape else (stack[index, ...] for index in range(len(stack))))

@@ -1,0 +1,89 @@
+"""Files whose bytes were copied within the device, and stay there until the writer reads them out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from savegame.arrays import memory
+from savegame.arrays.accelerator import Accelerator
+from savegame.snapshot.staging import Slab, Staging
+from savegame.store.blobs import Blob
+
+_MOST_HOST_BYTES = 1 << 20  # of host arrays in a file of device arrays, such as an optimizer's step counts
+
+
+class DeviceCopy(Blob):
+    """The file's body lies in `slab` from `offset` on, but for the arrays that were on the host."""
+
+    def __init__(self, blob: Blob, device: Accelerator, slab: Slab, offset: int, host: dict[int, np.ndarray]) -> None:
+        super().__init__(blob.layout, ())
+        self._device = device
+        self._slab = slab
+        self._start = offset - blob.layout.header.size  # of the file, had its header been copied too
+        self._host = host  # by position in the file
+
+    def fill(self, out: np.ndarray, start: int = 0, *, enqueue: bool = False) -> None:
+        head = self.layout.header[start : start + out.size]
+        out[: head.size] = head
+        self._device.read(self._slab.memory, self._start + start + head.size, out[head.size :])
+        for position, low, high in self.layout.overlaps(start, start + out.size) if self._host else ():
+            if position in self._host:
+                first = self.layout.bounds[position]
+                out[low - start : high - start] = self._host[position][low - first : high - first]
+
+    def data(self) -> Iterator[np.ndarray]:
+        with memory.scratch() as buffer:
+            yield from self.copies(buffer, self.layout.header.size)
+
+
+class Batch:
+    """The copies of one save, to be queued with one call for each device."""
+
+    def __init__(self, staging: Staging) -> None:
+        self._staging = staging
+        self._pairs: dict[Accelerator, tuple[list[Any], list[Any]]] = {}
+
+    def add(self, blob: Blob, device: Accelerator) -> DeviceCopy | None:
+        """None if the blob has to go to the host."""
+        elsewhere = {at: leaf for at, leaf in enumerate(blob.leaves) if leaf.accelerator() is not device}
+        if sum(leaf.nbytes for leaf in elsewhere.values()) > _MOST_HOST_BYTES:
+            return None
+        place = self._staging.on_device(device, blob.size - blob.layout.header.size)
+        if place is None:
+            return None
+        twins, sources = self._pairs.setdefault(device, ([], []))
+        if blob.is_part:
+            self._add_part(blob, device, *place)
+        else:
+            here = [at for at, leaf in enumerate(blob.leaves) if leaf.nbytes and at not in elsewhere]
+            twins += _twins(blob, here, device, *place)
+            sources += (blob.leaves[at].value for at in here)
+        return DeviceCopy(blob, device, *place, {at: leaf.tobytes() for at, leaf in elsewhere.items()})
+
+    def _add_part(self, blob: Blob, device: Accelerator, slab: Slab, offset: int) -> None:
+        twins, sources = self._pairs[device]
+        leaf = blob.leaves[0]
+        for piece in device.pieces(leaf, blob.offset, blob.offset + blob.size - blob.layout.header.size):
+            twins.append(device.twin(slab.memory, offset, leaf, piece.shape))
+            sources.append(piece)
+            offset += piece.nbytes
+
+    def queue(self) -> None:
+        for device, (twins, sources) in self._pairs.items():
+            device.copy(twins, sources)
+
+
+def _twins(blob: Blob, positions: list[int], device: Accelerator, slab: Slab, offset: int) -> list[Any]:
+    """Making them takes longer than the copy, so the slab keeps them for the next save."""
+    layout = blob.layout
+    twins: list[Any]
+    known, twins = slab.twins.get(offset, (None, []))
+    if known != (layout, positions):
+        start = offset - layout.header.size
+        leaves = [(at, blob.leaves[at]) for at in positions]
+        twins = [device.twin(slab.memory, start + layout.bounds[at], leaf, leaf.shape) for at, leaf in leaves]
+        slab.twins[offset] = (layout, positions), twins
+    return twins

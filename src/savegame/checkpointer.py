@@ -23,7 +23,7 @@ from savegame.loop.signals import SignalGuard
 from savegame.policy import quantities
 from savegame.policy.retention import Retention
 from savegame.policy.triggers import Triggers
-from savegame.run import Checkpoint, Run, as_score, open_source
+from savegame.run import Checkpoint, Run, as_score, open_source, stored
 from savegame.snapshot.staging import Staging
 from savegame.state.capture import Capture, check_items
 from savegame.store import collector, durable, search
@@ -177,7 +177,7 @@ class Checkpointer:
         """For an adapter that closed this run itself and whose objects have only moved on since: restore nothing."""
         self._prepare_restore()
         if latest := self._run.latest:
-            items = [name for name in self._state if name in latest._items]
+            items = [name for name in self._state if name in stored(latest).items]
             self._pipeline.start_from(ResumeReport(latest, items), self._state)
         self._may_save = True
         self._start(step)

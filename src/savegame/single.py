@@ -16,11 +16,12 @@ from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, Sav
 from savegame.format import names
 from savegame.format.manifest import RESERVED_ITEMS, ROOT_ITEM, Manifest
 from savegame.loop.environment import describe_environment
-from savegame.run import Checkpoint, open_checkpoint, replaced_copy
+from savegame.run import Checkpoint, checkpoint_of, open_checkpoint, replaced_copy
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.writer import Writer, failure, stats_of
 from savegame.state.capture import Capture
 from savegame.store import durable, fs, reader
+from savegame.store.stored import StoredCheckpoint
 from savegame.store.workspace import workspace
 
 _MOST_ITEMS = 64
@@ -58,7 +59,7 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
                 draft.publish(target)
     except OSError as error:
         raise failure(error, f"Saving {target}", target.parent, encoded) from error
-    return Checkpoint(target, _head=replace(contents, items={}))
+    return checkpoint_of(StoredCheckpoint(target, replace(contents, items={})))
 
 
 def load(

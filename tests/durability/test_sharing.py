@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 import savegame
+from savegame.run import stored
 from savegame.store import locks
 from tests.durability.workload import Workload, leftovers, resumed
 from tests.support import script_environment
@@ -184,7 +185,7 @@ def test_marks_count_however_many_change_at_once_and_however_they_arrive(seam, t
             run.at(2).set_score(score)
         work.save_next(ckpt)
         assert work.check_run(tmp_path) == [1, 3, 4]
-        (tmp_path / "marks" / f"{run.at(4)._key}.pin").touch()
+        (tmp_path / "marks" / f"{stored(run.at(4)).key}.pin").touch()
         work.save_next(ckpt)
         assert work.check_run(tmp_path) == [1, 3, 4, 5]
         run.at(4).set_score(5)

@@ -11,6 +11,7 @@ import torch
 import savegame
 from savegame.listeners import Mirror
 from savegame.listeners.mirror import download
+from savegame.run import stored
 from savegame.store.bucket import Bucket
 from tests.support import assert_same, flip_bit, run_code, run_python
 
@@ -62,7 +63,7 @@ def test_a_new_machine_resumes_and_remembers_the_best(tmp_path, url, server, tin
     train(tmp_path / "b", url, [8, None], keep_last=1, keep_every=3)
     run = savegame.Run(url)
     assert (steps(url), run.best.score) == ([2, 3, 6, 7], 9)
-    needed = {f"objects/{file.hash}" for one in run.checkpoints for _, file in one._manifest.files()}
+    needed = {f"objects/{file.hash}" for one in run.checkpoints for _, file in stored(one).manifest.files()}
     assert server.objects(url).keys() == needed
 
 
@@ -127,7 +128,7 @@ def test_readers_take_urls_and_download_only_what_they_read(tmp_path, url, traff
 
 def test_a_damaged_object_is_named_passed_over_and_sent_again(tmp_path, url, server):
     train(tmp_path / "a", url, [None] * 2)
-    file = savegame.Run(url).latest._items["policy"].files[0]
+    file = stored(savegame.Run(url).latest).items["policy"].files[0]
     server.store(url).put(f"objects/{file.hash}", bytes(file.size))
     assert "policy.safetensors (item 'policy')" in run_python("-m", "savegame", "verify", url, returncode=1).stdout
     assert train(tmp_path / "b", url, [None])[0] == 1

@@ -17,6 +17,7 @@ import torch.distributed as dist
 import savegame
 from savegame import Checkpointer, Run, per_rank
 from savegame.loop.ranks import channel, group
+from savegame.run import stored
 from tests.ranks.launch import EXAMPLE, EXAMPLE_OPTIONS
 from tests.ranks.rigs import Events, before_each_file, collective, draws, gather, learner, leftovers, seed_all, train
 from tests.ranks.rigs import whole as tensors_of
@@ -250,7 +251,7 @@ def a_checkpointer_on_one_rank_does_not_hang(directory, rank):
             with Checkpointer(directory / str(rank), {"a": [1]}, distributed=False, listeners=[events]) as ckpt:
                 ckpt.save(1)
             assert "committed 1" in events.heard
-            assert Run(ckpt.directory).latest._head.environment["ranks"] == 1
+            assert stored(Run(ckpt.directory).latest).head.environment["ranks"] == 1
         dist.barrier()
     with Checkpointer(directory / "both", {}) as ckpt:  # what those attempts left in the store does no harm
         ckpt.save(1)

@@ -14,7 +14,7 @@ from savegame.arrays import is_array, is_tensor, leaf_of
 from savegame.format import generators, nodes, records, values
 from savegame.format.manifest import META_ITEM, Item
 from savegame.format.nodes import matches
-from savegame.run import Checkpoint
+from savegame.run import Checkpoint, stored
 from savegame.state import items
 
 _CLOCKS = ("episode_start_time", "episode_start_times", "time_queue", "t_start", "episode_times")
@@ -33,7 +33,7 @@ class Difference:
 def between(one: Checkpoint, other: Checkpoint, ignore: Sequence[str] = ()) -> list[Difference]:
     """The differences of all items, the global generators included. Reads one item at a time."""
     found = [] if one.step == other.step else [Difference("step", f"{one.step} vs {other.step}")]
-    first, second = one._items, other._items
+    first, second = stored(one).items, stored(other).items
     for name in {**first, **second}:
         if name == META_ITEM or is_ignored(name, ignore):
             continue
@@ -51,7 +51,7 @@ def _contents(item: Item) -> str:
 
 def changed_items(one: Checkpoint, other: Checkpoint) -> list[str]:
     """By their manifests alone."""
-    first, second = one._items, other._items
+    first, second = stored(one).items, stored(other).items
     return [name for name in other.items if name not in first or _contents(first[name]) != _contents(second[name])]
 
 

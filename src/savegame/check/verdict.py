@@ -16,7 +16,7 @@ from savegame.check.result import CheckResult, Untracked
 from savegame.check.walk import GLOBAL, LOCAL, OUTSIDE, Live, Seen
 from savegame.format import nodes
 from savegame.format.manifest import RANDOM_ITEM
-from savegame.run import Checkpoint
+from savegame.run import Checkpoint, stored
 
 _CHANCE = (
     "Look for a generator without a seed, the time, the order of a set, threads, or GPU kernels that are not "
@@ -152,7 +152,7 @@ class Experiment:
 
     def _untracked(self, lost: Live) -> list[Untracked]:
         rebound, last = self.straight.rebound, self.straight.points[max(self.straight.points)]
-        saved = {node.get("class") for item in last.checkpoint._items.values() for node in nodes.walk(item.tree)}
+        saved = {node.get("class") for item in stored(last.checkpoint).items.values() for node in nodes.walk(item.tree)}
         whole, changed = {}, set()
         for path, seen in lost.items():
             if not any(above in lost for above in _above(path)):

@@ -15,7 +15,7 @@ from savegame.format import dtypes, nodes, records
 from savegame.format.decode import Decoder
 from savegame.format.manifest import META_ITEM, RANDOM_ITEM, ROOT_ITEM, ArraySpec
 from savegame.format.nodes import Node, matches
-from savegame.run import Checkpoint
+from savegame.run import Checkpoint, stored
 from savegame.store import reader
 
 _TITLES = {ROOT_ITEM: "tree", META_ITEM: "(meta)", RANDOM_ITEM: "(generators)"}
@@ -36,7 +36,7 @@ class Value:
 
 
 def values(checkpoint: Checkpoint, patterns: Iterable[str] = (), *, generators: bool = False) -> list[Value]:
-    contents, patterns = checkpoint._manifest, tuple(patterns)
+    contents, patterns = stored(checkpoint).manifest, tuple(patterns)
     found: list[Value] = []
     for rank, items in ((None, contents.items), *enumerate(contents.ranks)):
         for name, item in items.items():
@@ -48,7 +48,7 @@ def values(checkpoint: Checkpoint, patterns: Iterable[str] = (), *, generators: 
                     found.append(Value(path, name, rank, plain=_plain(node)))
     for pattern in patterns:
         if not any(matches(value.path, pattern) for value in found):
-            items_are = ", ".join(_TITLES.get(name, name) for name in checkpoint._items if name != RANDOM_ITEM)
+            items_are = ", ".join(_TITLES.get(name, name) for name in stored(checkpoint).items if name != RANDOM_ITEM)
             raise CheckpointNotFoundError(f"{checkpoint.path} has no {pattern!r}. Its items are: {items_are}.")
     return [value for value in found if not patterns or any(matches(value.path, one) for one in patterns)]
 
@@ -91,7 +91,7 @@ def _plain(node: Node) -> Any:
 
 def read(checkpoint: Checkpoint, wanted: list[Value]) -> Iterator[np.ndarray]:
     """The bytes of each of these arrays, verified. They are read in batches, since many may share a file."""
-    contents, start = checkpoint._manifest, 0
+    contents, start = stored(checkpoint).manifest, 0
     while start < len(wanted):
         first, batch, size = wanted[start], list[Value](), 0
         for value in wanted[start : start + 10_000]:
@@ -102,10 +102,10 @@ def read(checkpoint: Checkpoint, wanted: list[Value]) -> Iterator[np.ndarray]:
             batch.append(value)
         items = contents.items if first.rank is None else contents.ranks[first.rank]
         indexes = {value.index: value.spec for value in batch if value.index is not None and value.spec}
-        reader.check_sizes(checkpoint._folder, items, {first.item: indexes})
-        reader.check_memory(checkpoint._folder, items, {first.item: indexes})
+        reader.check_sizes(stored(checkpoint).folder, items, {first.item: indexes})
+        reader.check_memory(stored(checkpoint).folder, items, {first.item: indexes})
         raw = {index: np.zeros(spec.shape, f"V{dtypes.item_bytes(spec.dtype)}") for index, spec in indexes.items()}
-        reader.read(checkpoint._folder, items, {first.item: {index: leaf_of(one) for index, one in raw.items()}})
+        reader.read(stored(checkpoint).folder, items, {first.item: {index: leaf_of(one) for index, one in raw.items()}})
         for value in batch:
             assert value.index is not None
             array = raw[value.index].reshape(-1)

@@ -11,7 +11,7 @@ import click
 
 from savegame.cli import common
 from savegame.policy.quantities import format_duration, format_size
-from savegame.run import Checkpoint, Run, retention_of
+from savegame.run import Checkpoint, Run, open_entry, retention_of, stored
 from savegame.store import keeper
 from savegame.store.bucket import is_url
 
@@ -49,8 +49,8 @@ def _why(row: dict[str, Any]) -> str:
 
 def describe(run: Run) -> tuple[list[dict[str, Any]], int]:
     """A row for each checkpoint, and the bytes that they take together."""
-    listing = run._scan()
-    facts, checkpoints = run._facts(listing), [run._open(entry) for entry in listing.entries]
+    listing = stored(run).scan()
+    facts, checkpoints = stored(run).facts(listing), [open_entry(run, entry) for entry in listing.entries]
     why, files = retention_of(listing).reasons(facts), [_sizes(checkpoint) for checkpoint in checkpoints]
     users = Counter(key for sizes in files for key in sizes)
     rows = [
@@ -74,5 +74,5 @@ def describe(run: Run) -> tuple[list[dict[str, Any]], int]:
 
 def _sizes(checkpoint: Checkpoint) -> dict[Hashable, int]:
     if is_url(checkpoint.path):
-        return {file.hash: file.size for _, file in checkpoint._manifest.files()}
+        return {file.hash: file.size for _, file in stored(checkpoint).manifest.files()}
     return keeper.sizes_under(checkpoint.path)

@@ -10,7 +10,7 @@ from savegame.cli import common, printable
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError
 from savegame.policy.quantities import format_size
 from savegame.policy.retention import Retention
-from savegame.run import Run, retention_of
+from savegame.run import Run, open_entry, retention_of, stored
 from savegame.store import keeper, locks, search
 from savegame.store.catalog import Listing
 
@@ -28,7 +28,7 @@ def command(run: str, dry_run: bool, as_json: bool, **given: int | str | None) -
     Safe beside a live writer. Pinned, held and keep_every checkpoints stay, and so does the newest that verifies.
     """
     opened = common.open_run(run, local=True)
-    listing = opened._scan()
+    listing = stored(opened).scan()
     if not listing.entries and (hint := search.runs_hint(opened.directory)):
         raise CheckpointNotFoundError(f"{run} holds no checkpoint.{hint}")
     rules = asdict(retention_of(listing)) | {name: value for name, value in given.items() if value is not None}
@@ -51,7 +51,7 @@ def _note_damage(run: Run, listing: Listing, pruning: keeper.Keeper) -> None:
     """No checkpoint may go in favour of one that cannot be resumed."""
     for entry in reversed(listing.entries):
         try:
-            run._open(entry).verify()
+            open_entry(run, entry).verify()
         except CorruptCheckpointError as error:
             click.echo(f"Warning: {printable(str(error))}", err=True)
             pruning.note_damaged(entry.head.commit)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from savegame.cli import common
-from savegame.run import Run, open_source
+from savegame.run import Run, open_source, stored
 from savegame.store import copying
 from savegame.store.bucket import is_url
 from savegame.store.catalog import Entry
@@ -29,7 +29,7 @@ def command(path: str, which: str | None, as_json: bool) -> None:
         raise click.UsageError("That checkpoint is not one of a run. resume(start_from=...) starts a run from it.")
     if not checkpoint.healthy:
         raise click.ClickException("That checkpoint has NaN or infinite weights, so a resume would pass over it.")
-    target = copying.commit_again(Entry(checkpoint.path, checkpoint._head))
+    target = copying.commit_again(Entry(checkpoint.path, stored(checkpoint).head))
     common.report(
         as_json, f"The run now resumes from step {checkpoint.step}: {target}", path=target, step=checkpoint.step
     )

@@ -11,6 +11,7 @@ import numpy as np
 
 from savegame.cli import common, contents
 from savegame.policy.quantities import format_size
+from savegame.run import stored
 
 _UNASKED_BYTES = 64 << 20
 _STATISTICS = ("mean", "std", "min", "max")
@@ -38,7 +39,7 @@ def command(path: str, which: str | None, patterns: tuple[str, ...], stats: bool
         for value, data in zip(wanted, contents.read(checkpoint, wanted), strict=True):
             rows[id(value)].update(_statistics(data, rows[id(value)]["dtype"]))
             advance(data.size)
-    head = checkpoint._head
+    head = stored(checkpoint).head
     if as_json:
         about = {"path": checkpoint.path, "step": head.step, "time": head.time, "score": checkpoint.score}
         about |= {"final": head.final, "unhealthy": head.unhealthy, "environment": head.environment}

@@ -8,7 +8,7 @@ import click
 
 from savegame.cli import common
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError
-from savegame.run import Checkpoint, Run, open_source
+from savegame.run import Checkpoint, Run, open_entry, open_source, stored
 from savegame.store import reader, search
 
 
@@ -26,15 +26,17 @@ def command(path: str, which: str | None, as_json: bool) -> None:
         results[path] = [error]
     else:
         if isinstance(source, Run):
-            listing = source._list()
+            listing = stored(source).scan_quietly()
             results = {f"{source.directory}/{found.name}": [error] for found, error in listing.unreadable.items()}
-            checkpoints = [source._open(entry) for entry in listing.entries]
+            checkpoints = [open_entry(source, entry) for entry in listing.entries]
         else:
             checkpoints = [source]
     with common.progress("Verifying", sum(one.stats.get("bytes_total", 0) for one in checkpoints)) as advance:
         for checkpoint in checkpoints:
             try:
-                results[str(checkpoint.path)] = reader.damage(checkpoint._folder, checkpoint._manifest, advance)
+                results[str(checkpoint.path)] = reader.damage(
+                    stored(checkpoint).folder, stored(checkpoint).manifest, advance
+                )
             except CorruptCheckpointError as error:
                 results[str(checkpoint.path)] = [error]
             except CheckpointNotFoundError:  # a writer's retention came first

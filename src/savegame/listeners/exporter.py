@@ -18,7 +18,7 @@ from savegame.errors import CheckpointNotFoundError, SavegameError
 from savegame.listeners.worker import Worker
 from savegame.loop.events import Start
 from savegame.policy import quantities
-from savegame.run import Checkpoint, Run
+from savegame.run import Checkpoint, Run, stored
 from savegame.store import durable, fs
 
 When = Literal["every", "best", "final"] | Callable[[Checkpoint], bool]
@@ -148,7 +148,7 @@ class Exporter:
         if best is None or best == self._failed or (score := best.score) is None:
             return
         if ledger is not None and ledger.score is not None:
-            rules = best._head.retention
+            rules = stored(best).head.retention
             if best.commit == ledger.commit:
                 if self._path(best.step).exists():
                     return

@@ -22,7 +22,7 @@ from savegame.loop.report import ResumeReport
 from savegame.policy.health import Health
 from savegame.policy.quantities import format_size
 from savegame.policy.retention import Retention
-from savegame.run import Checkpoint
+from savegame.run import Checkpoint, checkpoint_of, stored
 from savegame.snapshot.sources import Encoded
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.taking import Snapshot
@@ -33,6 +33,7 @@ from savegame.state.global_random import GlobalRandom
 from savegame.store import catalog, durable, keeper, locks, marks
 from savegame.store.catalog import Entry
 from savegame.store.draft import Draft
+from savegame.store.stored import StoredCheckpoint
 
 log = logging.getLogger("savegame")
 
@@ -126,7 +127,7 @@ class Pipeline:
         checkpoint = report.checkpoint
         self.committed_step = self._milestone_step = checkpoint.step
         self._written = {}
-        head, place = checkpoint._head, names.folder_name(checkpoint.step, checkpoint.commit)
+        head, place = stored(checkpoint).head, names.folder_name(checkpoint.step, checkpoint.commit)
         ours = head.run_id == self.run_id and checkpoint.path == self.directory / place
         # Files that a skip left unread are not known to be good, and another run's are never linked.
         whole = [name for name in report.items if not any(f"{path}.".startswith(f"{name}.") for path in report.skipped)]
@@ -144,11 +145,11 @@ class Pipeline:
         if checkpoint is None:
             self._writer.adopt(None, {})
         else:
-            self._writer.adopt(Path(checkpoint.path), {name: checkpoint._items[name] for name in whole})
+            self._writer.adopt(Path(checkpoint.path), {name: stored(checkpoint).items[name] for name in whole})
 
     def _always_nonfinite(self, checkpoint: Checkpoint, encoded: Mapping[str, Encoded], whole: list[str]) -> set[str]:
         unread = {name: item for name, item in encoded.items() if name not in whole}
-        return {*nonfinite_in(checkpoint._items), *capture.nonfinite(unread)}
+        return {*nonfinite_in(stored(checkpoint).items), *capture.nonfinite(unread)}
 
     def wait(self) -> None:
         self._background.wait()
@@ -239,7 +240,7 @@ class Pipeline:
             and f"At step {head.step}, NaN or infinity has appeared in {', '.join(head.unhealthy[:3])}{more}. "
             "The newest healthy checkpoint is kept, and resume() takes that.",
         )
-        self.listeners.tell("committed", Checkpoint(entry.path, _head=head))
+        self.listeners.tell("committed", checkpoint_of(StoredCheckpoint(entry.path, head)))
         self.retain()
 
     def retain(self) -> None:

@@ -15,7 +15,7 @@ from savegame.loop.environment import describe_environment
 from savegame.loop.newcomer import Newcomer
 from savegame.loop.peers import Peers, name_ranks
 from savegame.loop.report import ResumeReport
-from savegame.run import Checkpoint, Run
+from savegame.run import Checkpoint, Run, open_entry, stored
 from savegame.state.global_random import GlobalRandom
 from savegame.state.loading import Restore
 from savegame.state.torch_kinds import unsettled_buckets
@@ -37,8 +37,8 @@ class Request:
 
 
 def newest_first(run: Run) -> list[Candidate]:
-    listing = run._scan()
-    numbered: list[tuple[int, Candidate]] = [(entry.head.commit, run._open(entry)) for entry in listing.entries]
+    listing = stored(run).scan()
+    numbered: list[tuple[int, Candidate]] = [(entry.head.commit, open_entry(run, entry)) for entry in listing.entries]
     numbered += ((names.commit_in(path.name) or 0, (str(path), error)) for path, error in listing.unreadable.items())
     return [candidate for _, candidate in sorted(numbered, key=lambda pair: -pair[0])]
 
@@ -60,9 +60,9 @@ def agreed(peers: Peers, find: Callable[[], Sequence[Candidate]]) -> Sequence[Ca
         candidates = find()
     if peers.count == 1:
         return candidates
-    ours = {one._head.hash: one for one in candidates if isinstance(one, Checkpoint)}
+    ours = {stored(one).head.hash: one for one in candidates if isinstance(one, Checkpoint)}
     listed = [
-        (one[0], None, str(one[1])) if isinstance(one, tuple) else (str(one.path), one._head.hash, "")
+        (one[0], None, str(one[1])) if isinstance(one, tuple) else (str(one.path), stored(one).head.hash, "")
         for one in candidates
     ]
     theirs = peers.from_first(listed, "to list the run")
@@ -85,7 +85,7 @@ def restore_first(candidates: Sequence[Candidate], request: Request, peers: Peer
             errors.append(candidate[1])
         elif request.healthy_only and not candidate.healthy:
             path = str(candidate.path)
-            why = f"{path} is unhealthy: NaN or infinity in {', '.join(candidate._head.unhealthy[:3])}."
+            why = f"{path} is unhealthy: NaN or infinity in {', '.join(stored(candidate).head.unhealthy[:3])}."
         else:
             generators = GlobalRandom()
             try:
@@ -128,11 +128,11 @@ def _plan(
 ) -> Restore:
     state = {**request.state, **({RANDOM_ITEM: generators} if RANDOM_ITEM in saved else {})}
     skip = (*request.skip, *(newcomer.fresh if newcomer else ()))
-    return Restore(checkpoint._folder, saved, state, types=request.types, skip=skip, allow_new=request.allow_new)
+    return Restore(stored(checkpoint).folder, saved, state, types=request.types, skip=skip, allow_new=request.allow_new)
 
 
 def _items_for(checkpoint: Checkpoint, request: Request, peers: Peers) -> tuple[dict[str, Item], Newcomer | None]:
-    contents, newcomer = checkpoint._manifest, None
+    contents, newcomer = stored(checkpoint).manifest, None
     if peers.rank >= max(1, len(contents.ranks)):
         newcomer = Newcomer(contents, request.state, peers.rank)
     saved = newcomer.saved if newcomer else contents.items_of(peers.rank)
@@ -151,7 +151,7 @@ def _moved(item: Item, device: str) -> Item:
 
 def _across_ranks(report: ResumeReport, peers: Peers) -> ResumeReport:
     """A resume is exact only if it is on every rank."""
-    saved = len(report.checkpoint._manifest.ranks)
+    saved = len(stored(report.checkpoint).manifest.ranks)
     if peers.count > 1:
         found = peers.from_all(report.inexact, "to report on its resume")
         reasons: dict[str, list[int]] = {}
@@ -185,12 +185,12 @@ def _report(
     inexact = [reason for name in restored for reason in saved[name].inexact] + generators.inexact
     if peers.count > 2:
         inexact += unsettled_buckets(context.capture.parameters.modules)
-    if suspect := checkpoint._mark(marks.SUSPECT):
+    if suspect := stored(checkpoint).mark(marks.SUSPECT):
         inexact.append(f"suspect: a change to {suspect} was later found to have been missed, so some rows may be stale")
-    if RANDOM_ITEM not in checkpoint._items:
+    if RANDOM_ITEM not in stored(checkpoint).items:
         inexact.append("the global generators were not saved")
     now = {**describe_environment(), "ranks": peers.count}
-    then = checkpoint._head.environment
+    then = stored(checkpoint).head.environment
     changed = {name: (then[name], now[name]) for name in now if name in then and then[name] != now[name]}
     moved = {(saved[claim.item].arrays[claim.index].device or "cpu", claim.leaf.device) for claim in context.claims}
     if moved := {pair for pair in moved if pair[0] != pair[1]}:

@@ -18,7 +18,7 @@ from savegame.errors import CheckpointNotFoundError
 from savegame.format import columns, nodes
 from savegame.format.manifest import ROOT_ITEM, Item
 from savegame.format.records import Record
-from savegame.run import Checkpoint, Run, open_checkpoint, open_source, replaced_copy
+from savegame.run import Checkpoint, Run, open_checkpoint, open_source, replaced_copy, stored
 from savegame.store import durable, search
 from savegame.transfer.foreign import containers, read_path
 from savegame.transfer.foreign.reading import LeftOut
@@ -118,13 +118,13 @@ def _newest_healthy(source: Any) -> Checkpoint:
         return newest
     healthy = [one for one in opened.checkpoints if one.healthy] if isinstance(opened, Run) else []
     instead = f"Taking step {healthy[-1].step}." if healthy else "It is used all the same."
-    log.warning("%s holds NaN or infinity. %s", newest._folder, instead)
+    log.warning("%s holds NaN or infinity. %s", stored(newest).folder, instead)
     return healthy[-1] if healthy else newest
 
 
 def _in_checkpoint(checkpoint: Checkpoint, item: str | None, wanted: Callable[[str], bool]) -> Weights:
     """Chooses from the manifest, and then reads nothing but the choice."""
-    origin, items = str(checkpoint._folder), checkpoint._items
+    origin, items = str(stored(checkpoint).folder), stored(checkpoint).items
     if ROOT_ITEM in items:
         outline = _outline(items[ROOT_ITEM].tree, items[ROOT_ITEM])
     else:
@@ -133,7 +133,7 @@ def _in_checkpoint(checkpoint: Checkpoint, item: str | None, wanted: Callable[[s
     holder = path  # the path may end inside a state dict's dotted keys
     while holder:
         try:
-            checkpoint._find(holder)
+            stored(checkpoint).find(holder)
             break
         except CheckpointNotFoundError:
             holder = holder.rpartition(".")[0]

@@ -11,7 +11,7 @@ from savegame.errors import CheckpointNotFoundError
 from savegame.format import names
 from savegame.listeners.logger.to_wandb import WandB, artifact_name
 from savegame.listeners.worker import Worker
-from savegame.run import Checkpoint, Run
+from savegame.run import Checkpoint, Run, stored
 
 KINDS = ("model", "buffer")
 
@@ -54,7 +54,10 @@ class Artifacts:
                     self._alert("upload", f"{kind}_artifact names {missing[0]!r}, but the state's items are: {has}.")
                 continue
             # With the manifest, a download is a checkpoint from which these items load.
-            paths = [names.MANIFEST, *(file.path for item, file in checkpoint._manifest.files() if item in items)]
+            paths = [
+                names.MANIFEST,
+                *(file.path for item, file in stored(checkpoint).manifest.files() if item in items),
+            ]
             files = {path: checkpoint.path / path for path in paths}
             self._wandb.upload(self.names[kind], kind, files, aliases, {**facts, "items": items})
 

@@ -14,7 +14,7 @@ from dataclasses import replace
 from savegame.errors import CorruptCheckpointError, MirrorError
 from savegame.format import manifest
 from savegame.format.manifest import File
-from savegame.run import Run, retention_of
+from savegame.run import Run, open_entry, retention_of, stored
 from savegame.store import copying, keeper, marks, parallel, reader
 from savegame.store.catalog import Entry, Listing
 from savegame.store.remote import MARKS, OBJECTS, Remote, manifest_key
@@ -47,7 +47,7 @@ class Uploader:
 
     def step(self) -> bool:
         """Upload the newest checkpoint and one older that is kept for good or for its score. True if that was all."""
-        there, here = self._scan(), self._run._scan()
+        there, here = self._scan(), stored(self._run).scan()
         if not here.entries:
             return True
         self._check_ownership(here, there)
@@ -109,7 +109,7 @@ class Uploader:
             self._bucket.put(f"{OBJECTS}/{pair[1].hash}", chunks(*pair), pair[1].size)
 
         try:
-            with self._run._open(entry).lease():
+            with open_entry(self._run, entry).lease():
                 data = reader.manifest_bytes(entry.path)
                 files = {file.hash: (item, file) for item, file in manifest.loads(data, str(folder)).files()}
                 sizes = {name: size for name, (size, _) in self._bucket.list(OBJECTS).items()}

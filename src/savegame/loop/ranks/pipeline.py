@@ -25,7 +25,7 @@ from savegame.loop.ranks import parts
 from savegame.loop.ranks.channel import Channel, RankLostError
 from savegame.loop.ranks.parts import Part, Share
 from savegame.policy.retention import Retention
-from savegame.run import Checkpoint
+from savegame.run import Checkpoint, stored
 from savegame.snapshot.sources import Encoded
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.taking import Snapshot
@@ -72,7 +72,7 @@ class RankPipeline(Pipeline):
     def _adopt(self, checkpoint: Checkpoint | None, whole: list[str]) -> None:
         base, rank, top, own = None, self._peers.rank, dict[str, Item](), dict[str, Item]()
         if checkpoint is not None:
-            base, contents = Path(checkpoint.path), checkpoint._manifest
+            base, contents = Path(checkpoint.path), stored(checkpoint).manifest
             for name, item in contents.items.items():
                 if any(spec.shards is not None for spec in item.arrays):
                     own[name] = _written_under(self._prefix, item)

@@ -3,6 +3,8 @@
 import runpy
 import sys
 
+import torch
+
 import savegame
 from tests.gpu.device import CUDA, DEVICE
 from tests.gpu.support import Outcome, assert_resumes_exactly, kill_after_saves
@@ -23,6 +25,7 @@ def example(directory, kill):
         return real_step(ckpt, number)
 
     savegame.Checkpointer.step = step
+    torch.use_deterministic_algorithms(False)  # the example must do without
     sys.argv = ["sac_gpu.py", "--directory", str(directory), *OPTIONS]
     runpy.run_path(str(ROOT / "examples/sac_gpu.py"), run_name="__main__")
     last = savegame.Run(directory).latest

@@ -1,7 +1,12 @@
 """Reads back what the Logger and its back ends wrote."""
 
+import html
 import json
+import os
+import re
+import shutil
 import struct
+import subprocess
 from dataclasses import dataclass
 
 
@@ -22,6 +27,29 @@ def steps(run, name, file="metrics.jsonl"):
 
 def events(run, kind):
     return [row for row in lines(run / "logs/events.jsonl") if row["event"] == kind]
+
+
+def read_report(path):
+    """The page's own HTML, and its figures by title."""
+    body, _, rest = path.read_text().partition('<script type="application/json" id="figures">')
+    titles = re.findall(r'<h3>([^<]*)<span[^>]*>[^<]*</span></h3><div class="plot"', body)
+    return body, dict(zip(map(html.unescape, titles), json.loads(rest.partition("</script>")[0]), strict=True))
+
+
+def in_chromium(page, probe, folder):
+    """What the script `probe`, added to a copy of the page, leaves as JSON in the body's `data-found`."""
+    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    assert chromium, "This test needs chromium on PATH."
+    alone = folder / "alone.html"
+    alone.write_text(page.read_text() + probe)
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    flags += " --disable-component-update --disable-sync --enable-logging=stderr --virtual-time-budget=30000 --dump-dom"
+    flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
+    command = [chromium, *flags.split(), f"--user-data-dir={folder / 'profile'}", alone.as_uri()]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True)
+    console = [line for line in result.stderr.splitlines() if ":CONSOLE" in line]
+    assert not console, console
+    return json.loads(html.unescape(re.search(r'data-found="([^"]*)"', result.stdout)[1]))
 
 
 def offline(home):

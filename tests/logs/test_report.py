@@ -1,12 +1,8 @@
 """`savegame report`: the figures' numbers, and the page as headless Chromium shows it."""
 
-import html
 import json
 import math
-import os
 import re
-import shutil
-import subprocess
 
 import numpy as np
 import plotly.graph_objects as go
@@ -18,6 +14,7 @@ import savegame
 from savegame.cli import main
 from savegame.listeners import Logger
 from savegame.report import drift, page
+from tests.logs.support import in_chromium, read_report
 from tests.support import flip_bit, run_code
 
 ODD = '</script><b id="injected">%{x}<a href="#link">&amp;'
@@ -47,13 +44,6 @@ def report(*arguments, code=0):
     return result
 
 
-def read(path):
-    """The page's own HTML, and its figures by title."""
-    body, _, rest = path.read_text().partition('<script type="application/json" id="figures">')
-    titles = re.findall(r'<h3>([^<]*)<span[^>]*>[^<]*</span></h3><div class="plot"', body)
-    return body, dict(zip(map(html.unescape, titles), json.loads(rest.partition("</script>")[0]), strict=True))
-
-
 def trace(figure, name):
     return next(one for one in figure["data"] if one["name"] == name)
 
@@ -80,7 +70,7 @@ def run(tmp_path_factory):
 
 
 def test_the_curves_carry_the_runs_numbers_and_marks(run):
-    _, figures = read(run / "report.html")
+    _, figures = read_report(run / "report.html")
     score = figures["Score"]
     assert (trace(score, "score")["x"], trace(score, "score")["y"]) == (
         [100, 200, 300, 400, 500],
@@ -97,7 +87,7 @@ def test_the_curves_carry_the_runs_numbers_and_marks(run):
 
 
 def test_drift_per_layer(run):
-    _, figures = read(run / "report.html")
+    _, figures = read_report(run / "report.html")
     (heat,) = figures["Since the checkpoint before"]["data"]
     assert heat["x"] == ["300", "400", "500"]
     assert heat["z"] == [pytest.approx([0.1] * 3, rel=1e-4), [0, 0, 0]]
@@ -106,7 +96,7 @@ def test_drift_per_layer(run):
 
 
 def test_save_cost_and_disk_use(run):
-    _, figures = read(run / "report.html")
+    _, figures = read_report(run / "report.html")
     kept = savegame.Run(run).checkpoints
     stalls = trace(figures["Time"], "stall")["y"]
     assert len(stalls) == 5  # the deleted checkpoint's too
@@ -120,22 +110,12 @@ def test_save_cost_and_disk_use(run):
 
 
 def test_plotly_accepts_every_figure(run):
-    for figure in read(run / "report.html")[1].values():
+    for figure in read_report(run / "report.html")[1].values():
         assert len(go.Figure(figure).data) == len(figure["data"])
 
 
 def test_in_chromium(run, tmp_path):
-    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    assert chromium, "This test needs chromium on PATH."
-    alone = tmp_path / "alone.html"
-    alone.write_text((run / "report.html").read_text() + PROBE)
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update --disable-sync --enable-logging=stderr --virtual-time-budget=30000 --dump-dom"
-    flags += " --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
-    command = [chromium, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", alone.as_uri()]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True)
-    assert [line for line in result.stderr.splitlines() if ":CONSOLE" in line] == []
-    found = json.loads(html.unescape(re.search(r'data-found="([^"]*)"', result.stdout)[1]))
+    found = in_chromium(run / "report.html", PROBE, tmp_path)
     assert len(found["marks"]) == 8 and all(found["marks"])
     assert (found["markup"], found["loaded"], found["overflow"]) == (0, [], False)
     assert {ODD, f"eval/{ODD}"} <= set(found["headings"])
@@ -152,7 +132,7 @@ def test_without_torch_and_without_changing_the_run(run, tmp_path):
     code = "import sys; sys.modules['torch'] = None; from savegame.cli import main; main()"
     told = json.loads(run_code(code, "report", run, "-o", tmp_path / "new/out.html", "--json").stdout)
     assert (told["path"], told["checkpoints"], told["problems"]) == (str(tmp_path / "new/out.html"), 4, [])
-    assert read(tmp_path / "new/out.html")[1] == read(run / "report.html")[1]
+    assert read_report(tmp_path / "new/out.html")[1] == read_report(run / "report.html")[1]
     assert listing() == before
     assert str(run.parent) not in (tmp_path / "new/out.html").read_text()
 
@@ -160,7 +140,7 @@ def test_without_torch_and_without_changing_the_run(run, tmp_path):
 def test_videos_give_way_to_the_size_limit(run, tmp_path, monkeypatch):
     monkeypatch.setattr(page, "VIDEO_BYTES", 2.5 * next(run.glob("logs/videos/*")).stat().st_size)
     report(run, "-o", tmp_path)
-    body, _ = read(tmp_path / "report.html")
+    body, _ = read_report(tmp_path / "report.html")
     assert re.findall(r"step (\d+)</span></h3><video", body) == ["400", "500"]
     assert "3 more are in" in body
 
@@ -177,7 +157,7 @@ def test_a_run_with_no_logger_a_rollback_and_a_late_score(tmp_path):
         ckpt.save(4)
     savegame.Run(tmp_path).latest.set_score(0.5)
     report(tmp_path)
-    body, figures = read(tmp_path / "report.html")
+    body, figures = read_report(tmp_path / "report.html")
     assert "This run has no metrics" in body
     marked = {one["name"]: one["x"] for one in figures["Score"]["data"]}
     assert [marked[name] for name in ("score", "rolled back", "best", "restart")] == [[1, 2, 4], [3], [4], [2, 2, None]]
@@ -197,7 +177,7 @@ def test_drift_in_batches_past_damage_masks_nan_and_a_resized_layer(tmp_path, mo
             ckpt.save(step)
     flip_bit(next(path for path in savegame.Run(tmp_path).at(2).path.rglob("net*.safetensors")), 100)
     assert "is damaged" in report(tmp_path).output
-    body, figures = read(tmp_path / "report.html")
+    body, figures = read_report(tmp_path / "report.html")
     assert "is damaged" in body and "has NaN" in body
     (heat,) = figures["Since the checkpoint before"]["data"]
     assert heat["x"] == ["3", "4"]
@@ -213,7 +193,7 @@ def test_a_live_run_with_no_checkpoint_yet_and_damaged_logs(tmp_path):
         with (tmp_path / "run/logs/metrics.jsonl").open("a") as file:
             file.write('rubbish\n{"step":1,"time":1,"v":{"video":"../../private.mp4"},"w":[1]}\n{"step":2,"ti')
         report(tmp_path / "run")
-    body, figures = read(tmp_path / "run/report.html")
+    body, figures = read_report(tmp_path / "run/report.html")
     assert list(figures) == ["train/a", "train/huge"]
     assert "running or killed" in body and "<video" not in body
 

@@ -35,6 +35,13 @@ def test_runs_at_any_depth_in_natural_order(tmp_path):
     assert found(tmp_path / "dqn") == ["."] and found(tmp_path / "notes") == []
 
 
+def test_numbers_in_names_count_by_their_value(tmp_path):
+    names = ["lr3e-05/s1", "lr0.0003/s1", "lr0.0003/s2", "lr0.003/s1", "lr0.003/s2", "lr1/s1"]
+    for name in names:
+        (tmp_path / name / "step-000000001-c0001").mkdir(parents=True)
+    assert found(tmp_path) == names
+
+
 def test_links_and_copies_without_hidden_files(tmp_path):
     for name in ("sweep/b", "scratch/c", "beside"):
         make_run(tmp_path / name)

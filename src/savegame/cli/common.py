@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +14,11 @@ import click
 
 from savegame.cli import printable
 from savegame.errors import CheckpointNotFoundError
+from savegame.format import names
 from savegame.run import Checkpoint, Run, open_checkpoint, open_source
 from savegame.store import search
 from savegame.store.bucket import is_url
+from savegame.sweeps import find_runs
 
 ONLY_READ = "A mirror is only read. Give the run's own directory."
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
@@ -48,6 +51,13 @@ def open_run(path: str, *, local: bool = False) -> Run:
     return run
 
 
+def runs_below(run: Run) -> list[Run]:
+    """The runs in a folder that has no checkpoint of its own. Empty for an ordinary run."""
+    if is_url(run.directory) or any(names.commit_in(name) is not None for name in os.listdir(run.directory)):
+        return []
+    return [found for found in find_runs(run.directory) if found.directory != run.directory]
+
+
 def print_json(value: Any) -> None:
     click.echo(json.dumps(_finite(value), indent=2, default=str, allow_nan=False))
 
@@ -69,8 +79,14 @@ def say(text: str) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
-    """A column whose title starts with ">" is aligned to the right. Nothing is cut off, so lines can be piped."""
-    lines = [[title.lstrip(">") for title in columns], *([_cell(value) for value in row] for row in rows)]
+    """A column whose title starts with ">" is aligned to the right, and one with "<" or neither to the left.
+
+    Nothing is cut off, so lines can be piped.
+    """
+    lines = [
+        [printable(title[1:] if title[:1] in "<>" else title) for title in columns],
+        *([_cell(value) for value in row] for row in rows),
+    ]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     for number, line in enumerate(lines):
         cells = zip(columns, line, widths, strict=True)

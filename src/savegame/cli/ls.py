@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Hashable
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
@@ -15,16 +18,22 @@ from savegame.run import Checkpoint, Run, open_entry, retention_of, stored
 from savegame.store import keeper
 from savegame.store.bucket import is_url
 
+log = logging.getLogger("savegame")
+
 
 @click.command()
 @click.argument("run")
 @common.json_option
 def command(run: str, as_json: bool) -> None:
-    """List a run's checkpoints, and why each is kept.
+    """List a run's checkpoints, or the runs in a folder.
 
-    "own" is what no other checkpoint shares, and so what deleting it would free.
+    For a run: why each checkpoint is kept. "own" is what no other shares, and so what deleting it would free.
+    For a folder: each run's state, step, best score and size, and the settings in which the runs differ.
     """
-    rows, total = describe(common.open_run(run))
+    opened = common.open_run(run)
+    if runs := common.runs_below(opened):
+        return _list_runs(opened.directory, runs, as_json)
+    rows, total = describe(opened)
     if as_json:
         return common.print_json(rows)
     if not rows:
@@ -40,6 +49,28 @@ def command(run: str, as_json: bool) -> None:
         ),
     )
     common.say(f"{len(rows)} checkpoint{'s' * (len(rows) > 1)} in {format_size(total)}")
+
+
+def _list_runs(folder: Path, runs: list[Run], as_json: bool) -> None:
+    from savegame.report import sweep  # listing one run starts sooner without it
+
+    summaries = [sweep.summarise(run, folder) for run in runs]
+    for problem in (problem for one in summaries for problem in one.problems):
+        log.warning("%s", problem)
+    differing = sweep.differing(summaries)
+    if as_json:
+        for one in summaries:
+            one.settings = {name: one.settings[name] for name in differing if name in one.settings}
+        return common.print_json([asdict(one) for one in summaries])
+    common.print_table(
+        ("run", "state", ">step", ">best", ">size", *(f"<{name}" for name in differing)),
+        (
+            [one.name, one.state, one.step, one.best_score, format_size(one.bytes)]
+            + [sweep.text_of(one, name) for name in differing]
+            for one in summaries
+        ),
+    )
+    common.say(f"{len(runs)} run{'s' * (len(runs) > 1)} in {format_size(sum(one.bytes for one in summaries))}")
 
 
 def _why(row: dict[str, Any]) -> str:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import click
 
 from savegame.cli import common
 from savegame.policy.quantities import format_size
-from savegame.report.page import render
+from savegame.report import page, sweep_page
 from savegame.store import durable
 from savegame.store.bucket import is_url
 
@@ -21,9 +22,18 @@ _NAME = "report.html"
 @click.command()
 @click.argument("run")
 @click.option("-o", "--output", type=click.Path(path_type=Path), help=f"Where to write it.  [default: RUN/{_NAME}]")
+@click.option(
+    "--group-by",
+    metavar="SETTING",
+    multiple=True,
+    help="For a folder of runs: a setting to group them by. Repeat it for several.",
+)
 @common.json_option
-def command(run: str, output: Path | None, as_json: bool) -> None:
-    """Write a run's curves, drift, costs and videos as one HTML file that works offline."""
+def command(run: str, output: Path | None, group_by: tuple[str, ...], as_json: bool) -> None:
+    """Write a run's curves, drift, costs and videos as one HTML file that works offline.
+
+    For a folder of runs, the page has their curves grouped by settings, with the spread over seeds, and a table.
+    """
     if is_url(run):
         raise click.UsageError("A report needs the run's own directory, with its logs, and not a mirror.")
     source = common.open_run(run)
@@ -32,15 +42,24 @@ def command(run: str, output: Path | None, as_json: bool) -> None:
         target /= _NAME
     elif target.exists() and target.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"{target} exists and is not an HTML file, so it is left as it is. Choose another -o.")
-    with common.progress("Comparing weights", 1) as advance:
-        document, facts = render(source.directory, advance)
-    for problem in facts.problems:
+    told: dict[str, Any]
+    if runs := common.runs_below(source):
+        with common.progress("Reading the runs", 1) as advance:
+            document, sweep = sweep_page.render(source.directory, runs, group_by, advance)
+        groups = [{"label": group.label, "runs": [one.name for one in group.runs]} for group in sweep.groups]
+        told = {"runs": len(runs), "groups": groups, "metrics": list(sweep.metrics), "problems": sweep.problems}
+    elif group_by:
+        raise click.UsageError("--group-by needs a folder of runs.")
+    else:
+        with common.progress("Comparing weights", 1) as advance:
+            document, facts = page.render(source.directory, advance)
+        told = {"checkpoints": len(facts.kept), "metrics": list(facts.metrics), "problems": facts.problems}
+    for problem in told["problems"]:
         log.warning("%s", problem)
     try:
         durable.make_directory(durable.absolute(target).parent)
         durable.replace_file(durable.absolute(target), document)
     except OSError as error:
         raise OSError(f"{target} cannot be written: {error.strerror or error}. Choose another place with -o.") from None
-    told = {"path": durable.absolute(target), "bytes": len(document), "checkpoints": len(facts.kept)}
     text = f"Wrote {target} ({format_size(len(document))})"
-    common.report(as_json, text, **told, metrics=list(facts.metrics), problems=facts.problems)
+    common.report(as_json, text, path=durable.absolute(target), bytes=len(document), **told)

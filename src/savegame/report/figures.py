@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import colorsys
 import html
 import math
 from collections.abc import Iterable, Sequence
@@ -12,12 +13,14 @@ import numpy as np
 from savegame.policy.quantities import format_size
 from savegame.report.drift import Drift, spread
 from savegame.report.facts import RunFacts, Save
+from savegame.report.groups import Band
 from savegame.store.logs import Curve
 
 Figure = dict[str, Any]
 
 BLUE, TEAL, GOLD, RED, GREY = "#3b6fe0", "#12a594", "#f0a017", "#e5484d", "#8a93a3"
 _PALETTE = (BLUE, TEAL, GOLD, "#8e4ec6", RED, "#46a758", "#d6409f", "#00a2c7")
+_GROUP_PALETTE = (*_PALETTE, "#a1785a", "#7c8694")
 _GRID = "rgba(138,147,163,0.18)"
 MOST_POINTS = 400
 MOST_LAYERS = 60
@@ -129,7 +132,7 @@ def metric(name: str, curve: Curve, facts: RunFacts) -> Figure:
         with np.errstate(all="ignore"):
             mean = np.add.reduceat(np.nan_to_num(values), starts) / np.add.reduceat(1 - np.isnan(values), starts)
         band = {"mode": "lines", "line": {"width": 0}, "hoverinfo": "skip", "connectgaps": True}
-        shade = "rgba({},{},{},0.2)".format(*bytes.fromhex(color[1:]))
+        shade = _shade(color, 0.2)
         traces = [
             _line("lowest", x, np.fmin.reduceat(values, starts), color, **band),
             _line("highest", x, np.fmax.reduceat(values, starts), color, **band, fill="tonexty", fillcolor=shade),
@@ -140,6 +143,46 @@ def metric(name: str, curve: Curve, facts: RunFacts) -> Figure:
         options = {"mode": "markers", "marker": marker, "yaxis": "y2", "hovertemplate": "not finite<extra></extra>"}
         traces.append(_line("not finite", broken, [0.96] * len(broken), RED, **options))
     return _marked(traces, facts, showlegend=False)
+
+
+def _shade(color: str, opacity: float) -> str:
+    return "rgba({},{},{},{})".format(*bytes.fromhex(color[1:]), opacity)
+
+
+def color_of(group: int) -> str:
+    if group < len(_GROUP_PALETTE):
+        return _GROUP_PALETTE[group]
+    hue = group * 0.381966 % 1  # the golden angle keeps neighbours apart
+    return "#" + bytes(round(255 * part) for part in colorsys.hls_to_rgb(hue, 0.55, 0.55)).hex()
+
+
+def group_traces(group: int, label: str, band: Band, runs: int) -> list[Figure]:
+    """The mean is dotted where some of the `runs` have no value, since it jumps when one drops out."""
+    color, x = color_of(group), [round(step) for step in band.steps]
+    whole, some = band.runs == runs, band.runs > 0
+    traces = []
+    if runs > 1:
+        edge = {"mode": "lines", "line": {"width": 0}, "hoverinfo": "skip", "connectgaps": True}
+        traces += [
+            _line("lowest", x, band.lowest, color, **edge),
+            _line("highest", x, band.highest, color, **edge, fill="tonexty", fillcolor=_shade(color, 0.13)),
+        ]
+    hover = {
+        # The label is the user's text, and so must not be a part of the template.
+        "hovertext": f"{group + 1}: {_text(label, 120)}",
+        "hovertemplate": "%{fullData.hovertext}<br>%{y:.5~g} at step %{x:,d}, over %{customdata} runs<extra></extra>",
+        "customdata": band.runs.tolist(),
+    }
+    if (partial := some & ~whole).any():
+        joined = np.convolve(partial, [1, 1, 1])[1:-1] > 0  # with the points beside it
+        dotted = {"color": color, "width": 1.5, "dash": "dot"}
+        traces.append(_line("mean of some", x, np.where(joined, band.mean, np.nan), color, **hover, line=dotted))
+    traces.append(_line("mean", x, np.where(whole, band.mean, np.nan), color, **hover))
+    return [{**trace, "meta": group} for trace in traces]
+
+
+def of_groups(traces: list[Figure]) -> Figure:
+    return _figure(traces, showlegend=False)
 
 
 def _moved_most(ratios: np.ndarray, most: int) -> list[int]:

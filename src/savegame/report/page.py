@@ -1,82 +1,38 @@
-"""The HTML. Everything from the run passes through `_e`, and the page may not load anything from anywhere."""
+"""The page for one run."""
 
 from __future__ import annotations
 
 import base64
-import html
-import json
 import math
 import statistics
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from importlib import resources
 from pathlib import Path
-from typing import Any
 
-from savegame._version import __version__
-from savegame.errors import missing_extra
-from savegame.listeners.logger.summary import printable
 from savegame.listeners.logger.values import flatten
 from savegame.policy.quantities import format_duration, format_size
-from savegame.report import drift, figures
+from savegame.report import drift, figures, markup
 from savegame.report.facts import RunFacts, Video, gather
+from savegame.report.markup import escape, section, table, when
 from savegame.store.logs import Row
 
 VIDEO_BYTES = 40_000_000
 _MOST_VIDEOS = 12
-_MOST_ROWS = 200
-_ASSETS = ("page.css", "page.js")
-_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:; media-src data:"
-)
-
-
-def _e(value: Any) -> str:
-    return html.escape(printable(str(value)))
-
-
-def _when(seconds: float) -> str:
-    try:
-        return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
-    except (OverflowError, OSError, ValueError):
-        return ""
-
-
-def _table(head: Sequence[str], rows: Sequence[Sequence[Any]], *, most: float = _MOST_ROWS) -> str:
-    """A head that ends in a space is that of a column of numbers."""
-    if not rows:
-        return ""
-
-    def cells(tag: str, row: Iterable[Any]) -> str:
-        sorts = (' class="n"' if name.endswith(" ") else "" for name in head)
-        return "<tr>" + "".join(f"<{tag}{sort}>{_e(cell)}</{tag}>" for sort, cell in zip(sorts, row, strict=True))
-
-    left_out = int(max(0, len(rows) - most))
-    note = f'<p class="note">{left_out:,} earlier rows are left out.</p>' if left_out else ""
-    body = "".join(cells("td", row) for row in rows[left_out:])
-    return f'<div class="card wide scroll">{note}<table><thead>{cells("th", head)}<tbody>{body}</table></div>'
-
-
-def _section(title: str, cards: Iterable[str], columns: int = 3) -> str:
-    content = "".join(cards)
-    return content and f'<section><h2>{title}</h2><div class="grid of{columns}">{content}</div></section>'
 
 
 class _Page:
-    def __init__(self, facts: RunFacts, moved: drift.Drift | None) -> None:
+    def __init__(self, facts: RunFacts, moved: drift.Drift | None, document: markup.Document) -> None:
         self.facts, self.moved = facts, moved
-        self.figures: list[figures.Figure] = []
+        self._plot = document.plot
 
     def body(self) -> str:
         facts = self.facts
-        problems = "".join(f'<p class="problem">{_e(problem)}</p>' for problem in facts.problems)
-        checkpoints = _table(
+        checkpoints = table(
             ("step ", "saved (UTC)", "score ", "size ", "its own ", "kept as"),
             [
                 (
                     f"{save.step:,}",
-                    _when(save.time),
+                    when(save.time),
                     "" if save.score is None else f"{save.score:.6g}",
                     format_size(save.own_bytes + save.shared_bytes),
                     format_size(save.own_bytes),
@@ -85,39 +41,41 @@ class _Page:
                 for save in facts.kept
             ],
         )
-        events = [(f"{one['step']:,}", _when(one["time"]), what) for one in facts.events if (what := _describe(one))]
+        events = [(f"{one['step']:,}", when(one["time"]), what) for one in facts.events if (what := _describe(one))]
         texts = [(name, f"{step:,}", text) for name, (step, text) in facts.texts.items()]
-        settings = _table(("setting", "value"), list(flatten(facts.settings).items()), most=math.inf)
+        settings = table(("setting", "value"), list(flatten(facts.settings).items()), most=math.inf)
         versions = [f"{name} {version}" for name, version in facts.environment.items()]
         sections = [
-            _section("Training", self._training(), 2 if len(facts.metrics) in (2, 4) else 3),
-            _section("Weight drift", self._drift(), 2),
-            _section("Save cost and disk use", self._cost()),
-            _section("Videos", self._videos(), 4),
-            _section("Checkpoints", [checkpoints]),
-            _section("Events", [_table(("step ", "when (UTC)", "what"), events)]),
-            _section("Text", [_table(("name", "step ", "last value"), texts)]),
-            _section("Config", [settings]),
+            section("Training", self._training(), 2 if len(facts.metrics) in (2, 4) else 3),
+            section("Weight drift", self._drift(), 2),
+            section("Save cost and disk use", self._cost()),
+            section("Videos", self._videos(), 4),
+            section("Checkpoints", [checkpoints]),
+            section("Events", [table(("step ", "when (UTC)", "what"), events)]),
+            section("Text", [table(("name", "step ", "last value"), texts)]),
+            section("Config", [settings]),
         ]
-        footer = " · ".join([f"Written {_when(time.time())} UTC by savegame {__version__}", *versions])
-        return f"{self._header()}{problems}{self._tiles()}{''.join(sections)}<footer>{_e(footer)}</footer>"
+        top = [self._header(), markup.problems(facts.problems), self._tiles()]
+        return "".join([*top, *sections, markup.footer(versions)])
 
     def _header(self) -> str:
         facts = self.facts
         start = facts.starts[-1] if facts.starts else {}
         last = next((one for one in reversed(facts.events) if one.get("event") in ("start", "end")), None)
         status = last and last.get("status", "running or killed")
-        pill = f'<span class="pill {"good" if status == "finished" else "warn"}">{_e(status)}</span>' if status else ""
+        pill = (
+            f'<span class="pill {"good" if status == "finished" else "warn"}">{escape(status)}</span>' if status else ""
+        )
         tags = start["tags"] if isinstance(start.get("tags"), list) else []
-        pills = pill + "".join(f'<span class="pill">{_e(tag)}</span>' for tag in tags)
-        notes = f"<p>{_e(start['notes'])}</p>" if start.get("notes") else ""
-        return f"<header><h1>{_e(facts.name)}</h1>{pills}{notes}</header>"
+        pills = pill + "".join(f'<span class="pill">{escape(tag)}</span>' for tag in tags)
+        notes = f"<p>{escape(start['notes'])}</p>" if start.get("notes") else ""
+        return f"<header><h1>{escape(facts.name)}</h1>{pills}{notes}</header>"
 
     def _tiles(self) -> str:
         facts, best = self.facts, self.facts.best
         tiles = []
         if facts.kept:
-            tiles.append(("Latest step", f"{facts.kept[-1].step:,}", f"{_when(facts.kept[-1].time)} UTC"))
+            tiles.append(("Latest step", f"{facts.kept[-1].step:,}", f"{when(facts.kept[-1].time)} UTC"))
         if best:
             tiles.append(("Best score", f"{best.score:.5g}", f"at step {best.step:,}"))
         made = f"of {facts.saves[-1].commit:,} saved" if facts.saves else "none saved yet"
@@ -133,16 +91,7 @@ class _Page:
         tiles.append(
             ("On disk", format_size(facts.disk_bytes), f"{format_size(facts.checkpoint_bytes)} in checkpoints")
         )
-        cards = (f'<div class="card"><h3>{a}</h3><b>{_e(b)}</b><p class="note">{_e(c)}</p></div>' for a, b, c in tiles)
-        return f'<div class="tiles">{"".join(cards)}</div>'
-
-    def _plot(self, title: str, figure: figures.Figure, note: str = "", sort: str = "") -> str:
-        self.figures.append(figure)
-        height = f' style="height:{int(figure["layout"].pop("height"))}px"' if "height" in figure["layout"] else ""
-        return (
-            f'<div class="card {sort}"><h3>{_e(title)}<span class="note">{_e(note)}</span></h3>'
-            f'<div class="plot" id="plot-{len(self.figures) - 1}"{height}></div></div>'
-        )
+        return markup.tiles(tiles)
 
     def _training(self) -> Iterable[str]:
         facts = self.facts
@@ -185,7 +134,7 @@ class _Page:
                     room -= size
                     source = base64.b64encode(video.path.read_bytes()).decode()
                     cards.append(
-                        f'<div class="card"><h3>{_e(video.name)}<span class="note">step {video.step:,}</span></h3>'
+                        f'<div class="card"><h3>{escape(video.name)}<span class="note">step {video.step:,}</span></h3>'
                         f'<video controls muted loop playsinline src="data:video/mp4;base64,{source}"></video></div>'
                     )
         yield from reversed(cards)
@@ -209,22 +158,7 @@ def _describe(event: Row) -> str | None:
 
 def render(directory: Path, progress: Callable[[float], None] = lambda share: None) -> tuple[bytes, RunFacts]:
     """The file's bytes, and what they tell of. Only reads the run."""
-    try:
-        from plotly.offline import get_plotlyjs
-    except ImportError as error:
-        raise missing_extra("A report", "report", "plotly") from error
-
+    document = markup.Document()
     facts = gather(directory)
-    page = _Page(facts, drift.measure(facts, progress))
-    body = page.body()
-    data = json.dumps(page.figures, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-    style, script = (resources.files("savegame.report").joinpath(name).read_text("utf-8") for name in _ASSETS)
-    document = (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{_e(facts.name)} · savegame</title><style>{style}</style></head>\n<body><main>{body}</main>\n"
-        f'<script type="application/json" id="figures">{data}</script>\n'
-        f"<script>{get_plotlyjs()}</script>\n<script>{script}</script></body></html>\n"
-    )
-    return document.encode(), facts
+    body = _Page(facts, drift.measure(facts, progress), document).body()
+    return document.render(facts.name, body), facts

@@ -18,6 +18,7 @@ log = logging.getLogger("savegame")
 
 _HINT_FOLDERS = 2000  # an error about a home directory must not wait for a search through all of it
 _HINT_NAMES = 8
+_NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)")
 
 
 def is_run(folder: Path) -> bool:
@@ -86,8 +87,10 @@ def _walk(top: Path) -> Iterator[tuple[Path, list[str] | OSError]]:
                 folders.append(Path(child))
 
 
-def _natural(path: Path) -> list[list[Any]]:
-    def pieces(part: str) -> list[Any]:
-        return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]+)", part))]
+def _natural(path: Path) -> list[tuple[list[Any], str]]:
+    """Numbers count by their value, so that `lr3e-05` comes before `lr0.001`."""
 
-    return [pieces(part) for part in path.parts]
+    def pieces(part: str) -> list[Any]:
+        return [float(piece) if index % 2 else piece for index, piece in enumerate(_NUMBER.split(part))]
+
+    return [(pieces(part), part) for part in path.parts]

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 import savegame
 from savegame import CheckpointNotFoundError, StateMismatchError, warm_start
 from savegame.integrations.sb3 import SavegameCallback
-from tests.support import assert_same, run_code
+from tests.support import ROOT, assert_same, run_code
 
 
 def vector(count, name="Pendulum-v1"):
@@ -157,6 +157,22 @@ def test_a_wrapper_with_no_switch_is_not_called_frozen(trained):
     assert env.obs_rms.count < 1
     warm_start(env, trained, freeze=False)
     assert_same(moments(env.obs_rms), moments(trained.obs_rms))
+
+
+@pytest.mark.parametrize(
+    "run, item",
+    [
+        ("envs/classic", None),
+        ("adapters/sb3_ppo", None),
+        ("envs/sync", "env.SyncVectorEnv"),
+        ("envs/async", "env.AsyncVectorEnv"),
+    ],
+)
+def test_runs_of_format_1(run, item):
+    env = single("CartPole-v1" if item else "Pendulum-v1")
+    report = warm_start(env, ROOT / "tests/golden/v1" / run / "run", item=item)
+    assert report.loaded == ["obs_rms"] and ("pooled over 2 envs" in str(report)) == bool(item)
+    assert env.obs_rms.count > 1 and env.obs_rms.mean.any()
 
 
 def test_wrong_arguments(trained):

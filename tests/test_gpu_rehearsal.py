@@ -10,7 +10,9 @@ import pytest
 
 from tests.support import ROOT, run_python
 
-QUICK = "in_flight or is_captured or graph_captured or check_resume"
+QUICK = " or ".join(
+    ["graph_captured", "first_used", "ppo_gsde", "env_major-no_hint", "another_stream", "is_captured", "check_resume"]
+)
 WITHOUT_A_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 

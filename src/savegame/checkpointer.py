@@ -9,15 +9,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal
+from types import FrameType
+from typing import Any, Literal
 
 from savegame.errors import CheckpointNotFoundError, SaveFailedError, SavegameError
 from savegame.loop import registry, resuming
+from savegame.loop.coordinator import FAIL, SAVE, STOP, Coordinator, Orders
 from savegame.loop.events import Listeners, Start
-from savegame.loop.peers import Peers, RanksDisagreeError, world_size
-from savegame.loop.pipeline import Pipeline, Save
+from savegame.loop.peers import RanksDisagreeError, world_size
+from savegame.loop.pipeline import Save
 from savegame.loop.report import ResumeReport
 from savegame.loop.signals import SignalGuard
 from savegame.policy import quantities
@@ -27,9 +28,6 @@ from savegame.run import Checkpoint, Run, as_score, open_source, stored
 from savegame.snapshot.staging import Staging
 from savegame.state.capture import Capture, check_items
 from savegame.store import collector, durable, search
-
-if TYPE_CHECKING:
-    from savegame.loop.ranks.group import Group
 
 log = logging.getLogger("savegame")
 
@@ -80,52 +78,43 @@ class Checkpointer:
         self._raises = on_error == "raise"
         self._check_health = bool(check_health)
         self._listeners = Listeners(listeners)
-        self._signals = SignalGuard(signals, self._ask_attention)
+        self._signals = SignalGuard(signals)
         self._state = state
         self._pid = os.getpid()
         self._closed = False
         self._started = False
         self._failure: SaveFailedError | None = None
-        self._attention = True  # sends the next `step` down the slow path
         self._step = 0
-        self._due_step: float = 0
-        self._deadline = 0.0
-        self._group: Group | None = None
-        if distributed and world_size() > 1:
-            from savegame.loop.ranks import group
-
-            self._group = group.Group(timeout, self._signals)
-        self._peers = self._group or Peers()
+        self._due_step: float = 0  # of the next step trigger; 0 sends every `step` down the slow path
+        self._coordinator = _coordinator_for(self._signals, distributed, timeout)
         with ExitStack() as undo:
-            undo.callback(self._peers.close)
+            undo.callback(self._coordinator.close)
             self._open(retention, staging, undo)
             undo.pop_all()
         registry.add(self.directory, self)
         self._run = Run(self.directory)
-        if self._peers.rank:
-            self._listeners.tell("_stand_by")  # they hear nothing else
+        if not self._coordinator.is_leader:
+            self._listeners.stand_by()
         self._listeners = self._pipeline.listeners
         self._listeners.tell("opened", self._run, self._listeners.alert)
 
     def _open(self, retention: Retention, staging: Staging, undo: ExitStack) -> None:
-        group = self._group
-        with self._peers.together("to check its items"):
+        with self._coordinator.together("to check its items"):
             check_items(self._state)
-            capture = Capture(among_ranks=group is not None)
+            capture = Capture(among_ranks=self._coordinator.count > 1)
             encoded = capture.items(self._state)
             capture.check_separate()
-        for reason in () if self._peers.rank else (reason for item in encoded.values() for reason in item.inexact):
-            log.log(logging.INFO if reason.endswith("declared inexact") else logging.WARNING, "%s", reason)
+        if self._coordinator.is_leader:
+            for reason in (reason for item in encoded.values() for reason in item.inexact):
+                log.log(logging.INFO if reason.endswith("declared inexact") else logging.WARNING, "%s", reason)
         registry.close_holder_of(self.directory)
-        listeners = Listeners(()) if self._peers.rank else self._listeners
-        with self._peers.together("to open the run"):
-            make = group.pipeline if group else partial(Pipeline, peers=self._peers)
-            self._pipeline: Pipeline = make(
+        listeners = self._listeners if self._coordinator.is_leader else Listeners(())
+        with self._coordinator.together("to open the run"):
+            self._pipeline = self._coordinator.open_pipeline(
                 self.directory, retention, staging, listeners, self._check_health, self._failed
             )
             undo.callback(self._pipeline.close)
-        if group:
-            group.check_run(self.directory, self._triggers, retention, self._raises)
+        self._coordinator.check_run(self.directory, self._triggers, retention, self._raises)
         self._pipeline.sync()
         self._may_save = self._pipeline.empty
         if self._may_save:
@@ -146,9 +135,9 @@ class Checkpointer:
         """
         request = self._request(skip, allow_new, healthy_only=self._check_health)
         self._prepare_restore()
-        candidates = resuming.agreed(self._peers, lambda: resuming.newest_first(self._run))
+        candidates = resuming.agreed(self._coordinator, lambda: resuming.newest_first(self._run))
         if not candidates and start_from is not None:
-            candidates = resuming.agreed(self._peers, lambda: resuming.offered_by(open_source(start_from)))
+            candidates = resuming.agreed(self._coordinator, lambda: resuming.offered_by(open_source(start_from)))
             if not candidates:
                 hint = search.runs_hint(getattr(open_source(start_from), "directory", None))
                 raise CheckpointNotFoundError(f"start_from={start_from!r} holds no checkpoint.{hint}")
@@ -167,14 +156,13 @@ class Checkpointer:
         if isinstance(to, str) and to != "best":
             raise ValueError(f'rollback takes a step or "best", not {to!r}')
         self._prepare_restore()
-        step = self._restore(resuming.agreed(self._peers, lambda: [resuming.named(self._run, to)]), request)
+        step = self._restore(resuming.agreed(self._coordinator, lambda: [resuming.named(self._run, to)]), request)
         assert self.resumed
         self.save(step, meta=self.resumed.checkpoint.meta or None)
         self.wait()
         return step
 
     def _carry_on(self, step: int) -> None:
-        """For an adapter that closed this run itself and whose objects have only moved on since: restore nothing."""
         self._prepare_restore()
         if latest := self._run.latest:
             items = [name for name in self._state if name in stored(latest).items]
@@ -190,18 +178,18 @@ class Checkpointer:
         self._check_open()
         check_items(self._state)
         self.wait()
-        self._may_save, self._attention, self._due_step = False, True, 0  # until it has succeeded
-        with self._peers.together("to fetch the run"):
+        self._may_save, self._due_step = False, 0  # until it has succeeded
+        with self._coordinator.together("to fetch the run"):
             if self._listeners.fetch(self.directory):
                 self._pipeline.rescan()
         self._pipeline.sync()
 
     def _restore(self, candidates: Sequence[resuming.Candidate], request: resuming.Request) -> int:
         with collector.paused():
-            report = resuming.restore_first(candidates, request, self._peers)
+            report = resuming.restore_first(candidates, request, self._coordinator)
             self._pipeline.start_from(report, self._state)
         self.resumed, self._may_save = report, True
-        if self._peers.rank == 0:
+        if self._coordinator.is_leader:
             log.log(logging.INFO if report.exact and not report.changed else logging.WARNING, "%s", report)
         self._start(report.step)
         return report.step
@@ -214,65 +202,53 @@ class Checkpointer:
 
     def _arm(self, step: int, stall_seconds: float = 0) -> None:
         self._step, self._due_step = step, self._triggers.due_step(step)
-        self._deadline = monotonic() + self._triggers.interval(stall_seconds, self._pipeline.write_seconds)
-        if self._group:
-            self._group.schedule.deadline = self._deadline
+        self._coordinator.set_timer(monotonic() + self._triggers.interval(stall_seconds, self._pipeline.write_seconds))
 
     def step(self, step: int, *, score: float | None = None, meta: Any = None) -> bool:
-        """A safe point: the live objects are as they should be after `step` steps. Saves if a trigger fires."""
+        """A safe point: the live objects are as they should be after `step` steps. Saves if a trigger fires.
+
+        A `score` that would be among the best is a trigger too. `meta` is stored if it saves. Returns whether it did.
+        """
+        # Every branch depends only on what all ranks know alike, so they all take the same.
         if type(step) is not int:
             step = quantities.count(step, "step", least=0)
-        if score is None and self._step <= step < self._due_step and not self._attention:
-            if monotonic() < self._deadline:
+        if score is None and self._step <= step < self._due_step:
+            if (now := monotonic()) < self._coordinator.quiet_until or not (orders := self._coordinator.enter(now)):
                 self._step = step
                 return False
-        if self._group:  # `_attention` stays set, since every call is counted
-            return self._consider_with(self._group, step, score, meta)
-        return self._consider(step, self._score(score), meta)
-
-    def _consider(self, step: int, score: float | None, meta: Any) -> bool:
-        self._attention = False
-        try:
-            final = self._enter(step)
-        except BaseException:
-            self._attention = True
-            raise
-        if self._signals.pending is not None:
-            self._preempt(Save(step, score, meta, final, audit_all=True))
-        self._raise_failure()
-        if step < self._due_step and monotonic() < self._deadline and not self._enters_best(score):
-            return False
-        self._submit(Save(step, score, meta, final))
-        return True
-
-    def _consider_with(self, group: Group, step: int, score: Any, meta: Any) -> bool:
-        """Every branch depends only on what all ranks know alike, so they all take the same."""
-        scored = score is not None
-        if not scored and self._step <= step < self._due_step:
-            if not (orders := group.schedule.enter()):
-                self._step = step
-                return False
-            final = self._enter(step)
+            save = self._move_to(step, None, meta)
         else:
-            score, final = self._score(score), self._enter(step)
-            orders = group.schedule.enter(scored)
-        if orders:
-            self._obey(group, orders, Save(step, score, meta, final))
-        if step < self._due_step and "save" not in orders:
-            if not (scored and group.is_best(score, step, self._enters_best, self._listeners)):
-                return False
-        self._submit(Save(step, score, meta, final))
+            save = self._move_to(step, score, meta)
+            orders = self._coordinator.enter(monotonic(), scored=score is not None)
+        self._apply_orders(orders, save)
+        due = step >= self._due_step or SAVE in orders
+        if not due and (score is None or not self._coordinator.is_best(save.score, step, self._pipeline)):
+            return False
+        self._submit(save)
         return True
 
-    def _obey(self, group: Group, orders: Mapping[str, int], save: Save) -> None:
-        if "stop" in orders:
-            self._signals.pending, group.stopping = self._signals.pending or orders["stop"], True
+    def save(
+        self, step: int, *, score: float | None = None, meta: Any = None, final: bool = False, hold: bool = False
+    ) -> None:
+        """Take a snapshot now and write it in the background.
+
+        `score` and `meta` are stored with it. `final` marks the end of the run. `hold` keeps it until it gets a score.
+        """
+        save = self._move_to(quantities.count(step, "step", least=0), score, meta)
+        save = replace(save, final=save.final or bool(final), hold=bool(hold) and save.score is None)
+        self._apply_orders(self._coordinator.enter(monotonic()), save)
+        self._submit(save)
+
+    def _apply_orders(self, orders: Orders, save: Save) -> None:
+        if STOP in orders:
+            self._coordinator.stop(orders[STOP])
             self._preempt(replace(save, audit_all=True))
-        if "fail" in orders:
+        if FAIL in orders:
             self.wait()
 
-    def _enter(self, step: int) -> bool:
-        """Move on to `step`, and tell whether that reaches the total."""
+    def _move_to(self, step: int, score: Any, meta: Any) -> Save:
+        """Move on to `step`, and describe the save that this call may take."""
+        score = self._score(score)
         self._check_open()
         if not self._may_save:
             raise SavegameError(
@@ -285,7 +261,7 @@ class Checkpointer:
         if step < before:
             log.warning("The step went back from %d to %d. Does the loop start at what resume() returns?", before, step)
             self._due_step = self._triggers.due_step(step)
-        return self._triggers.is_final(before, step)
+        return Save(step, score, meta, final=self._triggers.is_final(before, step))
 
     def _preempt(self, save: Save) -> None:
         self._pipeline.wait()
@@ -294,33 +270,13 @@ class Checkpointer:
         self.wait()
         raise self._signals.interruption(self._pipeline.committed_step)
 
-    def _enters_best(self, score: float | None) -> bool:
-        pipeline = self._pipeline
-        if score is None or not pipeline.retention.enters_best(score, pipeline.keeper.best()):
-            return False
-        pipeline.wait()  # the save in flight may have a better one
-        return pipeline.retention.enters_best(score, pipeline.keeper.best())
-
     def _score(self, score: Any) -> float | None:
         value = None if score is None else as_score(score)
         if value is not None and not math.isfinite(value):
-            if not (self._group and math.isnan(value)):  # that is how a rank says that it has none
+            if not (self._coordinator.count > 1 and math.isnan(value)):  # that is how a rank says that it has none
                 log.warning("The score %s is ignored.", value)
             return None
         return value
-
-    def save(
-        self, step: int, *, score: float | None = None, meta: Any = None, final: bool = False, hold: bool = False
-    ) -> None:
-        """Take a snapshot now and write it in the background. `hold` keeps it until it gets a score."""
-        step, score = quantities.count(step, "step", least=0), self._score(score)
-        final = self._enter(step) or bool(final)
-        save = Save(step, score, meta, final, bool(hold) and score is None)
-        if self._group:
-            self._obey(self._group, self._group.schedule.enter(), save)
-        elif self._signals.pending is not None:
-            self._preempt(replace(save, audit_all=True))
-        self._submit(save)
 
     def _submit(self, save: Save) -> None:
         started = monotonic()
@@ -342,17 +298,17 @@ class Checkpointer:
             return
         pipeline = self._pipeline
         pipeline.wait()
-        self._closed, self._attention, self._due_step = True, True, 0
+        self._closed, self._due_step = True, 0
         try:
             self._listeners.tell("closed")
             if pipeline.has_committed:
                 pipeline.retain()  # listeners have let go, and late scores may have come in
         finally:
             pipeline.close()
-            self._peers.close()
+            self._coordinator.close()
             registry.remove(self)
             self._signals.uninstall()
-        if self._step > pipeline.committed_step and self._peers.rank == 0:
+        if self._step > pipeline.committed_step and self._coordinator.is_leader:
             log.warning(
                 "Closing %s with %d steps unsaved, from step %d to %d.",
                 *(self.directory, self._step - pipeline.committed_step, pipeline.committed_step, self._step),
@@ -381,22 +337,34 @@ class Checkpointer:
         if os.getpid() != self._pid:
             raise SavegameError("A Checkpointer only works in the process that made it, and not in a forked child.")
 
-    def _ask_attention(self) -> None:
-        self._attention = True
-
     def _failed(self, error: SaveFailedError) -> None:
         if self._raises or isinstance(error, RanksDisagreeError):
             self._failure = error
-            self._attention = True
-            if self._group:
-                self._group.schedule.announce_failure()
+            self._coordinator.announce_failure()
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
             error, self._failure = self._failure, None
-            if self._group:
-                self._group.schedule.deadline = self._deadline  # this may be the call that it had come for
+            self._coordinator.failure_raised()
             raise error
+
+
+def continue_without_restoring(checkpointer: Checkpointer, step: int) -> None:
+    """In place of `resume`, for an adapter that closed this run itself and whose objects have only moved on since."""
+    checkpointer._carry_on(step)
+
+
+def watch_signals_within(checkpointer: Checkpointer, frame: FrameType | None) -> None:
+    """For an adapter whose framework's loop may end without a word: signals count only while `frame` runs."""
+    checkpointer._signals.within = frame
+
+
+def _coordinator_for(signals: SignalGuard, distributed: bool, rank_timeout_seconds: float) -> Coordinator:
+    if not distributed or world_size() == 1:
+        return Coordinator(signals)
+    from savegame.loop.ranks.group import Group
+
+    return Group(rank_timeout_seconds, signals)
 
 
 def _cap(value: int | str | None, name: str) -> int | None:

@@ -37,7 +37,7 @@ def a_timer_saves_all_ranks_at_the_same_call(directory, rank):
 def step_neither_talks_nor_waits(directory, rank):
     with Checkpointer(directory, {}, every=10**6) as ckpt:
         ckpt.resume()
-        sent, channel = [], ckpt._group.channel
+        sent, channel = [], ckpt._coordinator.channel
         send, channel.send = channel.send, lambda *message: sent.append(message)
         for turn in (0, 1):  # while one rank makes its calls, the other is inside a collective
             if rank == turn:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 import savegame
 from savegame import Checkpointer, Run, per_rank
+from savegame.loop.events import Hooks, hooks_of
 from savegame.loop.ranks import channel, group
 from savegame.run import stored
 from tests.ranks.launch import EXAMPLE, EXAMPLE_OPTIONS
@@ -206,11 +207,11 @@ def a_rank_that_is_too_slow_costs_one_save(directory, rank):
     with Checkpointer(directory, {"own": per_rank([rank])}, on_error="warn", listeners=[events]) as ckpt:
         with before_each_file(lambda path: go.wait(), rank == 1):
             if rank == 0:
-                ckpt._group.channel.timeout = 0.3
+                ckpt._coordinator.channel.timeout = 0.3
             ckpt.save(1)
             if rank == 0:
                 ckpt.wait()
-                ckpt._group.channel.timeout = 600
+                ckpt._coordinator.channel.timeout = 600
             dist.barrier()
             go.set()
         ckpt.save(2)
@@ -263,11 +264,12 @@ def rank_0_fetches_before_the_others_list(directory, rank):
         ckpt.save(4)
 
     class Fetcher(Events):
-        def _fetch(self, target):
+        def fetch(self, target):
             self.heard.append("fetch")
             source = Run(directory / "elsewhere").latest.path
             return bool(source.rename(target / source.name))
 
+    hooks_of.register(Fetcher, lambda listener: Hooks(fetch=listener.fetch))
     dist.barrier()
     fetcher, own = Fetcher(), []
     with Checkpointer(directory / "run", {"own": per_rank(own)}, listeners=[fetcher]) as ckpt:

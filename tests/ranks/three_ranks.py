@@ -97,7 +97,7 @@ def a_rank_dies_in_the_middle_of_a_save(directory, rank):
         ckpt.save(1)
         ckpt.wait()
         own += np.arange(own.size)
-        channel = ckpt._group.channel
+        channel = ckpt._coordinator.channel
         channel.timeout = 2 if rank == 0 else 60
         with before_each_file(slow_then_dead, rank == 1), before_each_file(after_rank_2, rank == 0):
             ckpt.save(2)

@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import fingerprint, memory
-from savegame.arrays.accelerator import BLOCK_BYTES
 from savegame.arrays.cuda_runtime import Runtime
-from savegame.arrays.leaf import Leaf, blocks
+from savegame.arrays.leaf import BLOCK_BYTES, Leaf, blocks
 from savegame.arrays.torch_devices import import_torch
 from savegame.errors import SaveFailedError
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from savegame.arrays.accelerator import BLOCK_BYTES
+from savegame.arrays.leaf import BLOCK_BYTES
 from savegame.arrays.torch_devices import import_torch
 
 BLOCK_WORDS = BLOCK_BYTES // 8

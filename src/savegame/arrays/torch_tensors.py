@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import cuda, torch_devices
-from savegame.arrays.accelerator import Accelerator
-from savegame.arrays.leaf import Leaf
+from savegame.arrays.leaf import Accelerator, Leaf
 from savegame.arrays.torch_devices import import_torch
 from savegame.errors import UnsupportedValueError
 from savegame.format import dtypes

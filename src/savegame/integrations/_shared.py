@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from savegame.check.plan import redirected
-from savegame.checkpointer import Checkpointer
+from savegame.checkpointer import Checkpointer, continue_without_restoring, watch_signals_within
 from savegame.errors import SavegameError
 from savegame.loop.report import ResumeReport
 
@@ -113,10 +113,10 @@ class Session:
         checkpointer = Checkpointer(self.directory, {**items, **self.state}, **options)
         self._checkpointer = checkpointer
         with self.closed_on_error():
-            checkpointer._signals.within = within
+            watch_signals_within(checkpointer, within)
             checkpointer.__enter__()
             if carry_on is not None:
-                checkpointer._carry_on(carry_on)
+                continue_without_restoring(checkpointer, carry_on)
                 return carry_on
             if resume and prepare is not None:
                 prepare(checkpointer)

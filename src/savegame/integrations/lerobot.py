@@ -62,7 +62,7 @@ class Logger(Adapter):
         )
         self._ignored: set[str] = set()
         if not state:
-            self._logger._options.follows_checkpoints = False
+            core.keep_history(self._logger)
             self._open(signals=())  # with no step() to act on a signal, it must keep its usual effect
 
     def _open(self, **defaults: Any) -> int:
@@ -122,10 +122,10 @@ class Logger(Adapter):
             raise TypeError(f"The {kind} needs a method save(path), and {type(obj).__name__} has none.")
         if not re.fullmatch(r"[^/\\\0]{1,200}", str(identifier)):
             raise ValueError(f"identifier becomes a file's name, so it cannot be {identifier!r}")
-        if self._logger._session is None:  # not rank 0
+        if (logs := core.session_of(self._logger)) is None:  # not rank 0
             return
         path = self._session.directory / _FILES[kind].format(identifier)
-        uploads = self._logger._session.artifacts
+        uploads = logs.artifacts
         if uploads and any(path.parent.glob(f"{glob.escape(path.name)}*")):
             uploads.wait()  # W&B may still be reading it
         written = _save_whole(obj, path)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import singledispatch
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +60,30 @@ class Listener:
         """Finish all work."""
 
 
+@dataclass(frozen=True)
+class Hooks:
+    """What savegame's own listeners do beyond the public protocol."""
+
+    # Before a restore: bring in copies of the run that are kept elsewhere, and tell whether the directory changed.
+    fetch: Callable[[Path], bool] = lambda directory: False
+    before_commit: Callable[[], None] = lambda: None  # on the writer's thread
+    stand_by: Callable[[], None] = lambda: None  # in place of `opened` on ranks other than 0, which hear nothing else
+
+
+@singledispatch
+def hooks_of(listener: Any) -> Hooks:
+    """A listener's class registers here, which keeps the hooks out of its public names."""
+    return Hooks()
+
+
+@contextmanager
+def _failure_logged(listener: Any, event: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s.%s failed: %r", type(listener).__name__, event, error, exc_info=log.isEnabledFor(logging.DEBUG))
+
+
 class Listeners:
     def __init__(self, listeners: Iterable[Any]) -> None:
         try:
@@ -70,13 +96,9 @@ class Listeners:
 
     def tell(self, event: str, *arguments: Any) -> None:
         for listener in self._all:
-            try:
+            with _failure_logged(listener, event):
                 if method := getattr(listener, event, None):
                     method(*arguments)
-            except Exception as error:
-                log.warning(
-                    "%s.%s failed: %r", type(listener).__name__, event, error, exc_info=log.isEnabledFor(logging.DEBUG)
-                )
 
     def alert(self, kind: str, message: str) -> None:
         log.warning("%s", message)
@@ -84,4 +106,13 @@ class Listeners:
 
     def fetch(self, directory: Path) -> bool:
         """Let a listener that keeps copies elsewhere fill a run that is empty. Its failure is an error."""
-        return any(listener._fetch(directory) for listener in self._all if hasattr(type(listener), "_fetch"))
+        return any(hooks_of(listener).fetch(directory) for listener in self._all)
+
+    def before_commit(self) -> None:
+        for listener in self._all:
+            with _failure_logged(listener, "before_commit"):
+                hooks_of(listener).before_commit()
+
+    def stand_by(self) -> None:
+        for listener in self._all:
+            hooks_of(listener).stand_by()

@@ -20,6 +20,11 @@ class Peers:
     rank = 0
     count = 1
 
+    @property
+    def is_leader(self) -> bool:
+        """Rank 0 holds the run, commits, and has the listeners."""
+        return self.rank == 0
+
     def together(self, action: str) -> AbstractContextManager[None]:
         """A block that ends once it has on every rank. If it raised on any, all raise the same kind of error."""
         return nullcontext()

@@ -85,7 +85,7 @@ class Pipeline:
         self._writer = Writer(self._staging, on_damage=lambda message: listeners.alert("damage", message))
         self._lock: locks.FileLock | None = None
         try:
-            if peers.rank == 0:
+            if peers.is_leader:
                 durable.make_directory(directory)
                 self._lock = locks.lock_writer(directory)
                 keeper.reclaim(directory)
@@ -106,7 +106,7 @@ class Pipeline:
         self.keeper = keeper.Keeper(self.directory, listing, self.retention)
 
     def sync(self) -> None:
-        known = None if self._peers.rank else [self.run_id, self.empty, self._last_commit]
+        known = [self.run_id, self.empty, self._last_commit] if self._peers.is_leader else None
         self.run_id, self.empty, self._last_commit = self._peers.from_first(known, "to list the run")
 
     def new_capture(self) -> Capture:
@@ -118,7 +118,7 @@ class Pipeline:
             self._health.accept(capture.health_roles(encoded), capture.nonfinite(encoded))
 
     def record_run_id(self) -> None:
-        if self._peers.rank == 0 and not (self.directory / catalog.RUN_ID).exists():
+        if self._peers.is_leader and not (self.directory / catalog.RUN_ID).exists():
             with suppress(OSError):  # every manifest has it too
                 durable.replace_file(self.directory / catalog.RUN_ID, self.run_id.encode())
 
@@ -132,14 +132,17 @@ class Pipeline:
         # Files that a skip left unread are not known to be good, and another run's are never linked.
         whole = [name for name in report.items if not any(f"{path}.".startswith(f"{name}.") for path in report.skipped)]
         self._adopt(checkpoint if ours else None, whole)
-        passed_over = {path for path, _ in report.passed_over}
-        for commit, entry in [] if self._peers.rank else list(self.keeper.entries.items()):
-            if str(entry.path) in passed_over and not entry.head.unhealthy:
-                self.keeper.note_damaged(commit)
+        if self._peers.is_leader:
+            self._note_damaged({path for path, _ in report.passed_over})
         if self._health:
             encoded = self.new_capture().items(state)
             normal = self._always_nonfinite(checkpoint, encoded, whole) - set(head.unhealthy)
             self._health.accept(capture.health_roles(encoded), normal)
+
+    def _note_damaged(self, passed_over: set[str]) -> None:
+        for commit, entry in list(self.keeper.entries.items()):
+            if str(entry.path) in passed_over and not entry.head.unhealthy:
+                self.keeper.note_damaged(commit)
 
     def _adopt(self, checkpoint: Checkpoint | None, whole: list[str]) -> None:
         if checkpoint is None:
@@ -153,6 +156,13 @@ class Pipeline:
 
     def wait(self) -> None:
         self._background.wait()
+
+    def enters_best(self, score: float) -> bool:
+        """Whether a checkpoint with this score would be kept for it. May be called while a save is in flight."""
+        if not self.retention.enters_best(score, self.keeper.best()):
+            return False
+        self.wait()  # the save in flight may have a better one
+        return self.retention.enters_best(score, self.keeper.best())
 
     def submit(self, save: Save, state: Mapping[str, Any], started: float) -> None:
         """Take the snapshot, and leave the rest to the background. The stall began at the monotonic time `started`."""
@@ -219,7 +229,7 @@ class Pipeline:
         contents.milestone = passed and not contents.unhealthy
         contents.retention = asdict(self.retention)
         contents.stats = stats_of(contents, bytes_written, stall, time.perf_counter() - started)
-        self.listeners.tell("_committing")  # a Logger syncs its history, so that no checkpoint is ahead of it
+        self.listeners.before_commit()
         target = self.directory / names.folder_name(contents.step, contents.commit)
         draft.seal(contents)
         draft.publish(target)

@@ -31,11 +31,11 @@ _passing: set[int] = set()
 
 
 class SignalGuard:
-    def __init__(self, signals: Iterable[int | str] | None, notify: Callable[[], None]) -> None:
+    def __init__(self, signals: Iterable[int | str] | None) -> None:
         self.pending: int | None = None
+        self.notify: Callable[[], None] = lambda: None  # called from the handler, once `pending` is set
         self.within: FrameType | None = None  # for adapters: signals count only while this frame runs
         self._chosen = None if signals is None else _parse(signals)
-        self._notify = notify
         self._watched: tuple[int, ...] = ()
         self._had_ctrl_c = False
 
@@ -152,7 +152,7 @@ def _handle(number: int, frame: Any) -> None:
     for guard in guards:
         guard._had_ctrl_c |= number == signal.SIGINT
         guard.pending = guard.pending or number
-        guard._notify()
+        guard.notify()
 
 
 _forking = threading.local()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from savegame.arrays import Rows
-from savegame.arrays.accelerator import BLOCK_BYTES
+from savegame.arrays.leaf import BLOCK_BYTES
 from savegame.snapshot.audit import Audit, Occasion
 from savegame.snapshot.sources import Array
 from savegame.snapshot.units import Unit, Watch

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import memory
-from savegame.arrays.accelerator import Accelerator
+from savegame.arrays.leaf import Accelerator
 from savegame.snapshot.staging import Slab, Staging
 from savegame.store.blobs import Blob
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import memory
-from savegame.arrays.accelerator import Accelerator
+from savegame.arrays.leaf import Accelerator
 
 _SLAB_BYTES = 64 << 20
 _IDLE_SAVES = 3  # a slab that this many saves did not need goes back to the system

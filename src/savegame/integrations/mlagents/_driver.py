@@ -39,7 +39,7 @@ class Driver:
         self.controller = controller
         self.members: list[Any] = []
         self._has_advanced = False
-        self._signals = SignalGuard(signals, lambda: None)
+        self._signals = SignalGuard(signals)
         self._signals.install()
         controller.advance = partial(self._advance, controller.advance)
         controller._save_models = partial(self._finish, controller._save_models)

@@ -16,7 +16,7 @@ from savegame.errors import SavegameError
 from savegame.listeners.logger import to_tensorboard, to_wandb, values, video
 from savegame.listeners.logger.backend import need
 from savegame.listeners.logger.session import Options, Session
-from savegame.loop.events import Alert, Listener, Start
+from savegame.loop.events import Alert, Hooks, Listener, Start, hooks_of
 from savegame.loop.peers import own_rank
 from savegame.policy import quantities
 from savegame.run import Checkpoint, Run
@@ -143,7 +143,6 @@ class Logger(Listener):
         self._earlier_error = getattr(sys, "last_value", None)
 
     def _stand_by(self) -> None:
-        """In place of `opened` on ranks other than 0."""
         self._standing_by, self._early = True, []
 
     def _session_of(self, directory: Path) -> Session | None:
@@ -159,7 +158,8 @@ class Logger(Listener):
                     row["time"] = time.time() if start.report else row["time"]
                     call(session)
 
-    def _committing(self) -> None:
+    def _catch_up(self) -> None:
+        """No checkpoint may be ahead of the history."""
         if self._session:
             self._session.catch_up()
 
@@ -178,3 +178,18 @@ class Logger(Listener):
                 uncaught = None
             with generators_kept():
                 self._session.close(sys.exc_info()[1] or uncaught)
+
+
+@hooks_of.register
+def _hooks(logger: Logger) -> Hooks:
+    return Hooks(before_commit=logger._catch_up, stand_by=logger._stand_by)
+
+
+def session_of(logger: Logger) -> Session | None:
+    """For adapters. None before a Checkpointer has opened it, and on ranks other than 0."""
+    return logger._session
+
+
+def keep_history(logger: Logger) -> None:
+    """For an adapter whose script resumes by its own means: a start at step 0 then drops no earlier rows."""
+    logger._options.follows_checkpoints = False

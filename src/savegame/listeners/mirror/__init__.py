@@ -12,7 +12,7 @@ from typing import Any
 from savegame.errors import CheckpointNotFoundError, MirrorError
 from savegame.listeners.mirror import download
 from savegame.listeners.mirror.upload import Uploader
-from savegame.loop.events import Listener, Start
+from savegame.loop.events import Hooks, Listener, Start, hooks_of
 from savegame.policy import quantities
 from savegame.run import Checkpoint, Run
 from savegame.store.bucket import Bucket
@@ -62,6 +62,11 @@ class Mirror(Listener):
 
     def __repr__(self) -> str:
         return f"Mirror({self.url!r})"
+
+
+@hooks_of.register
+def _hooks(mirror: Mirror) -> Hooks:
+    return Hooks(fetch=mirror._fetch)
 
 
 class _Session:

@@ -1,4 +1,4 @@
-"""What the ranks of one Checkpointer do together on their training threads: open, resume and close."""
+"""What the ranks of one Checkpointer do together on their training threads: open, resume, save and close."""
 
 from __future__ import annotations
 
@@ -6,21 +6,23 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from time import monotonic, sleep
 from typing import Any
 
 from savegame import errors
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SaveFailedError, SavegameError
+from savegame.loop.coordinator import Coordinator, Orders
 from savegame.loop.events import Listeners
-from savegame.loop.peers import Peers, name_ranks
+from savegame.loop.peers import name_ranks
+from savegame.loop.pipeline import Pipeline
 from savegame.loop.ranks.channel import Channel, RankLostError
 from savegame.loop.ranks.pipeline import RankPipeline, mean
 from savegame.loop.ranks.schedule import Schedule
 from savegame.loop.signals import SignalGuard
 from savegame.policy.retention import Retention
 from savegame.policy.triggers import Triggers
+from savegame.snapshot.staging import Staging
 from savegame.store import durable, fs
 
 VISIBLE_SECONDS = 10.0  # that a network filesystem gets to show a new folder on another machine
@@ -30,16 +32,43 @@ _KINDS: dict[str, type[Exception]] = {
 }
 
 
-class Group(Peers):
+class Group(Coordinator):
     def __init__(self, timeout: float, signals: SignalGuard) -> None:
+        super().__init__(signals)  # `quiet_until` stays in the past, since every call is counted
         distributed = sys.modules["torch.distributed"]
         self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
         self.channel = Channel(distributed.distributed_c10d._get_default_store(), self.rank, self.count, timeout)
         self.schedule = Schedule(self.channel, signals)
-        self.pipeline = partial(RankPipeline, self, self.channel)
-        self.stopping = False  # on a signal
+        self._stopping = False  # on a signal
         self._keeps_best = self._raises = True
         self._number = 0
+
+    def open_pipeline(
+        self,
+        directory: Path,
+        retention: Retention,
+        staging: Staging,
+        listeners: Listeners,
+        check_health: bool,
+        on_failure: Callable[[SaveFailedError], None],
+    ) -> Pipeline:
+        return RankPipeline(self, self.channel, directory, retention, staging, listeners, check_health, on_failure)
+
+    def enter(self, now: float, scored: bool = False) -> Orders:
+        return self.schedule.enter(scored)
+
+    def set_timer(self, due_time: float) -> None:
+        self.schedule.deadline = self._due_time = due_time
+
+    def announce_failure(self) -> None:
+        self.schedule.announce_failure()
+
+    def failure_raised(self) -> None:
+        self.schedule.deadline = self._due_time  # the call that raises may be the one that the timer had come for
+
+    def stop(self, signal: int) -> None:
+        self._signals.pending = self._signals.pending or signal  # it may have come to another rank only
+        self._stopping = True
 
     def _tag(self) -> str:
         self._number += 1
@@ -48,7 +77,7 @@ class Group(Peers):
     def _exchange(self, value: Any, decide: Callable[[list[Any]], Any], action: str) -> Any:
         """What rank 0 makes of all values."""
         channel, tag = self.channel, self._tag()
-        if self.rank:
+        if not self.is_leader:
             channel.send(0, tag, value)
             lost, verdict = channel.receive(tag, [0], action)[0]
             if lost:
@@ -85,7 +114,7 @@ class Group(Peers):
         raise failure from own
 
     def from_first(self, value: Any, action: str) -> Any:
-        if self.rank:
+        if not self.is_leader:
             return self.channel.receive(self._tag(), [0], action)[0]
         self.channel.send_all(self._tag(), value)
         return value
@@ -93,10 +122,8 @@ class Group(Peers):
     def from_all(self, value: Any, action: str) -> list[Any]:
         return list(self._exchange(value, list, action))
 
-    def is_best(
-        self, score: float | None, step: int, enters_best: Callable[[float], bool], listeners: Listeners
-    ) -> bool:
-        """At a call of `step()` with a score, which is None here if it was NaN: whether all save for their mean."""
+    def is_best(self, score: float | None, step: int, pipeline: Pipeline) -> bool:
+        """All save for the mean of their scores, or none does."""
         if not self._keeps_best:
             return False
         numbers, absent = self.schedule.scores(score)
@@ -105,12 +132,12 @@ class Group(Peers):
                 f"Step {step} was not saved for its score, because {name_ranks(absent)} passed none and trained on. "
                 'Pass a score at the same step() on every rank: float("nan") on those that do not evaluate.'
             )
-            listeners.alert("save_failed", message)
+            pipeline.listeners.alert("save_failed", message)
             if self._raises:
                 raise SaveFailedError(message)
         if absent or (agreed := mean(numbers)) is None:
             return False
-        return bool(self.from_first(self.rank == 0 and enters_best(agreed), "to rank a score"))
+        return bool(self.from_first(self.is_leader and pipeline.enters_best(agreed), "to rank a score"))
 
     def check_run(self, directory: Path, triggers: Triggers, retention: Retention, raises: bool) -> None:
         """Once rank 0 holds the run. These options decide what a rank does at a call without asking the others."""
@@ -133,21 +160,22 @@ class Group(Peers):
         token = directory / f".writing-{self.channel.session}"
         try:
             with self.together("to open the run"):
-                if self.rank == 0:
+                if self.is_leader:
                     durable.retry(lambda: fs.mkdir(token))
             with self.together("to look at the run's directory"):
-                if self.rank and (problem := _enter(token, self.rank, min(VISIBLE_SECONDS, self.channel.timeout))):
+                patience = min(VISIBLE_SECONDS, self.channel.timeout)
+                if not self.is_leader and (problem := _enter(token, self.rank, patience)):
                     raise SavegameError(
                         f"Ranks need a shared filesystem, and rank {self.rank} {problem}. Give all ranks the same "
                         "directory, on a filesystem that every machine mounts."
                     )
         finally:
-            if self.rank == 0:
+            if self.is_leader:
                 with suppress(OSError):
                     durable.remove_tree(token)
 
     def close(self) -> None:
-        if self.stopping and self.rank:
+        if self._stopping and not self.is_leader:
             # A launcher kills all ranks once one has exited, and rank 0's listeners may still be uploading.
             with suppress(RankLostError):
                 self.channel.wait(lambda: {0} - self.channel.gone.keys(), "to close the run", pings=False)

@@ -94,9 +94,12 @@ class RankPipeline(Pipeline):
         commit, rank, encoded = job.contents.commit, self._peers.rank, dict[str, Encoded]()
         try:
             found = self.new_capture()
-            encoded = self._capture(replace(save, meta=None) if rank else save, state, found)
+            encoded = self._capture(save if self._peers.is_leader else replace(save, meta=None), state, found)
             share = job.share = Share(encoded, found, rank)
-            for writer, items in [(self._own_writer, share.own), (self._writer, share.top)][: 1 if rank else 2]:
+            writes = [(self._own_writer, share.own)]
+            if self._peers.is_leader:
+                writes.append((self._writer, share.top))
+            for writer, items in writes:
                 begun = writer.begin(items, self._folder(commit, rank), commit, audit_all=save.audit_all or save.final)
                 job.begun.append((writer, *begun))
             share.hash_live(plan for _, plan, _ in job.begun)
@@ -106,7 +109,7 @@ class RankPipeline(Pipeline):
             self._abandon(job)
             raise
         job.part.stall_seconds = time.monotonic() - started
-        self._background.submit(partial(self._follow if rank else self._lead, job))
+        self._background.submit(partial(self._lead if self._peers.is_leader else self._follow, job))
 
     def _note(self, job: _Job, error: BaseException, encoded: Mapping[str, Encoded], *, fatal: bool = False) -> None:
         action = f"Saving step {job.part.step} to {self.directory} on rank {self._peers.rank}"

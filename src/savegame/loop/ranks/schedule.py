@@ -13,11 +13,9 @@ from collections.abc import Collection
 from time import monotonic
 from typing import Any
 
+from savegame.loop.coordinator import FAIL, SAVE, STOP, Orders
 from savegame.loop.ranks.channel import SLOWEST_POLL_SECONDS, Channel
 from savegame.loop.signals import SignalGuard
-
-SAVE, STOP, FAIL = "save", "stop", "fail"
-Orders = dict[str, int]  # what to do at a call; STOP comes with the signal's number
 
 _NO_ORDERS: Orders = {}
 _ROLL_CALL_SECONDS = 0.1  # for which rank 0 waits for scores before it asks who has none

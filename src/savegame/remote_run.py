@@ -15,18 +15,20 @@ from savegame.store.stored import StoredCheckpoint, StoredRun
 class RemoteCheckpoint(StoredCheckpoint):
     path: Any  # its URL
 
-    def __init__(self, path: Any, *, _head: Manifest | None = None, _run: RemoteRun | None = None) -> None:
-        url, _, self._name = path.rstrip("/").rpartition("/")
+    def __init__(self, path: Any, *, _known: tuple[str, Manifest] | None = None, _run: RemoteRun | None = None) -> None:
+        """`_known` is its manifest's name in the store and its head, from a listing."""
+        url, _, name = path.rstrip("/").rpartition("/")
         self._run = _run or RemoteRun(url)
-        self.path = f"{self._run.directory}/{self._name}"
-        self.head = _head or self.manifest
-        self.folder = RemoteFolder(self._run._remote.bucket, self._name)
+        self.path = f"{self._run.directory}/{name}"
+        self._name = _known[0] if _known else self._run._remote.find(name)
+        self.head = _known[1] if _known else self.manifest
+        self.folder = RemoteFolder(self._run._remote, self._name)
 
     def read_manifest(self) -> Manifest:
         return self._run._remote.manifest(self._name)[0]
 
     def forget(self) -> None:
-        self.folder = RemoteFolder(self._run._remote.bucket, self._name)  # it remembers the sizes
+        self.folder = RemoteFolder(self._run._remote, self._name)  # it remembers the sizes
         super().forget()
 
     def mark(self, kind: str) -> str | None:
@@ -43,12 +45,16 @@ class RemoteRun(StoredRun):
         self._remote = Remote(Bucket(directory))
         self.directory = self._remote.bucket.url
         self.reported = set()
+        self._names: dict[str, str] = {}  # of manifests, by key; an earlier listing may still be in use
 
     def scan_quietly(self) -> Listing:
-        return self._remote.scan()
+        contents = self._remote.scan()
+        self._names.update((one.entry.key, one.name) for one in contents.stored)
+        return contents.listing
 
     def open(self, entry: Entry) -> StoredCheckpoint:
-        return RemoteCheckpoint(f"{self.directory}/{entry.path.name}", _head=entry.head, _run=self)
+        known = self._names[entry.key], entry.head
+        return RemoteCheckpoint(f"{self.directory}/{entry.path.name}", _known=known, _run=self)
 
     def marks(self) -> dict[str, dict[str, str]]:
-        return self._remote.marks()
+        return self._remote.index().marks

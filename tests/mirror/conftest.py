@@ -8,8 +8,10 @@ import time
 import uuid
 from contextlib import ExitStack
 
+import obstore.store
 import pytest
 
+from tests.mirror.proxy import Proxy
 from tests.support import ROOT
 
 KEY, SECRET = "savegame-test-key", "savegame-test-secret"
@@ -34,6 +36,7 @@ class Server:
             "AWS_ACCESS_KEY_ID": KEY,
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_METADATA_ENDPOINT": f"http://127.0.0.1:{self.ports['s3.port']}",  # obstore ignores the line above
         }
 
     def start(self):
@@ -57,8 +60,6 @@ class Server:
         self.process.wait()
 
     def store(self, url):
-        import obstore.store  # the second environment has none, and loads this file too
-
         options = {"endpoint": self.environment["AWS_ENDPOINT_URL"], "access_key_id": KEY, "secret_access_key": SECRET}
         return obstore.store.from_url(url, client_options={"allow_http": True}, **options)
 
@@ -84,3 +85,28 @@ def url(server, monkeypatch):
     for name, value in server.environment.items():
         monkeypatch.setenv(name, value)
     return f"s3://runs/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def proxy(url, server, monkeypatch):
+    """Stands between the clients and the server."""
+    with Proxy(server.ports["s3.port"]) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Shortens the waits for a store that fails."""
+    from savegame.listeners.mirror import download
+    from savegame.store.bucket import client
+
+    monkeypatch.setattr(client, "_RETRY_SECONDS", 0.3)
+    monkeypatch.setattr(download, "_GLANCE_SECONDS", 0.5)
+
+
+@pytest.fixture
+def dead():
+    """A port of ours that takes connections and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        yield f"http://127.0.0.1:{listening.getsockname()[1]}"

@@ -7,6 +7,7 @@ import pytest
 
 import savegame
 from savegame.listeners import Mirror
+from savegame.store.bucket import Bucket
 from tests.mirror.golden_state import FOLDER, build
 from tests.support import assert_same
 
@@ -48,3 +49,5 @@ def test_a_new_machine_resumes_from_it_and_goes_on(tmp_path, golden):
         state["policy"]["w"][:] = 5 / 4
         ckpt.save(5)
     assert contents(golden) == [(1, 1, True), (2, 9, False), (5, None, False)]
+    hashes = [name.partition(".")[0] for name in Bucket(golden).list("objects")]
+    assert len(hashes) == len(set(hashes))  # nothing went up again

@@ -1,7 +1,6 @@
 import json
 import shutil
 import signal
-import socket
 import threading
 
 import numpy as np
@@ -13,35 +12,10 @@ from savegame.listeners import Mirror
 from savegame.listeners.mirror import download
 from savegame.run import stored
 from savegame.store.bucket import Bucket
+from tests.mirror.training import advance, build, steps, train
 from tests.support import assert_same, flip_bit, run_code, run_python
 
 pytestmark = pytest.mark.xdist_group("s3")  # one server for all
-
-
-def build(rows=64):
-    return {"policy": {"w": np.zeros(3)}, "replay": np.zeros((rows, 128))}
-
-
-def advance(state, step):
-    state["policy"]["w"] += 1
-    state["replay"][step % len(state["replay"])] = np.random.default_rng(step).random(128)
-
-
-def train(directory, url, scores, state=None, wait=True, **options):
-    """Resumes, takes a step for each of `scores`, and returns where it began and the state."""
-    state, mirror = state or build(), Mirror(url)
-    with savegame.Checkpointer(directory, state, every=1, listeners=[mirror], **options) as ckpt:
-        start = ckpt.resume()
-        for step, score in enumerate(scores, start + 1):
-            advance(state, step)
-            ckpt.step(step, score=score)
-            if wait:
-                ckpt.wait(), mirror.wait(60)
-    return start, state
-
-
-def steps(where):
-    return [checkpoint.step for checkpoint in savegame.Run(where).checkpoints]
 
 
 @pytest.fixture
@@ -64,7 +38,8 @@ def test_a_new_machine_resumes_and_remembers_the_best(tmp_path, url, server, tin
     run = savegame.Run(url)
     assert (steps(url), run.best.score) == ([2, 3, 6, 7], 9)
     needed = {f"objects/{file.hash}" for one in run.checkpoints for _, file in stored(one).manifest.files()}
-    assert server.objects(url).keys() == needed
+    assert sorted(key.partition(".")[0] for key in server.objects(url)) == sorted(needed)
+    assert (len(server.objects(url, "manifests")), len(server.objects(url, "index"))) == (4 + 1, 2)
 
 
 def test_a_stale_disk_catches_up_with_the_mirror(tmp_path, url):
@@ -129,7 +104,8 @@ def test_readers_take_urls_and_download_only_what_they_read(tmp_path, url, traff
 def test_a_damaged_object_is_named_passed_over_and_sent_again(tmp_path, url, server):
     train(tmp_path / "a", url, [None] * 2)
     file = stored(savegame.Run(url).latest).items["policy"].files[0]
-    server.store(url).put(f"objects/{file.hash}", bytes(file.size))
+    (key,) = (key for key in server.objects(url) if file.hash in key)
+    server.store(url).put(key, bytes(file.size))
     assert "policy.safetensors (item 'policy')" in run_python("-m", "savegame", "verify", url, returncode=1).stdout
     assert train(tmp_path / "b", url, [None])[0] == 1
     savegame.Run(url).latest.verify()
@@ -148,7 +124,7 @@ def test_local_damage_does_not_spread(tmp_path, url, caplog):
 
 def test_another_runs_prefix_is_left_alone(tmp_path, url, caplog):
     train(tmp_path / "a", url, [None])
-    with savegame.Checkpointer(tmp_path / "b", build(), listeners=[Mirror(url, timeout=1)]) as ckpt:
+    with savegame.Checkpointer(tmp_path / "b", build(), listeners=[Mirror(url)]) as ckpt:
         ckpt.save(7), ckpt.save(8)
     assert steps(url) == [1] and "has not caught up" in caplog.text
 
@@ -171,7 +147,7 @@ def test_killed_at_any_request_every_manifest_is_whole(tmp_path, url, monkeypatc
     lock = threading.Lock()
     check_after("put"), check_after("delete")
     train(tmp_path, url, [None] * 4, state, keep_last=1)
-    assert checked[-1] == [4] and [3, 4] in checked
+    assert checked[-1] == [4] and [3] in checked
     assert all(checked[checked.index([1]) :])
 
 
@@ -211,13 +187,6 @@ def test_preemption_waits_for_the_upload(tmp_path, url):
     assert steps(url) == [3]
 
 
-@pytest.fixture
-def dead():
-    """A port of ours that takes connections and never answers."""
-    with socket.create_server(("127.0.0.1", 0)) as listening:
-        yield f"http://127.0.0.1:{listening.getsockname()[1]}"
-
-
 def test_a_silent_store_holds_up_neither_a_resume_nor_training_nor_the_exit(tmp_path, url, dead, caplog, monkeypatch):
     train(tmp_path, url, [None])
     monkeypatch.setattr(download, "_GLANCE_SECONDS", 0.2)
@@ -235,13 +204,13 @@ def test_a_silent_store_holds_up_neither_a_resume_nor_training_nor_the_exit(tmp_
 
 
 @pytest.mark.parametrize("fault", ["silent", "wrong key", "no bucket"])
-def test_an_unreachable_mirror_is_never_a_fresh_start(tmp_path, url, dead, caplog, fault):
+def test_an_unreachable_mirror_is_never_a_fresh_start(tmp_path, url, dead, caplog, fault, quick):
     options = {
         "silent": {"endpoint": dead, "client_options": {"timeout": "50ms"}},
         "wrong key": {"secret_access_key": "another-secret", "session_token": "a-session-token"},
         "no bucket": {},
     }[fault]
-    mirror = Mirror("s3://misspelt/run" if fault == "no bucket" else url, **options)
+    mirror = Mirror("s3://misspelt/run" if fault == "no bucket" else url, timeout=0.1, **options)
     with savegame.Checkpointer(tmp_path, build(), listeners=[mirror]) as ckpt:
         with pytest.raises(savegame.MirrorError, match="does not start afresh") as caught:
             ckpt.resume()

@@ -3,33 +3,41 @@
 from __future__ import annotations
 
 import logging
-import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, TimeoutError
 from contextlib import suppress
 from pathlib import Path
 
-from savegame.errors import MirrorError
+from savegame.errors import CheckpointNotFoundError, MirrorError
 from savegame.format import names
-from savegame.listeners.mirror.upload import DAMAGED
+from savegame.listeners.mirror.incoming import Incoming
+from savegame.listeners.mirror.ownership import Ownership
 from savegame.run import retention_of
-from savegame.store import catalog, copying, durable, keeper, marks
+from savegame.store import catalog, durable, keeper, marks
 from savegame.store.bucket import Bucket
-from savegame.store.catalog import Entry, Listing
+from savegame.store.catalog import Listing
 from savegame.store.draft import Draft
-from savegame.store.remote import OBJECTS, Remote, RemoteFolder
+from savegame.store.remote import Contents, Remote, Stored
 
 log = logging.getLogger("savegame")
 
-_GLANCE_SECONDS = 10  # that a resume which has local checkpoints waits for the store to answer
+_GLANCE_SECONDS = 10  # that a resume which has local checkpoints waits for the store, and the least patience of any
 _KINDS = (marks.PIN, marks.SCORE, marks.RELEASED, marks.SUSPECT)
+_TRIES = 20  # to get in between the commits of a writer that is still at work
 
 
-def catch_up(bucket: Bucket, directory: Path, alert: Callable[[str, str], None]) -> bool:
-    """Whether it brought anything. With no local checkpoint, a store that does not answer is an error."""
-    here, remote = catalog.scan(directory), Remote(bucket)
+def catch_up(
+    bucket: Bucket, directory: Path, owner: Ownership, alert: Callable[[str, str], None], timeout: float
+) -> bool:
+    """Take the store over, and tell whether it had anything new.
+
+    With no local checkpoint, a store that does not answer is an error.
+    """
+    here, remote = catalog.scan(directory), Remote(bucket.with_patience(max(timeout, _GLANCE_SECONDS)))
+    owned_before = owner.has_owned  # then this is a rollback, which must not bring in the other writer's commits
     try:
-        there = _glance(remote) if here.entries else remote.scan()
+        there = _glance(bucket, here, owner) if here.entries else _look(remote, here, owner, lambda found: True)
     except MirrorError as error:
         if not here.entries:
             raise MirrorError(
@@ -39,84 +47,118 @@ def catch_up(bucket: Bucket, directory: Path, alert: Callable[[str, str], None])
         alert("mirror", f"{str(error).rstrip('.')}. Resuming from the local checkpoints.")
         return False
     for problem in there.unreadable.values():
-        if not (here.entries or there.entries):
+        if not (here.entries or there.stored):
             raise problem
         alert("mirror", str(problem))
-    newer = [entry for entry in there.entries if entry.head.commit > here.last_commit]
-    if not newer or (here.entries and here.run_id != there.run_id):
-        return False
-    log.warning("Downloading step %d from %s.", newer[-1].head.step, bucket.url)
-    download = _Download(remote, directory)
+    incoming = Incoming(remote, directory)
     try:
-        download.bring(there, newer)
-    finally:
-        for draft in download.drafts.values():
-            draft.discard()
-    return True
+        for _ in range(_TRIES):
+            if not _is_ahead(there, here) or (owned_before and owner.has_lost(there.index)):
+                incoming.clear()
+                return False
+            with suppress(CheckpointNotFoundError):  # the store has another writer after all
+                _Download(remote, directory, incoming).bring(there, here)
+                incoming.clear()
+                return True
+            there = remote.scan()
+        raise MirrorError(f"{bucket.url} has a writer that deletes its checkpoints before they can be downloaded")
+    except MirrorError as error:
+        raise MirrorError(
+            f"{str(error).rstrip('.')}. What has been downloaded stays in {directory}, and the next resume() goes on "
+            "from there."
+        ) from None
 
 
-def _glance(remote: Remote) -> Listing:
-    answers: queue.SimpleQueue[Listing | Exception] = queue.SimpleQueue()
+def _is_same_run(there: Contents, here: Listing) -> bool:
+    return not (here.entries and there.stored) or here.run_id == there.listing.run_id
 
-    def ask() -> None:
+
+def _is_ahead(there: Contents, here: Listing) -> bool:
+    return _is_same_run(there, here) and there.listing.last_commit > here.last_commit
+
+
+def _look(remote: Remote, here: Listing, owner: Ownership, is_awaited: Callable[[Contents], bool]) -> Contents:
+    """What the store holds. Taking it first keeps an earlier writer from changing that during the download."""
+    for _ in range(_TRIES):
+        there = remote.scan()
+        if not is_awaited(there) or owner.holds(there.index) or owner.has_owned or not _is_same_run(there, here):
+            break
         try:
-            answers.put(remote.scan())
-        except Exception as error:
-            answers.put(error)
+            if owner.take(remote, there.index):
+                break
+        except MirrorError:  # the right to read is enough for a resume; the first upload reports this
+            break
+    return there
 
-    threading.Thread(target=ask, name="savegame-mirror", daemon=True).start()
+
+def _glance(bucket: Bucket, here: Listing, owner: Ownership) -> Contents:
+    """`_look`, but not for long."""
+    answer: Future[Contents] = Future()
+    seen: list[Contents] = []
+    given_up = threading.Event()
+
+    def is_awaited(found: Contents) -> bool:
+        seen.append(found)
+        return not given_up.is_set()
+
+    def look() -> None:
+        try:
+            answer.set_result(_look(Remote(bucket.with_patience(_GLANCE_SECONDS / 2)), here, owner, is_awaited))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=look, name="savegame-mirror", daemon=True).start()
     try:
-        answer = answers.get(timeout=_GLANCE_SECONDS)
-    except queue.Empty:
-        answer = MirrorError(f"{remote.bucket.url} has not answered within {_GLANCE_SECONDS} s")
-    if isinstance(answer, Exception):
-        raise answer
-    return answer
+        return answer.result(_GLANCE_SECONDS)
+    except TimeoutError:
+        if seen:  # only the write is slow
+            return seen[-1]
+        raise MirrorError(f"{bucket.url} has not answered within {_GLANCE_SECONDS} s") from None
+    finally:
+        given_up.set()
 
 
 class _Download:
-    def __init__(self, remote: Remote, directory: Path) -> None:
+    def __init__(self, remote: Remote, directory: Path, incoming: Incoming) -> None:
         self._remote = remote
         self._directory = directory
-        self._verified: dict[str, Path] = {}
-        self.drafts: dict[str, Draft] = {}
+        self._incoming = incoming
+        self._manifests: dict[str, bytes] = {}  # of the checkpoints that have arrived, by name in the store
 
-    def bring(self, there: Listing, newer: list[Entry]) -> None:
+    def bring(self, there: Contents, here: Listing) -> None:
         """The checkpoints that `resume()` will try, and those that retention compares new ones with."""
-        noted = self._remote.marks()
-        usable = next((entry for entry in newer[::-1] if self._draft(entry) and not entry.head.unhealthy), None)
-        facts = [keeper.facts_of(entry, there.run_id, noted.get(entry.key, {})) for entry in there.entries]
-        why = retention_of(there).reasons(facts)
-        for entry in newer[::-1]:
-            if entry.path.name not in self.drafts and {"best", "top score", "held"} & set(why[entry.head.commit]):
-                self._draft(entry)
-        entries = [entry for entry in newer[::-1] if entry.path.name in self.drafts]
-        notes = marks.Marks(self._directory)
-        with notes.locked():
-            for entry in entries:
-                for kind in noted.get(entry.key, {}).keys() & _KINDS:
-                    notes.put(entry.key, kind, noted[entry.key][kind])
-        durable.replace_file(self._directory / catalog.RUN_ID, str(there.run_id).encode())
+        newer = [one for one in there.stored[::-1] if one.entry.head.commit > here.last_commit]
+        usable = next((one for one in newer if self._fetch(one) and not one.entry.head.unhealthy), None)
+        noted, listing = there.index.marks, there.listing
+        facts = [keeper.facts_of(entry, listing.run_id, noted.get(entry.key, {})) for entry in listing.entries]
+        why = retention_of(listing).reasons(facts)
+        for one in newer:
+            if one.name not in self._manifests and {"best", "top score", "held"} & set(why[one.entry.head.commit]):
+                self._fetch(one)
+        arrived = [one for one in newer if one.name in self._manifests]
         # Killed in between, the run must not resume from an older one.
-        for entry in sorted(entries, key=lambda entry: entry is not usable):
-            self.drafts[entry.path.name].publish(self._directory / entry.path.name)
+        self._publish(sorted(arrived, key=lambda one: one is not usable), there)
 
-    def _draft(self, entry: Entry) -> bool:
+    def _fetch(self, one: Stored) -> bool:
         """Whether it is whole. If not, it lacks its damaged files, and a resume passes over it as over any other."""
-        name, bucket = entry.path.name, self._remote.bucket
-        contents, data = self._remote.manifest(name)
-        for _ in range(2):  # the damage may have been the download's
-            draft = Draft(durable.hidden_sibling(self._directory / name, "writing"))
-            earlier, self.drafts[name] = self.drafts.get(name), draft
-            damaged = copying.fill(draft, RemoteFolder(bucket, name), contents, self._verified)
-            if earlier:
-                self.drafts[f"{name} at first"] = earlier  # its files are linked from
-            if not damaged:
-                break
-        for hash, error in damaged.items():
-            log.warning("%s", error)
-            with suppress(FileNotFoundError, MirrorError):  # or a later upload of these bytes would trust it
-                bucket.rename(f"{OBJECTS}/{hash}", f"{DAMAGED}/{hash}")
-        draft.put_bytes(names.MANIFEST, data)
-        draft.sync()
-        return not damaged
+        contents, self._manifests[one.name] = self._remote.manifest(one.name)
+        return self._incoming.fetch(one.name, contents)
+
+    def _publish(self, arrived: list[Stored], there: Contents) -> None:
+        drafts = {one.name: Draft(durable.hidden_sibling(self._directory / "new", "writing")) for one in arrived}
+        try:
+            for name, draft in drafts.items():
+                self._incoming.fill(draft, name)
+                draft.put_bytes(names.MANIFEST, self._manifests[name])
+                draft.sync()
+            notes = marks.Marks(self._directory)
+            with notes.locked():
+                for key in (one.entry.key for one in arrived):
+                    for kind in there.index.marks.get(key, {}).keys() & _KINDS:
+                        notes.put(key, kind, there.index.marks[key][kind])
+            durable.replace_file(self._directory / catalog.RUN_ID, str(there.listing.run_id).encode())
+            for one in arrived:
+                drafts[one.name].publish(self._directory / one.entry.path.name)
+        finally:
+            for draft in drafts.values():
+                draft.discard()

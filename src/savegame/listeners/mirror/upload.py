@@ -1,104 +1,142 @@
 """Brings a store up to date with a run.
 
-Objects go up before the manifest that needs them, and are deleted after it. So whenever this is killed, every
-manifest in the store is whole. Each step lists the store anew, and relies on nothing that an earlier one did.
+Files and manifests go up under new names, and then one conditional write of the index makes them count. A writer that
+is killed before it, or that has lost the store to another, has changed nothing. See `sweep` for deletions.
 """
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
-from savegame.errors import CorruptCheckpointError, MirrorError
-from savegame.format import manifest
+from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, MirrorError
+from savegame.format import manifest, names
 from savegame.format.manifest import File
-from savegame.run import Run, open_entry, retention_of, stored
-from savegame.store import copying, keeper, marks, parallel, reader
+from savegame.listeners.mirror import sweep
+from savegame.listeners.mirror.local_marks import LocalMarks
+from savegame.listeners.mirror.ownership import NotOursError, Ownership
+from savegame.run import checkpoint_of, retention_of
+from savegame.store import catalog, copying, keeper, parallel, reader, remote_index
 from savegame.store.catalog import Entry, Listing
-from savegame.store.remote import MARKS, OBJECTS, Remote, manifest_key
-
-DAMAGED = "damaged"  # where what was found damaged is set aside
-_HASH = re.compile(r"[0-9a-f]{32}")
-Marks = dict[str, dict[str, str]]
+from savegame.store.remote import DAMAGED, MANIFESTS, OBJECTS, Contents, Remote, Stored, hashes_of
+from savegame.store.remote_index import Index, Marks
+from savegame.store.stored import StoredCheckpoint
 
 
 class Uploader:
-    def __init__(self, run: Run, remote: Remote, alert: Callable[[str, str], None], stopped: threading.Event) -> None:
-        self._run = run
+    def __init__(self, directory: Path, remote: Remote, owner: Ownership, alert: Callable[[str, str], None]) -> None:
+        self.marks = LocalMarks(directory)
+        self.stopped = threading.Event()
+        self._directory = directory
         self._remote = remote
         self._bucket = remote.bucket
+        self._owner = owner
         self._alert = alert
-        self._stopped = stopped
+        self._scanned: dict[tuple[str, int, int], Entry] = {}
         self._damaged: set[str] = set()  # keys of local checkpoints that cannot be uploaded
-        self._sent_marks: Marks | None = None
-        self._seen: set[str] = set()  # keys of checkpoints that were local at the last step
+        self._newest_first = True
+        self._sweep_due = False
+        self._refused_number = 0
 
-    def marks_changed(self) -> bool:
-        return self._local_marks() != self._sent_marks
-
-    def _local_marks(self) -> Marks:
-        found = {
-            key: {kind: text for kind, text in its.items() if kind != marks.BUSY}
-            for key, its in marks.Marks(self._run.directory).read().items()
-        }
-        return {key: its for key, its in found.items() if its}
-
-    def step(self) -> bool:
-        """Upload the newest checkpoint and one older that is kept for good or for its score. True if that was all."""
-        there, here = self._scan(), stored(self._run).scan()
+    def step(self, *, hurry: bool = False) -> bool:
+        """Make one change to the index, and tell whether the store has caught up. `hurry` puts the newest first."""
+        there, here = self._remote.scan(), self._scan_local()
         if not here.entries:
             return True
         self._check_ownership(here, there)
-        noted = self._send_marks(here)
-        have = {entry.key for entry in there.entries} | self._damaged
-        why = self._reasons(here, {entry.head.commit: entry for entry in (*there.entries, *here.entries)}, noted)
-        wanted = [e for e in here.entries[::-1] if e.key not in have and set(why[e.head.commit]) - {"recent"}]
-        for entry in wanted[:2]:
-            self._upload(entry)
-        if len(wanted) <= 2:
-            self._prune(here, noted)
-        return len(wanted) <= 2
+        noted = self._merged_marks(here, there)
+        wanted = self._wanted(here, there, noted)
+        if not wanted and self._is_current(here, there, noted):
+            return True
+        if not self._owner.holds(there.index):
+            self._check_running()
+            self._expect_progress(self._owner.take(self._remote, there.index), there.index)
+            return False
+        stored = there.stored
+        if wanted:
+            # In turn, or with a slow store new commits would keep the best and the pinned ones from ever going up.
+            entry = wanted[0] if hurry or self._newest_first or len(wanted) == 1 else wanted[1]
+            if (new := self._upload(entry, there)) is None:
+                return False
+            self._newest_first = entry is not here.entries[-1] or len(wanted) == 1
+            stored = [one for one in stored if one.entry.head.commit != entry.head.commit] + [new]
+        return self._publish(there, self._kept(here, stored, noted), noted) and len(wanted) <= 1
 
-    def _scan(self) -> Listing:
-        listing = self._remote.scan()
-        if not listing.unreadable:
-            return listing
-        listing = self._remote.scan()  # it may have been the download
-        for path, error in listing.unreadable.items():
-            self._bucket.rename(manifest_key(path.name), f"{DAMAGED}/{path.name}.json")
-            self._alert("mirror", f"{error} It was moved to {DAMAGED}/.")
-        return listing
+    def _scan_local(self) -> Listing:
+        try:
+            return catalog.scan(self._directory, self._scanned)
+        except FileNotFoundError:  # it was deleted, and the next save makes it again
+            return Listing()
 
-    def _check_ownership(self, here: Listing, there: Listing) -> None:
+    def _check_ownership(self, here: Listing, there: Contents) -> None:
         url = self._bucket.url
-        if any(one.entry.head.run_id != here.run_id for one in self._remote.stored.values()):
-            raise MirrorError(f"{url} holds another run, and is left as it is. Give each run a prefix of its own")
-        if there.last_commit > here.last_commit:
-            raise MirrorError(f"{url} has newer commits than {self._run.directory}, and is left as it is until then")
+        if self._owner.has_lost(there.index):
+            raise NotOursError(
+                f"Another process has taken over {url}, so this one has stopped mirroring and saves only to "
+                f"{self._directory}. Stop one of the two, or give each a prefix of its own."
+            )
+        if any(entry.head.run_id != here.run_id for entry in there.listing.entries):
+            raise NotOursError(f"{url} holds another run, and is left as it is. Give each run a prefix of its own.")
+        if there.listing.last_commit > here.last_commit:
+            raise NotOursError(f"{url} has newer commits than {self._directory}, and is left as it is until then.")
 
-    def _reasons(self, here: Listing, entries: dict[int, Entry], noted: Marks) -> dict[int, list[str]]:
+    def _merged_marks(self, here: Listing, there: Contents) -> Marks:
+        """The marks of local and remote checkpoints alike. The run knows better, of those that it has or had."""
+        return {**there.index.marks, **{entry.key: {} for entry in here.entries}, **self.marks.current()}
+
+    def _reasons(self, here: Listing, entries: list[Entry], noted: Marks) -> dict[int, list[str]]:
         """The run's own rules, but for its disk budget."""
-        facts = [keeper.facts_of(entry, here.run_id, noted.get(entry.key, {})) for _, entry in sorted(entries.items())]
+        entries = sorted(entries, key=lambda entry: entry.head.commit)
+        facts = [keeper.facts_of(entry, here.run_id, noted.get(entry.key, {})) for entry in entries]
         local = {entry.head.commit for entry in here.entries}  # one that still waits for a score is among these
         return retention_of(here).reasons([one if one.commit in local else replace(one, held=False) for one in facts])
 
-    def _send_marks(self, here: Listing) -> Marks:
-        """Returns the marks of local and remote checkpoints alike."""
-        local, remote = self._local_marks(), self._remote.marks()
-        keys = {entry.key for entry in here.entries}
-        for key in keys | (self._seen & remote.keys()):  # a pin may have ended just before its checkpoint did
-            wanted, stored = local.get(key, {}), remote.get(key, {})
-            for kind, text in wanted.items() - stored.items():
-                self._bucket.put(f"{MARKS}/{key}.{kind}", [text.encode()], len(text))
-            self._bucket.delete([f"{MARKS}/{key}.{kind}" for kind in stored.keys() - wanted.keys()])
-            remote[key] = wanted
-        self._sent_marks, self._seen = local, keys
-        return remote
+    def _wanted(self, here: Listing, there: Contents, noted: Marks) -> list[Entry]:
+        """What the store lacks, newest first: the newest, and those that are kept for good or for their score."""
+        by_commit = {entry.head.commit: entry for entry in (*here.entries, *there.listing.entries)}
+        by_commit[here.entries[-1].head.commit] = here.entries[-1]  # only this displaces another machine's commit
+        why = self._reasons(here, list(by_commit.values()), noted)
+        have = {entry.key for entry in there.listing.entries} | self._damaged
+        lacking = [entry for entry in here.entries if by_commit[entry.head.commit] is entry and entry.key not in have]
+        ours = [entry for entry in lacking[::-1] if entry.head.run_id == here.run_id]
+        return [entry for entry in ours if set(why[entry.head.commit]) - {"recent", "foreign"}]
 
-    def _upload(self, entry: Entry) -> None:
-        folder = reader.LocalFolder(entry.path)
+    def _kept(self, here: Listing, stored: list[Stored], noted: Marks) -> list[Stored]:
+        why = self._reasons(here, [one.entry for one in stored], noted)
+        return [one for one in stored if why[one.entry.head.commit]]
+
+    def _next_index(self, there: Contents, stored: list[Stored], noted: Marks) -> Index:
+        number, stored = there.index.number + 1, sorted(stored, key=lambda one: one.entry.head.commit)
+        marks = {one.entry.key: noted[one.entry.key] for one in stored if noted.get(one.entry.key)}
+        return Index(number, number, self._owner.token, [one.name for one in stored], marks)
+
+    def _is_current(self, here: Listing, there: Contents, noted: Marks) -> bool:
+        due = self._next_index(there, self._kept(here, there.stored, noted), noted)
+        return set(due.manifests) == set(there.index.manifests) and due.marks == there.index.marks
+
+    def _publish(self, there: Contents, stored: list[Stored], noted: Marks) -> bool:
+        self._check_running()
+        for name in there.unreadable:
+            self._remote.set_aside(MANIFESTS, name)
+        self._owner.note_change()
+        self._sweep_due = True
+        written = self._remote.write_index(self._next_index(there, stored, noted))
+        self._expect_progress(written, there.index)
+        for error in there.unreadable.values() if written else ():
+            self._alert("mirror", f"{error} It was moved to {DAMAGED}/.")
+        return written
+
+    def _expect_progress(self, written: bool, base: Index) -> None:
+        """A write fails only because another succeeded, so the same number cannot fail twice in a row."""
+        if not written and self._refused_number == base.number + 1:
+            raise MirrorError(f"{self._bucket.url} does not list what was just written to it")
+        self._refused_number = 0 if written else base.number + 1
+
+    def _upload(self, entry: Entry, there: Contents) -> Stored | None:
+        """None if the local checkpoint is damaged, or retention was quicker."""
+        folder, generation = reader.LocalFolder(entry.path), there.index.generation
 
         def chunks(item: str, file: File) -> Iterator[bytes]:
             for chunk in copying.chunks(folder, file, item):
@@ -106,39 +144,48 @@ class Uploader:
                 yield chunk
 
         def send(pair: tuple[str, File]) -> None:
-            self._bucket.put(f"{OBJECTS}/{pair[1].hash}", chunks(*pair), pair[1].size)
+            name = remote_index.object_name(pair[1].hash, generation)
+            self._bucket.put(f"{OBJECTS}/{name}", chunks(*pair), pair[1].size)
 
         try:
-            with open_entry(self._run, entry).lease():
+            with checkpoint_of(StoredCheckpoint(entry.path, entry.head)).lease():
                 data = reader.manifest_bytes(entry.path)
                 files = {file.hash: (item, file) for item, file in manifest.loads(data, str(folder)).files()}
-                sizes = {name: size for name, (size, _) in self._bucket.list(OBJECTS).items()}
-                missing = [pair for name, pair in files.items() if sizes.get(name) != pair[1].size]
+                sizes = self._reusable(there)
+                missing = [pair for hash, pair in files.items() if sizes.get(hash) != pair[1].size]
                 parallel.run(send, missing, parallel.IO_THREADS)
+        except CheckpointNotFoundError:
+            if entry.path.exists():
+                raise
+            return None
         except CorruptCheckpointError as error:
             self._damaged.add(entry.key)
             self._alert("mirror", f"{error} That checkpoint is not mirrored.")
-            return
+            return None
         self._check_running()
-        self._bucket.put(manifest_key(entry.path.name), [data], len(data))
+        folder_name = names.folder_name(entry.head.step, entry.head.commit)  # the user may have renamed it
+        name = remote_index.manifest_name(folder_name, entry.head.hash, generation)
+        self._bucket.put(f"{MANIFESTS}/{name}", [data], len(data))
+        return Stored(name, Entry(Path(folder_name), entry.head), frozenset(files), None)
 
-    def _prune(self, here: Listing, noted: Marks) -> None:
-        there = self._remote.scan()
-        self._check_ownership(here, there)
-        if there.unreadable:  # what it needs is unknown
-            return
-        why = self._reasons(here, {entry.head.commit: entry for entry in there.entries}, noted)
-        kept = {entry.path.name: entry.key for entry in there.entries if why[entry.head.commit]}
-        self._check_running()
-        self._bucket.delete([manifest_key(name) for name in self._remote.stored.keys() - kept.keys()])
-        needed = frozenset[str]().union(*(self._remote.stored[name].hashes for name in kept))
-        unused = [name for name in self._bucket.list(OBJECTS) if name not in needed and _HASH.fullmatch(name)]
-        gone = noted.keys() - kept.values() - {entry.key for entry in here.entries}
-        self._check_running()
-        self._bucket.delete([f"{OBJECTS}/{name}" for name in unused])
-        self._bucket.delete([f"{MARKS}/{key}.{kind}" for key in gone for kind in noted[key]])
+    def _reusable(self, there: Contents) -> dict[str, int]:
+        """The sizes of the files that no sweep, however late, deletes: those in use or of this generation."""
+        in_use, damaged = hashes_of(there.stored), self._bucket.list(DAMAGED)
+        return {
+            hash: copy.size
+            for hash, copy in self._remote.objects().items()
+            if (hash in in_use or copy.generation >= there.index.generation) and copy.name not in damaged
+        }
+
+    def sweep(self) -> None:
+        """Delete what the last changes have dropped. If that fails, it is tried again after the next change."""
+        if self._sweep_due:
+            self._sweep_due = False
+            there = self._remote.scan()
+            if self._owner.holds(there.index):
+                sweep.sweep(self._bucket, there, self._check_running)
 
     def _check_running(self) -> None:
-        """Once its Checkpointer has closed, another may own the store."""
-        if self._stopped.is_set():
+        """Once its Checkpointer has closed, it starts no more requests."""
+        if self.stopped.is_set():
             raise MirrorError("stopped")

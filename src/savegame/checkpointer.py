@@ -16,8 +16,9 @@ from typing import Any, Literal
 from savegame.errors import CheckpointNotFoundError, SaveFailedError, SavegameError
 from savegame.loop import registry, resuming
 from savegame.loop.coordinator import FAIL, SAVE, STOP, Coordinator, Orders
+from savegame.loop.deadline import Deadline
 from savegame.loop.events import Listeners, Start
-from savegame.loop.peers import RanksDisagreeError, world_size
+from savegame.loop.peers import DirectoryLostError, RanksDisagreeError, world_size
 from savegame.loop.pipeline import Save
 from savegame.loop.report import ResumeReport
 from savegame.loop.signals import SignalGuard
@@ -37,7 +38,15 @@ Every = int | str | timedelta
 class Checkpointer:
     """Saves the items of `state` into a run directory as training goes on, and restores them in place.
 
-    docs/guide.md describes the options. A step is always the number of steps completed.
+    `directory` holds the run, and `state` maps names to live objects. A step is always the number of steps completed.
+
+    When to save: `every` is a number of steps, a duration, "auto" or a list of these; `total` is the final step.
+    What to keep: the `keep_last` newest, the `keep_best` best by `mode`, one for each `keep_every` steps, and no more
+    than `max_bytes`. `staging_bytes` and `device_staging_bytes` cap a snapshot's memory on the host and on each GPU.
+    `on_error` says what a failed save does, and `check_health` whether NaN in weights marks a checkpoint unhealthy.
+    `types` are classes that a resume may rebuild, and `listeners` hear of every commit.
+    Inside a `with` block, `signals` save and stop the run; `grace_period` is how long after one listeners may take.
+    With `distributed`, it spans all ranks of torch's process group, which wait for each other up to `rank_timeout`.
     """
 
     def __init__(
@@ -59,6 +68,7 @@ class Checkpointer:
         types: Iterable[type] = (),
         listeners: Iterable[Any] = (),
         signals: Iterable[int | str] | None = None,
+        grace_period: str | timedelta | None = None,
         distributed: bool = True,
         rank_timeout: str | timedelta = "10min",
     ) -> None:
@@ -72,9 +82,8 @@ class Checkpointer:
         self._types = (types,) if isinstance(types, type) else tuple(types)
         if not all(isinstance(cls, type) for cls in self._types):
             raise TypeError(f"types must be classes, not {types!r}")
-        if not isinstance(rank_timeout, str | timedelta):
-            raise TypeError(f'rank_timeout must be a duration such as "10min", not {rank_timeout!r}')
         timeout = quantities.seconds(rank_timeout, "rank_timeout")
+        grace_seconds = None if grace_period is None else quantities.seconds(grace_period, "grace_period")
         self._raises = on_error == "raise"
         self._check_health = bool(check_health)
         self._listeners = Listeners(listeners)
@@ -96,7 +105,7 @@ class Checkpointer:
         if not self._coordinator.is_leader:
             self._listeners.stand_by()
         self._listeners = self._pipeline.listeners
-        self._listeners.tell("opened", self._run, self._listeners.alert)
+        self._listeners.open(self._run, Deadline(grace_seconds, self._signals.signalled_at), self._pipeline.clock)
 
     def _open(self, retention: Retention, staging: Staging, undo: ExitStack) -> None:
         with self._coordinator.together("to check its items"):
@@ -220,8 +229,7 @@ class Checkpointer:
         else:
             save = self._move_to(step, score, meta)
             orders = self._coordinator.enter(monotonic(), scored=score is not None)
-        self._apply_orders(orders, save)
-        due = step >= self._due_step or SAVE in orders
+        due = self._apply_orders(orders, save) or step >= self._due_step
         if not due and (score is None or not self._coordinator.is_best(save.score, step, self._pipeline)):
             return False
         self._submit(save)
@@ -239,12 +247,23 @@ class Checkpointer:
         self._apply_orders(self._coordinator.enter(monotonic()), save)
         self._submit(save)
 
-    def _apply_orders(self, orders: Orders, save: Save) -> None:
+    def _apply_orders(self, orders: Orders, save: Save) -> bool:
+        """Returns whether they call for this save."""
         if STOP in orders:
             self._coordinator.stop(orders[STOP])
             self._preempt(replace(save, audit_all=True))
-        if FAIL in orders:
-            self.wait()
+        if FAIL in orders and self._wait_for_last_save():
+            return True
+        return SAVE in orders
+
+    def _wait_for_last_save(self) -> bool:
+        """Raises its failure, unless another save mends that. Returns whether it is to be mended."""
+        self._pipeline.wait()
+        if isinstance(self._failure, DirectoryLostError):
+            self._take_failure()
+            return True
+        self._raise_failure()
+        return False
 
     def _move_to(self, step: int, score: Any, meta: Any) -> Save:
         """Move on to `step`, and describe the save that this call may take."""
@@ -265,7 +284,7 @@ class Checkpointer:
 
     def _preempt(self, save: Save) -> None:
         self._pipeline.wait()
-        self._failure = None  # it was reported as an alert, and this save takes its place
+        self._take_failure()  # it was reported as an alert, and this save takes its place
         self._submit(save)
         self.wait()
         raise self._signals.interruption(self._pipeline.committed_step)
@@ -280,8 +299,7 @@ class Checkpointer:
 
     def _submit(self, save: Save) -> None:
         started = monotonic()
-        self._pipeline.wait()
-        self._raise_failure()
+        self._wait_for_last_save()
         with collector.paused():
             self._pipeline.submit(save, self._state, started)
         self._arm(save.step, monotonic() - started)
@@ -300,9 +318,7 @@ class Checkpointer:
         pipeline.wait()
         self._closed, self._due_step = True, 0
         try:
-            self._listeners.tell("closed")
-            if pipeline.has_committed:
-                pipeline.retain()  # listeners have let go, and late scores may have come in
+            pipeline.finish()
         finally:
             pipeline.close()
             self._coordinator.close()
@@ -342,10 +358,14 @@ class Checkpointer:
             self._failure = error
             self._coordinator.announce_failure()
 
+    def _take_failure(self) -> SaveFailedError | None:
+        if (error := self._failure) is not None:
+            self._failure = None
+            self._coordinator.failure_taken()
+        return error
+
     def _raise_failure(self) -> None:
-        if self._failure is not None:
-            error, self._failure = self._failure, None
-            self._coordinator.failure_raised()
+        if error := self._take_failure():
             raise error
 
 

@@ -34,7 +34,7 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
     The keys of a dict become its items. `overwrite` replaces an earlier result of `save`, and never anything else.
     """
     target = durable.absolute(path)
-    start = time.time()
+    start, began = time.time(), time.monotonic()
     encoded = (
         Capture().items(tree) if _is_items(tree) else Capture().items({ROOT_ITEM: tree}, paths={ROOT_ITEM: "tree"})
     )
@@ -50,7 +50,7 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
             contents = Manifest(
                 uuid.uuid4().hex, 0, 0, start, writer.write(plan, draft), environment=describe_environment()
             )
-            contents.stats = stats_of(contents, draft.bytes_written, time.time() - start, 0.0)
+            contents.stats = stats_of(contents, draft.bytes_written, time.monotonic() - began, 0.0)
             draft.seal(contents)
             if os.path.lexists(target):
                 _check_target(target, overwrite)  # it may have appeared meanwhile

@@ -15,6 +15,7 @@ import pytest
 import savegame
 from savegame.listeners.logger.artifacts import Artifacts
 from savegame.listeners.logger.to_wandb import WandB, artifact_name
+from savegame.loop.deadline import Deadline
 from savegame.store.keeper import sizes_under
 from tests.logs.support import events, offline, recorded
 from tests.support import run_code
@@ -230,7 +231,7 @@ class SlowLink(savegame.listeners.Listener):
         client = WandB.__new__(WandB)
         client._wandb = types.SimpleNamespace(Artifact=Artifact)
         client.run = types.SimpleNamespace(id="id", offline=False, disabled=False, log_artifact=log_artifact)
-        self.uploads = Artifacts(client, run, "name", self.items, alert)
+        self.uploads = Artifacts(client, run, "name", self.items, alert, Deadline.never())
         self.committed, self.closed, self.alert = self.uploads.committed, self.uploads.close, self.alerts.append
 
 

@@ -5,8 +5,11 @@ import importlib.metadata
 import itertools
 import os
 import re
+import shutil
+import signal
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -14,12 +17,13 @@ import pytest
 import savegame
 from savegame.listeners import Mirror
 from savegame.listeners.mirror import background, incoming
+from savegame.loop import deadline
 from savegame.run import stored
 from savegame.store import fs
 from savegame.store.bucket import Bucket, aws
 from tests.mirror.conftest import KEY, SECRET
 from tests.mirror.proxy import DENIED, SLOW_DOWN
-from tests.mirror.training import Job, build, steps, train
+from tests.mirror.training import Alerts, Job, build, steps, train
 from tests.support import ROOT, assert_same, flip_bit, run_code, run_python
 
 pytestmark = [pytest.mark.xdist_group("s3"), pytest.mark.floor]
@@ -105,18 +109,42 @@ def test_with_deletes_denied_a_damaged_file_is_still_sent_again(tmp_path, url, p
 
 
 @pytest.mark.parametrize("hanging", ["put", "create", "delete"])
-def test_closing_keeps_to_its_callers_timeout_whatever_hangs(tmp_path, url, monkeypatch, hanging):
-    reached, released = threading.Event(), threading.Event()
+def test_closing_keeps_to_the_grace_period_whatever_hangs(tmp_path, url, monkeypatch, hanging):
+    reached, released, alerts = threading.Event(), threading.Event(), Alerts()
     monkeypatch.setattr(background, "_TIDYING_SECONDS", 3600)
-    with Job(tmp_path, url, timeout="1h") as job:
-        job.save(1)
+    monkeypatch.setattr(deadline, "LEAST_SECONDS", 0.05)
+    mirror = Mirror(url, timeout="1h")
+    options = {"keep_last": 1, "listeners": [mirror, alerts], "grace_period": "50ms"}
+    with pytest.raises(savegame.Interrupted), savegame.Checkpointer(tmp_path, build(), **options) as ckpt:
+        ckpt.resume(), ckpt.save(1), ckpt.wait(), mirror.wait(60)
         monkeypatch.setattr(Bucket, hanging, lambda *_: (reached.set(), released.wait(), 1 / 0))
-        job.ckpt.save(2), job.ckpt.wait()
+        ckpt.save(2), ckpt.wait()
         assert reached.wait(60)
-        job.mirror._close(0.05)
-        released.set()
+        signal.raise_signal(signal.SIGTERM)
+        ckpt.step(3)
+    released.set()
+    assert steps(tmp_path)[-1] == 3
     if hanging != "delete":
-        assert (steps(url), len(job.alerts)) == ([1], 1) and "has not caught up after 50 ms" in job.alerts[0]
+        assert (steps(url), len(alerts)) == ([1], 1) and "has not caught up after" in alerts[0]
+
+
+def test_without_a_grace_period_a_preempted_mirror_has_its_own_timeout(tmp_path, url, monkeypatch):
+    put = Bucket.put
+    monkeypatch.setattr(deadline, "USUAL_SECONDS", 0)
+    monkeypatch.setattr(Bucket, "put", lambda *arguments: (time.sleep(0.1), put(*arguments))[1])
+    with pytest.raises(savegame.Interrupted), savegame.Checkpointer(tmp_path, build(), listeners=[Mirror(url)]) as ckpt:
+        signal.raise_signal(signal.SIGTERM)
+        ckpt.step(1)
+    assert steps(url) == [1]
+
+
+def test_a_run_whose_directory_is_deleted_goes_on_mirroring_and_keeps_its_best(tmp_path, url):
+    with Job(tmp_path / "run", url) as job:
+        assert job.save(1, score=9) and job.save(2)
+        shutil.rmtree(tmp_path / "run")
+        assert job.save(3, score=1)
+    assert (steps(tmp_path / "run"), steps(url), len(job.alerts)) == ([3], [1, 3], 1)
+    savegame.Run(url).latest.verify()
 
 
 @pytest.mark.parametrize("prefix", ["lr=0.1,seed=2", "a b+é", "50%", "x[1]~", "t12:30@home"])
@@ -127,7 +155,7 @@ def test_prefixes_as_sweeps_name_them(tmp_path, url, prefix):
 
 FORKING = """
     import faulthandler, multiprocessing, sys, numpy as np, savegame
-    from tests.mirror.training import Job, build, steps
+    from tests.mirror.training import Alerts, Job, build, steps
     directory, url = sys.argv[1:]
     large = np.random.default_rng(0).random(1 << 18)
 

@@ -1,35 +1,89 @@
-"""The batch script of docs/preemption.md, with stand-ins for SLURM's commands."""
+"""The batch script of docs/preemption.md, under the real torchrun and with stand-ins for SLURM's commands."""
 
+import os
 import re
 from signal import SIGTERM, SIGUSR1
 
 import pytest
 
 import savegame
+from tests.ranks.launch import torchrun_arguments
 from tests.support import ROOT
 
-JOB = """
-    if len(sys.argv) > 1:  # the batch step, which SLURM does not signal
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN), signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        os.environ.update(SLURM_JOB_ID="17", PYTHON=sys.executable)
-        os.execvp("bash", ["bash", "-c", sys.argv[1]])
-    signal.signal(signal.SIGUSR1, signal.SIG_DFL), signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    with savegame.Checkpointer("run", {"x": {}}, total=5) as ckpt:
-        for i in range(ckpt.resume(), 5):
-            if i == 2:
-                pause("update")
-            ckpt.step(i + 1)
+BATCH = """
+    os.environ.update(SLURM_JOB_ID="17", PYTHON=sys.executable, GLOO_SOCKET_IFNAME="lo")
+    os.execvp("bash", ["bash", "-c", sys.argv[1]])
 """
-STAND_INS = 'srun() { "$PYTHON" job.py; }; scontrol() { echo scontrol "$@"; }\n'
+STAND_INS = """
+srun() { echo $BASHPID > step.pid; exec "$PYTHON" "${@:2}"; }
+scancel() { kill "-${1#--signal=}" "$(cat step.pid)"; }
+scontrol() { echo scontrol "$@"; }
+"""
+TRAIN = """
+import itertools, os, time
+import numpy as np
+import savegame
+
+rank = int(os.environ.get("RANK", 0))
+if "RANK" in os.environ:
+    import torch.distributed as dist
+    dist.init_process_group("gloo")
+done = np.zeros(1, int)
+with savegame.Checkpointer("run", {"done": savegame.per_rank(done)}, grace_period="4min") as ckpt:
+    start = ckpt.resume()
+    assert done[0] == start * (rank + 1)
+    if os.path.exists("crash"):
+        raise RuntimeError("a fault in the script")
+    for step in itertools.count(start + 1):
+        if "RANK" in os.environ:
+            dist.barrier()
+        time.sleep(0.01)
+        done += rank + 1
+        ckpt.step(step)
+        if start:
+            ckpt.save(step, final=True)
+            break
+        if (step, rank) == (3, 0):
+            print("at update", flush=True)
+"""
 
 
-@pytest.mark.parametrize(("number", "commands"), [(SIGUSR1, ["scontrol requeue 17"]), (SIGTERM, [])])
-def test_the_job_requeues_itself_only_at_the_time_limit(start, tmp_path, number, commands):
+@pytest.fixture
+def submit(start, tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN)
     (script,) = re.findall(r"```bash\n(#!.*?)```", (ROOT / "docs/preemption.md").read_text(), re.DOTALL)
-    job = start(JOB, STAND_INS + script)
-    job.signal_at("update", number, group=True)
-    assert job.finish(128 + number) == commands
-    assert savegame.Run(tmp_path / "run").latest.step == 3
 
-    assert start(JOB, STAND_INS + script).finish(0) == []
-    assert savegame.Run(tmp_path / "run").latest.final
+    def submit(ranks):
+        if ranks == 1:
+            return start(BATCH, STAND_INS + re.sub(r"srun torchrun .* train.py", "srun python train.py", script))
+        local = " ".join(torchrun_arguments(ranks))  # its address and a free port
+        return start(BATCH, STAND_INS + script.replace("srun torchrun", f"srun python {local}"))
+
+    return submit
+
+
+@pytest.mark.parametrize(("ranks", "code"), [(1, 143), (2, 1)])
+def test_at_the_time_limit_the_job_saves_requeues_itself_and_goes_on(submit, tmp_path, ranks, code):
+    job = submit(ranks)
+    job.reach("update")
+    os.kill(job.process.pid, SIGUSR1)
+    assert job.finish(code) == ["scontrol requeue 17"]
+    step = savegame.Run(tmp_path / "run").latest.step
+    assert step > 3 and job.errors.count(f"A restart continues from step {step}.") == ranks
+
+    assert submit(ranks).finish(0) == []
+    last = savegame.Run(tmp_path / "run").latest
+    assert last.final and last.load("done", rank=ranks - 1)[0] == (step + 1) * ranks
+
+
+def test_a_cancelled_job_saves_and_is_not_requeued(submit, tmp_path):
+    job = submit(1)
+    job.reach("update")
+    os.killpg(job.process.pid, SIGTERM)
+    assert job.finish(143) == []
+    assert savegame.Run(tmp_path / "run").latest.step > 3
+
+
+def test_a_job_that_crashes_is_not_requeued(submit, tmp_path):
+    (tmp_path / "crash").touch()
+    assert submit(1).finish(1) == []

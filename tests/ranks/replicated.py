@@ -2,8 +2,10 @@
 
 import errno
 import io
+import itertools
 import os
 import runpy
+import shutil
 import threading
 from contextlib import redirect_stdout
 from datetime import timedelta
@@ -217,6 +219,30 @@ def a_rank_that_is_too_slow_costs_one_save(directory, rank):
         ckpt.save(2)
     assert [one.step for one in Run(directory).checkpoints] == [2] and not leftovers(directory)
     assert rank or "timed out after waiting 300 ms for rank 1 to write its part" in events.alerts[0].message
+
+
+def a_deleted_directory_is_made_again_between_saves_and_during_one(directory, rank):
+    events, doomed = Events(), []
+
+    def delete(path):
+        if path.name == "manifest.json" and doomed:
+            shutil.rmtree(doomed.pop())
+
+    state = {"shared": np.ones(3), "own": per_rank(np.full(3, rank))}
+    with Checkpointer(directory, state, every=None, listeners=[events]) as ckpt, before_each_file(delete):
+        ckpt.save(1), ckpt.wait()
+        if rank == 0:
+            shutil.rmtree(directory)
+        dist.barrier()
+        ckpt.save(2), ckpt.wait()
+        assert Run(directory).at(2).load("own", rank=1)[0] == 1
+        dist.barrier()
+        doomed.append(directory)
+        ckpt.save(3)
+        again = next(step for step in itertools.count(4) if (collective(), ckpt.step(step))[1])
+    assert gather(again) == [again, again] and [one.step for one in Run(directory).checkpoints] == [again]
+    Run(directory).latest.verify()
+    assert rank or [alert.kind for alert in events.alerts] == ["directory", "save_failed", "directory"]
 
 
 def a_rank_that_leaves_is_not_waited_for(directory, rank):

@@ -16,8 +16,10 @@ import xxhash
 
 from savegame.errors import CheckpointNotFoundError, SavegameError
 from savegame.listeners.worker import Worker
-from savegame.loop.events import Start
+from savegame.loop.deadline import Deadline
+from savegame.loop.events import Hooks, Start, hooks_of, warn_unfinished
 from savegame.policy import quantities
+from savegame.policy.clock import RunClock
 from savegame.run import Checkpoint, Run, stored
 from savegame.store import durable, fs
 
@@ -60,6 +62,11 @@ class Exporter:
             raise ValueError(f"keep limits numbered files, and {self._pattern!r} has no {{step}}")
         self._name = type(self).__name__
         self._worker: Worker | None = None
+        self._deadline = Deadline.never()
+
+    def _attach(self, deadline: Deadline, clock: RunClock) -> None:
+        if self._worker is None:
+            self._deadline = deadline
 
     def _write(self, checkpoint: Checkpoint, path: Path, temporary: Path) -> None:
         """Put the file at `path` in one step, by way of `temporary`."""
@@ -120,14 +127,18 @@ class Exporter:
     def wait(self) -> None:
         """Return once the files of all committed checkpoints are durable. Call it after `Checkpointer.wait()`."""
         if (worker := self._worker) is not None:
-            if self._when == "best" and self._ledger is not None:
-                self._look_for_best()  # a score may have come in since the last commit
+            self._look_for_late_best()
             worker.wait()
 
+    def _look_for_late_best(self) -> None:
+        if self._when == "best" and self._ledger is not None:
+            self._look_for_best()  # a score may have come in since the last commit
+
     def closed(self) -> None:
-        self.wait()
         if self._worker is not None:
-            self._worker.stop()
+            self._look_for_late_best()
+            if not self._worker.stop(self._deadline):
+                warn_unfinished(self._name)  # the next start makes up for it
             self._worker = None
 
     def _wants(self, checkpoint: Checkpoint) -> bool:
@@ -151,6 +162,9 @@ class Exporter:
             rules = stored(best).head.retention
             if best.commit == ledger.commit:
                 if self._path(best.step).exists():
+                    if score != ledger.score:  # corrected since; later ones are compared with this
+                        ledger.score = score
+                        self._record()
                     return
             elif rules.get("keep_best") == 0:  # the run has forgotten its best, and the file must not get worse
                 if score <= ledger.score if rules.get("mode") == "max" else score >= ledger.score:
@@ -193,6 +207,11 @@ class Exporter:
         assert self._ledger is not None
         durable.make_directory(self._ledger_path.parent)
         durable.replace_file(self._ledger_path, json.dumps(asdict(self._ledger)).encode())
+
+
+@hooks_of.register
+def _hooks(exporter: Exporter) -> Hooks:
+    return Hooks(attach=exporter._attach)
 
 
 def pattern_in(folder: Path, name: str) -> str:

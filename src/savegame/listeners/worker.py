@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 
+from savegame.loop.deadline import Deadline
 from savegame.run import Checkpoint
 
 log = logging.getLogger("savegame")
@@ -50,9 +51,9 @@ class Worker:
         with self._changed:
             return self._changed.wait_for(lambda: not self._jobs and not self._working, timeout)
 
-    def stop(self, timeout: float | None = None) -> bool:
-        """Wait, then drop whatever has not begun and let the thread end."""
-        finished = self.wait(timeout)
+    def stop(self, deadline: Deadline | None = None) -> bool:
+        """Wait, then drop whatever has not begun and let the thread end. Returns whether all jobs were over."""
+        finished = deadline.wait(self.wait) if deadline else self.wait()
         with self._changed:
             dropped, self._stopping = list(self._jobs), True
             self._jobs.clear()
@@ -75,5 +76,6 @@ class Worker:
                 with lease:
                     job()
             except Exception as error:
-                self._on_error(error)
+                if not self._stopping:  # or else nobody waits for it, and its run may be closed
+                    self._on_error(error)
             del job

@@ -20,19 +20,26 @@ class Background:
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 
-    def submit(self, job: Callable[[], None]) -> None:
+    def submit(self, job: Callable[[], None]) -> threading.Event:
+        """Returns an event that is set when the job is over."""
         done = threading.Event()
         self._jobs.put((job, done))
         self._done = done
+        return done
 
-    def wait(self) -> None:
-        if threading.current_thread() is self._thread:
-            raise RuntimeError("A listener cannot save, wait or close from `committed`: the save is waiting for it.")
-        self._done.wait()
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether the last job was over in time."""
+        return self._done.wait(timeout)
 
     def stop(self) -> None:
+        """Let the thread end after its jobs. One that is still at work is not waited for."""
         self._jobs.put(None)
-        self._thread.join()
+        if self._done.is_set():
+            self._thread.join()
 
     def _serve(self) -> None:
         while entry := self._jobs.get():

@@ -49,6 +49,7 @@ class Coordinator(Peers):
         """What to do at this call, which is at `now` by `monotonic`. `scored` says that `is_best` may follow."""
         # This sets `quiet_until` and then reads the flags; they are set before `_wake`. So none is missed.
         self.quiet_until = self._due_time
+        self._signals.obeyed = False
         orders: Orders = {}
         if self._signals.pending is not None:
             orders[STOP] = self._signals.pending
@@ -74,7 +75,7 @@ class Coordinator(Peers):
         self._failed = True
         self._wake()
 
-    def failure_raised(self) -> None:
+    def failure_taken(self) -> None:
         self._failed = False
 
     def stop(self, signal: int) -> None:

@@ -6,11 +6,14 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import singledispatch
+from functools import partial, singledispatch
 from pathlib import Path
 from typing import Any
 
+from savegame.loop.background import Background
+from savegame.loop.deadline import Deadline
 from savegame.loop.report import ResumeReport
+from savegame.policy.clock import RunClock
 from savegame.run import Checkpoint, Run
 
 log = logging.getLogger("savegame")
@@ -30,7 +33,8 @@ class Start:
 
 @dataclass(frozen=True)
 class Alert:
-    # "save_failed", "unhealthy", "disk_budget", "damage", "ring", "fingerprint", "retention", or a listener's own
+    # "save_failed", "unhealthy", "disk_budget", "damage", "ring", "fingerprint", "retention", "directory",
+    # or a listener's own
     kind: str
     message: str
 
@@ -51,19 +55,21 @@ class Listener:
         """After `resume` or `rollback`, or at the first step of a new run that called neither."""
 
     def committed(self, checkpoint: Checkpoint) -> None:
-        """On the writer's thread, before retention. The next save waits for it, so slow work needs its own thread."""
+        """In the background, before retention. The next save waits for it, so slow work needs its own thread."""
 
     def alert(self, alert: Alert) -> None:
         """On any thread."""
 
     def closed(self) -> None:
-        """Finish all work."""
+        """Finish all work. After a signal it is called in the background, and waited for until the deadline."""
 
 
 @dataclass(frozen=True)
 class Hooks:
     """What savegame's own listeners do beyond the public protocol."""
 
+    # Before `opened`. A listener that has this keeps to the deadline by itself, and is called without a thread between.
+    attach: Callable[[Deadline, RunClock], None] | None = None
     # Before a restore: bring in copies of the run that are kept elsewhere, and tell whether the directory changed.
     fetch: Callable[[Path], bool] = lambda directory: False
     before_commit: Callable[[], None] = lambda: None  # on the writer's thread
@@ -84,7 +90,15 @@ def _failure_logged(listener: Any, event: str) -> Iterator[None]:
         log.warning("%s.%s failed: %r", type(listener).__name__, event, error, exc_info=log.isEnabledFor(logging.DEBUG))
 
 
+def _call(listener: Any, event: str, *arguments: Any) -> None:
+    with _failure_logged(listener, event):
+        if method := getattr(listener, event, None):
+            method(*arguments)
+
+
 class Listeners:
+    """A user's listener may block for ever. So each has a thread for the calls that a save or the exit waits for."""
+
     def __init__(self, listeners: Iterable[Any]) -> None:
         try:
             self._all = list(listeners)
@@ -93,16 +107,74 @@ class Listeners:
         for listener in self._all:
             if isinstance(listener, type) or not any(hasattr(listener, event) for event in _EVENTS):
                 raise TypeError(f"{listener!r} is not a listener: it needs one of the methods {', '.join(_EVENTS)}")
+        self._threads: dict[int, Background] = {}  # by the listener's place
+        self._deadline = Deadline.never()
+
+    def open(self, run: Run, deadline: Deadline, clock: RunClock) -> None:
+        self._deadline = deadline
+        for place, listener in enumerate(self._all):
+            if attach := hooks_of(listener).attach:
+                attach(deadline, clock)
+            else:
+                self._threads[place] = Background("savegame-listener")
+        self.tell("opened", run, self._alert_of_listener)
 
     def tell(self, event: str, *arguments: Any) -> None:
+        """On the caller's thread."""
         for listener in self._all:
-            with _failure_logged(listener, event):
-                if method := getattr(listener, event, None):
-                    method(*arguments)
+            _call(listener, event, *arguments)
+
+    def relay(self, event: str, *arguments: Any) -> None:
+        """Like `tell`, but after a signal a slow listener is left to catch up."""
+        for place, listener in enumerate(self._all):
+            thread = self._threads.get(place)
+            if thread is None or thread.is_current:
+                _call(listener, event, *arguments)
+            elif hasattr(listener, event):
+                left_behind = self._deadline.is_stopping and not thread.wait(0)
+                done = thread.submit(partial(_call, listener, event, *arguments))
+                if not left_behind:
+                    self._deadline.wait_before_saving(done.wait)
+
+    @property
+    def are_behind(self) -> bool:
+        """Whether a signal has left one at work, perhaps on a checkpoint that retention would delete."""
+        return self._deadline.is_stopping and not all(thread.wait(0) for thread in self._threads.values())
+
+    @property
+    def are_calling(self) -> bool:
+        """Whether the caller is a listener, inside a call that was relayed."""
+        return any(thread.is_current for thread in self._threads.values())
 
     def alert(self, kind: str, message: str) -> None:
         log.warning("%s", message)
-        self.tell("alert", Alert(kind, message))
+        self.relay("alert", Alert(kind, message))
+
+    def _alert_of_listener(self, kind: str, message: str) -> None:
+        log.warning("%s", message)
+        # A listener's `committed` may be waiting for this very caller, and only a signal bounds a relay's wait.
+        deliver = self.relay if self._deadline.is_stopping else self.tell
+        deliver("alert", Alert(kind, message))
+
+    def close(self) -> bool:
+        """One after the other; after a signal, side by side. Returns whether all have finished."""
+        self._deadline.begin_closing()
+        waiting = dict(enumerate(self._all))
+        try:
+            while waiting:
+                if self._deadline.is_stopping:
+                    for place in waiting.keys() & self._threads.keys():
+                        self._threads[place].submit(partial(_call, waiting.pop(place), "closed"))
+                if waiting:
+                    _call(waiting.pop(min(waiting)), "closed")
+            late = [place for place, thread in self._threads.items() if not self._deadline.wait(thread.wait)]
+        finally:
+            threads, self._threads = self._threads, {}
+            for thread in threads.values():
+                thread.stop()
+        for place in late:
+            warn_unfinished(type(self._all[place]).__name__)
+        return not late
 
     def fetch(self, directory: Path) -> bool:
         """Let a listener that keeps copies elsewhere fill a run that is empty. Its failure is an error."""
@@ -116,3 +188,7 @@ class Listeners:
     def stand_by(self) -> None:
         for listener in self._all:
             hooks_of(listener).stand_by()
+
+
+def warn_unfinished(what: str) -> None:
+    log.warning("%s has not finished, and the time to stop has come. A longer grace_period gives it more.", what)

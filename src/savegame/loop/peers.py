@@ -14,6 +14,10 @@ class RanksDisagreeError(SaveFailedError):
     """A save failed for a reason that lies in the script, so it is raised whatever `on_error` says."""
 
 
+class DirectoryLostError(SaveFailedError):
+    """The run directory was deleted or moved under a save. `step()` and `save()` answer that with another save."""
+
+
 class Peers:
     """Every rank calls the same methods in the same order, on its training thread. Values are JSON."""
 

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
 import uuid
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from savegame.errors import SaveFailedError, SavegameError
+from savegame.errors import RunLockedError, SaveFailedError, SavegameError
 from savegame.format import names
 from savegame.format.manifest import META_ITEM, RANDOM_ITEM, Item, Manifest
 from savegame.loop.background import Background
+from savegame.loop.best import ScoreTrigger
 from savegame.loop.environment import describe_environment
 from savegame.loop.events import Listeners
-from savegame.loop.peers import Peers
+from savegame.loop.peers import DirectoryLostError, Peers
 from savegame.loop.report import ResumeReport
+from savegame.policy.clock import RunClock
 from savegame.policy.health import Health
 from savegame.policy.quantities import format_size
 from savegame.policy.retention import Retention
@@ -74,7 +77,10 @@ class Pipeline:
         self.committed_step = 0  # of the newest commit on this line of training
         self.has_committed = False
         self.write_seconds = 0.0
+        self.clock = RunClock()
         self._peers = peers
+        self._score_trigger = ScoreTrigger(self.wait)
+        self._lost_last_save = False
         self.listeners = listeners
         self._health = Health() if check_health else None
         self._on_failure = on_failure
@@ -102,7 +108,8 @@ class Pipeline:
         listing = catalog.scan(self.directory)
         self.run_id = listing.run_id = listing.run_id or uuid.uuid4().hex
         self.empty = not (listing.entries or listing.unreadable)
-        self._last_commit = listing.last_commit
+        self._last_commit = self._newest_commit = listing.last_commit  # the first also counts saves that failed
+        self.clock.pass_by(max((entry.head.time for entry in listing.entries), default=0))
         self.keeper = keeper.Keeper(self.directory, listing, self.retention)
 
     def sync(self) -> None:
@@ -127,6 +134,7 @@ class Pipeline:
         checkpoint = report.checkpoint
         self.committed_step = self._milestone_step = checkpoint.step
         self._written = {}
+        self.clock.pass_by(checkpoint.time)
         head, place = stored(checkpoint).head, names.folder_name(checkpoint.step, checkpoint.commit)
         ours = head.run_id == self.run_id and checkpoint.path == self.directory / place
         # Files that a skip left unread are not known to be good, and another run's are never linked.
@@ -155,20 +163,24 @@ class Pipeline:
         return {*nonfinite_in(stored(checkpoint).items), *capture.nonfinite(unread)}
 
     def wait(self) -> None:
+        if (self._background.is_current or self.listeners.are_calling) and not self._background.wait(0):
+            raise RuntimeError("A listener cannot save, wait or close from `committed`: the save is waiting for it.")
         self._background.wait()
 
     def enters_best(self, score: float) -> bool:
         """Whether a checkpoint with this score would be kept for it. May be called while a save is in flight."""
-        if not self.retention.enters_best(score, self.keeper.best()):
-            return False
-        self.wait()  # the save in flight may have a better one
-        return self.retention.enters_best(score, self.keeper.best())
+        return self._score_trigger.fires(score, self.keeper)
 
     def submit(self, save: Save, state: Mapping[str, Any], started: float) -> None:
         """Take the snapshot, and leave the rest to the background. The stall began at the monotonic time `started`."""
         encoded = self._capture(save, state, self.new_capture())
         contents = self._next_manifest(save)
         folder = durable.hidden_sibling(self.directory / "new", "writing")
+        try:
+            self._keep_directory()
+        except SaveFailedError as error:
+            self._report(error)
+            return
         try:
             plan, draft = self._writer.begin(encoded, folder, contents.commit, audit_all=save.audit_all or save.final)
         except OSError as error:
@@ -177,9 +189,48 @@ class Pipeline:
         stall = time.monotonic() - started
         self._background.submit(lambda: self._finish(contents, plan, draft, encoded, stall))
 
+    def _keep_directory(self) -> None:
+        """Before a save: take the directory again if it was deleted or moved, and the lock with it."""
+        try:
+            if self._lock is None:  # a rank other than 0, which may get here first
+                durable.make_directory(self.directory)
+            elif not self._lock.is_in_place():
+                self._lock.release()
+                self._take_directory_again()
+        except (OSError, RunLockedError) as error:
+            raise SaveFailedError(
+                f"{self.directory} was deleted or moved, and cannot be taken again: {error}"
+            ) from error
+
+    def _take_directory_again(self) -> None:
+        durable.make_directory(self.directory)
+        with ExitStack() as undo:
+            lock = locks.lock_writer(self.directory)
+            undo.callback(lock.release)
+            listing = catalog.scan(self.directory)
+            if listing.run_id not in (None, self.run_id) or listing.last_commit > self._newest_commit:
+                raise RunLockedError("another process has used it since. Stop this one, or move that run away.")
+            listing.run_id = self.run_id
+            self.keeper = keeper.Keeper(self.directory, listing, self.retention)
+            undo.pop_all()
+        self._lock = lock
+        self.record_run_id()
+        if listing.entries:
+            self.listeners.alert("directory", f"{self.directory} had lost its writer's lock, which is taken again.")
+            return
+        self.committed_step = 0
+        self.listeners.alert(
+            "directory",
+            f"{self.directory} was deleted or moved, with all its checkpoints. It has been made again, and this save "
+            "writes everything. If a filesystem was unmounted there, stop the run and mount it.",
+        )
+
+    def has_lost_directory(self) -> bool:
+        return self._lock is not None and not self._lock.is_in_place()
+
     def _next_manifest(self, save: Save) -> Manifest:
         self._last_commit += 1
-        contents = Manifest(self.run_id, self._last_commit, save.step, time.time(), {})
+        contents = Manifest(self.run_id, self._last_commit, save.step, self.clock.now(), {})
         contents.score, contents.final, contents.hold = save.score, save.final, save.hold
         contents.environment = {**describe_environment(), "ranks": self._peers.count}
         return contents
@@ -199,7 +250,20 @@ class Pipeline:
         return encoded
 
     def _fail(self, error: BaseException, step: int, encoded: Mapping[str, Encoded]) -> None:
-        failed = failure(error, f"Saving step {step} to {self.directory}", self.directory, encoded)
+        self._report(self._failure_of(error, step, encoded))
+
+    def _failure_of(self, error: BaseException, step: int, encoded: Mapping[str, Encoded]) -> SaveFailedError:
+        action = f"Saving step {step} to {self.directory}"
+        if not (isinstance(error, FileNotFoundError) or self.has_lost_directory()):
+            return failure(error, action, self.directory, encoded)
+        # Twice in a row is no accident, and saving at every step would not help.
+        kind = SaveFailedError if self._lost_last_save else DirectoryLostError
+        self._lost_last_save = True
+        failed = kind(f"{action} failed: it was deleted or moved meanwhile ({error}). The next save makes it again.")
+        failed.__cause__ = error
+        return failed
+
+    def _report(self, failed: SaveFailedError) -> None:
         self.listeners.alert("save_failed", str(failed))
         self._on_failure(failed)
 
@@ -232,6 +296,8 @@ class Pipeline:
         self.listeners.before_commit()
         target = self.directory / names.folder_name(contents.step, contents.commit)
         draft.seal(contents)
+        if self.has_lost_directory():
+            raise RunLockedError("the writer's lock is gone")
         draft.publish(target)
         self.write_seconds = time.perf_counter() - started
         return Entry(target, replace(contents, items={}, ranks=[]))
@@ -239,6 +305,7 @@ class Pipeline:
     def _committed(self, entry: Entry) -> None:
         head = entry.head
         self.empty, self.has_committed, self.committed_step = False, True, head.step
+        self._newest_commit, self._lost_last_save = head.commit, False
         if not head.unhealthy:
             self._milestone_step = head.step
         self.keeper.add(entry)
@@ -250,8 +317,9 @@ class Pipeline:
             and f"At step {head.step}, NaN or infinity has appeared in {', '.join(head.unhealthy[:3])}{more}. "
             "The newest healthy checkpoint is kept, and resume() takes that.",
         )
-        self.listeners.tell("committed", checkpoint_of(StoredCheckpoint(entry.path, head)))
-        self.retain()
+        self.listeners.relay("committed", checkpoint_of(StoredCheckpoint(entry.path, head)))
+        if not self.listeners.are_behind:
+            self.retain()
 
     def retain(self) -> None:
         try:
@@ -284,6 +352,14 @@ class Pipeline:
             with self.keeper.marks.locked():
                 for entry in suspects:
                     self.keeper.marks.put(entry.key, marks.SUSPECT, name)
+
+    def finish(self) -> None:
+        """Close the listeners, and apply retention once more: they have let go, and late scores may have come in."""
+        lost = self.has_lost_directory()
+        if lost and self.committed_step and not os.path.exists(self.directory / catalog.RUN_ID):
+            self.listeners.alert("directory", f"{self.directory} was deleted or moved after its last checkpoint.")
+        if self.listeners.close() and self.has_committed and not lost:
+            self.retain()
 
     def close(self) -> None:
         self._background.stop()

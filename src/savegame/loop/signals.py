@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from time import monotonic
 from types import FrameType
 from typing import Any
 
@@ -33,6 +34,8 @@ _passing: set[int] = set()
 class SignalGuard:
     def __init__(self, signals: Iterable[int | str] | None) -> None:
         self.pending: int | None = None
+        self.obeyed = False  # `interruption` has been raised, and training has not gone on since
+        self._came_at = 0.0
         self.notify: Callable[[], None] = lambda: None  # called from the handler, once `pending` is set
         self.within: FrameType | None = None  # for adapters: signals count only while this frame runs
         self._chosen = None if signals is None else _parse(signals)
@@ -62,11 +65,22 @@ class SignalGuard:
             _put_back()
             workers.shield(_watched())
 
+    def take(self, number: int) -> None:
+        """Note a signal, unless an earlier one is pending."""
+        if self.pending is None:
+            self._came_at = self._came_at if self.obeyed else monotonic()  # more signals do not move the deadline
+            self.pending = number
+
+    def signalled_at(self) -> float | None:
+        """When the signal came that is stopping this process, by `monotonic`. Safe from any thread."""
+        return min((one._came_at for one in (self, *_guards) if one.pending or one.obeyed), default=None)
+
     def interruption(self, step: int, error: BaseException | None = None) -> BaseException:
         """What to raise for the pending signal, in place of `error`, now that `step` is the last that is saved.
 
         Earlier handlers are called here and no sooner, because many of them end the process.
         """
+        self.obeyed = True
         number, self.pending = self.pending, None
         assert number is not None
         log.warning("Stopping on %s. A restart continues from step %d.", _name(number), step)
@@ -151,7 +165,7 @@ def _handle(number: int, frame: Any) -> None:
         _owed.append(number)
     for guard in guards:
         guard._had_ctrl_c |= number == signal.SIGINT
-        guard.pending = guard.pending or number
+        guard.take(number)
         guard.notify()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +13,7 @@ import xxhash
 from savegame.errors import CorruptCheckpointError
 from savegame.format import names
 from savegame.format.manifest import File, Manifest
+from savegame.policy.clock import RunClock
 from savegame.store import catalog, durable, fs, locks, marks, parallel, reader
 from savegame.store.catalog import Entry
 from savegame.store.draft import Draft
@@ -70,7 +70,9 @@ def commit_again(entry: Entry) -> Path:
         for error in reader.damage(folder, source):
             raise error
         listing = catalog.scan(directory)
-        contents = replace(source, commit=listing.last_commit + 1, time=time.time(), score=None)
+        clock = RunClock()
+        clock.pass_by(listing.entries[-1].head.time)
+        contents = replace(source, commit=listing.last_commit + 1, time=clock.now(), score=None)
         contents.final = contents.hold = contents.milestone = False
         contents.retention = listing.entries[-1].head.retention
         contents.stats = {**source.stats, "stall_seconds": 0.0, "write_seconds": 0.0, "bytes_written": 0}

@@ -22,7 +22,8 @@ log = logging.getLogger("savegame")
 
 RETRY_DELAYS = (0.02, 0.1, 0.4, 1.5)  # seconds before each further try
 _PASSING = {errno.EIO, errno.EACCES, errno.EPERM, errno.EBUSY, errno.EAGAIN, errno.ESTALE, errno.ETIMEDOUT}
-UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_ENOTSUPP = 524  # Linux's internal code, which Cray DVS and some NFS clients let through
+UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, _ENOTSUPP}
 _DIRECT_FROM_BYTES = 256 << 10
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _said: set[tuple[str, int]] = set()

@@ -46,6 +46,10 @@ def write(fd: int, data: Any) -> int:
 
 
 def fsync(fd: int) -> None:
+    _flush(fd)
+
+
+def _flush(fd: int) -> None:
     if sys.platform == "darwin":
         try:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # plain fsync leaves the data in the drive's cache
@@ -65,7 +69,7 @@ def sync_directory(path: Path) -> None:
         raise OSError(errno.EINVAL, "directories cannot be synced on Windows")
     fd = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(fd)
+        _flush(fd)
     finally:
         os.close(fd)
 

@@ -133,6 +133,26 @@ class Keeper:
         """The best so far. Safe from any thread: `_watched` is replaced, never changed."""
         return self.retention.ranked(self._watched.values(), self.retention.keep_best)
 
+    def best_has_changed(self) -> bool:
+        """Whether one of the best has another score on the disk, or is gone. Safe from any thread."""
+        for one in self.best():
+            if (entry := self.entries.get(one.commit)) is not None:
+                late = {marks.SCORE: self.marks.text(f"{entry.key}.{marks.SCORE}") or ""}
+                if facts_of(entry, self._run_id, late).score != one.score or _is_gone(entry):
+                    return True
+        return False
+
+    def refresh(self) -> None:
+        """Bring `best` up to date with the disk, and delete nothing."""
+        with self._lock:
+            if os.path.isdir(self.marks.path):
+                with self.marks.locked():
+                    self._watch(self.marks.update())
+            self._watch(self.marks.recheck([self.entries[one.commit].key for one in self.best()]))
+            while gone := [one.commit for one in self.best() if _is_gone(self.entries[one.commit])]:
+                self._forget(gone)
+                self._watch_all()
+
     def apply(self, *, dry_run: bool = False, ignore_busy: bool = False) -> Outcome:
         """Delete what no rule keeps. One that cannot be deleted does not hold up the others, and is raised last."""
         errors: list[OSError] = []

@@ -26,6 +26,7 @@ class FileLock:
         self.enforced = True  # False where the filesystem has no locks; only this process is then kept out
         self._fd: int | None = None
         self._taken = False
+        self._has_identity = True  # False on mounts that number a file anew at each look
 
     def acquire(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
@@ -58,6 +59,20 @@ class FileLock:
         with _guard:
             self._taken = not any(other._taken and other.path == self.path for other in _open)
             return self._taken
+
+    def note_identity(self) -> None:
+        """Once it is taken, for `is_in_place`."""
+        self._has_identity = self.is_in_place()
+
+    def is_in_place(self) -> bool:
+        """False once its file has been deleted, moved or replaced: it then keeps nobody out."""
+        if self._fd is None:
+            return False
+        try:
+            found = fs.stat(self.path)
+            return not self._has_identity or os.path.samestat(found, os.fstat(self._fd))
+        except OSError as error:  # any other may pass, and is no reason to give up a lock
+            return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def sign(self) -> None:
         """Leave a note for whoever is refused."""
@@ -107,6 +122,7 @@ def lock_writer(directory: Path) -> FileLock:
         )
     with suppress(OSError):  # only a courtesy, and a full disk must not prevent a resume
         lock.sign()
+    lock.note_identity()
     return lock
 
 

@@ -81,6 +81,8 @@ class Driver:
         try:
             save_models()
         finally:
-            self._signals.uninstall()
-            for member in self.members:
-                member.close()
+            try:
+                for member in self.members:
+                    member.close()
+            finally:
+                self._signals.uninstall()  # last, since the members' deadline runs from its signal

@@ -11,6 +11,8 @@ from savegame.errors import CheckpointNotFoundError
 from savegame.format import names
 from savegame.listeners.logger.to_wandb import WandB, artifact_name
 from savegame.listeners.worker import Worker
+from savegame.loop.deadline import Deadline
+from savegame.loop.events import warn_unfinished
 from savegame.run import Checkpoint, Run, stored
 
 KINDS = ("model", "buffer")
@@ -18,9 +20,15 @@ KINDS = ("model", "buffer")
 
 class Artifacts:
     def __init__(
-        self, wandb: WandB, run: Run, name: str, items: Mapping[str, list[str]], alert: Callable[[str, str], None]
+        self,
+        wandb: WandB,
+        run: Run,
+        name: str,
+        items: Mapping[str, list[str]],
+        alert: Callable[[str, str], None],
+        deadline: Deadline,
     ) -> None:
-        self._wandb, self._run, self._alert = wandb, run, alert
+        self._wandb, self._run, self._alert, self._deadline = wandb, run, alert, deadline
         self._items = {kind: listed for kind, listed in items.items() if listed}
         self.names = {kind: artifact_name(name, str(wandb.run.id), kind) for kind in KINDS}
         self._best: Checkpoint | None = None
@@ -68,11 +76,12 @@ class Artifacts:
         self._worker.submit(partial(self._wandb.upload, self.names[kind], kind, files, aliases, {}))
 
     def wait(self) -> None:
-        self._worker.wait()
+        self._deadline.wait_before_saving(self._worker.wait)
 
     def close(self) -> None:
         try:
             if self._items and (healthy := [one for one in self._run.checkpoints if one.healthy]):
                 self.committed(healthy[-1])
         finally:
-            self._worker.stop()
+            if not self._worker.stop(self._deadline):
+                warn_unfinished("Uploading artifacts to W&B")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from savegame.errors import missing_extra
+from savegame.loop.deadline import Deadline
 from savegame.loop.events import Alert
 from savegame.state.global_random import generators_kept
 from savegame.store.logs import Row
@@ -48,6 +49,9 @@ class Backend:
     def alert(self, alert: Alert) -> None:
         """The user has been warned already."""
 
+    def recover(self) -> None:
+        """The run's `logs` folder was deleted or moved, and has been made again."""
+
     def flush(self) -> None:
         """After each batch of the calls above."""
 
@@ -78,10 +82,18 @@ class Feed:
         self._wake.set()
         done.wait(timeout)
 
-    def stop(self) -> None:
+    def stop(self, deadline: Deadline) -> bool:
+        """Returns whether all calls were delivered in time. The rest are dropped."""
         self._stopping = True
         self._wake.set()
-        self._thread.join()
+        if deadline.wait(self._has_ended):
+            return True
+        self._backends = []
+        return False
+
+    def _has_ended(self, timeout: float) -> bool:
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
 
     def _serve(self) -> None:
         while self._calls or not self._stopping:

@@ -7,7 +7,6 @@ import math
 import numbers
 import os
 import sys
-import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -16,9 +15,11 @@ from savegame.errors import SavegameError
 from savegame.listeners.logger import to_tensorboard, to_wandb, values, video
 from savegame.listeners.logger.backend import need
 from savegame.listeners.logger.session import Options, Session
+from savegame.loop.deadline import Deadline
 from savegame.loop.events import Alert, Hooks, Listener, Start, hooks_of
 from savegame.loop.peers import own_rank
 from savegame.policy import quantities
+from savegame.policy.clock import RunClock
 from savegame.run import Checkpoint, Run
 from savegame.state.global_random import generators_kept
 from savegame.store.logs import Row
@@ -76,6 +77,7 @@ class Logger(Listener):
         )
         self._session: Session | None = None
         self._early: list[tuple[Row, Callable[[Session], None]]] = []  # logged before the run's step was known
+        self._deadline, self._clock = Deadline.never(), RunClock()
         self._pid = os.getpid()
         self._warned_closed = self._standing_by = False
         self._earlier_error: BaseException | None = None
@@ -115,7 +117,7 @@ class Logger(Listener):
     def _row(self, step: int, mode: str) -> Row:
         if mode not in _PREFIXES:
             raise ValueError(f'mode must be "train" or "eval", not {mode!r}')
-        return {"step": quantities.count(step, "step", least=0), "time": time.time()}
+        return {"step": quantities.count(step, "step", least=0), "time": self._clock.now()}
 
     def _deliver(self, row: Row, call: Callable[[Session], None]) -> None:
         session = self._session
@@ -136,10 +138,15 @@ class Logger(Listener):
         if getattr(self, "_early", None):
             log.warning("A Logger's run never started, so its rows are lost. Pass listeners=[logger], call resume().")
 
+    def _attach(self, deadline: Deadline, clock: RunClock) -> None:
+        if self._session is None or self._session.closed:
+            clock.pass_by(self._clock.last)
+            self._deadline, self._clock = deadline, clock
+
     def opened(self, run: Run, alert: Any) -> None:
         if self._session is not None and not self._session.closed:
             raise SavegameError(f"This Logger is in use for {self._session.run.directory}. Make one for each run.")
-        self._session, self._pid = Session(self._options, run, alert), os.getpid()
+        self._session, self._pid = Session(self._options, run, alert, self._deadline, self._clock), os.getpid()
         self._earlier_error = getattr(sys, "last_value", None)
 
     def _stand_by(self) -> None:
@@ -155,7 +162,7 @@ class Logger(Listener):
             early, self._early = self._early, []
             for row, call in early:
                 if start.report is None or row["step"] > start.step:  # or else the first start has logged it
-                    row["time"] = time.time() if start.report else row["time"]
+                    row["time"] = self._clock.now() if start.report else row["time"]
                     call(session)
 
     def _catch_up(self) -> None:
@@ -182,7 +189,7 @@ class Logger(Listener):
 
 @hooks_of.register
 def _hooks(logger: Logger) -> Hooks:
-    return Hooks(before_commit=logger._catch_up, stand_by=logger._stand_by)
+    return Hooks(attach=logger._attach, before_commit=logger._catch_up, stand_by=logger._stand_by)
 
 
 def session_of(logger: Logger) -> Session | None:

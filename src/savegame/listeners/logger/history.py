@@ -44,6 +44,21 @@ def _backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
         rest = rest[:end]
 
 
+def copy_back(file: BinaryIO, path: Path) -> None:
+    """Give an open file, which was deleted or moved, its name again."""
+
+    def chunks() -> Iterator[bytes]:
+        file.seek(0)
+        while chunk := file.read(1 << 20):
+            yield chunk
+
+    durable.make_directory(path.parent)
+    temporary = durable.hidden_sibling(path, "writing")
+    durable.write_file(temporary, chunks, read_only=False)
+    durable.rename(temporary, path)
+    durable.sync_directory(path.parent)
+
+
 class Journal:
     """A file of JSON lines. A line is with the kernel when `append` returns, so a kill cannot take it."""
 
@@ -62,7 +77,7 @@ class Journal:
                 ends = (offset + len(line) for offset, line in _backwards(file) if parse(line))
                 self._size = file.truncate(next(ends, 0))
             durable.sync_directory(self.path.parent)
-            self._file = self.path.open("ab", buffering=0)
+            self._file = self.path.open("a+b", buffering=0)
         return self._file
 
     def _shut(self) -> None:
@@ -96,6 +111,17 @@ class Journal:
             if not self._failing:
                 log.warning("%s cannot be written, so its lines wait in memory: %s", self.path, error)
             self._failing = True
+
+    def recover(self) -> bool:
+        """If the file was deleted or moved while it was open, write it again. Returns whether it was."""
+        if self._file is None or self.path.exists():
+            return False
+        with self._lock:
+            if self._file is not None:
+                copy_back(self._file, self.path)
+                self._shut()
+                self._open()
+        return True
 
     def sync(self) -> None:
         with self._lock:
@@ -131,6 +157,11 @@ class Metrics(Journal):
         self._on_drop = on_drop
         self._doubt: dict[str, int] = {}  # by name, the highest step that is in doubt
         self._doubt_from = 0
+
+    def last_time(self) -> float:
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            return next((float(row["time"]) for _, line in _backwards(file) if (row := parse(line))), 0.0)
+        return 0.0
 
     def rewind(self, step: float, snapshot_time: float) -> None:
         """Go back to a checkpoint."""

@@ -25,7 +25,9 @@ from savegame.listeners.logger.to_tensorboard import TensorBoard
 from savegame.listeners.logger.to_wandb import WandB
 from savegame.listeners.worker import Worker
 from savegame.loop import registry
-from savegame.loop.events import Alert, Start
+from savegame.loop.deadline import BRIEF_SECONDS, Deadline
+from savegame.loop.events import Alert, Start, warn_unfinished
+from savegame.policy.clock import RunClock
 from savegame.policy.quantities import format_duration, format_size
 from savegame.run import Checkpoint, Run
 from savegame.store import durable, logs
@@ -63,7 +65,10 @@ class _Totals:
 
 
 class Session:
-    def __init__(self, options: Options, run: Run, alert: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, options: Options, run: Run, alert: Callable[[str, str], None], deadline: Deadline, clock: RunClock
+    ) -> None:
+        self._deadline, self._clock = deadline, clock
         self.options, self.run, self._raise_alert = options, run, alert
         self.name = options.name or run.directory.name
         self.folder = run.directory / logs.FOLDER
@@ -90,7 +95,7 @@ class Session:
             log.warning("%s failed: %r", what, error, exc_info=log.isEnabledFor(logging.DEBUG))
 
     def _event(self, kind: str, step: int, /, **facts: Any) -> None:
-        self._events.append({"event": kind, "step": step, "time": time.time(), **facts})
+        self._events.append({"event": kind, "step": step, "time": self._clock.now(), **facts})
 
     def start(self, start: Start) -> None:
         """Called again by a rollback."""
@@ -108,6 +113,7 @@ class Session:
         with self._optional(f"Taking {self.folder} back to step {start.step}"):
             self._videos.wait()
             history.remove_leftovers(self.folder)
+            self._clock.pass_by(self._metrics.last_time())
             self._metrics.rewind(*self._cut(start, events))
         report, options = start.report, self.options
         if report and start.step not in self._saves and report.checkpoint.path.parent == self.run.directory:
@@ -151,8 +157,12 @@ class Session:
         if self.changed:
             lines = (summary.printable(f"{name}: {old!r} -> {new!r}") for name, (old, new) in self.changed.items())
             log.warning("Settings changed since the last start:\n  %s", "\n  ".join(lines))
-        durable.make_directory(self.folder)
-        durable.replace_file(path, f"{json.dumps(settings, indent=2)}\n".encode())
+        self._write_settings()
+
+    def _write_settings(self) -> None:
+        if settings := self.options.settings:
+            durable.make_directory(self.folder)
+            durable.replace_file(self.folder / logs.CONFIG, f"{json.dumps(settings, indent=2)}\n".encode())
 
     def _connect(self, start: Start, events: list[Row]) -> None:
         options = self.options
@@ -164,7 +174,9 @@ class Session:
             ours = {"name": self.name, "notes": options.notes, "tags": options.tags, "dir": str(self.folder)}
             with self._optional("Starting W&B"):
                 self._wandb = WandB({**ours, **options.wandb}, options.settings, earlier, start.run_id[:16])
-                self.artifacts = Artifacts(self._wandb, self.run, self.name, options.artifacts, self._raise_alert)
+                self.artifacts = Artifacts(
+                    self._wandb, self.run, self.name, options.artifacts, self._raise_alert, self._deadline
+                )
                 atexit.register(self._close_at_exit)  # registered after W&B's own teardown, so it runs before that
         backends: list[Backend] = [one for one in (self._board, self._wandb) if one is not None]
         if backends:
@@ -207,13 +219,23 @@ class Session:
 
     def catch_up(self) -> None:
         """Put all that was logged on the disk. A resume never logs again what came before its checkpoint."""
-        deadline, encoded = time.monotonic() + _CATCH_UP_SECONDS, threading.Event()
+        self._recover_files()
+        seconds = BRIEF_SECONDS if self._deadline.is_stopping else _CATCH_UP_SECONDS
+        until, encoded = time.monotonic() + seconds, threading.Event()
         self._videos.submit(encoded.set)
-        encoded.wait(_CATCH_UP_SECONDS)
+        encoded.wait(seconds)
         if self._feed:
-            self._feed.wait(max(0, deadline - time.monotonic()))
+            self._feed.wait(max(0, until - time.monotonic()))
         self._metrics.sync()
         self._events.sync()
+
+    def _recover_files(self) -> None:
+        """If the folder was deleted or moved, write the files that are open into a new one."""
+        with self._optional(f"Making {self.folder} again"):
+            if any([self._metrics.recover(), self._events.recover()]):
+                self._write_settings()
+                if self._feed:
+                    self._feed.put("recover")
 
     def committed(self, checkpoint: Checkpoint) -> None:
         event, totals = self._record_save(checkpoint), self._totals
@@ -243,12 +265,15 @@ class Session:
     def close(self, error: BaseException | None) -> None:
         """`error` is what ends the run, if anything does."""
         atexit.unregister(self._close_at_exit)
-        self._videos.stop()
+        if self._wandb and isinstance(error, Interrupted):
+            self._wandb.mark_preempted()  # first, since the deadline may cut off what follows
+        if not self._videos.stop(self._deadline):
+            warn_unfinished("Encoding videos")
         if self.artifacts:
             with self._optional("Uploading to W&B"):
                 self.artifacts.close()
-        if self._feed:
-            self._feed.stop()
+        if self._feed and not self._feed.stop(self._deadline):
+            warn_unfinished("Passing on the last metrics")
         self._feed, self.artifacts, self.closed = None, None, True
         status = _status(error)
         if self.started:
@@ -260,7 +285,7 @@ class Session:
                 self._board.close()
         if self._wandb:
             with self._optional("Finishing the W&B run"):
-                self._wandb.close(error)
+                self._wandb.close(error, self._deadline)
         if self.options.summary and self.started:
             how = f"failed with {type(error).__name__}" if status == "failed" else status
             summary.show(f"{self.name} {how}", self._end_rows())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from savegame.listeners.logger.backend import Backend, need
-from savegame.listeners.logger.history import values_of
+from savegame.listeners.logger.history import copy_back, values_of
 from savegame.loop.events import Alert
 from savegame.store.logs import Row
 
@@ -25,13 +25,15 @@ class TensorBoard(Backend):
     name = "TensorBoard"
 
     def __init__(self, logs: Path, step: int, settings: dict[str, Any]) -> None:
-        self._events, records = modules()
+        self._events, self._records = modules()
         self.folder = logs / FOLDER
         self.folder.mkdir(parents=True, exist_ok=True)
         # Files are read in the order of their names, and the next machine's clock may be behind.
         stamps = [path.name.split(".")[3] for path in self.folder.glob("events.out.tfevents.*.savegame")]
         stamp = max([int(time.time()), *(int(one) + 1 for one in stamps if one.isdecimal())])
-        self._writer = records.RecordWriter((self.folder / f"events.out.tfevents.{stamp}.savegame").open("xb"))
+        self._path = self.folder / f"events.out.tfevents.{stamp}.savegame"
+        self._file = self._path.open("x+b")
+        self._writer = self._records.RecordWriter(self._file)
         self._step = step
         self._settings, self._settings_due = settings, True
         self._write(self._events.Event(wall_time=time.time(), file_version="brain.Event:2"))
@@ -68,6 +70,14 @@ class TensorBoard(Backend):
 
     def alert(self, alert: Alert) -> None:
         self.row({"step": self._step, "time": time.time(), f"alert/{alert.kind}": alert.message})
+
+    def recover(self) -> None:
+        if not self._path.exists():
+            self._writer.flush()
+            copy_back(self._file, self._path)
+            self._writer.close()
+            self._file = self._path.open("a+b")
+            self._writer = self._records.RecordWriter(self._file)
 
     def flush(self) -> None:
         self._writer.flush()

@@ -6,16 +6,19 @@ import inspect
 import logging
 import os
 import re
+import threading
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from savegame.errors import Interrupted
 from savegame.listeners.logger.backend import Backend, need
 from savegame.listeners.logger.history import values_of
-from savegame.loop.events import Alert
+from savegame.listeners.worker import Worker
+from savegame.loop.deadline import Deadline
+from savegame.loop.events import Alert, warn_unfinished
 from savegame.store.logs import Row
 
 log = logging.getLogger("savegame")
@@ -23,6 +26,7 @@ log = logging.getLogger("savegame")
 STEP = "step"  # the x axis. W&B's own step may never go back, and a resumed run's does
 _NAME_CHARS = 128
 _TAG_CHARS = 64
+_TEARDOWN_SECONDS = 0.5
 _TITLES = {
     "save_failed": ("A save failed", "ERROR"),
     "unhealthy": ("Weights turned NaN or infinite", "ERROR"),
@@ -79,6 +83,7 @@ class WandB(Backend):
                 *(earlier_id, self.run.id, earlier_id),
             )
         self.run.define_metric(STEP, hidden=True)
+        self._closer = Worker("W&B's finish")  # that waits for W&B's server with no timeout
 
     def _log(self, values: dict[str, Any], step: int) -> None:
         for name in values.keys() - self._defined:  # one by one: a shared run's other metrics keep their axis
@@ -107,11 +112,22 @@ class WandB(Backend):
         if not (self.run.offline or self.run.disabled):
             artifact.wait()
 
-    def close(self, error: BaseException | None) -> None:
+    def mark_preempted(self) -> None:
+        if self.owned:
+            self._closer.submit(self.run.mark_preempting)
+
+    def close(self, error: BaseException | None, deadline: Deadline) -> None:
         """A run that the user started is the user's to finish."""
-        if not self.owned:
-            return
-        if isinstance(error, Interrupted):
-            self.run.mark_preempting()
-        code = error.code if isinstance(error, SystemExit) else error
-        self.run.finish(exit_code=code if isinstance(code, int) else int(code is not None))
+        if self.owned:
+            code = error.code if isinstance(error, SystemExit) else error
+            exit_code = code if isinstance(code, int) else int(code is not None)
+            self._closer.submit(partial(self.run.finish, exit_code=exit_code))
+        if not self._closer.stop(deadline):
+            warn_unfinished("W&B")
+            self._let_go()
+
+    def _let_go(self) -> None:
+        """W&B's exit handler would wait for ever too. `teardown` removes that handler before it starts to wait."""
+        thread = threading.Thread(target=self._wandb.teardown, args=(1,), name="savegame-wandb", daemon=True)
+        thread.start()
+        thread.join(_TEARDOWN_SECONDS)

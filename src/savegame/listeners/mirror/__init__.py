@@ -10,8 +10,10 @@ from typing import Any
 from savegame.listeners.mirror import download
 from savegame.listeners.mirror.background import BackgroundUpload
 from savegame.listeners.mirror.ownership import Ownership
+from savegame.loop.deadline import Deadline
 from savegame.loop.events import Hooks, Listener, Start, hooks_of
 from savegame.policy import quantities
+from savegame.policy.clock import RunClock
 from savegame.run import Checkpoint, Run
 from savegame.store.bucket import Bucket
 
@@ -31,6 +33,10 @@ class Mirror(Listener):
         self._bucket = Bucket(url, options)
         self.url = self._bucket.url
         self._upload: BackgroundUpload | None = None
+        self._deadline = Deadline.never()
+
+    def _attach(self, deadline: Deadline, clock: RunClock) -> None:
+        self._deadline = deadline
 
     def opened(self, run: Run, alert: Callable[[str, str], None]) -> None:
         self._alert, self._ownership = alert, Ownership()
@@ -55,13 +61,9 @@ class Mirror(Listener):
         return self._upload is None or self._upload.wait(timeout)
 
     def closed(self) -> None:
-        self._close(self._timeout)
-
-    def _close(self, timeout: float) -> None:
-        """Returns within `timeout` seconds, or the mirror's own if that is shorter, whatever the store does."""
         upload, self._upload = self._upload, None
         if upload:
-            upload.finish(max(0.0, min(timeout, self._timeout)))
+            upload.finish(self._timeout, self._deadline)
 
     def __repr__(self) -> str:
         return f"Mirror({self.url!r})"
@@ -69,4 +71,4 @@ class Mirror(Listener):
 
 @hooks_of.register
 def _hooks(mirror: Mirror) -> Hooks:
-    return Hooks(fetch=mirror._fetch)
+    return Hooks(attach=mirror._attach, fetch=mirror._fetch)

@@ -13,6 +13,7 @@ from pathlib import Path
 from savegame.errors import MirrorError, SavegameError
 from savegame.listeners.mirror.ownership import NotOursError, Ownership
 from savegame.listeners.mirror.upload import Uploader
+from savegame.loop.deadline import Deadline
 from savegame.policy.quantities import format_duration
 from savegame.store.bucket import Bucket
 from savegame.store.remote import Remote
@@ -62,15 +63,15 @@ class BackgroundUpload:
         with self._changed:
             return self._changed.wait_for(lambda: self._served == self._asked, timeout) and not self._refusal
 
-    def finish(self, timeout: float) -> None:
-        deadline, url = time.monotonic() + timeout, self._remote.bucket.url
+    def finish(self, timeout: float, deadline: Deadline) -> None:
+        """Returns within `timeout` seconds, and by the deadline, whatever the store does."""
+        began, url = time.monotonic(), self._remote.bucket.url
         try:
             with self._changed:
                 self._closing, self._retry_at = True, 0.0
                 self._changed.notify_all()
-                served = self._changed.wait_for(lambda: self._served == self._asked and self._marks_checked, timeout)
-            if served:
-                self._thread.join(min(_TIDYING_SECONDS, max(0.0, deadline - time.monotonic())))
+            if deadline.wait_up_to(self._has_served_all, timeout):
+                deadline.wait_up_to(self._has_ended, min(_TIDYING_SECONDS, began + timeout - time.monotonic()))
         finally:
             with self._changed:
                 self._uploader.stopped.set()
@@ -78,8 +79,16 @@ class BackgroundUpload:
         if self._refusal:
             log.warning("%s has not caught up. %s", url, self._refusal)
         elif self._served < self._asked:
-            waited = format_duration(timeout)
+            waited = format_duration(min(timeout, time.monotonic() - began))
             self._alert("mirror", f"{url} has not caught up after {waited}. It lacks the newest changes.")
+
+    def _has_served_all(self, timeout: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: self._served == self._asked and self._marks_checked, timeout)
+
+    def _has_ended(self, timeout: float) -> bool:
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
 
     def _serve(self) -> None:
         while (asked := self._next()) is not None:

@@ -55,6 +55,7 @@ class Group(Coordinator):
         return RankPipeline(self, self.channel, directory, retention, staging, listeners, check_health, on_failure)
 
     def enter(self, now: float, scored: bool = False) -> Orders:
+        self._signals.obeyed = False
         return self.schedule.enter(scored)
 
     def set_timer(self, due_time: float) -> None:
@@ -63,11 +64,11 @@ class Group(Coordinator):
     def announce_failure(self) -> None:
         self.schedule.announce_failure()
 
-    def failure_raised(self) -> None:
+    def failure_taken(self) -> None:
         self.schedule.deadline = self._due_time  # the call that raises may be the one that the timer had come for
 
     def stop(self, signal: int) -> None:
-        self._signals.pending = self._signals.pending or signal  # it may have come to another rank only
+        self._signals.take(signal)  # it may have come to another rank only
         self._stopping = True
 
     def _tag(self) -> str:

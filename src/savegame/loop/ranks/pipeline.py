@@ -19,7 +19,7 @@ from savegame.errors import SaveFailedError
 from savegame.format import names
 from savegame.format.manifest import Item, Manifest
 from savegame.loop.events import Listeners
-from savegame.loop.peers import Peers, RanksDisagreeError
+from savegame.loop.peers import DirectoryLostError, Peers, RanksDisagreeError
 from savegame.loop.pipeline import Pipeline, Save, nonfinite_in
 from savegame.loop.ranks import parts
 from savegame.loop.ranks.channel import Channel, RankLostError
@@ -33,6 +33,8 @@ from savegame.snapshot.writer import Writer, failure
 from savegame.state import capture
 from savegame.store import durable
 from savegame.store.draft import Draft
+
+_FAILURES = {kind.__name__: kind for kind in (SaveFailedError, RanksDisagreeError, DirectoryLostError)}
 
 
 @dataclass
@@ -91,6 +93,16 @@ class RankPipeline(Pipeline):
     def submit(self, save: Save, state: Mapping[str, Any], started: float) -> None:
         """Raises nothing of its own: a failure on one rank must reach all of them, at the same call."""
         job = _Job(self._next_manifest(save), Part(save.step, save.score))
+        try:
+            self._keep_directory()
+        except SaveFailedError as error:
+            job.part.error = str(error)
+        else:
+            self._begin(job, save, state)
+        job.part.stall_seconds = time.monotonic() - started
+        self._background.submit(partial(self._lead if self._peers.is_leader else self._follow, job))
+
+    def _begin(self, job: _Job, save: Save, state: Mapping[str, Any]) -> None:
         commit, rank, encoded = job.contents.commit, self._peers.rank, dict[str, Encoded]()
         try:
             found = self.new_capture()
@@ -108,8 +120,6 @@ class RankPipeline(Pipeline):
         except BaseException:
             self._abandon(job)
             raise
-        job.part.stall_seconds = time.monotonic() - started
-        self._background.submit(partial(self._lead if self._peers.is_leader else self._follow, job))
 
     def _note(self, job: _Job, error: BaseException, encoded: Mapping[str, Encoded], *, fatal: bool = False) -> None:
         action = f"Saving step {job.part.step} to {self.directory} on rank {self._peers.rank}"
@@ -140,32 +150,33 @@ class RankPipeline(Pipeline):
         self._write(job)
         channel.send(0, f"part/{contents.commit}", vars(job.part))
         try:
-            ((message, fatal),) = channel.receive(f"outcome/{contents.commit}", [0], f"to commit step {contents.step}")
+            (outcome,) = channel.receive(f"outcome/{contents.commit}", [0], f"to commit step {contents.step}")
         except RankLostError as error:
             # Rank 0 may yet take these files, so they stay until it or the next writer reclaims them.
             self._abandon(job, keep_files=0 not in channel.gone)
             self._fail(error, contents.step, {})
             return
-        if message:
+        if outcome:
             self._abandon(job)
-            self._failed(message, fatal)
+            kind, message = outcome
+            self._report(_FAILURES[kind](message))
             return
         self._accept(job, self.directory / names.folder_name(contents.step, contents.commit))
         self.empty, self.committed_step = False, contents.step
 
     def _lead(self, job: _Job) -> None:
         channel, commit = self._channel, job.contents.commit
-        outcome: tuple[str | None, bool] = (f"Saving step {job.part.step} failed on rank 0.", False)
+        failed: SaveFailedError | None = SaveFailedError(f"Saving step {job.part.step} failed on rank 0.")
         try:
             with channel.working():
-                outcome = self._commit(job)
+                failed = self._commit(job)
         finally:
-            channel.send_all(f"outcome/{commit}", outcome)
-        if outcome[0]:
-            self._failed(outcome[0], outcome[1])
+            channel.send_all(f"outcome/{commit}", failed and [type(failed).__name__, str(failed)])
+        if failed:
+            self._report(failed)
 
-    def _commit(self, job: _Job) -> tuple[str | None, bool]:
-        """Returns what went wrong, and whether that lies in the script."""
+    def _commit(self, job: _Job) -> SaveFailedError | None:
+        """Returns what went wrong."""
         channel, contents, started = self._channel, job.contents, time.perf_counter()
         try:
             top = self._write(job)
@@ -176,12 +187,12 @@ class RankPipeline(Pipeline):
                 self.listeners.alert(kind, text)
             missed = sorted(((name, tuple(how)) for part in found for name, how in part.missed.items()), reverse=True)
             self._report_missed(dict[str, Any](missed))  # of the ranks' last clean commits, the earliest
-            failed = next((part for part in found if part.error), None)
-            outcome = (failed.error, failed.fatal) if failed else (None, False)
+            failed = next((self._failure_in(part, job) for part in found if part.error), None)
             entry = None if failed else self._publish(contents, *self._gather(job, top, found), started)
         except BaseException as error:
-            action = f"Saving step {contents.step} to {self.directory}"
-            outcome, entry = (str(failure(error, action, self.directory, {})), type(error) is RanksDisagreeError), None
+            failed, entry = self._failure_of(error, contents.step, {}), None
+            if isinstance(error, RanksDisagreeError):
+                failed = RanksDisagreeError(str(failed))
         if entry is None:
             self._abandon(job)
         for rank in range(self._peers.count):
@@ -190,7 +201,14 @@ class RankPipeline(Pipeline):
         if entry is not None:
             self._accept(job, entry.path)
             self._committed(entry)
-        return outcome
+        return failed
+
+    def _failure_in(self, part: Part, job: _Job) -> SaveFailedError:
+        if part.fatal:
+            return RanksDisagreeError(part.error)
+        if job.begun and self.has_lost_directory():
+            return self._failure_of(SaveFailedError(part.error), part.step, {})
+        return SaveFailedError(part.error)
 
     def _gather(self, job: _Job, top: dict[str, Item], found: list[Part]) -> tuple[Draft, int, float]:
         """Complete the manifest and the draft. Returns that, the bytes written and the longest stall."""
@@ -216,10 +234,6 @@ class RankPipeline(Pipeline):
     def _abandon(self, job: _Job, *, keep_files: bool = False) -> None:
         for writer, _, draft in job.begun:
             writer.abandon(Draft(durable.hidden_sibling(draft.path, "writing")) if keep_files else draft)
-
-    def _failed(self, message: str, fatal: bool) -> None:
-        self.listeners.alert("save_failed", message)
-        self._on_failure((RanksDisagreeError if fatal else SaveFailedError)(message))
 
 
 def _written_under(prefix: str, item: Item) -> Item:

@@ -97,7 +97,7 @@ BOMBS = {
     "a range as a column": (tree(columns("scalars", 5, ENDLESS)), "contradicts"),
     "a range as arguments": (tree(value("complex", ENDLESS)), "a range is in the place"),
     "a step past the limit": (lambda folder, raw: raw.update(step=10**400), "out of range"),
-    "a newer version": (lambda folder, raw: raw.update(version=2, items=None), "version 2.*Upgrade savegame"),
+    "a newer version": (lambda folder, raw: raw.update(version=99, items=None), "version 99.*Upgrade savegame"),
 }
 UNDER_A_CAP = """
 import json, resource, sys, time
@@ -149,7 +149,7 @@ def test_a_run_with_a_newer_checkpoint_is_refused_and_not_resumed_from_an_older_
         work.save_next(ckpt)
         work.save_next(ckpt)
     newest = savegame.Run(tmp_path).latest.path
-    forge(newest, {**manifest_of(newest), "version": 2})
+    forge(newest, {**manifest_of(newest), "version": 99})
     for attempt in (resumed, savegame.load):
         with pytest.raises(savegame.FormatVersionError, match="Upgrade savegame"):
             attempt(tmp_path)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import savegame
-from savegame.listeners import TorchFile
+from savegame.listeners import Logger, TorchFile
 from savegame.loop import deadline
 from tests.logs.support import events, offline, steps
 
@@ -124,6 +124,18 @@ def test_a_signal_while_the_run_closes_ends_the_wait_for_an_export(tmp_path, stu
         with savegame.Checkpointer(tmp_path, {"w": np.ones(3)}, listeners=listeners, grace_period="0.1s") as ckpt:
             ckpt.save(1)
     assert "TorchFile has not finished" in caplog.text
+
+
+def test_after_a_signal_savegames_own_listeners_close_side_by_side(tmp_path, monkeypatch, caplog):
+    logger_closed = threading.Event()
+    monkeypatch.setattr(TorchFile, "_write", lambda *arguments: logger_closed.wait(120))
+    monkeypatch.setattr(Logger, "closed", lambda logger, real=Logger.closed: (real(logger), logger_closed.set()))
+    listeners = [TorchFile("last.pt"), Logger(summary=False)]
+    with pytest.raises(savegame.Interrupted):
+        with savegame.Checkpointer(tmp_path, {"w": np.ones(3)}, listeners=listeners, grace_period="1min") as ckpt:
+            stop_at(ckpt, 1)
+    assert "has not finished" not in caplog.text
+    assert events(tmp_path, "end")[0]["status"] == "interrupted"
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -70,6 +71,7 @@ class Hooks:
 
     # Before `opened`. A listener that has this keeps to the deadline by itself, and is called without a thread between.
     attach: Callable[[Deadline, RunClock], None] | None = None
+    closes_on_caller: bool = False  # even after a signal, when the others are closed in the background
     # Before a restore: bring in copies of the run that are kept elsewhere, and tell whether the directory changed.
     fetch: Callable[[Path], bool] = lambda directory: False
     before_commit: Callable[[], None] = lambda: None  # on the writer's thread
@@ -159,14 +161,15 @@ class Listeners:
     def close(self) -> bool:
         """One after the other; after a signal, side by side. Returns whether all have finished."""
         self._deadline.begin_closing()
-        waiting = dict(enumerate(self._all))
+        waiting, bounded = list(range(len(self._all))), list[threading.Thread]()
         try:
             while waiting:
                 if self._deadline.is_stopping:
-                    for place in waiting.keys() & self._threads.keys():
-                        self._threads[place].submit(partial(_call, waiting.pop(place), "closed"))
+                    waiting = [place for place in waiting if not self._close_in_background(place, bounded)]
                 if waiting:
-                    _call(waiting.pop(min(waiting)), "closed")
+                    _call(self._all[waiting.pop(0)], "closed")
+            for closer in bounded:
+                closer.join()
             late = [place for place, thread in self._threads.items() if not self._deadline.wait(thread.wait)]
         finally:
             threads, self._threads = self._threads, {}
@@ -175,6 +178,18 @@ class Listeners:
         for place in late:
             warn_unfinished(type(self._all[place]).__name__)
         return not late
+
+    def _close_in_background(self, place: int, bounded: list[threading.Thread]) -> bool:
+        """Returns whether it can be. The thread of a listener that keeps to the deadline is added to `bounded`."""
+        close = partial(_call, self._all[place], "closed")
+        if place in self._threads:
+            self._threads[place].submit(close)
+            return True
+        if hooks_of(self._all[place]).closes_on_caller:
+            return False
+        bounded.append(threading.Thread(target=close, name="savegame-closing", daemon=True))
+        bounded[-1].start()
+        return True
 
     def fetch(self, directory: Path) -> bool:
         """Let a listener that keeps copies elsewhere fill a run that is empty. Its failure is an error."""

@@ -189,7 +189,10 @@ class Logger(Listener):
 
 @hooks_of.register
 def _hooks(logger: Logger) -> Hooks:
-    return Hooks(attach=logger._attach, before_commit=logger._catch_up, stand_by=logger._stand_by)
+    # `closed` reads the exception in flight, and puts the global generators back.
+    return Hooks(
+        attach=logger._attach, closes_on_caller=True, before_commit=logger._catch_up, stand_by=logger._stand_by
+    )
 
 
 def session_of(logger: Logger) -> Session | None:

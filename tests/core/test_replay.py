@@ -170,7 +170,7 @@ def test_zero_parts_have_no_file_and_others_are_compressed_where_it_pays(tmp_pat
 
 def test_loading_the_policy_does_not_read_the_buffer(tmp_path, tiny_parts):
     checkpoint = savegame.save(tmp_path / "saved", {"policy": {"w": np.ones(3)}, "replay": np.arange(9000)})
-    for file in (checkpoint.path / "replay").iterdir():
+    for file in (checkpoint.path / "replay").rglob("*.safetensors*"):
         file.unlink()
     live = {"w": np.zeros(3)}
     checkpoint.restore({"policy": live})

@@ -47,6 +47,7 @@ def seam(monkeypatch):
     # A Ring is trusted from the second save on, so an audit cannot make up for rows that a save has missed.
     monkeypatch.setattr(audit, "FULL_AUDITS", 1)
     monkeypatch.setattr(audit, "AUDIT_BYTES", 1)
-    monkeypatch.setattr(parallel, "IO_THREADS", 1)  # so that operations come in the same order every time
+    for name in ("IO_THREADS", "SLOW_IO_THREADS", "SLOW_CALL_THREADS"):
+        monkeypatch.setattr(parallel, name, 1)  # so that operations come in the same order every time
     monkeypatch.setattr(durable, "_said", set())
     return Seam(monkeypatch)

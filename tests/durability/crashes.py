@@ -11,7 +11,8 @@ from collections import Counter
 from contextlib import contextmanager
 
 import savegame
-from savegame.store import fs
+from savegame.snapshot import planning
+from savegame.store import fs, parallel
 from tests.durability import mounts
 from tests.durability.workload import Workload, leftovers, resumed
 
@@ -22,6 +23,8 @@ _PATIENCE_SECONDS = 120
 def _train(directory, rng, tell, syncs):
     if not syncs:
         fs.fsync = fs.sync_directory = lambda target: None
+    if rng.random() < 0.5:  # as a large buffer is saved to a slow filesystem: in subfolders, with many calls in flight
+        planning.FILES_IN_ONE_FOLDER, parallel.GRACE_SECONDS = 3, -1
     # With little staging memory, a save is written partly on this thread.
     options = {"keep_last": rng.choice([1, 1, 2]), "staging_bytes": rng.choice([None, None, PART_BYTES * 2])}
     work, ckpt = resumed(directory, PART_BYTES, **options)

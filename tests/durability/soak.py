@@ -29,7 +29,8 @@ class Leasing:
 def _gauges():
     gc.collect()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE"), threading.active_count(), len(os.listdir("/proc/self/fd"))
+    threads = sum(thread.name != "savegame-worker" for thread in threading.enumerate())  # the pool has its own cap
+    return pages * os.sysconf("SC_PAGE_SIZE"), threads, len(os.listdir("/proc/self/fd"))
 
 
 def _cost(work, ckpt, calls):

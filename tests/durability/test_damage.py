@@ -128,8 +128,8 @@ def test_the_re_read_finds_a_damaged_shared_part_in_time_and_writes_it_anew(seam
 
 @pytest.mark.parametrize("slow", ["open_read", "link"])
 def test_no_thread_links_a_file_before_its_re_read_is_over(seam, tmp_path, monkeypatch, slow):
-    monkeypatch.setattr(parallel, "IO_THREADS", 4)
-    monkeypatch.setattr(writer, "_LINKS_OF_GRACE", 1)
+    for name in ("IO_THREADS", "SLOW_IO_THREADS", "SLOW_CALL_THREADS"):
+        monkeypatch.setattr(parallel, name, 4)
     state = {"parts": noise(12 * PART_BYTES // 8, 7), "small": noise(10, 8)}
     with savegame.Checkpointer(tmp_path, state, keep_last=1) as ckpt:
         ckpt.save(1)

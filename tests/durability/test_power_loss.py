@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 import savegame
+from savegame.snapshot import planning
 from savegame.store import durable, fs
 from tests.durability.disk import SYNCS, Disk, Recorder, write_out
 from tests.durability.workload import Workload, leftovers, resumed
@@ -184,3 +185,17 @@ def test_no_power_cut_loses_anything_and_one_does_if_a_sync_is_left_out(seam, tm
             unmissed[f"{events[number].name} in {events[number].site}"] += 1
     print(f"{len(syncs)} syncs, {len(syncs) - unmissed.total()} of them missed when left out")
     assert unmissed == spare
+
+
+def test_no_power_cut_loses_parts_that_are_in_subfolders(seam, tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "FILES_IN_ONE_FOLDER", 3)
+    (root := tmp_path / "live").mkdir()
+    record = seam.hook = Recorder(root)
+    work, ckpt = resumed(root / "runs" / "pong", keep_last=1)
+    with ckpt:
+        for commit in (1, 2):
+            work.save_next(ckpt)
+            record.promise(commit=commit)
+    seam.hook = None
+    assert list(root.glob("runs/pong/step-*/replay/01/*"))
+    assert list(itertools.islice(Judge(observe_run, tmp_path / "after").violations(record.events), 3)) == []

@@ -35,6 +35,14 @@ def array(item="a", **fields):
     return lambda folder, raw: raw["items"][item]["arrays"][0].update(fields)
 
 
+def uneven(*sizes, **fields):
+    def change(folder, raw):
+        array("b", part_sizes=sizes, **fields)(folder, raw)
+        del raw["items"]["b"]["arrays"][0]["part_bytes"]
+
+    return change
+
+
 def text_for_tree(text):
     def change(folder, raw):
         raw["items"]["a"]["tree"] = "here"
@@ -85,6 +93,13 @@ BOMBS = {
     "pickled elements": (array(dtype='"O"'), "unknown kind or dtype"),
     "too many dimensions": (array(shape=[1] * 100), "impossible shape"),
     "a part past the limit": (array("b", shape=[1 << 41], part_bytes=1 << 40), "impossible part size"),
+    "an uneven part past the limit": (
+        uneven(1 << 40, PART_BYTES, shape=[(1 << 40) + PART_BYTES]),
+        "impossible part size",
+    ),
+    "a part of less than nothing": (uneven(3 * PART_BYTES, -PART_BYTES), "impossible part size"),
+    "parts that leave a gap": (uneven(PART_BYTES, 1), "do not fill it exactly"),
+    "more sizes than parts": (uneven(PART_BYTES, 1, PART_BYTES - 1), "wrong number of parts"),
     "terabytes of zeros": (array("b", **TERABYTES, parts=[None] * (1 << 18)), "needs .* of memory"),
     "terabytes from one file": (array("b", **TERABYTES, parts=[0] * (1 << 18)), "needs .* of memory"),
     "a part that unpacks to a gigabyte": (zstd_bomb, "longer than its tensor"),

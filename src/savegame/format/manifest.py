@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 import xxhash
@@ -61,6 +62,7 @@ class ArraySpec:
     file: int | None = None
     key: str | None = None
     part_bytes: int | None = None
+    part_sizes: list[int] | None = None  # in place of `part_bytes`, for parts that differ in size
     parts: list[int | None] | None = None  # None stands for a part that is all zero
     axis: int | None = None  # the parts are of the array with this axis moved to the front
     shards: list[ArraySpec] | None = None  # in place of a file or parts: the boxes that ranks wrote of it
@@ -70,6 +72,13 @@ class ArraySpec:
     def pieces(self) -> list[ArraySpec]:
         """What lies in files: its shards, or itself."""
         return [self] if self.shards is None else self.shards
+
+    def spans(self) -> list[tuple[int, int]]:
+        """The bytes that each part holds."""
+        if self.part_sizes is not None:
+            return list(pairwise([0, *accumulate(self.part_sizes)]))
+        assert self.part_bytes
+        return list(pairwise([*range(0, self.nbytes, self.part_bytes), self.nbytes]))
 
     @property
     def cut_shape(self) -> tuple[int, ...]:
@@ -297,6 +306,7 @@ _OPTIONAL = {
     "file": int,
     "key": str,
     "part_bytes": int,
+    "part_sizes": list,
     "parts": list,
     "axis": int,
 }
@@ -335,12 +345,20 @@ def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec])
         if spec.file is None or spec.key is None or not 0 <= spec.file < len(files) or files[spec.file].content:
             return "is in no file"
         return "is larger than its file" if nbytes > files[spec.file].size else None
+    return _parts_problem(spec, spec.parts, files)
+
+
+def _parts_problem(spec: ArraySpec, parts: list[int | None], files: list[File]) -> str | None:
+    nbytes = spec.nbytes
     grain = nbytes // spec.shape[0] if spec.rows else dtypes.item_bytes(spec.dtype)
-    if not spec.part_bytes or not 0 < spec.part_bytes <= limits.PART_BYTES or not grain or spec.part_bytes % grain:
+    sizes = [spec.part_bytes or 0] if spec.part_sizes is None else spec.part_sizes
+    if not grain or any(type(size) is not int or not 0 < size <= limits.PART_BYTES or size % grain for size in sizes):
         return "has an impossible part size"
-    if spec.file is not None or len(spec.parts) != -(-nbytes // spec.part_bytes):
+    if spec.part_sizes is not None and (spec.part_bytes is not None or sum(sizes) != nbytes):
+        return "has parts that do not fill it exactly"
+    if spec.file is not None or len(parts) != (-(-nbytes // spec.part_bytes) if spec.part_bytes else len(sizes)):
         return "has the wrong number of parts"
-    if any(part is not None and (type(part) is not int or not 0 <= part < len(files)) for part in spec.parts):
+    if any(part is not None and (type(part) is not int or not 0 <= part < len(files)) for part in parts):
         return "has a part in no file"
     return None
 

@@ -16,6 +16,7 @@ class Occasion:
     audit_all: bool
     audited_bytes: int  # of all arrays that are under audit
     on_device: bool  # whether work on the device is allowed
+    has_base: bool  # whether there is a previous commit with files to link
 
 
 @dataclass(frozen=True)

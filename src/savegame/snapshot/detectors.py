@@ -31,15 +31,17 @@ class Finding:
 
 def scan(unit: Unit, occasion: Occasion) -> Finding:
     """Ask each detector in turn. One that follows the unit from save to save sets its `watch`."""
-    return _by_ring(unit, occasion) or _by_fingerprint(unit, occasion) or _by_hash(unit)
+    return _by_ring(unit, occasion) or _by_fingerprint(unit, occasion) or _by_hash(unit, occasion)
 
 
-def _by_hash(unit: Unit) -> Finding:
+def _by_hash(unit: Unit, occasion: Occasion) -> Finding:
     everything = range(unit.count)
     small = unit.layout is not None and unit.layout.size < _ALWAYS_COPY_BYTES
     # Hashing a device's memory means copying it to the host anyway.
-    if unit.previous is None or unit.previous.hot or small or unit.arrays[0].leaf.device != "cpu":
+    if (unit.previous and unit.previous.hot) or small or unit.arrays[0].leaf.device != "cpu":
         return Finding(everything)
+    if unit.by_content and occasion.has_base:
+        return Finding((), everything)
     compare = [index for index in everything if unit.has_past(index)]
     return Finding(everything[len(compare) :], compare)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from savegame.arrays import wait_for_devices
+from savegame.format.manifest import File
 from savegame.snapshot import detectors
 from savegame.snapshot.audit import Occasion
 from savegame.snapshot.device_copies import Batch
@@ -27,6 +28,7 @@ _MIN_COPY_BYTES, _MAX_COPY_BYTES = 1 << 20, 256 << 20
 @dataclass
 class Snapshot:
     items: dict[str, tuple[Encoded, list[Unit]]]
+    known: Mapping[str, File]  # the previous commit's files, by the hash of their content
     # Arrays that changed where a detector said they had not: which one, and the last commit known to be right.
     missed: dict[str, tuple[str, int]] = field(default_factory=dict)
 
@@ -46,20 +48,20 @@ def take(
     units = snapshot.units()
     wait_for_devices()
     watched = sum(unit.source.nbytes for unit in units if unit.part_bytes and unit.previous and unit.previous.watch)
-    occasion = Occasion(commit, audit_all, watched, staging.uses_devices)
+    occasion = Occasion(commit, audit_all, watched, staging.uses_devices, bool(snapshot.known))
     findings = {unit: detectors.scan(unit, occasion) for unit in units}
     to_copy = [(unit, index) for unit, found in findings.items() for index in found.copy]
-    changed = _changed([(unit, index) for unit, found in findings.items() for index in found.compare])
+    changed = _changed(snapshot, [(unit, index) for unit, found in findings.items() for index in found.compare])
     for unit in {unit for unit, _ in changed if findings[unit].promised}:
         snapshot.note_missed(unit)
         seen = {*findings[unit].copy, *findings[unit].compare}
-        changed += _changed([(unit, index) for index in range(unit.count) if index not in seen])
+        changed += _changed(snapshot, [(unit, index) for index in range(unit.count) if index not in seen])
 
     overflow = _stage(_without_zeros(changed + to_copy), staging)
     if overflow:
         known = set(changed)
         unsure = [(unit, index) for unit, index in overflow if (unit, index) not in known and unit.has_past(index)]
-        unchanged = set(unsure) - set(_changed(unsure))
+        unchanged = set(unsure) - set(_changed(snapshot, unsure))
         spill([part for part in overflow if part not in unchanged])
 
 
@@ -67,15 +69,32 @@ def threads_for(nbytes: int) -> int:
     return parallel.CPU_THREADS if nbytes >= _THREADS_FROM_BYTES else 1
 
 
-def _changed(parts: list[Part]) -> list[Part]:
+def _changed(snapshot: Snapshot, parts: list[Part]) -> list[Part]:
     def differs(part: Part) -> bool:
         unit, index = part
-        assert unit.previous
-        before, blob = unit.previous.files[index], unit.blob(index)
-        return not blob.is_zero() if before is None else blob.hash() != before.content_hash
+        blob = unit.blob(index)
+        if not (unit.previous and unit.has_past(index)):
+            return not _note_if_moved(snapshot, unit, index, blob.hash())
+        before = unit.previous.files[index]
+        if before is None:
+            return not blob.is_zero()
+        content = blob.hash()
+        return content != before.content_hash and not _note_if_moved(snapshot, unit, index, content)
 
     nbytes = sum(unit.layout.size if unit.layout else unit.part_bytes for unit, _ in parts)
     return [part for part, flag in zip(parts, parallel.run(differs, parts, threads_for(nbytes)), strict=True) if flag]
+
+
+def _note_if_moved(snapshot: Snapshot, unit: Unit, index: int, content: str) -> bool:
+    """Whether the previous commit has a file with this content that can be linked without a copy being taken."""
+    file = snapshot.known.get(content)
+    # An audit asks about this very place, and NaN is looked for in the copy.
+    if file is None or file.nonfinite or unit.watch or unit.arrays[0].group.health:
+        return False
+    if file.content and unit.layout is not None:  # whole arrays are never compressed
+        return False
+    unit.moved[index] = file
+    return True
 
 
 def _without_zeros(parts: list[Part]) -> list[Part]:
@@ -97,7 +116,7 @@ def _begins_with_zero(unit: Unit, index: int) -> bool:
     if not unit.arrays[0].leaf.address:
         return False
     first = np.empty(unit.source.itemsize, np.uint8)
-    unit.source.read(index * unit.part_bytes, first)
+    unit.source.read(unit.span(index)[0], first)
     return not first.any()
 
 

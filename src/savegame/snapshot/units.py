@@ -1,29 +1,26 @@
-"""Decides which files an item's arrays go into. A unit is one file of whole arrays, or one array cut into parts."""
+"""A unit is one file of whole arrays, or one array cut into parts. A track is what a commit holds of one."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from savegame.arrays import Leaf, Rows
-from savegame.format import limits
-from savegame.format.manifest import ROOT_ITEM, File
-from savegame.format.names import Names, Stems
+from savegame.arrays import Leaf
+from savegame.format.manifest import File
 from savegame.snapshot.audit import Audit
-from savegame.snapshot.axes import Probe, can_turn
-from savegame.snapshot.sources import Array, Encoded, Group
-from savegame.store.blobs import Blob, Layout, Signature
+from savegame.snapshot.axes import Probe
+from savegame.snapshot.boundaries import Landmark
+from savegame.snapshot.sources import Array
+from savegame.store.blobs import Blob, Layout
 from savegame.store.draft import Place
 
 CUT_FROM_BYTES = 1 << 20  # smaller arrays share a file
 MIN_PART_BYTES = 512 << 10
 PARTS_PER_ITEM = 512  # aimed at, within the bounds on a part's size
 SHARD_FROM_BYTES = 64 << 20  # a larger group is several files
-_MIN_SHARD_BYTES, _MAX_SHARD_BYTES, _SHARDS_PER_GROUP = 16 << 20, 256 << 20, 32
 
 
 class Cut(NamedTuple):
@@ -57,6 +54,8 @@ class Track:
     hot: bool = False  # it changed wholly last time, so copying it beats hashing it
     watch: Watch | None = None
     probe: Probe = field(default_factory=Probe)
+    by_content: bool = False
+    landmark: Landmark | None = None
 
 
 @dataclass(eq=False)
@@ -69,11 +68,16 @@ class Unit:
     layout: Layout | None = None
     part_bytes: int = 0
     axis: int = 0
+    by_content: bool = False  # content chose its cuts, so the previous commit may have its files in any place
+    bounds: list[int] | None = None  # of parts that differ in size: where each begins, and the last one ends
+    landmark: Landmark | None = None
+    folders: tuple[int, int] | None = None  # the subfolder of its first file, and how many there are
     index_path: str | None = None  # of the index that lists this file among a group's several
     expect_change: bool = False
-    # What the snapshot found, by part. A part in neither is as in the previous commit.
+    # What the snapshot found, by part. A part in none of the three is as in the previous commit.
     staged: dict[int, np.ndarray | Blob] = field(default_factory=dict)
     done: dict[int, File | None] = field(default_factory=dict)
+    moved: dict[int, File] = field(default_factory=dict)  # the previous commit has these in another place
     audited: list[int] = field(default_factory=list)  # parts that are stored to see that they are unchanged
     fully_read: bool = False  # no part is taken on trust
     watch: Watch | None = None
@@ -87,20 +91,41 @@ class Unit:
 
     @property
     def count(self) -> int:
+        if self.bounds:
+            return len(self.bounds) - 1
         return -(-self.source.nbytes // self.part_bytes) if self.part_bytes else 1
 
     @property
     def cut(self) -> Cut | None:
-        return Cut(self.source.dtype, self.source.shape, self.part_bytes, self.axis) if self.part_bytes else None
+        if self.bounds or not self.part_bytes:
+            return None
+        return Cut(self.source.dtype, self.source.shape, self.part_bytes, self.axis)
+
+    def span(self, index: int) -> tuple[int, int]:
+        """The bytes of `source` that a part holds."""
+        if self.bounds:
+            return self.bounds[index], self.bounds[index + 1]
+        return index * self.part_bytes, min((index + 1) * self.part_bytes, self.source.nbytes)
 
     def blob(self, index: int) -> Blob:
         if self.layout is None:
-            return Blob.part(self.source, self.part_bytes, index)
+            return Blob.part(self.source, *self.span(index))
         return Blob(self.layout, [self.arrays[member].leaf for member in self.layout.order])
 
     def place(self, index: int) -> Place:
         path = f"{self.path}-{index:05d}.safetensors" if self.part_bytes else self.path
-        return Place(path, is_part=bool(self.part_bytes), check_health=self.arrays[0].group.health is not None)
+        if self.folders:
+            (first, count), (parent, _, name) = self.folders, path.rpartition("/")
+            path = f"{parent}/{(first + index) % count:02d}/{name}"
+        check_health = self.arrays[0].group.health is not None
+        return Place(path, is_part=bool(self.part_bytes), check_health=check_health, hash_each=not self.by_content)
+
+    def unchanged(self, index: int) -> File | None:
+        """The previous commit's file for a part that the snapshot did not copy."""
+        if index in self.moved:
+            return self.moved[index]
+        assert self.previous
+        return self.previous.files[index]
 
     def watched(self, detector: str) -> Watch | None:
         watch = self.previous.watch if self.previous else None
@@ -109,7 +134,7 @@ class Unit:
     def has_past(self, index: int) -> bool:
         """Whether the previous commit has a file in this place to compare with."""
         previous, cut = self.previous, self.cut
-        if previous is None or index >= len(previous.files):
+        if previous is None or self.by_content or index >= len(previous.files):
             return False
         if cut is None or previous.cut is None:
             return previous.files[0] is not None
@@ -124,110 +149,3 @@ def cut_key(item: str, array_name: str) -> tuple[str, str]:
 
 def file_key(item: str, first_array_name: str) -> tuple[str, str]:
     return item, f"file:{first_array_name}"
-
-
-def plan(item: str, encoded: Encoded, tracks: dict[tuple[str, str], Track], names: Names) -> list[Unit]:
-    groups: dict[Group, list[int]] = {}
-    large = []
-    for index, array in enumerate(encoded.arrays):
-        if array.leaf.nbytes >= CUT_FROM_BYTES and not array.group.whole and array.leaf.grain <= MIN_PART_BYTES:
-            large.append(index)
-        else:
-            groups.setdefault(array.group, []).append(index)
-    units = []
-    for group, members in groups.items():
-        stem = names.prefix + names.files.take(group.name or "data")
-        shards = list(_shards(group, members, encoded.arrays))
-        keys = _keys(group, members, encoded.arrays)
-        for number, (changing, shard) in enumerate(shards, 1):
-            arrays = [encoded.arrays[index] for index in shard]
-            key = file_key(item, arrays[0].name)
-            unit = Unit(key, f"{stem}.safetensors", shard, arrays, tracks.get(key), expect_change=changing)
-            if len(shards) > 1:
-                unit.path = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors"
-                unit.index_path = f"{stem}.safetensors.index.json"
-            signature: Signature = tuple(
-                [(keys[index], array.leaf.dtype, array.leaf.shape) for index, array in zip(shard, arrays, strict=True)]
-            )
-            known = unit.previous.layout if unit.previous else None
-            unit.layout = known if known is not None and known.signature == signature else Layout(signature)
-            units.append(unit)
-    if large:
-        folder, inner = names.prefix + names.folders.take("data" if item == ROOT_ITEM else item), Stems()
-        target = _part_target(sum(encoded.arrays[index].leaf.nbytes for index in large))
-        for index in large:
-            array = encoded.arrays[index]
-            key = cut_key(item, array.name)
-            unit = Unit(key, f"{folder}/{inner.take(_below(array.name, item))}", [index], [array], tracks.get(key))
-            _choose_axis(unit)
-            unit.part_bytes = _part_bytes(unit, target)
-            units.append(unit)
-    return units
-
-
-def _below(name: str, parent: str) -> str:
-    return name[len(parent) + 1 :] if parent and name.startswith(parent + ".") else name
-
-
-def _keys(group: Group, members: list[int], arrays: list[Array]) -> dict[int, str]:
-    """Keys that differ from each other and that the stock reader takes."""
-    keys, taken, skip = {}, {"__metadata__"}, len(group.name) + 1 if group.name else 0
-    for index in members:
-        key = arrays[index].name[skip:] or group.name or "data"
-        if not key.isascii():
-            key = key.encode(errors="replace").decode()
-        while key in taken:
-            key += f"~{index}"
-        taken.add(key)
-        keys[index] = key
-    return keys
-
-
-def _shards(group: Group, members: list[int], arrays: list[Array]) -> Iterator[tuple[bool, list[int]]]:
-    """Runs of members for one file each, and whether that file is expected to change at every save."""
-    total = sum(arrays[index].leaf.nbytes for index in members)
-    if total < SHARD_FROM_BYTES:
-        yield True, members
-        return
-    limit = min(max(total // _SHARDS_PER_GROUP, min(_MIN_SHARD_BYTES, SHARD_FROM_BYTES)), _MAX_SHARD_BYTES)
-    classify = group.classify() if group.classify else lambda leaf: 0
-    classes: dict[int, list[int]] = {}
-    for index in members:
-        classes.setdefault(classify(arrays[index].leaf), []).append(index)
-    for kind, alike in classes.items():
-        changing, size = kind == 0 and group.health is not None, 0
-        shard: list[int] = []
-        for index in alike:
-            nbytes = arrays[index].leaf.nbytes
-            if size > limit // 8 and size + nbytes > limit + limit // 8:  # the slack keeps a bias with its weight
-                yield changing, shard
-                shard, size = [], 0
-            shard.append(index)
-            size += nbytes
-        yield changing, shard
-
-
-def _part_target(item_bytes: int) -> int:
-    return min(max(1 << (item_bytes // PARTS_PER_ITEM - 1).bit_length(), MIN_PART_BYTES), limits.PART_BYTES)
-
-
-def _choose_axis(unit: Unit) -> None:
-    array = unit.arrays[0]
-    if array.ring is not None:
-        unit.axis = 0 if isinstance(array.leaf, Rows) else array.ring.axis
-    elif can_turn(array.leaf):
-        unit.probe = unit.previous.probe.successor() if unit.previous else Probe()
-        unit.axis = unit.probe.axis
-
-
-def _part_bytes(unit: Unit, target: int) -> int:
-    """Whole rows where a row fits. The boundaries of a growing array stay put until it has grown eightfold."""
-    leaf, previous = unit.source, unit.previous
-    if previous and previous.cut:
-        dtype, shape, part_bytes, axis = previous.cut
-        if (dtype, shape[1:], axis) == (leaf.dtype, leaf.shape[1:], unit.axis) and part_bytes * 8 > target:
-            if part_bytes % leaf.grain == 0:
-                return part_bytes
-    row = leaf.nbytes // leaf.shape[0] if leaf.shape else leaf.nbytes
-    step = row if row <= target else leaf.grain
-    return max(1, target // step) * step

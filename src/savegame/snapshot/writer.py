@@ -8,10 +8,12 @@ import logging
 import os
 import shutil
 import threading
-import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +23,9 @@ from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, Sav
 from savegame.format import names
 from savegame.format.manifest import ArraySpec, File, Item, Manifest
 from savegame.policy.quantities import format_size
-from savegame.snapshot import taking, units
+from savegame.snapshot import planning, taking, units
 from savegame.snapshot.axes import Probe
+from savegame.snapshot.shifting import PieceSize
 from savegame.snapshot.sources import Array, Encoded
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.taking import Part, Snapshot
@@ -35,8 +38,6 @@ log = logging.getLogger("savegame")
 
 REREAD_BYTES = 16 << 20  # of linked files, read back from the disk by each save
 _REREAD_FILE_BYTES = 256 << 10  # what a smaller file counts as: opening it takes about that long
-_SLOW_LINK_SECONDS = 0.0005  # links that take longer on average go onto several threads
-_LINKS_OF_GRACE = 40  # added to their count, so that one hiccup does not decide
 
 
 class Writer:
@@ -50,6 +51,7 @@ class Writer:
         self._base: Path | None = None
         self._tracks: dict[tuple[str, str], Track] = {}
         self._known: dict[str, File] = {}
+        self._piece_sizes: defaultdict[str, PieceSize] = defaultdict(PieceSize)  # by item
         self._stamps: dict[str, tuple[int, int] | None] = {}  # of the base's folders, to notice deletions in them
         self._undiscarded: list[Draft] = []
         self._told_of_loss = threading.Lock()  # taken by the first to report one in a save
@@ -63,11 +65,12 @@ class Writer:
         for name, item in items.items():
             seen = set()
             for spec in item.arrays:
-                if spec.parts is not None and spec.part_bytes:
-                    files = [None if part is None else item.files[part] for part in spec.parts]
-                    cut = Cut(spec.dtype, spec.cut_shape, spec.part_bytes, spec.axis or 0)
-                    probe = Probe(axis=int(spec.axis == 1))
-                    self._tracks[units.cut_key(name, spec.name)] = Track(files, cut=cut, probe=probe)
+                if spec.parts is not None:
+                    track = Track([None if part is None else item.files[part] for part in spec.parts])
+                    track.probe, track.by_content = Probe(axis=int(spec.axis == 1)), spec.part_sizes is not None
+                    if spec.part_bytes:
+                        track.cut = Cut(spec.dtype, spec.cut_shape, spec.part_bytes, spec.axis or 0)
+                    self._tracks[units.cut_key(name, spec.name)] = track
                 elif spec.file is not None and spec.file not in seen:
                     seen.add(spec.file)
                     self._tracks[units.file_key(name, spec.name)] = Track([item.files[spec.file]])
@@ -77,19 +80,20 @@ class Writer:
         self._base = base
         self._known = {file.content_hash: file for track in self._tracks.values() for file in track.files if file}
         folders = {file.path.rpartition("/")[0] for file in self._known.values()}
-        self._stamps = {folder: _stamp(f"{base}/{folder}") for folder in folders}
+        self._stamps = _stamps(base, folders)
 
     def _forget(self, lost: set[str]) -> None:
         """Have the next snapshot copy all of each unit that has a file with one of these content hashes."""
         for key, track in self._tracks.items():
             if any(file and file.content_hash in lost for file in track.files):
-                self._tracks[key] = Track([], track.layout, track.cut, True, _if_broken(track), track.probe)
+                self._tracks[key] = replace(track, files=[], hot=True, watch=_if_broken(track))
         for content in lost:
             del self._known[content]
 
     def _notice_deletions(self) -> None:
         """Look before the snapshot, while deleted data can still be taken from the live arrays. One stat a folder."""
-        changed = {name for name, then in self._stamps.items() if not then or _stamp(f"{self._base}/{name}") != then}
+        now = _stamps(self._base, self._stamps)
+        changed = {name for name, then in self._stamps.items() if not then or now[name] != then}
         if not changed:
             return
         present: set[tuple[str, str]] = set()
@@ -115,7 +119,10 @@ class Writer:
         self._notice_deletions()
         self._told_of_loss = threading.Lock()
         taken = names.Names(self._prefix)
-        plan = Snapshot({name: (item, units.plan(name, item, self._tracks, taken)) for name, item in items.items()})
+        plan = Snapshot({}, self._known)
+        for name, item in items.items():
+            planner = planning.Planner(name, item, self._tracks, taken)
+            plan.items[name] = item, planner.plan(self._piece_sizes[name])
         draft = Draft(folder, self._base, self._known)
 
         def spill(parts: list[Part]) -> None:
@@ -138,10 +145,10 @@ class Writer:
         due = self._due_for_reread(everything) if draft.base else []
         draft.in_doubt = {file.content_hash for file in due}
         kept = [
-            (unit, index, unit.previous.files[index])
+            (unit, index, unit.unchanged(index))
             for unit in everything
             for index in range(unit.count)
-            if unit.previous and index not in unit.staged and index not in unit.done
+            if index not in unit.staged and index not in unit.done
         ]
         kept.sort(key=lambda one: one[2] is not None and one[2].content_hash in draft.in_doubt)
 
@@ -149,31 +156,22 @@ class Writer:
             unit.done[index] = _store(draft, unit, index, unit.staged[index])
 
         # The re-read must come first, since any other task may wait for it.
-        tasks = [partial(self._reread, draft, due), partial(self._keep, draft, kept)]
+        tasks: list[Callable[[], object]] = [partial(self._reread, draft, due)]
+        tasks.append(partial(draft.pace.run, partial(self._keep, draft), kept))
         tasks += (partial(put, unit, index) for unit in everything for index in unit.staged)
-        parallel.run(lambda task: task(), tasks, parallel.IO_THREADS)
+        if everything:
+            draft.pace.run(draft.make_folder, [""])  # never answered from a cache, so it shows the pace
+        parallel.run(lambda task: task(), tasks, draft.pace.io_threads)
         _check_audits(plan)
         return {name: _describe(encoded, its, draft) for name, (encoded, its) in plan.items.items()}
 
-    def _keep(self, draft: Draft, parts: list[tuple[Unit, int, File | None]]) -> None:
-        """Link the unchanged parts.
-
-        Threads that link into one folder get in each other's way. They only help where each link waits: for a copy
-        in its place, for a network, or for a training loop that holds the GIL.
-        """
-
-        def link(part: tuple[Unit, int, File | None]) -> None:
-            unit, index, before = part
-            unit.done[index] = before and (
-                draft.link(unit.place(index), before) or self._rescue(draft, unit, index, before)
-            )
-
-        started = time.monotonic()
-        for count, part in enumerate(parts):
-            if time.monotonic() - started > (count + _LINKS_OF_GRACE) * _SLOW_LINK_SECONDS:
-                parallel.run(link, parts[count:], parallel.IO_THREADS)
-                return
-            link(part)
+    def _keep(self, draft: Draft, part: tuple[Unit, int, File | None]) -> None:
+        """Link an unchanged part."""
+        unit, index, before = part
+        if before is None:
+            unit.done[index] = None
+        else:
+            unit.done[index] = draft.link(unit.place(index), before) or self._rescue(draft, unit, index, before)
 
     def _rescue(self, draft: Draft, unit: Unit, index: int, lost: File) -> File:
         """Write an unchanged part whose file is lost from the live array, if its hash shows it is still unchanged."""
@@ -235,12 +233,17 @@ class Writer:
             files = [unit.done[index] for index in range(unit.count)]
             hot = unit.expect_change
             if unit.previous is not None:
-                before = {file and file.content_hash for file in unit.previous.files}
-                new = sum(file is not None and file.content_hash not in before for file in files)
+                new = sum(file is not None and file.content_hash not in self._known for file in files)
                 hot = new == len(files) and (unit.previous.cut is None or unit.previous.cut.axis == unit.axis)
                 if unit.probe:
                     unit.probe.decide(unit.previous.probe, unit.arrays[0].leaf, new, unit.count)
-            self._tracks[unit.key] = Track(files, unit.layout, unit.cut, hot, unit.watch, unit.probe or Probe())
+            self._tracks[unit.key] = Track(
+                files, unit.layout, unit.cut, hot, unit.watch, unit.probe or Probe(), unit.by_content, unit.landmark
+            )
+        for name, (_, its) in plan.items.items():
+            if pieces := [file for unit in its if unit.by_content for file in unit.done.values() if file]:
+                new_bytes = sum(file.size for file in pieces if file.content_hash not in self._known)
+                self._piece_sizes[name].note(new_bytes / sum(file.size for file in pieces))
         self._rebase(path)
 
     def abandon(self, draft: Draft) -> None:
@@ -291,12 +294,15 @@ def _content(file: File | None) -> str | None:
     return file.content_hash if file else None
 
 
-def _stamp(folder: str) -> tuple[int, int] | None:
-    try:
-        found = fs.stat(folder)
-    except OSError:
-        return None
-    return found.st_ino, found.st_mtime_ns
+def _stamps(base: Path | None, folders: Iterable[str]) -> dict[str, tuple[int, int] | None]:
+    def stamp(folder: str) -> tuple[str, tuple[int, int] | None]:
+        try:
+            found = fs.stat(f"{base}/{folder}")
+        except OSError:
+            return folder, None
+        return folder, (found.st_ino, found.st_mtime_ns)
+
+    return dict(parallel.Pace().run(stamp, list(folders)))
 
 
 def _describe(encoded: Encoded, its: Iterable[Unit], draft: Draft) -> Item:
@@ -313,7 +319,11 @@ def _describe(encoded: Encoded, its: Iterable[Unit], draft: Draft) -> Item:
     for unit in its:
         if unit.layout is None:
             spec = specs[unit.members[0]]
-            spec.part_bytes, spec.parts = unit.part_bytes, [listed(unit.done[index]) for index in range(unit.count)]
+            spec.parts = [listed(unit.done[index]) for index in range(unit.count)]
+            if unit.bounds:
+                spec.part_sizes = [stop - start for start, stop in pairwise(unit.bounds)]
+            else:
+                spec.part_bytes = unit.part_bytes
             spec.axis = unit.axis or None
             continue
         number = listed(unit.done[0])

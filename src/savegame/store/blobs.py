@@ -55,7 +55,7 @@ class Layout:
                 yield position, low if low > start else start, high if high < stop else stop
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=2048)
 def part_layout(dtype: str, shape: tuple[int, ...], nbytes: int) -> Layout:
     """The layout of a part that holds `nbytes` of an array whose rows have this shape."""
     count, row = nbytes // dtypes.item_bytes(dtype), math.prod(shape)
@@ -72,10 +72,8 @@ class Blob:
         self.is_part = is_part
 
     @classmethod
-    def part(cls, leaf: Leaf, part_bytes: int, index: int) -> Blob:
-        offset = index * part_bytes
-        layout = part_layout(leaf.dtype, leaf.shape[1:], min(part_bytes, leaf.nbytes - offset))
-        return cls(layout, (leaf,), offset, is_part=True)
+    def part(cls, leaf: Leaf, start: int, stop: int) -> Blob:
+        return cls(part_layout(leaf.dtype, leaf.shape[1:], stop - start), (leaf,), start, is_part=True)
 
     def fill(self, out: np.ndarray, start: int = 0, *, enqueue: bool = False) -> None:
         """Copy the file's bytes from `start` on. With `enqueue`, copies from a device are only started."""
@@ -141,12 +139,12 @@ def is_zero(data: np.ndarray) -> bool:
 class Digest:
     """Hashes a file, and each tensor of a large one, and looks for NaN, in one pass over its chunks."""
 
-    def __init__(self, layout: Layout, *, check_health: bool) -> None:
+    def __init__(self, layout: Layout, *, check_health: bool, hash_each: bool) -> None:
         self._layout = layout
         self._whole = xxhash.xxh3_128()
         self._at = 0
         self._check_health = check_health
-        self._each = len(layout.keys) > 1 and layout.size >= _TENSOR_HASHES_FROM_BYTES
+        self._each = hash_each and len(layout.keys) > 1 and layout.size >= _TENSOR_HASHES_FROM_BYTES
         self._tensor = xxhash.xxh3_128()
         self.tensors: dict[str, str] = {}
         self.nonfinite: dict[str, None] = {}

@@ -19,7 +19,7 @@ from savegame.arrays import memory
 from savegame.errors import SaveFailedError
 from savegame.format import manifest, names
 from savegame.format.manifest import File, Manifest
-from savegame.store import durable, fs
+from savegame.store import durable, fs, parallel
 from savegame.store.blobs import Blob, Digest, is_zero
 
 _SAMPLES, _SAMPLE_BYTES = 3, 32 << 10
@@ -35,6 +35,7 @@ class Place:
     path: str
     is_part: bool  # of one array; only such a file is compressed, or left out for being all zero
     check_health: bool
+    hash_each: bool  # whether a large file's tensors get hashes of their own, so that one can be read alone
 
     @property
     def compressed(self) -> str:
@@ -53,7 +54,9 @@ class Draft:
         self.in_doubt: set[str] = set()  # known files that are being read back; a link to one waits for `reread`
         self.reread = threading.Event()
         self.bytes_written = 0
+        self.pace = parallel.Pace()
         self._folders: dict[str, Path] = {}  # those made so far, by their path in the checkpoint
+        self._making: dict[str, threading.Lock] = {}
         self._lock = threading.Lock()
         self._links = True
 
@@ -61,14 +64,15 @@ class Draft:
         """Where a file goes, with its folders made."""
         folder, _, name = relative.rpartition("/")
         if folder not in self._folders:
-            with self._lock:
-                self._make(folder)
+            self.make_folder(folder)
         return self._folders[folder] / name
 
-    def _make(self, folder: str) -> None:
-        if folder not in self._folders:
+    def make_folder(self, folder: str) -> None:
+        with self._making.setdefault(folder, threading.Lock()):
+            if folder in self._folders:
+                return
             if folder:
-                self._make(folder.rpartition("/")[0])
+                self.make_folder(folder.rpartition("/")[0])
             with suppress(FileExistsError):
                 durable.retry(lambda: fs.mkdir(self.path / folder))
             self._folders[folder] = self.path / folder
@@ -190,8 +194,7 @@ class Draft:
 
     def sync(self) -> None:
         """Make the names of all files durable. Their contents are already."""
-        for folder in sorted(self._folders.values()):
-            durable.sync_directory(folder)
+        self.pace.run(durable.sync_directory, sorted(self._folders.values()))
 
     def seal(self, contents: Manifest) -> None:
         """Write the manifest. Afterwards the folder is a whole and durable checkpoint, but for its name."""
@@ -234,7 +237,7 @@ def _try_link(source: str, target: Path) -> bool:
 
 
 def _digest(place: Place, blob: Blob) -> Digest:
-    return Digest(blob.layout, check_health=place.check_health)
+    return Digest(blob.layout, check_health=place.check_health, hash_each=place.hash_each)
 
 
 def _file(place: Place, blob: Blob, digest: Digest) -> File:
@@ -246,7 +249,8 @@ def _compressed(data: np.ndarray, body: np.ndarray) -> bytes | None:
         _local.compressor = zstandard.ZstdCompressor(level=1)
     compress = _local.compressor.compress
     starts = (body.size * number // _SAMPLES for number in range(_SAMPLES))
-    sample = np.concatenate([body[start : start + _SAMPLE_BYTES] for start in starts])
+    length = min(_SAMPLE_BYTES, max(1, body.size // _SAMPLES))  # samples that overlap would always shrink
+    sample = np.concatenate([body[start : start + length] for start in starts])
     if len(compress(sample.data)) * _COMPRESS_FROM_RATIO > sample.size:
         return None
     stored: bytes = compress(data.data)

@@ -10,12 +10,13 @@ import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from savegame.store import fs
+from savegame.store import fs, parallel
 
 T = TypeVar("T")
 log = logging.getLogger("savegame")
@@ -227,19 +228,36 @@ def read_small(path: Path) -> bytes | None:
 
 
 def remove_tree(path: str | Path) -> None:
-    with suppress(FileNotFoundError):
-        for entry in fs.scan(path):
-            if entry.is_dir(follow_symlinks=False):
-                remove_tree(entry.path)
-            else:
-                with suppress(FileNotFoundError):
-                    fs.unlink(entry.path)
-        fs.rmdir(path)
+    def remove(call: Callable[[str | Path], None], target: str | Path) -> None:
+        with suppress(FileNotFoundError):
+            call(target)
+
+    pace = parallel.Pace()
+    levels, files = _walk(path, pace)
+    pace.run(lambda file: remove(fs.unlink, file.path), files)
+    for folders in reversed(levels):
+        pace.run(lambda folder: remove(fs.rmdir, folder), folders)
 
 
 def files_under(path: str | Path) -> list[os.DirEntry[str]]:
-    found = []
-    with suppress(FileNotFoundError):
-        for entry in fs.scan(path):
-            found += files_under(entry.path) if entry.is_dir(follow_symlinks=False) else [entry]
-    return found
+    return _walk(path, parallel.Pace())[1]
+
+
+def _walk(path: str | Path, pace: parallel.Pace) -> tuple[list[list[str | Path]], list[os.DirEntry[str]]]:
+    """The folders by depth, and the files. Those come from each folder in turn, so that threads do not meet."""
+
+    def entries(folder: str | Path) -> list[os.DirEntry[str]]:
+        try:
+            return fs.scan(folder)
+        except FileNotFoundError:
+            return []
+
+    levels: list[list[str | Path]] = []
+    files: list[os.DirEntry[str]] = []
+    folders = [path]
+    while folders:
+        levels.append(folders)
+        found = [entry for turn in zip_longest(*pace.run(entries, folders)) for entry in turn if entry is not None]
+        folders = [entry.path for entry in found if entry.is_dir(follow_symlinks=False)]
+        files += (entry for entry in found if not entry.is_dir(follow_symlinks=False))
+    return levels, files

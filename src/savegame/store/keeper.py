@@ -17,7 +17,7 @@ from pathlib import Path
 from savegame.errors import SavegameError
 from savegame.format import manifest, names
 from savegame.policy.retention import Facts, Retention
-from savegame.store import durable, fs, marks, reader
+from savegame.store import durable, fs, marks, parallel, reader
 from savegame.store.catalog import Entry, Listing
 
 log = logging.getLogger("savegame")
@@ -45,10 +45,13 @@ def facts_of(entry: Entry, run_id: str | None, found: dict[str, str], *, damaged
 def sizes_under(path: str | Path) -> dict[Hashable, int]:
     """File sizes, under keys that are equal for hard links to one file."""
     sizes: dict[Hashable, int] = {}
-    for entry in durable.files_under(path):
+
+    def measure(entry: os.DirEntry[str]) -> None:
         with suppress(FileNotFoundError):
             info = fs.stat(entry.path)
             sizes[(info.st_ino, info.st_size) if info.st_ino else entry.path] = info.st_size
+
+    parallel.Pace().run(measure, durable.files_under(path))
     return sizes
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -13,7 +14,12 @@ R = TypeVar("R")
 
 CPU_THREADS = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 IO_THREADS = 4
-_MOST_WORKERS = CPU_THREADS + IO_THREADS
+# Where each file call waits for a network, more are kept in flight. One that moves data may hold a scratch buffer.
+SLOW_IO_THREADS = 16
+SLOW_CALL_THREADS = 48
+_MOST_WORKERS = CPU_THREADS + SLOW_IO_THREADS + SLOW_CALL_THREADS
+_SLOW_CALL_SECONDS = 0.0005  # on average
+GRACE_SECONDS = 0.015  # so that one hiccup does not decide
 
 
 class _Job(Generic[T, R]):
@@ -107,3 +113,31 @@ def run(function: Callable[[T], R], tasks: Sequence[T], threads: int) -> list[R]
         return job.finish()
     finally:
         pool.withdraw(helpers)
+
+
+class Pace:
+    """Finds out whether a filesystem is slow, from the calls that are made on it anyway.
+
+    On a local disk, threads that link or delete only get in each other's way. They help where each call waits: for a
+    network, for a copy in place of a link, or for a training loop that holds the GIL.
+    """
+
+    def __init__(self) -> None:
+        self.slow = False
+
+    @property
+    def io_threads(self) -> int:
+        """For reading or writing whole files."""
+        return SLOW_IO_THREADS if self.slow else IO_THREADS
+
+    def run(self, call: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
+        """Like `run`, for calls that move no data: one after another, until they prove slow."""
+        results: list[R] = []
+        started = time.monotonic()
+        for task in tasks:
+            if self.slow:
+                return results + run(call, tasks[len(results) :], SLOW_CALL_THREADS)
+            results.append(call(task))
+            if time.monotonic() - started > GRACE_SECONDS + len(results) * _SLOW_CALL_SECONDS:
+                self.slow = True
+        return results

@@ -43,6 +43,7 @@ class Folder(Protocol):
 class LocalFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.pace = parallel.Pace()
         self._checked: set[str] = {""}
 
     def __str__(self) -> str:
@@ -256,13 +257,12 @@ def _clear(leaf: Leaf, start: int, stop: int) -> None:
 def _tasks(folder: Folder, item: Item, targets: Targets) -> Iterator[tuple[File | None, Callable[[], None]]]:
     shared: dict[int, list[tuple[ArraySpec, Leaf]]] = {}
     for spec, leaf in shards.stored(item, targets):
-        if spec.parts is None or not spec.part_bytes:
+        if spec.parts is None:
             assert spec.file is not None
             shared.setdefault(spec.file, []).append((spec, leaf))
             continue
         leaf = shards.as_cut(spec, leaf)
-        for number, part in enumerate(spec.parts):
-            span = number * spec.part_bytes, min((number + 1) * spec.part_bytes, leaf.nbytes)
+        for part, span in zip(spec.parts, spec.spans(), strict=True):
             if part is None:
                 yield None, partial(_clear, leaf, *span)
             else:
@@ -276,12 +276,23 @@ def _tasks(folder: Folder, item: Item, targets: Targets) -> Iterator[tuple[File 
 
 def check_sizes(folder: Folder, items: Mapping[str, Item], wanted: Mapping[str, Any]) -> None:
     """Check that the files of the `wanted` array indexes are there and of the right size."""
+
+    def check(pair: tuple[str, File]) -> None:
+        name, file = pair
+        with blame(folder, name, file.path):
+            durable.retry(partial(_check_size, folder, file))
+
+    files: list[tuple[str, File]] = []
     for name, indexes in wanted.items():
         item = items[name]
         specs = [piece for index in indexes for piece in item.arrays[index].pieces]
-        for number in sorted({n for spec in specs for n in (spec.parts or [spec.file]) if n is not None}):
-            with blame(folder, name, item.files[number].path):
-                durable.retry(partial(_check_size, folder, item.files[number]))
+        numbers = {n for spec in specs for n in (spec.parts or [spec.file]) if n is not None}
+        files += ((name, item.files[number]) for number in sorted(numbers))
+    _pace_of(folder).run(check, files)
+
+
+def _pace_of(folder: Folder) -> parallel.Pace:
+    return folder.pace if isinstance(folder, LocalFolder) else parallel.Pace()
 
 
 def check_memory(folder: Folder, items: Mapping[str, Item], wanted: Mapping[str, Iterable[int]]) -> None:
@@ -289,7 +300,8 @@ def check_memory(folder: Folder, items: Mapping[str, Item], wanted: Mapping[str,
     needed = 0
     specs = (items[name].arrays[index] for name, indexes in wanted.items() for index in indexes)
     for spec in (piece for whole in specs for piece in whole.pieces):
-        empty = 0 if spec.rows or not spec.parts else min(spec.nbytes, spec.parts.count(None) * (spec.part_bytes or 0))
+        parts = zip(spec.parts, spec.spans(), strict=True) if spec.parts and not spec.rows else ()
+        empty = sum(stop - start for part, (start, stop) in parts if part is None)
         needed += spec.nbytes - empty + empty // 16  # all-zero parts stay non-resident
         needed += spec.shape[0] * limits.ROW_BYTES if spec.rows else 0
     if needed > limits.memory_bytes():
@@ -312,17 +324,17 @@ def read(folder: Folder, items: Mapping[str, Item], targets: Mapping[str, Target
     tasks = [(name, *task) for name, leaves in targets.items() for task in _tasks(folder, items[name], leaves)]
     total = sum(leaf.nbytes for leaves in targets.values() for leaf in leaves.values())
     wait_for_devices()  # queued work may still read or write the targets
-    parallel.run(run, tasks, _THREADS if total > _CHUNK_BYTES else 1)
+    parallel.run(run, tasks, max(_THREADS, _pace_of(folder).io_threads) if total > _CHUNK_BYTES else 1)
 
 
 def holds(item: Item, spec: ArraySpec, leaf: Leaf) -> bool:
     """Whether `leaf` has the saved contents of an array that is stored in parts."""
-    assert spec.parts is not None and spec.part_bytes
-    parts, part_bytes, leaf = spec.parts, spec.part_bytes, shards.as_cut(spec, leaf)
+    assert spec.parts is not None
+    parts, spans, leaf = spec.parts, spec.spans(), shards.as_cut(spec, leaf)
     wait_for_devices()
 
     def same(index: int) -> bool:
-        blob, part = blobs.Blob.part(leaf, part_bytes, index), parts[index]
+        blob, part = blobs.Blob.part(leaf, *spans[index]), parts[index]
         return blob.is_zero() if part is None else blob.hash() == item.files[part].content_hash
 
     return all(parallel.run(same, range(len(parts)), parallel.CPU_THREADS))

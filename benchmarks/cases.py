@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import savegame
-from benchmarks import machine, workloads
+from benchmarks import machine, shifting, slow, workloads
 from savegame.snapshot.audit import FULL_AUDITS
 
 STAGING_BYTES = 256 << 20
@@ -169,4 +169,11 @@ def training(folder, periods=60):
     }
 
 
-CASES = {"training": training, "step": idle_step, "deque": transitions, "scaling": ring_scaling}
+CASES = {
+    "training": training,
+    "step": idle_step,
+    "deque": transitions,
+    "scaling": ring_scaling,
+    "shifting": shifting.shifting_buffers,
+    "slow": slow.slow_filesystem,
+}

@@ -79,6 +79,12 @@ def targets(results):
     for kind, times in results.get("deque", {}).items():
         for figure in ("stall", "restore"):
             yield f"Deque of {kind}: {figure} / pickle's", times[figure] / times[f"pickle {figure}"], 1
+    for name, one in results.get("shifting", {}).items():
+        yield f"Shifting {name}: bytes written / new", one["mean"], 3
+    if times := results.get("slow"):
+        yield "Slow filesystem: a save and `wait()`, in s", times["slow"]["save"], 3
+        yield "Slow filesystem: from SIGTERM to exit, in s", times["slow"]["stop"], 8
+        yield "Slow filesystem: a resume's extra time, in s", times["slow"]["resume"] - times["fast"]["resume"], 4
     if "step" in results:
         yield "`step()` with nothing due, in µs", results["step"]["seconds"] * 1e6, 2
     if "training" in results:
@@ -128,6 +134,18 @@ def markdown(results):
         figures = ["stall", "pickle stall", "restore", "pickle restore"]
         rows = [[kind, *(ms(times[figure]) for figure in figures)] for kind, times in results["deque"].items()]
         parts += ["### A deque of 100,000 transitions\n", table(["fields", *figures], rows)]
+    if "shifting" in results:
+        rows = [
+            [name, format_size(one["bytes"]), str(one["files"]), ms(one["stall"]), f"{one['most']:.2f}"]
+            for name, one in results["shifting"].items()
+        ]
+        parts += [
+            "### Buffers that shift\n",
+            table(["buffer", "size", "files", "stall", "written / new, worst save"], rows),
+        ]
+    if "slow" in results:
+        rows = [[name, *(ms(one[key]) for key in ("save", "stop", "resume"))] for name, one in results["slow"].items()]
+        parts += ["### A slow filesystem\n", table(["disk", "save and `wait()`", "SIGTERM to exit", "resume"], rows)]
     if one := results.get("training"):
         parts += [
             "### Atari DQN\n",

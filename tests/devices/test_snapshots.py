@@ -231,3 +231,23 @@ def test_a_change_of_any_one_bit_changes_only_its_blocks_fingerprint():
         fingerprint.with_torch(words, after)
         assert (before != after).nonzero().tolist() == [[bit // 8 // 4096]]
         before.copy_(after)
+
+
+@PATHS
+def test_a_list_of_episodes_that_shifts_is_linked_by_content(tmp_path, device, cap):
+    torch.manual_seed(0)
+
+    def episode():
+        return device.put(torch.randn(int(torch.randint(50, 250, ())), 64))
+
+    episodes = [episode() for _ in range(200)]
+    with savegame.Checkpointer(tmp_path, {"episodes": episodes}, device_staging_bytes=cap) as ckpt:
+        for step in range(3):
+            episodes[:] = [*episodes[4:], *(episode() for _ in range(4))]
+            expected = copy.deepcopy(episodes)
+            ckpt.save(step)
+            episodes[0].add_(1)
+            ckpt.wait()
+            latest = savegame.Run(tmp_path).latest
+            assert_same(load(latest, "episodes"), expected)
+    assert latest.stats["bytes_written"] < 3 * sum(one.nbytes for one in episodes[-4:])

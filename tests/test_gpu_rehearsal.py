@@ -12,6 +12,7 @@ from tests.support import ROOT, run_python
 
 QUICK = " or ".join(
     ["graph_captured", "first_used", "ppo_gsde", "env_major-no_hint", "another_stream", "is_captured", "check_resume"]
+    + ["test_example", "learning_rate"]
 )
 WITHOUT_A_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 

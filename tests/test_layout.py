@@ -24,11 +24,6 @@ LAYERS = [
     ["errors", "_version"],
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row}
-# The tree codec belongs in state/. The imports of these modules, and of those below them, are not checked.
-EXCEPTIONS = (
-    *(f"savegame.format.{name}" for name in ("encode", "decode", "columns", "generators", "values", "records")),
-    "savegame.state",
-)
 # Underscore names of other people's objects that savegame happens to use for something of its own as well.
 FOREIGN = {"_base", "_fields"}  # of a torch tensor, and of a named tuple
 
@@ -68,8 +63,7 @@ def imports(modules):
     found = {}
     for module in modules.values():
         names = (name if name in modules else name.rpartition(".")[0] for name in imported_names(module))
-        if not any(is_within(module.name, exception) for exception in EXCEPTIONS):
-            found[module.name] = {name for name in names if name in modules} - {module.name}
+        found[module.name] = {name for name in names if name in modules} - {module.name}
     return found
 
 

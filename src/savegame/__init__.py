@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from savegame import listeners
     from savegame.check import check_resume
     from savegame.checkpointer import Checkpointer
-    from savegame.format.records import Record
     from savegame.run import Checkpoint, Run
     from savegame.single import load, save
     from savegame.state.items import Ring, attrs, inexact, per_rank, register
+    from savegame.state.records import Record
     from savegame.sweeps import find_runs
     from savegame.transfer.foreign import read_foreign
     from savegame.transfer.onnx_export import export_onnx
@@ -67,7 +67,7 @@ __all__ = [
 # Each is imported on first use, so that the command and readers start without the code for training.
 _HOMES = {
     "Checkpointer": "checkpointer",
-    "Record": "format.records",
+    "Record": "state.records",
     "check_resume": "check",
     "export_onnx": "transfer.onnx_export",
     "find_runs": "sweeps",

@@ -14,12 +14,13 @@ from types import FrameType
 from typing import Any, Literal
 
 from savegame.errors import CheckpointNotFoundError, SaveFailedError, SavegameError
+from savegame.format.manifest import META_ITEM
 from savegame.loop import registry, resuming
 from savegame.loop.coordinator import FAIL, SAVE, STOP, Coordinator, Orders
 from savegame.loop.deadline import Deadline
 from savegame.loop.events import Listeners, Start
 from savegame.loop.peers import DirectoryLostError, RanksDisagreeError, world_size
-from savegame.loop.pipeline import Save
+from savegame.loop.pipeline import Pipeline, Save
 from savegame.loop.report import ResumeReport
 from savegame.loop.signals import SignalGuard
 from savegame.policy import quantities
@@ -27,7 +28,8 @@ from savegame.policy.retention import Retention
 from savegame.policy.triggers import Triggers
 from savegame.run import Checkpoint, Run, as_score, open_source, stored
 from savegame.snapshot.staging import Staging
-from savegame.state.capture import Capture, check_items
+from savegame.state.capture import Capture, are_same_items, check_items, survey
+from savegame.state.start import LoopStart
 from savegame.store import collector, durable, search
 
 log = logging.getLogger("savegame")
@@ -110,19 +112,24 @@ class Checkpointer:
     def _open(self, retention: Retention, staging: Staging, undo: ExitStack) -> None:
         with self._coordinator.together("to check its items"):
             check_items(self._state)
-            capture = Capture(among_ranks=self._coordinator.count > 1)
+            start = LoopStart()
+            capture = Capture(start, starts=True, among_ranks=self._coordinator.count > 1)
             encoded = capture.items(self._state)
             capture.check_separate()
         if self._coordinator.is_leader:
-            for reason in (reason for item in encoded.values() for reason in item.inexact):
-                log.log(logging.INFO if reason.endswith("declared inexact") else logging.WARNING, "%s", reason)
+            for gap in (gap for item in encoded.values() for gap in item.gaps):
+                log.log(logging.INFO if gap.declared else logging.WARNING, "%s", gap)
+        earlier = registry.holder_of(self.directory)
+        if isinstance(earlier, Checkpointer) and are_same_items(earlier._state, self._state):
+            start = earlier._pipeline.start  # the objects have been trained since
         registry.close_holder_of(self.directory)
         listeners = self._listeners if self._coordinator.is_leader else Listeners(())
         with self._coordinator.together("to open the run"):
-            self._pipeline = self._coordinator.open_pipeline(
+            self._pipeline: Pipeline = self._coordinator.open_pipeline(
                 self.directory, retention, staging, listeners, self._check_health, self._failed
             )
             undo.callback(self._pipeline.close)
+        self._pipeline.begin(start)
         self._coordinator.check_run(self.directory, self._triggers, retention, self._raises)
         self._pipeline.sync()
         self._may_save = self._pipeline.empty
@@ -167,7 +174,9 @@ class Checkpointer:
         self._prepare_restore()
         step = self._restore(resuming.agreed(self._coordinator, lambda: [resuming.named(self._run, to)]), request)
         assert self.resumed
-        self.save(step, meta=self.resumed.checkpoint.meta or None)
+        self.save(
+            step, meta=self.resumed.checkpoint.meta if META_ITEM in stored(self.resumed.checkpoint).items else None
+        )
         self.wait()
         return step
 
@@ -192,10 +201,13 @@ class Checkpointer:
             if self._listeners.fetch(self.directory):
                 self._pipeline.rescan()
         self._pipeline.sync()
+        if not self._started and self._pipeline.start.is_now:  # the script may have set more up since
+            with self._coordinator.together("to check its items"), collector.paused():
+                self._pipeline.begin(survey(self._state))
 
     def _restore(self, candidates: Sequence[resuming.Candidate], request: resuming.Request) -> int:
         with collector.paused():
-            report = resuming.restore_first(candidates, request, self._coordinator)
+            report = resuming.restore_first(candidates, request, self._pipeline.start, self._coordinator)
             self._pipeline.start_from(report, self._state)
         self.resumed, self._may_save = report, True
         if self._coordinator.is_leader:

@@ -58,3 +58,7 @@ def missing_extra(purpose: str, extra: str, *packages: str) -> ImportError:
     return ImportError(
         f"{purpose} needs {' and '.join(packages)}, from savegame's extra {extra!r}: pip install {' '.join(packages)}"
     )
+
+
+def unsupported(path: str, problem: str) -> UnsupportedValueError:
+    return UnsupportedValueError(f"{path}: {problem}" if path else problem)

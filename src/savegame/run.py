@@ -105,11 +105,13 @@ class Checkpoint:
     @collector.paused()
     def restore(self, state: Mapping[str, Any], *, types: Iterable[type] = (), rank: int = 0) -> None:
         """Restore some of the items in place. The global generators and modules' modes stay as they are."""
-        from savegame.state import capture, loading
+        from savegame.state import capture, context, loading
 
         for name, value in state.items():
-            capture.Capture().check_in_place(value, name)
-        restore = loading.Restore(self._stored.folder, self._stored.items_of(rank), state, types=types, partial=True)
+            capture.check_in_place(value, name)
+        source = context.Source(self._stored.folder, self._stored.items_of(rank))
+        restore = loading.Restore(source, state, capture.survey(state), types=types, partial=True)
+        restore.check()
         try:
             restore.read()
         except CorruptCheckpointError as error:

@@ -75,7 +75,7 @@ def test_an_item_that_the_loop_rebinds():
     assert (result.verdict, paths(result.untracked)) == ("loses state", ["trainer.obs"])
 
 
-def test_what_a_modules_state_dict_leaves_out():
+def test_what_a_modules_state_dict_leaves_out_is_restored():
     class Policy(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -89,14 +89,7 @@ def test_what_a_modules_state_dict_leaves_out():
         policy.hidden += 1
         policy.body[0].bias.data += policy.hidden * policy.body[0].calls
 
-    def build():
-        policy = Policy()
-        return {"policy": policy, **(added(result, policy=policy) if result is not None else {})}
-
-    result = None
-    result = savegame.check_resume(build, advance)
-    assert paths(result.untracked) == ["policy.hidden", "policy.body[0].calls"]
-    assert savegame.check_resume(build, advance)
+    assert savegame.check_resume(lambda: {"policy": Policy()}, advance)
 
 
 def test_a_forgotten_scheduler_is_named_as_a_whole():

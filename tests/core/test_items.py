@@ -52,7 +52,7 @@ def test_containers_and_what_they_hold_keep_their_identity(tmp_path):
         ({"a": 1, 2: None}, {"b": 0}),
         ({1, 2}, {3}),
         (types.SimpleNamespace(a=1), types.SimpleNamespace(b=2)),
-        ({"history": np.arange(5)}, {"history": np.arange(2)}),
+        ({"history": np.arange(5)}, {"history": np.arange(0)}),
         ({"obs": np.ones(2, np.float32)}, {"obs": None}),
         ((np.ones(2), [1]), (np.zeros(2), [])),
     ],
@@ -107,7 +107,7 @@ def test_a_misspelt_attribute_is_refused_at_construction(tmp_path):
         savegame.Checkpointer(tmp_path, {"agent": savegame.attrs(Agent(1), "rat")})
 
 
-@pytest.mark.parametrize("item", [3, "text", None, (1, 2), np.float32(1), np.broadcast_to(1, 3), Noise(1)], ids=type)
+@pytest.mark.parametrize("item", [3, "text", None, (1, 2), np.float32(1), np.broadcast_to(1, 3), iter([])], ids=type)
 def test_an_item_that_cannot_be_restored_in_place_is_refused_with_a_remedy(tmp_path, item):
     with pytest.raises(savegame.UnsupportedValueError, match=r"^counter.*(attrs|Copy it)"):
         savegame.Checkpointer(tmp_path, {"counter": item})

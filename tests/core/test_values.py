@@ -214,11 +214,11 @@ def test_a_value_that_cannot_be_stored_is_refused_by_its_path(tmp_path, value):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_tree_that_contains_itself_is_refused(tmp_path):
+def test_a_tree_may_contain_itself(tmp_path):
     loop = []
     loop.append(loop)
-    with pytest.raises(savegame.UnsupportedValueError, match="contains itself"):
-        savegame.save(tmp_path / "saved", loop)
+    loaded = savegame.save(tmp_path / "saved", loop).load()
+    assert len(loaded) == 1 and loaded[0] is loaded
 
 
 def test_save_replaces_only_a_checkpoint_and_only_when_asked(tmp_path):

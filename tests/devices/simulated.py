@@ -57,6 +57,10 @@ class Device:
     def launch(self, work):
         self._queued.append(work)
 
+    def keep_all(self):
+        self._kept = [storage() for storage in self._allocated]
+        self.faults = [fault for fault in self.faults if not fault.startswith("free")]
+
     def allocated(self):
         return sum(storage().nbytes() for storage in self._allocated if storage() is not None)
 

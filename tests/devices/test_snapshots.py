@@ -124,6 +124,7 @@ def test_a_copy_that_hangs_fails_one_save(tmp_path, device, monkeypatch):
         with pytest.raises(savegame.SaveFailedError, match="cuda:0"):
             saved(ckpt, 2)
         assert_same(load(saved(ckpt, 3), "buffer"), buffer)
+        device.keep_all()  # the error's traceback holds device memory, which the garbage collector frees anywhere
 
 
 def test_a_restore_goes_through_pinned_memory_after_queued_work(tmp_path, device):

@@ -23,7 +23,7 @@ import xxhash
 import zstandard
 
 import savegame
-from savegame.format import columns
+from savegame.format import limits
 from tests.durability.forgery import forge, forge_file, manifest_of
 from tests.durability.workload import PART_BYTES, noise
 
@@ -157,7 +157,7 @@ def global_generators():
     ("build", "target"), [(numpy_state, "manifest"), (numpy_state, "files"), (torch_state, "manifest")]
 )
 def test_only_savegame_errors_come_out(seam, tmp_path, monkeypatch, global_generators, build, target):
-    monkeypatch.setattr(columns, "MIN_ROWS", 8)
+    monkeypatch.setattr(limits, "COLUMNS_FROM_ROWS", 8)
     with savegame.Checkpointer(tmp_path, build()) as ckpt:
         ckpt.save(1, score=1, meta={"note": 1})
     folder = savegame.Run(tmp_path).latest.path

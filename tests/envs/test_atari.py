@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import savegame
-from savegame.state.envs import atari, snapshots
+from savegame.state.capture import Capture
+from savegame.state.handlers.envs import atari
+from savegame.state.remote import Keeper
 from tests.envs.harness import OLD, assert_exact, play, resumed, start
 from tests.envs.standard import short, stack, wrapped
 
@@ -42,10 +44,10 @@ def test_the_sticky_action_is_right_at_every_frame(watched):
     for index in range(302, 324):
         if not watched:
             env.unwrapped.ale = atari.emulator(env.unwrapped.ale)
-        snapshot = snapshots.capture(env)
-        held.add(snapshot.state["AtariEnv"]["ale"]["state"]["held"])
-        snapshots.restore(other, snapshot)
-        assert not snapshot.problems
+        part = Keeper("env").take(env)
+        held.add(atari.capture(env.unwrapped.ale)[0]["held"])
+        Keeper("env").put(other, part)
+        assert not part.item.gaps
         assert play(other, 10) == expected[index : index + 10]
         assert play(env, 1) == [expected[index]]
     assert len(held) > 2
@@ -53,11 +55,11 @@ def test_the_sticky_action_is_right_at_every_frame(watched):
 
 def test_a_capture_leaves_the_screen_alone():
     env = start(raw("Boxing", 100, repeat_action_probability=0.9)(), 1)
-    snapshots.capture(env)
+    Capture().items({"env": env})
     for _ in range(30):
         play(env, 1)
         screen = env.unwrapped.ale.getScreenRGB()
-        snapshots.capture(env)
+        Capture().items({"env": env})
         assert np.array_equal(env.unwrapped.ale.getScreenRGB(), screen)
 
 
@@ -72,4 +74,4 @@ def test_the_native_vector_env_is_inexact(tmp_path):
 
 
 def test_sound_is_inexact():
-    assert "sound_obs" in snapshots.capture(raw(sound_obs=True)()).problems[0]
+    assert "sound_obs" in Capture().items({"env": raw(sound_obs=True)()})["env"].gaps[0].reason

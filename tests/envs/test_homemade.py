@@ -124,6 +124,7 @@ def test_equal_runs_have_equal_checkpoints(tmp_path):
 
 
 def describe(value):
+    value = vars(value) if type(value).__name__ == "RunningMeanStd" else value
     if isinstance(value, dict):
         return {key: describe(inner) for key, inner in value.items()}
     if isinstance(value, list | collections.deque):

@@ -44,8 +44,15 @@ class Runtime:
         self._torch.cuda.synchronize(self.device)
 
     def free_and_total(self) -> tuple[int, int]:
-        free, total = self._torch.cuda.mem_get_info(self.device)
-        return free, total
+        """As far as this process may have them."""
+        cuda = self._torch.cuda
+        free, total = cuda.mem_get_info(self.device)
+        # An older torch can be given a fraction, but cannot be asked for it.
+        fraction = getattr(cuda, "get_per_process_memory_fraction", lambda device: 1.0)(self.device)
+        if fraction >= 1:
+            return free, total
+        allowed = int(total * fraction)
+        return min(free, allowed - cuda.memory_reserved(self.device)), allowed
 
     def below_peak(self) -> int:
         """Bytes that torch has had and given back, and may want again."""

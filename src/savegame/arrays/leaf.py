@@ -14,7 +14,7 @@ from savegame.arrays import memory
 BLOCK_BYTES = 4096  # each has a fingerprint on an `Accelerator`
 
 
-class _Memory:
+class Memory:
     """Lets NumPy view memory by address. `Tensor.numpy()` would forbid resizing that tensor ever after."""
 
     def __init__(self, owner: Any, address: int, shape: Sequence[int], itemsize: int, strides: Any = None) -> None:
@@ -27,6 +27,12 @@ class _Memory:
             "typestr": typestr,
             "strides": strides,
         }
+
+
+def reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+    """The extent of an array that is not empty, from its first element."""
+    steps = [stride * (size - 1) for stride, size in zip(strides, shape, strict=True)]
+    return sum(min(0, step) for step in steps), sum(max(0, step) for step in steps) + itemsize
 
 
 def blocks(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Any, ...]]:
@@ -85,6 +91,10 @@ class Leaf:
         """The array as it is now, in a leaf that keeps its memory alive whatever becomes of `value`."""
         raise NotImplementedError
 
+    def addresses(self, rows: list[Any], ids: np.ndarray) -> np.ndarray:
+        """Of the first element of each of `rows`, arrays like this one whose `id` values are `ids`."""
+        raise NotImplementedError
+
     def stack(self, rows: list[Any], out: np.ndarray) -> None:
         """Put the bytes of `rows`, arrays like this one, into `out`."""
         raise NotImplementedError
@@ -95,6 +105,26 @@ class Leaf:
 
     def is_read_only(self) -> bool:
         raise NotImplementedError
+
+    def has_other_viewers(self) -> bool:
+        """Whether anything but `value` keeps its memory alive, such as an array that it is a view of."""
+        raise NotImplementedError
+
+    def whole_memory(self) -> Leaf:
+        """All the memory that it is known to lie in, as one row of bytes."""
+        raise NotImplementedError
+
+    def on(self, memory: Leaf, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Any:
+        """An array of this library and dtype that views `memory`, a row of bytes. All measures are in bytes."""
+        raise NotImplementedError
+
+    def extent(self) -> tuple[int, int]:
+        """The lowest address that it touches, and the one after the highest."""
+        if self.address:
+            return self.address, self.address + self.nbytes
+        address, strides = self.layout()
+        low, high = reach(self.shape, strides, self.itemsize)
+        return address + low, address + high
 
     def accelerator(self) -> Accelerator | None:
         """The device that holds it, if snapshots can be taken there."""
@@ -123,21 +153,21 @@ class Leaf:
             return False
         if self.address or not self.nbytes:
             return True
-        reach = self.itemsize
+        covered = self.itemsize
         for stride, size in sorted(zip(map(abs, self.layout()[1]), self.shape, strict=True)):
-            if size > 1 and stride < reach:
+            if size > 1 and stride < covered:
                 return False  # elements share memory, as in a broadcast
-            reach += stride * (size - 1)
+            covered += stride * (size - 1)
         return True
 
     def elements(self) -> np.ndarray:
         """A NumPy view of the raw elements. For a device's memory it is only good for address arithmetic."""
         address, strides = self.layout()
-        return np.asarray(_Memory(self.value, address, self.shape, self.itemsize, strides))
+        return np.asarray(Memory(self.value, address, self.shape, self.itemsize, strides))
 
     def view(self, start: int, stop: int) -> np.ndarray:
         """These bytes without a copy. Needs an `address`."""
-        return np.asarray(_Memory(self.value, self.address + start, (stop - start,), 1))
+        return np.asarray(Memory(self.value, self.address + start, (stop - start,), 1))
 
     def read(self, start: int, out: np.ndarray) -> None:
         """Fill the byte array `out` from byte `start` on."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from savegame.arrays.leaf import Leaf
+from savegame.arrays import torch_tensors
+from savegame.arrays.leaf import Leaf, Memory
 from savegame.errors import UnsupportedValueError
 from savegame.format import dtypes
 
@@ -57,6 +59,31 @@ class NumpyLeaf(Leaf):
 
     def is_read_only(self) -> bool:
         return not self.value.flags.writeable
+
+    def has_other_viewers(self) -> bool:
+        base = self.value.base
+        while base is not None:
+            if sys.getrefcount(base) > 3:  # the array above it, the variable and the argument
+                return True
+            if torch_tensors.is_plain(base):
+                return torch_tensors.leaf_of(base).has_other_viewers()
+            base = getattr(base, "base", None)
+        return False
+
+    def whole_memory(self) -> Leaf:
+        root = NumpyLeaf(self.owner())
+        low, high = root.extent()
+        return NumpyLeaf(np.asarray(Memory(root.value, low, (high - low,), 1)))
+
+    def on(self, memory: Leaf, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Any:
+        return np.ndarray(shape, self.value.dtype, memory.view(0, memory.nbytes), offset, strides)
+
+    def addresses(self, rows: list[Any], ids: np.ndarray) -> np.ndarray:
+        # NumPy's C interface fixes the pointer as the first field. Asking each array takes a hundred times as long.
+        first = int(ids.min())
+        words = np.asarray(Memory(rows, first + object.__basicsize__, ((int(ids.max()) - first) // 8 + 1,), 8))
+        found: np.ndarray = words[(ids - first) >> 3].view(np.int64)
+        return found
 
     def stack(self, rows: list[Any], out: np.ndarray) -> None:
         elements = out.view(self.value.dtype)

@@ -64,6 +64,14 @@ def _name(dtype: Any) -> str:
     return name
 
 
+def _users(tensor: Any) -> tuple[int, int]:
+    """How many tensors have this one's storage, and how many references there are to the tensor that it views."""
+    storage = tensor.untyped_storage()
+    return import_torch()._C._storage_Use_Count(storage._cdata), tensor._base is not None and sys.getrefcount(
+        tensor._base
+    )
+
+
 class TensorLeaf(Leaf):
     """A tensor whose elements lie in host memory."""
 
@@ -83,6 +91,24 @@ class TensorLeaf(Leaf):
 
     def is_read_only(self) -> bool:
         return bool(self.value.is_conj() or self.value.is_neg())
+
+    def has_other_viewers(self) -> bool:
+        sample = import_torch().empty(2, device="cpu")
+        sample = sample if self.value._base is None else sample[:1]
+        return any(found > least for found, least in zip(_users(self.value), _users(sample), strict=True))
+
+    def whole_memory(self) -> Leaf:
+        torch = import_torch()
+        return leaf_of(torch.empty(0, dtype=torch.uint8, device=self.value.device).set_(self.value.untyped_storage()))
+
+    def on(self, memory: Leaf, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Any:
+        torch, size = import_torch(), self.itemsize
+        raw = memory.value if is_tensor(memory.value) else torch.from_numpy(memory.value)
+        elements = raw[offset % size :][: (memory.nbytes - offset % size) // size * size].view(self.value.dtype)
+        return elements.as_strided(shape, [stride // size for stride in strides], offset // size).detach()
+
+    def addresses(self, rows: list[Any], ids: np.ndarray) -> np.ndarray:
+        return np.fromiter(map(type(self.value).data_ptr, rows), np.int64, len(rows))
 
     def stack(self, rows: list[Any], out: np.ndarray) -> None:
         torch, host = import_torch(), self._as_rows(out)

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import is_array, is_tensor, leaf_of
-from savegame.format import generators, nodes, records, values
+from savegame.format import nodes
 from savegame.format.manifest import META_ITEM, Item
 from savegame.format.nodes import matches
 from savegame.run import Checkpoint, stored
-from savegame.state import items
+from savegame.state import generators, items, records, values
 
 _CLOCKS = ("episode_start_time", "episode_start_times", "time_queue", "t_start", "episode_times")
 _CHUNK_BYTES = 4 << 20

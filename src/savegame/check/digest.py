@@ -15,10 +15,11 @@ import xxhash
 from savegame.arrays import Leaf, is_array, is_tensor, leaf_of
 from savegame.check.compare import is_clock
 from savegame.errors import UnsupportedValueError
-from savegame.format import columns, generators, records, values
-from savegame.snapshot.sources import Encoded
-from savegame.state import items
+from savegame.format import limits
+from savegame.state import generators, items, records, values
 from savegame.state.capture import Capture
+from savegame.state.digest import digest as digest_of_node
+from savegame.state.handlers import handler_of
 
 # Objects of these packages change all the time, and are no part of what is learnt.
 _PLUMBING = (
@@ -45,8 +46,8 @@ def is_plumbing(value: Any) -> bool:
 
 def is_opaque(value: Any) -> bool:
     """Whether only a capture can tell what it holds: a module's tensors, an optimizer's slots, a simulator."""
-    kind = None if isinstance(value, SCALARS) else Capture().kind_of(value)
-    return kind is not None and kind.name != "state_dict"
+    handler = None if isinstance(value, SCALARS) else handler_of(value)
+    return handler is not None and handler.name != "state_dict"
 
 
 def is_plain_object(value: Any) -> bool:
@@ -93,7 +94,7 @@ class _Hasher:
             self.add(generators.state_of(value))
         elif isinstance(value, set | frozenset):
             self._text(sorted(map(digest, value)))
-        elif isinstance(value, CONTAINERS) and len(value) >= columns.MIN_ROWS and self._captured(value):
+        elif isinstance(value, CONTAINERS) and len(value) >= limits.COLUMNS_FROM_ROWS and self._captured(value):
             pass  # as columns, which is many times faster than row by row
         elif isinstance(value, dict):
             self._mapping(value)
@@ -117,7 +118,7 @@ class _Hasher:
             encoded = Capture().items({"value": value})["value"]
         except UnsupportedValueError:
             return False
-        self._node(encoded.tree, encoded)
+        self._text(digest_of_node([encoded.tree, encoded.far], lambda index: encoded.arrays[index].leaf, is_clock))
         return True
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> None:
@@ -125,22 +126,6 @@ class _Hasher:
         for key, inner in mapping.items():
             self.add(key)
             self.add(None if is_clock(key, mapping) else inner)
-
-    def _node(self, node: Any, encoded: Encoded) -> None:
-        if type(node) is list:
-            self._text(len(node))
-            for inner in node:
-                self._node(inner, encoded)
-        elif type(node) is not dict:
-            self._text(node)
-        elif node["t"] == "array":
-            self._leaf(encoded.arrays[node["i"]].leaf)
-        elif type(node.get("k")) is type(node.get("v")) is list:
-            pairs = zip(node["k"], node["v"], strict=True)
-            kept = [[key, inner] for key, inner in pairs if not is_clock(key, node["k"])]
-            self._node(sorted(kept, key=lambda pair: str(pair[0])), encoded)
-        else:
-            self._node([node.get("k"), node.get("v")], encoded)
 
     def _leaf(self, leaf: Leaf) -> None:
         self._text(leaf.dtype, leaf.shape)

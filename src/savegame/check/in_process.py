@@ -21,8 +21,9 @@ from savegame.check.verdict import Experiment, Point, Trial
 from savegame.checkpointer import Checkpointer
 from savegame.policy import quantities
 from savegame.run import Checkpoint, Run
-from savegame.state import items, kinds
+from savegame.state import items
 from savegame.state.global_random import GlobalRandom
+from savegame.state.handlers.base import has_state_dict
 
 
 def check_resume(
@@ -121,7 +122,7 @@ class _Runs:
             return self._state(objects)
         if isinstance(objects, Mapping):
             return objects
-        if kinds.has_state_dict(objects):
+        if has_state_dict(objects):
             return {self._object_name(objects): objects}
         raise TypeError(
             f"build() returned a {type(objects).__name__}. Return the dict that the Checkpointer gets as `state`, or "

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from savegame.check.compare import is_clock
 from savegame.check.digest import CONTAINERS, SCALARS, digest, is_opaque, is_plain_object
-from savegame.format import records
-from savegame.state import items, kinds
-from savegame.state.capture import Capture
+from savegame.state import items, records
+from savegame.state.capture import check_in_place
+from savegame.state.handlers.base import has_state_dict
 
 _MOST_ELEMENTS = 64  # a longer container is data, and has one fingerprint
 _MOST_DEPTH = 16
@@ -174,7 +174,7 @@ class _Walker:
                 self._attribute(place, name, child, covered=True)
             own = {name: inner for name, inner in fields.items() if name not in _module_internals(torch)}
             fields = {**own, **{name: value._buffers.get(name) for name in value._non_persistent_buffers_set}}
-        elif kinds.has_state_dict(value) and (place.depth or not place.root.holder):
+        elif has_state_dict(value) and (place.depth or not place.root.holder):
             self._note(place, "", records.class_name(type(value)))
         for name, inner in fields.items():
             self._attribute(place, name, inner)
@@ -201,7 +201,7 @@ def _indexed(path: str, key: Any) -> str:
 
 def _would_do_as_item(value: Any) -> bool:
     try:
-        Capture().check_in_place(value, "")
+        check_in_place(value, "")
     except Exception:
         return False
     return True

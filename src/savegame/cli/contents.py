@@ -11,14 +11,14 @@ import numpy as np
 
 from savegame.arrays import leaf_of
 from savegame.errors import CheckpointNotFoundError, SavegameError
-from savegame.format import dtypes, nodes, records
-from savegame.format.decode import Decoder
-from savegame.format.manifest import META_ITEM, RANDOM_ITEM, ROOT_ITEM, ArraySpec
+from savegame.format import dtypes, nodes
+from savegame.format.manifest import META_ITEM, RANDOM_ITEM, ROOT_ITEM, TRAINING_ITEM, ArraySpec
 from savegame.format.nodes import Node, matches
 from savegame.run import Checkpoint, stored
 from savegame.store import reader
 
-_TITLES = {ROOT_ITEM: "tree", META_ITEM: "(meta)", RANDOM_ITEM: "(generators)"}
+_TITLES = {ROOT_ITEM: "tree", META_ITEM: "(meta)", RANDOM_ITEM: "(generators)", TRAINING_ITEM: "(training)"}
+_EMPTY = {"list": "[]", "tuple": "()", "dict": "{}"}
 _CHUNK = 1 << 16  # elements that are widened at a time, which then fit in the cache
 _BATCH_BYTES = 256 << 20
 # name -> exponent bits and mantissa bits, for the 8-bit floats that have a safetensors code
@@ -41,7 +41,10 @@ def values(checkpoint: Checkpoint, patterns: Iterable[str] = (), *, generators: 
     for rank, items in ((None, contents.items), *enumerate(contents.ranks)):
         for name, item in items.items():
             title = _TITLES.get(name, name) + ("" if rank is None else f".rank{rank}")
-            for path, node in _leaves(item.tree, title) if generators or name != RANDOM_ITEM else ():
+            trees = [(item.tree, title), *((node, f"{title}.$far.{index}") for index, node in enumerate(item.far))]
+            for path, node in (
+                (leaf for tree in trees for leaf in _leaves(*tree)) if generators or name != RANDOM_ITEM else ()
+            ):
                 if nodes.tag_of(node) == "array":
                     found.append(Value(path, name, rank, node["i"], item.arrays[node["i"]]))
                 else:
@@ -70,7 +73,7 @@ def _leaves(node: Node, path: str) -> Iterator[tuple[str, Node]]:
     elif tag == "dict" and pairs is None:
         yield from _leaves(node["k"], f"{path}.keys")
         yield from _leaves(node["v"], f"{path}.values")
-    elif tag in ("object", "generator") or (type(node) is dict and tag != "array" and nodes.arrays_in(node)):
+    elif tag in ("object", "generator", "part") or (type(node) is dict and tag != "array" and nodes.arrays_in(node)):
         yield from _leaves(node["v"], path)
     elif tag != "keep":
         yield path, node
@@ -79,10 +82,16 @@ def _leaves(node: Node, path: str) -> Iterator[tuple[str, Node]]:
 def _plain(node: Node) -> Any:
     if nodes.tag_of(node) == "plain":
         return node
+    if nodes.tag_of(node) == "ref":
+        return f"(shared with {node.get('item', 'an earlier value')})"
     if nodes.tag_of(node) == "value" and node["class"].startswith("torch."):
         return f"{node['class']}({node['v']})"
+    if nodes.tag_of(node) in _EMPTY and nodes.children(node) == []:
+        return _EMPTY[nodes.tag_of(node)]
+    from savegame.state import loading  # most checkpoints are shown sooner without it
+
     try:
-        value = Decoder(lambda index: "array", records.Classes()).value(node, "a value")
+        value = loading.plain_value(node)
     except SavegameError:
         return f"({nodes.tag_of(node)})"
     value = value.item() if isinstance(value, np.number | np.bool_) else value

@@ -13,6 +13,7 @@ PATH_CHARS = 512
 JSON_TOKENS = 10_000_000  # parsing takes up to about 90 bytes of memory for each, however short its text is
 ROWS = 100_000_000  # of a sequence that is stored as columns
 COUNTER = (1 << 63) - 1  # the highest step or commit number
+COLUMNS_FROM_ROWS = 256  # a shorter sequence is a list of nodes
 ROW_BYTES = 48  # about the least that a Python object in a list takes
 
 

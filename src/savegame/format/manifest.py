@@ -21,7 +21,8 @@ VERSION = 2
 RANDOM_ITEM = "savegame.random"  # the global generators
 META_ITEM = "savegame.meta"
 ROOT_ITEM = "savegame.tree"  # what `savegame.save` was given, if that was not a dict of items
-RESERVED_ITEMS = (RANDOM_ITEM, META_ITEM, ROOT_ITEM)
+TRAINING_ITEM = "savegame.training"  # what training left in modules and parameters outside their state dicts
+RESERVED_ITEMS = (RANDOM_ITEM, META_ITEM, ROOT_ITEM, TRAINING_ITEM)
 # The same in every version, so that a newer manifest can be told from a damaged one.
 _ENVELOPE = re.compile(rb'\{"hash":"([0-9a-f]{32})",')
 _LISTED = re.compile(rb'\{"path":"([\w./~-]+)","size":')  # cannot match inside a string, where quotes are escaped
@@ -59,6 +60,7 @@ class ArraySpec:
     order: list[int] | None = None
     same: int | None = None
     rows: bool | None = None
+    steady: bool | None = None  # it has had this shape since the loop started
     file: int | None = None
     key: str | None = None
     part_bytes: int | None = None
@@ -90,12 +92,28 @@ class ArraySpec:
         return math.prod(self.shape) * dtypes.item_bytes(self.dtype)
 
 
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """Something that the saved run had and a restore does not bring back. It makes a resume inexact."""
+
+    path: str
+    reason: str  # completes a sentence that begins with the path
+    declared: bool = False  # by `savegame.inexact`
+    rank: int | None = None  # set in a report, unless every rank has this gap
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}" if self.declared else f"{self.path} {self.reason}".lstrip()
+
+
 @dataclass
 class Item:
     tree: Node
     arrays: list[ArraySpec]
     files: list[File]
-    inexact: list[str] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    far: list[Node] = field(default_factory=list)  # objects that lie too deep to nest, and are referred to
+    origins: dict[str, int | str] | None = None  # None in version 1, which knows nothing of sharing
+    links: list[list[Any]] = field(default_factory=list)  # between arrays that share memory
 
 
 @dataclass
@@ -129,6 +147,13 @@ class Manifest:
 
 def _plain(value: Any) -> dict[str, Any]:
     if isinstance(value, Item):
+        if value.origins is None:  # a copy of a checkpoint of version 1 stays one
+            return {
+                "tree": value.tree,
+                "arrays": value.arrays,
+                "files": value.files,
+                "inexact": [*map(str, value.gaps)],
+            }
         return vars(value)
     return {name: inner for name in value.__slots__ if (inner := getattr(value, name)) is not None}
 
@@ -259,8 +284,26 @@ def parse_items(raw: dict[str, Any]) -> dict[str, Item]:
         for inner in _get(entry, "arrays", list):
             arrays.append(_array(inner, files, arrays))
         nodes.check(entry.get("tree"), arrays)
-        items[name] = Item(entry.get("tree"), arrays, files, _list_of(entry, "inexact", str))
+        item = items[name] = Item(entry.get("tree"), arrays, files)
+        if "origins" not in entry:
+            item.gaps = [_gap_of_version_1(text) for text in _list_of(entry, "inexact", str)]
+            continue
+        item.gaps = [
+            Gap(_get(gap, "path", str), _get(gap, "reason", str), _get(gap, "declared", bool))
+            for gap in _get(entry, "gaps", list)
+        ]
+        item.far, item.links = _get(entry, "far", list), _get(entry, "links", list)
+        item.origins = _get(entry, "origins", dict)
+        for node in item.far:
+            nodes.check(node, arrays)
+        nodes.check_sharing(entry["origins"], item.links)
     return items
+
+
+def _gap_of_version_1(text: str) -> Gap:
+    """It was a sentence that begins with the path."""
+    path, declared, _ = text.rpartition(": declared inexact")
+    return Gap(path, "declared inexact", True) if declared else Gap(*text.partition(" ")[::2])
 
 
 def _file(raw: Any) -> File:
@@ -303,6 +346,7 @@ _OPTIONAL = {
     "order": list,
     "same": int,
     "rows": bool,
+    "steady": bool,
     "file": int,
     "key": str,
     "part_bytes": int,

@@ -12,7 +12,9 @@ Node = Any  # None, bool, int, float, str, a list of nodes, or {"t": tag, ...}
 
 _SEQUENCE = (list, dict)  # a list of nodes, or a "columns" node
 _ANY = object
-# tag -> the fields that it must have. Child nodes are always under "k", "v" or "attrs".
+_CHILD_FIELDS = ("k", "v", "attrs", "far")
+HELD, GONE = "held", "gone"  # what became of an object of the start that the checkpoint does not hold
+# tag -> the fields that it must have. Child nodes are always under one of _CHILD_FIELDS.
 _GRAMMAR: dict[str, dict[str, Any]] = {
     "int": {"v": str},
     "float": {"v": str},
@@ -34,6 +36,8 @@ _GRAMMAR: dict[str, dict[str, Any]] = {
     "generator": {"kind": str, "v": dict},
     "object": {"kind": str, "class": str, "v": _ANY},
     "keep": {},
+    "ref": {"to": int},
+    "part": {"v": _ANY, "far": list, "origins": dict, "links": list},
     "columns": {"n": int, "of": str, "v": _ANY},
 }
 
@@ -54,8 +58,8 @@ def matches(path: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}.*")
 
 
-def walk(node: Node) -> Iterator[dict[str, Any]]:
-    """Every tagged node at or below `node`."""
+def walk(node: Node, *, parts: bool = True) -> Iterator[dict[str, Any]]:
+    """Every tagged node at or below `node`. References are not followed."""
     stack = [node]
     while stack:
         node = stack.pop()
@@ -63,7 +67,8 @@ def walk(node: Node) -> Iterator[dict[str, Any]]:
             stack += node
         elif type(node) is dict:
             yield node
-            stack += (node[field] for field in ("k", "v", "attrs") if field in node)
+            if parts or node["t"] != "part":
+                stack += (node[field] for field in _CHILD_FIELDS if field in node)
 
 
 def arrays_in(node: Node) -> set[int]:
@@ -85,11 +90,27 @@ def check(node: Node, arrays: Sequence[Any], depth: int = 0) -> None:
         for field, expected in _GRAMMAR[tag].items():
             if field not in node or not isinstance(node[field], expected):
                 raise ValueError(f"a {tag} node has no valid {field!r}")
-        for field in ("k", "v", "attrs"):
+        for field in _CHILD_FIELDS:
             if field in node:
                 check(node[field], arrays, depth + 1)
+        if type(node.get("id", 0)) is not int or type(node.get("item", "")) is not str:
+            raise ValueError(f"a {tag} node has an impossible id or item")
+        if tag == "part":
+            check_sharing(node["origins"], node["links"])
         if not _is_consistent(tag, node, arrays):
             raise ValueError(f"a {tag} node contradicts itself, or an array that it refers to")
+
+
+def check_sharing(origins: dict[str, Any], links: list[Any]) -> None:
+    """Raise ValueError unless these tables of an item or a part are well-formed."""
+    if not all(type(mark) is int or mark in (HELD, GONE) for mark in origins.values()):
+        raise ValueError("an origin is neither an id nor a known mark")
+    for link in links:
+        kinds = list(map(type, link)) if type(link) is list else []
+        if kinds not in ([int, str, int, int, list, list], [int, type(None), int, int, list, list]):
+            raise ValueError("a link between arrays is malformed")
+        if not all(type(one) is int and abs(one) <= limits.ARRAY_BYTES for one in (link[3], *link[4], *link[5])):
+            raise ValueError("a link between arrays has an impossible offset or stride")
 
 
 def _is_consistent(tag: str, node: Node, arrays: Sequence[Any]) -> bool:
@@ -100,12 +121,10 @@ def _is_consistent(tag: str, node: Node, arrays: Sequence[Any]) -> bool:
         if not 0 <= node["n"] <= limits.ROWS:
             raise ValueError(f"a sequence declares {node['n']!s:.40} rows, and the limit is {limits.ROWS:,}")
         return _is_column(node, arrays)
+    if type(node.get("class", "")) is not str or ("attrs" in node and tag_of(node["attrs"]) != "dict"):
+        return False
     if tag == "dict":
-        return (
-            _length(node["k"]) == _length(node["v"]) >= 0
-            and type(node.get("class", "")) is str
-            and ("attrs" not in node or tag_of(node["attrs"]) == "dict")
-        )
+        return _length(node["k"]) == _length(node["v"]) >= 0
     if tag == "record":
         return _are_names(node["k"], len(node["v"]))
     if tag == "object":
@@ -133,7 +152,7 @@ def _is_column(node: Node, arrays: Sequence[Any]) -> bool:
 
     if of == "none":
         return inner is None
-    if of in ("numbers", "scalars", "arrays"):
+    if of in ("numbers", "scalars", "arrays", "refs"):
         return is_array(inner, rows=of == "arrays")
     if type(inner) is not list:
         return False
@@ -152,7 +171,7 @@ def _is_column(node: Node, arrays: Sequence[Any]) -> bool:
 def children(node: Node) -> list[tuple[Any, Node]] | None:
     """The (key node, value node) pairs of a container, or None if it is no container or is stored as columns."""
     tag = tag_of(node)
-    if tag == "object":
+    if tag in ("object", "part"):
         return children(node["v"])
     if tag in ("list", "tuple", "deque"):
         values = node if type(node) is list else node["v"]
@@ -160,14 +179,3 @@ def children(node: Node) -> list[tuple[Any, Node]] | None:
     if tag in ("dict", "record") and type(node["k"]) is type(node["v"]) is list:
         return list(zip(node["k"], node["v"], strict=True))
     return None
-
-
-def find(node: Node, path: str) -> list[Node]:
-    """The nodes at a dotted path. Keys may hold dots themselves, so there can be more than one."""
-    found = []
-    for key, child in children(node) or ():
-        if str(key) == path:
-            found.append(child)
-        elif path.startswith(f"{key}."):
-            found += find(child, path[len(str(key)) + 1 :])
-    return found

@@ -129,7 +129,7 @@ class Session:
         report = self.resumed
         if report is None or item in (*report.skipped, *report.new):
             return False
-        return not any(reason.startswith((f"{item}.", f"{item}:", f"{item} ")) for reason in report.inexact)
+        return not any(f"{gap.path}.".startswith(f"{item}.") for gap in report.gaps if gap.rank is None)
 
     def step(self, step: int, *, score: float | None = None, meta: Any = None) -> bool:
         """A safe point. Few frameworks tell a hook of an exception, so one that is raised here closes the run."""

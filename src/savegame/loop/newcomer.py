@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from savegame.format import generators, manifest
-from savegame.format.manifest import RANDOM_ITEM, Item, Manifest
+from savegame.format import manifest
+from savegame.format.manifest import RANDOM_ITEM, TRAINING_ITEM, Gap, Item, Manifest
 from savegame.loop.report import ResumeReport
+from savegame.state import generators
 from savegame.state.capture import Capture
+from savegame.state.start import LoopStart
 
 
 class Newcomer:
@@ -24,14 +26,18 @@ class Newcomer:
     """
 
     def __init__(self, contents: Manifest, state: Mapping[str, Any], rank: int) -> None:
-        capture = Capture(among_ranks=True)
+        capture = Capture(LoopStart(), starts=True, among_ranks=True)
         capture.items(state)
         first = contents.ranks[0] if contents.ranks else {}
-        self.saved = {name: item for name, item in contents.items_of(0).items() if name not in first or name in state}
-        own = {name: places for name, places in capture.own.items() if not _same_everywhere(contents, name)}
+        self.saved = {
+            name: item
+            for name, item in contents.items_of(0).items()
+            if name not in first or name in (*state, TRAINING_ITEM)
+        }
+        own = {name: places for name, places in capture.found.own.items() if not _same_everywhere(contents, name)}
         self.fresh = [place.path for places in own.values() for place in places if not place.trained]
         self._copied = [place.path for places in own.values() for place in places if place.trained]
-        self._generators = [pair for name in own for pair in capture.generators.get(name, ())]
+        self._generators = [pair for name in own for pair in capture.found.generators.get(name, ())]
         self._globals = not _same_everywhere(contents, RANDOM_ITEM)
         if self._globals:
             self.saved.pop(RANDOM_ITEM, None)
@@ -43,8 +49,8 @@ class Newcomer:
         """Scripts seed all ranks alike or by their number, and neither gives a stream that no rank has used."""
         report.skipped = [path for path in report.skipped if path not in self.fresh]
         afresh = [*self.fresh, *["the global generators"] * self._globals]
-        report.inexact += [f"new to the run, with a fresh start for {', '.join(afresh)}"] if afresh else []
-        report.inexact += [f"new to the run, with rank 0's {', '.join(self._copied)}"] if self._copied else []
+        report.gaps += [Gap("", f"new to the run, with a fresh start for {', '.join(afresh)}")] if afresh else []
+        report.gaps += [Gap("", f"new to the run, with rank 0's {', '.join(self._copied)}")] if self._copied else []
         for path, generator in self._generators:
             self._reseed(generator, path)
         if self._globals:

@@ -30,9 +30,11 @@ from savegame.snapshot.sources import Encoded
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.taking import Snapshot
 from savegame.snapshot.writer import Writer, failure, stats_of
-from savegame.state import capture
+from savegame.state import health
 from savegame.state.capture import Capture
 from savegame.state.global_random import GlobalRandom
+from savegame.state.gradients import StepWatch
+from savegame.state.start import LoopStart
 from savegame.store import catalog, durable, keeper, locks, marks
 from savegame.store.catalog import Entry
 from savegame.store.draft import Draft
@@ -88,6 +90,8 @@ class Pipeline:
         self._written: dict[str, int] = {}
         self._alerted: set[str] = set()
         self._staging = staging
+        self.start = LoopStart()
+        self._steps = StepWatch()
         self._writer = Writer(self._staging, on_damage=lambda message: listeners.alert("damage", message))
         self._lock: locks.FileLock | None = None
         try:
@@ -116,13 +120,17 @@ class Pipeline:
         known = [self.run_id, self.empty, self._last_commit] if self._peers.is_leader else None
         self.run_id, self.empty, self._last_commit = self._peers.from_first(known, "to list the run")
 
+    def begin(self, start: LoopStart) -> None:
+        self.start = start
+        self._steps.open()
+
     def new_capture(self) -> Capture:
-        return Capture(among_ranks=self._peers.count > 1)
+        return Capture(self.start, among_ranks=self._peers.count > 1)
 
     def start_new(self, encoded: Mapping[str, Encoded]) -> None:
         """Take the live state as the healthy starting point."""
         if self._health:
-            self._health.accept(capture.health_roles(encoded), capture.nonfinite(encoded))
+            self._health.accept(health.health_roles(encoded), health.nonfinite(encoded))
 
     def record_run_id(self) -> None:
         if self._peers.is_leader and not (self.directory / catalog.RUN_ID).exists():
@@ -143,9 +151,9 @@ class Pipeline:
         if self._peers.is_leader:
             self._note_damaged({path for path, _ in report.passed_over})
         if self._health:
-            encoded = self.new_capture().items(state)
+            encoded = self.new_capture().items(state) if self.start.has_weights else {}
             normal = self._always_nonfinite(checkpoint, encoded, whole) - set(head.unhealthy)
-            self._health.accept(capture.health_roles(encoded), normal)
+            self._health.accept(health.health_roles(encoded), normal)
 
     def _note_damaged(self, passed_over: set[str]) -> None:
         for commit, entry in list(self.keeper.entries.items()):
@@ -160,7 +168,7 @@ class Pipeline:
 
     def _always_nonfinite(self, checkpoint: Checkpoint, encoded: Mapping[str, Encoded], whole: list[str]) -> set[str]:
         unread = {name: item for name, item in encoded.items() if name not in whole}
-        return {*nonfinite_in(stored(checkpoint).items), *capture.nonfinite(unread)}
+        return {*nonfinite_in(stored(checkpoint).items), *health.nonfinite(unread)}
 
     def wait(self) -> None:
         if (self._background.is_current or self.listeners.are_calling) and not self._background.wait(0):
@@ -235,18 +243,18 @@ class Pipeline:
         contents.environment = {**describe_environment(), "ranks": self._peers.count}
         return contents
 
-    def _capture(self, save: Save, state: Mapping[str, Any], found: Capture) -> dict[str, Encoded]:
+    def _capture(self, save: Save, state: Mapping[str, Any], capture: Capture) -> dict[str, Encoded]:
         self._staging.recycle()
-        encoded = found.items(
+        encoded = capture.items(
             {RANDOM_ITEM: GlobalRandom(), **state, **({} if save.meta is None else {META_ITEM: save.meta})}
         )
-        for path, written in found.written.items():
+        for path, written in capture.found.written.items():
             if written < self._written.get(path, 0):
                 raise ValueError(
                     f"{path}: the Ring's written() fell from {self._written[path]} to {written}. It must count all "
                     "rows ever written, and not be the cursor, which wraps around."
                 )
-        self._written = found.written
+        self._written = capture.found.written
         return encoded
 
     def _fail(self, error: BaseException, step: int, encoded: Mapping[str, Encoded]) -> None:
@@ -277,7 +285,7 @@ class Pipeline:
             finally:
                 self._report_missed(plan.missed)
             if self._health:
-                contents.unhealthy = self._health.judge(capture.health_roles(encoded), nonfinite_in(contents.items))
+                contents.unhealthy = self._health.judge(health.health_roles(encoded), nonfinite_in(contents.items))
             entry = self._publish(contents, draft, draft.bytes_written, stall, started)
         except BaseException as error:
             self._writer.abandon(draft)
@@ -364,6 +372,8 @@ class Pipeline:
     def close(self) -> None:
         self._background.stop()
         self._staging.release()
+        self._steps.close()
+        self.start = LoopStart()  # it holds the objects of the start
         if self._lock:
             self._lock.release()
 

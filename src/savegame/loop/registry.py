@@ -19,9 +19,13 @@ class Closable(Protocol):
 _open: dict[str, Closable] = {}
 
 
+def holder_of(directory: Path) -> Closable | None:
+    return _open.get(os.path.realpath(directory))
+
+
 def close_holder_of(directory: Path) -> None:
     """A notebook cell that is run again replaces its Checkpointer."""
-    if holder := _open.get(os.path.realpath(directory)):
+    if holder := holder_of(directory):
         _close(holder)
 
 

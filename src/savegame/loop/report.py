@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
+from savegame.format.manifest import Gap
+from savegame.loop.peers import name_ranks
 from savegame.policy.quantities import format_duration
 from savegame.run import Checkpoint
 
@@ -18,7 +20,7 @@ class ResumeReport:
     overwritten: list[tuple[str, Any, Any]] = field(default_factory=list)  # hyperparameters: path, live, saved
     skipped: list[str] = field(default_factory=list)
     new: list[str] = field(default_factory=list)
-    inexact: list[str] = field(default_factory=list)  # why the state is not all that the saved run had
+    gaps: list[Gap] = field(default_factory=list)
     changed: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # versions and devices: then and now
 
     @property
@@ -26,9 +28,17 @@ class ResumeReport:
         return self.checkpoint.step
 
     @property
+    def inexact(self) -> list[str]:
+        """Why the state is not all that the saved run had."""
+        ranks: dict[str, list[int | None]] = {}
+        for gap in dict.fromkeys(self.gaps):
+            ranks.setdefault(str(gap), []).append(gap.rank)
+        return [text if None in on else f"{name_ranks(cast(list[int], on))}: {text}" for text, on in ranks.items()]
+
+    @property
     def exact(self) -> bool:
         """Whether the live objects now hold everything that they held at the save."""
-        return not (self.inexact or self.skipped or self.new)
+        return not (self.gaps or self.skipped or self.new)
 
     def __str__(self) -> str:
         age = format_duration(max(0, time.time() - self.checkpoint.time))

@@ -5,20 +5,22 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SavegameError, StateMismatchError
 from savegame.format import names
-from savegame.format.manifest import META_ITEM, RANDOM_ITEM, RESERVED_ITEMS, Item
+from savegame.format.manifest import META_ITEM, RANDOM_ITEM, RESERVED_ITEMS, Gap, Item
 from savegame.loop.environment import describe_environment
 from savegame.loop.newcomer import Newcomer
-from savegame.loop.peers import Peers, name_ranks
+from savegame.loop.peers import Peers
 from savegame.loop.report import ResumeReport
 from savegame.run import Checkpoint, Run, open_entry, stored
+from savegame.state.context import Source
 from savegame.state.global_random import GlobalRandom
+from savegame.state.handlers.modules import unsettled_buckets
 from savegame.state.loading import Restore
-from savegame.state.torch_kinds import unsettled_buckets
+from savegame.state.start import LoopStart
 from savegame.store import marks
 
 log = logging.getLogger("savegame")
@@ -73,7 +75,7 @@ def agreed(peers: Peers, find: Callable[[], Sequence[Candidate]]) -> Sequence[Ca
     return [ours[digest] if digest else (path, CorruptCheckpointError(why)) for path, digest, why in theirs]
 
 
-def restore_first(candidates: Sequence[Candidate], request: Request, peers: Peers) -> ResumeReport:
+def restore_first(candidates: Sequence[Candidate], request: Request, start: LoopStart, peers: Peers) -> ResumeReport:
     """With several ranks, a checkpoint that one of them cannot use is passed over by all."""
     passed_over: list[tuple[str, str]] = []
     errors: list[SavegameError] = []
@@ -91,7 +93,7 @@ def restore_first(candidates: Sequence[Candidate], request: Request, peers: Peer
             try:
                 with peers.together("to check the checkpoint"):
                     saved, newcomer = _items_for(candidate, request, peers)
-                    restore = _plan(candidate, saved, request, generators, newcomer)
+                    restore = _plan(candidate, saved, request, start, generators, newcomer)
                 touched = True
                 with peers.together("to read the checkpoint"):
                     restore.read()
@@ -123,12 +125,17 @@ def _plan(
     checkpoint: Checkpoint,
     saved: Mapping[str, Item],
     request: Request,
+    start: LoopStart,
     generators: GlobalRandom,
     newcomer: Newcomer | None,
 ) -> Restore:
     state = {**request.state, **({RANDOM_ITEM: generators} if RANDOM_ITEM in saved else {})}
     skip = (*request.skip, *(newcomer.fresh if newcomer else ()))
-    return Restore(stored(checkpoint).folder, saved, state, types=request.types, skip=skip, allow_new=request.allow_new)
+    source = Source(stored(checkpoint).folder, dict(saved))
+    restore = Restore(source, state, start, types=request.types, skip=skip, allow_new=request.allow_new)
+    restore.check()
+    restore.warn_of_idle_skips()
+    return restore
 
 
 def _items_for(checkpoint: Checkpoint, request: Request, peers: Peers) -> tuple[dict[str, Item], Newcomer | None]:
@@ -153,13 +160,16 @@ def _across_ranks(report: ResumeReport, peers: Peers) -> ResumeReport:
     """A resume is exact only if it is on every rank."""
     saved = len(stored(report.checkpoint).manifest.ranks)
     if peers.count > 1:
-        found = peers.from_all(report.inexact, "to report on its resume")
-        reasons: dict[str, list[int]] = {}
-        for rank, reason in ((rank, reason) for rank, its in enumerate(found) for reason in dict.fromkeys(its)):
-            reasons.setdefault(reason, []).append(rank)
-        report.inexact = [why if len(on) == peers.count else f"{name_ranks(on)}: {why}" for why, on in reasons.items()]
-    if saved > peers.count:
-        report.inexact.append(f"{name_ranks(range(peers.count, saved))}: no longer here, so its own items are dropped")
+        everyones = peers.from_all([astuple(gap) for gap in report.gaps], "to report on its resume")
+        found = [dict.fromkeys(Gap(*fields) for fields in its) for its in everyones]
+        report.gaps = [
+            gap if all(gap in other for other in found) else replace(gap, rank=rank)
+            for rank, its in enumerate(found)
+            for gap in its
+        ]
+    report.gaps += (
+        Gap("", "no longer here, so its own items are dropped", rank=rank) for rank in range(peers.count, saved)
+    )
     return report
 
 
@@ -180,21 +190,23 @@ def _report(
     generators: GlobalRandom,
     peers: Peers,
 ) -> ResumeReport:
-    context = restore.context
-    restored = [name for name in request.state if name in saved and name not in context.skipped]
-    inexact = [reason for name in restored for reason in saved[name].inexact] + generators.inexact
+    found = restore.findings
+    restored = [name for name in request.state if name in saved and name not in found.skipped]
+    gaps = [gap for name in restored for gap in saved[name].gaps] + found.gaps + generators.gaps
     if peers.count > 2:
-        inexact += unsettled_buckets(context.capture.parameters.modules)
+        gaps += unsettled_buckets(restore.modules)
     if suspect := stored(checkpoint).mark(marks.SUSPECT):
-        inexact.append(f"suspect: a change to {suspect} was later found to have been missed, so some rows may be stale")
+        gaps.append(
+            Gap("", f"suspect: a change to {suspect} was later found to have been missed, so some rows may be stale")
+        )
     if RANDOM_ITEM not in stored(checkpoint).items:
-        inexact.append("the global generators were not saved")
+        gaps.append(Gap("", "the global generators were not saved"))
     now = {**describe_environment(), "ranks": peers.count}
     then = stored(checkpoint).head.environment
     changed = {name: (then[name], now[name]) for name in now if name in then and then[name] != now[name]}
-    moved = {(saved[claim.item].arrays[claim.index].device or "cpu", claim.leaf.device) for claim in context.claims}
-    if moved := {pair for pair in moved if pair[0] != pair[1]}:
+    changed.update((path, ("as at the first start", "as the script has it now")) for path in found.edited)
+    if moved := restore.moved:
         changed["devices"] = ", ".join(sorted({a for a, _ in moved})), ", ".join(sorted({b for _, b in moved}))
     items = [name for name in restored if name not in RESERVED_ITEMS]
-    skipped, new = list(dict.fromkeys(context.skipped)), list(dict.fromkeys(context.new))
-    return ResumeReport(checkpoint, items, passed_over, context.overwritten, skipped, new, inexact, changed)
+    skipped, new = list(dict.fromkeys(found.skipped)), list(dict.fromkeys(found.new))
+    return ResumeReport(checkpoint, items, passed_over, found.overwritten, skipped, new, gaps, changed)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
-from savegame.arrays import Leaf
+from savegame.arrays import Leaf, Rows
+from savegame.format.manifest import ArraySpec, File, Gap, Item
 from savegame.format.nodes import Node
 
 
@@ -36,10 +38,33 @@ class Array:
     same: int | None = None  # an earlier array that is the same memory
     order: list[int] | None = None
     ring: RingHint | None = None
+    steady: bool = False
+
+    def spec(self) -> ArraySpec:
+        """Its description in the manifest, but for where it lies."""
+        leaf = self.leaf
+        return ArraySpec(
+            self.name,
+            leaf.kind,
+            leaf.dtype,
+            leaf.shape,
+            device=None if leaf.device == "cpu" else leaf.device,
+            grad=leaf.grad or None,
+            order=self.order,
+            same=self.same,
+            rows=isinstance(leaf, Rows) or None,
+            steady=self.steady or None,
+        )
 
 
 @dataclass
 class Encoded:
     tree: Node
     arrays: list[Array]
-    inexact: list[str] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    far: list[Node] = field(default_factory=list)
+    origins: dict[str, int | str] = field(default_factory=dict)
+    links: list[list[Any]] = field(default_factory=list)
+
+    def item(self, specs: list[ArraySpec], files: list[File]) -> Item:
+        return Item(self.tree, specs, files, self.gaps, self.far, self.origins, self.links)

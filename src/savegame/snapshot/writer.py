@@ -18,15 +18,15 @@ from pathlib import Path
 
 import numpy as np
 
-from savegame.arrays import Rows, memory
+from savegame.arrays import memory
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SaveFailedError, SavegameError
 from savegame.format import names
-from savegame.format.manifest import ArraySpec, File, Item, Manifest
+from savegame.format.manifest import File, Item, Manifest
 from savegame.policy.quantities import format_size
 from savegame.snapshot import planning, taking, units
 from savegame.snapshot.axes import Probe
 from savegame.snapshot.shifting import PieceSize
-from savegame.snapshot.sources import Array, Encoded
+from savegame.snapshot.sources import Encoded
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.taking import Part, Snapshot
 from savegame.snapshot.units import Cut, Track, Unit
@@ -306,7 +306,7 @@ def _stamps(base: Path | None, folders: Iterable[str]) -> dict[str, tuple[int, i
 
 
 def _describe(encoded: Encoded, its: Iterable[Unit], draft: Draft) -> Item:
-    specs = [_spec(array) for array in encoded.arrays]
+    specs = [array.spec() for array in encoded.arrays]
     files: list[File] = []
     indexes: dict[str, list[Unit]] = {}
 
@@ -335,22 +335,7 @@ def _describe(encoded: Encoded, its: Iterable[Unit], draft: Draft) -> Item:
         where = {key: unit.path.rpartition("/")[2] for unit in shards if unit.layout for key in unit.layout.keys}
         total = sum(array.leaf.nbytes for unit in shards for array in unit.arrays)
         listed(draft.put_bytes(path, json.dumps({"metadata": {"total_size": total}, "weight_map": where}).encode()))
-    return Item(encoded.tree, specs, files, encoded.inexact)
-
-
-def _spec(array: Array) -> ArraySpec:
-    leaf = array.leaf
-    return ArraySpec(
-        array.name,
-        leaf.kind,
-        leaf.dtype,
-        leaf.shape,
-        device=None if leaf.device == "cpu" else leaf.device,
-        grad=leaf.grad or None,
-        order=array.order,
-        same=array.same,
-        rows=isinstance(leaf, Rows) or None,
-    )
+    return encoded.item(specs, files)
 
 
 def stats_of(contents: Manifest, bytes_written: int, stall_seconds: float, write_seconds: float) -> dict[str, float]:

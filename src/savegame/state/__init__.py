@@ -1,1 +1,1 @@
-"""Live objects to trees and back."""
+"""The graph engine: live objects to trees and back. docs/architecture.md gives its rules."""

@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import import_torch, torch_devices
-from savegame.format import generators
+from savegame.format.manifest import Gap
+from savegame.state import generators
 
 
 class GlobalRandom:
     """States are NumPy arrays throughout, so that reading them never needs torch."""
 
     def __init__(self) -> None:
-        self.inexact: list[str] = []
+        self.gaps: list[Gap] = []
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"python": generators.python_state(random), "numpy": np.random.get_state(legacy=False)}
@@ -33,7 +34,7 @@ class GlobalRandom:
         if "torch" in state and _has_torch():
             torch = import_torch()
             torch.set_rng_state(torch.from_numpy(state["torch"]))
-            self.inexact += torch_devices.set_generator_states(torch, state)
+            self.gaps += (Gap("", text) for text in torch_devices.set_generator_states(torch, state))
         generators.set_python_state(random, state["python"])
         np.random.set_state(generators.checked(state["numpy"]))
 

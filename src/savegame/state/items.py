@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from savegame.errors import UnsupportedValueError
-from savegame.format import records
 from savegame.policy import quantities
+from savegame.state import records
 
 
 def is_configuration(value: Any) -> bool:

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import Leaf, import_torch, is_array, leaf_of
-from savegame.errors import StateMismatchError
-from savegame.format.encode import unsupported
+from savegame.errors import StateMismatchError, unsupported
 from savegame.format.manifest import Item
 from savegame.store.shards import Region
 

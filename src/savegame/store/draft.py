@@ -198,7 +198,9 @@ class Draft:
 
     def seal(self, contents: Manifest) -> None:
         """Write the manifest. Afterwards the folder is a whole and durable checkpoint, but for its name."""
-        self.put_bytes(names.MANIFEST, manifest.dumps(contents))
+        data = manifest.dumps(contents)
+        manifest.loads(data, "The new checkpoint")  # one that cannot be read must never replace an older one
+        self.put_bytes(names.MANIFEST, data)
         self.sync()
 
     def publish(self, target: Path) -> None:

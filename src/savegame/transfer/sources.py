@@ -15,10 +15,10 @@ import numpy as np
 
 from savegame.arrays import is_tensor
 from savegame.errors import CheckpointNotFoundError
-from savegame.format import columns, nodes
+from savegame.format import graph, limits, nodes
 from savegame.format.manifest import ROOT_ITEM, Item
-from savegame.format.records import Record
 from savegame.run import Checkpoint, Run, open_checkpoint, open_source, replaced_copy, stored
+from savegame.state.records import Record
 from savegame.store import durable, search
 from savegame.transfer.foreign import containers, read_path
 from savegame.transfer.foreign.reading import LeftOut
@@ -126,9 +126,9 @@ def _in_checkpoint(checkpoint: Checkpoint, item: str | None, wanted: Callable[[s
     """Chooses from the manifest, and then reads nothing but the choice."""
     origin, items = str(stored(checkpoint).folder), stored(checkpoint).items
     if ROOT_ITEM in items:
-        outline = _outline(items[ROOT_ITEM].tree, items[ROOT_ITEM])
+        outline = _outline(items, ROOT_ITEM, items[ROOT_ITEM].tree)
     else:
-        outline = {name: _outline(items[name].tree, items[name]) for name in checkpoint.items}
+        outline = {name: _outline(items, name, items[name].tree) for name in checkpoint.items}
     path, candidates = _choose(origin, outline, item, wanted)
     holder = path  # the path may end inside a state dict's dotted keys
     while holder:
@@ -141,15 +141,17 @@ def _in_checkpoint(checkpoint: Checkpoint, item: str | None, wanted: Callable[[s
     return Weights(origin, path, values, candidates)
 
 
-def _outline(node: nodes.Node, item: Item) -> Any:
-    tag = nodes.tag_of(node)
+def _outline(items: Mapping[str, Item], name: str, node: nodes.Node) -> Any:
+    if (found := graph.follow(items, name, node))[1] is not node and found[1].get("kind") == "module":
+        name, node = found
+    tag, item = nodes.tag_of(node), items[name]
     if tag == "array":
         spec = item.arrays[node["i"]]
         return _Stub(spec.kind != "numpy", "float" in spec.dtype)
     if (children := nodes.children(node)) is None:
         return None
-    found = {str(key): _outline(child, item) for key, child in children}
-    return Record(node["class"], found) if tag == "record" else found
+    inner = {str(key): _outline(items, name, child) for key, child in children}
+    return Record(node["class"], inner) if tag == "record" else inner
 
 
 def _choose(
@@ -212,7 +214,7 @@ def _children(value: Any) -> dict[str, Any]:
         return _children(value.item())
     if isinstance(value, Mapping):
         return {str(key): inner for key, inner in value.items()}
-    if isinstance(value, list | tuple) and len(value) < columns.MIN_ROWS:  # a longer one is experience
+    if isinstance(value, list | tuple) and len(value) < limits.COLUMNS_FROM_ROWS:  # a longer one is experience
         return {str(index): inner for index, inner in enumerate(value)}
     return {}
 

@@ -12,8 +12,8 @@ from savegame.arrays import import_torch, is_tensor
 from savegame.errors import StateMismatchError
 from savegame.format.nodes import matches
 from savegame.policy import quantities
+from savegame.state.handlers.modules import ModuleHandler, Submodules, is_lazy
 from savegame.state.sharded import is_sharded
-from savegame.state.torch_kinds import ModuleKind, Submodules, is_lazy
 from savegame.transfer import naming, normalisers, resizing, sources, suggesting, warm_envs
 from savegame.transfer.warm_report import Plan, WarmStartReport, joined
 
@@ -152,7 +152,7 @@ def _plan(
 
     def apply() -> None:
         state.update((name, _placed_like(live[name], value)) for name, value in new.items())
-        ModuleKind().restore(module, state, {})
+        ModuleHandler().restore(module, state, {})
 
     return Plan(report, apply, bool(report.missing or report.mismatched))
 

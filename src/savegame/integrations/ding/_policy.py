@@ -12,7 +12,7 @@ import torch
 from ding.model.wrapper.model_wrappers import IModelWrapper
 
 from savegame.run import Checkpoint
-from savegame.state.kinds import has_state_dict
+from savegame.state.handlers.base import has_state_dict
 
 _PLAIN = (type(None), bool, int, float, np.generic)
 _HOLDERS = ("RunningMeanStd", "BaseNoise", "IModelWrapper")  # small objects whose attributes are state

@@ -11,6 +11,7 @@ from savegame.errors import UnsupportedValueError
 from savegame.integrations._items import Fields, Written, all_but, clear_unwritten, pack, those_of, unpack
 from savegame.integrations._shared import require
 from savegame.state.capture import Capture
+from savegame.state.handlers import handler_of
 from savegame.state.items import Ring, attrs, inexact, per_rank
 
 log = logging.getLogger("savegame")
@@ -121,12 +122,12 @@ class RunnerState:
 
 def _env_item(env: Any) -> Any:
     """The env's own `state_dict` if it has one, else its attributes if they can be stored, else nothing."""
-    kind = Capture().kind_of(env)
-    if kind is not None and kind.name in ("state_dict", "registered"):
+    handler = handler_of(env)
+    if handler is not None and handler.name in ("state_dict", "registered"):
         return env
     item = all_but(env, _ENV_SETTINGS)
     try:
-        obstacles = Capture().items({"env": item})["env"].inexact
+        obstacles = [str(gap) for gap in Capture().items({"env": item})["env"].gaps]
     except UnsupportedValueError as error:
         obstacles = [str(error)]
     if not obstacles:

@@ -12,16 +12,17 @@ import torch
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv, VecNorm
 
 from savegame.errors import UnsupportedValueError
-from savegame.format import generators
 from savegame.integrations._items import Fields, pack, unpack
 from savegame.integrations._shared import require
 from savegame.integrations.torchrl._replay import FRAMEWORK
-from savegame.state import envs
+from savegame.state import generators
 from savegame.state.capture import Capture
-from savegame.state.envs import snapshots
-from savegame.state.envs.take import Snapshot
+from savegame.state.format1 import OldEnv
 from savegame.state.global_random import GlobalRandom
+from savegame.state.handlers import envs
 from savegame.state.items import Inexact, inexact, is_configuration, registered
+from savegame.state.parts import Part
+from savegame.state.remote import Keeper
 
 log = logging.getLogger("savegame")
 
@@ -43,7 +44,7 @@ def env_item(env: Any, *, gets_closed: bool = False) -> dict[str, Any]:
     if isinstance(env, ParallelEnv):
         return {"workers": _Workers(env)}
     if (simulator := vars(env).get("_env")) is not None:
-        return {"gymnasium": simulator} if envs.kind_of(simulator) else _lost(env, f"a {type(simulator).__name__}")
+        return {"gymnasium": simulator} if envs.handler_of(simulator) else _lost(env, f"a {type(simulator).__name__}")
     if type(env).state_dict is not EnvBase.state_dict:
         return {"module": _Modules(env)}
     return {"module": _Modules(env), **_hidden(env)}
@@ -180,6 +181,7 @@ class _Workers:
 
 
 _parts_in_worker: dict[str, Any] = {}
+_keeper = Keeper("worker")
 
 
 def _in_worker(request: bytes) -> bytes:
@@ -189,41 +191,24 @@ def _in_worker(request: bytes) -> bytes:
         vars(env).pop("_savegame_call", None)
         if not _parts_in_worker:
             _parts_in_worker.update(env=env_item(env), generators=GlobalRandom())
-        if state is not None:
-            _put(_parts_in_worker, state["parts"])
-            return pickle.dumps({})
-        problems: list[str] = []
-        parts = _take(_parts_in_worker, problems)
-        return pickle.dumps({"parts": parts, "exact": not problems})
+        if state is None:
+            part = _keeper.take(_parts_in_worker)
+            is_exact, part.item.gaps = not part.item.gaps, []
+            return pickle.dumps({"parts": part, "exact": is_exact})
+        (_keeper.put if isinstance(state["parts"], Part) else _put_format_1)(_parts_in_worker, state["parts"])
+        return pickle.dumps({})
     except Exception as error:
         return pickle.dumps(f"{type(error).__name__}: {error}")
 
 
-def _take(part: Any, problems: list[str]) -> Any:
-    """What the core does for an item, as plain values that can be sent."""
-    if isinstance(part, dict):
-        return {name: _take(inner, problems) for name, inner in part.items()}
-    if isinstance(part, Inexact):
-        problems.append("declared inexact")
-        return None
-    if isinstance(part, Fields):
-        return pack(part.read(""))
-    if envs.kind_of(part):
-        snapshot = snapshots.capture(part)
-        problems += snapshot.problems
-        return [snapshot.state, snapshot.notes, snapshot.problems]
-    entry = registered(type(part))
-    return entry.save(part) if entry else part.state_dict()
-
-
-def _put(part: Any, state: Any) -> None:
+def _put_format_1(part: Any, state: Any) -> None:
     if isinstance(part, dict):
         for name, inner in part.items():
-            _put(inner, state[name])
+            _put_format_1(inner, state[name])
     elif isinstance(part, Fields):
         vars(part.target).update(unpack(state))
-    elif envs.kind_of(part):
-        snapshots.restore(part, Snapshot(*state))
+    elif envs.handler_of(part):
+        Keeper("env").put(part, OldEnv(state[0], state[1], not state[2]))
     elif entry := registered(type(part)):
         entry.load(part, state)
     elif not isinstance(part, Inexact):

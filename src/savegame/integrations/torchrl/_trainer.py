@@ -17,8 +17,8 @@ from savegame.integrations._items import Adjusted, numbered, pack, unpack
 from savegame.integrations._shared import require
 from savegame.integrations.torchrl._envs import env_item
 from savegame.integrations.torchrl._replay import FRAMEWORK, Replay
+from savegame.state.handlers.base import has_state_dict
 from savegame.state.items import attrs, inexact
-from savegame.state.kinds import has_state_dict
 
 _COUNTERS = ("collected_frames", "_optim_count", "_last_log", "_last_save")
 _HELD_BY_TRAINER = ("target_net_updater", "greedy_module", "exploration_module")

@@ -16,7 +16,7 @@ import xxhash
 
 from savegame.arrays import Leaf, memory
 from savegame.format import manifest, nodes
-from savegame.format.manifest import META_ITEM, RANDOM_ITEM, ArraySpec, File, Item
+from savegame.format.manifest import META_ITEM, RANDOM_ITEM, TRAINING_ITEM, ArraySpec, File, Item
 from savegame.format.nodes import Node
 from savegame.loop.peers import RanksDisagreeError
 from savegame.snapshot.sources import Array, Encoded
@@ -54,16 +54,16 @@ class Share:
         self.own: dict[str, Encoded] = {}  # these go into the rank's folder
         self.indexes: dict[str, list[int]] = {}
         self._common: dict[str, Encoded] = {}
-        self._shards = capture.shards
+        self._shards = capture.found.shards
         self._hashes: dict[int, str] = {}  # by the id of an Array's leaf
         self._staged: dict[int, Any] = {}
         for name, item in encoded.items():
-            if name == RANDOM_ITEM or (name in capture.own and name != META_ITEM):
+            if name in (RANDOM_ITEM, TRAINING_ITEM) or (name in capture.found.own and name != META_ITEM):
                 self.own[name] = item
                 continue
             if name != META_ITEM:
                 self._common[name] = item
-            if (shards := capture.shards.get(name)) is not None:
+            if (shards := capture.found.shards.get(name)) is not None:
                 mine = [i for i in range(len(item.arrays)) if (shards[i].writes if i in shards else rank == 0)]
                 self.indexes[name] = mine
                 self.own[name] = Encoded(None, [replace(item.arrays[index], same=None) for index in mine])
@@ -100,7 +100,10 @@ class Share:
             return [array.name, array.leaf.dtype, list(shape), offset, digest]
 
         return {
-            name: [item.tree, [row(name, *pair) for pair in enumerate(item.arrays)]]
+            name: [
+                [item.tree, *item.far] if item.far else item.tree,
+                [row(name, *pair) for pair in enumerate(item.arrays)],
+            ]
             for name, item in self._common.items()
         }
 
@@ -157,7 +160,7 @@ def _assemble(
         if not manifest.shards_fill(spec):
             raise RanksDisagreeError(f"The ranks' shards of {array.name} do not make up one tensor of {spec.shape}.")
         specs.append(spec)
-    return Item(encoded.tree, specs, files, encoded.inexact)
+    return encoded.item(specs, files)
 
 
 def compare(parts: Sequence[Part]) -> None:

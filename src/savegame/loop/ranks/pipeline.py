@@ -30,7 +30,7 @@ from savegame.snapshot.sources import Encoded
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.taking import Snapshot
 from savegame.snapshot.writer import Writer, failure
-from savegame.state import capture
+from savegame.state import health
 from savegame.store import durable
 from savegame.store.draft import Draft
 
@@ -85,7 +85,7 @@ class RankPipeline(Pipeline):
             writer.adopt(base, {name: item for name, item in items.items() if name in whole})
 
     def _always_nonfinite(self, checkpoint: Checkpoint, encoded: Mapping[str, Encoded], whole: list[str]) -> set[str]:
-        return capture.nonfinite(encoded)  # the manifest speaks of other ranks' shards too
+        return health.nonfinite(encoded)  # the manifest speaks of other ranks' shards too
 
     def _folder(self, commit: int, rank: int) -> Path:
         return self.directory / f".writing-{self._channel.session}-{commit}-{rank}"
@@ -138,7 +138,7 @@ class RankPipeline(Pipeline):
                 draft.sync()
                 part.bytes_written += draft.bytes_written
             if self._health:
-                part.unhealthy = self._health.judge(capture.health_roles(encoded), nonfinite_in(part.written | top))
+                part.unhealthy = self._health.judge(health.health_roles(encoded), nonfinite_in(part.written | top))
         except BaseException as error:
             self._note(job, error, encoded)
         job.part.missed = {name: found for _, plan, _ in job.begun for name, found in plan.missed.items()}

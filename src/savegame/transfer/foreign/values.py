@@ -18,8 +18,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from savegame.format.encode import FACTORIES
-from savegame.format.records import Record
+from savegame.state.records import FACTORIES, Record
 from savegame.transfer.foreign import numpy_values, torch_values
 from savegame.transfer.foreign.numpy_values import Convert, NotBuilt
 from savegame.transfer.foreign.pickles import Call, Name, Persistent

@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from savegame.errors import StateMismatchError
-
 _ASSETS, _ASSET_BYTES = ("tex_", "mesh_", "skin_", "bvh_", "oct_"), 64 << 10  # larger ones count as constant
 _NAMES: dict[tuple[Any, ...], tuple[list[str], list[str]]] = {}  # of arrays and of numbers, by type and sizes
 
@@ -67,14 +65,11 @@ def _unpack(obj: Any, sizes: tuple[int, ...], state: dict[str, Any]) -> None:
         setattr(obj, name, state["numbers"][name])
 
 
-def _check(obj: Any, state: dict[str, Any], path: str) -> tuple[int, ...]:
-    sizes = _sizes(obj)
-    if list(sizes[:-1]) != state["sizes"]:
-        raise StateMismatchError(
-            f"{path}: the saved MuJoCo model has (nq, nv, nu, nbody, ngeom) = {tuple(state['sizes'])}, and the live "
-            f"one {sizes[:-1]}. Build the same model, or skip the env."
-        )
-    return sizes
+def difference(obj: Any, saved_sizes: Any) -> str | None:
+    live = _sizes(obj)[:-1]
+    if list(live) == saved_sizes:
+        return None
+    return f"saved a MuJoCo model with (nq, nv, nu, nbody, ngeom) = {tuple(saved_sizes)}, live {live}"
 
 
 def capture_model(model: Any) -> tuple[dict[str, Any], str | None]:
@@ -85,8 +80,8 @@ def capture_model(model: Any) -> tuple[dict[str, Any], str | None]:
     return {"sizes": list(sizes[:-1]), **{name: _pack(part, sizes) for name, part in parts.items()}}, problem
 
 
-def restore_model(model: Any, state: dict[str, Any], path: str) -> None:
-    sizes = _check(model, state, path)
+def restore_model(model: Any, state: dict[str, Any]) -> None:
+    sizes = _sizes(model)
     for name, part in {"model": model, "opt": model.opt, "stat": model.stat}.items():
         _unpack(part, sizes, state[name])
 
@@ -96,8 +91,8 @@ def capture_data(data: Any) -> tuple[dict[str, Any], str | None]:
     return {"sizes": list(sizes[:-1]), **_pack(data, sizes)}, None
 
 
-def restore_data(data: Any, state: dict[str, Any], path: str) -> None:
-    sizes = _check(data, state, path)
+def restore_data(data: Any, state: dict[str, Any]) -> None:
+    sizes = _sizes(data)
     _unpack(data, sizes, state)
     if hasattr(data, "model"):  # from MuJoCo 3 on
         sys.modules["mujoco"].mj_forward(data.model, data)  # for the contacts; it also overwrites what was just set

@@ -26,8 +26,9 @@ Press = tuple[int, float]  # an action and its strength
 class Recorder:
     """Stands in for an env's `ale` from the first capture on, and remembers the last actions asked for."""
 
-    def __init__(self, ale: Any) -> None:
+    def __init__(self, ale: Any, *, analogue: bool = False) -> None:
         self.ale = ale
+        self.analogue = analogue  # the env takes continuous actions, which no trial could find
         self.begin(None)
 
     def __getattr__(self, name: str) -> Any:
@@ -63,7 +64,7 @@ def emulator(value: Any) -> Any:
 def watch(env: Any) -> None:
     ale = vars(env).get("ale")
     if ale is not None and not isinstance(ale, Recorder) and ale.getFloat("repeat_action_probability") > 0:
-        env.ale = Recorder(ale)
+        env.ale = Recorder(ale, analogue=bool(vars(env).get("continuous")))
 
 
 def _serialized(state: Any) -> bytes:
@@ -148,7 +149,7 @@ def _find_by_trial(ale: Any, state: Any, ahead: int) -> Press | None:
     return None
 
 
-def capture(value: Any, *, analogue: bool = False) -> tuple[dict[str, Any], str | None]:
+def capture(value: Any) -> tuple[dict[str, Any], str | None]:
     ale = emulator(value)
     state = ale.cloneState(include_rng=True)
     serialized = _serialized(state)
@@ -169,7 +170,7 @@ def capture(value: Any, *, analogue: bool = False) -> tuple[dict[str, Any], str 
     if not ahead or ale.game_over():
         return saved, None
     held = _recall(value, stuck)
-    if held is None and not analogue:
+    if held is None and not (isinstance(value, Recorder) and value.analogue):
         held = _find_by_trial(ale, state, ahead)
         if isinstance(value, Recorder):
             value.begin(held)
@@ -178,7 +179,7 @@ def capture(value: Any, *, analogue: bool = False) -> tuple[dict[str, Any], str 
     return {**saved, "held": held}, None
 
 
-def restore(value: Any, saved: dict[str, Any], path: str) -> None:
+def restore(value: Any, saved: dict[str, Any]) -> None:
     ale, serialized, held = emulator(value), saved["emulator"].tobytes(), tuple(saved["held"])
     state = sys.modules["ale_py"].ALEState(serialized)
     probability = ale.getFloat("repeat_action_probability")

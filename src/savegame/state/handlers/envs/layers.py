@@ -9,10 +9,9 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from savegame.format import records
-from savegame.state import items
+from savegame.state import items, records
+from savegame.state.lineage import LIBRARIES, class_of, is_a, lineage, package, short_name
 
-LIBRARIES = ("gymnasium", "stable_baselines3", "ale_py", "shimmy")
 _SB3 = "stable_baselines3."
 _ENVS = {"gymnasium.Env", "gymnasium.VectorEnv", _SB3 + "VecEnv"}
 _INNER = {
@@ -57,30 +56,6 @@ _STATISTIC = re.compile(r"(^|_)(rms|mean|mu|var|variance|std|sigma|m2|count|n|su
 _TOTALS = ("episode_count", "return_queue", "length_queue", "_np_random", "_np_random_seed")
 
 
-def class_of(value: Any) -> Any:
-    """Not `__class__`, which a proxy answers for its target."""
-    return type(value)
-
-
-def package(cls: type) -> str:
-    return str(cls.__module__).partition(".")[0]
-
-
-@lru_cache(maxsize=1024)
-def _name(cls: Any) -> str:
-    return f"{package(cls)}.{cls.__name__}"
-
-
-@lru_cache(maxsize=1024)
-def lineage(cls: Any) -> frozenset[str]:
-    """`package.Name` of the class and of each of its bases."""
-    return frozenset(map(_name, cls.__mro__))
-
-
-def is_a(value: Any, name: str) -> bool:
-    return name in lineage(class_of(value))
-
-
 def is_env(value: Any) -> bool:
     return not _ENVS.isdisjoint(lineage(class_of(value)))
 
@@ -115,7 +90,11 @@ def chain(env: Any) -> dict[str, Any]:
 
 
 def only_watches(layer: Any) -> bool:
-    return _name(class_of(layer)) in _WATCHERS
+    return short_name(class_of(layer)) in _WATCHERS
+
+
+def is_watcher_name(name: str) -> bool:
+    return any(known.endswith("." + name.rstrip("'")) for known in _WATCHERS)
 
 
 def holds_envs(layer: Any) -> bool:
@@ -135,7 +114,7 @@ def durations(layer: Any) -> list[str]:
 def _not_state(cls: Any) -> frozenset[str]:
     names = [name for entry in _entries(_NOT_STATE, cls) for name in entry.split()]
     names += (name for entry in _entries(_CLOCKS, cls) for name in entry)
-    return frozenset([*names, *_entries(_INNER, cls), *_entries(_DURATIONS, cls), "__orig_class__"])
+    return frozenset([*names, *_entries(_INNER, cls), *_entries(_DURATIONS, cls)])
 
 
 def state_of(layer: Any) -> dict[str, Any]:

@@ -8,15 +8,17 @@ from __future__ import annotations
 import ctypes
 import os
 import pickle
+import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from savegame.state.envs import layers
+from savegame.state.handlers.envs import layers
+from savegame.state.lineage import is_a
 
 _ATTRIBUTE = "_savegame_call"
 _POLL_SECONDS = 0.5
@@ -31,7 +33,7 @@ class Failure:
 class Pool:
     def __init__(self, layer: Any) -> None:
         own = vars(layer)
-        self._gymnasium = layers.is_a(layer, "gymnasium.AsyncVectorEnv")
+        self._gymnasium = is_a(layer, "gymnasium.AsyncVectorEnv")
         self._commands = ("_setattr", "_call") if self._gymnasium else ("set_attr", "env_method")
         self._pipes = own["parent_pipes" if self._gymnasium else "remotes"]
         self._processes = own["processes"]
@@ -52,8 +54,11 @@ class Pool:
     def doubt(self) -> str | None:
         return "has a custom worker, which may keep state of its own" if self._worker else None
 
-    def call(self, function: Callable[[FrameType, Any], Any], arguments: Sequence[Any]) -> list[Any]:
-        """`function(frame of the worker's loop, argument)` from each worker, or a Failure. They run side by side."""
+    def call(self, function: str, arguments: Sequence[Any]) -> list[Any]:
+        """`function(frame of the worker's loop, argument)` from each worker, or a Failure.
+
+        `function` is a name, as `module:function`, which the workers look up. They run side by side.
+        """
         if obstacle := self.obstacle():
             return [Failure(obstacle)] * self.size
         sent = [self._send(pipe, function, one) for pipe, one in zip(self._pipes, arguments, strict=True)]
@@ -86,10 +91,6 @@ class Pool:
         return pickle.loads(reply)  # type: ignore[arg-type]
 
 
-def has_pool(layer: Any) -> bool:
-    return layers.is_a(layer, "gymnasium.AsyncVectorEnv") or layers.is_a(layer, "stable_baselines3.SubprocVecEnv")
-
-
 def _is_gone(process: Any) -> bool:
     if process.is_alive():
         return False
@@ -107,7 +108,7 @@ def _run(request: bytes) -> bytes:
         for layer in layers.chain(frame.f_locals["env"]).values():
             vars(layer).pop(_ATTRIBUTE, None)
         function, argument = pickle.loads(request)
-        return pickle.dumps(function(frame, argument), pickle.HIGHEST_PROTOCOL)
+        return pickle.dumps(pkgutil.resolve_name(function)(frame, argument), pickle.HIGHEST_PROTOCOL)
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         why = f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}, line {place.lineno})"

@@ -1,13 +1,13 @@
-"""TensorDicts are data: restored in place where there is a live one, and built where there is none."""
+"""TensorDicts, and subclasses of tensors."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from savegame.arrays import is_tensor
-from savegame.state import items
-from savegame.state.kinds import BUILDERS, Captured, Kind, Place
+from savegame.arrays import import_torch, is_tensor
+from savegame.state.handlers.base import Captured, Handler, Place, Scope
 
 
 def is_plain(value: Any) -> bool:
@@ -18,12 +18,41 @@ def is_plain(value: Any) -> bool:
     return all(is_tensor(inner) or is_plain(inner) for inner in value.values())
 
 
-class TensorDictKind(Kind):
+def handler_of(value: Any) -> Handler | None:
+    if is_tensor(value):
+        torch, cls = import_torch(), type(value)
+        holds_its_data = cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and value.layout is torch.strided
+        is_subclass = cls not in (torch.Tensor, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(value)
+        return SubclassHandler() if is_subclass and holds_its_data else None
+    return TensorDictHandler() if is_plain(value) else None
+
+
+class SubclassHandler(Handler):
+    """Such as a memory-mapped tensor. Its elements are restored in place, and the rest is the script's."""
+
+    name = "tensor"
+    place = Place.FIXED
+
+    def capture(self, obj: Any, path: str, scope: Scope) -> Captured:
+        torch = import_torch()
+        with torch._C.DisableTorchFunctionSubclass():
+            return Captured(obj.detach().as_subclass(torch.Tensor))
+
+    def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
+        return obj
+
+
+class TensorDictHandler(Handler):
+    """They are data: restored in place where there is a live one, and built where there is none."""
+
     name = "tensordict"
     place = Place.LOOSE
     builds = True
 
-    def capture(self, obj: Any, path: str) -> Captured:
+    def scope(self, outer: Scope) -> Scope:
+        return outer
+
+    def capture(self, obj: Any, path: str, scope: Scope) -> Captured:
         names = list(obj.names) if any(obj.names) else None
         return Captured({"data": dict(obj.items()), "batch_size": obj.batch_size, "device": obj.device, "names": names})
 
@@ -38,7 +67,7 @@ class TensorDictKind(Kind):
         return obj
 
 
-def _builder() -> items.Registered | None:
+def tensordict_builder() -> Callable[[Any], Any] | None:
     cls = getattr(sys.modules.get("tensordict"), "TensorDict", None)
     if cls is None:
         return None
@@ -46,13 +75,10 @@ def _builder() -> items.Registered | None:
     def build(state: Any) -> Any:
         return cls(state["data"], batch_size=state["batch_size"], names=state["names"], device=_device(state))
 
-    return items.Registered(cls, dict, build, in_place=False)
+    return build
 
 
 def _device(state: Any) -> Any:
     """Its tensors are where they were restored to, which need not be where they were saved from."""
     found = (inner.device for inner in state["data"].values())
     return None if state["device"] is None else next(found, state["device"])
-
-
-BUILDERS[TensorDictKind.name] = _builder

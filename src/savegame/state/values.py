@@ -1,11 +1,14 @@
-"""Small standard types that are stored as a name and a plain value."""
+"""Immutable values that JSON lacks: large and odd scalars, and small standard types as a name and a plain value."""
 
 from __future__ import annotations
 
+import base64
 import datetime
 import decimal
 import fractions
+import math
 import pathlib
+import struct
 import sys
 import uuid
 from collections.abc import Callable
@@ -15,6 +18,10 @@ import numpy as np
 
 from savegame.arrays import import_torch
 from savegame.format import dtypes
+from savegame.format.nodes import Node
+
+_LONGEST_ARGUMENT = 1 << 16
+SIMPLE_TAGS = ("int", "float", "str", "bytes", "scalar", "value")
 
 _Codec = tuple[type, Callable[[Any], Any], Callable[[Any], Any]]
 
@@ -81,3 +88,34 @@ def build(name: str, plain: Any) -> Any:
         indices, data, shape, coalesced = plain
         return import_torch().sparse_coo_tensor(indices, data, shape, is_coalesced=coalesced, check_invariants=True)
     raise ValueError(f"unknown value type {name!r}")
+
+
+def decode(node: Node, inner: Any) -> Any:
+    """The value of a node with one of the SIMPLE_TAGS, whose `v` has been decoded as `inner`."""
+    tag = node["t"]
+    if tag == "int":
+        return int(inner, 16)
+    if tag == "float":
+        return struct.unpack("<d", bytes.fromhex(inner))[0]
+    if tag == "str":
+        return bytes.fromhex(inner).decode("utf-32-le", "surrogatepass")
+    if tag == "scalar":
+        return np.frombuffer(bytearray.fromhex(inner), dtypes.numpy_dtype(node["dtype"])).reshape(())[()]
+    if tag == "value":
+        if node["class"] != "slice":
+            check_arguments(inner)
+        return build(node["class"], inner)
+    return base64.b64decode(inner) if isinstance(inner, str) else inner.tobytes()
+
+
+def check_arguments(value: Any) -> None:
+    """A range or an empty array takes no room, and a constructor that iterates over it may take all there is."""
+    if isinstance(value, dict | list | tuple):
+        for inner in value.values() if isinstance(value, dict) else value:
+            check_arguments(inner)
+    elif isinstance(value, range) and value[_LONGEST_ARGUMENT:]:
+        raise ValueError("a range is in the place of plain values")
+    elif (
+        isinstance(value, np.ndarray) and not value.nbytes and math.prod(filter(None, value.shape)) > _LONGEST_ARGUMENT
+    ):
+        raise ValueError("an empty array is in the place of plain values")

@@ -6,6 +6,7 @@ A file only ever names a class. Nothing here imports a module or calls a constru
 from __future__ import annotations
 
 import argparse
+import collections
 import dataclasses
 import enum
 import sys
@@ -14,6 +15,13 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+FACTORIES: dict[str, Any] = {cls.__name__: cls for cls in (int, float, bool, str, list, dict, set, collections.deque)}
+DICTS: dict[str, Any] = {
+    "ordered": collections.OrderedDict,
+    "counter": collections.Counter,
+    "default": collections.defaultdict,
+}
+CONTAINERS: dict[str, Any] = {cls.__name__: cls for cls in (dict, list, collections.deque, set, frozenset, tuple)}
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
@@ -91,7 +99,9 @@ def fields_of(value: Any) -> dict[str, Any]:
     if isinstance(value, Record):
         return dict(vars(value))
     slots = {name: getattr(value, name) for name in _slots(value.__class__) if hasattr(value, name)}
-    return {**slots, **getattr(value, "__dict__", {})}
+    fields = {**slots, **getattr(value, "__dict__", {})}
+    fields.pop("__orig_class__", None)  # `typing` notes there which generic alias made it
+    return fields
 
 
 def set_field(value: Any, name: str, field: Any) -> None:
@@ -111,6 +121,13 @@ def build(cls: type, fields: Mapping[str, Any]) -> Any:
     return value
 
 
+def is_of_kind(cls: Any, kind: str) -> bool:
+    """`kind` is that of a record, or the name of a container."""
+    if kind in CONTAINERS:
+        return issubclass(cls, CONTAINERS[kind])
+    return (record_kind(cls) or ("object" if is_pure_python(cls) else None)) == kind
+
+
 class Classes:
     """The classes that saved records may be rebuilt as."""
 
@@ -125,9 +142,7 @@ class Classes:
         cls = self._given.get(name) or _imported(name) or self._moved(name)
         if cls is None:
             return None
-        if kind == "dict":
-            return cls if issubclass(cls, dict) else None
-        if (record_kind(cls) or ("object" if is_pure_python(cls) else None)) != kind:
+        if not is_of_kind(cls, kind):
             return None
         if kind == "namedtuple" and tuple(fields) != cls._fields:  # type: ignore[attr-defined]
             return None

@@ -1,0 +1,406 @@
+"""Plans the restore of plain mutable data and tuples: into a twin where there is one, and else into a new object."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from savegame.format import nodes
+from savegame.format.manifest import Gap
+from savegame.format.nodes import Node
+from savegame.state import generators, handlers, items, outputs, records, unpacking, values
+from savegame.state.context import Action, At, difference
+from savegame.state.handlers.base import MISSING, PRIVATE, Place, Stray
+from savegame.state.lineage import set_by_constructor
+from savegame.state.planner import Planner
+from savegame.state.records import CONTAINERS, DICTS, FACTORIES
+
+TAGS = (*CONTAINERS, "record", "objects", "generator", "bytearray")
+Entries = Callable[[], dict[Any, Any]]
+_FREE = At(Place.LOOSE, own=False)
+
+
+def plan(planner: Planner, node: Node, live: Any, path: str, at: At) -> Action:
+    if type(node) is list:
+        node = {"t": "list", "v": node}
+    if (equal := planner.filled_elsewhere(node, live, at)) is not None:
+        if equal:
+            return lambda: live
+        if at.place is Place.FIXED:
+            return planner.context.problem(path, "is also another item, which was saved with other values")
+    tag = node["t"]
+    if tag == "dict":
+        return _dict(planner, node, live, path, at)
+    if tag == "record":
+        return _record(planner, node, live, path, at)
+    return (_sequence if tag in CONTAINERS else _other)(planner, node, live, path, at)
+
+
+def _holds_live_object(planner: Planner, value: Any, at: At, depth: int = 0) -> bool:
+    """Whether dropping it would drop something that training did not."""
+    value = items.unwrap(value)
+    if not at.own or planner.context.twins.is_accounted_for(value):
+        return False
+    if handlers.is_live_object(value, in_env=at.in_env) or type(value).__name__ in ("Parameter", "DTensor"):
+        return True
+    if not isinstance(value, dict | list | tuple) or depth > 8:
+        return False
+    return any(
+        _holds_live_object(planner, one, at, depth + 1)
+        for one in (value.values() if isinstance(value, dict) else value)
+    )
+
+
+def children(
+    planner: Planner,
+    saved: Iterable[tuple[Any, Node]],
+    live: Mapping[Any, Any],
+    path: str,
+    at: At,
+    *,
+    only_saved: Callable[[Any], Stray] = lambda key: Stray.FOLLOW,
+    only_live: Callable[[Any, Any], Stray] | None = None,
+) -> Entries:
+    """Line up by key. By default plain values may come and go, and live objects may not."""
+    context, actions, kept = planner.context, {}, {}
+    for key, node in saved:
+        inner = nodes.join(path, key)
+        stray = Stray.FOLLOW if key in live else only_saved(key)
+        if stray is Stray.REFUSE and not context.skips(inner):
+            context.problem(inner, "saved, but not live")
+        elif stray is not Stray.LEAVE:
+            is_state = at.place is Place.WEIGHTS and nodes.tag_of(node) != "array"  # a module's own, and no weight
+            actions[key] = planner.plan(
+                node, live.get(key, MISSING), inner, at._replace(place=Place.COPY) if is_state else at
+            )
+    for key in (key for key in live if key not in actions):
+        value, inner = live[key], nodes.join(path, key)
+        stray = only_live(key, value) if only_live else Stray.FOLLOW
+        if stray is Stray.LEAVE or context.keeps(inner):
+            kept[key] = value
+        elif stray is Stray.REFUSE:
+            context.unsaved(inner)
+        elif type(value) not in (int, float, str):
+            # By then it is known whether training moved it.
+            context.last_checks.appendleft(_dropping(planner, value, inner, at))
+    return lambda: {**{key: value for key, action in actions.items() if (value := action()) is not MISSING}, **kept}
+
+
+def _dropping(planner: Planner, value: Any, path: str, at: At) -> Callable[[], None]:
+    return lambda: planner.context.unsaved(path) if _holds_live_object(planner, value, at) else None
+
+
+def _refuse(key: Any, value: Any = None) -> Stray:
+    return Stray.REFUSE
+
+
+def entries(planner: Planner, node: Node, live: Mapping[Any, Any], path: str, at: At, **strays: Any) -> Entries:
+    """The entries of a dict node, in whichever way they are stored."""
+    if type(node["k"]) is not list or type(node["v"]) is not list:
+        return _table(planner, node, live, path, at)
+    keys, pairs, by_place = [], [], list(live.items())
+    known = dict(live)
+    for index, (key, child) in enumerate(zip(node["k"], node["v"], strict=True)):
+        action = (
+            planner.plan(key, MISSING, f"{path}.keys.{index}", _FREE._replace(in_env=at.in_env))
+            if type(key) in (dict, list)
+            else None
+        )
+        if action is None or _is_immediate(key):
+            pairs.append((key if action is None else action(), child))
+            continue
+        # An object has no name to be found by, so the live entry at its position stands in.
+        label = f"#{index}"
+        if index < len(by_place):
+            known[label] = known.pop(by_place[index][0], MISSING)
+        keys.append((label, action))
+        pairs.append((label, child))
+    found = children(planner, pairs, known, path, at, **strays)
+    if not keys:
+        return found
+
+    def with_keys() -> dict[Any, Any]:
+        made = {label: action() for label, action in keys}
+        return {made.get(key, key) if type(key) is str else key: value for key, value in found().items()}
+
+    return with_keys
+
+
+def _is_immediate(node: Node) -> bool:
+    return not any(
+        "id" in one or one["t"] in ("array", "ref", "keep") or one.get("of") == "refs" for one in nodes.walk(node)
+    )
+
+
+def _table(planner: Planner, node: Node, live: Mapping[Any, Any], path: str, at: At) -> Entries:
+    context, lives, kept = planner.context, unpacking.NOTHING, {}
+    if live and not any("id" in one or one["t"] in ("ref", "keep") for one in nodes.walk(node["k"])):
+        found = planner.now(node["k"])
+        keys: Action = lambda: found  # noqa: E731
+        lives = unpacking.Lives([live.get(key, MISSING) for key in found], lambda row: f"{path}.{found[row]}", True)
+        if context.skip or context.allow_new:
+            kept = {key: live[key] for key in live.keys() - found if context.keeps(nodes.join(path, key))}
+    else:
+        keys = _elements(planner, node["k"], [], f"{path}.keys", _FREE._replace(in_env=at.in_env))
+    if type(node["v"]) is list:
+        rows = _elements(planner, node["v"], [], path, at)
+    else:
+        rows = unpacking.plan(planner, node["v"], lives, at)
+    return lambda: dict(zip(keys(), rows(), strict=True)) | kept if kept else dict(zip(keys(), rows(), strict=True))
+
+
+def _elements(planner: Planner, node: Node, live: list[Any], path: str, at: At, *, in_step: bool = True) -> Action:
+    """The elements of a sequence. Unless `in_step`, the live ones are not likely to be theirs."""
+    if type(node) is list:
+        strays: dict[str, Any] = {"only_saved": _refuse, "only_live": _refuse} if at.place is Place.FIXED else {}
+        found = children(planner, enumerate(node), dict(enumerate(live)), path, at, **strays)
+        return lambda: list(found().values())
+    if live and _holds_live_object(planner, live[0], at) and type(live[0]).__name__ != "Parameter":
+        return planner.context.problem(path, "saved plain values, live objects")
+    if at.place is Place.FIXED and len(live) != node["n"]:
+        return planner.context.problem(path, "saved with another length")
+    lives = unpacking.Lives(live[: node["n"]], lambda row: f"{path}.{row}", in_step and len(live) == node["n"])
+    return unpacking.plan(planner, node, lives, at)
+
+
+def _container_class(planner: Planner, node: Node, live: Any, at: At) -> Any:
+    """None if it is a subclass that a restore needs and does not have."""
+    base = CONTAINERS[node["t"]]
+    if "class" not in node:
+        return base
+    found = DICTS.get(node["class"]) or planner.class_of(node, node["t"], live, at)
+    return found or (base if planner.context.loads else None)
+
+
+def _attributes(planner: Planner, node: Node, basis: Any, path: str, at: At) -> Callable[[Any], None]:
+    """What sets the attributes of an instance of a container's subclass."""
+    if "attrs" not in node:
+        return lambda target: None
+    own = getattr(basis, "__dict__", {})
+    at = at._replace(place=Place.COPY) if at.place in PRIVATE else at
+    found = entries(
+        planner, node["attrs"], {} if own is basis else own, path, at, only_live=lambda key, value: Stray.LEAVE
+    )
+    return lambda target: getattr(target, "__dict__", {}).update(found())
+
+
+def _dict(planner: Planner, node: Node, live: Any, path: str, at: At) -> Action:
+    cls = _container_class(planner, node, live, at)
+    if cls is None:
+        return planner.no_class(node, path)
+    twin = planner.twin(
+        node, live, path, at, lambda one: type(one) is cls or (at.place is Place.FIXED and isinstance(one, dict))
+    )
+    if twin is MISSING and at.place is Place.FIXED:
+        return planner.context.problem(path, difference(live, node))
+    basis = twin if twin is not MISSING else live if isinstance(live, dict) else {}
+    below, target = at.below(twin is not MISSING), twin
+    if twin is MISSING:
+        target = next((known for known in DICTS.values() if issubclass(cls, known)), dict).__new__(cls)
+    factory = _factory(planner, node, basis, path) if isinstance(target, collections.defaultdict) else None
+    strays: dict[str, Any] = (
+        {"only_saved": _refuse, "only_live": _refuse} if at.place is Place.WEIGHTS and basis is live else {}
+    )
+    _learn_inner_factory(planner, node, factory)
+    found = entries(planner, node, basis, path, below, **strays)
+    set_attributes = _attributes(planner, node, basis, path, below)
+
+    def apply() -> Any:
+        refill(target, found())
+        if isinstance(target, collections.defaultdict):
+            target.default_factory = factory
+        if node.get("self") and type(target) is not dict:
+            object.__setattr__(target, "__dict__", target)
+        set_attributes(target)
+        return target
+
+    return planner.define(node, apply, target)
+
+
+def _factory(planner: Planner, node: Node, basis: Any, path: str) -> Any:
+    context, live = planner.context, getattr(basis, "default_factory", None)
+    if live is not None or context.loads:
+        return live or FACTORIES.get(node.get("factory"))
+    if "code" not in node:
+        return FACTORIES.get(node.get("factory"))
+    found = context.factories.get(node["code"]) or context.start.origins.code.get(node["code"])
+    if found is None:
+        context.findings.gaps.append(
+            Gap(path, f"had the default_factory {node['code']}, which the script has not made")
+        )
+    return found
+
+
+def _learn_inner_factory(planner: Planner, node: Node, factory: Any) -> None:
+    """Learns the factory of the defaultdicts inside one from a value that its own factory makes."""
+    context = planner.context
+    first: Node = node["v"][0] if type(node["v"]) is list and node["v"] else None
+    if (
+        factory is not None
+        and nodes.tag_of(first) == "dict"
+        and "code" in first
+        and first["code"] not in context.factories
+    ):
+        inner = getattr(factory(), "default_factory", None)
+        if inner is not None and outputs.name_of(inner) == first["code"]:
+            context.factories[first["code"]] = inner
+
+
+def refill(target: Any, found: Any) -> Any:
+    """Past the methods of a subclass, which may do more than store."""
+    if not isinstance(target, dict):
+        base: Any = next(base for base in (list, collections.deque, set) if isinstance(target, base))
+        base.clear(target)
+        (set.update if base is set else base.extend)(target, found)
+        return target
+    if type(target) in (dict, collections.defaultdict):
+        target.clear()
+        target.update(found)
+        return target
+    base = collections.OrderedDict if isinstance(target, collections.OrderedDict) else dict
+    base.clear(target)
+    mirror = getattr(target, "__dict__", {})
+    for key, value in found.items():
+        base.__setitem__(target, key, value)
+        if key in mirror:  # a dict that mirrors its items as attributes
+            mirror[key] = value
+    return target
+
+
+def _sequence(planner: Planner, node: Node, live: Any, path: str, at: At) -> Action:
+    base, cls, maxlen = CONTAINERS[node["t"]], _container_class(planner, node, live, at), node.get("maxlen")
+    if cls is None:
+        return planner.no_class(node, path)
+
+    def fits(one: Any) -> bool:
+        is_like = type(one) is cls or ("class" not in node and isinstance(one, base) and not hasattr(one, "_fields"))
+        return is_like and not (at.in_env and getattr(one, "maxlen", None) != maxlen)
+
+    if base in (tuple, frozenset):
+        twin, below = MISSING, at
+        if at.place is Place.FIXED and not fits(live):
+            return planner.context.problem(path, difference(live, node))
+    else:
+        twin = planner.twin(node, live, path, at, fits)
+        below = at.below(twin is not MISSING)
+        if twin is MISSING and at.place is Place.FIXED:
+            return planner.context.problem(path, difference(live, node))
+        if twin is not MISSING and getattr(twin, "maxlen", None) != maxlen:
+            return planner.context.problem(path, f"saved with maxlen {maxlen}, live {twin.maxlen}")
+    basis = twin if twin is not MISSING else live if isinstance(live, base) else ()
+    if base in (set, frozenset):
+        found = _elements(planner, node["v"], [], path, _FREE._replace(in_env=at.in_env))
+    else:
+        found = _elements(planner, node["v"], list(basis), path, below, in_step=base is not collections.deque)
+    set_attributes = _attributes(planner, node, basis, path, below.below(below.own))
+    target = twin
+    if twin is MISSING and base not in (tuple, frozenset):
+        target = base.__new__(cls)
+        base.__init__(target, (), *[maxlen] * (base is collections.deque))
+
+    def apply() -> Any:
+        value = refill(target, found()) if target is not MISSING else same_or(live, base.__new__(cls, found()), at)
+        set_attributes(value)
+        return value
+
+    return planner.define(node, apply, target)
+
+
+def same_or(live: Any, new: Any, at: At) -> Any:
+    """The live tuple, if it holds just what the new one does."""
+    if at.place is Place.FIXED or not isinstance(new, tuple):
+        return live if at.place is Place.FIXED else new
+    is_same = type(live) is type(new) and len(live) == len(new) and all(a is b for a, b in zip(live, new, strict=True))
+    return live if is_same else new
+
+
+def _record(planner: Planner, node: Node, live: Any, path: str, at: At) -> Action:
+    context, kind = planner.context, node["kind"]
+    cls = planner.class_of(node, kind, live, at)
+    if at.place is Place.FIXED and type(live) is not cls:
+        return context.problem(path, difference(live, node))
+    if cls is None and not context.loads:
+        return planner.no_class(node, path)
+    pairs = list(zip(node["k"], node["v"], strict=True))
+    if cls is not None and issubclass(cls, tuple):
+        fields = records.fields_of(live) if type(live) is cls else {}
+        strays: dict[str, Any] = {"only_saved": _refuse, "only_live": _refuse} if fields else {}
+        parts = children(planner, pairs, fields, path, at, **strays)
+        return lambda: same_or(live, records.build(cls, {**fields, **parts()}), at)
+    twin = planner.twin(node, live, path, at, lambda one: type(one) is cls)
+    basis = twin if twin is not MISSING else live
+    target = twin if twin is not MISSING else shell(cls, node)
+    fields = records.fields_of(basis) if type(basis) is cls else {}
+
+    def only_live(name: str, value: Any) -> Stray:
+        if name in getattr(cls, "__dataclass_fields__", ()) and not at.in_env:  # it would be left without a value
+            return Stray.REFUSE
+        if twin is MISSING or cls is None or not (outputs.stays_live(value) or set_by_constructor(cls, name)):
+            return Stray.FOLLOW
+        if not (at.in_env or outputs.stays_live(value) or context.is_skipped(nodes.join(path, name))):
+            context.findings.new.append(nodes.join(path, name))
+        return Stray.LEAVE
+
+    found = children(planner, pairs, fields, path, at.below(twin is not MISSING), only_live=only_live)
+    return planner.define(node, lambda: set_fields(target, found()), target)
+
+
+def shell(cls: type | None, node: Node) -> Any:
+    """An object without attributes."""
+    return records.Record(node["class"], {}, node["kind"]) if cls is None else records.build(cls, {})
+
+
+def set_fields(target: Any, fields: dict[str, Any]) -> Any:
+    for name in records.fields_of(target).keys() - fields.keys():
+        object.__delattr__(target, name)
+    for name, value in fields.items():
+        records.set_field(target, name, value)
+    return target
+
+
+def _other(planner: Planner, node: Node, live: Any, path: str, at: At) -> Action:
+    tag = node["t"]
+
+    def fits(one: Any) -> bool:
+        if tag == "objects":
+            return type(one) is np.ndarray and one.dtype == object and list(one.shape) == node["shape"]
+        return type(one) is bytearray if tag == "bytearray" else generators.kind_of(one) == node["kind"]
+
+    twin = planner.twin(node, live, path, at, fits)
+    if twin is MISSING and at.place is Place.FIXED:
+        return planner.context.problem(path, difference(live, node))
+    if tag == "objects":
+        return _objects(planner, node, twin, live.ravel().tolist() if fits(live) else [], path, at)
+    inner = planner.plan(node["v"], MISSING, path, _FREE)
+    planner.spend_on(node)
+
+    def apply() -> Any:
+        if tag == "bytearray":
+            target = bytearray() if twin is MISSING else twin
+            target[:] = values.decode(node, inner())
+            return target
+        values.check_arguments(state := inner())
+        if twin is MISSING:
+            return generators.build(node["kind"], state)
+        generators.set_state(twin, state)
+        return twin
+
+    return planner.define(node, apply, twin)
+
+
+def _objects(planner: Planner, node: Node, twin: Any, pattern: list[Any], path: str, at: At) -> Action:
+    count = len(node["v"]) if type(node["v"]) is list else node["v"]["n"]
+    planner.context.spend(8 * count)
+    target = np.empty(count, object).reshape(node["shape"]) if twin is MISSING else twin
+    lives = pattern if twin is MISSING else twin.ravel().tolist()
+    found = _elements(planner, node["v"], lives, path, at.below(twin is not MISSING))
+
+    def apply() -> Any:
+        for index, element in zip(np.ndindex(target.shape), found(), strict=True):
+            target[index] = element
+        return target
+
+    return planner.define(node, apply, target)

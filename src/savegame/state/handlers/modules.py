@@ -1,0 +1,172 @@
+"""torch modules, by their `state_dict`. training.py has what that leaves out."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from savegame.arrays import Leaf, import_torch, is_tensor, torch_devices
+from savegame.format import nodes
+from savegame.format.manifest import Gap
+from savegame.snapshot.sources import Group
+from savegame.state.handlers.base import Captured, Handler, Place, Scope
+from savegame.state.sharded import local_of
+
+# A wrapper's class -> the child that it wraps. They are matched by name, to import none of them.
+_WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
+_LOADERS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
+_CUDNN = (
+    "has dropout between its layers, whose state cuDNN keeps out of reach. Stack single layers with nn.Dropout between "
+    "them"
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def wrapped_child(cls: type) -> str | None:
+    return next((_WRAPPERS[base.__name__] for base in cls.__mro__ if base.__name__ in _WRAPPERS), None)
+
+
+class Submodules:
+    """A module's tree under the names that it would have without torch.compile and DDP."""
+
+    def __init__(self, root: Any) -> None:
+        self.by_name: dict[str, Any] = {}
+        self._plain: dict[str, str] = {}  # a submodule's name -> its plain name, where they differ
+        self._walk(root, "", "")
+
+    def _walk(self, module: Any, name: str, plain: str) -> None:
+        wrapped = wrapped_child(module.__class__)
+        self.by_name[plain] = module
+        if name != plain:
+            self._plain[name] = plain
+        for key, child in module._modules.items():
+            if child is not None:
+                self._walk(child, nodes.join(name, key), plain if key == wrapped else nodes.join(plain, key))
+
+    def plain(self, key: str) -> str:
+        owner = key
+        while owner and owner not in self._plain:
+            owner = owner.rpartition(".")[0]
+        return (self._plain[owner] + key[len(owner) :]).removeprefix(".") if owner else key
+
+    def rename(self, state: Any, name: Callable[[str], str]) -> Any:
+        if not self._plain:
+            return state
+        renamed: Any = collections.OrderedDict((name(key), value) for key, value in state.items())
+        if hasattr(state, "_metadata"):
+            renamed._metadata = collections.OrderedDict((name(key), value) for key, value in state._metadata.items())
+        return renamed
+
+    def to_live(self, state: Any, live: Any) -> Any:
+        # Inner modules come later, so a plain name maps to the innermost.
+        back = {self.plain(key): key for key in (*getattr(live, "_metadata", ()), *live)}
+        return self.rename(state, lambda key: back.get(key, key))
+
+
+def _writing_to(tensors: Iterable[Any]) -> Any:
+    """Tensors made under inference mode can only be written under it."""
+    if any(is_tensor(tensor) and not is_lazy(tensor) and tensor.is_inference() for tensor in tensors):
+        return import_torch().inference_mode()
+    return contextlib.nullcontext()
+
+
+def is_lazy(value: Any) -> bool:
+    return type(value).__name__ in ("UninitializedParameter", "UninitializedBuffer")
+
+
+def handler_of(value: Any) -> Handler | None:
+    torch = sys.modules.get("torch")
+    return _HANDLER if torch is not None and isinstance(value, torch.nn.Module) else None
+
+
+def weights_of(module: Any) -> Any:
+    """Its `state_dict` under plain names."""
+    tree = Submodules(module)
+    return tree.rename(module.state_dict(), tree.plain)
+
+
+def has_own_loader(module: Any) -> bool:
+    """Whether loading may take other keys and shapes than its `state_dict` has now."""
+    return any(
+        one._load_state_dict_pre_hooks
+        or not all(getattr(type(one), name).__module__.startswith("torch.nn.") for name in _LOADERS)
+        for one in module.modules()
+    )
+
+
+class ModuleHandler(Handler):
+    name = "module"
+    place = Place.WEIGHTS
+
+    def members(self, obj: Any) -> Iterator[tuple[str, Any]]:
+        for prefix, module in Submodules(obj).by_name.items():
+            if prefix:
+                yield prefix, module
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None:
+                    yield nodes.join(prefix, name), tensor
+
+    def capture(self, obj: Any, path: str, scope: Scope) -> Captured:
+        tree = Submodules(obj)
+
+        def classify() -> Callable[[Leaf], int]:
+            """Trained parameters, frozen ones and buffers go into different files."""
+            rates = {
+                (p.device.type, local_of(p).data_ptr()): 0 if p.requires_grad else 1
+                for p in obj.parameters()
+                if not is_lazy(p)
+            }
+            return lambda leaf: rates.get((leaf.device.partition(":")[0], leaf.layout()[0]), 2)
+
+        info = {"eval": [name for name, module in tree.by_name.items() if not module.training]}
+        gaps = [
+            Gap(nodes.join(path, name).rstrip("."), _CUDNN)
+            for name, one in tree.by_name.items()
+            if _drops_in_cudnn(one)
+        ]
+        return Captured(tree.rename(obj.state_dict(), tree.plain), info, Group(path, True, self.name, classify), gaps)
+
+    def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
+        tree, live = Submodules(obj), obj.state_dict()
+        with _writing_to(live.values()):
+            obj.load_state_dict(tree.to_live(state, live))
+        if "eval" in info:
+            evaluating = set(info["eval"])
+            for name, module in tree.by_name.items():
+                module.training = name not in evaluating
+        return obj
+
+
+_HANDLER = ModuleHandler()
+
+
+def _drops_in_cudnn(module: Any) -> bool:
+    own = vars(module)
+    if "_flat_weights" not in own or not own.get("dropout") or own.get("num_layers", 1) < 2:
+        return False
+    on_cuda = any(is_tensor(one) and torch_devices.name_of(one).startswith("cuda") for one in own["_flat_weights"])
+    return on_cuda and bool(import_torch().backends.cudnn.enabled)
+
+
+def unsettled_buckets(modules: Iterable[tuple[str, Any]]) -> list[Gap]:
+    """Why these modules' next gradients will round otherwise than they would have without a restart.
+
+    DDP lays its buckets out anew after its first backward pass. That changes the order in which the ranks'
+    gradients are added, which matters from three terms on.
+    """
+    reason = (
+        "is a new DistributedDataParallel, which sums its first gradients in another order. Run two forward and "
+        "backward passes before resume(), or give it find_unused_parameters=True"
+    )
+    return [Gap(path, reason) for path, root in modules if any(map(_will_rebuild_buckets, root.modules()))]
+
+
+def _will_rebuild_buckets(module: Any) -> bool:
+    found = vars(module)
+    if found.get("_has_rebuilt_buckets", True) or "process_group" not in found:
+        return False
+    return bool(module.process_group.size() > 2 and (module.static_graph or not module.find_unused_parameters))

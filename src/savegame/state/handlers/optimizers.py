@@ -1,0 +1,143 @@
+"""torch optimizers. They are restored into the groups and tensors that they have, since others hold those too."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from savegame.arrays import import_torch, is_tensor
+from savegame.format import nodes
+from savegame.format.nodes import Node
+from savegame.snapshot.sources import Group
+from savegame.state.handlers.base import Captured, Handler, Place, Scope
+from savegame.state.handlers.modules import Submodules, is_lazy
+from savegame.state.sharded import is_sharded
+
+
+def handler_of(value: Any) -> Handler | None:
+    torch = sys.modules.get("torch")
+    is_one = torch is not None and isinstance(value, torch.optim.Optimizer) and "param_groups" in vars(value)
+    return _HANDLER if is_one else None
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class ParameterNames:
+    """What some modules call each parameter. torch itself matches an optimizer's slots by position."""
+
+    def __init__(self, modules: Iterable[tuple[str, Any]]) -> None:
+        self._paths = []
+        self._names: dict[int, list[str]] = {}
+        for path, root in modules:
+            self._paths.append(f"{path}.")
+            for prefix, module in Submodules(root).by_name.items():
+                owner = nodes.join(path, prefix) if prefix else path
+                for name, found in module._parameters.items():
+                    self._names.setdefault(id(found), []).append(nodes.join(owner, name))
+
+    def describe(self, optimizer: Any) -> list[list[Any]]:
+        """The name and shape of each parameter, by group."""
+        return [
+            [[self._names.get(id(p), [None])[0], None if is_lazy(p) else list(p.shape)] for p in group["params"]]
+            for group in optimizer.param_groups
+        ]
+
+    def differences(self, optimizer: Any, described: list[list[Any]], path: str) -> Iterator[tuple[str, str]]:
+        saved = (one for group in described for one in group)
+        for slot, ((name, shape), parameter) in enumerate(zip(saved, parameters_of(optimizer), strict=True)):
+            names = self._names.get(id(parameter), [])
+            if name and name not in names and name.startswith(tuple(self._paths)):
+                yield f"{path}.state.{slot}", f"saved for {name}, live for {names[0] if names else 'another'}"
+            elif shape is not None and not is_lazy(parameter) and tuple(shape) != tuple(parameter.shape):
+                owner = f" ({name})" if name else ""
+                yield f"{path}.state.{slot}", f"saved {tuple(shape)}, live {tuple(parameter.shape)}{owner}"
+
+
+class OptimizerHandler(Handler):
+    name = "optimizer"
+    place = Place.SLOTS
+
+    def members(self, obj: Any) -> Iterator[tuple[str, Any]]:
+        yield "param_groups", obj.param_groups
+        yield from ((f"param_groups.{number}", group) for number, group in enumerate(obj.param_groups))
+
+    def capture(self, obj: Any, path: str, scope: Scope) -> Captured:
+        return Captured(obj.state_dict(), {}, Group(path, True, self.name))
+
+    def live_state(self, obj: Any, path: str, planner: Any) -> Any:
+        """A sharded parameter's slots are made here, sharded like it: taking a step to make them changes training."""
+        state, parameters = obj.state_dict(), parameters_of(obj)
+        if not any(map(is_sharded, parameters)) or not isinstance(state.get("state"), dict):
+            return state
+        numbers = (number for group in state["param_groups"] for number in group["params"])
+        owners = {f"{path}.state.{n}": (n, p) for n, p in zip(numbers, parameters, strict=False) if is_sharded(p)}
+        slots, torch = {number: dict(slot) for number, slot in state["state"].items()}, import_torch()
+        for spec in planner.item.arrays:
+            owner, _, key = spec.name.rpartition(".")
+            number, parameter = owners.get(owner, (None, None))
+            if parameter is not None and spec.shape == tuple(parameter.shape) and spec.kind != "numpy":
+                if (spec.shape or spec.shards) and key not in slots.setdefault(number, {}):
+                    slots[number][key] = torch.empty_like(parameter, dtype=getattr(torch, spec.dtype))
+        return {**state, "state": slots}
+
+    def differences(self, obj: Any, node: Node, path: str, planner: Any) -> list[tuple[str, str]]:
+        saved_class, live_class = node["class"].rpartition(":")[2], type(obj).__qualname__
+        if (
+            saved_class != live_class
+            and node["class"].startswith("torch.")
+            and type(obj).__module__.startswith("torch.")
+        ):
+            return [(path, f"saved {saved_class}, live {live_class}")]
+        sizes = [len(group) for group in node["info"]["parameters"]], [len(one["params"]) for one in obj.param_groups]
+        if sizes[0] != sizes[1]:
+            return [(f"{path}.param_groups", f"saved with {sizes[0]} parameters, live {sizes[1]}")]
+        return []
+
+    def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
+        if any(map(is_tensor, state.get("state", {}))):  # torch would take it, and fail at the next save
+            raise ValueError("a slot belongs to no parameter")
+        saved_slots = {number: dict(slot) for number, slot in state.get("state", {}).items() if isinstance(slot, dict)}
+        saved_groups = [dict(group) for group in state.get("param_groups", ())]
+        groups, slots = obj.param_groups, obj.state
+        group_dicts, slot_dicts = list(groups), dict(slots)
+        obj.load_state_dict(state)  # a subclass may do more there, so it is called, and its copies are then undone
+        for group, saved in zip(obj.param_groups, saved_groups, strict=False):
+            group.update(
+                {key: _exact(value, group[key]) for key, value in saved.items() if key in group.keys() - {"params"}}
+            )
+        numbers = [number for group in saved_groups for number in group["params"]]
+        for number, parameter in zip(numbers, parameters_of(obj), strict=False):
+            if number in saved_slots and parameter in obj.state:
+                obj.state[parameter] = _refilled(
+                    slot_dicts.get(parameter), _exact(saved_slots[number], obj.state[parameter])
+                )
+        if len(obj.param_groups) == len(group_dicts):
+            groups[:] = map(_refilled, group_dicts, list(obj.param_groups))
+            obj.param_groups = groups
+        obj.state = _refilled(slots, obj.state)
+        return obj
+
+
+_HANDLER = OptimizerHandler()
+
+
+def _exact(saved: Any, loaded: Any) -> Any:
+    """torch copies the groups, casts every slot to its parameter's dtype, and takes strings apart."""
+    if is_tensor(saved) and is_tensor(loaded):
+        return saved if saved.device == loaded.device else saved.to(loaded.device)
+    if isinstance(saved, Mapping) and isinstance(loaded, Mapping):
+        return {key: _exact(saved[key], value) if key in saved else value for key, value in loaded.items()}
+    if type(saved) in (list, tuple) and type(loaded) is type(saved) and len(saved) == len(loaded):
+        return type(saved)(map(_exact, saved, loaded))
+    return saved if type(saved) is type(loaded) and not isinstance(saved, int | float) else loaded
+
+
+def _refilled(old: Any, new: Any) -> Any:
+    if not isinstance(old, dict) or old is new:
+        return new
+    old.clear()
+    old.update(new)
+    return old

@@ -1,0 +1,25 @@
+"""Which tensors of a capture health is judged by, and which of them are not finite."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from savegame.arrays import Leaf
+from savegame.format import dtypes
+from savegame.snapshot.sources import Encoded
+from savegame.store import blobs
+
+
+def health_roles(encoded: Mapping[str, Encoded]) -> dict[str, str]:
+    """The tensors that health is judged by, each with the kind of object that holds it."""
+    return {array.name: array.group.health for item in encoded.values() for array in item.arrays if array.group.health}
+
+
+def nonfinite(encoded: Mapping[str, Encoded]) -> set[str]:
+    """Those of them that hold NaN or infinity now."""
+    arrays = (array for item in encoded.values() for array in item.arrays if array.group.health)
+    return {array.name for array in arrays if not _finite(array.leaf)}
+
+
+def _finite(leaf: Leaf) -> bool:
+    return all(dtypes.all_finite(leaf.dtype, chunk) for chunk in blobs.chunks_of(leaf, 0, leaf.nbytes))

@@ -1,0 +1,67 @@
+"""Sorts the values that no handler takes: what stays live, what is saved by its attributes, and what is neither."""
+
+from __future__ import annotations
+
+import io
+import weakref
+from functools import lru_cache
+from typing import Any
+
+from savegame.state import items, records
+from savegame.state.lineage import class_of, lineage, package
+
+# They show, log or coordinate a run, and the script sets them up at every start.
+_OUTPUTS = {
+    *("pygame.Surface", "pygame.Clock", "pygame.Font", "pygame.Window", "matplotlib.Artist", "logging.Filterer"),
+    *("gymnasium.MujocoRenderer", "gymnasium.BaseRender", "gymnasium.EnvSpec", "gymnasium.VideoRecorder"),
+    *("mujoco.Renderer", "mujoco.MjvCamera", "mujoco.MjvOption", "mujoco.MjvScene", "mujoco.MjrContext"),
+    *("mujoco.Handle", "mujoco.MjSpec", "_thread.lock", "_thread.RLock", "re.Pattern", "logging.LoggerAdapter"),
+    *("torch.SummaryWriter", "torch.RemovableHandle", "torch.ProcessGroup", "torch.DeviceMesh", "torch.Stream"),
+    *("torch.CUDAGraph", "torch.Event", "stable_baselines3.Logger", "argparse.ArgumentParser", "weakref.ReferenceType"),
+}
+_OUTPUT_PACKAGES = {
+    *("tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "loguru", "mlflow", "threading", "concurrent"),
+}
+_OUR_DATA = ("savegame.Record", "savegame.Batches")
+# Plain Python to look at, but the position that matters is in a generator or in other processes.
+_HIDDEN = {"torch.DataLoader", "torch._BaseDataLoaderIter"}
+
+
+def stays_live(value: Any) -> bool:
+    """Whether the script sets this up at every start: code, and whatever only shows or logs the run."""
+    if type(value) in weakref.ProxyTypes:
+        return True
+    if isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
+        return not value.closed and not value.readable()
+    return is_code(value) or _is_output_class(class_of(value))
+
+
+def is_code(value: Any) -> bool:
+    if type(value) in weakref.ProxyTypes:
+        return False
+    return items.is_configuration(value) or (callable(value) and not records.is_pure_python(class_of(value)))
+
+
+@lru_cache(maxsize=1024)
+def _is_output_class(cls: Any) -> bool:
+    if package(cls) == "savegame":
+        return lineage(cls).isdisjoint(_OUR_DATA)
+    names_part_of_a_model = package(cls) == "mujoco" and cls.__name__.endswith("Views")
+    inherited = {name.partition(".")[0] for name in lineage(cls)}
+    return names_part_of_a_model or not _OUTPUTS.isdisjoint(lineage(cls)) or not _OUTPUT_PACKAGES.isdisjoint(inherited)
+
+
+def name_of(value: Any) -> str:
+    """Tells what stays live from its like across processes, as far as names can."""
+    named = value if is_code(value) and isinstance(getattr(value, "__qualname__", None), str) else class_of(value)
+    return f"{getattr(named, '__module__', None)}:{named.__qualname__}".replace("__mp_main__", "__main__")
+
+
+def hides_state(value: Any) -> bool:
+    return not _HIDDEN.isdisjoint(lineage(class_of(value)))
+
+
+def is_plain_object(value: Any) -> bool:
+    """Whether attributes are all there is to it. Bindings by SWIG and owners of a resource only look so."""
+    cls = class_of(value)
+    return records.is_pure_python(cls) and not hasattr(cls, "thisown") and not hasattr(cls, "__del__")

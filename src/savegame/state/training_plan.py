@@ -1,0 +1,149 @@
+"""Plans the restore of the item that training.py saves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from savegame.format import nodes
+from savegame.format.manifest import TRAINING_ITEM, Gap
+from savegame.format.nodes import Node
+from savegame.state import gradients, training
+from savegame.state.context import Action, At, Context
+from savegame.state.handlers.base import MISSING, Place
+from savegame.state.handlers.modules import Submodules
+from savegame.state.planner import NEW, plan_referred, planner_of
+from savegame.state.training import FLAG, Attribute
+
+_NOTHING: dict[str, Any] = {"first": {}, "changed": [], "buffers": [], "deleted": [], "spent": []}
+
+
+class TrainingPlan:
+    """Make it once all modules are planned. It goes by their paths, so it follows them to their twins."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._actions: list[Action] = []
+        self._info: dict[str, Any] = _NOTHING
+        self._attributes: dict[str, Node] = {}
+        self._gradients: dict[str, Action] = {}
+        self._flags: dict[str, bool] = {}
+        self._trees: dict[str, dict[str, Any]] = {}
+        if TRAINING_ITEM not in context.source.items:
+            return
+        self._planner = planner_of(context, TRAINING_ITEM)
+        tree = self._planner.item.tree
+        saved = {name: dict(nodes.children(inner) or ()) for name, inner in nodes.children(tree) or ()}
+        self._info, self._attributes = tree["info"], saved["attributes"]
+        self._changed = set(self._info["changed"])
+        for path, node in self._attributes.items():
+            if path.endswith(f".{FLAG}") and type(node) is bool:
+                self._flags[path] = node
+            elif (found := self._find(path)) is not None and not context.is_skipped(path):
+                self._attribute(path, node, *found)
+        for path, node in saved["gradients"].items():
+            if not context.is_skipped(path):
+                self._gradients[path] = self._planner.plan(node, MISSING, path, NEW)
+        for gap in self._planner.item.gaps:
+            context.findings.gaps += [gap] * (not context.is_skipped(gap.path))
+
+    def _find(self, path: str) -> tuple[Attribute, dict[str, training.Baseline], str] | None:
+        """The live attribute at this path, the baselines of its module, and its path below that."""
+        context = self._context
+        for root_path, root in context.modules[len(self._trees) :]:
+            self._trees[root_path] = {"root": root, "by_name": Submodules(root).by_name}
+        root_path = path
+        while (root_path := root_path.rpartition(".")[0]) and root_path not in self._trees:
+            pass
+        if not root_path:
+            return None
+        tree, below = self._trees[root_path], path[len(root_path) + 1 :]
+        prefix, _, name = below.rpartition(".")
+        if (owner := tree["by_name"].get(prefix)) is None:
+            return None
+        value = owner._buffers[name] if name in owner._buffers else vars(owner).get(name, MISSING)
+        known = context.start.baselines.setdefault(context.start.home_of(tree["root"], root_path), {})
+        return Attribute(owner, name, value), known, below
+
+    def _attribute(
+        self, path: str, node: Node, live: Attribute, known: dict[str, training.Baseline], below: str
+    ) -> None:
+        context, first, before = self._context, self._info["first"].get(path), known.get(below)
+        is_changed = path in self._changed or bool(self._planner.item.far) or self._planner.digest(node) != first
+        if not is_changed:
+            is_edited = before is None or before.digest != first
+            context.findings.edited += [path] * is_edited
+            if is_edited or context.start.is_now:
+                return
+        known_problems, known_actions = len(context.findings.problems), len(context.first_actions)
+        value = self._planner.plan(node, live.value, path, At(Place.LOOSE))
+        plan_referred(context)
+        if problems := context.findings.problems[known_problems:]:  # no reason to refuse the weights
+            del context.findings.problems[known_problems:], context.first_actions[known_actions:]
+            context.findings.gaps += [Gap(path, f"cannot be restored: {problems[0][1]}")] * is_changed
+            return
+
+        def apply() -> None:
+            _assign(live._replace(value=value()), is_buffer=path in self._info["buffers"])
+            # It stays changed, whatever it was when this process took its baselines.
+            if first is None:
+                known.pop(below, None)
+            elif before is not None:
+                before.digest = first
+
+        self._actions.append(apply)
+
+    def apply(self) -> None:
+        for action in self._actions:
+            action()
+        context, tensors = self._context, ((path, action()) for path, action in self._context.tensors)
+        spent, deleted = set(self._info["spent"]), set(self._info["deleted"])
+        for root_path, root in (*context.modules, *tensors):
+            if not hasattr(root, "requires_grad_") or not getattr(root, "is_leaf", True):
+                continue
+            known = context.start.baselines.get(context.start.home_of(root, root_path), {})
+            for below, attribute in list(training.attributes_of(root)):
+                path = f"{root_path}.{below}"
+                if not (context.skip and context.is_skipped(path)):
+                    self._settle(path, attribute, known.get(below), path in deleted, is_known=bool(known))
+                    if attribute.name is FLAG and attribute.owner.is_leaf:
+                        self._gradient(path[: -len(FLAG)] + "grad", attribute.owner, root_path in spent)
+
+    def _settle(
+        self, path: str, live: Attribute, before: training.Baseline | None, deleted: bool, is_known: bool
+    ) -> None:
+        """Set a flag, and undo what training has changed since a checkpoint that it had not changed by then."""
+        if path in self._flags:
+            _assign(live._replace(value=self._flags[path]))
+            if before is not None:
+                before.digest = self._info["first"].get(path)
+        elif deleted:
+            _assign(live._replace(value=MISSING))
+        elif self._context.start.is_now or path in self._attributes or not is_known:
+            return
+        elif before is None and live.name is not FLAG:
+            _assign(live._replace(value=MISSING))
+        elif before is not None and before.value is not MISSING:
+            _assign(live._replace(value=before.value))
+
+    def _gradient(self, path: str, parameter: Any, some_are_spent: bool) -> None:
+        if path in self._gradients:
+            gradients.put(parameter, self._gradients[path]())
+        elif not some_are_spent:
+            parameter.grad = None
+
+
+def _assign(attribute: Attribute, *, is_buffer: bool = False) -> None:
+    owner, name, value = attribute
+    if name is FLAG:
+        if owner.requires_grad != value:
+            owner.requires_grad_(value)
+        return
+    is_buffer = is_buffer or name in owner._buffers
+    place = owner._buffers if is_buffer else vars(owner)
+    if value is MISSING:
+        place.pop(name, None)
+        return
+    place[name] = value
+    if is_buffer:
+        owner._non_persistent_buffers_set.add(name)
+        vars(owner).pop(name, None)

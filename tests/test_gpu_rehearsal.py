@@ -10,9 +10,9 @@ import pytest
 
 from tests.support import ROOT, run_python
 
-QUICK = " or ".join(
-    ["graph_captured", "first_used", "ppo_gsde", "env_major-no_hint", "another_stream", "is_captured", "check_resume"]
-    + ["test_example", "learning_rate"]
+QUICK = (
+    "graph_captured or first_used or ppo_gsde or env_major-no_hint or another_stream or is_captured or check_resume "
+    "or test_example or learning_rate"
 )
 WITHOUT_A_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 

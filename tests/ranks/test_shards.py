@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from savegame import CorruptCheckpointError
 from savegame.arrays import leaf_of
 from savegame.format import manifest
-from savegame.format.manifest import ArraySpec, File, Item, Manifest
+from savegame.format.manifest import Item, Manifest
+from savegame.format.specs import ArraySpec, File, shards_fill
 from savegame.store import shards
 from tests.support import assert_same
 
@@ -43,7 +44,7 @@ def test_any_box_is_filled_from_any_grid(data):
     dtype = data.draw(st.sampled_from(["uint8", "bfloat16", "float64", "complex128"]))
     whole = (1 + torch.arange(math.prod(shape))).reshape(shape).to(getattr(torch, dtype))
     item = sharded(dtype, shape, itertools.product(*(data.draw(spans(size)) for size in shape)))
-    assert manifest.shards_fill(item.arrays[0])
+    assert shards_fill(item.arrays[0])
     cell = [data.draw(st.sampled_from(data.draw(spans(size)))) for size in shape]
     offset, sizes = [at for at, _ in cell], [size for _, size in cell]
 

@@ -12,8 +12,9 @@ import numpy as np
 from savegame.arrays import leaf_of
 from savegame.errors import CheckpointNotFoundError, SavegameError
 from savegame.format import dtypes, nodes
-from savegame.format.manifest import META_ITEM, RANDOM_ITEM, ROOT_ITEM, TRAINING_ITEM, ArraySpec
+from savegame.format.manifest import META_ITEM, RANDOM_ITEM, ROOT_ITEM, TRAINING_ITEM
 from savegame.format.nodes import Node, matches
+from savegame.format.specs import ArraySpec
 from savegame.run import Checkpoint, stored
 from savegame.store import reader
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from savegame.cli import common, contents
 from savegame.format import dtypes, safetensors
-from savegame.format.manifest import ArraySpec
+from savegame.format.specs import ArraySpec
 from savegame.run import Checkpoint
 from savegame.store import durable
 from savegame.transfer import files

@@ -12,7 +12,8 @@ import numpy as np
 from savegame.arrays import leaf_of
 from savegame.errors import SavegameError
 from savegame.format import nodes
-from savegame.format.manifest import RESERVED_ITEMS, ArraySpec, Item
+from savegame.format.manifest import RESERVED_ITEMS, Item
+from savegame.format.specs import ArraySpec
 from savegame.report.facts import RunFacts, Save
 from savegame.store import reader
 

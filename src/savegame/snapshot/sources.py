@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from savegame.arrays import Leaf, Rows
-from savegame.format.manifest import ArraySpec, File, Gap, Item
+from savegame.format.manifest import Gap, Item
 from savegame.format.nodes import Node
+from savegame.format.specs import ArraySpec, File
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from savegame.arrays import wait_for_devices
-from savegame.format.manifest import File
+from savegame.format.specs import File
 from savegame.snapshot import detectors
 from savegame.snapshot.audit import Occasion
 from savegame.snapshot.device_copies import Batch

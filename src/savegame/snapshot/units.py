@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from savegame.arrays import Leaf
-from savegame.format.manifest import File
+from savegame.format.specs import File
 from savegame.snapshot.audit import Audit
 from savegame.snapshot.axes import Probe
 from savegame.snapshot.boundaries import Landmark

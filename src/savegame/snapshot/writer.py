@@ -21,7 +21,8 @@ import numpy as np
 from savegame.arrays import memory
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SaveFailedError, SavegameError
 from savegame.format import names
-from savegame.format.manifest import File, Item, Manifest
+from savegame.format.manifest import Item, Manifest
+from savegame.format.specs import File
 from savegame.policy.quantities import format_size
 from savegame.snapshot import planning, taking, units
 from savegame.snapshot.axes import Probe

@@ -14,6 +14,7 @@ from savegame.state import generators, handlers, items, outputs, overlaps, recor
 from savegame.state.handlers.base import Scope
 from savegame.state.handlers.optimizers import ParameterNames
 from savegame.state.live_encoder import Findings, LiveEncoder, OwnPlace
+from savegame.state.shapes import Shapes
 from savegame.state.start import LoopStart
 from savegame.state.visits import ID_BITS, Visits
 
@@ -49,9 +50,8 @@ class Capture:
             overlaps.link(encoded, visits, self.found.own)
             if start is not None:
                 self._remember(start, encoded, visits)
-            else:
-                for array in (array for item in encoded.values() for array in item.arrays):
-                    array.steady = False
+            for name, item in encoded.items() if not self._scope.starts else ():
+                (start.shapes[name] if start and name in start.shapes else Shapes([])).mark(item.arrays)
         finally:
             if start is not None:
                 start.origins.release()
@@ -112,6 +112,7 @@ class Capture:
         start.has_weights = bool(self.found.modules or self.found.optimizers)
         if self._scope.starts:
             start.origins.survey(visits, encoded)
+            start.shapes = {name: Shapes(item.arrays) for name, item in encoded.items() if name != TRAINING_ITEM}
             start.has_shards = bool(self.found.shards)
         else:
             start.origins.record(visits, encoded)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,15 @@ import numpy as np
 from savegame.format import nodes
 from savegame.format.manifest import Gap
 from savegame.format.nodes import Node
-from savegame.state import generators, handlers, items, outputs, records, unpacking, values
+from savegame.state import generators, outputs, records, values
 from savegame.state.context import Action, At, difference
+from savegame.state.entries import children, elements, entries, refuse
 from savegame.state.handlers.base import MISSING, PRIVATE, Place, Stray
 from savegame.state.lineage import set_by_constructor
-from savegame.state.planner import Planner
+from savegame.state.planner import NEW, Planner
 from savegame.state.records import CONTAINERS, DICTS, FACTORIES
 
 TAGS = (*CONTAINERS, "record", "objects", "generator", "bytearray")
-Entries = Callable[[], dict[Any, Any]]
-_FREE = At(Place.LOOSE, own=False)
 
 
 def plan(planner: Planner, node: Node, live: Any, path: str, at: At) -> Action:
@@ -37,133 +36,6 @@ def plan(planner: Planner, node: Node, live: Any, path: str, at: At) -> Action:
     if tag == "record":
         return _record(planner, node, live, path, at)
     return (_sequence if tag in CONTAINERS else _other)(planner, node, live, path, at)
-
-
-def _holds_live_object(planner: Planner, value: Any, at: At, depth: int = 0) -> bool:
-    """Whether dropping it would drop something that training did not."""
-    value = items.unwrap(value)
-    if not at.own or planner.context.twins.is_accounted_for(value):
-        return False
-    if handlers.is_live_object(value, in_env=at.in_env) or type(value).__name__ in ("Parameter", "DTensor"):
-        return True
-    if not isinstance(value, dict | list | tuple) or depth > 8:
-        return False
-    return any(
-        _holds_live_object(planner, one, at, depth + 1)
-        for one in (value.values() if isinstance(value, dict) else value)
-    )
-
-
-def children(
-    planner: Planner,
-    saved: Iterable[tuple[Any, Node]],
-    live: Mapping[Any, Any],
-    path: str,
-    at: At,
-    *,
-    only_saved: Callable[[Any], Stray] = lambda key: Stray.FOLLOW,
-    only_live: Callable[[Any, Any], Stray] | None = None,
-) -> Entries:
-    """Line up by key. By default plain values may come and go, and live objects may not."""
-    context, actions, kept = planner.context, {}, {}
-    for key, node in saved:
-        inner = nodes.join(path, key)
-        stray = Stray.FOLLOW if key in live else only_saved(key)
-        if stray is Stray.REFUSE and not context.skips(inner):
-            context.problem(inner, "saved, but not live")
-        elif stray is not Stray.LEAVE:
-            is_state = at.place is Place.WEIGHTS and nodes.tag_of(node) != "array"  # a module's own, and no weight
-            actions[key] = planner.plan(
-                node, live.get(key, MISSING), inner, at._replace(place=Place.COPY) if is_state else at
-            )
-    for key in (key for key in live if key not in actions):
-        value, inner = live[key], nodes.join(path, key)
-        stray = only_live(key, value) if only_live else Stray.FOLLOW
-        if stray is Stray.LEAVE or context.keeps(inner):
-            kept[key] = value
-        elif stray is Stray.REFUSE:
-            context.unsaved(inner)
-        elif type(value) not in (int, float, str):
-            # By then it is known whether training moved it.
-            context.last_checks.appendleft(_dropping(planner, value, inner, at))
-    return lambda: {**{key: value for key, action in actions.items() if (value := action()) is not MISSING}, **kept}
-
-
-def _dropping(planner: Planner, value: Any, path: str, at: At) -> Callable[[], None]:
-    return lambda: planner.context.unsaved(path) if _holds_live_object(planner, value, at) else None
-
-
-def _refuse(key: Any, value: Any = None) -> Stray:
-    return Stray.REFUSE
-
-
-def entries(planner: Planner, node: Node, live: Mapping[Any, Any], path: str, at: At, **strays: Any) -> Entries:
-    """The entries of a dict node, in whichever way they are stored."""
-    if type(node["k"]) is not list or type(node["v"]) is not list:
-        return _table(planner, node, live, path, at)
-    keys, pairs, by_place = [], [], list(live.items())
-    known = dict(live)
-    for index, (key, child) in enumerate(zip(node["k"], node["v"], strict=True)):
-        action = (
-            planner.plan(key, MISSING, f"{path}.keys.{index}", _FREE._replace(in_env=at.in_env))
-            if type(key) in (dict, list)
-            else None
-        )
-        if action is None or _is_immediate(key):
-            pairs.append((key if action is None else action(), child))
-            continue
-        # An object has no name to be found by, so the live entry at its position stands in.
-        label = f"#{index}"
-        if index < len(by_place):
-            known[label] = known.pop(by_place[index][0], MISSING)
-        keys.append((label, action))
-        pairs.append((label, child))
-    found = children(planner, pairs, known, path, at, **strays)
-    if not keys:
-        return found
-
-    def with_keys() -> dict[Any, Any]:
-        made = {label: action() for label, action in keys}
-        return {made.get(key, key) if type(key) is str else key: value for key, value in found().items()}
-
-    return with_keys
-
-
-def _is_immediate(node: Node) -> bool:
-    return not any(
-        "id" in one or one["t"] in ("array", "ref", "keep") or one.get("of") == "refs" for one in nodes.walk(node)
-    )
-
-
-def _table(planner: Planner, node: Node, live: Mapping[Any, Any], path: str, at: At) -> Entries:
-    context, lives, kept = planner.context, unpacking.NOTHING, {}
-    if live and not any("id" in one or one["t"] in ("ref", "keep") for one in nodes.walk(node["k"])):
-        found = planner.now(node["k"])
-        keys: Action = lambda: found  # noqa: E731
-        lives = unpacking.Lives([live.get(key, MISSING) for key in found], lambda row: f"{path}.{found[row]}", True)
-        if context.skip or context.allow_new:
-            kept = {key: live[key] for key in live.keys() - found if context.keeps(nodes.join(path, key))}
-    else:
-        keys = _elements(planner, node["k"], [], f"{path}.keys", _FREE._replace(in_env=at.in_env))
-    if type(node["v"]) is list:
-        rows = _elements(planner, node["v"], [], path, at)
-    else:
-        rows = unpacking.plan(planner, node["v"], lives, at)
-    return lambda: dict(zip(keys(), rows(), strict=True)) | kept if kept else dict(zip(keys(), rows(), strict=True))
-
-
-def _elements(planner: Planner, node: Node, live: list[Any], path: str, at: At, *, in_step: bool = True) -> Action:
-    """The elements of a sequence. Unless `in_step`, the live ones are not likely to be theirs."""
-    if type(node) is list:
-        strays: dict[str, Any] = {"only_saved": _refuse, "only_live": _refuse} if at.place is Place.FIXED else {}
-        found = children(planner, enumerate(node), dict(enumerate(live)), path, at, **strays)
-        return lambda: list(found().values())
-    if live and _holds_live_object(planner, live[0], at) and type(live[0]).__name__ != "Parameter":
-        return planner.context.problem(path, "saved plain values, live objects")
-    if at.place is Place.FIXED and len(live) != node["n"]:
-        return planner.context.problem(path, "saved with another length")
-    lives = unpacking.Lives(live[: node["n"]], lambda row: f"{path}.{row}", in_step and len(live) == node["n"])
-    return unpacking.plan(planner, node, lives, at)
 
 
 def _container_class(planner: Planner, node: Node, live: Any, at: At) -> Any:
@@ -202,7 +74,7 @@ def _dict(planner: Planner, node: Node, live: Any, path: str, at: At) -> Action:
         target = next((known for known in DICTS.values() if issubclass(cls, known)), dict).__new__(cls)
     factory = _factory(planner, node, basis, path) if isinstance(target, collections.defaultdict) else None
     strays: dict[str, Any] = (
-        {"only_saved": _refuse, "only_live": _refuse} if at.place is Place.WEIGHTS and basis is live else {}
+        {"only_saved": refuse, "only_live": refuse} if at.place is Place.WEIGHTS and basis is live else {}
     )
     _learn_inner_factory(planner, node, factory)
     found = entries(planner, node, basis, path, below, **strays)
@@ -292,9 +164,9 @@ def _sequence(planner: Planner, node: Node, live: Any, path: str, at: At) -> Act
             return planner.context.problem(path, f"saved with maxlen {maxlen}, live {twin.maxlen}")
     basis = twin if twin is not MISSING else live if isinstance(live, base) else ()
     if base in (set, frozenset):
-        found = _elements(planner, node["v"], [], path, _FREE._replace(in_env=at.in_env))
+        found = elements(planner, node["v"], [], path, NEW._replace(in_env=at.in_env))
     else:
-        found = _elements(planner, node["v"], list(basis), path, below, in_step=base is not collections.deque)
+        found = elements(planner, node["v"], list(basis), path, below, in_step=base is not collections.deque)
     set_attributes = _attributes(planner, node, basis, path, below.below(below.own))
     target = twin
     if twin is MISSING and base not in (tuple, frozenset):
@@ -327,7 +199,7 @@ def _record(planner: Planner, node: Node, live: Any, path: str, at: At) -> Actio
     pairs = list(zip(node["k"], node["v"], strict=True))
     if cls is not None and issubclass(cls, tuple):
         fields = records.fields_of(live) if type(live) is cls else {}
-        strays: dict[str, Any] = {"only_saved": _refuse, "only_live": _refuse} if fields else {}
+        strays: dict[str, Any] = {"only_saved": refuse, "only_live": refuse} if fields else {}
         parts = children(planner, pairs, fields, path, at, **strays)
         return lambda: same_or(live, records.build(cls, {**fields, **parts()}), at)
     twin = planner.twin(node, live, path, at, lambda one: type(one) is cls)
@@ -374,7 +246,7 @@ def _other(planner: Planner, node: Node, live: Any, path: str, at: At) -> Action
         return planner.context.problem(path, difference(live, node))
     if tag == "objects":
         return _objects(planner, node, twin, live.ravel().tolist() if fits(live) else [], path, at)
-    inner = planner.plan(node["v"], MISSING, path, _FREE)
+    inner = planner.plan(node["v"], MISSING, path, NEW)
     planner.spend_on(node)
 
     def apply() -> Any:
@@ -396,7 +268,7 @@ def _objects(planner: Planner, node: Node, twin: Any, pattern: list[Any], path: 
     planner.context.spend(8 * count)
     target = np.empty(count, object).reshape(node["shape"]) if twin is MISSING else twin
     lives = pattern if twin is MISSING else twin.ravel().tolist()
-    found = _elements(planner, node["v"], lives, path, at.below(twin is not MISSING))
+    found = elements(planner, node["v"], lives, path, at.below(twin is not MISSING))
 
     def apply() -> Any:
         for index, element in zip(np.ndindex(target.shape), found(), strict=True):

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from savegame.arrays import Leaf, is_array, leaf_of
 from savegame.format import limits, nodes
-from savegame.format.manifest import ArraySpec, Gap, Item
+from savegame.format.manifest import Gap, Item
 from savegame.format.nodes import Node, matches
+from savegame.format.specs import ArraySpec
 from savegame.state import items, records, sharded
 from savegame.state.handlers.base import MISSING, Place
 from savegame.state.parts import Part

@@ -12,7 +12,7 @@ from savegame.arrays import is_array, leaf_of
 from savegame.format import nodes
 from savegame.format.nodes import HELD, Node
 from savegame.state import overlaps, records
-from savegame.state.encoder import Encoder
+from savegame.state.data_encoder import DataEncoder
 from savegame.state.handlers.base import Scope
 from savegame.state.handlers.envs.chains import LOOP
 from savegame.state.parts import Part
@@ -192,7 +192,7 @@ def _object(kind: str, info: dict[str, Any] | None, state: Any = None) -> _Stand
     return _StandIn(node, {} if state is None and info is not None else {"v": state})
 
 
-class _Encoder(Encoder):
+class _Encoder(DataEncoder):
     def special(self, value: Any, path: str) -> Node:
         if not isinstance(value, _StandIn):
             return NotImplemented

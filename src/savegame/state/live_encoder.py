@@ -13,7 +13,7 @@ from savegame.format.nodes import Node, matches, tag_of
 from savegame.policy import quantities
 from savegame.snapshot.sources import Array, RingHint
 from savegame.state import generators, handlers, items, outputs, packing, records, sharded
-from savegame.state.encoder import Encoder
+from savegame.state.data_encoder import DataEncoder
 from savegame.state.handlers.base import Handler, Place, Scope
 from savegame.state.handlers.modules import ModuleHandler, is_lazy
 from savegame.state.handlers.optimizers import OptimizerHandler
@@ -42,7 +42,7 @@ class Findings:
     code_at: Mapping[str, str] | None = None  # the names of the functions at the start, by path
 
 
-class LiveEncoder(Encoder):
+class LiveEncoder(DataEncoder):
     def __init__(
         self, found: Findings, visits: Visits, names: Sequence[str], position: int, path: str, scope: Scope
     ) -> None:

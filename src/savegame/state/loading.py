@@ -11,7 +11,7 @@ from savegame.arrays import Leaf
 from savegame.errors import CorruptCheckpointError, SavegameError, StateMismatchError
 from savegame.format.manifest import RANDOM_ITEM, TRAINING_ITEM, Item
 from savegame.format.nodes import Node, matches
-from savegame.state import items, origins, planner, records
+from savegame.state import items, planner, records
 from savegame.state.context import Action, At, Context, Findings, Source
 from savegame.state.handlers.base import MISSING, Place
 from savegame.state.handlers.optimizers import ParameterNames
@@ -145,18 +145,11 @@ class Restore:
 
     def _compare_shapes(self, name: str) -> None:
         """An array that training never resized has its shape from the script, and must have it still."""
-        context, specs = self._context, self._saved[name].arrays
-        live = context.start.origins.shapes.get(name, {})
-        unlike = {
-            key: shapes for key, shapes in origins.steady_shapes(specs).items() if live.get(key, shapes) != shapes
-        }
+        context, shapes = self._context, self._context.start.shapes.get(name)
         known = {path for path, _ in context.findings.problems}
-        for spec in specs if unlike else ():
-            key = origins.pattern_of(spec.name)
-            if spec.steady and key in unlike and not (context.is_skipped(spec.name) or context.may_be_new(spec.name)):
-                shapes = (" and ".join(map(str, sorted(one))) for one in (unlike.pop(key), live[key]))
-                if spec.name not in known:
-                    context.problem(spec.name, "saved {}, live {}".format(*shapes))
+        for path, text in shapes.differences(self._saved[name].arrays) if shapes else ():
+            if path not in known and not context.is_skipped(path) and not context.may_be_new(path):
+                context.problem(path, text)
 
     def check(self) -> None:
         """Raise unless the checkpoint fits the live objects, and its files are there."""
@@ -204,8 +197,8 @@ class Restore:
             ) from error
         context.start.is_now = False
         for name, item in self._saved.items():
-            if item.origins is not None:
-                context.start.origins.resized_before(name, item.arrays)
+            if item.origins is not None and name in context.start.shapes:
+                context.start.shapes[name].restored(item.arrays)
 
 
 def _explain(source: Source, findings: Findings, names: list[str], partial: bool) -> str:

@@ -11,6 +11,7 @@ from savegame.format import nodes
 from savegame.format.nodes import Node
 from savegame.state import containers, format1, handlers, records
 from savegame.state.context import Action, At, difference
+from savegame.state.entries import children, entries
 from savegame.state.handlers import modules
 from savegame.state.handlers.base import MISSING, PRIVATE, Facet, Handler, Place, RegisteredHandler, has_state_dict
 from savegame.state.handlers.envs.chains import LAST_TURN
@@ -154,10 +155,8 @@ def _state(planner: Planner, handler: Handler, node: Node, obj: Any, path: str, 
         "only_live": lambda name, value: handler.only_live(obj, name, value, info),
     }
     if isinstance(live, dict):
-        return containers.entries(planner, node, live, path, at.below(True), **strays)
-    return containers.children(
-        planner, nodes.children(node) or (), dict(enumerate(live)), path, at.below(True), **strays
-    )
+        return entries(planner, node, live, path, at.below(True), **strays)
+    return children(planner, nodes.children(node) or (), dict(enumerate(live)), path, at.below(True), **strays)
 
 
 def _refusal(planner: Planner, handler: Handler, node: Node, obj: Any, path: str) -> list[tuple[str, str]]:

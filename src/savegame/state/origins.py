@@ -8,7 +8,6 @@ it makes no difference which twin is filled, and the twin takes whatever lies at
 from __future__ import annotations
 
 import collections
-import re
 import sys
 import types
 import weakref
@@ -18,8 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from savegame.arrays import Rows, is_array, leaf_of
-from savegame.format.manifest import ArraySpec
+from savegame.arrays import is_array, leaf_of
 from savegame.format.nodes import GONE, HELD, join
 from savegame.snapshot.sources import Encoded
 from savegame.state import records
@@ -28,8 +26,6 @@ from savegame.state.visits import Visit, Visits, split
 
 _WEAK_FROM_BYTES = 1 << 20  # a larger array is not kept alive until the next save
 _ROW_HOLDERS = 3  # its container, the capture's list, and the argument of `getrefcount`
-_INDEX = re.compile(r"\.(?:\d+|variant\d+|values)(?=\.|$)")
-Shapes = dict[str, frozenset[tuple[int, ...]]]
 
 
 @dataclass(slots=True, eq=False)
@@ -61,7 +57,6 @@ class Origins:
         self.by_landmark: dict[str, Origin] = {}
         self.code: dict[str, Any] = {}  # functions, classes and outputs, by name
         self.code_at: dict[str, str] = {}  # their names, by path
-        self.shapes: dict[str, Shapes] = {}  # by item, of the arrays that have not been resized
         self._gone: dict[str, str] = {}  # the items of live objects that are no more, by home
         self._holders: dict[int, int] = {}
         self._alive: list[Any] = []
@@ -92,7 +87,6 @@ class Origins:
             self.code_at[path] = name
             if not isinstance(value, types.MethodType):
                 self.code[name] = value if self.code.get(name, value) is value else None  # two cannot be told apart
-        self.shapes = {name: _shapes_now(one) for name, one in encoded.items()}
 
     def _add(self, value: Any, home: str | None, item: str, *, is_live: bool = False) -> Origin:
         origin = self.by_id.get(id(value))
@@ -137,7 +131,7 @@ class Origins:
         self._alive = []
 
     def record(self, visits: Visits, encoded: Mapping[str, Encoded]) -> None:
-        """Fill in the items' `origins`, and mark the arrays that have kept their shapes."""
+        """Fill in the items' `origins`."""
         items = list(encoded.values())
         sightings: dict[Origin, list[Visit]] = collections.defaultdict(list)
         for origin, visit in self._sightings(visits):
@@ -154,16 +148,15 @@ class Origins:
         for home, item in self._gone.items():
             if item in encoded:
                 encoded[item].origins[home] = GONE
-        for name, item_now in encoded.items():
-            self._note_resizes(name, item_now)
 
     def _sightings(self, visits: Visits) -> Iterator[tuple[Origin, Visit]]:
         for visit in visits.singles:
             if (origin := self.by_id.get(id(visit.value))) is not None:
                 yield origin, visit
-        ids = np.fromiter(self.by_id, np.int64, len(self.by_id)) if visits.rows else np.empty(0)
-        for row in visits.rows:
-            for index in np.flatnonzero(_among(row.ids, ids)).tolist():
+        ids = np.sort(np.fromiter(self.by_id, np.int64, len(self.by_id))) if visits.rows else np.empty(0)
+        for row in visits.rows if len(ids) else ():
+            nearest = ids[np.minimum(np.searchsorted(ids, row.ids), len(ids) - 1)]
+            for index in np.flatnonzero(nearest == row.ids).tolist():
                 yield (
                     self.by_id[int(row.ids[index])],
                     Visit(None, int(row.numbers[index]), row.label(index), row.scope, False),
@@ -194,27 +187,6 @@ class Origins:
         name = origin.landmark if origin.landmark and visit.scope.in_env else origin.home
         return None if name is None or (at_home and name == origin.item) else (name, visit.number)
 
-    def _note_resizes(self, name: str, item: Encoded) -> None:
-        now, start = _shapes_now(item), self.shapes.get(name, {})
-        kept = self.shapes[name] = {pattern: shapes for pattern, shapes in start.items() if now.get(pattern) == shapes}
-        for array in item.arrays if len(kept) < len(now) else ():
-            array.steady = array.steady and pattern_of(array.name) in kept
-
-    def resized_before(self, name: str, specs: list[ArraySpec]) -> None:
-        """After a restore: an array that training resized before the restart stays one that it may resize."""
-        steady = steady_shapes(specs)
-        self.shapes[name] = {
-            key: shapes for key, shapes in self.shapes.get(name, {}).items() if steady.get(key) == shapes
-        }
-
-
-def _among(ids: np.ndarray, known: np.ndarray) -> np.ndarray:
-    if not len(known):
-        return np.zeros(len(ids), bool)
-    ordered = np.sort(known)
-    found: np.ndarray = ordered[np.minimum(np.searchsorted(ordered, ids), len(ordered) - 1)] == ids
-    return found
-
 
 def _is_followed(visit: Visit) -> bool:
     return not visit.scope.private and not isinstance(visit.handler, Facet)
@@ -228,24 +200,3 @@ def _homeliness(visit: Visit) -> tuple[bool, bool, int]:
     is_listed = visit.path.rpartition(".")[2].isdigit()
     is_object = visit.handler is None and records.is_pure_python(visit.value.__class__)
     return "." in visit.path, is_object and not is_listed, visit.path.count(".")
-
-
-def pattern_of(name: str) -> str:
-    """The same for all rows of a sequence, however it is packed."""
-    return _INDEX.sub("", name)
-
-
-def _shapes(arrays: Iterator[tuple[str, tuple[int, ...]]]) -> Shapes:
-    found: dict[str, set[tuple[int, ...]]] = {}
-    for name, shape in arrays:
-        if 0 not in shape:  # an empty array only holds the place of one
-            found.setdefault(pattern_of(name), set()).add(shape)
-    return {pattern: frozenset(shapes) for pattern, shapes in found.items()}
-
-
-def _shapes_now(item: Encoded) -> Shapes:
-    return _shapes((one.name, one.leaf.shape[isinstance(one.leaf, Rows) :]) for one in item.arrays if one.steady)
-
-
-def steady_shapes(specs: list[ArraySpec]) -> Shapes:
-    return _shapes((spec.name, spec.shape[bool(spec.rows) :]) for spec in specs if spec.steady)

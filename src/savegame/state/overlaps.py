@@ -37,13 +37,26 @@ def _groups(visits: Visits) -> Iterator[list[Member]]:
     def base(leaf: Leaf) -> int:
         return devices.setdefault(leaf.device, len(devices)) << _DEVICE_BITS
 
-    extents = np.array([leaf.extent() for leaf, _ in singles], np.int64).reshape(-1, 2)
-    extents += np.array([base(leaf) for leaf, _ in singles], np.int64)[:, None]
-    lows, highs = [extents[:, 0]], [extents[:, 1]]
-    for like, _, addresses in visits.spans:
-        low, high = reach(like.shape, like.layout()[1], like.itemsize)
-        lows.append(addresses + (low + base(like)))
-        highs.append(addresses + (high + base(like)))
+    first = np.array([leaf.address for leaf, _ in singles], np.int64)
+    extents = np.stack([first, first + np.array([leaf.nbytes for leaf, _ in singles], np.int64)], 1)
+    for index in np.flatnonzero(first == 0).tolist():  # on a device, or not in one piece
+        extents[index] = [end + base(singles[index][0]) for end in singles[index][0].extent()]
+    reaches = [
+        np.add(reach(one.like.shape, one.like.layout()[1], one.like.itemsize), base(one.like)) for one in visits.spans
+    ]
+
+    def ends(side: int, *, ordered: bool) -> list[np.ndarray]:
+        found = [
+            (span.ordered if ordered else span.addresses) + its[side]
+            for span, its in zip(visits.spans, reaches, strict=True)
+        ]
+        return [np.sort(extents[:, side]) if ordered else extents[:, side], *found]
+
+    # Mostly nothing overlaps, and merging what is sorted already shows that sooner.
+    low, high = (np.sort(np.concatenate(ends(side, ordered=True)), kind="stable") for side in (0, 1))
+    if (low[1:] >= high[:-1]).all():
+        return
+    lows, highs = ends(0, ordered=False), ends(1, ordered=False)
     starts = np.cumsum([0, *map(len, lows)])
 
     def member(index: int) -> Member:
@@ -61,8 +74,6 @@ def _groups(visits: Visits) -> Iterator[list[Member]]:
 def chains(lows: np.ndarray, highs: np.ndarray) -> Iterator[list[int]]:
     """The indexes of ranges that overlap, directly or through others."""
     apart = np.sort(lows)[1:] >= np.sort(highs)[:-1]
-    if apart.all():
-        return
     order, edges = np.argsort(lows), np.r_[0, np.flatnonzero(apart) + 1, len(lows)]
     for index in np.flatnonzero(np.diff(edges) > 1).tolist():
         yield order[edges[index] : edges[index + 1]].tolist()

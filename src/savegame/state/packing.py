@@ -53,7 +53,9 @@ class _Packer:
     def _sorted(self, rows: list[Any], path: str, label: Label) -> dict[str, Any]:
         """Rows that differ in type, and then in layout, are split into one column for each variant."""
         for variant in (type, self._layout_of(rows[0])):
-            if variant is not None and len(variants := dict.fromkeys(map(variant, rows))) > 1:
+            # Comparing is quicker than hashing, and most columns have one variant.
+            if variant is not None and operator.countOf(map(variant, rows), variant(rows[0])) < len(rows):
+                variants = dict.fromkeys(map(variant, rows))
                 if len(variants) > _MAX_VARIANTS:
                     return self._one_by_one(rows, label)
                 number = {key: index for index, key in enumerate(variants)}
@@ -162,8 +164,8 @@ class _Packer:
             return self._stacked(rows, path, label)
         ids = np.fromiter(map(id, rows), np.int64, len(rows))
         addresses = like.addresses(rows, ids)
-        numbers = self._known_arrays(like, addresses)
         ordered = np.sort(addresses)
+        numbers = self._known_arrays(like, addresses, ordered)
         is_new = numbers < 0
         if (ordered[1:] == ordered[:-1]).any():
             _, firsts, inverse = np.unique(addresses, return_index=True, return_inverse=True)
@@ -172,15 +174,17 @@ class _Packer:
             numbers = numbers[firsts[inverse]]
         else:
             numbers[is_new] = self._encoder.next_number + np.arange(is_new.sum())
-        self._visits.spans.append(Span(like, self._encoder.next_number, addresses[is_new]))
+        new = addresses[is_new]
+        span = Span(like, self._encoder.next_number, new, ordered if len(new) == len(rows) else np.sort(new))
+        self._visits.spans.append(span)
         return self._identified(rows, ids, numbers, is_new, path, label, self._stacked)
 
-    def _known_arrays(self, like: Leaf, addresses: np.ndarray) -> np.ndarray:
+    def _known_arrays(self, like: Leaf, addresses: np.ndarray, ordered: np.ndarray) -> np.ndarray:
         """The number of each row that an earlier column has, and -1 for the others."""
         numbers = np.full(len(addresses), -1)
         for span in self._visits.spans[-_SPANS_SEARCHED:]:
             if len(span.addresses) and _layout(span.like) == _layout(like):
-                both = np.sort(np.concatenate([span.addresses, addresses]))
+                both = np.sort(np.concatenate([span.ordered, ordered]), kind="stable")  # which merges two runs
                 if (both[1:] == both[:-1]).any():
                     order = np.argsort(span.addresses)
                     found = order[np.minimum(np.searchsorted(span.addresses, addresses, sorter=order), len(order) - 1)]

@@ -12,7 +12,8 @@ import numpy as np
 from savegame.arrays import Leaf, Rows, allocate, import_torch, is_array, leaf_of
 from savegame.arrays.leaf import reach
 from savegame.errors import CorruptCheckpointError, StateMismatchError
-from savegame.format.manifest import ArraySpec, Gap
+from savegame.format.manifest import Gap
+from savegame.format.specs import ArraySpec
 from savegame.state import overlaps
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from savegame.state.origins import Origins
+from savegame.state.shapes import Shapes
 from savegame.state.training import Baselines
 
 
@@ -15,6 +16,7 @@ class LoopStart:
 
     origins: Origins = field(default_factory=Origins)
     baselines: Baselines = field(default_factory=dict)
+    shapes: dict[str, Shapes] = field(default_factory=dict)  # by item
     classes: set[type] = field(default_factory=set)  # that the live values have shown, then or since
     has_shards: bool = False
     has_weights: bool = False  # a module or an optimizer

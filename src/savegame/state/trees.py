@@ -7,7 +7,7 @@ import types
 from functools import cached_property
 from typing import Any, cast
 
-from savegame.arrays import is_array, leaf_of
+from savegame.arrays import is_array, is_tensor, leaf_of
 from savegame.format import nodes
 from savegame.format.manifest import Gap
 from savegame.format.nodes import Node
@@ -195,7 +195,11 @@ class TreePlanner(Planner):
             return context.problem(path, found) if isinstance(found, str) else found
         spec = self.item.arrays[index]
         want = context.placement.want(self.name, self.item.arrays, index)
-        if is_array(live) and leaf_of(live).kind != "numpy":
+        if "id" in node:
+            self.made.setdefault(node["id"], Promise(lambda: want.value))
+        if context.loads:
+            return lambda: want.value
+        if is_tensor(live) and is_array(live):
             want.device = leaf_of(live).device
         if problem := self.offer(want, node.get("id"), live, path, at):
             return context.problem(path, problem)
@@ -203,8 +207,6 @@ class TreePlanner(Planner):
             spec.grad or getattr(live, "requires_grad", False) is True or spec.kind == "parameter"
         ):
             context.tensors.append((path, lambda: want.value))
-        if "id" in node:
-            self.made.setdefault(node["id"], Promise(lambda: want.value))
         # A further live array that had to be filled stays where it is.
         is_fixed = bool(want.offers) and want.offers[-1].path == path and want.offers[-1].fixed
         return lambda: live if is_fixed else want.value

@@ -55,6 +55,7 @@ class Span(NamedTuple):
     like: Leaf
     number: int
     addresses: np.ndarray
+    ordered: np.ndarray  # the same, sorted
 
 
 @dataclass

@@ -12,7 +12,8 @@ import xxhash
 
 from savegame.errors import CorruptCheckpointError
 from savegame.format import names
-from savegame.format.manifest import File, Manifest
+from savegame.format.manifest import Manifest
+from savegame.format.specs import File
 from savegame.policy.clock import RunClock
 from savegame.store import catalog, durable, fs, locks, marks, parallel, reader
 from savegame.store.catalog import Entry

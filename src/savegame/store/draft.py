@@ -18,7 +18,8 @@ import zstandard
 from savegame.arrays import memory
 from savegame.errors import SaveFailedError
 from savegame.format import manifest, names
-from savegame.format.manifest import File, Manifest
+from savegame.format.manifest import Manifest
+from savegame.format.specs import File
 from savegame.store import durable, fs, parallel
 from savegame.store.blobs import Blob, Digest, is_zero
 

@@ -19,7 +19,8 @@ import zstandard
 from savegame.arrays import Leaf, memory, wait_for_devices
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SavegameError
 from savegame.format import limits, manifest, names, safetensors
-from savegame.format.manifest import ArraySpec, File, Item, Manifest
+from savegame.format.manifest import Item, Manifest
+from savegame.format.specs import ArraySpec, File
 from savegame.policy.quantities import format_size
 from savegame.store import blobs, durable, fs, parallel, shards
 

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, MirrorError
 from savegame.format import limits, manifest
-from savegame.format.manifest import File, Manifest
+from savegame.format.manifest import Manifest
+from savegame.format.specs import File
 from savegame.store import parallel, remote_index
 from savegame.store.bucket import Bucket
 from savegame.store.catalog import Entry, Listing

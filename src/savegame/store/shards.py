@@ -11,7 +11,8 @@ import numpy as np
 from savegame.arrays import Leaf, import_torch, leaf_of
 from savegame.arrays.leaf import blocks
 from savegame.format import dtypes
-from savegame.format.manifest import ArraySpec, Item
+from savegame.format.manifest import Item
+from savegame.format.specs import ArraySpec
 
 
 class Region(Leaf):

@@ -12,7 +12,8 @@ from functools import partial
 from pathlib import Path
 
 from savegame.errors import CorruptCheckpointError
-from savegame.format.manifest import File, Manifest
+from savegame.format.manifest import Manifest
+from savegame.format.specs import File
 from savegame.policy.quantities import format_size
 from savegame.store import copying, durable, fs, parallel, reader
 from savegame.store.draft import Draft

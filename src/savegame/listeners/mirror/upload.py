@@ -13,7 +13,7 @@ from pathlib import Path
 
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, MirrorError
 from savegame.format import manifest, names
-from savegame.format.manifest import File
+from savegame.format.specs import File
 from savegame.listeners.mirror import sweep
 from savegame.listeners.mirror.local_marks import LocalMarks
 from savegame.listeners.mirror.ownership import NotOursError, Ownership

@@ -16,8 +16,9 @@ import xxhash
 
 from savegame.arrays import Leaf, memory
 from savegame.format import manifest, nodes
-from savegame.format.manifest import META_ITEM, RANDOM_ITEM, TRAINING_ITEM, ArraySpec, File, Item
+from savegame.format.manifest import META_ITEM, RANDOM_ITEM, TRAINING_ITEM, Item
 from savegame.format.nodes import Node
+from savegame.format.specs import ArraySpec, File, shards_fill
 from savegame.loop.peers import RanksDisagreeError
 from savegame.snapshot.sources import Array, Encoded
 from savegame.snapshot.taking import Snapshot, threads_for
@@ -157,7 +158,7 @@ def _assemble(
         spec = ArraySpec(array.name, leaf.kind, leaf.dtype, placements[index].whole, grad=leaf.grad or None, same=same)
         spec.device = None if leaf.device == "cpu" else leaf.device
         spec.shards = [replace(piece, device=None, grad=None, order=None) for piece in pieces.get(index, {}).values()]
-        if not manifest.shards_fill(spec):
+        if not shards_fill(spec):
             raise RanksDisagreeError(f"The ranks' shards of {array.name} do not make up one tensor of {spec.shape}.")
         specs.append(spec)
     return encoded.item(specs, files)

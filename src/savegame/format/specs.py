@@ -1,0 +1,235 @@
+"""How a manifest describes files and arrays, and the checks on those descriptions."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+from savegame.format import dtypes, limits, names
+
+_HASH = re.compile(r"[0-9a-f]{32}")
+_DEVICE = re.compile(r"[a-z_]{1,32}(:[0-9]{1,3})?")
+
+
+@dataclass(slots=True)
+class File:
+    path: str
+    size: int
+    hash: str
+    content: str | None = None  # the hash after decompression, for a compressed file
+    tensors: dict[str, str] | None = None  # hashes by key, so that one tensor can be read alone
+    nonfinite: list[str] | None = None  # keys of tensors that hold NaN or infinity
+
+    @property
+    def content_hash(self) -> str:
+        return self.content or self.hash
+
+
+@dataclass(slots=True)
+class ArraySpec:
+    """An array and where it lies: under `key` in one `file`, or in `parts`. Both index the item's files."""
+
+    name: str
+    kind: str
+    dtype: str
+    shape: tuple[int, ...]
+    device: str | None = None
+    grad: bool | None = None
+    order: list[int] | None = None
+    same: int | None = None
+    rows: bool | None = None
+    steady: bool | None = None  # it has had this shape since the loop started
+    file: int | None = None
+    key: str | None = None
+    part_bytes: int | None = None
+    part_sizes: list[int] | None = None  # in place of `part_bytes`, for parts that differ in size
+    parts: list[int | None] | None = None  # None stands for a part that is all zero
+    axis: int | None = None  # the parts are of the array with this axis moved to the front
+    shards: list[ArraySpec] | None = None  # in place of a file or parts: the boxes that ranks wrote of it
+    offset: list[int] | None = None  # of a shard in its array
+
+    @property
+    def pieces(self) -> list[ArraySpec]:
+        """What lies in files: its shards, or itself."""
+        return [self] if self.shards is None else self.shards
+
+    def spans(self) -> list[tuple[int, int]]:
+        """The bytes that each part holds."""
+        if self.part_sizes is not None:
+            return list(pairwise([0, *accumulate(self.part_sizes)]))
+        assert self.part_bytes
+        return list(pairwise([*range(0, self.nbytes, self.part_bytes), self.nbytes]))
+
+    @property
+    def cut_shape(self) -> tuple[int, ...]:
+        axis = self.axis
+        return (self.shape[axis], *self.shape[:axis], *self.shape[axis + 1 :]) if axis else self.shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * dtypes.item_bytes(self.dtype)
+
+
+def field_of(raw: Any, name: str, expected: Any, *, optional: bool = False) -> Any:
+    if type(raw) is not dict:
+        raise ValueError(f"expected an object with {name!r}")
+    value = raw.get(name)
+    if type(value) is expected or (value is None and optional) or (type(expected) is tuple and type(value) in expected):
+        return value
+    raise ValueError(f"{name!r} is missing or of the wrong type")
+
+
+def list_of(raw: Any, name: str, expected: type, *, optional: bool = False) -> Any:
+    value = field_of(raw, name, list, optional=optional)
+    if any(type(inner) is not expected for inner in value or ()):
+        raise ValueError(f"{name!r} holds a value of the wrong type")
+    return value
+
+
+def parse_file(raw: Any) -> File:
+    file = File(
+        field_of(raw, "path", str),
+        field_of(raw, "size", int),
+        field_of(raw, "hash", str),
+        field_of(raw, "content", str, optional=True),
+        field_of(raw, "tensors", dict, optional=True),
+        list_of(raw, "nonfinite", str, optional=True),
+    )
+    if not names.is_safe(file.path):
+        raise ValueError(f"the path {file.path!r:.80} could leave the checkpoint's folder")
+    if not 0 <= file.size <= limits.ARRAY_BYTES or not (
+        _HASH.fullmatch(file.hash) and _HASH.fullmatch(file.content_hash)
+    ):
+        raise ValueError(f"{file.path} has an impossible size or hash")
+    return file
+
+
+def parse_arrays(raws: list[Any], files: list[File]) -> list[ArraySpec]:
+    arrays: list[ArraySpec] = []
+    model: dict[str, Any] = {}
+    for raw in raws:
+        # Of thousands of arrays, most differ from the one before only in their names.
+        if model and type(raw) is dict and raw == {**model, "name": raw.get("name"), "key": raw.get("key")}:
+            spec = _renamed(arrays[-1], field_of(raw, "name", str), field_of(raw, "key", str))
+        else:
+            spec = _array(raw, files, arrays)
+            model = raw if raw.keys() <= _SIMPLE else {}
+        arrays.append(spec)
+    return arrays
+
+
+_SIMPLE = {"name", "kind", "dtype", "shape", "device", "steady", "file", "key"}
+
+
+def _renamed(spec: ArraySpec, name: str, key: str) -> ArraySpec:
+    return ArraySpec(name, spec.kind, spec.dtype, spec.shape, spec.device, steady=spec.steady, file=spec.file, key=key)
+
+
+def _array(raw: Any, files: list[File], earlier: list[ArraySpec], *, is_shard: bool = False) -> ArraySpec:
+    spec = ArraySpec(
+        field_of(raw, "name", str),
+        field_of(raw, "kind", str),
+        field_of(raw, "dtype", str),
+        tuple(list_of(raw, "shape", int)),
+    )
+    for name in raw.keys() & _OPTIONAL.keys():
+        setattr(spec, name, field_of(raw, name, _OPTIONAL[name]))
+    if is_shard:
+        spec.offset = list_of(raw, "offset", int)
+    elif "shards" in raw:
+        spec.shards = [_array(inner, files, [], is_shard=True) for inner in field_of(raw, "shards", list)]
+    problem = _array_problem(spec, files, earlier)
+    if problem:
+        raise ValueError(f"array {spec.name!r:.80} {problem}")
+    return spec
+
+
+_OPTIONAL = {
+    "device": str,
+    "grad": bool,
+    "order": list,
+    "same": int,
+    "rows": bool,
+    "steady": bool,
+    "file": int,
+    "key": str,
+    "part_bytes": int,
+    "part_sizes": list,
+    "parts": list,
+    "axis": int,
+}
+
+
+def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec]) -> str | None:
+    if spec.kind != "numpy" and (spec.kind not in ("tensor", "parameter") or not dtypes.is_known(spec.dtype)):
+        return "is of an unknown kind or dtype"
+    if len(spec.shape) > limits.DIMENSIONS + 1 or any(not 0 <= size <= limits.ARRAY_BYTES for size in spec.shape):
+        return "has an impossible shape"
+    try:
+        nbytes = spec.nbytes
+    except Exception:  # NumPy evaluates parts of a description as Python literals
+        return "is of an unknown kind or dtype"
+    if spec.device is not None and not _DEVICE.fullmatch(spec.device):
+        return "is on an impossible device"
+    if nbytes > limits.ARRAY_BYTES:
+        return f"declares {nbytes} bytes"
+    if spec.order is not None and (
+        any(type(dim) is not int for dim in spec.order) or sorted(spec.order) != list(range(len(spec.shape)))
+    ):
+        return "has an impossible order of dimensions"
+    if spec.axis is not None and (spec.rows or spec.parts is None or not 0 < spec.axis < len(spec.shape)):
+        return "is cut along an impossible axis"
+    if spec.rows and not (spec.shape and nbytes and spec.shape[0] <= limits.ROWS):
+        return "is a column without rows, or with too many"
+    if spec.same is not None:
+        first = earlier[spec.same] if 0 <= spec.same < len(earlier) else None
+        like = (spec.kind, spec.dtype, spec.shape, spec.rows, None)
+        if first is None or (first.kind, first.dtype, first.shape, first.rows, first.same) != like:
+            return "is tied to an unlike array"
+    if spec.shards is not None:
+        plain = spec.kind != "numpy" and not spec.rows and spec.file is None and spec.parts is None
+        return None if plain and shards_fill(spec) else "has shards that do not fill it exactly"
+    if spec.parts is None:
+        if spec.file is None or spec.key is None or not 0 <= spec.file < len(files) or files[spec.file].content:
+            return "is in no file"
+        return "is larger than its file" if nbytes > files[spec.file].size else None
+    return _parts_problem(spec, spec.parts, files)
+
+
+def _parts_problem(spec: ArraySpec, parts: list[int | None], files: list[File]) -> str | None:
+    nbytes = spec.nbytes
+    grain = nbytes // spec.shape[0] if spec.rows else dtypes.item_bytes(spec.dtype)
+    sizes = [spec.part_bytes or 0] if spec.part_sizes is None else spec.part_sizes
+    if not grain or any(type(size) is not int or not 0 < size <= limits.PART_BYTES or size % grain for size in sizes):
+        return "has an impossible part size"
+    if spec.part_sizes is not None and (spec.part_bytes is not None or sum(sizes) != nbytes):
+        return "has parts that do not fill it exactly"
+    if spec.file is not None or len(parts) != (-(-nbytes // spec.part_bytes) if spec.part_bytes else len(sizes)):
+        return "has the wrong number of parts"
+    if any(part is not None and (type(part) is not int or not 0 <= part < len(files)) for part in parts):
+        return "has a part in no file"
+    return None
+
+
+def shards_fill(spec: ArraySpec) -> bool:
+    """Whether the shards are the cells of a grid over the array, so that each element is in exactly one."""
+    cells = set()
+    for shard in spec.pieces:
+        offset = shard.offset or []
+        if (shard.kind, shard.dtype, len(shard.shape), len(offset)) != (spec.kind, spec.dtype, *[len(spec.shape)] * 2):
+            return False
+        if shard.rows or not shard.nbytes:
+            return False
+        cells.add(tuple(zip(offset, shard.shape, strict=True)))
+    if not cells:
+        return not spec.nbytes
+    count = 1
+    for dimension, size in enumerate(spec.shape):
+        spans = sorted({cell[dimension] for cell in cells})
+        if [0, *(start + length for start, length in spans)] != [*(start for start, _ in spans), size]:
+            return False
+        count *= len(spans)
+    return count == len(cells) == len(spec.pieces)

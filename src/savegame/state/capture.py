@@ -75,7 +75,7 @@ class Capture:
             encoded[TRAINING_ITEM] = self._training(self._start, visits, names)
         if self.found.optimizers:
             parameter_names = ParameterNames(self.found.modules)
-            for optimizer, info in self.found.optimizers:
+            for _, optimizer, info in self.found.optimizers:
                 info["parameters"] = parameter_names.describe(optimizer)
         for name, others in referred.items():  # ids in another rank's own item mean something else
             if name not in self.found.own and any(other in self.found.own for other in others):
@@ -101,8 +101,14 @@ class Capture:
                 tensor.requires_grad or type(tensor).__name__ == "Parameter" or home in start.baselines
             ):
                 recorder.add(visit.path, home, tensor)
-        for path, module in self.found.modules:  # it grows by the modules that plain attributes hold
-            recorder.add(path, start.home_of(module, path), module)
+        modules = optimizers = 0
+        while modules < len(self.found.modules) or optimizers < len(self.found.optimizers):  # attributes add more
+            if modules < len(self.found.modules):
+                (path, root), modules = self.found.modules[modules], modules + 1
+            else:
+                (path, root, _), optimizers = self.found.optimizers[optimizers], optimizers + 1
+            recorder.add(path, start.home_of(root, path), root)
+        recorder.add_strays([(path, optimizer) for path, optimizer, _ in self.found.optimizers])
         if not recorder.finish():
             encoder.result.tree = None
         return encoder.result

@@ -40,6 +40,13 @@ def is_spent(gradient: Any) -> bool:
     return bool(getattr(gradient, _SPENT_AT, None) == gradient._version)
 
 
+def zero(parameter: Any) -> None:
+    """Stands in for a spent gradient. After `zero_grad(set_to_none=False)`, a step moves only what has one."""
+    if parameter.grad is None:
+        parameter.grad = sys.modules["torch"].zeros_like(parameter)
+        setattr(parameter.grad, _SPENT_AT, parameter.grad._version)
+
+
 def put(parameter: Any, saved: Any) -> None:
     """Into the tensor that is there, if it fits: DDP's buckets and captured graphs hold that one."""
     live = parameter.grad

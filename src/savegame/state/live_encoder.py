@@ -38,7 +38,7 @@ class Findings:
     shards: dict[str, dict[int, sharded.Placement]] = field(default_factory=dict)  # and by array index
     written: dict[str, int] = field(default_factory=dict)  # by each Ring's path
     modules: list[tuple[str, Any]] = field(default_factory=list)
-    optimizers: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # with their nodes' `info`
+    optimizers: list[tuple[str, Any, dict[str, Any]]] = field(default_factory=list)  # with their nodes' `info`
     code_at: Mapping[str, str] | None = None  # the names of the functions at the start, by path
 
 
@@ -121,7 +121,7 @@ class LiveEncoder(DataEncoder):
         if isinstance(handler, ModuleHandler):
             self._found.modules.append((path, value))
         elif isinstance(handler, OptimizerHandler) and captured.info is not None:
-            self._found.optimizers.append((value, captured.info))
+            self._found.optimizers.append((path, value, captured.info))
         stands_for_fields = handler.place is Place.FIELDS and isinstance(captured.state, dict)
         encode = self.fields if stands_for_fields else self.encode
         state = self.within(

@@ -17,6 +17,7 @@ from savegame.state.handlers.base import MISSING, PRIVATE, Facet, Handler, Place
 from savegame.state.handlers.envs.chains import LAST_TURN
 from savegame.state.handlers.modules import ModuleHandler
 from savegame.state.handlers.optimizers import OptimizerHandler
+from savegame.state.handlers.tensors import SubclassHandler
 from savegame.state.placement import Want
 from savegame.state.planner import Planner
 from savegame.store import reader
@@ -61,11 +62,16 @@ def _twin(planner: Planner, node: Node, live: Any, path: str, at: At) -> Any:
     twins, handler = planner.context.twins, _handler_for(live, node, at)
     if at.place is Place.FIXED or isinstance(handler, Facet):
         return live
+    if node["kind"] == SubclassHandler.name and handlers.builder_of(node) and not twins.is_followed(live):
+        return MISSING  # a view that training made, perhaps of other rows than the saved one
     if (handler is not None and handler.builds) or handlers.builder_of(node):
         return planner.twin(node, live, path, at, lambda one: _handler_for(one, node, at) is not None)
     named = twins.reserved.get((planner.name, node.get("id")), MISSING)
     if _handler_for(named, node, at) is not None and id(named) not in twins.taken:
         return twins.take(named)
+    first = twins.began_at(path) if planner.item.origins is not None and "id" in node else MISSING
+    if first is not live and _handler_for(first, node, at) is not None:  # training has put another in its place since
+        return twins.take(first)
     if handler is None:
         return MISSING
     if planner.item.origins is None or "id" not in node or twins.is_free(live, path):

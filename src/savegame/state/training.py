@@ -1,21 +1,22 @@
-"""What training leaves in modules and parameters that no `state_dict` has. It is an item of its own, and each rank's.
+"""What training leaves in modules, optimizers and parameters that no `state_dict` has. It is an item, and each rank's.
 
-That is pending gradients, `requires_grad`, plain attributes and non-persistent buffers. The last three are settings
-as often as state, so they are told apart by three values: at the first start, at the save, and at this start. What
-training changed is restored. The rest stays the script's.
+That is parameters that only an optimizer holds, pending gradients, `requires_grad`, plain attributes and
+non-persistent buffers. The last three are settings as often as state, so they are told apart by three values: at the
+first start, at the save, and at this start. What training changed is restored. The rest stays the script's.
 """
 
 from __future__ import annotations
 
 import enum
 import functools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from savegame.arrays import import_torch, is_tensor
+from savegame.arrays import import_torch, is_array, is_tensor
 from savegame.format.manifest import Gap
 from savegame.format.nodes import Node
 from savegame.state import gradients, outputs
@@ -23,6 +24,7 @@ from savegame.state.digest import digest
 from savegame.state.encoder import Encoder
 from savegame.state.handlers.base import MISSING, Scope
 from savegame.state.handlers.modules import Submodules, is_lazy, wrapped_child
+from savegame.state.handlers.optimizers import parameters_of
 from savegame.state.lineage import lineage
 from savegame.state.sharded import is_sharded
 
@@ -38,13 +40,18 @@ _WIRING = {
     "_all_weights",
     "_flat_weights_names",
 }
+# What torch and its schedulers and scalers keep on any optimizer.
+_OPTIMIZER_WIRING = re.compile(
+    "defaults|state|param_groups|step|grad_scale|found_inf|_optimizer_.*_hooks|_opt_called|_step_count|_warned_.*"
+    "|_zero_grad_profile_name"
+)
 # Their containers are caches and descriptions of inputs.
 _TENSORS_ONLY = ("torchrl.", "tensordict.")
 _FRAMEWORKS = ("torch.", *_TENSORS_ONLY)
 
 
 class Attribute(NamedTuple):
-    owner: Any  # a module, or for FLAG a tensor
+    owner: Any  # a module or an optimizer, or for FLAG a tensor
     name: str
     value: Any
 
@@ -84,9 +91,12 @@ def is_fixed(value: Any) -> bool:
 
 
 def attributes_of(root: Any) -> Iterator[tuple[str, Attribute]]:
-    """Of a module or a tensor, by their paths below it."""
+    """Of a module, an optimizer or a tensor, by their paths below it."""
     if is_tensor(root):
         yield FLAG, Attribute(root, FLAG, root.requires_grad)
+        return
+    if not is_module(root):
+        yield from ((name, Attribute(root, name, vars(root)[name])) for name in _undeclared(root))
         return
     internals = _internals()
     for prefix, module in Submodules(root).by_name.items():
@@ -105,6 +115,31 @@ def attributes_of(root: Any) -> Iterator[tuple[str, Attribute]]:
                 yield start + name, Attribute(module, name, value)
 
 
+def gradient_path(flag_path: str) -> str:
+    return flag_path.removesuffix(FLAG) + "grad"
+
+
+def is_output(value: Any) -> bool:
+    """Such as the handle of a hook, which stays as long as the hook does."""
+    return outputs.stays_live(value) and not outputs.is_code(value)
+
+
+def is_module(value: Any) -> bool:
+    return isinstance(value, import_torch().nn.Module)
+
+
+def buffers_of(owner: Any) -> dict[str, Any]:
+    return owner._buffers if is_module(owner) else {}
+
+
+def _undeclared(optimizer: Any) -> list[str]:
+    """The attributes of a user's optimizer, unless a `state_dict` of its own says what its state is."""
+    cls = type(optimizer)
+    if cls.__module__.startswith("torch.") or cls.state_dict is not import_torch().optim.Optimizer.state_dict:
+        return []
+    return sorted(name for name in vars(optimizer) if not _OPTIMIZER_WIRING.fullmatch(name))
+
+
 def _is_state(module: Any, value: Any) -> bool:
     if is_sharded(value) or is_lazy(value):
         return False
@@ -117,8 +152,13 @@ def _is_state(module: Any, value: Any) -> bool:
     )
 
 
-def parameters_of(root: Any) -> Iterator[tuple[str, Any]]:
-    return ((path[: -len(FLAG) - 1], one.owner) for path, one in attributes_of(root) if one.name is FLAG)
+def stepped_by(optimizer: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Its parameters, with the paths that they have if nothing else holds them."""
+    return ((f"{path}.parameters.{number}", one) for number, one in enumerate(parameters_of(optimizer)))
+
+
+def empty_info() -> dict[str, Any]:
+    return {"first": {}, "changed": [], "buffers": [], "deleted": [], "spent": [], "no_gradient": []}
 
 
 class Recorder:
@@ -130,28 +170,45 @@ class Recorder:
         self._starts = starts
         self._attributes: dict[str, Node] = {}
         self._gradients: dict[str, Node] = {}
-        self._info: dict[str, Any] = {"first": {}, "changed": [], "buffers": [], "deleted": [], "spent": []}
+        self._strays: dict[str, Node] = {}
+        self._info = empty_info()
+        self._seen: set[int] = set()  # the `id` of each parameter
+
+    def add_strays(self, optimizers: list[tuple[str, Any]]) -> None:
+        """The parameters that these step, and that are saved nowhere else. Call it last."""
+        stepped = (pair for path, optimizer in optimizers for pair in stepped_by(optimizer, path))
+        strays = [(path, one) for path, one in stepped if id(one) not in self._seen and is_array(one)]
+        saved = {leaf.layout()[0] for leaf, _ in self._encoder.visits.arrays} if strays else set()
+        for path, parameter in strays:
+            if id(parameter) not in self._seen and parameter.data_ptr() not in saved:
+                self._strays[path] = self._encoder.encode(parameter, path)
+                self.add(path, path, parameter)
 
     def add(self, path: str, home: str, root: Any) -> None:
         """`home` is where its twin lies at a start."""
-        known, count, spent = (
-            self._baselines.setdefault(home, {}) if self._starts else self._baselines.get(home, {}),
-            0,
-            False,
-        )
+        known = self._baselines.setdefault(home, {}) if self._starts else self._baselines.get(home, {})
+        count, spent, unused = 0, False, []
         for below, attribute in attributes_of(root):
             before = known.get(below)
             count += before is not None
             if before is None or before.value is not attribute.value or before.digest:
                 self._attribute(f"{path}.{below}", attribute, before, known, below)
-            if attribute.name is FLAG and attribute.owner.is_leaf and (gradient := attribute.owner.grad) is not None:
-                if gradients.is_spent(gradient):
-                    spent = True
-                else:
-                    self._gradient(f"{path}.{below}"[: -len(FLAG)] + "grad", gradient)
-        self._info["spent"] += [path] * spent
+            if attribute.name is not FLAG or not attribute.owner.is_leaf:
+                continue
+            self._seen.add(id(attribute.owner))
+            gradient = attribute.owner.grad
+            if gradient is not None and not gradients.is_spent(gradient):
+                self._gradient(gradient_path(f"{path}.{below}"), gradient)
+            elif gradient is not None and not gradient.is_sparse:
+                spent = True
+            elif attribute.value:
+                unused.append(below)
+        if spent:
+            self._info["spent"].append(path)
+            self._info["no_gradient"] += (gradient_path(f"{path}.{below}") for below in unused)
         if count < len(known) and not self._starts:
-            self._info["deleted"] += (f"{path}.{below}" for below in known.keys() - dict(attributes_of(root)).keys())
+            gone = sorted(known.keys() - dict(attributes_of(root)).keys())
+            self._info["deleted"] += (f"{path}.{below}" for below in gone if not is_output(known[below].value))
 
     def _gradient(self, path: str, gradient: Any) -> None:
         encoder = self._encoder
@@ -167,8 +224,8 @@ class Recorder:
         fixed = is_fixed(value)
         if self._starts and fixed:
             known[below] = Baseline(value, id(value), None)
-            if outputs.stays_live(value):
-                encoder.code(value, path)
+            if type(value) is tuple or outputs.stays_live(value):  # so that the functions in it can be found
+                encoder.encode(value, path)
             return
         node = encoder.encode(value, path)
         if self._starts:
@@ -180,7 +237,7 @@ class Recorder:
             self._info["first"][path] = first
         if before is None or fixed or (type(node) is dict and node["t"] == "ref" and before.address != id(value)):
             self._info["changed"].append(path)
-        if attribute.name is not FLAG and attribute.name in attribute.owner._buffers:
+        if attribute.name is not FLAG and attribute.name in buffers_of(attribute.owner):
             self._info["buffers"].append(path)
         self._attributes[path] = node
 
@@ -197,7 +254,7 @@ class Recorder:
         """Tells whether there is anything to save."""
         encoder = self._encoder
         encoder.finish()
-        found = {"attributes": self._attributes, "gradients": self._gradients}
+        found = {"attributes": self._attributes, "gradients": self._gradients, "parameters": self._strays}
         inner = [{"t": "dict", "k": list(one), "v": list(one.values())} for one in found.values()]
         state = {"t": "dict", "k": list(found), "v": inner}
         encoder.result.tree = {
@@ -207,9 +264,7 @@ class Recorder:
             "v": state,
             "info": self._info,
         }
-        return bool(
-            self._attributes or self._gradients or encoder.result.gaps or self._info["spent"] or self._info["deleted"]
-        )
+        return any((*found.values(), encoder.result.gaps, self._info["spent"], self._info["deleted"]))
 
 
 SCOPE = Scope(keeps_code=True, lenient=True)

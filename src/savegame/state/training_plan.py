@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+from savegame.arrays import is_tensor
 from savegame.format import nodes
 from savegame.format.manifest import TRAINING_ITEM, Gap
 from savegame.format.nodes import Node
-from savegame.state import gradients, training
+from savegame.state import gradients, origins, training
 from savegame.state.context import Action, At, Context
 from savegame.state.handlers.base import MISSING, Place
-from savegame.state.handlers.modules import Submodules
+from savegame.state.handlers.modules import Submodules, is_lazy
 from savegame.state.planner import NEW, plan_referred, planner_of
+from savegame.state.sharded import is_sharded
 from savegame.state.training import FLAG, Attribute
-
-_NOTHING: dict[str, Any] = {"first": {}, "changed": [], "buffers": [], "deleted": [], "spent": []}
 
 
 class TrainingPlan:
@@ -23,11 +23,12 @@ class TrainingPlan:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._actions: list[Action] = []
-        self._info: dict[str, Any] = _NOTHING
+        self._info = training.empty_info()
         self._attributes: dict[str, Node] = {}
         self._gradients: dict[str, Action] = {}
         self._flags: dict[str, bool] = {}
-        self._trees: dict[str, dict[str, Any]] = {}
+        self._roots: dict[str, Any] = {}  # modules and optimizers, by path
+        self._submodules: dict[str, dict[str, Any]] = {}
         if TRAINING_ITEM not in context.source.items:
             return
         self._planner = planner_of(context, TRAINING_ITEM)
@@ -35,11 +36,16 @@ class TrainingPlan:
         saved = {name: dict(nodes.children(inner) or ()) for name, inner in nodes.children(tree) or ()}
         self._info, self._attributes = tree["info"], saved["attributes"]
         self._changed = set(self._info["changed"])
+        self._steady = origins.steady_shapes(self._planner.item.arrays)
         for path, node in self._attributes.items():
             if path.endswith(f".{FLAG}") and type(node) is bool:
                 self._flags[path] = node
             elif (found := self._find(path)) is not None and not context.is_skipped(path):
                 self._attribute(path, node, *found)
+        for root_path, optimizer, _ in context.optimizers if saved["parameters"] else ():
+            for path, parameter in training.stepped_by(optimizer, root_path):
+                if path in saved["parameters"] and not context.is_skipped(path):
+                    self._planner.plan(saved["parameters"][path], parameter, path, At(Place.FIXED))
         for path, node in saved["gradients"].items():
             if not context.is_skipped(path):
                 self._gradients[path] = self._planner.plan(node, MISSING, path, NEW)
@@ -49,19 +55,21 @@ class TrainingPlan:
     def _find(self, path: str) -> tuple[Attribute, dict[str, training.Baseline], str] | None:
         """The live attribute at this path, the baselines of its module, and its path below that."""
         context = self._context
-        for root_path, root in context.modules[len(self._trees) :]:
-            self._trees[root_path] = {"root": root, "by_name": Submodules(root).by_name}
+        if len(self._roots) < len(context.modules) + len(context.optimizers):
+            self._roots = {found[0]: found[1] for found in (*context.modules, *context.optimizers)}
         root_path = path
-        while (root_path := root_path.rpartition(".")[0]) and root_path not in self._trees:
+        while (root_path := root_path.rpartition(".")[0]) and root_path not in self._roots:
             pass
         if not root_path:
             return None
-        tree, below = self._trees[root_path], path[len(root_path) + 1 :]
+        root, below = self._roots[root_path], path[len(root_path) + 1 :]
+        if root_path not in self._submodules:
+            self._submodules[root_path] = Submodules(root).by_name if training.is_module(root) else {"": root}
         prefix, _, name = below.rpartition(".")
-        if (owner := tree["by_name"].get(prefix)) is None:
+        if (owner := self._submodules[root_path].get(prefix)) is None:
             return None
-        value = owner._buffers[name] if name in owner._buffers else vars(owner).get(name, MISSING)
-        known = context.start.baselines.setdefault(context.start.home_of(tree["root"], root_path), {})
+        value = training.buffers_of(owner).get(name, vars(owner).get(name, MISSING))
+        known = context.start.baselines.setdefault(context.start.home_of(root, root_path), {})
         return Attribute(owner, name, value), known, below
 
     def _attribute(
@@ -74,6 +82,8 @@ class TrainingPlan:
             context.findings.edited += [path] * is_edited
             if is_edited or context.start.is_now:
                 return
+        elif self._is_resized_by_script(path, node):
+            return
         known_problems, known_actions = len(context.findings.problems), len(context.first_actions)
         value = self._planner.plan(node, live.value, path, At(Place.LOOSE))
         plan_referred(context)
@@ -92,21 +102,44 @@ class TrainingPlan:
 
         self._actions.append(apply)
 
+    def _is_resized_by_script(self, path: str, node: Node) -> bool:
+        """Whether an array that training changed, but never resized, now begins with another shape."""
+        context, live = self._context, self._context.start.origins.shapes.get(TRAINING_ITEM, {})
+        for spec in (self._planner.item.arrays[index] for index in sorted(nodes.arrays_in(node))):
+            key = origins.pattern_of(spec.name)
+            if spec.steady and key in live and key in self._steady and live[key] != self._steady[key]:
+                if not context.keeps(path):
+                    context.problem(path, f"saved {min(self._steady[key])}, live {min(live[key])}")
+                return True
+        return False
+
     def apply(self) -> None:
         for action in self._actions:
             action()
         context, tensors = self._context, ((path, action()) for path, action in self._context.tensors)
         spent, deleted = set(self._info["spent"]), set(self._info["deleted"])
-        for root_path, root in (*context.modules, *tensors):
-            if not hasattr(root, "requires_grad_") or not getattr(root, "is_leaf", True):
-                continue
+        leaves = [(path, one) for path, one in tensors if is_tensor(one) and one.is_leaf]
+        unused = set(self._info["no_gradient"])
+        for root_path, root in (*context.modules, *(found[:2] for found in context.optimizers), *leaves):
             known = context.start.baselines.get(context.start.home_of(root, root_path), {})
             for below, attribute in list(training.attributes_of(root)):
                 path = f"{root_path}.{below}"
                 if not (context.skip and context.is_skipped(path)):
                     self._settle(path, attribute, known.get(below), path in deleted, is_known=bool(known))
                     if attribute.name is FLAG and attribute.owner.is_leaf:
-                        self._gradient(path[: -len(FLAG)] + "grad", attribute.owner, root_path in spent)
+                        path = training.gradient_path(path)
+                        self._gradient(path, attribute.owner, is_spent=root_path in spent and path not in unused)
+            if not context.start.is_now:
+                self._undelete(root_path, root, known, deleted)
+
+    def _undelete(self, root_path: str, root: Any, known: dict[str, training.Baseline], deleted: set[str]) -> None:
+        """Put back the constants that training has deleted since the checkpoint."""
+        for below in known.keys() - dict(training.attributes_of(root)).keys():
+            path, value = f"{root_path}.{below}", known[below].value
+            if value is MISSING or training.is_output(value) or path in deleted or self._context.is_skipped(path):
+                continue
+            if (found := self._find(path)) is not None:
+                _assign(found[0]._replace(value=value))
 
     def _settle(
         self, path: str, live: Attribute, before: training.Baseline | None, deleted: bool, is_known: bool
@@ -120,16 +153,18 @@ class TrainingPlan:
             _assign(live._replace(value=MISSING))
         elif self._context.start.is_now or path in self._attributes or not is_known:
             return
-        elif before is None and live.name is not FLAG:
+        elif before is None and live.name is not FLAG and not training.is_output(live.value):
             _assign(live._replace(value=MISSING))
         elif before is not None and before.value is not MISSING:
             _assign(live._replace(value=before.value))
 
-    def _gradient(self, path: str, parameter: Any, some_are_spent: bool) -> None:
+    def _gradient(self, path: str, parameter: Any, *, is_spent: bool) -> None:
         if path in self._gradients:
             gradients.put(parameter, self._gradients[path]())
-        elif not some_are_spent:
+        elif not is_spent:
             parameter.grad = None
+        elif parameter.requires_grad and not is_sharded(parameter) and not is_lazy(parameter):
+            gradients.zero(parameter)
 
 
 def _assign(attribute: Attribute, *, is_buffer: bool = False) -> None:
@@ -138,7 +173,7 @@ def _assign(attribute: Attribute, *, is_buffer: bool = False) -> None:
         if owner.requires_grad != value:
             owner.requires_grad_(value)
         return
-    is_buffer = is_buffer or name in owner._buffers
+    is_buffer = is_buffer or name in training.buffers_of(owner)
     place = owner._buffers if is_buffer else vars(owner)
     if value is MISSING:
         place.pop(name, None)

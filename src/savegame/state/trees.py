@@ -157,7 +157,7 @@ class TreePlanner(Planner):
         name = node.get("code", node.get("output"))
         if "v" in node:
             return self._method(node, live, path, at)
-        if live is not MISSING and (not node.get("new") or outputs.name_of(live) == name):
+        if live is not MISSING and self._is_kept(node, live, path):
             return lambda: live
         if (found := context.start.origins.code.get(name)) is not None:
             return lambda: found
@@ -169,14 +169,22 @@ class TreePlanner(Planner):
             context.findings.gaps.append(Gap(path, f"was {name}, which the script has not made"))
         return lambda: live
 
+    def _is_kept(self, node: Node, live: Any, path: str) -> bool:
+        """Whether the live code is the saved one, or the script's own where training has never changed that."""
+        name, start = outputs.name_of(live), self.context.start
+        if name == node.get("code", node.get("output")):
+            return True
+        is_replaced = "code" in node and not start.is_now and start.origins.code_at.get(path, name) != name
+        return not node.get("new") and not is_replaced
+
     def _method(self, node: Node, live: Any, path: str, at: At) -> Action:
         owner = self._reference(node["v"], getattr(live, "__self__", MISSING), f"{path}.__self__", at.below(at.own))
 
         def bound() -> Any:
-            target, is_method = owner(), type(live) is types.MethodType
-            if is_method and (outputs.name_of(live) == node["code"] or not node.get("new")):
+            target, is_kept = owner(), live is not MISSING and self._is_kept(node, live, path)
+            if is_kept and type(live) is types.MethodType:
                 return live if live.__self__ is target else types.MethodType(live.__func__, target)
-            if live is not MISSING and not node.get("new"):
+            if is_kept:
                 return live
             members = (one for base in type(target).__mro__ for one in vars(base).values())
             for function in members:

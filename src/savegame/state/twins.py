@@ -65,6 +65,11 @@ class Twins:
         value = None if origin is None else origin.value
         return MISSING if value is None or id(value) in self._named or id(value) in self._held else value
 
+    def began_at(self, path: str) -> Any:
+        """The object of the start whose home this is, unless the checkpoint has it elsewhere or nowhere."""
+        value = self._free_at(path)
+        return MISSING if value is MISSING or self.is_accounted_for(value) else value
+
     def _reserve(self, key: Key, twin: Any) -> None:
         self.reserved[key] = twin
         self._sorted = None

@@ -49,6 +49,8 @@ def builder_of(node: Node) -> Callable[[Any], Any] | None:
     """What builds the object of this node from its state, where there is no live one."""
     if node["kind"] == tensors.TensorDictHandler.name:
         return tensors.tensordict_builder()
+    if node["kind"] == tensors.SubclassHandler.name and node["class"] == tensors.MEMORY_MAPPED:
+        return lambda tensor: tensor
     entry = items.REGISTRY.get(node["class"]) if node["kind"] in (RegisteredHandler.name, "declared") else None
     return entry.load if entry and not entry.in_place else None
 

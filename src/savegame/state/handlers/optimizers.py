@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from savegame.arrays import import_torch, is_tensor
@@ -103,6 +104,8 @@ class OptimizerHandler(Handler):
         saved_groups = [dict(group) for group in state.get("param_groups", ())]
         groups, slots = obj.param_groups, obj.state
         group_dicts, slot_dicts = list(groups), dict(slots)
+        if type(obj).load_state_dict is import_torch().optim.Optimizer.load_state_dict:
+            state = {**state, "state": _sealed(state["state"])}
         obj.load_state_dict(state)  # a subclass may do more there, so it is called, and its copies are then undone
         for group, saved in zip(obj.param_groups, saved_groups, strict=False):
             group.update(
@@ -124,12 +127,31 @@ class OptimizerHandler(Handler):
 _HANDLER = OptimizerHandler()
 
 
+class _Sealed:
+    """Stands in for a slot's value that torch would try to rebuild from its elements, and fail."""
+
+
+def _sealed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _sealed(inner) for key, inner in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_sealed, value))
+    return _Sealed() if isinstance(value, Iterable) and not is_tensor(value) else value
+
+
 def _exact(saved: Any, loaded: Any) -> Any:
     """torch copies the groups, casts every slot to its parameter's dtype, and takes strings apart."""
     if is_tensor(saved) and is_tensor(loaded):
         return saved if saved.device == loaded.device else saved.to(loaded.device)
-    if isinstance(saved, Mapping) and isinstance(loaded, Mapping):
-        return {key: _exact(saved[key], value) if key in saved else value for key, value in loaded.items()}
+    if isinstance(loaded, _Sealed):
+        return saved
+    if isinstance(saved, dict) and isinstance(loaded, dict):
+        exact = {key: _exact(saved[key], value) if key in saved else value for key, value in loaded.items()}
+        found = copy.copy(saved)  # of the same class, and with the same factory
+        found.clear()
+        for key, value in exact.items():
+            found[key] = value
+        return found
     if type(saved) in (list, tuple) and type(loaded) is type(saved) and len(saved) == len(loaded):
         return type(saved)(map(_exact, saved, loaded))
     return saved if type(saved) is type(loaded) and not isinstance(saved, int | float) else loaded

@@ -9,6 +9,9 @@ from typing import Any
 from savegame.arrays import import_torch, is_tensor
 from savegame.state.handlers.base import Captured, Handler, Place, Scope
 
+# Its rows are of its class too. One that training made is restored as a plain tensor, which behaves alike.
+MEMORY_MAPPED = "tensordict.memmap:MemoryMappedTensor"
+
 
 def is_plain(value: Any) -> bool:
     """Whether this is a TensorDict of tensors. Any other goes by its `state_dict`."""

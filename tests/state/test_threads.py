@@ -1,4 +1,4 @@
-"""A container that another thread changes during a save gives a consistent checkpoint, or a save that fails."""
+"""A container that another thread changes during a save gives a consistent checkpoint."""
 
 import collections
 import contextlib
@@ -45,14 +45,10 @@ def saves_under(change, value, directory):
         ckpt.resume()
         with changing(change):
             for step in range(1, 4):
-                try:
-                    ckpt.save(step)
-                except RuntimeError as error:
-                    assert "changed by another thread" in str(error)
-        ckpt.save(4)
+                ckpt.save(step)
         ckpt.wait()
     saved = [checkpoint.load("value") for checkpoint in savegame.Run(directory).checkpoints]
-    assert saved
+    assert len(saved) == 3
     return saved
 
 

@@ -55,11 +55,12 @@ class _Packer:
         for variant in (type, self._layout_of(rows[0])):
             # Comparing is quicker than hashing, and most columns have one variant.
             if variant is not None and operator.countOf(map(variant, rows), variant(rows[0])) < len(rows):
-                variants = dict.fromkeys(map(variant, rows))
+                found = list(map(variant, rows))  # once, since another thread may change the rows
+                variants = dict.fromkeys(found)
                 if len(variants) > _MAX_VARIANTS:
                     return self._one_by_one(rows, label)
                 number = {key: index for index, key in enumerate(variants)}
-                tags = np.fromiter(map(number.__getitem__, map(variant, rows)), np.uint8, len(rows))
+                tags = np.fromiter(map(number.__getitem__, found), np.uint8, len(rows))
                 parts = [_chosen(rows, tags == tag, label) for tag in range(len(variants))]
                 inner = [self.column(part, f"{path}.variant{tag}", its) for tag, (part, its) in enumerate(parts)]
                 return self._union(tags, inner, path)
@@ -128,8 +129,8 @@ class _Packer:
             if copies is not rows and len(set(map(len, copies))) > 1:
                 raise KeyError
             fields = [list(map(operator.itemgetter(key), copies)) for key in keys]
-        except KeyError:
-            raise RuntimeError(f"{path} was changed by another thread during the save.") from None
+        except KeyError:  # then each row is stored by itself
+            raise UnsupportedValueError(f"{path} was changed by another thread during the save.") from None
         del copies
         tuples = rows if issubclass(cls, tuple) else None
         node["v"] = [

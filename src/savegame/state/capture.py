@@ -118,7 +118,7 @@ class Capture:
         start.has_weights = bool(self.found.modules or self.found.optimizers)
         if self._scope.starts:
             start.origins.survey(visits, encoded)
-            start.shapes = {name: Shapes(item.arrays) for name, item in encoded.items() if name != TRAINING_ITEM}
+            start.shapes = {name: Shapes(item.arrays) for name, item in encoded.items()}
             start.has_shards = bool(self.found.shards)
         else:
             start.origins.record(visits, encoded)

@@ -104,7 +104,7 @@ def attributes_of(root: Any) -> Iterator[tuple[str, Attribute]]:
         for name, parameter in module._parameters.items():
             if parameter is not None:
                 yield f"{start}{name}.{FLAG}", Attribute(parameter, FLAG, parameter.requires_grad)
-        for name in module._non_persistent_buffers_set & module._buffers.keys():
+        for name in sorted(module._non_persistent_buffers_set.intersection(module._buffers.keys())):
             if not is_lazy(module._buffers[name]) and not is_sharded(module._buffers[name]):
                 yield start + name, Attribute(module, name, module._buffers[name])
         if wrapped_child(module.__class__):

@@ -8,7 +8,7 @@ from savegame.arrays import is_tensor
 from savegame.format import nodes
 from savegame.format.manifest import TRAINING_ITEM, Gap
 from savegame.format.nodes import Node
-from savegame.state import gradients, origins, training
+from savegame.state import gradients, training
 from savegame.state.context import Action, At, Context
 from savegame.state.handlers.base import MISSING, Place
 from savegame.state.handlers.modules import Submodules, is_lazy
@@ -36,7 +36,8 @@ class TrainingPlan:
         saved = {name: dict(nodes.children(inner) or ()) for name, inner in nodes.children(tree) or ()}
         self._info, self._attributes = tree["info"], saved["attributes"]
         self._changed = set(self._info["changed"])
-        self._steady = origins.steady_shapes(self._planner.item.arrays)
+        shapes = context.start.shapes.get(TRAINING_ITEM)
+        self._resized = dict(shapes.differences(self._planner.item.arrays)) if shapes else {}
         for path, node in self._attributes.items():
             if path.endswith(f".{FLAG}") and type(node) is bool:
                 self._flags[path] = node
@@ -104,14 +105,13 @@ class TrainingPlan:
 
     def _is_resized_by_script(self, path: str, node: Node) -> bool:
         """Whether an array that training changed, but never resized, now begins with another shape."""
-        context, live = self._context, self._context.start.origins.shapes.get(TRAINING_ITEM, {})
-        for spec in (self._planner.item.arrays[index] for index in sorted(nodes.arrays_in(node))):
-            key = origins.pattern_of(spec.name)
-            if spec.steady and key in live and key in self._steady and live[key] != self._steady[key]:
-                if not context.keeps(path):
-                    context.problem(path, f"saved {min(self._steady[key])}, live {min(live[key])}")
-                return True
-        return False
+        if not self._resized:
+            return False
+        found = (self._planner.item.arrays[index].name for index in sorted(nodes.arrays_in(node)))
+        problem = next((self._resized[name] for name in found if name in self._resized), None)
+        if problem and not self._context.keeps(path):
+            self._context.problem(path, problem)
+        return problem is not None
 
     def apply(self) -> None:
         for action in self._actions:

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import savegame
-from benchmarks import machine, shifting, slow, workloads
+from benchmarks import machine, objects, shifting, slow, workloads
 from savegame.snapshot.audit import FULL_AUDITS
 
 STAGING_BYTES = 256 << 20
@@ -173,6 +173,7 @@ CASES = {
     "training": training,
     "step": idle_step,
     "deque": transitions,
+    "objects": objects.many_objects,
     "scaling": ring_scaling,
     "shifting": shifting.shifting_buffers,
     "slow": slow.slow_filesystem,

@@ -79,6 +79,10 @@ def targets(results):
     for kind, times in results.get("deque", {}).items():
         for figure in ("stall", "restore"):
             yield f"Deque of {kind}: {figure} / pickle's", times[figure] / times[f"pickle {figure}"], 1
+    for stage, ours in results.get("objects", {}).get("Q-table", {}).items():
+        theirs = results["objects"]["Q-table, pickle"][stage]
+        yield f"Q-table: {stage} / pickle's", ours["seconds"] / theirs["seconds"], 1
+        yield f"Q-table: memory of a {stage} / pickle's", ours["memory"] / theirs["memory"], 2
     for name, one in results.get("shifting", {}).items():
         yield f"Shifting {name}: bytes written / new", one["mean"], 3
     if times := results.get("slow"):
@@ -134,6 +138,12 @@ def markdown(results):
         figures = ["stall", "pickle stall", "restore", "pickle restore"]
         rows = [[kind, *(ms(times[figure]) for figure in figures)] for kind, times in results["deque"].items()]
         parts += ["### A deque of 100,000 transitions\n", table(["fields", *figures], rows)]
+    if "objects" in results:
+        rows = [
+            [name, *(cell for one in stages.values() for cell in (ms(one["seconds"]), format_size(one["memory"])))]
+            for name, stages in results["objects"].items()
+        ]
+        parts += ["### Many small objects\n", table(["state", "durable", "memory", "resume", "memory"], rows)]
     if "shifting" in results:
         rows = [
             [name, format_size(one["bytes"]), str(one["files"]), ms(one["stall"]), f"{one['most']:.2f}"]

@@ -168,7 +168,9 @@ class Program:
             ]
         )
         rows = list(map(row, range(count)))
-        return rng.choice([list, tuple, collections.deque, lambda rows: dict(enumerate(rows))])(rows)
+        return rng.choice([list, tuple, collections.deque, lambda rows: {(n, 0): row for n, row in enumerate(rows)}])(
+            rows
+        )
 
     def chain(self):
         link = None

@@ -32,7 +32,7 @@ from savegame.state.visits import path_in
 _INLINE_BYTES = 1024
 # A dict of arrays gets a file of its own from this size on, so that it is linked while its neighbours change.
 _OWN_FILE_BYTES, _OWN_FILES = 16 << 10, 64
-_NAMED_ARRAYS = 100_000  # a dict of fewer values under names is no table, so that they can be loaded one by one
+_NAMED_ARRAYS = 100_000  # a dict of fewer is no table, so that its values can be loaded by their paths
 
 
 class DataEncoder(Encoder):
@@ -250,7 +250,7 @@ def _is_table(entries: dict[Any, Any]) -> bool:
     key, value = next(iter(entries.items()))
     if isinstance(value, int | float | tuple | list | np.generic):
         return True
-    return type(key) is not str or len(entries) >= _NAMED_ARRAYS
+    return isinstance(key, tuple) or len(entries) >= _NAMED_ARRAYS
 
 
 def _is_object(key: Node) -> bool:

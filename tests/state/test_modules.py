@@ -235,6 +235,10 @@ def own_loader_resizes():
     return {"net": net}, step, lambda: weights(net)
 
 
+def scripted():
+    return trained(torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))))
+
+
 def lazy():
     return trained(nn.LazyLinear(2))
 
@@ -323,9 +327,9 @@ class Outer(torch.optim.Optimizer):
         self.param_groups = self.inner.param_groups
 
 
-def wrapped_optimizer(*, both=True):
+def wrapped_optimizer(cls=Outer, *, both=True):
     net = nn.Linear(2, 1)
-    outer = Outer(net.parameters())
+    outer = cls(net.parameters())
     group = outer.param_groups[0]
 
     def step(i):
@@ -338,6 +342,31 @@ def wrapped_optimizer(*, both=True):
 
 def only_the_outer_optimizer():
     return wrapped_optimizer(both=False)
+
+
+class Sharpness(Outer):
+    """As in SAM: its loader hands the groups on to the optimizer that steps."""
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.inner.param_groups = self.param_groups
+
+
+class Lookahead(Outer):
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+        self.param_groups = self.inner.param_groups
+
+
+def loader_hands_the_groups_on():
+    return wrapped_optimizer(Sharpness, both=False)
+
+
+def loader_takes_the_inner_groups():
+    return wrapped_optimizer(Lookahead, both=False)
 
 
 class Mixed(torch.optim.Optimizer):
@@ -401,7 +430,7 @@ PROGRAMS = [
     *(lazy, target_begins_as_the_trained_one, target_begins_as_another_item, target_is_replaced_by_copies),
     *(swapped_modules, deletes_an_attribute),
     *(learning_rate_in_a_tensor, wrapped_optimizer, only_the_outer_optimizer, slots_of_other_dtypes, lbfgs),
-    parameter_only_in_an_optimizer,
+    *(parameter_only_in_an_optimizer, loader_hands_the_groups_on, loader_takes_the_inner_groups, scripted),
 ]
 
 
@@ -411,7 +440,35 @@ def test_a_restarted_program_ends_as_a_straight_one(tmp_path, program, schedule)
     assert_resumes_exactly(program, tmp_path, schedule)
 
 
-@cases([swapped_submodules, target_submodule_begins_as_the_trained_one, league_of_copies])
+def head_is_replaced():
+    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    return trained(net, lambda i: i == 1 and net.__setitem__(1, nn.Linear(2, 1)))
+
+
+def replaces_an_activation():
+    net = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+    return trained(net, lambda i: i == 1 and net.__setitem__(1, nn.Tanh()))
+
+
+def ties_two_layers():
+    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    return trained(net, lambda i: i == 1 and setattr(net[1].weight, "data", net[0].weight.data))
+
+
+def ties_a_target():
+    net, target = nn.Linear(2, 2), nn.Linear(2, 2)
+    state, step, show = trained(net, lambda i: i == 1 and setattr(target.weight, "data", net.weight.data))
+    return {**state, "target": target}, step, show
+
+
+@cases([replaces_an_activation, ties_two_layers, ties_a_target])
+def test_a_structure_that_training_changed_is_a_gap(tmp_path, program):
+    run(program, tmp_path, 3)
+    _, resumed = run(program, tmp_path, STEPS)
+    assert not resumed.exact and "before resume()" in str(resumed)
+
+
+@cases([head_is_replaced, swapped_submodules, target_submodule_begins_as_the_trained_one, league_of_copies])
 def test_modules_that_the_script_does_not_build_are_refused_before_anything_is_touched(tmp_path, program):
     run(program, tmp_path, 3)
     state, _, show = program()

@@ -2,9 +2,11 @@
 
 import collections
 import copy
+import functools
 import logging
 import os
 import queue
+import types
 
 import numpy as np
 import pytest
@@ -63,6 +65,26 @@ def agent():
 def agent_and_its_parts():
     state, step, show = agent()
     return {**state, "optimizer": state["agent"].optimizer, "net": state["agent"].net}, step, show
+
+
+def chooses_among_lambdas():
+    s = types.SimpleNamespace(moves=[lambda x: x + 1, lambda x: x * 2], x=1)
+    s.move = s.moves[0]
+
+    def step(i):
+        s.x, s.move = s.move(s.x), s.moves[i > 0]
+
+    return {"s": savegame.attrs(s, "move", "moves", "x")}, step, lambda: s.x
+
+
+def scaling(factor):
+    return lambda x: x * factor
+
+
+def makes_the_same_closure_again():
+    one = Agent()
+    one.scale = scaling(2)
+    return {"agent": one}, lambda i: setattr(one, "scale", scaling(2)), lambda: one.scale(1)
 
 
 def memory_mapped():
@@ -142,7 +164,7 @@ def pettingzoo_parallel():
     return {"env": env, "seen": seen}, step, lambda: seen
 
 
-PROGRAMS = [agent, agent_and_its_parts, memory_mapped]
+PROGRAMS = [agent, agent_and_its_parts, chooses_among_lambdas, makes_the_same_closure_again, memory_mapped]
 PROGRAMS += [dm_control_walker, dm_control_reacher, pettingzoo_turns, pettingzoo_parallel]
 
 
@@ -167,6 +189,18 @@ def test_an_attribute_that_cannot_be_read_is_a_gap(tmp_path, make):
     result, resumed = run(program, tmp_path, STEPS)
     assert not resumed.exact and "agent.source" in str(resumed)
     assert_same(result, straight(agent))
+
+
+@pytest.mark.parametrize("make", [scaling, lambda factor: functools.partial(pow, factor)], ids=["closure", "partial"])
+def test_a_function_that_training_made_is_a_gap(tmp_path, make):
+    def program():
+        one = Agent()
+        one.scale = make(1)
+        return {"agent": one}, lambda i: setattr(one, "scale", make(i + 2)), lambda: None
+
+    run(program, tmp_path, 2)
+    _, resumed = run(program, tmp_path, 2)
+    assert not resumed.exact and "agent.scale was another" in str(resumed)
 
 
 class Simulator:

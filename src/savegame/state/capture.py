@@ -36,7 +36,7 @@ class Capture:
         """
         self._start = start
         self._scope = (scope or Scope())._replace(starts=starts)
-        self.found = Findings(among_ranks, code_at=start.origins.code_at if start and not starts else None)
+        self.found = Findings(among_ranks, code=start.origins.code if start and not starts else None)
 
     def items(self, state: Mapping[str, Any], *, paths: Mapping[str, str] | None = None) -> dict[str, Encoded]:
         """`paths` replaces an item's name as the start of the paths in it."""

@@ -98,7 +98,7 @@ def _factory(planner: Planner, node: Node, basis: Any, path: str) -> Any:
         return live or FACTORIES.get(node.get("factory"))
     if "code" not in node:
         return FACTORIES.get(node.get("factory"))
-    found = context.factories.get(node["code"]) or context.start.origins.code.get(node["code"])
+    found = context.factories.get(node["code"]) or context.start.origins.code.by_name.get(node["code"])
     if found is None:
         context.findings.gaps.append(
             Gap(path, f"had the default_factory {node['code']}, which the script has not made")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from savegame.state.data_encoder import DataEncoder
 from savegame.state.handlers.base import Handler, Place, Scope
 from savegame.state.handlers.modules import ModuleHandler, is_lazy
 from savegame.state.handlers.optimizers import OptimizerHandler
+from savegame.state.known_code import KnownCode
 from savegame.state.parts import Part
 from savegame.state.visits import Visits
 
@@ -39,7 +40,7 @@ class Findings:
     written: dict[str, int] = field(default_factory=dict)  # by each Ring's path
     modules: list[tuple[str, Any]] = field(default_factory=list)
     optimizers: list[tuple[str, Any, dict[str, Any]]] = field(default_factory=list)  # with their nodes' `info`
-    code_at: Mapping[str, str] | None = None  # the names of the functions at the start, by path
+    code: KnownCode | None = None  # of the start
 
 
 class LiveEncoder(DataEncoder):
@@ -58,9 +59,9 @@ class LiveEncoder(DataEncoder):
         del self._found.modules[mark[1] :], self._found.optimizers[mark[2] :]
 
     def code(self, value: Any, path: str) -> Node:
-        node, first = super().code(value, path), self._found.code_at
-        if first is not None and "code" in node and first.get(path) != node["code"]:
-            node["new"] = True
+        node, first = super().code(value, path), self._found.code
+        if first is not None and "code" in node and not first.is_unchanged(path, node["code"], value):
+            node.update(code=first.name_for(node["code"], value), new=True)
         return node
 
     def columns(self, rows: list[Any], path: str, label: packing.Label) -> Node:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import collections
 import sys
-import types
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from savegame.format.nodes import GONE, HELD, join
 from savegame.snapshot.sources import Encoded
 from savegame.state import records
 from savegame.state.handlers.base import Facet, Scope
+from savegame.state.known_code import KnownCode
 from savegame.state.visits import Visit, Visits, split
 
 _WEAK_FROM_BYTES = 1 << 20  # a larger array is not kept alive until the next save
@@ -55,8 +55,7 @@ class Origins:
         self.by_id: dict[int, Origin] = {}
         self.by_home: dict[str, Origin] = {}
         self.by_landmark: dict[str, Origin] = {}
-        self.code: dict[str, Any] = {}  # functions, classes and outputs, by name
-        self.code_at: dict[str, str] = {}  # their names, by path
+        self.code = KnownCode()
         self._gone: dict[str, str] = {}  # the items of live objects that are no more, by home
         self._holders: dict[int, int] = {}
         self._alive: list[Any] = []
@@ -84,9 +83,7 @@ class Origins:
                 origin = self.by_landmark[name] = self._add(landmark, None, item)
                 origin.landmark = name  # the last says most: `TASKS.2` rather than `task`
         for path, name, value in visits.code:
-            self.code_at[path] = name
-            if not isinstance(value, types.MethodType):
-                self.code[name] = value if self.code.get(name, value) is value else None  # two cannot be told apart
+            self.code.add(path, name, value)
 
     def _add(self, value: Any, home: str | None, item: str, *, is_live: bool = False) -> Origin:
         origin = self.by_id.get(id(value))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import io
+import types
 import weakref
-from functools import lru_cache
 from typing import Any
 
 from savegame.state import items, records
@@ -42,7 +44,7 @@ def is_code(value: Any) -> bool:
     return items.is_configuration(value) or (callable(value) and not records.is_pure_python(class_of(value)))
 
 
-@lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=1024)
 def _is_output_class(cls: Any) -> bool:
     if package(cls) == "savegame":
         return lineage(cls).isdisjoint(_OUR_DATA)
@@ -55,6 +57,30 @@ def name_of(value: Any) -> str:
     """Tells what stays live from its like across processes, as far as names can."""
     named = value if is_code(value) and isinstance(getattr(value, "__qualname__", None), str) else class_of(value)
     return f"{getattr(named, '__module__', None)}:{named.__qualname__}".replace("__mp_main__", "__main__")
+
+
+def is_same_code(one: Any, other: Any) -> bool:
+    """Within one process. Lambdas, closures and partials share their names with others that act differently."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if type(one) is types.FunctionType:
+        return one.__code__ is other.__code__ and is_same_code(_bound_to(one), _bound_to(other))
+    if type(one) is functools.partial:
+        return is_same_code(*((f.func, f.args, *f.keywords.items()) for f in (one, other)))
+    if type(one) is tuple:
+        return len(one) == len(other) and all(map(is_same_code, one, other))
+    if type(one) in (int, float, str, bytes):
+        return bool(one == other)
+    return is_code(one) and name_of(one) == name_of(other)
+
+
+def _bound_to(function: Any) -> tuple[Any, ...]:
+    """Its defaults and its closure. A function in that goes by its code alone, since it may be this very one."""
+    held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is still empty
+            held.append(cell.cell_contents)
+    return tuple(one.__code__ if type(one) is types.FunctionType else one for one in held)
 
 
 def hides_state(value: Any) -> bool:

@@ -16,6 +16,8 @@ from savegame.format.manifest import Gap
 from savegame.format.specs import ArraySpec
 from savegame.state import overlaps
 
+_UNTIED = "shared its memory with another array, and now has its own. Tie them before resume()"
+
 
 @dataclass(eq=False)
 class Offer:
@@ -139,7 +141,8 @@ class Placement:
             want.group = number
             if want.taken is not None and (not shifts or _shift(member) != shifts[0]):
                 if want.taken.fixed:
-                    want.group = None  # the script has since taken them apart
+                    want.group = None
+                    self.gaps += [Gap(want.taken.path, _UNTIED)] * bool(shifts and _shift(member) is not None)
                 else:
                     want.taken, want.doubted = None, False
 
@@ -220,7 +223,9 @@ class Placement:
         if taken is not None:
             want.home = taken.leaf
             memory = taken.leaf.identity()
-            self._copies += ((want, one) for one in want.offers if one.fixed and one.leaf.identity() != memory)
+            others = [one for one in want.offers if one.fixed and one.leaf.identity() != memory]
+            self._copies += ((want, one) for one in others)
+            self.gaps += (Gap(one.path, _UNTIED) for one in others if one.leaf.nbytes)
         if want.column is not None or isinstance(want.value, Want):
             return
         is_guarded = want.doubted or any(offer.late for offer in want.offers)

@@ -29,6 +29,7 @@ from savegame.state.lineage import lineage
 from savegame.state.sharded import is_sharded
 
 FLAG = "requires_grad"
+CLASS = "__class__"  # of a submodule; a lazy one counts as what it will become
 _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 # The trainers' own wiring, which leads to everything else.
 _WIRING = {
@@ -107,8 +108,9 @@ def attributes_of(root: Any) -> Iterator[tuple[str, Attribute]]:
         for name in sorted(module._non_persistent_buffers_set.intersection(module._buffers.keys())):
             if not is_lazy(module._buffers[name]) and not is_sharded(module._buffers[name]):
                 yield start + name, Attribute(module, name, module._buffers[name])
-        if wrapped_child(module.__class__):
+        if wrapped_child(module.__class__) or "_concrete_type" in own:  # TorchScript's attributes are native
             continue
+        yield start + CLASS, Attribute(module, CLASS, getattr(type(module), "cls_to_become", None) or type(module))
         for name in sorted(own.keys() - internals):
             value = own[name]
             if type(value) in _SCALARS or (name[:2] != "__" and _is_state(module, value)):  # FSDP's wiring is not
@@ -129,7 +131,7 @@ def is_module(value: Any) -> bool:
 
 
 def buffers_of(owner: Any) -> dict[str, Any]:
-    return owner._buffers if is_module(owner) else {}
+    return owner._buffers if is_module(owner) else {}  # TorchScript's is no dict, and has no `get`
 
 
 def _undeclared(optimizer: Any) -> list[str]:
@@ -158,7 +160,7 @@ def stepped_by(optimizer: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def empty_info() -> dict[str, Any]:
-    return {"first": {}, "changed": [], "buffers": [], "deleted": [], "spent": [], "no_gradient": []}
+    return {"first": {}, "changed": [], "buffers": [], "deleted": [], "spent": [], "no_gradient": [], "classes": {}}
 
 
 class Recorder:
@@ -221,6 +223,12 @@ class Recorder:
         self, path: str, attribute: Attribute, before: Baseline | None, known: dict[str, Baseline], below: str
     ) -> None:
         encoder, value = self._encoder, attribute.value
+        if attribute.name is CLASS:
+            if self._starts:
+                known[below] = Baseline(value, id(value), None)
+            elif before is not None:
+                self._info["classes"][path] = value.__qualname__
+            return
         fixed = is_fixed(value)
         if self._starts and fixed:
             known[below] = Baseline(value, id(value), None)
@@ -264,7 +272,7 @@ class Recorder:
             "v": state,
             "info": self._info,
         }
-        return any((*found.values(), encoder.result.gaps, self._info["spent"], self._info["deleted"]))
+        return any((*found.values(), encoder.result.gaps, *self._info.values()))
 
 
 SCOPE = Scope(keeps_code=True, lenient=True)

@@ -14,7 +14,7 @@ from savegame.state.handlers.base import MISSING, Place
 from savegame.state.handlers.modules import Submodules, is_lazy
 from savegame.state.planner import NEW, plan_referred, planner_of
 from savegame.state.sharded import is_sharded
-from savegame.state.training import FLAG, Attribute
+from savegame.state.training import CLASS, FLAG, Attribute
 
 
 class TrainingPlan:
@@ -28,6 +28,7 @@ class TrainingPlan:
         self._gradients: dict[str, Action] = {}
         self._flags: dict[str, bool] = {}
         self._roots: dict[str, Any] = {}  # modules and optimizers, by path
+        self._replaced: set[int] = set()  # the `id` of each submodule that is of another class than the saved one
         self._submodules: dict[str, dict[str, Any]] = {}
         if TRAINING_ITEM not in context.source.items:
             return
@@ -42,16 +43,32 @@ class TrainingPlan:
             if path.endswith(f".{FLAG}") and type(node) is bool:
                 self._flags[path] = node
             elif (found := self._find(path)) is not None and not context.is_skipped(path):
-                self._attribute(path, node, *found)
-        for root_path, optimizer, _ in context.optimizers if saved["parameters"] else ():
-            for path, parameter in training.stepped_by(optimizer, root_path):
-                if path in saved["parameters"] and not context.is_skipped(path):
-                    self._planner.plan(saved["parameters"][path], parameter, path, At(Place.FIXED))
+                if not self._is_of_another_class(path.rpartition(".")[0], found[0].owner):
+                    self._attribute(path, node, *found)
+        if saved["parameters"]:
+            self._parameters(saved["parameters"])
         for path, node in saved["gradients"].items():
             if not context.is_skipped(path):
                 self._gradients[path] = self._planner.plan(node, MISSING, path, NEW)
         for gap in self._planner.item.gaps:
             context.findings.gaps += [gap] * (not context.is_skipped(gap.path))
+
+    def _parameters(self, saved: dict[str, Node]) -> None:
+        """Those that only an optimizer held."""
+        context = self._context
+        in_modules = {id(one) for _, module in context.modules for one in module.parameters()}
+        for root_path, optimizer, _ in context.optimizers:
+            for path, parameter in training.stepped_by(optimizer, root_path):
+                if path not in saved or context.is_skipped(path):
+                    continue
+                if id(parameter) in in_modules:
+                    context.problem(path, "saved for a parameter that no module held, live for one of a module")
+                else:
+                    self._planner.plan(saved[path], parameter, path, At(Place.FIXED))
+
+    def _is_of_another_class(self, path: str, module: Any) -> bool:
+        """Whether training had put another kind of module here than the live one."""
+        return bool(self._info["classes"].get(f"{path}.{CLASS}") not in (None, type(module).__qualname__))
 
     def _find(self, path: str) -> tuple[Attribute, dict[str, training.Baseline], str] | None:
         """The live attribute at this path, the baselines of its module, and its path below that."""
@@ -69,7 +86,7 @@ class TrainingPlan:
         prefix, _, name = below.rpartition(".")
         if (owner := self._submodules[root_path].get(prefix)) is None:
             return None
-        value = training.buffers_of(owner).get(name, vars(owner).get(name, MISSING))
+        value = buffers[name] if name in (buffers := training.buffers_of(owner)) else vars(owner).get(name, MISSING)
         known = context.start.baselines.setdefault(context.start.home_of(root, root_path), {})
         return Attribute(owner, name, value), known, below
 
@@ -124,13 +141,24 @@ class TrainingPlan:
             known = context.start.baselines.get(context.start.home_of(root, root_path), {})
             for below, attribute in list(training.attributes_of(root)):
                 path = f"{root_path}.{below}"
-                if not (context.skip and context.is_skipped(path)):
-                    self._settle(path, attribute, known.get(below), path in deleted, is_known=bool(known))
-                    if attribute.name is FLAG and attribute.owner.is_leaf:
-                        path = training.gradient_path(path)
-                        self._gradient(path, attribute.owner, is_spent=root_path in spent and path not in unused)
+                if (context.skip and context.is_skipped(path)) or id(attribute.owner) in self._replaced:
+                    continue
+                if attribute.name is CLASS:
+                    self._compare_class(path, attribute, known.get(below))
+                    continue
+                self._settle(path, attribute, known.get(below), path in deleted, is_known=bool(known))
+                if attribute.name is FLAG and attribute.owner.is_leaf:
+                    path = training.gradient_path(path)
+                    self._gradient(path, attribute.owner, is_spent=root_path in spent and path not in unused)
             if not context.start.is_now:
                 self._undelete(root_path, root, known, deleted)
+
+    def _compare_class(self, path: str, live: Attribute, before: training.Baseline | None) -> None:
+        saved = self._info["classes"].get(path, (before or live).value.__qualname__)
+        if saved != live.value.__qualname__:
+            self._replaced.add(id(live.owner))
+            reason = f"was a {saved}, and is a {live.value.__qualname__}. Build the one that was saved before resume()"
+            self._context.findings.gaps.append(Gap(path.removesuffix(f".{CLASS}"), reason))
 
     def _undelete(self, root_path: str, root: Any, known: dict[str, training.Baseline], deleted: set[str]) -> None:
         """Put back the constants that training has deleted since the checkpoint."""
@@ -138,7 +166,7 @@ class TrainingPlan:
             path, value = f"{root_path}.{below}", known[below].value
             if value is MISSING or training.is_output(value) or path in deleted or self._context.is_skipped(path):
                 continue
-            if (found := self._find(path)) is not None:
+            if (found := self._find(path)) is not None and id(found[0].owner) not in self._replaced:
                 _assign(found[0]._replace(value=value))
 
     def _settle(

@@ -159,7 +159,9 @@ class TreePlanner(Planner):
             return self._method(node, live, path, at)
         if live is not MISSING and self._is_kept(node, live, path):
             return lambda: live
-        if (found := context.start.origins.code.get(name)) is not None:
+        known = context.start.origins.code
+        found = known.began_at(path) if "code" in node and not node.get("new") else None
+        if found is not None or (found := known.by_name.get(name)) is not None:
             return lambda: found
         if live is MISSING and not at.own and at.in_env:
             return context.problem(
@@ -171,11 +173,10 @@ class TreePlanner(Planner):
 
     def _is_kept(self, node: Node, live: Any, path: str) -> bool:
         """Whether the live code is the saved one, or the script's own where training has never changed that."""
-        name, start = outputs.name_of(live), self.context.start
-        if name == node.get("code", node.get("output")):
-            return True
-        is_replaced = "code" in node and not start.is_now and start.origins.code_at.get(path, name) != name
-        return not node.get("new") and not is_replaced
+        start = self.context.start
+        if node.get("new"):
+            return bool(outputs.name_of(live) == node["code"])
+        return "code" not in node or start.is_now or not start.origins.code.is_replaced(path, live)
 
     def _method(self, node: Node, live: Any, path: str, at: At) -> Action:
         owner = self._reference(node["v"], getattr(live, "__self__", MISSING), f"{path}.__self__", at.below(at.own))

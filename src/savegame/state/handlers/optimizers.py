@@ -117,14 +117,24 @@ class OptimizerHandler(Handler):
                 obj.state[parameter] = _refilled(
                     slot_dicts.get(parameter), _exact(saved_slots[number], obj.state[parameter])
                 )
+        kept = {id(obj.state): _refilled(slots, obj.state)}  # by the `id` of torch's copy
         if len(obj.param_groups) == len(group_dicts):
-            groups[:] = map(_refilled, group_dicts, list(obj.param_groups))
-            obj.param_groups = groups
-        obj.state = _refilled(slots, obj.state)
+            copies = list(obj.param_groups)
+            groups[:] = map(_refilled, group_dicts, copies)
+            kept |= {id(obj.param_groups): groups, **dict(zip(map(id, copies), groups, strict=True))}
+        for one in (*_wrapped_by(obj), obj):  # a wrapper's loader hands the copies on
+            one.param_groups[:] = [kept.get(id(group), group) for group in one.param_groups]
+            one.param_groups = kept.get(id(one.param_groups), one.param_groups)
+            one.state = kept.get(id(one.state), one.state)
         return obj
 
 
 _HANDLER = OptimizerHandler()
+
+
+def _wrapped_by(optimizer: Any) -> list[Any]:
+    held = (value if type(value) in (list, tuple) else [value] for value in vars(optimizer).values())
+    return [one for values in held for one in values if handler_of(one)]
 
 
 class _Sealed:

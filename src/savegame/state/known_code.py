@@ -1,0 +1,41 @@
+"""The functions, classes and outputs that `state` reached at the start. A restarted script makes the same ones."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from savegame.state import outputs
+
+
+class KnownCode:
+    def __init__(self) -> None:
+        self.by_name: dict[str, Any] = {}  # None for a name that two of them have
+        self._at: dict[str, tuple[str, Any]] = {}  # by path: the name, and the value unless it is a bound method
+        self._homes: dict[int, str] = {}  # by `id`: a name that has the path in it
+
+    def add(self, path: str, name: str, value: Any) -> None:
+        is_method = isinstance(value, types.MethodType)  # it would keep its object alive
+        self._at[path] = name, None if is_method else value
+        if not is_method:
+            first = self.by_name.get(name, value)
+            self.by_name[name] = first if outputs.is_same_code(first, value) else None
+            self.by_name[f"{name} at {path}"] = value
+            self._homes.setdefault(id(value), f"{name} at {path}")
+
+    def began_at(self, path: str) -> Any:
+        """None if there was no code, or a bound method."""
+        return self._at.get(path, ("", None))[1]
+
+    def is_replaced(self, path: str, value: Any) -> bool:
+        return path in self._at and not self.is_unchanged(path, outputs.name_of(value), value)
+
+    def is_unchanged(self, path: str, name: str, value: Any) -> bool:
+        first_name, first = self._at.get(path, ("", None))
+        return first_name == name and (first is None or outputs.is_same_code(first, value))
+
+    def name_for(self, name: str, value: Any) -> str:
+        """One under which another process finds this very code, or nothing."""
+        if name not in self.by_name or outputs.is_same_code(self.by_name[name], value):
+            return name
+        return name if isinstance(value, types.MethodType) else self._homes.get(id(value), f"another {name}")

@@ -13,7 +13,7 @@ LAYERS = [
     ["cli", "integrations"],
     ["check", "report"],
     ["discovery"],
-    ["listeners", "transfer"],
+    ["batches", "listeners", "transfer"],
     ["checkpointer", "single", "sweeps", "loop"],
     ["run", "remote_run"],
     ["state"],

@@ -66,7 +66,7 @@ def test_the_demo(tmp_path):
 
 # A name that has been released stays, so this only grows.
 PUBLIC = {
-    "__init__.py": "Checkpoint CheckpointNotFoundError Checkpointer CorruptCheckpointError FormatVersionError "
+    "__init__.py": "Batches Checkpoint CheckpointNotFoundError Checkpointer CorruptCheckpointError FormatVersionError "
     "Interrupted MirrorError Record Ring Run RunLockedError SaveFailedError SavegameError StateMismatchError "
     "UnsupportedValueError __version__ attrs check_resume export_onnx find_runs inexact listeners load per_rank "
     "read_foreign register save warm_start",

@@ -22,6 +22,7 @@ from savegame.errors import (
 
 if TYPE_CHECKING:
     from savegame import listeners
+    from savegame.batches import Batches
     from savegame.check import check_resume
     from savegame.checkpointer import Checkpointer
     from savegame.run import Checkpoint, Run
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from savegame.transfer.warm import warm_start
 
 __all__ = [
+    "Batches",
     "Checkpoint",
     "CheckpointNotFoundError",
     "Checkpointer",
@@ -66,6 +68,7 @@ __all__ = [
 
 # Each is imported on first use, so that the command and readers start without the code for training.
 _HOMES = {
+    "Batches": "batches",
     "Checkpointer": "checkpointer",
     "Record": "state.records",
     "check_resume": "check",

@@ -110,7 +110,8 @@ class DataEncoder(Encoder):
         elif not (scope.keeps_code or self.takes_objects):
             pass
         elif outputs.hides_state(value) and not scope.in_columns:
-            self.result.gaps.append(Gap(path, f"is a {cls.__name__}, whose position cannot be read"))
+            advice = "take the batches from savegame.Batches(loader), and save that in its place"
+            self.result.gaps.append(Gap(path, f"is a {cls.__name__}, whose position cannot be read; {advice}"))
             return {"t": "keep"}
         elif issubclass(cls, tuple(CONTAINERS.values())) and not hasattr(cls, "n_sequence_fields"):
             return (self.nested if issubclass(cls, tuple | frozenset) else self.shared)(self._sequence, value, path)

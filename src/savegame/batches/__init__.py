@@ -1,0 +1,63 @@
+"""A torch DataLoader as an item that resumes in mid-epoch."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from typing import Any
+
+from savegame.batches.attributes import samplers_of
+from savegame.batches.by_index import ByIndex, can_skip
+from savegame.batches.by_replay import ByReplay
+
+
+class Batches:
+    """An endless iterator over a torch `DataLoader`, and an item that continues at the batch where it was saved.
+
+    It gives the batches, and makes the random draws, of one `for batch in loader` after another. Before each it calls
+    `set_epoch` on the samplers and the dataset, if they have that. The dataset is not stored.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        data = sys.modules.get("torch.utils.data")
+        if data is None or not isinstance(loader, data.DataLoader):
+            raise TypeError(
+                f"Batches takes a torch DataLoader, not a {type(loader).__name__}. Pass the loader itself, and not "
+                "its dataset or iter(loader)."
+            )
+        self._epochs = (ByIndex if can_skip(loader) else ByReplay)(loader, partial(_set_epoch, loader))
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the latest batch, counted from 0."""
+        return max(self._epochs.epoch, 0)
+
+    def __iter__(self) -> Batches:
+        return self
+
+    def __next__(self) -> Any:
+        if self._epochs.position:
+            try:
+                return self._epochs.fetch()
+            except StopIteration:
+                pass
+        self._epochs.begin()
+        try:
+            return self._epochs.fetch()
+        except StopIteration:
+            raise ValueError(
+                f"The DataLoader gave no batch in epoch {self.epoch}. Check that its dataset is not empty, can be read "
+                "more than once, and with drop_last holds at least one whole batch."
+            ) from None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._epochs.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._epochs.load_state_dict(state)
+
+
+def _set_epoch(loader: Any, epoch: int) -> None:
+    for part in (loader, *samplers_of(loader).values(), loader.dataset):
+        if callable(getattr(part, "set_epoch", None)):
+            part.set_epoch(epoch)

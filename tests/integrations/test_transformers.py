@@ -46,6 +46,29 @@ def test_killed_and_restarted_script_ends_in_the_same_weights(tmp_path, referenc
     assert_same(result["weights"], reference.model.state_dict())
 
 
+PERSISTENT = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}
+
+
+@pytest.mark.slow
+def test_a_script_with_loader_workers_is_killed_twice_and_ends_in_the_same_weights(tmp_path):
+    workers = {"WORKERS": "2"}
+    for step in (5, 11):
+        run_python(script.__file__, tmp_path, step, returncode=-signal.SIGKILL, **workers)
+    run_python(script.__file__, tmp_path, **workers)
+    result = torch.load(tmp_path / "result.pt")
+    assert result["resumed"] in (8, 9)
+    assert_same(result["weights"], without_savegame(tmp_path, dataloader_num_workers=2).model.state_dict())
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 0), (0, 1), (1, 2)])
+@pytest.mark.slow
+def test_another_number_of_workers_resumes_and_is_reported(tmp_path, before, after):
+    for workers, steps, exact in ((before, 2, None), (after, 3, False), (after, 7, not after), (after, 8, True)):
+        arguments = {"dataloader_num_workers": workers, "max_steps": steps, "eval_strategy": "no"}
+        trainer, callback = train(tmp_path, arguments=arguments)
+        assert (trainer.state.global_step, callback.resumed and callback.resumed.exact) == (steps, exact)
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return iter(script.TEXTS * 3)
@@ -67,8 +90,19 @@ class Stream(torch.utils.data.IterableDataset):
             },
             (5, 7, 10),
         ),
+        ({"dataloader_num_workers": 2}, (1, 4, 5, 8)),
+        ({**PERSISTENT, "eval_strategy": "no"}, (2, 5, 7)),
+        pytest.param(
+            {"dataloader_num_workers": 1, "accelerator_config": {"use_seedable_sampler": False}},
+            (5, 9),
+            marks=pytest.mark.slow,
+        ),
+        ({"dataloader_num_workers": 2, "data": Stream()}, (7,)),
     ],
-    ids=["accumulating", "single batches", "order from the global generator", "stream", "plateau"],
+    ids=[
+        *("accumulating", "single batches", "order from the global generator", "stream", "plateau"),
+        *("workers", "persistent workers", "workers and the global generator", "workers on a stream"),
+    ],
 )
 def test_resumes_exactly_from_anywhere_in_an_epoch(tmp_path, arguments, steps):
     expected = without_savegame(tmp_path, **arguments)
@@ -167,12 +201,18 @@ def test_takes_over_from_a_checkpoint_of_the_trainers(tmp_path):
         assert_same_weights(trainer, expected)
 
 
-@pytest.mark.parametrize("arguments", [{"dataloader_num_workers": 1}, {"ignore_data_skip": True}])
+@pytest.mark.parametrize("arguments", [{"data": Stream(), **PERSISTENT}, {"ignore_data_skip": True}])
 @pytest.mark.slow
 def test_data_that_may_differ_after_a_resume_is_reported(tmp_path, arguments):
     for max_steps in (1, 2):
         _, callback = train(tmp_path, arguments={**arguments, "max_steps": max_steps, "eval_strategy": "no"})
     assert callback.resumed.inexact == ["process.batches: declared inexact"]
+
+
+def test_persistent_workers_of_evaluation_are_reported(tmp_path):
+    for max_steps in (4, 5):
+        _, callback = train(tmp_path, arguments={**PERSISTENT, "max_steps": max_steps})
+    assert callback.resumed.inexact == ["process.batches.persistent_evaluation_workers: declared inexact"]
 
 
 def test_a_second_callback_replaces_the_first(tmp_path, reference):

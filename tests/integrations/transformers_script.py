@@ -58,7 +58,9 @@ def make_trainer(directory, callbacks=(), data=TEXTS, **arguments):
 
 
 def main(directory, kill_at=0, number=signal.SIGKILL):
-    trainer = make_trainer(directory, [send(int(kill_at), number)])
+    trainer = make_trainer(
+        directory, [send(int(kill_at), number)], dataloader_num_workers=int(os.getenv("WORKERS", "0"))
+    )
     callback = SavegameCallback(trainer, Path(directory) / "run", every=3)
     trainer.add_callback(callback)
     trainer.train()

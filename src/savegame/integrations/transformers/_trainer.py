@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 import math
 import os
 import tempfile
@@ -21,6 +22,9 @@ from savegame.integrations.transformers._items import module_items, optimization
 from savegame.run import Run
 from savegame.state.items import attrs, inexact, per_rank
 
+log = logging.getLogger("savegame")
+
+_OTHER_WORKERS = "process.batches: no state was saved for data loader workers that are set up like these"
 _PROGRESS = (
     "global_step",
     "epoch",
@@ -132,7 +136,7 @@ class SavegameCallback(Adapter, TrainerCallback):
             "flos": attrs(trainer, "current_flos"),
             "log": attrs(state, "log_history"),
         }
-        if args.dataloader_num_workers or args.ignore_data_skip:  # workers' generators cannot be seen from here
+        if not self._batches.is_exact:
             own["batches"] = inexact(self._batches)
         items = {
             **module_items("model", kwargs["model"]),
@@ -144,6 +148,9 @@ class SavegameCallback(Adapter, TrainerCallback):
         step = self._session.open(items, mode="max" if args.greater_is_better else "min")
         if self.resumed is not None:
             self._batches.resumed()
+            if self._batches.has_other_workers:
+                self.resumed.inexact.append(_OTHER_WORKERS)
+                log.warning("The resume is inexact: %s", _OTHER_WORKERS)
             step = _PAST_THE_END if self._is_finished() else step
         if step != self._planned_step:
             raise _StartsElsewhere(step)

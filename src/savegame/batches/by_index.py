@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import import_torch
+from savegame.batches.attributes import samplers_of
 from savegame.batches.draws import DrawLog
 from savegame.batches.epochs import START_OVER, Epochs
 from savegame.batches.generators import Generators, States, set_state, state_of
@@ -135,6 +136,9 @@ class _Feed:
         self.seed_source = b""
         self._sampler = sampler
         self._seeds = seeds
+        self._is_torchs = all(
+            type(one).__module__.startswith("torch.utils.data.") for one in (sampler, *samplers_of(sampler).values())
+        )
         self.restart(log)
 
     def restart(self, log: DrawLog) -> None:
@@ -162,7 +166,7 @@ class _Feed:
             return self.first.popleft()
         if self._indices is None:
             raise StopIteration
-        with self._log.call():
+        with self._log.call(torch_only=self._is_torchs):
             index = self._take()
         if index is _END:
             raise StopIteration

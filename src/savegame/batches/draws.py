@@ -34,12 +34,13 @@ class DrawLog:
         self._left = {**generators.read(), **self._left}
 
     @contextmanager
-    def call(self) -> Iterator[None]:
-        before = self._generators.read()
+    def call(self, *, torch_only: bool = False) -> Iterator[None]:
+        """`torch_only` promises that it draws from no other generators, which take longer to read."""
+        before = self._generators.read(torch_only=torch_only)
         try:
             yield
         finally:
-            for name, after in self._generators.read().items():
+            for name, after in self._generators.read(torch_only=torch_only).items():
                 if self.calls and after == before[name]:
                     continue
                 if not self.calls or before[name] != self._left.get(name):

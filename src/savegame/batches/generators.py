@@ -41,8 +41,9 @@ class Generators:
     def __contains__(self, name: str) -> bool:
         return name in self._found
 
-    def read(self) -> States:
-        return {name: state_of(one) for name, one in self._found.items()}
+    def read(self, *, torch_only: bool = False) -> States:
+        wanted = import_torch().Generator if torch_only else object
+        return {name: state_of(one) for name, one in self._found.items() if isinstance(one, wanted)}
 
     def write(self, states: Mapping[str, bytes]) -> None:
         """Those that do not exist here are passed over."""

@@ -104,6 +104,26 @@ def rebinds_a_constant_attribute():
     return trained(net, change)
 
 
+def rebinds_a_constant_buffer(persistent=True):
+    net, first = nn.Linear(2, 1), torch.ones(1)
+    net.register_buffer("h", first, persistent)
+
+    def change(i):
+        net.h = first if i == 6 else net.h + 1
+        net.bias.data += net.h
+
+    return trained(net, change)
+
+
+def rebinds_a_constant_that_is_not_persistent():
+    return rebinds_a_constant_buffer(persistent=False)
+
+
+def traced_and_quantised():
+    net = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))
+    return trained(nn.Sequential(net, torch.ao.quantization.FakeQuantize()))
+
+
 def deletes_an_attribute():
     net = nn.Linear(2, 1)
     net.warm_up = 3.0
@@ -431,6 +451,7 @@ PROGRAMS = [
     *(swapped_modules, deletes_an_attribute),
     *(learning_rate_in_a_tensor, wrapped_optimizer, only_the_outer_optimizer, slots_of_other_dtypes, lbfgs),
     *(parameter_only_in_an_optimizer, loader_hands_the_groups_on, loader_takes_the_inner_groups, scripted),
+    *(rebinds_a_constant_buffer, rebinds_a_constant_that_is_not_persistent, traced_and_quantised),
 ]
 
 

@@ -122,6 +122,7 @@ class Capture:
             start.has_shards = bool(self.found.shards)
         else:
             start.origins.record(visits, encoded)
+            start.origins.record_rebound_buffers(self.found.modules, encoded)
             start.is_now = False
 
     def check_separate(self) -> None:

@@ -111,18 +111,24 @@ def _into(planner: Planner, handler: Handler, node: Node, obj: Any, path: str, a
         return planner.define(node, lambda: MISSING, obj)
     info = {key: value for key, value in node.get("info", {}).items() if key != "eval" or context.sets_modes}
     inner = At(handler.place, True, at.in_env or handler.name == "env", at.lends)
+    live, rebinding = handler.live_state(obj, path, planner), None
     if isinstance(handler, ModuleHandler):
         context.modules.append((path, obj))
+        rebinding = modules.Rebinding(obj, context.twins.is_only_held)
+        for key in rebinding.new.keys() & live.keys() if rebinding.new else ():
+            live[key] = rebinding.new[key]
         if _takes_other_weights(planner, node, obj, path):
             inner = inner._replace(place=Place.COPY, lends=False)
     elif isinstance(handler, OptimizerHandler):
         context.optimizers.append((path, obj, info["parameters"]))
     offers, lent = len(planner.offers), len(planner.lent)
-    state = _state(planner, handler, node["v"], obj, path, inner, info)
+    state = _state(planner, handler, node["v"], obj, live, path, inner, info)
     borrowed = [want for want, offer in planner.offers[offers:] if offer.rank == 2] if inner.place in PRIVATE else []
     shared = planner.lent[lent:] if inner.place is Place.COPY else []
 
     def load(found: Any) -> Any:
+        if rebinding:
+            rebinding.apply()
         before = [(one, copy.copy(one)) for one in (action() for action in shared) if isinstance(one, _CONTAINERS)]
         restored = handler.restore(obj, found, info)
         if any(len(one) != len(was) for one, was in before):  # it emptied its own container, which it was handed
@@ -152,8 +158,9 @@ def _into(planner: Planner, handler: Handler, node: Node, obj: Any, path: str, a
     return planner.define(node, apply, MISSING if replaces else obj)
 
 
-def _state(planner: Planner, handler: Handler, node: Node, obj: Any, path: str, at: At, info: dict[str, Any]) -> Action:
-    live = handler.live_state(obj, path, planner)
+def _state(
+    planner: Planner, handler: Handler, node: Node, obj: Any, live: Any, path: str, at: At, info: dict[str, Any]
+) -> Action:
     if at.place is not Place.FIELDS:
         return planner.plan(node, live, path, at)
     strays: dict[str, Any] = {

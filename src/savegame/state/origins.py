@@ -146,6 +146,14 @@ class Origins:
             if item in encoded:
                 encoded[item].origins[home] = GONE
 
+    def record_rebound_buffers(self, modules: list[tuple[str, Any]], encoded: Mapping[str, Encoded]) -> None:
+        """A module's buffer may begin as a constant of the script, and be rebound by training."""
+        buffers = [one for one in self.by_id.values() if one.is_member and type(one.value).__name__ == "Tensor"]
+        current = {id(buffer) for _, module in modules for buffer in module.buffers()} if buffers else set()
+        for origin in buffers:
+            if id(origin.value) not in current and origin.home is not None and origin.item in encoded:
+                encoded[origin.item].origins.setdefault(origin.home, HELD)
+
     def _sightings(self, visits: Visits) -> Iterator[tuple[Origin, Visit]]:
         for visit in visits.singles:
             if (origin := self.by_id.get(id(visit.value))) is not None:

@@ -20,6 +20,8 @@ _OUTPUTS = {
     *("mujoco.Handle", "mujoco.MjSpec", "_thread.lock", "_thread.RLock", "re.Pattern", "logging.LoggerAdapter"),
     *("torch.SummaryWriter", "torch.RemovableHandle", "torch.ProcessGroup", "torch.DeviceMesh", "torch.Stream"),
     *("torch.CUDAGraph", "torch.Event", "stable_baselines3.Logger", "argparse.ArgumentParser", "weakref.ReferenceType"),
+    # These only describe a model or its numbers.
+    *("torch.Graph", "torch.qscheme", "torch.memory_format", "torch.layout", "torch.finfo", "torch.iinfo"),
 }
 _OUTPUT_PACKAGES = {
     *("tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "loguru", "mlflow", "threading", "concurrent"),

@@ -46,15 +46,15 @@ class TrainingPlan:
                 if not self._is_of_another_class(path.rpartition(".")[0], found[0].owner):
                     self._attribute(path, node, *found)
         if saved["parameters"]:
-            self._parameters(saved["parameters"])
+            self._strays(saved["parameters"])
         for path, node in saved["gradients"].items():
             if not context.is_skipped(path):
                 self._gradients[path] = self._planner.plan(node, MISSING, path, NEW)
         for gap in self._planner.item.gaps:
             context.findings.gaps += [gap] * (not context.is_skipped(gap.path))
 
-    def _parameters(self, saved: dict[str, Node]) -> None:
-        """Those that only an optimizer held."""
+    def _strays(self, saved: dict[str, Node]) -> None:
+        """The parameters that only an optimizer held."""
         context = self._context
         in_modules = {id(one) for _, module in context.modules for one in module.parameters()}
         for root_path, optimizer, _ in context.optimizers:

@@ -89,6 +89,23 @@ def weights_of(module: Any) -> Any:
     return tree.rename(module.state_dict(), tree.plain)
 
 
+class Rebinding:
+    """Gives a module new buffers in the place of some that must not be written."""
+
+    def __init__(self, module: Any, must_stay: Callable[[Any], bool]) -> None:
+        self._places = {
+            nodes.join(prefix, name): (one, name)
+            for prefix, one in Submodules(module).by_name.items()
+            for name, buffer in one._buffers.items()
+            if must_stay(buffer) and name not in one._non_persistent_buffers_set
+        }
+        self.new = {key: one._buffers[name].clone() for key, (one, name) in self._places.items()}
+
+    def apply(self) -> None:
+        for key, (one, name) in self._places.items():
+            one._buffers[name] = self.new[key]
+
+
 def has_own_loader(module: Any) -> bool:
     """Whether loading may take other keys and shapes than its `state_dict` has now."""
     return any(

@@ -172,3 +172,19 @@ def test_inside_another_object(tmp_path):
             seen += [[next(agent.batches), noise()] for _ in range(count)]
             ckpt.save(start + count)
     assert ckpt.resumed.exact and seen == [row[1:] for row in bare("shuffled-alone", 12)]
+
+
+@pytest.mark.parametrize("kind", ["attrs", "stateful", "iterator with workers"])
+def test_a_loader_that_saves_part_of_itself_is_a_gap_too(tmp_path, kind):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    make = {
+        "attrs": lambda: savegame.attrs(DataLoader(range(8), 2)),
+        "stateful": lambda: StatefulDataLoader(range(8), 2),
+        "iterator with workers": lambda: iter(DataLoader(range(8), 2, num_workers=1)),
+    }[kind]
+    for _ in range(2):
+        with savegame.Checkpointer(tmp_path, {"data": make()}) as ckpt:
+            ckpt.save(ckpt.resume() + 1)
+    (gap,) = ckpt.resumed.inexact
+    assert gap.startswith("data is a") and "savegame.Batches(loader)" in gap

@@ -163,6 +163,7 @@ def check_in_place(value: Any, path: str) -> None:
         or sharded.is_sharded(value)
         or handlers.handler_of(value)
         or generators.kind_of(value)
+        or outputs.hides_state(value)  # a gap, whose reason says what to do
         or records.record_kind(type(value)) in ("object", "namespace")
         or (outputs.is_plain_object(value) and not outputs.stays_live(value) and not records.record_kind(type(value)))
     ):

@@ -20,7 +20,6 @@ import numpy as np
 from savegame.arrays import is_array, leaf_of
 from savegame.errors import UnsupportedValueError, unsupported
 from savegame.format import dtypes, limits
-from savegame.format.manifest import Gap
 from savegame.format.nodes import Node
 from savegame.snapshot.sources import Group
 from savegame.state import generators, outputs, records, values
@@ -110,8 +109,7 @@ class DataEncoder(Encoder):
         elif not (scope.keeps_code or self.takes_objects):
             pass
         elif outputs.hides_state(value) and not scope.in_columns:
-            advice = "take the batches from savegame.Batches(loader), and save that in its place"
-            self.result.gaps.append(Gap(path, f"is a {cls.__name__}, whose position cannot be read; {advice}"))
+            self.result.gaps.append(outputs.hidden_gap(value, path))
             return {"t": "keep"}
         elif issubclass(cls, tuple(CONTAINERS.values())) and not hasattr(cls, "n_sequence_fields"):
             return (self.nested if issubclass(cls, tuple | frozenset) else self.shared)(self._sequence, value, path)

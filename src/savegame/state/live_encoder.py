@@ -118,6 +118,8 @@ class LiveEncoder(DataEncoder):
     def _captured(self, handler: Handler, value: Any, path: str, scope: Scope) -> Node:
         captured = handler.capture(value, path, scope)
         self.result.gaps += captured.gaps
+        if outputs.hides_state(target := value.target if isinstance(value, items.Attrs) else value):
+            self.result.gaps += [outputs.hidden_gap(target, path)] * (not items.registered(type(target)))
         self.visits.classes.add(cls := handler.class_of(value))
         if isinstance(handler, ModuleHandler):
             self._found.modules.append((path, value))

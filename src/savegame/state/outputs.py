@@ -9,6 +9,7 @@ import types
 import weakref
 from typing import Any
 
+from savegame.format.manifest import Gap
 from savegame.state import items, records
 from savegame.state.lineage import class_of, lineage, package
 
@@ -87,6 +88,11 @@ def _bound_to(function: Any) -> tuple[Any, ...]:
 
 def hides_state(value: Any) -> bool:
     return not _HIDDEN.isdisjoint(lineage(class_of(value)))
+
+
+def hidden_gap(value: Any, path: str) -> Gap:
+    advice = "take the batches from savegame.Batches(loader), and save that in its place"
+    return Gap(path, f"is a {type(value).__name__}, whose position cannot be restored; {advice}")
 
 
 def is_plain_object(value: Any) -> bool:

@@ -25,7 +25,7 @@ LAYERS = [
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row}
 # Underscore names of other people's objects that savegame happens to use for something of its own as well.
-FOREIGN = {"_base", "_fields"}  # of a torch tensor, and of a named tuple
+FOREIGN = {"_base", "_fields", "_replace"}  # of a torch tensor, and of a named tuple
 
 
 class Module:

@@ -69,7 +69,7 @@ PUBLIC = {
     "__init__.py": "Batches Checkpoint CheckpointNotFoundError Checkpointer CorruptCheckpointError FormatVersionError "
     "Interrupted MirrorError Record Ring Run RunLockedError SaveFailedError SavegameError StateMismatchError "
     "UnsupportedValueError __version__ attrs check_resume export_onnx find_runs inexact listeners load per_rank "
-    "read_foreign register save warm_start",
+    "read_foreign register resumable save warm_start",
     "listeners/__init__.py": "Alert Listener Logger Mirror OnnxExport Start TorchFile",
     "integrations/ding/__init__.py": "CkptSaver",
     "integrations/lerobot.py": "Logger",

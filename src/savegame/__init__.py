@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from savegame.batches import Batches
     from savegame.check import check_resume
     from savegame.checkpointer import Checkpointer
+    from savegame.discovery.looping import resumable
     from savegame.run import Checkpoint, Run
     from savegame.single import load, save
     from savegame.state.items import Ring, attrs, inexact, per_rank, register
@@ -62,6 +63,7 @@ __all__ = [
     "per_rank",
     "read_foreign",
     "register",
+    "resumable",
     "save",
     "warm_start",
 ]
@@ -75,6 +77,7 @@ _HOMES = {
     "export_onnx": "transfer.onnx_export",
     "find_runs": "sweeps",
     "read_foreign": "transfer.foreign",
+    "resumable": "discovery.looping",
     "warm_start": "transfer.warm",
     **dict.fromkeys(("Checkpoint", "Run"), "run"),
     **dict.fromkeys(("load", "save"), "single"),

@@ -24,6 +24,7 @@ _MODULES = {
     "export": "export",
     "report": "report",
     "check": "check",
+    "run": "run",
 }
 
 

@@ -1,0 +1,84 @@
+"""savegame run"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+import click
+
+from savegame.cli import check, printable
+from savegame.discovery import candidates
+from savegame.discovery.orders import VARIABLE, Command, Orders
+from savegame.errors import SavegameError
+from savegame.policy.triggers import Triggers
+
+_COUNT = click.IntRange(min=1)
+
+
+@click.command("run")
+@click.argument("directory", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("script", nargs=-1, required=True, metavar="-- COMMAND...")
+@click.option("--every", multiple=True, help='Passes of the loop, a duration or "auto". Repeatable.  [default: 10min]')
+@click.option("--keep-last", type=_COUNT, default=3, show_default=True, help="How many checkpoints to keep.")
+@click.option("--keep-every", type=_COUNT, metavar="PASSES", help="Also keep one for each so many passes.")
+@click.option("--loop", metavar="FILE:LINE", help="The training loop. By default the outermost that trains.")
+@click.option("--exclude", multiple=True, metavar="NAME", help="A variable that is not to be saved. Repeatable.")
+@click.option("--skip", multiple=True, metavar="PATH", help="A saved value that is not to be restored. Repeatable.")
+@click.option("--dry-run", is_flag=True, help="Run up to the loop, show what would be saved, and stop.")
+@click.option("--check", "checks", is_flag=True, help="Test the resume as `savegame check` does, and stop.")
+@click.pass_context
+def command(
+    context: click.Context,
+    /,
+    directory: Path,
+    script: tuple[str, ...],
+    every: tuple[str, ...],
+    keep_last: int,
+    keep_every: int | None,
+    loop: str | None,
+    exclude: tuple[str, ...],
+    skip: tuple[str, ...],
+    dry_run: bool,
+    checks: bool,
+) -> None:
+    """Run a training script, unedited, so that it saves and resumes.
+
+    As in `savegame run runs/ant -- python train.py --seed 1`. The same command continues the run.
+    """
+    if dry_run and checks:
+        raise click.UsageError("--dry-run and --check are separate runs. Give one of them.")
+    triggers = [int(one) if one.isdecimal() else one for one in every or ("10min",)]
+    Triggers.parse(triggers)
+    parsed = Command.parse(script)
+    chosen = _choose(parsed, loop)
+    click.echo(printable(f"savegame: the loop is {chosen}"), err=True)
+    options = {"every": triggers, "keep_last": keep_last, "keep_every": keep_every, "skip": skip}
+    place = str(chosen.file), chosen.node.lineno
+    orders = Orders(str(directory.absolute()), *place, parsed.is_module, list(exclude), options, dry_run)
+    os.environ[VARIABLE] = json.dumps(dataclasses.asdict(orders))
+    if checks:
+        context.invoke(check.command, script=tuple(parsed.words))
+        return
+    try:
+        os.execvp(parsed.words[0], parsed.words)  # so signals and the exit code need no passing on
+    except OSError as error:
+        raise SavegameError(f"Cannot start {parsed.words[0]}: {error.strerror}") from error
+
+
+def _choose(parsed: Command, loop: str | None) -> candidates.Candidate:
+    try:
+        if loop is not None:
+            chosen = candidates.named(loop)
+        elif parsed.script is not None:
+            chosen = candidates.choose(parsed.script)
+        else:
+            raise SavegameError("That module is not in the working directory. Name its loop with --loop FILE:LINE.")
+    except SyntaxError as error:
+        raise SavegameError(f"{error.filename}:{error.lineno} is not valid Python: {error.msg}") from error
+    if isinstance(chosen.node, ast.While) and chosen.node.orelse:
+        raise SavegameError(f"A `while` loop with an `else` cannot be resumed. Choose another with --loop:\n  {chosen}")
+    return chosen

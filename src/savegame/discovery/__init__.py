@@ -1,0 +1,1 @@
+"""Finds which variables of a running loop are state: `resumable` and `savegame run`."""

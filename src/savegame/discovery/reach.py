@@ -1,0 +1,202 @@
+"""Follows a loop's variables into the user's code, and finds the variables that this code uses in turn.
+
+The graph engine leaves functions, classes and modules alone, so their globals, closures and attributes are found here.
+"""
+
+from __future__ import annotations
+
+import collections
+import dis
+import enum
+import functools
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from savegame.arrays import is_array
+from savegame.discovery import settings
+from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place, local_names
+from savegame.state import outputs
+from savegame.state.handlers.base import MISSING
+
+_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent.parent) + os.sep, "<frozen")
+_ROWS = 256  # of a longer sequence, the first so many stand for all
+_SEQUENCES = (list, tuple, collections.deque)
+_NOT_OF_A_CLASS = ("_abc_impl", "_is_protocol", "_field_defaults", "_fields")
+
+
+class Reach:
+    def __init__(self, frame: types.FrameType, exclude: tuple[str, ...]) -> None:
+        self.places: dict[str, Place] = {}  # by label
+        self.rebound: set[str] = set()  # the labels that some function assigns to
+        self.excluded: set[str] = set()
+        self._frame, self._exclude = frame, exclude
+        self._locals = local_names(frame)
+        self._package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        self._seen: dict[int, Any] = {}
+        self._namespaces: list[dict[str, Any]] = []  # of each, the variables count that some code has a word for
+        self._words = _words_in(frame.f_code)
+        self._held: dict[str, Any] = {}
+        self._unvisited: collections.deque[tuple[str, Any]] = collections.deque()
+
+    def place_of(self, name: str) -> Place:
+        """Of a name in the loop."""
+        return Local(self._frame, name) if name in self._locals else Key(self._frame.f_globals, name)
+
+    def add(self, label: str, place: Place) -> None:
+        if label in self._exclude:
+            self.excluded.add(label)
+        elif label not in self.places:
+            self.places[label] = place
+            self._unvisited.append((label, place.read()))
+
+    def follow(self) -> None:
+        while self._unvisited or self._held:
+            while self._unvisited:
+                self._visit(*self._unvisited.popleft())
+            for namespace in self._namespaces:
+                for name in sorted(self._words & namespace.keys()):
+                    self._global(namespace, name)
+            while self._held and not self._unvisited:
+                label = next(iter(self._held))
+                if id(value := self._held.pop(label)) not in self._seen:  # no variable leads to it
+                    self.add(label, Held(value))
+
+    def _visit(self, label: str, value: Any) -> None:
+        if value is MISSING or id(value) in self._seen or settings.is_constant(value):
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, types.ModuleType):
+            self._module(value)
+        elif isinstance(value, type):
+            self._class(value)
+        elif isinstance(value, types.FunctionType):
+            self._function(value)
+        elif isinstance(value, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
+            self._hold(f"{label}.__self__", value.__self__)
+            self._unvisited.append((label, getattr(value, "__func__", None)))
+        elif isinstance(value, functools.partial):
+            for key, inner in (("func", value.func), *enumerate(value.args), *value.keywords.items()):
+                self._hold(f"{label}.{key}", inner)
+        elif isinstance(value, property):
+            self._unvisited += ((label, value.fget), (label, value.fset))
+        elif isinstance(value, staticmethod | classmethod):
+            self._unvisited.append((label, value.__func__))
+        elif not is_array(value) and (outputs.is_code(value) or not settings.is_wiring(value)):
+            self._unvisited.append((label, type(value)))
+            self._unvisited += ((f"{label}.{key}", inner) for key, inner in _contents(value))
+
+    def _hold(self, label: str, value: Any) -> None:
+        if settings.is_constant(value) or settings.is_wiring(value):
+            self._unvisited.append((label, value))
+        else:
+            self._held[label] = value
+
+    def _is_users(self, namespace: dict[str, Any]) -> bool:
+        if namespace is self._frame.f_globals or str(namespace.get("__name__")).partition(".")[0] == self._package:
+            return True
+        file = namespace.get("__file__")
+        if not isinstance(file, str) or file.startswith(_LIBRARIES) or f"-packages{os.sep}" in file:
+            return False
+        return not _is_installed(file, str(namespace.get("__name__")))
+
+    def _global(self, namespace: dict[str, Any], name: str) -> str:
+        is_plain = namespace is self._frame.f_globals and name not in self._locals
+        label = name if is_plain else f"{namespace.get('__name__')}.{name}"
+        if not name.startswith("__"):
+            self.add(label, Key(namespace, name))
+        return label
+
+    def _module(self, module: types.ModuleType) -> None:
+        namespace = vars(module)
+        is_folder = namespace.get("__file__") is None and "__path__" in namespace
+        if self._is_users(namespace) or is_folder:
+            self._namespaces.append(namespace)
+
+    def _class(self, cls: type) -> None:
+        self._unvisited += (("", base) for base in cls.__bases__)
+        module = sys.modules.get(cls.__module__)
+        if module is None or not self._is_users(vars(module)) or issubclass(cls, enum.Enum):
+            return
+        for name, value in list(vars(cls).items()):
+            if hasattr(type(value), "__get__"):
+                self._unvisited.append((name, value))
+            elif not name.startswith("__") and name not in _NOT_OF_A_CLASS:
+                self.add(self._unused(f"{cls.__name__}.{name}"), Attribute(cls, name))
+
+    def _function(self, function: types.FunctionType) -> None:
+        code, name = function.__code__, function.__name__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        if not self._is_users(function.__globals__):  # it may be a decorator around a function that is
+            inner = (*(Cell(cell).read() for cell in cells.values()), vars(function).get("__wrapped__"))
+            self._unvisited += ((name, one) for one in inner if isinstance(one, types.FunctionType | types.MethodType))
+            return
+        self._words |= _words_in(code)
+        cells.pop("__class__", None)  # for super()
+        labels = {variable: self._cell(function, variable, cell) for variable, cell in cells.items()}
+        for instruction in (one for inner in _codes(code) for one in dis.get_instructions(inner)):
+            operation, argument = instruction.opname, instruction.argval
+            if operation in ("LOAD_GLOBAL", "LOAD_NAME"):
+                self._global(function.__globals__, argument)
+            elif operation == "STORE_GLOBAL":
+                self.rebound.add(self._global(function.__globals__, argument))
+            elif operation == "STORE_DEREF" and argument in labels:
+                self.rebound.add(labels[argument])
+            elif operation == "IMPORT_NAME":
+                self._unvisited.append((argument, sys.modules.get(argument)))
+        for key, value in (*enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()):
+            self._hold(self._unused(f"{name}.default.{key}"), value)
+        for key, value in vars(function).items():
+            if key.startswith("__"):
+                self._unvisited.append((name, value))
+            else:
+                self.add(self._unused(f"{name}.{key}"), Key(vars(function), key))
+
+    def _cell(self, function: types.FunctionType, name: str, cell: types.CellType) -> str:
+        is_nested = any(code is function.__code__ for code in _codes(self._frame.f_code))
+        if is_nested and name in self._locals and self.place_of(name).read() is Cell(cell).read():
+            self.add(name, self.place_of(name))
+            return name
+        for label, place in self.places.items():
+            if isinstance(place, Cell) and place.cell is cell:
+                return label
+        self.add(label := self._unused(f"{function.__name__}.{name}"), Cell(cell))
+        return label
+
+    def _unused(self, label: str) -> str:
+        while label in self.places or label in self._held:
+            label += "'"
+        return label
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _words_in(code: types.CodeType) -> set[str]:
+    """The names and attributes that it mentions, and the strings that it may pass to `getattr`."""
+    return {word for one in _codes(code) for word in (*one.co_names, *one.co_consts) if type(word) is str}
+
+
+@functools.cache
+def _is_installed(file: str, module: str) -> bool:
+    """Whether pip put it there, as `pip install --target` does outside site-packages."""
+    top, parents = module.partition(".")[0], Path(file).parents
+    root = next((folder.parent for folder in parents if folder.name == top), parents[0])
+    return any(root.glob(f"{top}-*.dist-info"))
+
+
+def _contents(value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        pairs = enumerate(list(dict.items(value)))
+        yield from ((key if type(key) is str else index, inner) for index, (key, inner) in pairs)
+    elif isinstance(value, _SEQUENCES):
+        yield from zip(range(_ROWS), value, strict=False)
+    yield from settings.attributes_of(value).items()

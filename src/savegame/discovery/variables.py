@@ -1,0 +1,197 @@
+"""The variables of a running loop, as items for a Checkpointer."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from types import FrameType
+from typing import Any
+
+from savegame.arrays import is_array
+from savegame.discovery import settings
+from savegame.discovery.places import Held, Place, forget_copy_of_locals, local_names
+from savegame.discovery.reach import Reach
+from savegame.discovery.syntax import Loop
+from savegame.format import nodes
+from savegame.format.manifest import RESERVED_ITEMS, Gap
+from savegame.format.nodes import Node
+from savegame.state import items, records
+from savegame.state.handlers import base, modules, optimizers
+from savegame.state.handlers.base import MISSING, Captured, Facet, Scope, Stray
+from savegame.state.sharded import is_sharded
+
+VARIABLES, PROGRESS = "loop", "resumable"  # the names of the two items that every such run has
+
+
+class Variables(Facet):
+    """All variables that are not items by themselves.
+
+    A setting is only saved once training has changed it. Until then it is the script's, and is compared between starts.
+    """
+
+    name = "attrs"
+    place = base.Place.FIELDS
+
+    def __init__(
+        self, frame: FrameType, loop: Loop, given: dict[str, Any], exclude: tuple[str, ...], over: Any = None
+    ) -> None:
+        """`given` are the user's own items, and `over` holds what the loop goes over."""
+        self.own_items: dict[str, Any] = {}
+        self.settings: dict[str, Any] = {}  # their values at this start, by label
+        self._frame, self._loop = frame, loop
+        self._places: dict[str, Place] = {}
+        self._gaps: list[Gap] = []
+        self._stand_ins: dict[str, Any] = {}
+        self._in_notebook = "get_ipython" in frame.f_globals and not local_names(frame)
+        self._results: set[str] = set()  # saved only for what a later cell may want with them
+        reach = Reach(frame, (*exclude, *given))
+        if over is not None:
+            reach.add("(items)", Held(over))
+        self._sort(reach)
+        if unknown := [name for name in exclude if name not in reach.excluded and name not in self._names()]:
+            raise ValueError(f"exclude names {unknown[0]!r}, which is not a variable of this loop or of its helpers")
+        forget_copy_of_locals(frame)
+
+    def _names(self) -> list[str]:
+        names = {*local_names(self._frame), *self._frame.f_globals, *self._loop.assigned}
+        return sorted(name for name in names if not name.startswith("__"))
+
+    def _sort(self, reach: Reach) -> None:
+        loop = self._loop
+        for name in sorted(loop.carried):
+            if not name.startswith("__"):
+                reach.add(name, reach.place_of(name))
+        for name in self._names():
+            value = reach.place_of(name).read()
+            if self._in_notebook:  # its other variables belong to other cells
+                if name in loop.assigned - loop.carried:
+                    self._results.add(name)
+                if name in loop.assigned or "seed" in name.lower():
+                    reach.add(name, reach.place_of(name))
+            elif loop.reads_any or (name not in loop.assigned and _matters_unnamed(name, value)):
+                reach.add(name, reach.place_of(name))
+        reach.follow()
+        for label, place in reach.places.items():
+            self._take(label, place, is_rebound=label in loop.assigned or label in reach.rebound)
+
+    def _take(self, label: str, place: Place, *, is_rebound: bool) -> None:
+        value = place.read()
+        if label in self._loop.clocks and value is not MISSING and "seed" not in label.lower():
+            return  # another process's reading of the clock would mean nothing
+        self._places[label] = place
+        if is_rebound or value is MISSING:
+            return
+        if _is_trained(value) and label.isidentifier() and label not in (VARIABLES, PROGRESS, *RESERVED_ITEMS):
+            self.own_items[label] = value
+            del self._places[label]
+        elif settings.is_constant(value):
+            if label not in self._loop.drawn or label not in self._loop.carried or "seed" in label.lower():
+                self.settings[label] = value
+        elif settings.is_wiring(value):
+            self.settings[label] = value
+        elif (entries := settings.config_entries(label, value)) is not None:
+            self._places |= entries
+            self.settings |= {path: settings.snapshot(entry.read()) for path, entry in entries.items()}
+            self.settings[label] = _Config(value)
+
+    def items(self) -> dict[str, Any]:
+        """Nothing says that ranks hold the same values, so each saves its own."""
+        found = {name: one if _has_shards(one) else items.per_rank(one) for name, one in self.own_items.items()}
+        return {**found, VARIABLES: items.per_rank(self)}
+
+    def values(self) -> dict[str, Any]:
+        """Of the variables that are bound, the settings included."""
+        found = {label: value for label, place in self._places.items() if (value := place.read()) is not MISSING}
+        forget_copy_of_locals(self._frame)
+        return found
+
+    def unbound(self) -> list[str]:
+        """The variables that the loop has yet to assign."""
+        return sorted(self._places.keys() & self._loop.assigned - self.values().keys())
+
+    def state(self) -> dict[str, Any]:
+        """Those that are to be saved now."""
+        return {label: value for label, value in self.values().items() if self._is_state(label, value)}
+
+    def _is_state(self, label: str, value: Any) -> bool:
+        if label in self._results:
+            return settings.is_constant(value) or is_array(value)
+        if label not in self.settings:
+            return True
+        before = self.settings[label]
+        return (
+            before.has_grown(label, value) if isinstance(before, _Config) else not settings.is_unchanged(value, before)
+        )
+
+    def scope(self, outer: Scope) -> Scope:
+        return outer._replace(keeps_code=True, lenient=True, private=False)
+
+    def capture(self, obj: Any, path: str, scope: Scope) -> Captured:
+        return Captured(self.state())
+
+    def live_state(self, obj: Any, path: str, planner: Any) -> Any:
+        return {**self.values(), **self._stand_ins}
+
+    def differences(self, obj: Any, node: Node, path: str, planner: Any) -> list[tuple[str, str]]:
+        saved = dict(nodes.children(node) or ())
+        self._stand_ins = self._copies_for(saved)
+        self._gaps = planner.context.findings.gaps
+        for label in self.state():
+            if label not in saved and label not in self._results and not planner.context.is_skipped(f"{path}.{label}"):
+                planner.context.findings.new.append(f"{path}.{label}")
+        return []
+
+    def _copies_for(self, saved: dict[str, Node]) -> dict[str, Any]:
+        """A module to restore into, for each that the loop made, as by `best = copy.deepcopy(policy)`."""
+        values, found = self.values(), {}
+        for label, node in saved.items():
+            if nodes.tag_of(node) == "object" and node["kind"] == "module" and values.get(label) is None:
+                alike = [one for one in self.own_items.values() if records.class_name(type(one)) == node["class"]]
+                if alike and len(set(map(repr, alike))) == 1:  # of two architectures, either could be meant
+                    found[label] = copy.deepcopy(alike[0])
+        return found
+
+    def only_saved(self, obj: Any, name: Any) -> Stray:
+        return Stray.FOLLOW if name in self._places else Stray.LEAVE
+
+    def only_live(self, obj: Any, name: Any, value: Any, info: dict[str, Any]) -> Stray:
+        return Stray.LEAVE
+
+    def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
+        current, self._stand_ins = self.values(), {}
+        for label, value in state.items():
+            self.settings.pop(label, None)  # training has changed it, so it is state from now on
+            if value is not current.get(label, MISSING):
+                self._places[label].write(value)
+                if isinstance(self._places[label], Held):
+                    self._gaps.append(Gap(f"{VARIABLES}.{label}", "could not be restored in place"))
+        forget_copy_of_locals(self._frame)
+        return obj
+
+
+class _Config:
+    """Stands for a config whose entries are settings. It is saved whole once training gives it other entries."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self._paths = set(settings.config_entries("config", value) or ())
+
+    def has_grown(self, label: str, value: Any) -> bool:
+        entries = settings.config_entries("config", value)
+        return value is not self._value or entries is None or entries.keys() != self._paths
+
+
+def _matters_unnamed(name: str, value: Any) -> bool:
+    """Whether a variable counts though the loop does not name it: a setting, or what compiled code may train."""
+    if value is MISSING or settings.is_wiring(value):
+        return False
+    return settings.is_constant(value) or _is_trained(value) or settings.config_entries(name, value) is not None
+
+
+def _is_trained(value: Any) -> bool:
+    return modules.handler_of(value) is not None or optimizers.handler_of(value) is not None
+
+
+def _has_shards(value: Any) -> bool:
+    is_module = isinstance(value, sys.modules["torch"].nn.Module)
+    return any(map(is_sharded, value.parameters() if is_module else optimizers.parameters_of(value)))

@@ -1,0 +1,430 @@
+"""Each program runs straight through, and again with a stop and a fresh start, and must end the same."""
+
+import itertools
+import logging
+import random
+import runpy
+import signal
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+
+import savegame
+from tests.support import assert_same, run_code
+
+HEAD = """
+import argparse, collections, dataclasses, functools, itertools, random, time
+import numpy as np
+import savegame
+random.seed(0), np.random.seed(0)
+"""
+
+
+class CrashError(Exception):
+    pass
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Runs a program as a new process would. Its `tick()` raises at call number `crash`."""
+    monkeypatch.syspath_prepend(tmp_path)
+    numbers = itertools.count()
+
+    def run(source, directory="run", crash=None, **names):
+        script = tmp_path / f"script{next(numbers)}.py"
+        script.write_text(HEAD + textwrap.dedent(source))
+        ticks = itertools.count(1)
+
+        def tick():
+            if next(ticks) == crash:
+                raise CrashError
+
+        monkeypatch.setattr("builtins.tick", tick, raising=False)
+        try:
+            found = runpy.run_path(str(script), {"D": tmp_path / directory, **names}, "program")
+        finally:
+            sys.modules.pop("helpers", None)
+        return {**found, "passes": next(ticks) - 1}
+
+    return run
+
+
+PROGRAMS = {
+    "module level": """
+        w, total, recent = np.zeros(3), 0, collections.deque(maxlen=3)
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            noise = np.random.rand(3)
+            if i % 3 == 0:
+                held = noise
+            w, total = w + held, total + random.random()
+            recent.append(total)
+        result = w, total, recent, i, noise
+    """,
+    "function": """
+        def main():
+            total, pair = 0, (1, 2)
+            loop = savegame.resumable(range(3, 33, 3), D, every=2)
+            for i in loop:
+                tick()
+                total += i * random.random()
+                pair = pair[1], total
+                last = total
+            return loop, (total, pair, last, i)
+        loop, result = main()
+    """,
+    "method": """
+        class Trainer:
+            made = 0
+            def __init__(self):
+                self.rng, self.w = np.random.default_rng(0), np.zeros(2)
+            def update(self):
+                Trainer.made += 1
+                self.w = self.w + self.rng.random(2) * self.made
+            def train(self):
+                for _ in (loop := savegame.resumable(list("abcdefghij"), D, every=2)):
+                    tick()
+                    self.update()
+                return loop
+        trainer = Trainer()
+        loop, result = trainer.train(), (trainer.w, Trainer.made)
+    """,
+    "globals of helpers": """
+        import helpers
+        from helpers import draw
+        eps, log = 1.0, []
+        def decay():
+            global eps
+            eps *= 0.9
+            log.append(eps + draw())
+        def main():
+            for i in (loop := savegame.resumable(range(10), D, every=2)):
+                tick()
+                decay()
+                helpers.count += 1
+            return loop
+        loop, result = main(), (eps, log, helpers.count, helpers.rng.random())
+    """,
+    "closures": """
+        def counter():
+            n = 0
+            def count(seen=[]):
+                nonlocal n
+                n += 1
+                seen.append(n)
+                count.calls += 1
+                return n + len(seen) + count.calls
+            count.calls = 0
+            return count
+        def main():
+            counts, total = [counter(), counter()], 0
+            def add(x):
+                nonlocal total
+                total += x
+            for i in (loop := savegame.resumable(range(10), D, every=2)):
+                tick()
+                add(counts[i % 3 > 0]())
+            return loop, total
+        loop, result = main()
+    """,
+    "bound methods and partials": """
+        draw = np.random.default_rng(1).random
+        push = functools.partial(lambda rows, x: rows.append(x) or sum(rows), [])
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            result = push(draw())
+        result = float(result)
+    """,
+    "a config that training changes": """
+        args, cfg, result = argparse.Namespace(lr=1.0, sizes=[1, 2], seed=0), {"eps": 1.0}, []
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            args.lr *= 0.5
+            args.sizes.append(i)
+            cfg["best"] = cfg.get("best", 0) + i
+            result.append((args.lr, sum(args.sizes), cfg["best"]))
+    """,
+    "an unseeded constant": """
+        goal, result = random.SystemRandom().random(), True
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            first = goal if i == 0 else first
+            result &= first == goal
+    """,
+    "temporaries that cannot be saved": """
+        result, began = 0, time.time()
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            squares = (x * x for x in range(i))
+            with open(__file__) as file:
+                result += sum(squares) + len(file.read(1))
+            took = time.time() - began
+    """,
+    "lists that are alike and not the same": """
+        a = b = []
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            b = [] if i == 1 else b
+            a += [i] * (i > 5)
+        result = a, b
+    """,
+    "a module that the loop copies": """
+        import copy, torch
+        torch.manual_seed(0)
+        net, best = torch.nn.Linear(2, 1), None
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            net.weight.data += torch.rand(2)
+            if i == 1:
+                best = copy.deepcopy(net)
+        result = net.state_dict(), best.state_dict()
+    """,
+    "items that a pass changes": """
+        result = [{"score": 0} for _ in range(10)]
+        for task in (loop := savegame.resumable(result, D, every=2)):
+            tick()
+            task["score"] = random.random()
+    """,
+    "rows that a pass changes": """
+        result = np.zeros((10, 2))
+        for row in (loop := savegame.resumable(result, D, every=2)):
+            tick()
+            row += random.random()
+    """,
+    "count and break": """
+        result = 0
+        for i in (loop := savegame.resumable(itertools.count(5), D, every=2)):
+            tick()
+            result += random.random()
+            if i == 14:
+                break
+            result *= 2
+    """,
+    "break at the end": """
+        result = 0
+        for i in (loop := savegame.resumable(itertools.count(), D, every=2)):
+            tick()
+            result += random.random()
+            if i >= 9:
+                break
+    """,
+    "break at the start": """
+        result = 0
+        for i in (loop := savegame.resumable(itertools.count(), D, every=2)):
+            if i >= 10:
+                break
+            tick()
+            result += random.random()
+    """,
+    "tqdm inside": """
+        from tqdm import tqdm
+        total, bar = 0, tqdm(range(10))
+        for i in (loop := savegame.resumable(bar, D, every=2)):
+            tick()
+            total += i
+            bar.set_description(str(total))
+        result = total
+    """,
+    "tqdm outside": """
+        from tqdm import tqdm
+        result = 0
+        for i in tqdm(loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            result += i
+    """,
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_ends_as_a_straight_run_does_and_so_does_a_finished_run(name, start, tmp_path, capsys, caplog):
+    (tmp_path / "helpers.py").write_text("import random\nrng, count = random.Random(0), 0\ndraw = lambda: rng.random()")
+    straight = start(PROGRAMS[name], "straight")
+    assert "savegame: starting a new run in" in capsys.readouterr().err
+    with pytest.raises(CrashError):
+        start(PROGRAMS[name], crash=6)
+    caplog.clear()
+    resumed = start(PROGRAMS[name])
+    assert "from step 4\n" in capsys.readouterr().err
+    finished = start(PROGRAMS[name])
+    assert (resumed["passes"], finished["passes"]) == (6, 0)
+    for found in (resumed, finished):
+        assert_same(found["result"], straight["result"])
+        assert found["loop"].resumed.exact
+    assert "settings differ" not in caplog.text or name == "an unseeded constant"
+    assert "had already finished at step 10" in capsys.readouterr().err or name == "break at the start"
+
+
+@pytest.mark.parametrize("leave", ["return total", "break"])
+def test_a_return_and_a_break_past_an_else_are_reached_again(start, leave):
+    program = f"""
+        def main(total=0):
+            for i in savegame.resumable(range(10), D, every=2):
+                total += random.random()
+                if i == 6: {leave}
+            else:
+                return "never"
+            return total
+        result = main()
+    """
+    assert start(program)["result"] == start(program)["result"] != "never"
+
+
+def test_an_error_in_the_line_of_a_break_finishes_nothing(start):
+    program = """
+        for i in savegame.resumable(range(10), D, every=2):
+            if tick() or i == 8: break
+            last = i
+    """
+    with pytest.raises(CrashError):
+        start(program, crash=6)
+    assert start(program)["passes"] == 5
+
+
+def test_a_limit_that_is_raised_carries_the_run_on(start):
+    program = """
+        total = 0
+        for i in savegame.resumable(itertools.count(), D):
+            total += tick() or i
+            if i + 1 >= LIMIT:
+                break
+    """
+    start(program, LIMIT=5)
+    longer = start(program, LIMIT=8)
+    assert (longer["passes"], longer["total"]) == (3, sum(range(8)))
+
+
+def test_what_cannot_be_saved_is_named_unless_it_is_excluded(start, caplog, capsys):
+    program = """
+        batches = (x for x in range(99))
+        for i in (loop := savegame.resumable(range(4), D, exclude=EXCLUDE)):
+            next(batches)
+    """
+    start(program, EXCLUDE=())
+    assert "loop.batches" in caplog.text
+    report = start(program, EXCLUDE=())["loop"].resumed
+    assert not report.exact and "loop.batches" in report.inexact[0] and "inexactly" in capsys.readouterr().err
+    start(program, "other", EXCLUDE=["batches"])
+    assert start(program, "other", EXCLUDE=["batches"])["loop"].resumed.exact
+    with pytest.raises(ValueError, match="exclude names 'batchs'"):
+        start(program, EXCLUDE=["batchs"])
+
+
+def test_edited_settings_hold_or_are_listed_as_overwritten(start, caplog):
+    program = """
+        class Env:
+            def __init__(self, gravity):
+                self.gravity, self.x, self.start_time = gravity, 0, time.time()
+        args, run_name, seen = argparse.Namespace(seed=SEED, lr=LR), f"run_{time.time_ns()}", []
+        env = Env(GRAVITY)
+        for i in (loop := savegame.resumable(range(N), D, skip=SKIP)):
+            env.x += 1
+            seen.append((args.lr, env.gravity, len(run_name)))
+    """
+    start(program, SEED=1, LR=0.1, GRAVITY=9.8, N=2, SKIP=())
+    with caplog.at_level(logging.WARNING):
+        found = start(program, SEED=2, LR=0.5, GRAVITY=3.7, N=3, SKIP=())
+    report = found["loop"].resumed
+    assert found["seen"][-1][:2] == (0.5, 9.8)
+    assert report.overwritten == [("loop.env.gravity", 3.7, 9.8)]
+    assert report.changed["args.seed"] == (1, 2) and not any("run_name" in name for name in report.changed)
+    assert "args.seed was 1, and is now 2" in caplog.text and "loop.env.gravity is 3.7 in the script" in caplog.text
+    found = start(program, SEED=2, LR=0.5, GRAVITY=3.7, N=4, SKIP=["loop.env.gravity"])
+    assert found["seen"][-1][:2] == (0.5, 3.7)
+
+
+def test_another_seed_in_the_source_is_warned_of(start, caplog):
+    program = "rng = np.random.default_rng(%d)\nfor i in savegame.resumable(range(2), D): rng.random()"
+    start(program % 1)
+    start(program % 2)
+    assert "default_rng(1)" in caplog.text and "default_rng(2)" in caplog.text
+
+
+def test_a_variable_that_the_script_has_gained_makes_the_resume_inexact(start):
+    start("a = 0\nfor i in savegame.resumable(range(2), D): a += 1")
+    found = start("a = b = 0\nfor i in (loop := savegame.resumable(range(3), D)): a, b = a + 1, b + 1")
+    assert (found["a"], found["b"], found["loop"].resumed.new) == (3, 1, ["loop.b"])
+
+
+def test_scores_and_given_items(tmp_path):
+    rows, written = np.zeros((4, 2)), 0
+    loop = savegame.resumable(range(6), tmp_path, state={"rows": savegame.Ring(rows, written=lambda: written)})
+    for i in loop:
+        rows[i % 4], written = i, written + 1
+        loop.score(-abs(i - 2))
+    run = savegame.Run(tmp_path)
+    assert (run.best.step, run.latest.step, loop.resumed) == (3, 6, None)
+    assert run.latest.load("rows")[:, 0].tolist() == [4, 5, 2, 3]
+
+
+def test_what_would_resume_wrongly_is_refused(tmp_path):
+    with pytest.raises(savegame.SavegameError, match="enumerate"):
+        for _ in enumerate(savegame.resumable(range(3), tmp_path)):
+            pass
+    with pytest.raises(TypeError, match="generator cannot be resumed"):
+        savegame.resumable((random.random() for _ in range(3)), tmp_path)
+    with pytest.raises(savegame.SavegameError, match="no `for` statement"):
+        [i + 1 for i in savegame.resumable(range(3), tmp_path)]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_signal_saves_at_the_end_of_the_pass(tmp_path):
+    program = """
+        import os, signal, sys, savegame
+        total = 0
+        for i in savegame.resumable(range(10), sys.argv[1]):
+            if i == 4:
+                os.kill(os.getpid(), signal.SIGTERM)
+            total += i
+        print(total)
+    """
+    run_code(program, tmp_path, returncode=128 + signal.SIGTERM)
+    assert savegame.Run(tmp_path).latest.step == 5
+    assert run_code(program, tmp_path).stdout == "45\n"
+
+
+NOTEBOOK = """
+import sys
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+shell.user_ns.update(D=sys.argv[1], N=int(sys.argv[2]))
+for cell in (
+    "import savegame, numpy as np\\nunrelated = (x for x in [])\\nw, n = np.zeros(1), 0",
+    "loop = savegame.resumable(range(N), D)\\nfor i in loop:\\n    w += i\\n    n += 1\\n    loss = 2 * i",
+    "print(w[0], n, loss, loop.resumed and loop.resumed.exact)",
+):
+    shell.run_cell(cell).raise_error()
+"""
+
+
+def test_in_a_notebook(tmp_path):
+    lines = [run_code(NOTEBOOK, tmp_path / "run", n, IPYTHONDIR=str(tmp_path)).stdout for n in (3, 5, 5)]
+    assert lines == ["3.0 3 4 None\n", "10.0 5 8 True\n", "10.0 5 8 True\n"]
+
+
+CONFIGS = {
+    "omegaconf": """OmegaConf.create({"rate": RATE, "y": "${rate}", "x": "???", "agent": {"sizes": [RATE]}})""",
+    "namespace": "argparse.Namespace(rate=RATE, agent=argparse.Namespace(sizes=[RATE]))",
+}
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_an_edited_config_holds_where_a_saved_object_has_it(start, kind):
+    program = f"""
+        from omegaconf import OmegaConf
+        class Agent:
+            def __init__(self, cfg):
+                self.cfg, self.total = cfg.agent, 0
+        def main(cfg):
+            agent, total = Agent(cfg), 0
+            for i in (loop := savegame.resumable(range(N), D)):
+                total += cfg.rate
+                agent.total += agent.cfg.sizes[0]
+            return loop.resumed, (total, agent.total)
+        report, result = main({CONFIGS[kind]})
+    """
+    start(program, RATE=1, N=2)
+    found = start(program, RATE=10, N=4)
+    assert found["result"] == (22, 22) == start(program, RATE=10, N=4)["result"]
+    assert (found["report"].changed["cfg.rate"], found["report"].overwritten) == ((1, 10), [])

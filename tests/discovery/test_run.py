@@ -1,0 +1,211 @@
+"""`savegame run`, on scripts that know nothing of savegame."""
+
+import signal
+import sys
+import textwrap
+
+import pytest
+
+import savegame
+from tests.support import run_python
+
+# It kills itself at pass KILL, once the save before that is on the disk.
+TICK = """
+import glob, os, time
+def tick(n):
+    if os.environ.get("KILL") == str(n):
+        while not glob.glob("run/step-*4-*"):
+            time.sleep(0.01)
+        os.kill(os.getpid(), 9)
+"""
+
+SAC = """
+import argparse, time
+import gymnasium as gym, numpy as np, torch
+from tick import tick
+
+class Buffer:
+    def __init__(self, size):
+        self.rows, self.count = np.zeros((size, 3), np.float32), 0
+    def add(self, row):
+        self.rows[self.count % len(self.rows)], self.count = row, self.count + 1
+    def sample(self):
+        return torch.tensor(self.rows[np.random.randint(min(self.count, len(self.rows)), size=4)])
+
+if __name__ == "__main__":
+    args, start_time = argparse.Namespace(seed=1, steps=12, lr=0.01), time.time()
+    run_name = f"sac__{int(time.time())}"
+    np.random.seed(args.seed), torch.manual_seed(args.seed)
+    envs = gym.vector.SyncVectorEnv([lambda: gym.make("Pendulum-v1", max_episode_steps=5)])
+    actor, memory = torch.nn.Linear(3, 1), torch.nn.LSTM(3, 3)
+    log_alpha, alpha = torch.zeros(1, requires_grad=True), 1.0
+    optimizer, rb = torch.optim.Adam([*actor.parameters(), log_alpha], args.lr), Buffer(5)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
+    obs, hidden = envs.reset(seed=args.seed)[0], None
+    for global_step in range(args.steps):
+        tick(global_step)
+        with torch.no_grad():
+            features, hidden = memory(torch.tensor(obs), hidden)
+            action = torch.distributions.Normal(actor(features), alpha).sample()
+        obs, *_ = envs.step(action.numpy())
+        rb.add(obs[0])
+        if global_step % 2:
+            loss = (actor(rb.sample()) - log_alpha.exp()).square().mean()
+            optimizer.zero_grad(), loss.backward(), optimizer.step(), schedule.step()
+            alpha = log_alpha.exp().item()
+        if global_step % 4 == 2:
+            logged = loss.item()
+    print(actor.weight.tolist(), alpha, logged)
+"""
+
+WHILE = """
+import random
+from tick import tick
+
+class Trainer:
+    def __init__(self):
+        self.rng, self.n, self.w = random.Random(0), 0, 0.0
+    def update(self):
+        for _ in range(3):
+            self.w += self.rng.random()
+    def fit(self, limit):
+        best = 0
+        while self.n < limit:
+            tick(self.n)
+            self.update()
+            self.n += 1
+            best = max(best, self.rng.random())
+        return best
+
+def main():
+    trainer = Trainer()
+    print(trainer.fit(12), trainer.w)
+
+if __name__ == "__main__":
+    for _ in range(1):
+        Trainer().update(), main()
+"""
+
+RANKS = """
+import os, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+torch.manual_seed(dist.get_rank())
+net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+optimizer, x = torch.optim.Adam(net.parameters()), torch.zeros(2)
+for step in range(int(os.environ["STEPS"])):
+    x = x + torch.rand(2)
+    optimizer.zero_grad(), net(x).square().sum().backward(), optimizer.step()
+    if step == int(os.environ["STEPS"]) - 1:
+        with open(f"result{dist.get_rank()}", "w") as file:
+            print(net.module.weight.tolist(), x.tolist(), file=file)
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "tick.py").write_text(TICK)
+
+    def start(*words, options=(), **more):
+        return run_python("-m", "savegame", "run", "run", *options, "--", sys.executable, *words, cwd=tmp_path, **more)
+
+    return start
+
+
+def write(folder, **files):
+    for name, text in files.items():
+        (folder / f"{name}.py").write_text(textwrap.dedent(text))
+
+
+@pytest.mark.parametrize(
+    ("files", "words", "loop"),
+    [
+        ({"train": SAC}, ["train.py"], "train.py:24  for global_step"),
+        ({"train": "from other import main\nmain()", "other": WHILE}, ["train.py"], "other.py:13  while self.n"),
+        ({"train": "from other import main\nmain()", "other": WHILE}, ["-m", "train"], "other.py:13  while self.n"),
+    ],
+    ids=["a single file", "a while in a method of another file", "a module"],
+)
+def test_killed_and_restarted_it_ends_as_it_does_without_savegame(run, tmp_path, files, words, loop):
+    write(tmp_path, **files)
+    expected = run_python(*words, cwd=tmp_path).stdout
+    killed = run(*words, options=["--every", 4], KILL="6", returncode=-signal.SIGKILL)
+    assert f"the loop is {loop}" in killed.stderr
+    resumed = run(*words)
+    assert resumed.stdout == expected
+    assert resumed.stderr.splitlines()[1:] == [f"savegame: resuming {tmp_path / 'run'} from step 4"]
+    assert savegame.Run(tmp_path / "run").latest.step == 12
+    if "other" in files:
+        assert run(*words).stdout == expected
+
+
+def test_ranks_under_torchrun(run, tmp_path):
+    write(tmp_path, train=RANKS)
+    words = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "train.py"]
+
+    def results():
+        return [(tmp_path / f"result{rank}").read_text() for rank in (0, 1)]
+
+    run_python(*words, cwd=tmp_path, STEPS="6", GLOO_SOCKET_IFNAME="lo")
+    expected = results()
+    run(*words, STEPS="3", GLOO_SOCKET_IFNAME="lo")
+    assert results() != expected
+    assert run(*words, STEPS="6", GLOO_SOCKET_IFNAME="lo").stderr.count("from step 3\n") == 1
+    assert results() == expected
+
+
+@pytest.mark.parametrize("end", ["sys.exit(7)", "1 / 0"])
+def test_arguments_exit_code_and_traceback_are_the_scripts_own(run, tmp_path, end):
+    script = f"""
+        import sys
+        def main():
+            for i in range(3):
+                print(sys.argv, __name__, __file__, sys.path[0])
+                {end}
+        main()
+    """
+    write(tmp_path, train=script)
+    words = ["train.py", "--every", "a b", "-m", "other.py"]
+    plain, ours = run_python(*words, cwd=tmp_path, returncode=None), run(*words, returncode=None)
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
+    assert ours.stderr.splitlines()[2:] == plain.stderr.splitlines()
+
+
+def test_of_several_loops_it_takes_none_unless_told(run, tmp_path):
+    write(tmp_path, train="n = 0\nfor i in range(2):\n    n += 1\nfor j in range(3):\n    n += 1\n")
+    refusal = run("train.py", returncode=1).stderr
+    assert "train.py:2  for i in range(2):" in refusal and "train.py:4  for j" in refusal and "--loop" in refusal
+    assert "No `for` or `while`" in run("train.py", options=["--loop", "train.py:3"], returncode=1).stderr
+    run("train.py", options=["--loop", "train.py:4"])
+    assert savegame.Run(tmp_path / "run").latest.load("loop")["n"] == 5
+
+
+def test_a_loop_that_starts_twice_is_not_taken_for_a_finished_run(run, tmp_path):
+    write(tmp_path, train="def train():\n    for i in range(2):\n        pass\ntrain()\ntrain()")
+    assert "starts a second time" in run("train.py", returncode=1).stderr
+
+
+def test_a_dry_run_shows_the_state_and_writes_nothing(run, tmp_path):
+    script = "import sys\nrate, n, rows = 2, 0, (x for x in [1])\nfor i in range(1):\n    n += rate * next(rows)\n"
+    write(tmp_path, train=script + "    print(file=sys.stderr)")
+    assert run("train.py", options=["--dry-run"]).stdout.splitlines() == [
+        "Saved:",
+        "  n (int), rows (generator)",
+        "Settings, which stay the script's:",
+        "  rate",
+        "Code and outputs, which stay live:",
+        "  sys",
+        "Cannot be saved, so a resume is inexact:",
+        "  loop.rows is a builtins.generator, whose state cannot be read",
+    ]
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_check_passes_an_exact_resume_and_fails_another(run, tmp_path):
+    script = (
+        "import numpy as np\nw, rng = np.zeros(2), np.random.default_rng(0)\nfor i in range(20):\n    w += rng.random()"
+    )
+    write(tmp_path, train=script)
+    assert "Exact" in run("train.py", options=["--check"]).stdout
+    assert "Exact" not in run("train.py", options=["--check", "--exclude", "rng"], returncode=1).stdout
+    assert not (tmp_path / "run").exists()

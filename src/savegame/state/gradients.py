@@ -15,9 +15,8 @@ class StepWatch:
         self._hook: Any = None
 
     def open(self) -> None:
-        if self._hook is not None or "torch" not in sys.modules:
+        if self._hook is not None or (torch := sys.modules.get("torch")) is None:
             return
-        torch = sys.modules["torch"]
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
         is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # before torch 2.3

@@ -113,7 +113,7 @@ def test_every_incremental_save_of_the_buffer_is_right(tmp_path, tiny_parts, cap
         hook.checkpointer.wait()
         if latest := savegame.Run(tmp_path).latest:
             assert_same(latest.load("replay.rows.wide")[: len(replay)], replay[:]["wide"])
-            checked.append([one.stat().st_nlink > 1 for one in (latest.path / "replay").glob("*wide*")])
+            checked.append([one.stat().st_nlink > 1 for one in (latest.path / "replay").rglob("*wide*")])
         if emptied and trainer.collected_frames >= 60:
             replay.empty()
 

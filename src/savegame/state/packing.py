@@ -98,7 +98,7 @@ class _Packer:
         if is_array(first):
             return self._arrays(rows, path, label) if _stackable(first) else self._one_by_one(rows, label)
         if cls in (tuple, list, dict):
-            narrow = len(first) <= _MAX_FIELDS and (cls is not dict or all(type(key) is str for key in first))
+            narrow = len(first) <= _MAX_FIELDS and (cls is not dict or set(map(type, first)) <= {str})
         else:
             narrow = encoder.is_plain_class(first)
         if not narrow:

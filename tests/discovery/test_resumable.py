@@ -193,6 +193,22 @@ PROGRAMS = {
             tick()
             row += random.random()
     """,
+    "attributes that training adds to code": """
+        import helpers
+        class Tally:
+            def add(self):
+                Tally.n = getattr(Tally, "n", 0) + 1
+        @functools.lru_cache(maxsize=4)
+        def square(x):
+            return x * x
+        def note():
+            note.n = getattr(note, "n", 0) + square(2)
+            helpers.n = getattr(helpers, "n", 0) + 1
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            Tally().add(), note()
+        result = Tally.n, note.n, helpers.n
+    """,
     "count and break": """
         result = 0
         for i in (loop := savegame.resumable(itertools.count(5), D, every=2)):
@@ -309,6 +325,17 @@ def test_what_cannot_be_saved_is_named_unless_it_is_excluded(start, caplog, caps
     assert start(program, "other", EXCLUDE=["batches"])["loop"].resumed.exact
     with pytest.raises(ValueError, match="exclude names 'batchs'"):
         start(program, EXCLUDE=["batchs"])
+
+
+@pytest.mark.parametrize("size", [None, 4])
+def test_an_object_in_a_functions_cache_is_a_gap(start, size):
+    program = f"""
+        rng = functools.lru_cache({size})(lambda: np.random.default_rng(0))
+        for i in (loop := savegame.resumable(range(2), D)):
+            rng().random()
+    """
+    start(program)
+    assert start(program)["loop"].resumed.inexact == ["loop.rng has objects in its cache, which cannot be saved"]
 
 
 def test_edited_settings_hold_or_are_listed_as_overwritten(start, caplog):
@@ -428,3 +455,18 @@ def test_an_edited_config_holds_where_a_saved_object_has_it(start, kind):
     found = start(program, RATE=10, N=4)
     assert found["result"] == (22, 22) == start(program, RATE=10, N=4)["result"]
     assert (found["report"].changed["cfg.rate"], found["report"].overwritten) == ((1, 10), [])
+
+
+def test_an_edited_rate_and_schedule_are_listed_and_a_decayed_rate_is_not(start):
+    program = """
+        import torch
+        net = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(net.parameters(), LR)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, LENGTH)
+        for i in (loop := savegame.resumable(range(3), D)):
+            optimizer.step(), schedule.step()
+    """
+    start(program, LR=0.1, LENGTH=10)
+    assert start(program, LR=0.1, LENGTH=10)["loop"].resumed.overwritten == []
+    listed = {path: values for path, *values in start(program, LR=0.5, LENGTH=30)["loop"].resumed.overwritten}
+    assert listed["loop.schedule.T_max"] == [30, 10] and listed["optimizer.param_groups.0.lr"][0] == 0.5

@@ -26,6 +26,7 @@ from savegame.state.handlers.base import MISSING
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent.parent) + os.sep, "<frozen")
 _ROWS = 256  # of a longer sequence, the first so many stand for all
 _SEQUENCES = (list, tuple, collections.deque)
+_CACHED: Any = type(functools.cache(len))
 _NOT_OF_A_CLASS = ("_abc_impl", "_is_protocol", "_field_defaults", "_fields")
 
 
@@ -34,6 +35,8 @@ class Reach:
         self.places: dict[str, Place] = {}  # by label
         self.rebound: set[str] = set()  # the labels that some function assigns to
         self.excluded: set[str] = set()
+        self.owners: dict[str, Any] = {}  # the user's modules, classes and functions, which may gain attributes
+        self.caches: dict[str, Any] = {}  # the user's functions under `functools.cache`
         self._frame, self._exclude = frame, exclude
         self._locals = local_names(frame)
         self._package = str(frame.f_globals.get("__name__")).partition(".")[0]
@@ -70,6 +73,8 @@ class Reach:
         if value is MISSING or id(value) in self._seen or settings.is_constant(value):
             return
         self._seen[id(value)] = value
+        if type(value) is _CACHED and self._is_users(getattr(value.__wrapped__, "__globals__", {})):
+            self.caches[label] = value
         if isinstance(value, types.ModuleType):
             self._module(value)
         elif isinstance(value, type):
@@ -89,6 +94,12 @@ class Reach:
         elif not is_array(value) and (outputs.is_code(value) or not settings.is_wiring(value)):
             self._unvisited.append((label, type(value)))
             self._unvisited += ((f"{label}.{key}", inner) for key, inner in _contents(value))
+
+    def _own(self, owner: Any) -> None:
+        label = owner.__name__
+        while label in self.owners:
+            label += "'"
+        self.owners[label] = owner
 
     def _hold(self, label: str, value: Any) -> None:
         if settings.is_constant(value) or settings.is_wiring(value):
@@ -116,12 +127,15 @@ class Reach:
         is_folder = namespace.get("__file__") is None and "__path__" in namespace
         if self._is_users(namespace) or is_folder:
             self._namespaces.append(namespace)
+            if namespace is not self._frame.f_globals:
+                self._own(module)
 
     def _class(self, cls: type) -> None:
         self._unvisited += (("", base) for base in cls.__bases__)
         module = sys.modules.get(cls.__module__)
         if module is None or not self._is_users(vars(module)) or issubclass(cls, enum.Enum):
             return
+        self._own(cls)
         for name, value in list(vars(cls).items()):
             if hasattr(type(value), "__get__"):
                 self._unvisited.append((name, value))
@@ -135,6 +149,7 @@ class Reach:
             inner = (*(Cell(cell).read() for cell in cells.values()), vars(function).get("__wrapped__"))
             self._unvisited += ((name, one) for one in inner if isinstance(one, types.FunctionType | types.MethodType))
             return
+        self._own(function)
         self._words |= _words_in(code)
         cells.pop("__class__", None)  # for super()
         labels = {variable: self._cell(function, variable, cell) for variable, cell in cells.items()}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import gc
 import sys
 from types import FrameType
 from typing import Any
 
 from savegame.arrays import is_array
 from savegame.discovery import settings
-from savegame.discovery.places import Held, Place, forget_copy_of_locals, local_names
+from savegame.discovery.places import Attribute, Held, Place, forget_copy_of_locals, local_names
 from savegame.discovery.reach import Reach
 from savegame.discovery.syntax import Loop
 from savegame.format import nodes
@@ -48,6 +49,8 @@ class Variables(Facet):
         if over is not None:
             reach.add("(items)", Held(over))
         self._sort(reach)
+        self._owners = {label: (owner, set(vars(owner))) for label, owner in reach.owners.items()}
+        self._caches = reach.caches
         if unknown := [name for name in exclude if name not in reach.excluded and name not in self._names()]:
             raise ValueError(f"exclude names {unknown[0]!r}, which is not a variable of this loop or of its helpers")
         forget_copy_of_locals(frame)
@@ -101,6 +104,10 @@ class Variables(Facet):
 
     def values(self) -> dict[str, Any]:
         """Of the variables that are bound, the settings included."""
+        for label, (owner, known) in self._owners.items():
+            for name in vars(owner).keys() - known:
+                if not name.startswith("__") and not settings.is_wiring(vars(owner)[name]):
+                    self._places.setdefault(f"{label}.{name}", Attribute(owner, name))
         found = {label: value for label, place in self._places.items() if (value := place.read()) is not MISSING}
         forget_copy_of_locals(self._frame)
         return found
@@ -127,13 +134,19 @@ class Variables(Facet):
         return outer._replace(keeps_code=True, lenient=True, private=False)
 
     def capture(self, obj: Any, path: str, scope: Scope) -> Captured:
-        return Captured(self.state())
+        hiding = (label for label, function in self._caches.items() if _caches_objects(function))
+        gaps = [Gap(f"{path}.{label}", "has objects in its cache, which cannot be saved") for label in hiding]
+        return Captured(self.state(), gaps=gaps)
 
     def live_state(self, obj: Any, path: str, planner: Any) -> Any:
         return {**self.values(), **self._stand_ins}
 
     def differences(self, obj: Any, node: Node, path: str, planner: Any) -> list[tuple[str, str]]:
         saved = dict(nodes.children(node) or ())
+        for label in saved:  # an attribute that training gave to a class, a function or a module
+            owner, _, name = label.rpartition(".")
+            if owner in self._owners and name not in self._owners[owner][1] and not name.startswith("__"):
+                self._places.setdefault(label, Attribute(self._owners[owner][0], name))
         self._stand_ins = self._copies_for(saved)
         self._gaps = planner.context.findings.gaps
         for label in self.state():
@@ -186,6 +199,16 @@ def _matters_unnamed(name: str, value: Any) -> bool:
     if value is MISSING or settings.is_wiring(value):
         return False
     return settings.is_constant(value) or _is_trained(value) or settings.config_entries(name, value) is not None
+
+
+def _caches_objects(function: Any) -> bool:
+    """Whether a function under `functools.cache` holds a result that could have changed since it was made."""
+    held = (one for one in gc.get_referents(function) if one is not vars(function))
+    results = (inner for one in held for inner in (one.values() if type(one) is dict else [one]))
+    bookkeeping = ("object", "_lru_list_elem")
+    return not all(
+        settings.is_constant(one) or settings.is_wiring(one) or type(one).__name__ in bookkeeping for one in results
+    )
 
 
 def _is_trained(value: Any) -> bool:

@@ -177,9 +177,14 @@ class Recorder:
         self._seen: set[int] = set()  # the `id` of each parameter
 
     def add_strays(self, optimizers: list[tuple[str, Any]]) -> None:
-        """The parameters that these step, and that are saved nowhere else. Call it last."""
+        """The parameters that these step, and that are saved nowhere else. Call it last.
+
+        A frozen one is never stepped. Modules that rebind a counter leave such parameters behind.
+        """
         stepped = (pair for path, optimizer in optimizers for pair in stepped_by(optimizer, path))
-        strays = [(path, one) for path, one in stepped if id(one) not in self._seen and is_array(one)]
+        strays = [
+            (path, one) for path, one in stepped if id(one) not in self._seen and is_array(one) and one.requires_grad
+        ]
         saved = {leaf.layout()[0] for leaf, _ in self._encoder.visits.arrays} if strays else set()
         for path, parameter in strays:
             if id(parameter) not in self._seen and parameter.data_ptr() not in saved:

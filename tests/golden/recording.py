@@ -80,10 +80,13 @@ def _content(value):
     return value
 
 
-def digest(value):
-    """Of types, order and bits."""
+def digest(value, above=()):
+    """Of types, order and bits. A value that holds itself counts by how far up it is."""
+    if id(value) in above:
+        return f"{len(above) - above.index(id(value))} up"
+    above = (*above, id(value))
     children = _children(value)
-    content = _content(value) if children is None else [(key, digest(inner)) for key, inner in children.items()]
+    content = _content(value) if children is None else [(key, digest(inner, above)) for key, inner in children.items()]
     return hashlib.sha256(repr((_kind(value), content)).encode()).hexdigest()[:10]
 
 

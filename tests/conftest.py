@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import signal
 
@@ -54,3 +55,12 @@ def tiny_parts(monkeypatch):
     monkeypatch.setattr(units, "MIN_PART_BYTES", 1024)
     monkeypatch.setattr(units, "SHARD_FROM_BYTES", 16 << 10)
     monkeypatch.setattr(audit, "AUDIT_BYTES", 2048)
+
+
+@pytest.fixture
+def forked_workers():
+    """Importing TorchRL, as some tests do, makes every worker a new interpreter, which takes seconds to start."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)

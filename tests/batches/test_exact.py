@@ -11,7 +11,10 @@ from tests.batches import loaders
 from tests.batches.loaders import STEPS, bare, make, noise, train
 from tests.support import assert_same, run_python
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [
+    pytest.mark.usefixtures("forked_workers"),
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+]
 
 
 def all_cases():

@@ -13,7 +13,10 @@ import savegame
 from savegame.batches import draws
 from tests.batches.loaders import Noisy, as_list, bare, make, noise, train
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [
+    pytest.mark.usefixtures("forked_workers"),
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+]
 
 
 class Counted(data.Dataset):

@@ -10,6 +10,8 @@ from tests.integrations import transformers_script as script
 from tests.integrations.transformers_script import At, make_trainer
 from tests.support import assert_same, flip_bit, run_python
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 
 def train(directory, callbacks=(), arguments=None, **options):
     trainer = make_trainer(directory, callbacks, **(arguments or {}))

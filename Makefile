@@ -52,8 +52,9 @@ bench-gpu:
 	$(BIN)/$(PIP) $(TORCH) -e '.[gymnasium,report]'
 	touch $@
 
-.venv/.dev: .venv/.torch pyproject.toml requirements-dev.txt
+.venv/.dev: .venv/.torch pyproject.toml requirements-dev.txt requirements-unpinned.txt
 	$(BIN)/$(PIP) -r requirements-dev.txt
+	$(BIN)/$(PIP) --no-deps -r requirements-unpinned.txt
 	touch $@
 
 .venv-bench/.dev: .venv-bench/.torch pyproject.toml benchmarks/requirements.txt

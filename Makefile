@@ -4,21 +4,58 @@ TORCH = torch==2.13.0
 BIN = .venv/bin
 PIP = pip install --quiet --disable-pip-version-check --no-compile
 CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
+CONDA_CREATE = $(or $(CONDA),$(error $@ comes from conda-forge: put micromamba, mamba or conda on the PATH)) \
+	create --yes --quiet --override-channels --channel conda-forge --prefix
 WEED = $(or $(shell command -v weed),.tools/seaweedfs/bin/weed)
 # Bytecode is cached at first use, and the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all setup lint torture bench test-gpu bench-gpu
+# The test groups. The optional ones need more than Python, make and pip: `make test WITH="browser s3"`, or WITH=all.
+OPTIONAL = floor lerobot pythons browser s3 install
+NEEDS_floor = Python 3.11 as PYTHON, since its old packages have no later builds
+NEEDS_lerobot = micromamba, mamba or conda
+NEEDS_pythons = micromamba, mamba or conda
+NEEDS_browser = chromium
+NEEDS_s3 = SeaweedFS, or micromamba, mamba or conda to install it
+NEEDS_install = git
+DEFAULT := $(if $(filter 3.11.%,$(shell $(PYTHON) --version)),floor)
+CHOSEN = $(if $(filter all,$(WITH)),$(OPTIONAL),$(DEFAULT) $(WITH))
+LEFT_OUT = $(filter-out $(CHOSEN),$(OPTIONAL))
+$(foreach group,$(filter-out all $(OPTIONAL),$(WITH)),$(error There is no group `$(group)`. WITH takes: $(OPTIONAL) all))
+
+# A group is either a marker or an environment. The longest environments come first, for `make -j2`.
+MARKERS = browser s3 install
+VERSIONS = 3.10 3.12 3.13
+ENVIRONMENTS = main $(filter floor,$(CHOSEN)) jax $(filter lerobot,$(CHOSEN)) \
+	$(if $(filter pythons,$(CHOSEN)),$(VERSIONS:%=py%))
+UNWANTED = slow $(filter $(MARKERS),$(LEFT_OUT))
+PYTEST = pytest -q --dist loadgroup $(if $(UNWANTED),-m 'not $(subst $() , and not ,$(strip $(UNWANTED)))')
+S3_SERVER = $(if $(filter s3,$(CHOSEN)),$(WEED))
+WORKERS ?= 2
+
+.PHONY: demo test test-all test-main test-floor test-jax test-lerobot test-pythons setup lint torture bench test-gpu bench-gpu
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
-test: SELECT = -m 'not slow'
-test test-all: setup lint
-	$(BIN)/pytest -q -n 2 --dist loadgroup $(SELECT)
-	.venv-floor/bin/pytest -q -n 2 --floor $(SELECT)
+test: $(ENVIRONMENTS:%=test-%) lint
+	@$(foreach group,$(LEFT_OUT),echo 'Left out: $(group), which needs $(NEEDS_$(group)). Add it with `make test WITH=$(group)`.';)
 
-setup: .venv/.dev .venv-floor/.dev $(WEED) .tools/triton/.done
+test-all:
+	$(MAKE) test WITH=all UNWANTED=
+
+test-main: .venv/.dev .tools/triton/.done $(S3_SERVER)
+	$(BIN)/$(PYTEST) -n 2
+
+test-floor: $(S3_SERVER)
+test-floor test-jax test-lerobot: test-%: .venv-%/.dev
+	.venv-$*/bin/$(PYTEST) -n $(WORKERS) --env $*
+
+test-pythons: $(VERSIONS:%=test-py%)
+test-py%: .venv-py%/.dev
+	.venv-py$*/bin/$(PYTEST) -n $(WORKERS) --env pythons
+
+setup: .venv/.dev $(patsubst %,.venv-%/.dev,$(filter-out main,$(ENVIRONMENTS))) .tools/triton/.done $(S3_SERVER)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -66,13 +103,22 @@ bench-gpu:
 	.venv-floor/bin/$(PIP) --no-deps --ignore-requires-python mlagents==1.1.0 mlagents-envs==1.1.0 DI-engine==0.5.3
 	touch $@
 
+.venv-jax/.dev: pyproject.toml requirements-jax.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/$(PIP) -r requirements-jax.txt
+	touch $@
+
+.venv-py%/.dev: pyproject.toml
+	$(CONDA_CREATE) $(CURDIR)/$(@D) python=$* pip
+	$(@D)/bin/$(PIP) pytest pytest-xdist pytest-timeout hypothesis -e .
+	touch $@
+
 # Outside the environment, where torch would import it in every test. Only the kernel's tests put it on their path.
 .tools/triton/.done: | .venv/.torch
 	$(BIN)/$(PIP) --no-deps --target .tools/triton triton==3.9.0
 	touch $@
 
 .tools/seaweedfs/bin/weed:
-	$(or $(CONDA),$(error The mirror's tests need SeaweedFS: put `weed`, micromamba, mamba or conda on the PATH)) \
-		create --yes --quiet --prefix $(CURDIR)/.tools/seaweedfs --override-channels --channel conda-forge seaweedfs
+	$(CONDA_CREATE) $(CURDIR)/.tools/seaweedfs seaweedfs
 
 .SECONDARY:

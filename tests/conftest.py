@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import os
 import signal
+from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -13,6 +14,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+TESTS = Path(__file__).parent
+OTHER_ENVIRONMENTS = ("floor", "jax", "lerobot", "pythons")  # CONTRIBUTING.md describes them
 
 collect_ignore = ["gpu"]  # `make test-gpu` runs those, and test_gpu_rehearsal.py some of them on the CPU
 
@@ -26,24 +30,45 @@ def pytest_collection_finish():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--floor", action="store_true", help="run the tests of the second environment, and only those")
+    choices = ("main", *OTHER_ENVIRONMENTS)
+    parser.addoption("--env", choices=choices, help="run the tests of this environment, and only those")
+    parser.addoption("--floor", action="store_const", dest="env", const="floor", help="short for --env floor")
+
+
+def home(path):
+    """The environment whose folder holds a test file."""
+    folder = path.relative_to(TESTS).parts[0]
+    return folder if folder in OTHER_ENVIRONMENTS else "main"
+
+
+def environments(item):
+    """Where a test runs: at home, and in those that its markers name."""
+    markers = {marker.name for marker in item.iter_markers()}
+    only = {name for name in OTHER_ENVIRONMENTS if f"{name}_only" in markers}
+    if only:
+        return only
+    if "frameworks" in markers:
+        markers.discard("pythons")
+    return {home(item.path), *markers.intersection(OTHER_ENVIRONMENTS)}
 
 
 def pytest_ignore_collect(collection_path, config):
-    """The two environments cannot import each other's frameworks. A path named on the command line is always run."""
-    in_floor = "floor" in collection_path.relative_to(config.rootpath).parts
-    if not config.getoption("--floor"):
-        return in_floor or None
-    if collection_path.name.startswith("test_") and collection_path.suffix == ".py" and not in_floor:
-        return "mark.floor" not in collection_path.read_text() or None
-    return None
+    """The environments cannot import each other's frameworks. A path named on the command line is always imported."""
+    wanted = config.getoption("env") or "main"
+    if TESTS not in collection_path.parents or home(collection_path) == wanted:
+        return None
+    if home(collection_path) != "main":
+        return True
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    return not any(file.suffix == ".py" and f"mark.{wanted}" in file.read_text() for file in files) or None
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--floor"):
-        items[:] = [item for item in items if "floor" in item.keywords or "floor_only" in item.keywords]
-    else:
-        items[:] = [item for item in items if "floor_only" not in item.keywords]
+    for item in items:
+        if item.path.parent.name == "mirror" and "server" in item.fixturenames:
+            item.add_marker("s3")
+    items[:] = [item for item in items if (config.getoption("env") or home(item.path)) in environments(item)]
 
 
 @pytest.fixture

@@ -8,7 +8,12 @@ import pytest
 from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-SECOND_ENVIRONMENT = ("mlagents.md", "ding.md")
+# The pages whose examples need another environment than the main one.
+ELSEWHERE = {
+    "mlagents.md": pytest.mark.floor_only,
+    "ding.md": pytest.mark.floor_only,
+    "jax.md": pytest.mark.jax_only,
+}
 
 
 def blocks(page, language):
@@ -21,11 +26,7 @@ def name(page):
 
 @pytest.mark.parametrize(
     "page",
-    [
-        pytest.param(page, id=name(page), marks=[pytest.mark.floor_only] * (page.name in SECOND_ENVIRONMENT))
-        for page in PAGES
-        if blocks(page, "python")
-    ],
+    [pytest.param(page, id=name(page), marks=ELSEWHERE.get(page.name, ())) for page in PAGES if blocks(page, "python")],
 )
 def test_examples_run(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))

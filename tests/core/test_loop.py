@@ -13,6 +13,8 @@ from savegame import checkpointer
 from savegame.store import fs
 from tests.support import run_code
 
+pytestmark = pytest.mark.pythons
+
 
 def steps(directory):
     return [checkpoint.step for checkpoint in savegame.Run(directory).checkpoints]
@@ -236,6 +238,7 @@ def test_a_lease_keeps_a_checkpoint_until_it_ends(tmp_path):
     assert steps(tmp_path) == [2]
 
 
+@pytest.mark.frameworks
 def test_the_values_at_the_call_are_saved(tmp_path, monkeypatch):
     import torch
 

@@ -7,6 +7,8 @@ import pytest
 
 import savegame
 
+pytestmark = pytest.mark.pythons
+
 
 def test_history_reads_only_what_it_follows(tmp_path):
     state = {"policy": {"w": np.zeros(2)}, "replay": np.zeros(4)}

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import savegame
 from tests.support import assert_same, run_code
 
-pytestmark = pytest.mark.floor
+pytestmark = [pytest.mark.floor, pytest.mark.pythons]
 numbers = itertools.count()
 
 

@@ -14,6 +14,8 @@ import pytest
 import savegame
 from tests.support import assert_same, run_code
 
+pytestmark = pytest.mark.pythons
+
 HEAD = """
 import argparse, collections, dataclasses, functools, itertools, random, time
 import numpy as np
@@ -253,7 +255,9 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.frameworks] * ("torch" in PROGRAMS[name])) for name in PROGRAMS]
+)
 def test_it_ends_as_a_straight_run_does_and_so_does_a_finished_run(name, start, tmp_path, capsys, caplog):
     (tmp_path / "helpers.py").write_text("import random\nrng, count = random.Random(0), 0\ndraw = lambda: rng.random()")
     straight = start(PROGRAMS[name], "straight")
@@ -425,6 +429,7 @@ for cell in (
 """
 
 
+@pytest.mark.frameworks
 def test_in_a_notebook(tmp_path):
     lines = [run_code(NOTEBOOK, tmp_path / "run", n, IPYTHONDIR=str(tmp_path)).stdout for n in (3, 5, 5)]
     assert lines == ["3.0 3 4 None\n", "10.0 5 8 True\n", "10.0 5 8 True\n"]
@@ -457,6 +462,7 @@ def test_an_edited_config_holds_where_a_saved_object_has_it(start, kind):
     assert (found["report"].changed["cfg.rate"], found["report"].overwritten) == ((1, 10), [])
 
 
+@pytest.mark.frameworks
 def test_an_edited_rate_and_schedule_are_listed_and_a_decayed_rate_is_not(start):
     program = """
         import torch

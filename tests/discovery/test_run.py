@@ -9,6 +9,8 @@ import pytest
 import savegame
 from tests.support import run_python
 
+pytestmark = pytest.mark.pythons
+
 # It kills itself at pass KILL, once the save before that is on the disk.
 TICK = """
 import glob, os, time
@@ -120,7 +122,7 @@ def write(folder, **files):
 @pytest.mark.parametrize(
     ("files", "words", "loop"),
     [
-        ({"train": SAC}, ["train.py"], "train.py:24  for global_step"),
+        pytest.param({"train": SAC}, ["train.py"], "train.py:24  for global_step", marks=pytest.mark.frameworks),
         ({"train": "from other import main\nmain()", "other": WHILE}, ["train.py"], "other.py:13  while self.n"),
         ({"train": "from other import main\nmain()", "other": WHILE}, ["-m", "train"], "other.py:13  while self.n"),
     ],
@@ -139,6 +141,7 @@ def test_killed_and_restarted_it_ends_as_it_does_without_savegame(run, tmp_path,
         assert run(*words).stdout == expected
 
 
+@pytest.mark.frameworks
 def test_ranks_under_torchrun(run, tmp_path):
     write(tmp_path, train=RANKS)
     words = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "train.py"]

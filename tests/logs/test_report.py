@@ -114,6 +114,7 @@ def test_plotly_accepts_every_figure(run):
         assert len(go.Figure(figure).data) == len(figure["data"])
 
 
+@pytest.mark.browser
 def test_in_chromium(run, tmp_path):
     found = in_chromium(run / "report.html", PROBE, tmp_path)
     assert len(found["marks"]) == 8 and all(found["marks"])

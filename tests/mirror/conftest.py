@@ -28,7 +28,7 @@ class Server:
     def __init__(self, folder):
         self.folder = folder
         self.program = shutil.which("weed", path=f"{ROOT}/.tools/seaweedfs/bin{os.pathsep}{os.environ['PATH']}")
-        assert self.program, "SeaweedFS is missing; `make test` installs it"
+        assert self.program, "SeaweedFS is missing; `make test WITH=s3` installs it"
         names = (*SERVICES, "s3.port", "s3.port.grpc")
         self.ports = dict(zip(names, free_ports(len(names)), strict=True))
         self.environment = {

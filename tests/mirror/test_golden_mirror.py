@@ -14,7 +14,13 @@ from tests.support import assert_same
 pytestmark = pytest.mark.xdist_group("s3")
 
 
-@pytest.fixture(params=[(path.name, place) for path in sorted(FOLDER.iterdir()) for place in ("file", "s3")], ids=str)
+@pytest.fixture(
+    params=[
+        pytest.param((path.name, place), marks=marks, id=f"{path.name}-{place}")
+        for path in sorted(FOLDER.iterdir())
+        for place, marks in (("file", ()), ("s3", pytest.mark.s3))
+    ]
+)
 def golden(request, tmp_path):
     layout, place = request.param
     if place == "file":

@@ -25,7 +25,7 @@ def folder(tmp_path):
     return tmp_path / "store"
 
 
-@pytest.fixture(params=["file", "s3"])
+@pytest.fixture(params=["file", pytest.param("s3", marks=pytest.mark.s3)])
 def anywhere(request, folder):
     return folder.as_uri() if request.param == "file" else request.getfixturevalue("url")
 

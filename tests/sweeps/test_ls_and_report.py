@@ -211,6 +211,7 @@ def browse(folder, tmp_path):
     return found
 
 
+@pytest.mark.browser
 def test_three_runs_in_chromium(three, tmp_path):
     found = browse(three, tmp_path)
     assert (found["up"], found["down"]) == (["9", "100", "110"], ["110", "100", "9"])
@@ -222,6 +223,7 @@ def test_three_runs_in_chromium(three, tmp_path):
     )
 
 
+@pytest.mark.browser
 def test_fifty_runs_in_chromium(three, tmp_path):
     for index in range(50):
         copy = shutil.copytree(three / "abc"[index % 3], tmp_path / f"sweep/{index}")

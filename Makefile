@@ -110,7 +110,7 @@ bench-gpu:
 
 .venv-py%/.dev: pyproject.toml
 	$(CONDA_CREATE) $(CURDIR)/$(@D) python=$* pip
-	$(@D)/bin/$(PIP) pytest pytest-xdist pytest-timeout hypothesis -e .
+	$(@D)/bin/$(PIP) pytest pytest-xdist pytest-timeout hypothesis safetensors -e .
 	touch $@
 
 # Outside the environment, where torch would import it in every test. Only the kernel's tests put it on their path.

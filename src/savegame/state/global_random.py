@@ -17,7 +17,10 @@ from savegame.state import generators
 
 
 class GlobalRandom:
-    """States are NumPy arrays throughout, so that reading them never needs torch."""
+    """The global generators, with `state_dict` and `load_state_dict`. Every checkpoint holds them.
+
+    States are NumPy arrays throughout, so that reading them never needs torch.
+    """
 
     def __init__(self) -> None:
         self.gaps: list[Gap] = []

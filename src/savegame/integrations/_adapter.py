@@ -1,0 +1,181 @@
+"""A run that one of a framework's hooks opens and another closes."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import importlib.metadata
+import inspect
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from savegame.check.plan import redirected
+from savegame.checkpointer import Checkpointer, continue_without_restoring, watch_signals_within
+from savegame.errors import SavegameError
+from savegame.loop.report import ResumeReport
+
+_ENDS_TRAINING = (SystemExit, KeyboardInterrupt, SavegameError)
+
+
+class Adapter:
+    """A Checkpointer for a loop that belongs to a framework. Inherit from it, or keep one in an attribute.
+
+    `directory` holds the run. `state` maps names to the user's own items, which are saved beside the framework's.
+    `options` are those of `Checkpointer` and of its `resume`. All three are kept as attributes of the same names.
+    Nothing is read or written before `open`, which may be called again after `close`.
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], state: Mapping[str, Any] | None = None, **options: Any
+    ) -> None:
+        super().__init__()
+        _check_names(options)
+        if not isinstance(state, Mapping | None):
+            raise TypeError('state must be a dict from names to items, such as {"curriculum": curriculum}')
+        self.directory = redirected(directory)
+        self.state = {} if state is None else state
+        self.options = {name: list(one) if isinstance(one, Iterator) else one for name, one in options.items()}
+        # Two underscores keep these apart from the attributes of a framework's callback.
+        self.__checkpointer: Checkpointer | None = None
+        self.__resumed: ResumeReport | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the run is between `open` and `close`."""
+        return self.__checkpointer is not None
+
+    @property
+    def checkpointer(self) -> Checkpointer:
+        """The Checkpointer of the open run. It is an error to ask for it at any other time."""
+        if self.__checkpointer is None:
+            raise SavegameError(f"Nothing can be saved to {self.directory} now: training has not begun, or is over.")
+        return self.__checkpointer
+
+    @property
+    def resumed(self) -> ResumeReport | None:
+        """What was last restored, or None on a new run. It stays after `close`."""
+        return (self.__checkpointer and self.__checkpointer.resumed) or self.__resumed
+
+    def restored(self, item: str) -> bool:
+        """Whether the resume brought back all of the item of this name: it was not skipped, new or inexact."""
+        report = self.resumed
+        if report is None or item in (*report.skipped, *report.new):
+            return False
+        return not any(f"{gap.path}.".startswith(f"{item}.") for gap in report.gaps if gap.rank is None)
+
+    def open(
+        self,
+        items: Mapping[str, Any],
+        *,
+        at_step: int | None = None,
+        within: FrameType | None = None,
+        **defaults: Any,
+    ) -> int:
+        """Take the run and its signals, restore the newest checkpoint, and return its step, or 0 on a new run.
+
+        `items` maps names to the framework's live objects. With `at_step`, nothing is restored, and the run goes on
+        from the live objects at that step, as in a second call of a training function. `within` is the frame of a loop
+        that may end without calling any hook: signals are only held back while it runs. `defaults` are options that
+        the user's override, except that `listeners` and `types` are added to the user's.
+        """
+        self.close()
+        _check_names(defaults)
+        if taken := [name for name in self.state if name in items]:
+            raise ValueError(f"state has an item {taken[0]!r}, and so has the adapter. Give yours another name.")
+        options = {**defaults, **self.options}
+        for name in ("listeners", "types"):
+            options[name] = [*_listed(self.options.get(name, ())), *_listed(defaults.get(name, ()))]
+        of_resume = {name: options.pop(name) for name in _keywords(Checkpointer.resume) if name in options}
+        self.__checkpointer = checkpointer = Checkpointer(self.directory, {**items, **self.state}, **options)
+        with self.closed_on_error():
+            watch_signals_within(checkpointer, within)
+            checkpointer.__enter__()
+            if at_step is not None:
+                continue_without_restoring(checkpointer, at_step)
+                return at_step
+            self.__resumed = None
+            return checkpointer.resume(**of_resume)
+
+    def step(self, step: int, *, score: float | None = None, meta: Any = None) -> bool:
+        """A safe point after `step` steps, with the arguments and the result of `Checkpointer.step`.
+
+        Few frameworks tell a hook of an exception, so the run is closed if a signal or a failed save ends it here.
+        """
+        try:
+            return self.checkpointer.step(step, score=score, meta=meta)
+        except _ENDS_TRAINING as error:
+            self.close(error)
+            raise
+
+    def save(self, step: int, **options: Any) -> None:
+        """Save now. `options` are those of `Checkpointer.save`, such as `final=True`. Closes as `step` does."""
+        try:
+            self.checkpointer.save(step, **options)
+        except _ENDS_TRAINING as error:
+            self.close(error)
+            raise
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Finish the saves in flight and give up the run, if it is open. `error` is what ended training, if any."""
+        self.__resumed = self.resumed
+        checkpointer, self.__checkpointer = self.__checkpointer, None
+        if checkpointer is not None:
+            checkpointer.__exit__(None if error is None else type(error), error, None)
+
+    @contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        """A block that closes the run if an exception leaves it."""
+        try:
+            yield
+        except BaseException as error:
+            self.close(error)
+            raise
+
+
+def _keywords(function: Any) -> list[str]:
+    return [name for name, one in inspect.signature(function).parameters.items() if one.kind is one.KEYWORD_ONLY]
+
+
+def _check_names(options: Mapping[str, Any]) -> None:
+    known = [*_keywords(Checkpointer), *_keywords(Checkpointer.resume)]
+    for name in options:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            remedy = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
+            raise TypeError(f"{name!r} is not an option. {remedy}")
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, type) else [given]
+
+
+def require(obj: Any, *names: str, framework: str) -> None:
+    """Refuse a version of a framework that keeps its state elsewhere, rather than save without that state.
+
+    `obj` must have each attribute in `names`, which may be dotted paths. `framework` is the name under which it is
+    installed, such as "stable-baselines3", and gives the error its version.
+    """
+    missing = [name for name in names if not _has(obj, name)]
+    if not missing:
+        return
+    try:
+        installed = f"{framework} {importlib.metadata.version(framework)}"
+    except importlib.metadata.PackageNotFoundError:
+        installed = framework
+    owner = getattr(obj, "__name__", None) if inspect.isclass(obj) or inspect.ismodule(obj) else type(obj).__name__
+    raise SavegameError(
+        f"savegame does not know this version of {installed}: {owner} has no {', '.join(map(repr, missing))}, and a "
+        "checkpoint without that would not resume correctly. Install a version that the adapter's page lists as "
+        "tested, or upgrade the adapter."
+    )
+
+
+def _has(obj: Any, dotted: str) -> bool:
+    try:
+        functools.reduce(getattr, dotted.split("."), obj)
+    except AttributeError:
+        return False
+    return True

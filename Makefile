@@ -108,6 +108,14 @@ bench-gpu:
 	$(@D)/bin/$(PIP) -r requirements-jax.txt
 	touch $@
 
+.venv-lerobot/.torch:
+	$(CONDA_CREATE) $(CURDIR)/$(@D) python=3.12 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*' pip
+	touch $@
+
+.venv-lerobot/.dev: .venv-lerobot/.torch pyproject.toml requirements-lerobot.txt
+	$(@D)/bin/$(PIP) -r requirements-lerobot.txt
+	touch $@
+
 .venv-py%/.dev: pyproject.toml
 	$(CONDA_CREATE) $(CURDIR)/$(@D) python=$* pip
 	$(@D)/bin/$(PIP) pytest pytest-xdist pytest-timeout hypothesis safetensors -e .

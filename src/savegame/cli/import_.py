@@ -13,14 +13,26 @@ from savegame.cli import common
 from savegame.errors import CheckpointNotFoundError, SavegameError
 from savegame.single import save
 from savegame.store import durable, search
-from savegame.transfer.foreign import containers, read_path, sniff
+from savegame.transfer.foreign import containers, orbax_folders, read_path, sniff
 from savegame.transfer.foreign.reading import LeftOut
 
 log = logging.getLogger("savegame")
 
 # A folder with one of these in it is one checkpoint: of transformers, or of LeRobot.
 _ONE_CHECKPOINT = ("trainer_state.json", "model.safetensors*", "pytorch_model.bin*", "pretrained_model")
-_SUFFIXES = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".npz", ".npy", ".pkl", ".zip", ".index.json")
+_SUFFIXES = (
+    ".pt",
+    ".pth",
+    ".pth.tar",
+    ".ckpt",
+    ".safetensors",
+    ".npz",
+    ".npy",
+    ".pkl",
+    ".zip",
+    ".index.json",
+    ".msgpack",
+)
 
 
 @click.command()
@@ -66,7 +78,7 @@ def _convert(source: Path, target: Path, overwrite: bool) -> dict[str, Any]:
 
 
 def _each(source: Path, target: Path, passed_over: LeftOut) -> Iterator[tuple[Path, Path]]:
-    if not source.is_dir() or any(any(source.glob(name)) for name in _ONE_CHECKPOINT):
+    if not source.is_dir() or _is_checkpoint_folder(source):
         yield source, target
         return
     for key, path in containers.listing(source, passed_over).items():
@@ -74,6 +86,10 @@ def _each(source: Path, target: Path, passed_over: LeftOut) -> Iterator[tuple[Pa
             yield from _each(path, target / key, passed_over)
         else:
             passed_over.add(str(source), path.name)
+
+
+def _is_checkpoint_folder(folder: Path) -> bool:
+    return orbax_folders.is_step(folder) or any(any(folder.glob(name)) for name in _ONE_CHECKPOINT)
 
 
 def _is_checkpoint_file(path: Path) -> bool:

@@ -20,7 +20,7 @@ from savegame.format.manifest import ROOT_ITEM, Item
 from savegame.run import Checkpoint, Run, open_checkpoint, open_source, replaced_copy, stored
 from savegame.state.records import Record
 from savegame.store import durable, search
-from savegame.transfer.foreign import containers, read_path
+from savegame.transfer.foreign import containers, orbax_folders, read_path
 from savegame.transfer.foreign.reading import LeftOut
 
 log = logging.getLogger("savegame")
@@ -97,6 +97,8 @@ def find_weights(source: Any, item: str | None, wanted: Callable[[str], bool]) -
 
 def _files_for(folder: Path, item: str | None) -> list[str] | None:
     """The keys of a foreign folder that are worth reading; None for all."""
+    if orbax_folders.is_tree(folder):
+        return None
     files = containers.listing(folder, LeftOut())
     if named := [key for key in files if f"{item}.".startswith(f"{key}.")]:
         return named

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import collections
 import errno
+import importlib.util
 import io
 import os
 import pickle
@@ -22,15 +23,21 @@ from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, Uns
 from savegame.format import names
 from savegame.policy.quantities import format_size
 from savegame.store import durable, search
-from savegame.transfer.foreign import archives, readers, sniff
+from savegame.transfer.foreign import archives, flax_files, orbax_folders, readers, sniff
 from savegame.transfer.foreign.reading import LeftOut, Reading, check_memory, some
 
 # Beside other files, one that is named like this must be readable. Any other that is not is passed over.
 _SUFFIX = re.compile(
-    r"(\.(safetensors|bin)\.index\.json|\.pth\.tar|\.(pt|pth|ckpt|bin|safetensors|np[yz]|pkl|zip|json))$"
+    r"(\.(safetensors|bin)\.index\.json|\.pth\.tar|\.(pt|pth|ckpt|bin|safetensors|np[yz]|pkl|zip|json|msgpack))$"
 )
 _TEXT = re.compile(r"\.(ya?ml|toml)$|^_stable_baselines3_version$|^system_info\.txt$")
-_FORMATS = {"zip": "zip archive", "npy": ".npy file", "safetensors": "safetensors file", "json": "JSON file"}
+_FORMATS = {
+    "zip": "zip archive",
+    "npy": ".npy file",
+    "safetensors": "safetensors file",
+    "json": "JSON file",
+    "msgpack": "msgpack file",
+}
 _DEEPEST_ARCHIVE = 3
 _SKIPPED: Any = object()
 # What a reader may raise on bytes that make no sense.
@@ -92,7 +99,12 @@ def _read(file: IO[bytes], reading: Reading, depth: int) -> Any:
         raise CorruptCheckpointError(f"{reading.where} is {sniff.explain(file)}", file=reading.where)
     if kind == "zip":
         return _read_zip(file, reading, depth)
-    read = {"npy": readers.read_npy, "safetensors": readers.read_safetensors, "pickle": readers.read_pickle}
+    read = {
+        "npy": readers.read_npy,
+        "safetensors": readers.read_safetensors,
+        "pickle": readers.read_pickle,
+        "msgpack": flax_files.read_msgpack,
+    }
     with _explained(reading, kind):
         return read[kind](file, reading)
 
@@ -106,6 +118,9 @@ def _read_member(file: IO[bytes], reading: Reading, name: str, depth: int) -> An
     if kind == "json" and (name.endswith(".json") or name == "data"):
         with _explained(reading, kind):
             return readers.read_json(file, reading)
+    if kind == "msgpack" and not importlib.util.find_spec("msgpack"):  # a model's folder may have it for flax too
+        reading.leave_out("everything (to read it, run: pip install msgpack)")
+        return _SKIPPED
     if _SUFFIX.search(name) or kind not in (None, "json"):
         return _read(file, reading, depth)
     return _SKIPPED
@@ -209,6 +224,8 @@ def _read_shards(path: Path, index: dict[str, str], left_out: LeftOut) -> dict[s
 def listing(folder: Path, left_out: LeftOut) -> dict[str, Path]:
     """A folder's files and folders by key. An index stands for its shards; links to folders are not followed."""
     found = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
+    if orbax_folders.is_step(folder):
+        found = [path for path in found if path.name not in orbax_folders.BOOKKEEPING]
     if any(path.suffix == ".distcp" for path in found):
         raise UnsupportedValueError(
             f"{folder} was written by torch.distributed.checkpoint. Convert it first: "
@@ -223,6 +240,8 @@ def listing(folder: Path, left_out: LeftOut) -> dict[str, Path]:
     for path in found:
         if path.is_dir() and path.is_symlink():
             left_out.add(str(folder), f"{path.name} (a link to a folder)")
+        elif orbax_folders.is_unfinished(path):
+            left_out.add(str(folder), f"{path.name} (a save that Orbax did not finish)")
         elif not (path.is_dir() or path.is_file() or _SUFFIX.search(path.name)):
             left_out.add(str(folder), path.name)
         elif path.name not in shards:
@@ -230,13 +249,29 @@ def listing(folder: Path, left_out: LeftOut) -> dict[str, Path]:
     return {key: folder / name for name, key in _keys(wanted).items()}
 
 
-def read_folder(folder: Path, left_out: LeftOut, only: Collection[str] | None = None) -> dict[str, Any]:
+def read_folder(folder: Path, left_out: LeftOut, only: Collection[str] | None = None) -> Any:
     """`only` limits the keys that are read."""
+    if any(map(orbax_folders.is_unfinished, (folder, folder.parent))):
+        raise CorruptCheckpointError(f"{folder} is a save that Orbax did not finish. Use an earlier step.")
+    if orbax_folders.is_tree(folder):
+        return _read_orbax(folder, left_out)
     tree = _read_folder(folder, left_out, only)
     if not tree:
         hint = search.runs_hint(folder) or f" Its files: {some(sorted(os.listdir(folder)))}."
         raise CheckpointNotFoundError(f"{folder} holds no checkpoint.{hint}")
     return tree
+
+
+def _read_orbax(folder: Path, left_out: LeftOut) -> Any:
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    with _explained(Reading(str(folder), size, left_out), "Orbax checkpoint"):
+        return orbax_folders.read_tree(folder)
+
+
+def _read_json(path: Path, left_out: LeftOut) -> Any:
+    reading = Reading(str(path), path.stat().st_size, left_out)
+    with path.open("rb") as file, _explained(reading, "json"):
+        return readers.read_json(file, reading)
 
 
 def _read_folder(folder: Path, left_out: LeftOut, only: Collection[str] | None = None) -> dict[str, Any]:
@@ -246,6 +281,10 @@ def _read_folder(folder: Path, left_out: LeftOut, only: Collection[str] | None =
             continue
         if is_savegame(path):
             left_out.add(str(folder), f"{path.name} (written by savegame: read it with savegame.load())")
+        elif path.is_dir() and orbax_folders.is_tree(path):
+            tree[key] = _read_orbax(path, left_out)
+        elif path.is_dir() and (item := orbax_folders.json_item(path)):
+            tree[key] = _read_json(item, left_out)
         elif path.is_dir():
             tree.update({key: inner} if (inner := _read_folder(path, left_out)) else {})
         elif not path.is_file():

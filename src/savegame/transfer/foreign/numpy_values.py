@@ -11,8 +11,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from savegame.transfer.foreign.pickles import Call
-from savegame.transfer.foreign.reading import Reading
+from savegame.errors import UnsupportedValueError
+from savegame.transfer.foreign.pickles import Call, Name
+from savegame.transfer.foreign.reading import Reading, import_reader
 
 
 class Convert(Protocol):
@@ -27,10 +28,24 @@ class NotBuilt(Exception):
     """The value is well formed, but of a variety that stays a record."""
 
 
+def dtype_named(name: str) -> np.dtype[Any]:
+    """One of NumPy's types of number, or one that ml_dtypes adds for JAX, such as bfloat16."""
+    if re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64|128)|complex(64|128|256)|(date|time)\w+64\[\w+\]", name):
+        return np.dtype(name)
+    added = re.fullmatch(r"(u?int|b?float|b?complex)\d+\w*", name)
+    found = getattr(import_reader("ml_dtypes", "ml_dtypes"), name, None) if added else None
+    if found is None:
+        raise UnsupportedValueError(f"it has an array of dtype {name!r}, which neither NumPy nor ml_dtypes can make.")
+    dtype: np.dtype[Any] = np.dtype(found)
+    return dtype
+
+
 def dtype_of(node: Any, convert: Convert) -> np.dtype[Any]:
     if not isinstance(node, Call) or node.name != "numpy:dtype":
         raise NotBuilt
     code = node.args[0]
+    if isinstance(code, Name) and code.text.startswith("ml_dtypes:"):
+        return dtype_named(code.text.partition(":")[2])
     if type(code) is not str or not re.fullmatch(r"[biufcmMOSUV]\d+", code):
         raise NotBuilt
     _, order, subarray, names, fields, size, *rest = node.state
@@ -59,7 +74,7 @@ def dtype(call: Call, convert: Convert) -> Any:
     return found
 
 
-def _filled(data: Any, element: np.dtype[Any], shape: tuple[int, ...], order: Any) -> np.ndarray:
+def filled(data: Any, element: np.dtype[Any], shape: tuple[int, ...], order: Any) -> np.ndarray:
     if type(data) is str:
         data = data.encode("latin1")
     if type(data) not in (bytes, bytearray) or len(data) != math.prod(shape) * element.itemsize:
@@ -74,7 +89,7 @@ def array(call: Call, convert: Convert) -> np.ndarray:
     *_, shape, described, fortran, data = call.state
     element, shape = dtype_of(described, convert), convert(shape)
     if not element.hasobject:
-        return _filled(convert(data), element, shape, "F" if fortran else "C")
+        return filled(convert(data), element, shape, "F" if fortran else "C")
     objects = np.empty(len(data), object)
     for index, inner in enumerate(data):
         objects[index] = convert(inner)
@@ -84,15 +99,15 @@ def array(call: Call, convert: Convert) -> np.ndarray:
 def array_from_buffer(call: Call, convert: Convert) -> np.ndarray:
     data, described, shape, order, *axes = call.args
     if order == "K":  # the shape is in the order of memory
-        return _filled(convert(data), dtype_of(described, convert), shape, "C").transpose(axes[0])
-    return _filled(convert(data), dtype_of(described, convert), shape, order)
+        return filled(convert(data), dtype_of(described, convert), shape, "C").transpose(axes[0])
+    return filled(convert(data), dtype_of(described, convert), shape, order)
 
 
 def scalar(call: Call, convert: Convert) -> Any:
     element, data = dtype_of(call.args[0], convert), convert(call.args[1])
     if element.hasobject:
         return data
-    return _filled(data, element, (), "C")[()] if element.itemsize else element.type().item()
+    return filled(data, element, (), "C")[()] if element.itemsize else element.type().item()
 
 
 BUILDERS = {

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from dataclasses import dataclass
+from typing import Any
 
 from savegame.errors import UnsupportedValueError
 from savegame.format import limits
@@ -61,6 +63,14 @@ def check_memory(size: int) -> None:
     """Refuses at once what would otherwise be left to the out-of-memory killer."""
     if size > limits.memory_bytes():
         raise MemoryError
+
+
+def import_reader(module: str, package: str) -> Any:
+    """A library that only some formats need. The name is always one of savegame's own, and never from a file."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnsupportedValueError(f"reading it needs {package} ({error}). Run: pip install {package}") from None
 
 
 def some(names: list[str]) -> str:

@@ -27,10 +27,14 @@ _OTHERS = {
     rb"\x89HDF": "an HDF5 file. Read it with h5py.",
     rb"GGUF": "a GGUF model, which savegame does not read.",
     rb"(?s)\x08.\x12.(pytorch|tf2onnx|onnx)": "an ONNX model. Use the checkpoint that it was exported from.",
-    rb"[\x81-\x8f][\xa1-\xbf][\w/]": "most likely MessagePack, as Flax writes. Read it with flax.serialization.",
     rb"\x78[\x01\x5e\x9c\xda]": "a zlib stream, as joblib writes. Read it with the tool that wrote it.",
     rb"\x00+\Z": "filled with zeros at its start, as after a crash during a write. Use an earlier copy.",
 }
+# MessagePack has no mark. What flax writes starts with a dict's first name or with an array, inside any lists or dicts.
+_MSGPACK = re.compile(
+    rb"(?s)([\x91-\x9f]|[\x81-\x8f][\x00-\x7f])*"
+    rb"(([\x81-\x8f]|\xde..)([\xa1-\xbf]|\xd9.)[ -~\xc2-\xf4]|(\xc7.|\xc8..|\xc9....|\xd8)\x01\x93)"
+)
 
 
 def _head(file: IO[bytes]) -> bytes:
@@ -41,7 +45,7 @@ def _head(file: IO[bytes]) -> bytes:
 
 
 def format_of(file: IO[bytes], size: int) -> str | None:
-    """One of "zip", "npy", "safetensors", "pickle" and "json", or None."""
+    """One of "zip", "npy", "safetensors", "pickle", "msgpack" and "json", or None."""
     head = _head(file)
     if head[4:9] == b"\0\0\0\0{":  # first, since the length before it can look like anything
         return "safetensors"
@@ -51,6 +55,8 @@ def format_of(file: IO[bytes], size: int) -> str | None:
         return "npy"
     if re.match(rb"\x80[\x02-\x05]", head):
         return "pickle"
+    if _MSGPACK.match(head):
+        return "msgpack"
     if re.match(rb"\(+[dlip]|\(*c[\w.]+\n[\w.]+\n|[\]}]q|\([KMJGX\]}]", head):  # protocols 0 and 1 have no mark
         file.seek(size - 1, os.SEEK_SET)
         stops = file.read(1) == b"."
@@ -73,5 +79,5 @@ def explain(file: IO[bytes]) -> str:
         return f"text, and not a checkpoint. It starts with {head[:100].decode()!r}."
     return (
         f"in no format that savegame knows: it starts with {head[:8].hex(' ')}. savegame reads torch.save files, "
-        "pickles, safetensors, .npy, .npz and Stable-Baselines3 zips."
+        "pickles, safetensors, .npy, .npz, Stable-Baselines3 zips, flax's msgpack files and Orbax's folders."
     )

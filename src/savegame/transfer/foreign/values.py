@@ -19,7 +19,7 @@ from contextlib import suppress
 from typing import Any
 
 from savegame.state.records import FACTORIES, Record
-from savegame.transfer.foreign import numpy_values, torch_values
+from savegame.transfer.foreign import jax_values, numpy_values, torch_values
 from savegame.transfer.foreign.numpy_values import Convert, NotBuilt
 from savegame.transfer.foreign.pickles import Call, Name, Persistent
 from savegame.transfer.foreign.reading import Reading
@@ -222,6 +222,7 @@ def _config(call: Call, convert: Convert) -> Any:
 _BUILDERS: dict[str, Builder] = {
     **numpy_values.BUILDERS,
     **torch_values.BUILDERS,
+    **jax_values.BUILDERS,
     "collections:OrderedDict": _ordered,
     "collections:defaultdict": _default,
     "collections:Counter": lambda call, convert: _mapping(collections.Counter(), call.args[0].items(), convert),

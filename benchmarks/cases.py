@@ -2,9 +2,12 @@
 
 import collections
 import copy
+import json
 import multiprocessing
 import pickle
 import statistics
+import subprocess
+import sys
 import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
@@ -15,9 +18,8 @@ from torch import nn
 
 import savegame
 from benchmarks import machine, objects, shifting, slow, workloads
+from benchmarks.machine import STAGING_BYTES
 from savegame.snapshot.audit import FULL_AUDITS
-
-STAGING_BYTES = 256 << 20
 
 
 def idle_step(folder):
@@ -169,6 +171,12 @@ def training(folder, periods=60):
     }
 
 
+def jax_arrays(folder):
+    """In a new interpreter, which has no torch, and in which JAX takes a GPU if it has one."""
+    command = [sys.executable, "-m", "benchmarks.jax_arrays", "--json", "--folder", folder]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
 CASES = {
     "training": training,
     "step": idle_step,
@@ -177,4 +185,5 @@ CASES = {
     "scaling": ring_scaling,
     "shifting": shifting.shifting_buffers,
     "slow": slow.slow_filesystem,
+    "jax": jax_arrays,
 }

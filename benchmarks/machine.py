@@ -15,6 +15,7 @@ from savegame.arrays import memory
 from savegame.store import parallel
 
 PIECE_BYTES = 8 << 20
+STAGING_BYTES = 256 << 20  # what savegame is allowed where its memory is measured
 
 
 def timed(action):

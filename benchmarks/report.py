@@ -1,6 +1,6 @@
 """Results as Markdown tables and a chart."""
 
-from benchmarks.cases import STAGING_BYTES
+from benchmarks.machine import STAGING_BYTES
 from savegame.policy.quantities import format_size
 
 TITLES = {
@@ -11,6 +11,7 @@ TITLES = {
     "floats": "Float replay, 1% new",
     "tensors": "10,000 small tensors",
 }
+JAX_TITLES = {name: f"JAX: {TITLES[name][0].lower()}{TITLES[name][1:]}" for name in ("small", "large", "floats")}
 RING = "savegame, Ring"
 
 
@@ -93,6 +94,36 @@ def targets(results):
         yield "`step()` with nothing due, in µs", results["step"]["seconds"] * 1e6, 2
     if "training" in results:
         yield "Atari DQN saving every 5 s: steps a second lost, in %", results["training"]["loss"] * 100, 2
+    yield from _jax_targets(results.get("jax", {}))
+
+
+def _jax_targets(results):
+    """Orbax's figure is the better one of its two settings."""
+    for name in (name for name in JAX_TITLES if name in results):
+        title, tools = JAX_TITLES[name], results[name]["tools"]
+        ours, theirs = tools["savegame"], [one for tool, one in tools.items() if tool != "savegame"]
+        for figure, bound in {"stall": 0.5, **({"durable": 0.1} if name == "floats" else {})}.items():
+            best = min(one["later"][figure] for one in theirs)
+            yield f"{title}: {figure} / Orbax's", ours["later"][figure] / best, bound
+        yield f"{title}: cold restore / Orbax's", ours["restore"] / min(one["restore"] for one in theirs), 1
+
+
+def jax_tables(results):
+    parts = []
+    for name in (name for name in JAX_TITLES if name in results):
+        result, rows = results[name], []
+        for tool, one in result["tools"].items():
+            later, first = one["later"], one["first"]
+            cells = [tool + ("" if one["correct"] else " (wrong values)")]
+            cells += [ms(later["call"]), ms(later["stall"]), ms(later["durable"]), format_size(later["bytes"])]
+            rows.append([*cells, ms(one["restore"]), f"{ms(first['stall'])} / {ms(first['durable'])}"])
+        parts += [
+            f"### {JAX_TITLES[name]}\n",
+            f"{format_size(result['bytes'])} on {results['device']}, of which {format_size(result['changed'])} changes "
+            f"between saves. Each stall includes a donating step, which alone takes {ms(result['step'])} ms.\n",
+            table(["tool", "call", "stall", "durable", "written", "restore", "first save: stall / durable"], rows),
+        ]
+    return "\n".join(parts)
 
 
 def _comparison(result):
@@ -117,17 +148,23 @@ def _comparison(result):
     return f"{about} {limits}\n\n{table(columns, rows)}"
 
 
-def markdown(results):
+def target_table(results):
     rows = [
         [what, f"{value:.3g}", f"≤ {bound}" if bound > 0 else f"≥ {-bound}", "yes" if met else "**no**"]
         for what, value, bound in targets(results)
         for met in [value <= bound if bound > 0 else value >= -bound]
     ]
+    return table(["measure", "result", "target", "met"], rows)
+
+
+def markdown(results):
     speeds = ", ".join(f"{name} {rate:.2f}" for name, rate in results["limits"].items())
     parts = [f"{results['machine']}. {results['versions']}. Limits in GB/s: {speeds}.\n"]
-    parts += ["### Targets\n", table(["measure", "result", "target", "met"], rows)]
+    parts += ["### Targets\n", target_table(results)]
     for name in (name for name in TITLES if name in results):
         parts += [f"### {TITLES[name]}\n", _comparison(results[name])]
+    if "jax" in results:
+        parts.append(jax_tables(results["jax"]))
     if "scaling" in results:
         rows = [
             [size, ms(one["stall"]), ms(one["first"]), ms(one["restore"]), format_size(one["memory"])]

@@ -2,7 +2,6 @@
 files were durable.
 """
 
-import os
 import shutil
 import time
 
@@ -171,9 +170,10 @@ class Orbax(Tool):
 
     def __init__(self, workload, folder):
         super().__init__(workload, folder)
-        os.environ["JAX_PLATFORMS"] = "cpu"
+        import jax
         import orbax.checkpoint
 
+        jax.config.update("jax_platforms", "cpu")
         self.checkpointer = orbax.checkpoint.StandardCheckpointer()
 
     def arrays(self):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -16,17 +15,19 @@ from typing import Any, Literal
 from savegame.errors import CheckpointNotFoundError, SaveFailedError, SavegameError
 from savegame.format.manifest import META_ITEM
 from savegame.loop import registry, resuming
-from savegame.loop.coordinator import FAIL, SAVE, STOP, Coordinator, Orders
+from savegame.loop.announcement import Announcement
+from savegame.loop.arguments import cap, classes, coordinator_for, finite_score
+from savegame.loop.coordinator import FAIL, SAVE, STOP, Orders
 from savegame.loop.deadline import Deadline
 from savegame.loop.events import Listeners, Start
-from savegame.loop.peers import DirectoryLostError, RanksDisagreeError, world_size
+from savegame.loop.peers import DirectoryLostError, RanksDisagreeError
 from savegame.loop.pipeline import Pipeline, Save
 from savegame.loop.report import ResumeReport
 from savegame.loop.signals import SignalGuard
 from savegame.policy import quantities
 from savegame.policy.retention import Retention
 from savegame.policy.triggers import Triggers
-from savegame.run import Checkpoint, Run, as_score, open_source, stored
+from savegame.run import Checkpoint, Run, open_source, stored
 from savegame.snapshot.staging import Staging
 from savegame.state.capture import Capture, are_same_items, check_items, survey
 from savegame.state.start import LoopStart
@@ -78,12 +79,10 @@ class Checkpointer:
         self.resumed: ResumeReport | None = None
         retention = Retention.parse(keep_last, keep_best, mode, keep_every, max_bytes)
         self._triggers = Triggers.parse(every, total, retention.keep_every)
-        staging = Staging(_cap(staging_bytes, "staging_bytes"), _cap(device_staging_bytes, "device_staging_bytes"))
+        staging = Staging(cap(staging_bytes, "staging_bytes"), cap(device_staging_bytes, "device_staging_bytes"))
         if on_error not in ("raise", "warn"):
             raise ValueError(f'on_error must be "raise" or "warn", not {on_error!r}')
-        self._types = (types,) if isinstance(types, type) else tuple(types)
-        if not all(isinstance(cls, type) for cls in self._types):
-            raise TypeError(f"types must be classes, not {types!r}")
+        self._types = classes(types)
         timeout = quantities.seconds(rank_timeout, "rank_timeout")
         grace_seconds = None if grace_period is None else quantities.seconds(grace_period, "grace_period")
         self._raises = on_error == "raise"
@@ -97,7 +96,8 @@ class Checkpointer:
         self._failure: SaveFailedError | None = None
         self._step = 0
         self._due_step: float = 0  # of the next step trigger; 0 sends every `step` down the slow path
-        self._coordinator = _coordinator_for(self._signals, distributed, timeout)
+        self._coordinator = coordinator_for(self._signals, distributed, timeout)
+        self._announcement = Announcement(self.directory, self._triggers.total, self._coordinator.is_leader)
         with ExitStack() as undo:
             undo.callback(self._coordinator.close)
             self._open(retention, staging, undo)
@@ -184,7 +184,8 @@ class Checkpointer:
         self._prepare_restore()
         if latest := self._run.latest:
             items = [name for name in self._state if name in stored(latest).items]
-            self._pipeline.start_from(ResumeReport(latest, items), self._state)
+            self._pipeline.start_from(report := ResumeReport(latest, items), self._state)
+            self._pipeline.seeds, self._started = held_announcement(self).begin(report), True
         self._may_save = True
         self._start(step)
 
@@ -204,6 +205,7 @@ class Checkpointer:
         if not self._started and self._pipeline.start.is_now:  # the script may have set more up since
             with self._coordinator.together("to check its items"), collector.paused():
                 self._pipeline.begin(survey(self._state))
+        self._announcement.read_seeds(self._pipeline.start)
 
     def _restore(self, candidates: Sequence[resuming.Candidate], request: resuming.Request) -> int:
         with collector.paused():
@@ -216,6 +218,9 @@ class Checkpointer:
         return report.step
 
     def _start(self, step: int) -> None:
+        if not self._started:
+            self._announcement.read_seeds(self._pipeline.start)
+            self._pipeline.seeds = self._announcement.begin(self.resumed)
         self._started = True
         self._pipeline.record_run_id()
         self._listeners.tell("resumed", Start(self._run, self._pipeline.run_id, step, self.resumed))
@@ -279,7 +284,7 @@ class Checkpointer:
 
     def _move_to(self, step: int, score: Any, meta: Any) -> Save:
         """Move on to `step`, and describe the save that this call may take."""
-        score = self._score(score)
+        score = finite_score(score, self._coordinator.count)
         self._check_open()
         if not self._may_save:
             raise SavegameError(
@@ -300,14 +305,6 @@ class Checkpointer:
         self._submit(save)
         self.wait()
         raise self._signals.interruption(self._pipeline.committed_step)
-
-    def _score(self, score: Any) -> float | None:
-        value = None if score is None else as_score(score)
-        if value is not None and not math.isfinite(value):
-            if not (self._coordinator.count > 1 and math.isnan(value)):  # that is how a rank says that it has none
-                log.warning("The score %s is ignored.", value)
-            return None
-        return value
 
     def _submit(self, save: Save) -> None:
         started = monotonic()
@@ -391,13 +388,7 @@ def watch_signals_within(checkpointer: Checkpointer, frame: FrameType | None) ->
     checkpointer._signals.within = frame
 
 
-def _coordinator_for(signals: SignalGuard, distributed: bool, rank_timeout_seconds: float) -> Coordinator:
-    if not distributed or world_size() == 1:
-        return Coordinator(signals)
-    from savegame.loop.ranks.group import Group
-
-    return Group(rank_timeout_seconds, signals)
-
-
-def _cap(value: int | str | None, name: str) -> int | None:
-    return None if value is None else quantities.size(value, name, least=0)
+def held_announcement(checkpointer: Checkpointer) -> Announcement:
+    """For a loop that can only tell after `resume` whether its run has finished, and then shows the line itself."""
+    checkpointer._announcement.is_held = True
+    return checkpointer._announcement

@@ -128,7 +128,7 @@ assert "onnxruntime" not in sys.modules
 def test_a_script_without_a_main_guard_or_a_close_exports_its_own_classes(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     result = run_python("train.py", cwd=tmp_path)
-    assert (tmp_path / "started").read_text() == "once" and result.stderr == ""
+    assert (tmp_path / "started").read_text() == "once" and len(result.stderr.splitlines()) == 1
     model = Exported(tmp_path / "run/final.onnx")
     assert model.metadata["step"] == "2"
     assert_close(model(torch.eye(4)), [torch.load(tmp_path / "expected.pt")])

@@ -165,16 +165,13 @@ class _Runs:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The result says once what every run would log about inexact items and its resume."""
-
-    def is_error(record: logging.LogRecord) -> bool:
-        return record.levelno >= logging.ERROR
-
     log = logging.getLogger("savegame")
-    log.addFilter(is_error)
+    level = log.level
+    log.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        log.removeFilter(is_error)
+        log.setLevel(level)
 
 
 def _first_parameter(function: Callable[..., Any]) -> str:

@@ -12,14 +12,13 @@ from functools import partial
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
-from savegame.checkpointer import Checkpointer
+from savegame.checkpointer import Checkpointer, held_announcement
 from savegame.discovery import edits, settings, syntax
 from savegame.discovery.iterables import Items
 from savegame.discovery.settings import Setting
 from savegame.discovery.syntax import Exit, Loop
 from savegame.discovery.variables import PROGRESS, VARIABLES, Variables
 from savegame.errors import Interrupted, SavegameError
-from savegame.loop.peers import own_rank
 from savegame.loop.report import ResumeReport
 from savegame.policy import quantities
 from savegame.state import items
@@ -83,7 +82,7 @@ class Resumable(Generic[T]):
         self._progress["settings"] = edits.as_text(described)
         options = {"total": self._items.total or None, **self._options}
         checkpointer = self.checkpointer = Checkpointer(self._directory, state, **options)
-        is_left = False
+        announcement, is_left = held_announcement(checkpointer), False
         try:
             with checkpointer:
                 done = saved = checkpointer.resume(**self._resume_options)
@@ -93,7 +92,7 @@ class Resumable(Generic[T]):
                     self._progress["settings"] = edits.settle(report, before, described, look, variables.settings)
                 del described  # it would keep what holds a config alive
                 is_over = self._has_left(frame, loop) or (self._items.total is not None and done >= self._items.total)
-                self._announce(checkpointer, is_over)
+                announcement.show(is_over)
                 if is_over:
                     return
                 step = checkpointer.step
@@ -137,17 +136,6 @@ class Resumable(Generic[T]):
         values |= {f"{VARIABLES}.{label}": value for label, value in variables.values().items()}
         found = settings.describe(values, loop.timers)
         return {**found, edits.ITEMS: Setting(self._items.describe()), edits.SEEDING: Setting(", ".join(loop.seeding))}
-
-    def _announce(self, checkpointer: Checkpointer, is_over: bool) -> None:
-        report, directory = checkpointer.resumed, checkpointer.directory
-        if report is None:
-            text = f"starting a new run in {directory}"
-        elif is_over:
-            text = f"{directory} had already finished at step {report.step}; its state is restored"
-        else:
-            text = f"resuming {directory} from step {report.step}"
-        if not own_rank():
-            print(f"savegame: {text}{'' if report is None or report.exact else ', inexactly'}", file=sys.stderr)
 
 
 def resumable(

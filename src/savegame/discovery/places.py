@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
-import inspect
-import sys
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 from types import CellType, FrameType
 from typing import Any, Protocol
 
 from savegame.state import records
+from savegame.state.frames import assign_local
 from savegame.state.handlers.base import MISSING
 
 
@@ -84,21 +82,4 @@ class Local:
         return self.frame.f_locals.get(self.name, MISSING)
 
     def write(self, value: Any) -> None:
-        self.frame.f_locals[self.name] = value
-        if sys.version_info < (3, 13):  # where `f_locals` is a copy
-            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.frame), ctypes.c_int(0))
-
-
-def local_names(frame: FrameType) -> tuple[str, ...]:
-    code = frame.f_code
-    if not code.co_flags & inspect.CO_OPTIMIZED:
-        return () if frame.f_locals is frame.f_globals else tuple(frame.f_locals)
-    return (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
-
-
-def forget_copy_of_locals(frame: FrameType) -> None:
-    """Reading `f_locals` leaves a copy on the frame, which would keep this pass's tensors alive until the next save."""
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        copy = frame.f_locals
-        for name in local_names(frame):
-            copy.pop(name, None)
+        assign_local(self.frame, self.name, value)

@@ -19,8 +19,9 @@ from typing import Any
 
 from savegame.arrays import is_array
 from savegame.discovery import settings
-from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place, local_names
+from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place
 from savegame.state import outputs
+from savegame.state.frames import local_names
 from savegame.state.handlers.base import MISSING
 
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent.parent) + os.sep, "<frozen")

@@ -10,13 +10,14 @@ from typing import Any
 
 from savegame.arrays import is_array
 from savegame.discovery import settings
-from savegame.discovery.places import Attribute, Held, Place, forget_copy_of_locals, local_names
+from savegame.discovery.places import Attribute, Held, Place
 from savegame.discovery.reach import Reach
 from savegame.discovery.syntax import Loop
 from savegame.format import nodes
 from savegame.format.manifest import RESERVED_ITEMS, Gap
 from savegame.format.nodes import Node
 from savegame.state import items, records
+from savegame.state.frames import forget_copy_of_locals, local_names
 from savegame.state.handlers import base, modules, optimizers
 from savegame.state.handlers.base import MISSING, Captured, Facet, Scope, Stray
 from savegame.state.sharded import is_sharded

@@ -50,6 +50,7 @@ class Coordinator(Peers):
         # This sets `quiet_until` and then reads the flags; they are set before `_wake`. So none is missed.
         self.quiet_until = self._due_time
         self._signals.obeyed = False
+        self._signals.warn_if_unused()
         orders: Orders = {}
         if self._signals.pending is not None:
             orders[STOP] = self._signals.pending

@@ -80,6 +80,7 @@ class Pipeline:
         self.has_committed = False
         self.write_seconds = 0.0
         self.clock = RunClock()
+        self.seeds: dict[str, int] = {}  # of the run's first start
         self._peers = peers
         self._score_trigger = ScoreTrigger(self.wait)
         self._lost_last_save = False
@@ -240,7 +241,7 @@ class Pipeline:
         self._last_commit += 1
         contents = Manifest(self.run_id, self._last_commit, save.step, self.clock.now(), {})
         contents.score, contents.final, contents.hold = save.score, save.final, save.hold
-        contents.environment = {**describe_environment(), "ranks": self._peers.count}
+        contents.environment = {**describe_environment(), "ranks": self._peers.count, **self.seeds}
         return contents
 
     def _capture(self, save: Save, state: Mapping[str, Any], capture: Capture) -> dict[str, Encoded]:

@@ -41,8 +41,10 @@ class SignalGuard:
         self._chosen = None if signals is None else _parse(signals)
         self._watched: tuple[int, ...] = ()
         self._had_ctrl_c = False
+        self._was_entered = False
 
     def install(self) -> None:
+        self._was_entered = True
         if self in _guards:
             return
         if not _on_main_thread():
@@ -64,6 +66,16 @@ class SignalGuard:
             _guards.remove(self)
             _put_back()
             workers.shield(_watched())
+
+    def warn_if_unused(self) -> None:
+        """Call it when training is under way."""
+        if self._chosen and not self._was_entered:
+            self._was_entered = True  # once is enough
+            log.warning(
+                "signals= has no effect outside a `with` block: %s will end this run without a save. Write "
+                "`with savegame.Checkpointer(...) as ckpt:`, or loop over savegame.resumable(), which needs no block.",
+                _name(self._chosen[0]),
+            )
 
     def take(self, number: int) -> None:
         """Note a signal, unless an earlier one is pending."""

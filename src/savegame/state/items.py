@@ -10,7 +10,7 @@ from typing import Any
 
 from savegame.errors import UnsupportedValueError
 from savegame.policy import quantities
-from savegame.state import records
+from savegame.state import frames, records
 
 
 def is_configuration(value: Any) -> bool:
@@ -54,10 +54,15 @@ class Attrs:
 def attrs(obj: Any, *names: str) -> Attrs:
     """An item made of the named attributes of `obj` (all of them if none is named), or named keys of a mapping.
 
-    They are read and assigned by name, so it does not matter if the loop rebinds them.
+    They are read and assigned by name, so it does not matter if the loop rebinds them. `globals()` and `locals()`
+    stand for the variables of a script and of a function.
     """
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f'attrs() takes each name as a string, as in attrs(buffer, "pos", "full"), not {names!r}')
+    if frame := frames.function_of(obj):
+        if not names:
+            raise TypeError('attrs(locals()) needs the names of the variables, as in attrs(locals(), "obs", "total").')
+        obj = frames.FunctionVariables(frame)
     if isinstance(obj, Mapping):
         if not isinstance(obj, MutableMapping):
             raise TypeError(f"attrs() cannot assign to a {type(obj).__name__}")

@@ -56,6 +56,7 @@ class Group(Coordinator):
 
     def enter(self, now: float, scored: bool = False) -> Orders:
         self._signals.obeyed = False
+        self._signals.warn_if_unused()
         return self.schedule.enter(scored)
 
     def set_timer(self, due_time: float) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from savegame.format.manifest import Gap
 from savegame.format.nodes import Node
 from savegame.snapshot.sources import Group
-from savegame.state import items, records
+from savegame.state import frames, items, records
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()
 
@@ -149,7 +149,7 @@ class AttrsHandler(Facet):
         return Captured(obj.read(path))
 
     def class_of(self, obj: items.Attrs) -> type:
-        return type(obj.target)
+        return dict if isinstance(obj.target, frames.FunctionVariables) else type(obj.target)
 
     def only_saved(self, obj: items.Attrs, name: Any) -> Stray:
         """Attributes may be created as training goes on; named ones are exactly those named."""

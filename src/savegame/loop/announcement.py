@@ -1,0 +1,75 @@
+"""The line on stderr that says whether a run is new, resumed or finished, and whether its seed is the script's."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from pathlib import Path
+
+from savegame.format.manifest import RANDOM_ITEM
+from savegame.format.nodes import matches
+from savegame.loop import seeds
+from savegame.loop.report import ResumeReport
+from savegame.run import stored
+from savegame.state.start import LoopStart
+
+log = logging.getLogger("savegame")
+
+_SEED = "seed of "  # begins a key of a manifest's `environment`
+_GLOBAL = {"random": f"{RANDOM_ITEM}.python", "numpy": f"{RANDOM_ITEM}.numpy", "torch": f"{RANDOM_ITEM}.torch"}
+
+
+class Announcement:
+    def __init__(self, directory: Path, total: int | None, is_leader: bool) -> None:
+        self.is_held = False  # a loop that knows better whether it has finished calls `show` itself
+        self._directory, self._total, self._is_leader = directory, total, is_leader
+        self._seeds: dict[str, int] | None = None  # the script's
+        self._report: ResumeReport | None = None
+        self._replaced: dict[str, int] = {}  # the run's, where the script's differ
+
+    def read_seeds(self, start: LoopStart) -> None:
+        """Before the first restore."""
+        if self._seeds is None:
+            self._seeds = seeds.read(start) if self._is_leader else {}
+
+    def begin(self, report: ResumeReport | None) -> dict[str, int]:
+        """Returns the run's seeds, for its manifests."""
+        ours, self._report = self._seeds or {}, report
+        saved = {}
+        for key, seed in stored(report.checkpoint).head.environment.items() if report else ():
+            if key.startswith(_SEED) and self._was_restored(name := key.removeprefix(_SEED)):
+                saved[name] = seed
+        self._replaced = {name: seed for name, seed in saved.items() if ours.get(name, seed) != seed}
+        if not self.is_held:
+            self.show(report is not None and self._total is not None and report.step >= self._total)
+        return {_SEED + name: seed for name, seed in {**ours, **saved}.items()}
+
+    def _was_restored(self, name: str) -> bool:
+        assert self._report
+        path = _GLOBAL.get(name, name)
+        return not any(matches(path, kept) for kept in (*self._report.skipped, *self._report.new))
+
+    def show(self, is_finished: bool) -> None:
+        if self._is_leader and log.level <= (logging.WARNING if self._replaced else logging.INFO):
+            print(f"savegame: {self._state_of_run(is_finished)}{self._other_seed()}", file=sys.stderr)
+
+    def _state_of_run(self, is_finished: bool) -> str:
+        report = self._report
+        if report is None:
+            return f"starting a new run in {self._directory}"
+        inexactly = "" if report.exact else ", inexactly"
+        if is_finished:
+            return f"{self._directory} had already finished at step {report.step}; its state is restored{inexactly}"
+        if Path(report.checkpoint.path).parent != self._directory:
+            return f"starting {self._directory} from step {report.step} of {report.checkpoint.path}{inexactly}"
+        ended = ", where it had finished" if report.checkpoint.final and self._total is None else ""
+        return f"resuming {self._directory} from step {report.step}{ended}{inexactly}"
+
+    def _other_seed(self) -> str:
+        if not (self._replaced and self._seeds):
+            return ""
+        name, seed = next(iter(self._replaced.items()))
+        return (
+            f". That run has the seed {seed} ({name}), so the script's {self._seeds[name]} is NOT used. "
+            "For another seed, start a new run in another directory."
+        )

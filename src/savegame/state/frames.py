@@ -1,0 +1,66 @@
+"""Reads and assigns the variables of a running function."""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+import sys
+from collections.abc import Iterator, MutableMapping
+from types import FrameType
+from typing import Any
+
+
+def local_names(frame: FrameType) -> tuple[str, ...]:
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return () if frame.f_locals is frame.f_globals else tuple(frame.f_locals)
+    return (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+
+
+def assign_local(frame: FrameType, name: str, value: Any) -> None:
+    frame.f_locals[name] = value
+    if sys.version_info < (3, 13):  # where `f_locals` is a copy
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def forget_copy_of_locals(frame: FrameType) -> None:
+    """Reading `f_locals` leaves a copy on the frame, which would keep this pass's tensors alive until the next save."""
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        copy = frame.f_locals
+        for name in local_names(frame):
+            copy.pop(name, None)
+
+
+class FunctionVariables(MutableMapping[str, Any]):
+    """What `locals()` is only a copy of."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame = frame
+
+    def __getitem__(self, name: str) -> Any:
+        return self._frame.f_locals[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        assign_local(self._frame, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        raise TypeError(f"the variable {name!r} of a running function cannot be unbound")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._frame.f_locals))
+
+    def __len__(self) -> int:
+        return len(self._frame.f_locals)
+
+
+def function_of(mapping: Any) -> FrameType | None:
+    """The running function whose `locals()` this is."""
+    frame: FrameType | None = sys._getframe()
+    while type(mapping) is dict and (frame := frame and frame.f_back):
+        code = frame.f_code
+        if code.co_flags & inspect.CO_OPTIMIZED and not {"locals", "vars"}.isdisjoint(code.co_names):
+            found = frame.f_locals
+            bound = {name: id(value) for name, value in found.items() if value is not mapping}
+            if found is mapping or (bound and bound == {name: id(value) for name, value in mapping.items()}):
+                return frame
+    return None

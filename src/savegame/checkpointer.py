@@ -41,15 +41,29 @@ Every = int | str | timedelta
 class Checkpointer:
     """Saves the items of `state` into a run directory as training goes on, and restores them in place.
 
-    `directory` holds the run, and `state` maps names to live objects. A step is always the number of steps completed.
+    Args:
+        directory: The run's folder. It is made if it does not exist.
+        state: The live objects to save, by name.
+        every: When `step` saves: a number of steps, a duration such as "30s", "auto", a list of these, or None.
+        total: The last step. The call of `step` that reaches it takes the final checkpoint.
+        keep_last: How many of the newest checkpoints to keep. None keeps all.
+        keep_best: How many of the best-scoring checkpoints to keep.
+        mode: Whether the highest or the lowest score is the best.
+        keep_every: Save at each multiple of this step, and keep that checkpoint for good.
+        max_bytes: A disk budget for the run's folder, such as "50GB".
+        staging_bytes: A cap on a snapshot's host memory. The default is a quarter of what is available.
+        device_staging_bytes: A cap on a snapshot's memory on each GPU. The default is a quarter of what is spare.
+        on_error: Whether a failed save raises `SaveFailedError` at a later call, or only warns.
+        check_health: Mark a checkpoint as unhealthy if a weight has turned NaN or infinite. `resume` skips those.
+        types: Classes that a resume may build, beyond those that the live objects show.
+        listeners: Objects that hear of every commit, such as a `Logger` or a `Mirror`.
+        signals: The signals that save and stop the run in a `with` block. The default is SIGTERM, SIGUSR1 and SIGINT.
+        grace_period: How long after a signal the listeners may take, such as "25s".
+        distributed: Span all ranks of torch's process group, if there is one.
+        rank_timeout: How long rank 0 waits for another rank.
 
-    When to save: `every` is a number of steps, a duration, "auto" or a list of these; `total` is the final step.
-    What to keep: the `keep_last` newest, the `keep_best` best by `mode`, one for each `keep_every` steps, and no more
-    than `max_bytes`. `staging_bytes` and `device_staging_bytes` cap a snapshot's memory on the host and on each GPU.
-    `on_error` says what a failed save does, and `check_health` whether NaN in weights marks a checkpoint unhealthy.
-    `types` are classes that a resume may rebuild, and `listeners` hear of every commit.
-    Inside a `with` block, `signals` save and stop the run; `grace_period` is how long after one listeners may take.
-    With `distributed`, it spans all ranks of torch's process group, which wait for each other up to `rank_timeout`.
+    Attributes:
+        resumed: The report of the last resume or rollback. It is None on a new run.
     """
 
     def __init__(
@@ -144,10 +158,13 @@ class Checkpointer:
         skip: Iterable[str] = (),
         allow_new: Iterable[str] = (),
     ) -> int:
-        """Restore the run's newest usable checkpoint into the live objects and return its step, or 0 on a new run.
+        """Restore the newest usable checkpoint into the live objects and return its step, or 0 on a new run.
 
-        `start_from` is another run or checkpoint, used only while this run is empty. `skip` names items or paths
-        that keep their live values, and `allow_new` those that may be absent from the checkpoint.
+        Args:
+            start_from: Another run or checkpoint, which is used only while this run is empty.
+            required: Raise `CheckpointNotFoundError` if there is nothing to resume.
+            skip: Items or dotted paths that keep their live values. `*` matches anything.
+            allow_new: Items or dotted paths that may be absent from the checkpoint.
         """
         request = self._request(skip, allow_new, healthy_only=self._check_health)
         self._prepare_restore()
@@ -167,7 +184,10 @@ class Checkpointer:
         return 0
 
     def rollback(self, to: int | Literal["best"], *, skip: Iterable[str] = (), allow_new: Iterable[str] = ()) -> int:
-        """Restore an earlier checkpoint, commit it at once as the newest, and return its step."""
+        """Restore an earlier checkpoint, commit it at once as the newest, and return its step.
+
+        `to` is a step or "best". `skip` and `allow_new` are as for `resume`.
+        """
         request = self._request(skip, allow_new, healthy_only=False)
         if isinstance(to, str) and to != "best":
             raise ValueError(f'rollback takes a step or "best", not {to!r}')
@@ -231,9 +251,12 @@ class Checkpointer:
         self._coordinator.set_timer(monotonic() + self._triggers.interval(stall_seconds, self._pipeline.write_seconds))
 
     def step(self, step: int, *, score: float | None = None, meta: Any = None) -> bool:
-        """A safe point: the live objects are as they should be after `step` steps. Saves if a trigger fires.
+        """Report that a step is complete. Save if a trigger fires, and return whether one did.
 
-        A `score` that would be among the best is a trigger too. `meta` is stored if it saves. Returns whether it did.
+        Args:
+            step: The number of steps completed. The live objects must be as they should be after that many.
+            score: The result of an evaluation. One that is among the best triggers a save.
+            meta: A value to store with the checkpoint, if there is a save.
         """
         # Every branch depends only on what all ranks know alike, so they all take the same.
         if type(step) is not int:
@@ -257,7 +280,12 @@ class Checkpointer:
     ) -> None:
         """Take a snapshot now and write it in the background.
 
-        `score` and `meta` are stored with it. `final` marks the end of the run. `hold` keeps it until it gets a score.
+        Args:
+            step: The number of steps completed.
+            score: The result of an evaluation, by which `keep_best` ranks the checkpoint.
+            meta: A value to store with the checkpoint.
+            final: Mark it as the end of the run.
+            hold: Keep it until it gets a score or is unpinned.
         """
         save = self._move_to(quantities.count(step, "step", least=0), score, meta)
         save = replace(save, final=save.final or bool(final), hold=bool(hold) and save.score is None)

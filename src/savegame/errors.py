@@ -8,7 +8,13 @@ class SavegameError(Exception):
 
 
 class CorruptCheckpointError(SavegameError):
-    """A checkpoint is damaged or malformed. `item` and `file` say where, when that is known."""
+    """A checkpoint is damaged or malformed.
+
+    Args:
+        message: What is wrong.
+        item: The damaged item, if it is known. It is also an attribute.
+        file: The damaged file's path in the checkpoint, if it is known. It is also an attribute.
+    """
 
     def __init__(self, message: str, *, item: str | None = None, file: str | None = None) -> None:
         super().__init__(message)
@@ -45,7 +51,12 @@ class MirrorError(SavegameError):
 
 
 class Interrupted(SystemExit):
-    """A signal asked the run to stop. The exit code is 128 plus the signal's number."""
+    """A signal asked the run to stop. The exit code is 128 plus the signal's number.
+
+    Args:
+        signal: The signal's number. It is also an attribute.
+        step: The step from which a restart continues. It is also an attribute.
+    """
 
     def __init__(self, signal: int, step: int | None = None) -> None:
         super().__init__(128 + signal)

@@ -35,7 +35,11 @@ def as_score(score: Any) -> float:
 
 
 class Checkpoint:
-    """One checkpoint folder, by its path or by its URL in a mirror."""
+    """One checkpoint. Reading it is safe while its run is training.
+
+    Args:
+        path: Its folder, or its URL in a mirror.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         found = _remote().RemoteCheckpoint(path) if is_url(path) else StoredCheckpoint(durable.absolute(path))
@@ -44,6 +48,7 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
+        """The number of steps that were complete at the save."""
         return self._stored.head.step
 
     @property
@@ -58,10 +63,12 @@ class Checkpoint:
 
     @property
     def final(self) -> bool:
+        """Whether it marks the end of the run."""
         return self._stored.head.final
 
     @property
     def healthy(self) -> bool:
+        """False if a tensor of a module or optimizer had turned NaN or infinite."""
         return not self._stored.head.unhealthy
 
     @property
@@ -71,11 +78,13 @@ class Checkpoint:
 
     @property
     def score(self) -> float | None:
+        """The score that it was saved with, or was given later. None if it has none."""
         late = marks.score_in({marks.SCORE: self._stored.mark(marks.SCORE) or ""})
         return self._stored.head.score if late is None else late
 
     @property
     def pinned(self) -> bool:
+        """Whether `pin` is keeping it from retention."""
         return self._stored.mark(marks.PIN) is not None
 
     @property
@@ -85,13 +94,20 @@ class Checkpoint:
 
     @property
     def items(self) -> list[str]:
+        """The names of its items."""
         return [name for name in self._stored.items if name not in RESERVED_ITEMS]
 
     @collector.paused()
     def load(self, item: str | None = None, *, device: Any = None, types: Iterable[type] = (), rank: int = 0) -> Any:
-        """All items as a dict, or the one item or dotted path named, reading only that.
+        """Read saved values into new memory.
 
         An object comes back as its state, so `module.load_state_dict(checkpoint.load("policy"))` works.
+
+        Args:
+            item: The one item or dotted path to read. By default the result is a dict of all items.
+            device: Where tensors go. The default is the CPU.
+            types: Classes that may be built. An object whose class is not available becomes a `Record`.
+            rank: Whose own items to read, in a checkpoint of several ranks.
         """
         from savegame.state import loading  # listing and verifying start sooner without it
 
@@ -104,7 +120,10 @@ class Checkpoint:
 
     @collector.paused()
     def restore(self, state: Mapping[str, Any], *, types: Iterable[type] = (), rank: int = 0) -> None:
-        """Restore some of the items in place. The global generators and modules' modes stay as they are."""
+        """Restore some of the items in place. The global generators and modules' modes stay as they are.
+
+        `state` has the live objects under the names of their items. `types` and `rank` are as for `load`.
+        """
         from savegame.state import capture, context, loading
 
         for name, value in state.items():
@@ -139,7 +158,7 @@ class Checkpoint:
                 notes.put(self._stored.key, marks.RELEASED)
 
     def set_score(self, score: float) -> None:
-        """Give it the score of an evaluation that finished after the save. This ends its hold."""
+        """Give it the `score` of an evaluation that finished after the save. This ends its hold."""
         value = as_score(score)
         if not math.isfinite(value):
             raise ValueError(f"score must be finite, not {value}; unpin() ends a hold without a score")
@@ -176,7 +195,11 @@ class Checkpoint:
 
 
 class Run:
-    """A run directory, or the URL of its mirror. Every property looks at it again."""
+    """The checkpoints and logs of one run. Nothing is cached, so each property shows the run as it is now.
+
+    Args:
+        directory: The run's folder, or the URL of its mirror.
+    """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         remote = is_url(directory)
@@ -188,16 +211,18 @@ class Run:
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
-        """In the order in which they were committed."""
+        """Its checkpoints, in the order in which they were committed."""
         return [self._open(entry) for entry in self._stored.scan().entries]
 
     @property
     def latest(self) -> Checkpoint | None:
+        """The checkpoint that was committed last, or None if there is none."""
         entries = self._stored.scan().entries
         return self._open(entries[-1]) if entries else None
 
     @property
     def best(self) -> Checkpoint | None:
+        """The healthy checkpoint with the best score, or None if none has a score."""
         listing = self._stored.scan()
         for best in retention_of(listing).ranked(self._stored.facts(listing), 1):
             return next(self._open(entry) for entry in listing.entries if entry.head.commit == best.commit)
@@ -218,7 +243,7 @@ class Run:
         return self.directory
 
     def at(self, step: int) -> Checkpoint:
-        """The newest commit of this step."""
+        """The newest checkpoint of this `step`. Raises CheckpointNotFoundError if there is none."""
         step, listing = quantities.count(step, "step", least=0), self._stored.scan()
         entry = next((entry for entry in reversed(listing.entries) if entry.head.step == step), None)
         for path, error in listing.unreadable.items():
@@ -232,9 +257,11 @@ class Run:
         return self._open(entry)
 
     def history(self, path: str, **options: Any) -> Iterator[tuple[Checkpoint, Any]]:
-        """Each checkpoint that has this item or dotted path, with its value there. Reads only that, one at a time.
+        """Yield `(checkpoint, value)` for each checkpoint that has a value, reading only that value.
 
-        `options` are those of `Checkpoint.load`.
+        Args:
+            path: An item or a dotted path, such as "policy.head.bias".
+            **options: Those of `Checkpoint.load`.
         """
         found, absent = False, None
         for checkpoint in map(self._open, self._stored.scan().entries):
@@ -249,9 +276,11 @@ class Run:
             raise absent
 
     def follow(self, *, timeout: float | None = None, poll_seconds: float = 1.0) -> Iterator[Checkpoint]:
-        """The checkpoints that there are, and then each new one as it is committed.
+        """Yield the checkpoints that exist, and then each new one, up to the run's final checkpoint.
 
-        Ends after the run's final checkpoint, or once there has been no new one for `timeout` seconds.
+        Args:
+            timeout: Stop once there has been no new checkpoint for this many seconds.
+            poll_seconds: How long to wait between two looks at the run.
         """
         if not poll_seconds > 0:
             raise ValueError(f"poll_seconds must be above zero, not {poll_seconds!r}")

@@ -29,9 +29,12 @@ _LOAD_TRIES = 20
 
 
 def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) -> Checkpoint:
-    """Write `tree` as a checkpoint folder, which is durable when this returns.
+    """Write one checkpoint outside any run, in place of `torch.save`. It is durable when this returns.
 
-    The keys of a dict become its items. `overwrite` replaces an earlier result of `save`, and never anything else.
+    Args:
+        path: The folder to write.
+        tree: What to save. The keys of a dict become the checkpoint's items.
+        overwrite: Replace an earlier result of `save`. Nothing else is ever replaced.
     """
     target = durable.absolute(path)
     start, began = time.time(), time.monotonic()
@@ -65,7 +68,14 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
 def load(
     path: str | os.PathLike[str], item: str | None = None, *, device: Any = None, types: Iterable[type] = ()
 ) -> Any:
-    """Read a checkpoint folder, or the newest checkpoint of a run. See `Checkpoint.load`."""
+    """Read a checkpoint, in place of `torch.load`.
+
+    Args:
+        path: A checkpoint's folder, or a run, which stands for its newest checkpoint. It may be a mirror's URL.
+        item: The one item or dotted path to read. By default the result is all that was saved.
+        device: Where tensors go. The default is the CPU.
+        types: Classes that may be built. An object whose class is not available becomes a `Record`.
+    """
     types, tries = tuple(types), 1
     checkpoint = open_checkpoint(path)
     while True:

@@ -14,8 +14,11 @@ from savegame.batches.by_replay import ByReplay
 class Batches:
     """An endless iterator over a torch `DataLoader`, and an item that continues at the batch where it was saved.
 
-    It gives the batches, and makes the random draws, of one `for batch in loader` after another. Before each it calls
-    `set_epoch` on the samplers and the dataset, if they have that. The dataset is not stored.
+    It gives the same batches, and makes the same random draws, as one `for batch in loader` after another. Before each
+    epoch it calls `set_epoch` on the samplers and the dataset, if they have it.
+
+    Args:
+        loader: The `DataLoader`. Its dataset is not stored.
     """
 
     def __init__(self, loader: Any) -> None:
@@ -51,9 +54,11 @@ class Batches:
             ) from None
 
     def state_dict(self) -> dict[str, Any]:
+        """The position in the data, and the generators that the loader draws from."""
         return self._epochs.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take a `state` from `state_dict`. The next batch is the one that would have followed it."""
         self._epochs.load_state_dict(state)
 
 

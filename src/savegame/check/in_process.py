@@ -38,8 +38,14 @@ def check_resume(
 ) -> CheckResult:
     """Compare a straight run with runs that are saved, built anew and resumed. Prints the result and returns it.
 
-    `build()` makes new objects and `advance(objects)` trains them a little, `rounds` times in all. The objects are
-    the `state` dict itself, or `state(objects)` gives it. `ignore` names paths that may differ.
+    Args:
+        build: Makes new objects, as the start of your script does.
+        advance: Takes what `build` returned, and trains it a little.
+        state: Takes what `build` returned, and gives the `state` dict. It is not needed if that is the dict itself.
+        rounds: How often the straight run calls `advance`.
+        ignore: Paths that may differ. `*` matches anything.
+        types: Classes that a resume may build, as for the Checkpointer.
+        scratch: The folder for the temporary checkpoints. The default is the system's.
     """
     if not callable(build) or not callable(advance) or not (state is None or callable(state)):
         raise TypeError("build, advance and state must be functions, as in check_resume(Trainer, Trainer.update)")

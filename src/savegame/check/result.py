@@ -21,7 +21,15 @@ class Untracked:
 
 @dataclass(repr=False)
 class CheckResult:
-    """True if the resumed runs matched the straight one and nothing was left out."""
+    """What a check found. It is true if the resumed runs matched the straight one and nothing was left out.
+
+    Attributes:
+        verdict: "exact", "loses state" or "not deterministic".
+        summary: The first line of the text.
+        differences: The saved values that differ, each with a `path` and a `detail`.
+        untracked: The live values that a resume does not bring back, each with a `path` and a `why`.
+        notes: The last lines of the text.
+    """
 
     verdict: Literal["exact", "loses state", "not deterministic"]
     summary: str

@@ -56,7 +56,7 @@ class Resumable(Generic[T]):
         return self.checkpointer.resumed if self.checkpointer else None
 
     def score(self, value: Any) -> None:
-        """Give the pass that is under way a score. It is saved at its end if that is among the best."""
+        """Give the pass that is under way the score `value`. It is saved at its end if that is among the best."""
         self._score = value
 
     def __iter__(self) -> Iterator[T]:
@@ -146,11 +146,16 @@ def resumable(
     exclude: Iterable[str] = (),
     **options: Any,
 ) -> Resumable[T]:
-    """Finds the state of the `for` loop over it, restores that from `directory`, and yields the items that are left.
+    """Find the state of the `for` loop over this call, restore it, and yield the items that are left.
 
-    `iterable` is a range, a sequence, `itertools.count()` or a tqdm of one. A step is an item completed.
-    `state` has further items, or takes the place of the variables of the same names, as a `Ring` would.
-    `exclude` names variables that stay as the script sets them up. `options` are those of `Checkpointer` and `resume`.
+    A step is an item completed. The loop saves as a `Checkpointer` does.
+
+    Args:
+        iterable: A range, a sequence, `itertools.count()`, or a tqdm of one.
+        directory: The run's folder.
+        state: Further items by name. One with a variable's name takes its place, as a `Ring` would.
+        exclude: Variables that stay as the script sets them up.
+        **options: Those of `Checkpointer` and of its `resume`.
     """
     return Resumable(iterable, directory, state, exclude, options)
 

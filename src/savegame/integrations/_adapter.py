@@ -60,7 +60,7 @@ class Adapter:
         return (self.__checkpointer and self.__checkpointer.resumed) or self.__resumed
 
     def restored(self, item: str) -> bool:
-        """Whether the resume brought back all of the item of this name: it was not skipped, new or inexact."""
+        """Whether the resume brought back all of the item named `item`: it was not skipped, new or inexact."""
         report = self.resumed
         if report is None or item in (*report.skipped, *report.new):
             return False
@@ -100,7 +100,7 @@ class Adapter:
             return checkpointer.resume(**of_resume)
 
     def step(self, step: int, *, score: float | None = None, meta: Any = None) -> bool:
-        """A safe point after `step` steps, with the arguments and the result of `Checkpointer.step`.
+        """A safe point after `step` steps. `score`, `meta` and the result are as for `Checkpointer.step`.
 
         Few frameworks tell a hook of an exception, so the run is closed if a signal or a failed save ends it here.
         """

@@ -19,12 +19,19 @@ __all__ = ["OnnxExport"]
 
 
 class OnnxExport(Exporter):
-    """Exports checkpoints as `export_onnx` does, each from its own weights. Unhealthy ones are left out.
+    """Exports checkpoints as `export_onnx` does, each in a new process. Unhealthy ones are left out.
 
-    `module` is the one that is saved as `item`, or a function that builds one like it. It is copied now, for its
-    architecture. In the export process the copy gets the checkpoint's weights, and `wrap(copy)` is exported if `wrap`
-    is given. `module` may also be a dict of several items, for `wrap` to put together. `pattern`, `when` and `keep`
-    are as for `TorchFile`, and `options` as for `export_onnx`.
+    Args:
+        pattern: A path, relative to the run or absolute. With `{step}` in it, each step gets a file of its own.
+        module: The module that is saved as `item`, or a function that builds one like it. It is copied now, and each
+            export loads a checkpoint's weights into the copy. It may be a dict of items, for `wrap` to put together.
+        example_inputs: A batched tensor, a dict of them, or a tuple of `forward`'s arguments.
+        when: Which checkpoints to export: "every", "best", "final", or those for which a function returns true.
+        item: The item or dotted path that has the weights.
+        wrap: A function that takes the restored copy and returns the module to export.
+        keep: How many numbered files to keep. The default is all.
+        timeout: How long one export may take.
+        **options: Those of `export_onnx`.
     """
 
     def __init__(

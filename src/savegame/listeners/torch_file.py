@@ -18,8 +18,12 @@ __all__ = ["TorchFile"]
 class TorchFile(Exporter):
     """Writes checkpoints as `torch.save` files, atomically and in the background. Unhealthy ones are left out.
 
-    `pattern` is relative to the run. With `{step}` in it every file stays, or the newest `keep`; without, one file
-    is replaced. The file holds one `item`, or what `build(checkpoint)` returns, or else a dict of all items.
+    Args:
+        pattern: A path, relative to the run or absolute. With `{step}` in it, each step gets a file of its own.
+        when: Which checkpoints to write: "every", "best", "final", or those for which a function returns true.
+        item: The item or dotted path that the file holds. By default it holds a dict of all items.
+        build: In place of `item`, a function that takes the checkpoint and returns what the file holds.
+        keep: How many numbered files to keep. The default is all.
     """
 
     def __init__(

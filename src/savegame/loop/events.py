@@ -24,18 +24,31 @@ _EVENTS = ("opened", "resumed", "committed", "alert", "closed")
 
 @dataclass(frozen=True)
 class Start:
-    """Where training begins."""
+    """Where training begins. `Listener.resumed` is given one.
+
+    Attributes:
+        run: The run.
+        run_id: Its id, which is the same after every restart and on any machine.
+        step: The step from which training goes on.
+        report: What was restored, or None on a new run.
+    """
 
     run: Run
-    run_id: str  # the same after every restart, on any machine
+    run_id: str
     step: int
-    report: ResumeReport | None  # None on a new run
+    report: ResumeReport | None
 
 
 @dataclass(frozen=True)
 class Alert:
-    # "save_failed", "unhealthy", "disk_budget", "damage", "ring", "fingerprint", "retention", "directory",
-    # or a listener's own
+    """Something that the user should know about. It is logged as a warning, and given to every listener.
+
+    Attributes:
+        kind: "save_failed", "unhealthy", "disk_budget", "damage", "ring", "fingerprint", "retention", "directory", or
+            a listener's own, such as "export" or "mirror".
+        message: What happened.
+    """
+
     kind: str
     message: str
 
@@ -50,16 +63,19 @@ class Listener:
     """
 
     def opened(self, run: Run, alert: Any) -> None:
-        """The Checkpointer holds the run's lock. `alert(kind, message)` warns the user and every listener."""
+        """The Checkpointer has taken the `run`. Call `alert(kind, message)` to warn the user and every listener."""
 
     def resumed(self, start: Start) -> None:
-        """After `resume` or `rollback`, or at the first step of a new run that called neither."""
+        """Training begins at `start`: after `resume` or `rollback`, or at the first step if neither was called."""
 
     def committed(self, checkpoint: Checkpoint) -> None:
-        """In the background, before retention. The next save waits for it, so slow work needs its own thread."""
+        """A `checkpoint` is durable. This is called in the background, before retention.
+
+        The next save waits for it. For slow work, enter `checkpoint.lease()` here and leave it on a thread of your own.
+        """
 
     def alert(self, alert: Alert) -> None:
-        """On any thread."""
+        """There is an `alert`. This may be called on any thread."""
 
     def closed(self) -> None:
         """Finish all work. After a signal it is called in the background, and waited for until the deadline."""

@@ -14,17 +14,31 @@ from savegame.run import Checkpoint
 
 @dataclass
 class ResumeReport:
+    """What a resume did. It prints as a summary.
+
+    Attributes:
+        checkpoint: The checkpoint that was restored.
+        items: The names of the restored items.
+        passed_over: `(path, why)` for each newer checkpoint that is damaged or unhealthy.
+        overwritten: `(path, live, saved)` for each setting that the checkpoint replaced.
+        skipped: What kept its live value because of `skip`.
+        new: What kept its live value because of `allow_new`.
+        gaps: What the checkpoint could not hold. Each has a `path` and a `reason`.
+        changed: `(then, now)` for each library version, device or other circumstance that differs from the save's.
+    """
+
     checkpoint: Checkpoint
     items: list[str]
-    passed_over: list[tuple[str, str]] = field(default_factory=list)  # a newer checkpoint's path, and why
-    overwritten: list[tuple[str, Any, Any]] = field(default_factory=list)  # hyperparameters: path, live, saved
+    passed_over: list[tuple[str, str]] = field(default_factory=list)
+    overwritten: list[tuple[str, Any, Any]] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     new: list[str] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
-    changed: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # versions and devices: then and now
+    changed: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
     @property
     def step(self) -> int:
+        """The step that was restored."""
         return self.checkpoint.step
 
     @property

@@ -26,6 +26,7 @@ class GlobalRandom:
         self.gaps: list[Gap] = []
 
     def state_dict(self) -> dict[str, Any]:
+        """The states of Python's, NumPy's and, if it is imported, torch's generators."""
         state: dict[str, Any] = {"python": generators.python_state(random), "numpy": np.random.get_state(legacy=False)}
         torch = sys.modules.get("torch")
         if torch is not None:
@@ -34,6 +35,7 @@ class GlobalRandom:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Set the generators to a `state` from `state_dict`."""
         if "torch" in state and _has_torch():
             torch = import_torch()
             torch.set_rng_state(torch.from_numpy(state["torch"]))

@@ -52,10 +52,11 @@ class Attrs:
 
 
 def attrs(obj: Any, *names: str) -> Attrs:
-    """An item made of the named attributes of `obj` (all of them if none is named), or named keys of a mapping.
+    """An item that is read and assigned by name, so that it does not matter if the loop rebinds those names.
 
-    They are read and assigned by name, so it does not matter if the loop rebinds them. `globals()` and `locals()`
-    stand for the variables of a script and of a function.
+    Args:
+        obj: An object or a mapping. `globals()` and `locals()` stand for the variables of a script and of a function.
+        *names: The attributes or keys to save. With none, all are saved except functions, classes and modules.
     """
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f'attrs() takes each name as a string, as in attrs(buffer, "pos", "full"), not {names!r}')
@@ -89,11 +90,16 @@ def unwrap(value: Any) -> Any:
 
 
 class Ring(Wrapper):
-    """An item, with the promise that its named arrays are written as a ring.
+    """An item whose arrays are written as a ring, which spares a save from hashing them.
 
-    The i-th row ever written goes to index `i % len(array)`, and nothing changes further than `margin` rows from
-    those. `written()` gives the number of rows ever written. `arrays` are paths below the item; None means all.
-    Rows are counted along `axis`, which is 1 for a buffer of shape `[envs, time, ...]`.
+    You promise that the i-th row ever written goes to index `i % len(array)`, and that no other row changes.
+
+    Args:
+        item: The buffer.
+        arrays: The paths below the item of the arrays that keep the promise. None means all.
+        written: A function that returns the number of rows ever written. It must never decrease.
+        margin: How many rows on either side of the written ones may change too.
+        axis: The axis along which rows are counted. It is 1 for a buffer of shape `[envs, time, ...]`.
     """
 
     def __init__(
@@ -125,12 +131,12 @@ class PerRank(Wrapper):
 
 
 def inexact(item: Any) -> Inexact:
-    """An item that is restored, but is known not to be the whole truth. `ckpt.resumed.exact` will be false."""
+    """Declare that `item` is only part of some state. It is restored, and `ckpt.resumed.exact` will be false."""
     return Inexact(item)
 
 
 def per_rank(item: Any) -> PerRank:
-    """An item that differs between torch.distributed ranks, and is saved for each of them."""
+    """Declare that `item` differs between torch.distributed ranks, so that each rank saves its own."""
     return PerRank(item)
 
 
@@ -146,10 +152,13 @@ REGISTRY: dict[str, Registered] = {}  # by class name
 
 
 def register(cls: type, *, save: Callable[[Any], Any], load: Callable[..., Any]) -> None:
-    """Teach savegame a type. `save(obj)` returns its state.
+    """Teach savegame a type that holds more than its attributes.
 
-    `load(obj, state)` restores a live object in place. `load(state)` builds a new one, which also works where
-    there is no live object, as in a list that has grown.
+    Args:
+        cls: The class.
+        save: `save(obj)` returns the object's state, made of values that savegame can store.
+        load: `load(obj, state)` restores a live object in place. Or `load(state)` builds a new one, which also works
+            where there is no live object, as in a list that has grown.
     """
     if not isinstance(cls, type) or not callable(save) or not callable(load):
         raise TypeError("register() takes a class and two functions")

@@ -27,7 +27,13 @@ NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
 
 class Record:
-    """Stands in for an object whose class is not available. Its fields read as attributes or by key."""
+    """Stands in for an object whose class is not available. Its fields read as attributes or by key.
+
+    Args:
+        type_name: The name of the class, as "module:Class".
+        fields: The object's attributes by name.
+        kind: What it was stored as: "object", "namedtuple", "namespace" or "enum".
+    """
 
     __slots__ = ("__dict__", "_kind", "type_name")
 

@@ -11,16 +11,28 @@ _ROWS_EACH = 20
 
 @dataclass(repr=False)
 class WarmStartReport:
-    """Each weight's name is in one list. It prints as a table."""
+    """What a warm start did. Each weight's name is in one of its lists, and it prints as a table.
+
+    Attributes:
+        source: What the weights were read from.
+        item: Where in the source they were found. It is empty for the whole source.
+        dry_run: Whether nothing was changed.
+        loaded: The weights that were copied whole.
+        resized: Those that got the overlap with the source's.
+        mismatched: Those that do not fit the source's, and keep their values.
+        missing: Those that are only in the module.
+        unexpected: Those that are only in the source, under the source's names.
+        excluded: Those that `include` or `exclude` left out.
+    """
 
     source: str
-    item: str  # where in the source the weights were found; "" for all of it
+    item: str
     dry_run: bool
     loaded: list[str] = field(default_factory=list)
     resized: list[str] = field(default_factory=list)
-    mismatched: list[str] = field(default_factory=list)  # in both, but left as it was
-    missing: list[str] = field(default_factory=list)  # only in the module
-    unexpected: list[str] = field(default_factory=list)  # only in the source, under the source's name
+    mismatched: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
     excluded: list[str] = field(default_factory=list)
     _cells: dict[tuple[str, str], tuple[str, str, str]] = field(default_factory=dict)
     _hints: list[str] = field(default_factory=list)

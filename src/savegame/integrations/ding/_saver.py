@@ -33,7 +33,13 @@ _OF_BOTH = ("on_error", "check_health", "staging_bytes")
 class CkptSaver(Adapter):
     """Takes the place of DI-engine's `CkptSaver`, and makes `task.run()` continue from the newest checkpoint.
 
-    `state` holds further items. The other options are those of `Checkpointer` and its `resume`.
+    Args:
+        policy: The policy that is trained.
+        save_dir: The experiment's folder. Files and checkpoints go into its `ckpt` folder.
+        train_freq: The training iterations between two numbered files. None writes none.
+        save_finish: Write `final.pth.tar` when the task finishes.
+        state: Further items to save, by name.
+        **options: Those of `Checkpointer` and of its `resume`.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:

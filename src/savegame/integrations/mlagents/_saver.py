@@ -30,10 +30,15 @@ log = logging.getLogger("savegame")
 
 
 class SavegameModelSaver(Adapter, BaseModelSaver):
-    """Takes the place of `TorchModelSaver`. Checkpoints go to `model_path/savegame`, and its files beside them.
+    """Takes the place of ML-Agents' `TorchModelSaver`.
 
-    With `strict=False`, a resume whose networks have changed loads what fits. `state` holds further items, and the
-    other options are those of `Checkpointer` and its `resume`.
+    Args:
+        trainer_settings: The behavior's `TrainerSettings`.
+        model_path: The folder for the ONNX and `.pt` files. Checkpoints go into its `savegame` folder.
+        load: Resume, as `--resume` does.
+        strict: With False, a resume whose networks have changed loads what fits.
+        state: Further items to save, by name.
+        **options: Those of `Checkpointer` and of its `resume`.
     """
 
     def __init__(
@@ -133,7 +138,7 @@ class SavegameModelSaver(Adapter, BaseModelSaver):
         return f"{stem}.onnx", [f"{stem}.pt"]
 
     def save_checkpoint(self, behavior_name: str, step: int) -> tuple[str, list[str]]:
-        """Take a snapshot, and return the names that its ONNX and .pt files will have once they are written."""
+        """Take a snapshot at `step`. Returns the names, from `behavior_name`, that its ONNX and .pt files will have."""
         self._behavior = behavior_name
         self._save_numbered(step)
         return self._names(step)
@@ -145,7 +150,7 @@ class SavegameModelSaver(Adapter, BaseModelSaver):
         self._session.save(step, meta={_files.NUMBERED: True}, **options)
 
     def export(self, output_filepath: str, behavior_name: str) -> None:
-        """Write the live policy to `output_filepath`.onnx now."""
+        """Write the live policy of the behavior `behavior_name` to `output_filepath`.onnx now."""
         if self.policy is not None:
             model = _files.to_onnx(self.policy)
             write_atomically(durable.absolute(f"{output_filepath}.onnx"), lambda sink: sink.write(model))

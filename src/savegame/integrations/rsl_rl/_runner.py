@@ -26,8 +26,13 @@ def attach(
 ) -> Attachment:
     """Make `runner.learn(n)` resume, run only what is left of its n iterations, and save. Steps are iterations.
 
-    `score(runner)` gives the score after an iteration, or None. `state` holds further items. `ring=False` is for
-    code that edits old rows of the replay buffer. Other options are those of `Checkpointer` and of its `resume`.
+    Args:
+        runner: rsl_rl's runner.
+        directory: The run's folder.
+        score: A function of the runner that returns the score after an iteration, or None.
+        state: Further items to save, by name.
+        ring: Pass False if your code edits old rows of the replay buffer.
+        **options: Those of `Checkpointer` and of its `resume`.
     """
     if isinstance(runner, str | os.PathLike):
         raise TypeError("attach() takes the runner first, and then the directory")

@@ -45,10 +45,14 @@ _CALLS: weakref.WeakKeyDictionary[Any, dict[Path, _Calls]] = weakref.WeakKeyDict
 class SavegameCallback(LoopAdapter, BaseCallback):
     """Resumes a model when `learn` starts, and saves it between rollouts. Steps are timesteps.
 
-    `evaluation` is an EvalCallback to run between rollouts, so that its mean reward is the score of exactly the
-    weights that are saved. `score(model)` may give the score, or None, instead. `state` holds further items.
-    `ring=False` is for code that edits old rows of the replay buffer. Other options are those of `Checkpointer`
-    and of its `resume`.
+    Args:
+        directory: The run's folder.
+        evaluation: An `EvalCallback` to run between rollouts. Its mean reward is then the score of exactly the weights
+            that are saved.
+        score: In place of `evaluation`, a function of the model that returns a score or None.
+        state: Further items to save, by name.
+        ring: Pass False if your code edits old rows of the replay buffer.
+        **options: Those of `Checkpointer` and of its `resume`.
     """
 
     def __init__(

@@ -24,9 +24,12 @@ log = logging.getLogger("savegame")
 class SavegameHook(LoopAdapter, TrainerHookBase):
     """Resumes a trainer when `train` starts, and saves it between batches. Steps are collected frames.
 
-    `score` is the name of a logged value, such as "r_evaluation", or a function of the trainer that may return None.
-    `state` holds further items. `ring=False` is for code that edits old rows of the replay buffer. Other options are
-    those of `Checkpointer` and of its `resume`.
+    Args:
+        directory: The run's folder.
+        score: The name of a logged value, such as "r_evaluation", or a function of the trainer that may return None.
+        state: Further items to save, by name.
+        ring: Pass False if your code edits old rows of the replay buffer.
+        **options: Those of `Checkpointer` and of its `resume`.
     """
 
     def __init__(
@@ -61,7 +64,7 @@ class SavegameHook(LoopAdapter, TrainerHookBase):
         pass
 
     def register(self, trainer: Any, name: str = "savegame") -> None:
-        """It may come before or after other hooks. The trainer's `train` is wrapped, to restore first of all."""
+        """Add it to `trainer` as `name`, before or after other hooks. `train` is wrapped, to restore first of all."""
         if self._trainer is not None:
             raise ValueError("This SavegameHook is registered already. Make one for each trainer.")
         needed = ("_setup_ops", "_post_steps_log_ops", "_shutdown_ops", "_stop_training", "async_collection")

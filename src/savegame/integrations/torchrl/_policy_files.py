@@ -25,10 +25,18 @@ from savegame.transfer.files import save_torch
 
 
 class PolicyCheckpointHook(TrainerHookBase):
-    """Writes `{prefix}_step_{calls:08d}.pt` at every `interval`-th call, atomically and in the background.
+    """Writes the policy as `{prefix}_step_{calls:08d}.pt`, atomically and in the background.
 
-    Each file has `policy_state_dict`, `step` and `meta`. The policy is `policy`, or the dotted `policy_path` on the
-    trainer. An `interval` of 0 or less turns the hook off.
+    Each file has `policy_state_dict`, `step` and `meta`.
+
+    Args:
+        directory: The folder for the files.
+        interval: The calls between two files. 0 or less turns the hook off.
+        policy: The module to save.
+        policy_path: In place of `policy`, its dotted path on the trainer.
+        prefix: The start of the files' names.
+        destination: The trainer's stage at which the hook is called.
+        meta: A dict to put into every file.
     """
 
     def __init__(
@@ -149,7 +157,7 @@ class PolicyCheckpointHook(TrainerHookBase):
         return {"num_calls": self.num_calls, "last_checkpoint_path": None if path is None else str(path)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Only progress is state. The directory, the interval and the rest stay as they were configured."""
+        """Take the progress from `state_dict`. The directory, the interval and the rest stay as configured."""
         self._wait()
         self.num_calls = int(state_dict.get("num_calls", self.num_calls))
         self._numbered = "num_calls" in state_dict

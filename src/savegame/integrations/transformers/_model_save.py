@@ -40,8 +40,14 @@ _CONFIGURED = ("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "
 class ModelSaveCallback(Adapter, TrainerCallback):
     """Checkpoints a policy, its critics and its env, and writes `last.pt` and `model_step_NNNNNN.pt` from them.
 
-    `max_disk_usage` is in TiB. `export` also writes the policy as ONNX, or the module that a function makes of it.
-    `state` holds further items, and the other options are those of `Checkpointer` and its `resume`.
+    Args:
+        save_dir: The folder for the checkpoints and the files.
+        save_frequency: The steps between two permanent, numbered files.
+        save_last_frequency: The steps between two checkpoints, each of which renews `last.pt`.
+        max_disk_usage: A disk budget in TiB. Past it, no more numbered files are written.
+        export: Also write the policy as ONNX, or the module that this function makes of it.
+        state: Further items to save, by name.
+        **options: Those of `Checkpointer` and of its `resume`.
     """
 
     def __init__(
@@ -161,7 +167,7 @@ class ModelSaveCallback(Adapter, TrainerCallback):
         return _file(saved, state, args)
 
     def get_example_obs(self, env: Any) -> dict[str, Any]:
-        """A copy of the first row of each of the env's observations, on the CPU."""
+        """A copy of the first row of each observation of `env`, on the CPU."""
         return {name: rows[:1].detach().to("cpu", copy=True) for name, rows in env.obs_buf_dict.items()}
 
     @classmethod
@@ -175,7 +181,17 @@ class ModelSaveCallback(Adapter, TrainerCallback):
         args: Any,
         save_path: str | os.PathLike[str],
     ) -> None:
-        """Write one `.pt` file now. It is whole and on the disk on return, and a failure raises."""
+        """Write one `.pt` file now. It is whole and on the disk on return, and a failure raises.
+
+        Args:
+            model: The model, with its `policy` and any critics.
+            optimizer: Its optimizer.
+            lr_scheduler: The optimizer's scheduler.
+            state: The Trainer's state.
+            env_state_dict: The env's state.
+            args: The Trainer's arguments.
+            save_path: The file to write.
+        """
         if model is None:
             return
         live = {"policy": model.policy, "optimizer": optimizer, "lr_scheduler": lr_scheduler}

@@ -47,7 +47,11 @@ class _StartsElsewhere(Exception):
 class SavegameCallback(Adapter, TrainerCallback):
     """Checkpoints a `Trainer`, and makes a plain `trainer.train()` continue from the newest checkpoint.
 
-    `state` holds further items. The other options are those of `Checkpointer` and its `resume`.
+    Args:
+        trainer: The `Trainer`.
+        directory: The run's folder.
+        state: Further items to save, by name.
+        **options: Those of `Checkpointer` and of its `resume`.
     """
 
     def __init__(

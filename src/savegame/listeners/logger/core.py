@@ -43,7 +43,18 @@ def _names(given: Any, what: str) -> list[str]:
 class Logger(Listener):
     """Keeps a run's config, metrics and videos in its `logs` folder, and passes them on to TensorBoard and W&B.
 
-    Give it to a Checkpointer as one of its `listeners`. docs/logging.md describes the options.
+    Give it to a Checkpointer as one of its `listeners`.
+
+    Args:
+        config: The run's settings: a dict, dataclass, `argparse.Namespace` or OmegaConf, nested in any mix.
+        name: The run's name in summaries, reports and W&B. The default is its folder's name.
+        notes: Text for the report and W&B.
+        tags: Labels for the report and W&B.
+        tensorboard: Also write TensorBoard's event files.
+        wandb: Also log to Weights & Biases. Pass True, or a dict of `wandb.init`'s arguments.
+        model_artifact: The item, or items, to upload to W&B as a model at each save.
+        buffer_artifact: The item, or items, to upload to W&B as a buffer at each save.
+        summary: Print a summary to standard error at the start and the end.
     """
 
     def __init__(
@@ -88,7 +99,13 @@ class Logger(Listener):
         return dict(self._session.changed) if self._session else {}
 
     def log(self, metrics: Mapping[str, Any], step: int, mode: Mode = "train") -> None:
-        """Record numbers or strings under `train/` or `eval/`. Log a step before passing it to the Checkpointer."""
+        """Record metrics. Log a step before you pass it to the Checkpointer, which may stop the loop.
+
+        Args:
+            metrics: Numbers, strings, or arrays and tensors of one element, by name. Dicts may nest.
+            step: The step that they belong to.
+            mode: Whether their names get the prefix `train/` or `eval/`.
+        """
         if type(metrics) is not dict and not isinstance(metrics, Mapping):
             raise TypeError(f'metrics must be a dict such as {{"loss": 0.5}}, not {type(metrics).__name__}')
         row = self._row(step, mode)
@@ -97,7 +114,15 @@ class Logger(Listener):
             self._deliver(row, lambda session: session.row(row))
 
     def log_video(self, frames: Any, step: int, mode: Mode = "eval", *, name: str = "video", fps: float = 30) -> None:
-        """Copy the frames now, and encode them in the background. `frames` may also be the path of an mp4 file."""
+        """Copy the frames now, and encode them as mp4 in the background.
+
+        Args:
+            frames: An array, tensor or list of images, with time as the first axis. Or the path of an mp4 file.
+            step: The step that the video belongs to.
+            mode: Whether its name gets the prefix `train/` or `eval/`.
+            name: Tells several videos of one step apart.
+            fps: Frames per second.
+        """
         row = self._row(step, mode)
         if not isinstance(name, str) or not name:
             raise ValueError(f"name must be a string that is not empty, not {name!r}")

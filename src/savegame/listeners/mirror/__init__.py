@@ -21,9 +21,10 @@ from savegame.store.bucket import Bucket
 class Mirror(Listener):
     """Uploads commits in the background, and lets `resume()` find them where the local disk does not have them.
 
-    `url` names a prefix that belongs to this run, such as "s3://bucket/runs/ant". `timeout` bounds how long closing
-    waits for the uploads, and how long a download waits for a store that has stopped answering. `options` go to
-    `obstore.store.from_url`.
+    Args:
+        url: A prefix that belongs to this run alone, such as "s3://bucket/runs/ant".
+        timeout: How long closing waits for the uploads, and a download for a store that has stopped answering.
+        **options: Passed to `obstore.store.from_url`, such as `endpoint` or `region`.
     """
 
     def __init__(self, url: str, *, timeout: float | str | timedelta = "5min", **options: Any) -> None:

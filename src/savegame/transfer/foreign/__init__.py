@@ -17,11 +17,14 @@ log = logging.getLogger("savegame")
 
 
 def read_foreign(path: str | os.PathLike[str]) -> Any:
-    """Read a file by its content, or a folder as a dict of its files.
+    """Read another tool's checkpoint, without running any code from it.
 
-    It opens `torch.save` files, pickles, safetensors, `.npy`, `.npz`, Stable-Baselines3 zips, flax's msgpack files
-    and Orbax's folders. Tensors arrive on the CPU, JAX's arrays as NumPy's, and objects of other classes as inert
-    `Record`s. `savegame.save` can store the result. A warning names whatever was left out.
+    It opens `torch.save` files, pickles, safetensors, `.npy`, `.npz` and Stable-Baselines3 zips, among others. Tensors
+    arrive on the CPU, and objects of other classes as inert `Record`s. `savegame.save` can store the result. A warning
+    names whatever was left out.
+
+    Args:
+        path: A local file, whose format is found from its content. A folder is read as a dict of its files.
     """
     left_out = LeftOut()
     tree = read_path(path, left_out)

@@ -48,9 +48,23 @@ def export_onnx(
 ) -> Path:
     """Write a torch module in evaluation mode as one ONNX file with a dynamic batch, once onnxruntime agrees with it.
 
-    `example_inputs` is a batched tensor, a dict of them, or a tuple of forward's arguments. `recurrent` names the
-    arguments that are state, whose next values the module returns last. docs/export.md describes the other options.
     The module and the global generators stay as they are, provided that no other thread is drawing from those.
+
+    Args:
+        module: The torch module.
+        example_inputs: A batched tensor, a dict of them, or a tuple of `forward`'s arguments.
+        path: The file to write.
+        step: A step to record in the file's metadata.
+        recurrent: The arguments that are state, whose next values the module returns last. Or a dict from each such
+            input's name to its output's name.
+        input_names: A name for each input tensor, in order. The default is the dict keys and argument names.
+        output_names: A name for each output tensor, in order.
+        batch_axes: The batch axis by input name, or None for an input that has none. By default it is found by trial.
+        metadata: More entries for the file's metadata. A value that is not text is stored as JSON.
+        tolerance: How far a float may be from the module's, relative to the largest magnitude in its output.
+        unchecked: Outputs that are sampled, of which only the shape is checked.
+        opset: The ONNX opset. The default is 17 for a traced module.
+        dynamo: False traces, and True uses `torch.export`. By default both are tried, in that order.
     """
     require_packages("torch", "onnx", "onnxruntime")
     target = durable.absolute(path)

@@ -33,12 +33,12 @@ PYTEST = pytest -q --dist loadgroup $(if $(UNWANTED),-m 'not $(subst $() , and n
 S3_SERVER = $(if $(filter s3,$(CHOSEN)),$(WEED))
 WORKERS ?= 2
 
-.PHONY: demo test test-all test-main test-floor test-jax test-lerobot test-pythons setup lint torture bench test-gpu bench-gpu
+.PHONY: demo test test-all test-main test-floor test-jax test-lerobot test-pythons setup lint docs torture bench test-gpu bench-gpu
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
-test: $(ENVIRONMENTS:%=test-%) lint
+test: $(ENVIRONMENTS:%=test-%) lint docs
 	@$(foreach group,$(LEFT_OUT),echo 'Left out: $(group), which needs $(NEEDS_$(group)). Add it with `make test WITH=$(group)`.';)
 
 test-all:
@@ -61,6 +61,12 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The site has the repository's layout, so that the same links work in both.
+docs: .venv/.dev
+	mkdir -p build/pages
+	ln -sf $(addprefix ../../,README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples) build/pages
+	$(BIN)/mkdocs build --strict
 
 torture: .venv/.dev
 	$(BIN)/python -m tests.torture

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 # The pages whose examples need another environment than the main one.
 ELSEWHERE = {
     "mlagents.md": pytest.mark.floor_only,
@@ -44,3 +44,9 @@ def test_fragments_parse_and_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)$", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], anchor
+
+
+def test_the_readme_links_to_every_page():
+    """`make docs` checks the same for the site's navigation."""
+    linked = re.findall(r"\]\(([^)#]*)", (ROOT / "README.md").read_text())
+    assert [name(page) for page in PAGES if name(page) not in {"README.md", *linked}] == []

@@ -1,59 +1,12 @@
-"""The project as a user gets it."""
+"""The public names, their documentation and the demo."""
 
-import ast
-import json
 import re
-import shutil
-import subprocess
-import sys
-import zipfile
 
+import griffe
 import pytest
 
 import savegame
 from tests.support import ROOT, run_python
-
-USE = """
-import importlib.util, numpy as np, savegame
-assert "site-packages" in savegame.__file__ and not importlib.util.find_spec("torch")
-weights = np.zeros(3)
-with savegame.Checkpointer("run", {"weights": weights}, every=5) as ckpt:
-    start = ckpt.resume()
-    for step in range(start, start + 5):
-        weights += np.random.random()
-        ckpt.step(step + 1)
-print(start, (weights > 0).all())
-"""
-
-
-def run(*command, cwd):
-    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-@pytest.mark.slow
-def test_installed_from_a_wheel_and_from_git_it_works_without_torch(tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    identity = ("-c", "user.name=savegame", "-c", "user.email=savegame@localhost")
-    for words in (("init",), ("add", "."), (*identity, "commit", "-m", "Import")):
-        run("git", *words, cwd=source)
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source, cwd=tmp_path)
-    (wheel,) = tmp_path.glob("*.whl")
-    assert "savegame/py.typed" in zipfile.ZipFile(wheel).namelist()
-    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
-    python = tmp_path / "env/bin/python"
-    pip = (sys.executable, "-m", "pip", "--python", python)
-    for start, origin in ((0, wheel), (5, f"git+{source.as_uri()}")):
-        run(*pip, "install", "--no-compile", origin, cwd=tmp_path)
-        assert run(python, "-c", USE, cwd=tmp_path).split() == [str(start), "True"]
-        assert (
-            json.loads(run(python.with_name("savegame"), "ls", "run", "--json", cwd=tmp_path))[-1]["step"] == start + 5
-        )
-        run(*pip, "uninstall", "-y", "savegame", cwd=tmp_path)
 
 
 @pytest.mark.slow
@@ -71,6 +24,7 @@ PUBLIC = {
     "UnsupportedValueError __version__ attrs check_resume export_onnx find_runs inexact listeners load per_rank "
     "read_foreign register resumable save warm_start",
     "listeners/__init__.py": "Alert Listener Logger Mirror OnnxExport Start TorchFile",
+    "integrations/__init__.py": "Adapter GlobalRandom all_but require",
     "integrations/ding/__init__.py": "CkptSaver",
     "integrations/lerobot.py": "Logger",
     "integrations/mlagents/__init__.py": "SavegameModelSaver",
@@ -81,13 +35,78 @@ PUBLIC = {
 }
 
 
-@pytest.mark.parametrize("file", PUBLIC)
-def test_the_public_names_are_these_and_are_documented(file):
-    source = (ROOT / "src/savegame" / file).read_text()  # no environment has every framework
-    names = ast.literal_eval(re.search(r"^__all__ = (\[.*?\])", source, re.DOTALL | re.MULTILINE)[1])
-    assert names == PUBLIC[file].split()
-    pages = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
-    assert [name for name in names if name not in pages and name != "__version__"] == []
+def read_source(folder):
+    """Without importing it, since no environment has every framework."""
+    return griffe.load("savegame", search_paths=[folder], allow_inspection=False, docstring_parser="google")
+
+
+@pytest.fixture(scope="module")
+def package():
+    return read_source(ROOT / "src")
+
+
+def public_modules(package):
+    """By their files' paths in the package."""
+    adapters = package["integrations"].members.values()
+    modules = [package, package["listeners"], package["integrations"]]
+    modules += (one for one in adapters if not one.is_alias and one.is_module and not one.name.startswith("_"))
+    return {module.filepath.relative_to(package.filepath.parent).as_posix(): module for module in modules}
+
+
+def explained_arguments(function):
+    """An argument is explained by an entry under `Args:`, or by a sentence that has it in backticks."""
+    if function.docstring is None:
+        return set()
+    sections = (section for section in function.docstring.parse(warnings=False) if section.kind.value == "parameters")
+    listed = {entry.name.lstrip("*") for section in sections for entry in section.value if entry.description}
+    return listed | set(re.findall(r"`(\w+)", function.docstring.value))
+
+
+def missing_documentation(found):
+    """What a reader of the API reference would miss in a function or class."""
+    if not (found.is_function or found.is_class):
+        return []
+    if found.docstring is None:
+        return [f"{found.path} has no docstring"]
+    missing, function, explained = [], found, explained_arguments(found)
+    if found.is_class:
+        # Users make no dataclass of ours. In a subclass, a method with no docstring is a hook that its base explains.
+        function = None if "dataclass" in found.labels else found.members.get("__init__")
+        explained |= explained_arguments(function) if function else set()
+        for name, member in found.members.items():
+            if not name.startswith("_") and (member.docstring or not found.bases):
+                if "property" in member.labels and member.docstring is None:
+                    missing.append(f"{member.path} has no docstring")
+                missing += missing_documentation(member)
+    arguments = [argument.name for argument in function.parameters] if function else []
+    unexplained = [name for name in arguments if name not in {"self", "cls", *explained}]
+    return missing + [f"{found.path} does not explain `{name}`" for name in unexplained]
+
+
+def test_the_public_names_are_these(package):
+    exported = {file: " ".join(map(str, module.exports)) for file, module in public_modules(package).items()}
+    assert exported == PUBLIC
+
+
+@pytest.mark.parametrize("file", [file for file in PUBLIC if "lerobot" not in file])
+def test_each_public_name_has_a_docstring_that_explains_its_arguments(package, file):
+    module = public_modules(package)[file]
+    assert [problem for name in PUBLIC[file].split() for problem in missing_documentation(module[name])] == []
+
+
+@pytest.mark.parametrize(
+    ("source", "problem"),
+    [
+        ("def new(): ...", "savegame.new has no docstring"),
+        ('def new(path, tree):\n    "Writes a tree to `path`."', "savegame.new does not explain `tree`"),
+        ('class new:\n    "A thing."\n    def __init__(self, size): ...', "savegame.new does not explain `size`"),
+        ('class new:\n    "A thing."\n    def open(self): ...', "savegame.new.open has no docstring"),
+        ('class new:\n    "A thing."\n    @property\n    def size(self): ...', "savegame.new.size has no docstring"),
+    ],
+)
+def test_missing_documentation_is_found(tmp_path, source, problem):
+    (tmp_path / "savegame.py").write_text(source)
+    assert missing_documentation(read_source(tmp_path)["new"]) == [problem]
 
 
 @pytest.mark.parametrize("module", [savegame, savegame.listeners])

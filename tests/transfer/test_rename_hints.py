@@ -88,12 +88,14 @@ def test_names_count_for_more_than_sizes():
     assert follow(saved, mlp("actor.", 4, 8, 1))[1] == {f"actor.{i}.weight": f"net.actor.{i}.weight" for i in (0, 2)}
 
 
-def test_sizes_alone_give_a_hint_only_for_a_whole_module_that_fits_in_one_way():
-    saved = {"fc1.weight": (8, 4), "fc2.weight": (3, 8)}
-    assert follow(saved, mlp("", 4, 8, 3))[0] == {"fc1": "0", "fc2": "2"}
-    for live in (mlp("", 4, 8), mlp("", 4, 8, 3, 2), {"head.weight": (8, 4), "fc1.inner.weight": (3, 8)}):
-        assert "fc2" not in (follow(saved, live)[0] or {})
-    assert follow({**saved, "value.weight": (3, 8)}, mlp("", 4, 8, 3))[0] is None
+def test_sizes_alone_give_no_hint():
+    assert follow({"fc1.weight": (8, 4), "fc2.weight": (3, 8)}, mlp("", 4, 8, 3)) == (None, {})
+
+
+def test_names_that_agree_give_no_hint_if_most_sizes_differ_and_the_source_has_more():
+    critic, live = mlp("critic.", 7, 8, 1), mlp("", 4, 8, 3)
+    assert follow({**critic, "fc1.weight": (8, 4), "fc2.weight": (3, 8)}, live) == (None, {})
+    assert follow(critic, live)[0] == {"critic": ""}
 
 
 def test_a_hint_keeps_what_is_paired_and_the_rules_that_were_given():

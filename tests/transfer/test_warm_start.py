@@ -225,20 +225,11 @@ def test_a_real_submodule_called_module_is_not_taken_for_a_wrapper():
     assert_same(weights(new), weights(old))
 
 
-@pytest.mark.parametrize(
-    "names",
-    [
-        {"encoder": "net.encoder", "head": "net.head"},
-        {"encoder": "module.mlp.0", "head": "module.mlp.2"},
-        {"encoder": "a", "head": "b.c"},
-    ],
-)
 @pytest.mark.parametrize("wrapped", [False, True])
-def test_loading_nothing_is_an_error_whose_suggestion_works(names, wrapped):
+def test_loading_nothing_is_an_error_whose_suggestion_works(wrapped):
     old, new = Policy(), Policy()
     module = nn.ModuleDict({"pi": new}) if wrapped else new
-    source = {names[n.split(".")[0]] + "." + n.split(".")[1]: value for n, value in weights(old).items()}
-    source.update(prefixed("critic.", Policy(7, 1)))
+    source = {**prefixed("net.", old), **prefixed("critic.", Policy(7, 1))}
     before = weights(new)
     with pytest.raises(StateMismatchError, match="Nothing in the given state fits") as caught:
         warm_start(module, source)

@@ -31,13 +31,14 @@ def hint(
     saved: Shapes, live: Shapes, unexpected: list[str], missing: list[str], given: Mapping[str, str]
 ) -> str | None:
     """A sentence with rules that pair more of the names, followed by the rules that were `given`."""
-    pairs, reason = _by_names(saved, live, unexpected, missing), "If these are the same weights under other names"
+    pairs = _by_names(saved, live, unexpected, missing)
     fitting = sum(saved[name] == live[other] for name, other in pairs.items())
-    if 2 * fitting < max(1, len(pairs)) and len(missing) == len(live):
-        if forced := _by_sizes({name: saved[name] for name in unexpected}, live):
-            pairs, reason = forced, "The names differ, but the sizes fit in just one way. If that is no coincidence"
+    if 2 * fitting < len(pairs) < len(unexpected):
+        return None  # most have another size, and the right weights may be among the rest
     rules = _rules(pairs, saved, live, unexpected, given)
-    return f"{reason}, pass rename={json.dumps({**rules, **given})}." if rules else None
+    if not rules:
+        return None
+    return f"If these are the same weights under other names, pass rename={json.dumps({**rules, **given})}."
 
 
 def example(saved: Shapes, live: Shapes) -> str:
@@ -122,28 +123,6 @@ def _best_of_both(links: list[_Link], scores: Mapping[_Link, int]) -> list[_Link
         for_saved[link.saved] = max(scores[link], for_saved.get(link.saved, scores[link]))
         for_live[link.live] = max(scores[link], for_live.get(link.live, scores[link]))
     return [link for link in links if scores[link] == for_saved[link.saved] == for_live[link.live]]
-
-
-def _by_sizes(saved: Shapes, live: Shapes) -> dict[str, str]:
-    """For a whole module under other names: only if it has several layers, and each can come from just one place."""
-    theirs, ours = _layers_by_content(saved), _layers_by_content(live)
-    if len(ours) < 2 or any(len(layers) != 1 or len(theirs.get(content, ())) != 1 for content, layers in ours.items()):
-        return {}
-    pairs = {theirs[content][0][leaf]: layer[leaf] for content, (layer,) in ours.items() for leaf in layer}
-    named = {word for word in _words(live) if not word.isdigit()}
-    crossed = any((set(_parts(name)[:-1]) - set(_parts(other))) & named for name, other in pairs.items())
-    return {} if crossed else pairs
-
-
-def _layers_by_content(shapes: Shapes) -> dict[frozenset[tuple[str, str]], list[dict[str, str]]]:
-    layers: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in shapes:
-        owner, _, leaf = name.rpartition(".")
-        layers[owner][leaf] = name
-    found = defaultdict(list)
-    for layer in layers.values():
-        found[frozenset((leaf, shapes[name]) for leaf, name in layer.items())].append(layer)
-    return found
 
 
 def _rules(

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import savegame
-from benchmarks import machine, objects, shifting, slow, workloads
+from benchmarks import common, machine, objects, shifting, slow, workloads
 from benchmarks.machine import STAGING_BYTES
 from savegame.snapshot.audit import FULL_AUDITS
 
@@ -56,7 +56,7 @@ def transitions(folder):
                 times["stall"].append(machine.timed(lambda: ckpt.save(step)))  # noqa: B023
                 ckpt.wait()
                 times["pickle stall"].append(machine.timed(dump))
-                machine.sync_tree(folder), machine.evict(folder)
+                common.sync_tree(folder), common.evict(folder)
                 for title, load in (("restore", lambda: savegame.load(ckpt.directory)), ("pickle restore", undump)):
                     start, loaded = time.perf_counter(), load()
                     times[title].append(time.perf_counter() - start)
@@ -75,7 +75,7 @@ def _ring_of(folder, nbytes):
             workload.advance()
             stalls.append(machine.timed(lambda: ckpt.save(step)))  # noqa: B023
             ckpt.wait()
-        machine.evict(folder)
+        common.evict(folder)
         restore = machine.timed(ckpt.resume)
     memory = max(memory, machine.peak() - before)
     return {"first": stalls[0], "stall": statistics.median(stalls[FULL_AUDITS:]), "restore": restore, "memory": memory}

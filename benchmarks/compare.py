@@ -8,7 +8,7 @@ import time
 import numpy as np
 import torch
 
-from benchmarks import machine
+from benchmarks import common, machine
 from benchmarks.tools import Savegame, flatten
 from savegame.snapshot.audit import FULL_AUDITS
 
@@ -39,7 +39,7 @@ def one_save(tool, tensors, kept):
 
 def restore(tool, expected):
     """Seconds to read everything into new memory from a cold cache, and whether it is what was there at the call."""
-    machine.evict(tool.folder)
+    common.evict(tool.folder)
     machine.resident()
     start = time.perf_counter()
     loaded = tool.load()
@@ -56,12 +56,6 @@ def measure_limits(raw, noise, folder):
         found["write"] = min(machine.raw_write(folder, noise, direct=direct) for direct in (False, True))
         os.sync()
     return found
-
-
-def in_turn(tools, number):
-    """Whoever comes first meets the machine in another state, so each round starts with the next tool."""
-    turn = number % len(tools)
-    return tools[turn:] + tools[:turn]
 
 
 def medians(rows):
@@ -82,7 +76,7 @@ def compare(workload, classes, folder, repeats):
     for number in range(rounds):
         changed = workload.advance()
         opening = 0 < number < FULL_AUDITS  # only savegame has anything to warm up
-        for tool in in_turn(tools, number):
+        for tool in common.in_turn(tools, number):
             if isinstance(tool, Savegame) or not opening:
                 saves[tool].append(one_save(tool, raw[-200:] if number == rounds - 1 else [], kept))
             if tool is tools[0] and number >= FULL_AUDITS:  # right after savegame's save, since the machine drifts
@@ -90,7 +84,7 @@ def compare(workload, classes, folder, repeats):
     del noise
     restores = {tool: [] for tool in tools}
     for number in range(repeats):
-        for tool in in_turn(tools, number):
+        for tool in common.in_turn(tools, number):
             if tool.restores_often or total < _SMALL_BYTES or not number:
                 restores[tool].append(restore(tool, expected))
     results = {}

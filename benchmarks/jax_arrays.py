@@ -9,7 +9,6 @@ import functools
 import gc
 import json
 import logging
-import shutil
 import statistics
 import tempfile
 import time
@@ -20,7 +19,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 import savegame
-from benchmarks import machine, report
+from benchmarks import common, machine, report
 from savegame.snapshot.audit import FULL_AUDITS
 
 WIDTHS = {"obs": 376, "next_obs": 376, "action": 17, "reward": 1}  # a humanoid's transitions
@@ -81,26 +80,13 @@ class Workload:
         self.state.update(jax.block_until_ready(flip(self.state)))
 
 
-class Savegame:
+class Savegame(common.Saving, common.Tool):
     name = "savegame"
 
     def __init__(self, state, folder):
-        self.folder, self.saves = folder, 0
+        super().__init__(state, folder)
         self.ckpt = savegame.Checkpointer(folder, {"state": state}, listeners=[self])
         self.ckpt.resume()
-
-    def prepare(self):
-        self.saves += 1
-
-    def save(self):
-        self.ckpt.save(self.saves)
-
-    def committed(self, checkpoint):
-        self.durable_at = time.perf_counter()
-
-    def finish(self):
-        self.ckpt.wait()
-        return self.durable_at
 
     def close(self):
         self.ckpt.close()
@@ -113,27 +99,22 @@ class Savegame:
             return time.perf_counter() - start, blank
 
 
-class Orbax:
+class Orbax(common.Tool):
     name, compresses = "Orbax", True  # as it does by default
 
     def __init__(self, state, folder):
-        self.state, self.folder, self.path = state, folder, folder / "step"
+        super().__init__(state, folder)
         self.checkpointer = self._checkpointer()
-        folder.mkdir()
 
     def _checkpointer(self):
         return ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(use_compression=self.compresses))
 
-    def prepare(self):
-        """Untimed: no tool's time includes deleting its old checkpoints."""
-        shutil.rmtree(self.path, ignore_errors=True)
-
     def save(self):
-        self.checkpointer.save(self.path, args=ocp.args.PyTreeSave(self.state))
+        self.checkpointer.save(self.path, args=ocp.args.PyTreeSave(self.workload))
 
     def finish(self):
         self.checkpointer.wait_until_finished()
-        machine.sync_tree(self.path)
+        common.sync_tree(self.path)
         return time.perf_counter()
 
     def close(self):
@@ -151,13 +132,9 @@ class OrbaxUncompressed(Orbax):
     name, compresses = "Orbax, uncompressed", False
 
 
-def _files(folder):
-    return {(stat.st_ino, stat.st_mtime_ns): stat.st_size for stat in map(Path.stat, machine.files_under(folder))}
-
-
 def one_save(tool, workload):
     tool.prepare()
-    before = _files(tool.folder)
+    before = common.sizes(tool.folder)
     start = time.perf_counter()
     tool.save()
     call = time.perf_counter() - start
@@ -165,23 +142,18 @@ def one_save(tool, workload):
     stall = time.perf_counter() - start
     durable = tool.finish() - start
     workload.step()
-    written = sum(size for identity, size in _files(tool.folder).items() if identity not in before)
+    written = common.bytes_written(tool.folder, before)
     return {"call": call, "stall": stall, "durable": durable, "bytes": written}
 
 
 def one_restore(tool, expected):
     """Seconds from a cold cache until the arrays are on the device, and whether they are those of the last save."""
     blank = jax.block_until_ready(jax.tree.map(jax.numpy.zeros_like, expected))
-    machine.evict(tool.folder)
+    common.evict(tool.folder)
     machine.resident()
     seconds, found = tool.restore(blank)
     same = jax.tree.map(lambda one, other: one.devices() == other.devices() and (one == other).all(), found, expected)
     return seconds, bool(jax.tree.all(same))
-
-
-def in_turn(tools, number):
-    """Whoever comes first meets the machine in another state, so each round starts with the next tool."""
-    return tools[number % len(tools) :] + tools[: number % len(tools)]
 
 
 def compare(workload, folder, repeats):
@@ -192,13 +164,13 @@ def compare(workload, folder, repeats):
     gc.freeze()  # or whichever tool sets off a collection pays for all the libraries that are imported here
     for number in range(FULL_AUDITS + repeats):
         changed = workload.advance()
-        for tool in in_turn(tools, number):
+        for tool in common.in_turn(tools, number):
             if isinstance(tool, Savegame) or not 0 < number < FULL_AUDITS:  # only savegame has more to warm up
                 saves[tool].append(one_save(tool, workload))
     for tool in tools:
         tool.close()
     for number in range(repeats):
-        for tool in in_turn(tools, number):
+        for tool in common.in_turn(tools, number):
             restores[tool].append(one_restore(tool, workload.state))
     gc.unfreeze()
     results = {

@@ -24,24 +24,6 @@ def timed(action):
     return time.perf_counter() - start
 
 
-def files_under(path):
-    return [file for file in Path(path).rglob("*") if file.is_file()]
-
-
-def sync_tree(path):
-    """What a tool that does not sync leaves to be done before its checkpoint is durable."""
-    for entry in (*Path(path).rglob("*"), Path(path), Path(path).parent):
-        fd = os.open(entry, os.O_RDONLY)
-        os.fsync(fd)
-        os.close(fd)
-
-
-def evict(path):
-    for file in files_under(path):
-        with file.open("rb") as opened:
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def _status(field):
     words = Path("/proc/self/status").read_text().split()
     return int(words[words.index(field) + 1]) << 10

@@ -6,7 +6,7 @@ import statistics
 import numpy as np
 
 import savegame
-from benchmarks import machine
+from benchmarks import common, machine
 
 SAVES = 10
 
@@ -45,7 +45,7 @@ def _measure(directory, make, count):
             ckpt.wait()
             stalls.append(machine.timed(lambda: ckpt.save(step)))  # noqa: B023
             ckpt.wait()
-            files = [path.stat() for path in machine.files_under(savegame.Run(directory).latest.path)]
+            files = [path.stat() for path in common.files_under(savegame.Run(directory).latest.path)]
             ratios.append(sum(file.st_size for file in files if file.st_nlink == 1) / sum(map(_bytes_in, new)))
     sizes = {"bytes": sum(map(_bytes_in, buffer)), "files": len(files)}
     return {**sizes, "stall": statistics.median(stalls), "mean": statistics.mean(ratios), "most": max(ratios)}

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 import savegame
-from benchmarks import machine
+from benchmarks import common, machine
 
 LAG_SECONDS = 0.02
 BUFFER_BYTES = 2 * 10**9
@@ -72,7 +72,7 @@ def _train(directory, nbytes, lag, pipe):
     with open_run() as ckpt:
         for step in range(ckpt.resume(), 3):  # from here on, each save deletes a checkpoint
             save(step)
-    machine.evict(directory)
+    common.evict(directory)
     with lagging(lag):
         started = time.perf_counter()
         with open_run() as ckpt:

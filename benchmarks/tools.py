@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import savegame
-from benchmarks import machine
+from benchmarks import common
 
 
 def flatten(tree, prefix=""):
@@ -30,62 +30,35 @@ def blank(tree):
     return torch.empty_like(tree) if isinstance(tree, torch.Tensor) else tree
 
 
-class Tool:
+class Tool(common.Tool):
     restores_often = False  # whether its restore is timed in every round, as for those that a target names
 
-    def __init__(self, workload, folder):
-        self.workload, self.folder, self.saves = workload, folder, 0
-        folder.mkdir()
-
-    @property
-    def path(self):
-        return self.folder / str(self.saves)
-
-    def prepare(self):
-        """Untimed: no tool's time includes deleting its old checkpoints."""
-        shutil.rmtree(self.path, ignore_errors=True)
-        self.saves += 1
-
     def finish(self):
-        machine.sync_tree(self.path)
+        common.sync_tree(self.path)
         return time.perf_counter()
 
     def written(self):
-        return sum(file.stat().st_size for file in machine.files_under(self.path))
+        return sum(file.stat().st_size for file in common.files_under(self.path))
 
     def close(self):
         shutil.rmtree(self.folder)
 
 
-class Savegame(Tool):
+class Savegame(common.Saving, Tool):
     name, ring, restores_often = "savegame", False, True
 
     def __init__(self, workload, folder):
         super().__init__(workload, folder)
         self.ckpt = savegame.Checkpointer(folder, workload.items(ring=self.ring), listeners=[self])
         self.ckpt.resume()
-        self.seen = set()
+        self.seen = {}
 
     def prepare(self):
-        self.saves += 1
-        self.seen = {self._identity(file) for file in machine.files_under(self.folder)}
-
-    def _identity(self, file):
-        return file.stat().st_ino, file.stat().st_mtime_ns
-
-    def save(self):
-        self.ckpt.save(self.saves)
-
-    def committed(self, checkpoint):
-        self.durable_at = time.perf_counter()
-
-    def finish(self):
-        self.ckpt.wait()
-        return self.durable_at
+        super().prepare()
+        self.seen = common.sizes(self.folder)
 
     def written(self):
-        new = {self._identity(file): file.stat().st_size for file in machine.files_under(self.folder)}
-        return sum(size for identity, size in new.items() if identity not in self.seen)
+        return common.bytes_written(self.folder, self.seen)
 
     def load(self):
         return savegame.load(self.folder)

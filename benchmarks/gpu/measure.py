@@ -3,7 +3,6 @@
 import gc
 import json
 import logging
-import os
 import statistics
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from types import SimpleNamespace
 
 import torch
 
+from benchmarks import common
 from benchmarks.gpu import workloads
 from benchmarks.gpu.tools import TOOLS
 
@@ -36,31 +36,14 @@ def checksums(tensors):
     return {name: [int(piece.sum()) for piece in one.split(1 << 26)] for name, one in words.items()}
 
 
-def files_under(folder):
-    return [path for path in folder.rglob("*") if path.is_file()]
-
-
-def sizes(folder):
-    """By identity, so that a link to an earlier file does not count as written."""
-    return {(stat.st_ino, stat.st_mtime_ns): stat.st_size for stat in map(os.stat, files_under(folder))}
-
-
-def flush(folder, *, evict=False):
-    for path in files_under(folder):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            if evict:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def one_save(tool):
     changed = tool.workload.advance()
     tool.prepare()
-    before = sizes(tool.folder)
+    before = common.sizes(tool.folder)
     stall, _ = timed(tool.save, tool.workload.device)
     tool.finish()
-    flush(tool.folder)
-    written = sum(size for identity, size in sizes(tool.folder).items() if identity not in before)
+    common.sync_tree(tool.folder)
+    written = common.bytes_written(tool.folder, before)
     return {"stall": stall, "written": written, "changed": changed}
 
 
@@ -68,7 +51,8 @@ def restores(tool, repeats):
     """Median seconds from a cold page cache, and right after that from a warm one."""
     cold, warm = [], []
     for _ in range(repeats):
-        flush(tool.folder, evict=True)
+        common.sync_tree(tool.folder)
+        common.evict(tool.folder)
         for seconds in (cold, warm):
             seconds.append(timed(tool.load, tool.workload.device)[0])
     return {"cold restore": statistics.median(cold), "warm restore": statistics.median(warm)}

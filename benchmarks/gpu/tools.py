@@ -4,27 +4,15 @@ Only savegame's released names are used here, so that an earlier release can be 
 """
 
 import os
-import shutil
 
 import torch
 
 import savegame
+from benchmarks import common
 
 
-class Tool:
+class Tool(common.Tool):
     warm_up_saves = 1
-
-    def __init__(self, workload, folder):
-        self.workload, self.folder, self.saves = workload, folder, 0
-
-    @property
-    def path(self):
-        return self.folder / str(self.saves)
-
-    def prepare(self):
-        """Untimed: no tool's time includes deleting its old checkpoints."""
-        shutil.rmtree(self.path, ignore_errors=True)
-        self.saves += 1
 
     def finish(self):
         pass
@@ -33,22 +21,13 @@ class Tool:
         pass
 
 
-class Savegame(Tool):
+class Savegame(common.Saving, Tool):
     warm_up_saves = 6  # it has a few saves to find the axis along which a buffer is written
 
     def __init__(self, workload, folder, **options):
         super().__init__(workload, folder)
         self.ckpt = savegame.Checkpointer(folder, workload.state, every=None, keep_last=2, **options)
         self.ckpt.resume()
-
-    def prepare(self):
-        self.saves += 1
-
-    def save(self):
-        self.ckpt.save(self.saves)
-
-    def finish(self):
-        self.ckpt.wait()
 
     def load(self):
         self.ckpt.resume()

@@ -1,6 +1,7 @@
 """Kills, real power cuts and a soak: `python -m tests.torture --help`. Needs Linux, and root for the power cuts."""
 
 import argparse
+import logging
 import random
 import signal
 import sys
@@ -19,6 +20,7 @@ def main():
     parser.add_argument("--directory", type=Path, help="where to work (default: the system's temporary folder)")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that nothing stays mounted
+    logging.getLogger("savegame").setLevel(logging.WARNING)  # no line for each of thousands of starts
     print(f"seed {options.seed}", flush=True)
     trials = [
         (soak.keeping_three, options.soak),  # first, since it only counts the calls of threads that it sees start

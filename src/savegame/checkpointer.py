@@ -21,7 +21,7 @@ from savegame.loop.coordinator import FAIL, SAVE, STOP, Orders
 from savegame.loop.deadline import Deadline
 from savegame.loop.events import Listeners, Start
 from savegame.loop.peers import DirectoryLostError, RanksDisagreeError
-from savegame.loop.pipeline import Pipeline, Save
+from savegame.loop.pipeline import Pipeline, PipelineOptions, Save
 from savegame.loop.report import ResumeReport
 from savegame.loop.signals import SignalGuard
 from savegame.policy import quantities
@@ -138,10 +138,9 @@ class Checkpointer:
             start = earlier._pipeline.start  # the objects have been trained since
         registry.close_holder_of(self.directory)
         listeners = self._listeners if self._coordinator.is_leader else Listeners(())
+        options = PipelineOptions(self.directory, retention, staging, listeners, self._check_health, self._failed)
         with self._coordinator.together("to open the run"):
-            self._pipeline: Pipeline = self._coordinator.open_pipeline(
-                self.directory, retention, staging, listeners, self._check_health, self._failed
-            )
+            self._pipeline: Pipeline = self._coordinator.open_pipeline(options)
             undo.callback(self._pipeline.close)
         self._pipeline.begin(start)
         self._coordinator.check_run(self.directory, self._triggers, retention, self._raises)

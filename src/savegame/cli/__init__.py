@@ -10,6 +10,7 @@ import click
 
 from savegame._version import __version__
 from savegame.errors import SavegameError
+from savegame.format.names import printable
 
 _MODULES = {
     "ls": "ls",
@@ -51,13 +52,6 @@ class _Commands(click.Group):
 class _Warnings(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return "Warning: " + printable(record.getMessage(), keep="\n")
-
-
-def printable(text: str, *, keep: str = "") -> str:
-    """Names come from checkpoints, so control characters are shown and never sent to the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

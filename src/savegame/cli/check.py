@@ -10,7 +10,7 @@ import click
 
 from savegame.check.plan import Plan
 from savegame.check.script import check_script
-from savegame.cli import printable
+from savegame.format.names import printable
 
 _STEP = click.IntRange(min=1)
 

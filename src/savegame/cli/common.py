@@ -12,9 +12,9 @@ from typing import Any
 
 import click
 
-from savegame.cli import printable
 from savegame.errors import CheckpointNotFoundError
 from savegame.format import names
+from savegame.format.names import printable
 from savegame.run import Checkpoint, Run, open_checkpoint, open_source
 from savegame.store import search
 from savegame.store.bucket import is_url

@@ -6,8 +6,9 @@ from dataclasses import asdict
 
 import click
 
-from savegame.cli import common, printable
+from savegame.cli import common
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError
+from savegame.format.names import printable
 from savegame.policy.quantities import format_size
 from savegame.policy.retention import Retention
 from savegame.run import Run, open_entry, retention_of, stored

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import click
 
-from savegame.cli import check, printable
+from savegame.cli import check
 from savegame.discovery import candidates
 from savegame.discovery.orders import VARIABLE, Command, Orders
 from savegame.errors import SavegameError
+from savegame.format.names import printable
 from savegame.policy.triggers import Triggers
 
 _COUNT = click.IntRange(min=1)

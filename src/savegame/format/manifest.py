@@ -10,10 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import xxhash
-
 from savegame.errors import CorruptCheckpointError, FormatVersionError, UnsupportedValueError
-from savegame.format import limits, names, nodes
+from savegame.format import envelope, limits, names, nodes
 from savegame.format.nodes import Node
 from savegame.format.specs import ArraySpec, File, field_of, list_of, parse_arrays, parse_file
 
@@ -23,8 +21,6 @@ META_ITEM = "savegame.meta"
 ROOT_ITEM = "savegame.tree"  # what `savegame.save` was given, if that was not a dict of items
 TRAINING_ITEM = "savegame.training"  # what training left in modules and parameters outside their state dicts
 RESERVED_ITEMS = (RANDOM_ITEM, META_ITEM, ROOT_ITEM, TRAINING_ITEM)
-# The same in every version, so that a newer manifest can be told from a damaged one.
-_ENVELOPE = re.compile(rb'\{"hash":"([0-9a-f]{32})",')
 _LISTED = re.compile(rb'\{"path":"([\w./~-]+)","size":')  # cannot match inside a string, where quotes are escaped
 _NUMBER = (int, float)
 _STATS = {"stall_seconds", "write_seconds", "bytes_written", "bytes_total"}
@@ -105,11 +101,8 @@ def to_json(value: Any) -> bytes:
 def dumps(manifest: Manifest) -> bytes:
     """The file's bytes. Sets `manifest.hash`."""
     fields = {name: value for name, value in vars(manifest).items() if name not in ("hash", "items", "ranks")}
-    body = to_json(
-        {"format": "savegame", "version": VERSION, **fields, "items": manifest.items, "ranks": manifest.ranks}
-    )[1:]
-    digest = xxhash.xxh3_128_hexdigest(body)
-    data = b'{"hash":"%s",%s' % (digest.encode(), body)
+    fields = {"format": "savegame", "version": VERSION, **fields, "items": manifest.items, "ranks": manifest.ranks}
+    data, digest = envelope.seal(to_json(fields))
     if len(data) > limits.MANIFEST_BYTES or limits.too_many_tokens(data):
         largest = max(manifest.items_of().items(), key=lambda pair: len(to_json(pair[1])))[0]
         raise UnsupportedValueError(
@@ -125,7 +118,7 @@ def dumps(manifest: Manifest) -> bytes:
 def loads(data: bytes, where: str, *, with_items: bool = True) -> Manifest:
     """Parse and validate a manifest. Without items it is enough for listing a run, and much quicker."""
     try:
-        digest = _verified_hash(data)
+        digest = envelope.verified_hash(data)
         if digest is None:
             raise ValueError("its hash does not match its contents")
         if not with_items and (cut := data.find(b',"items":')) > 0:
@@ -149,15 +142,9 @@ def _parse(text: bytes, digest: str, where: str, with_items: bool) -> Manifest:
     return _manifest(raw, with_items)
 
 
-def _verified_hash(data: bytes) -> str | None:
-    envelope = _ENVELOPE.match(data)
-    digest = envelope[1].decode() if envelope else None
-    return digest if envelope and xxhash.xxh3_128_hexdigest(memoryview(data)[envelope.end() :]) == digest else None
-
-
 def paths_in(data: bytes) -> set[str] | None:
     """The files that a manifest from `dumps` lists, or None if it is damaged. Far quicker than parsing it."""
-    return {path.decode() for path in _LISTED.findall(data)} if _verified_hash(data) else None
+    return {path.decode() for path in _LISTED.findall(data)} if envelope.verified_hash(data) else None
 
 
 def _refuse(constant: str) -> None:

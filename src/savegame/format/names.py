@@ -30,6 +30,13 @@ def is_safe(path: str) -> bool:
     return len(path) <= limits.PATH_CHARS and all(map(_SEGMENT.fullmatch, path.split("/")))
 
 
+def printable(text: str, *, keep: str = "") -> str:
+    """For a terminal: control characters other than `keep` are shown as escapes, and so are never obeyed."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+
+
 @lru_cache(maxsize=4096)
 def _stem(name: str) -> str:
     stem = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-_STEM_CHARS:].strip(".-") or "data"

@@ -6,17 +6,13 @@ This one speaks for a single process. `loop.ranks.group.Group` gives the same an
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 
-from savegame.errors import SaveFailedError
-from savegame.loop.events import Listeners
 from savegame.loop.peers import Peers
-from savegame.loop.pipeline import Pipeline
+from savegame.loop.pipeline import Pipeline, PipelineOptions
 from savegame.loop.signals import SignalGuard
 from savegame.policy.retention import Retention
 from savegame.policy.triggers import Triggers
-from savegame.snapshot.staging import Staging
 
 SAVE, STOP, FAIL = "save", "stop", "fail"  # a timer has fired, a signal has come, a save has failed
 Orders = dict[str, int]  # what to do at a call; STOP comes with the signal's number
@@ -31,16 +27,8 @@ class Coordinator(Peers):
         self._failed = False
         signals.notify = self._wake
 
-    def open_pipeline(
-        self,
-        directory: Path,
-        retention: Retention,
-        staging: Staging,
-        listeners: Listeners,
-        check_health: bool,
-        on_failure: Callable[[SaveFailedError], None],
-    ) -> Pipeline:
-        return Pipeline(directory, retention, staging, listeners, check_health, on_failure, self)
+    def open_pipeline(self, options: PipelineOptions) -> Pipeline:
+        return Pipeline(options, self)
 
     def check_run(self, directory: Path, triggers: Triggers, retention: Retention, raises: bool) -> None:
         """Once the leader holds the run: raise unless all have the same directory and options."""

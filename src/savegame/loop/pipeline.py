@@ -60,22 +60,23 @@ class Save:
     audit_all: bool = False
 
 
+@dataclass(frozen=True)
+class PipelineOptions:
+    directory: Path
+    retention: Retention
+    staging: Staging
+    listeners: Listeners
+    check_health: bool
+    on_failure: Callable[[SaveFailedError], None]
+
+
 class Pipeline:
     """Owns a run directory. Call `wait` before any other method: one save is in flight at most."""
 
-    def __init__(
-        self,
-        directory: Path,
-        retention: Retention,
-        staging: Staging,
-        listeners: Listeners,
-        check_health: bool,
-        on_failure: Callable[[SaveFailedError], None],
-        peers: Peers,
-    ) -> None:
+    def __init__(self, options: PipelineOptions, peers: Peers) -> None:
         """Only rank 0 locks, lists and prunes the directory. The other ranks learn from `sync` what it found."""
-        self.directory = directory
-        self.retention = retention
+        self.directory = directory = options.directory
+        self.retention = options.retention
         self.committed_step = 0  # of the newest commit on this line of training
         self.has_committed = False
         self.write_seconds = 0.0
@@ -84,13 +85,13 @@ class Pipeline:
         self._peers = peers
         self._score_trigger = ScoreTrigger(self.wait)
         self._lost_last_save = False
-        self.listeners = listeners
-        self._health = Health() if check_health else None
-        self._on_failure = on_failure
+        self.listeners = listeners = options.listeners
+        self._health = Health() if options.check_health else None
+        self._on_failure = options.on_failure
         self._milestone_step = 0
         self._written: dict[str, int] = {}
         self._alerted: set[str] = set()
-        self._staging = staging
+        self._staging = options.staging
         self.start = LoopStart()
         self._steps = StepWatch()
         self._writer = Writer(self._staging, on_damage=lambda message: listeners.alert("damage", message))

@@ -12,7 +12,7 @@ from typing import Any
 
 from savegame._version import __version__
 from savegame.errors import missing_extra
-from savegame.listeners.logger.summary import printable
+from savegame.format.names import printable
 from savegame.report.figures import Figure
 
 _MOST_ROWS = 200

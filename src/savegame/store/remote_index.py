@@ -11,9 +11,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-import xxhash
-
 from savegame.errors import FormatVersionError
+from savegame.format import envelope
 
 FOLDER = "index"
 LAYOUT = 2  # the first had no index
@@ -21,7 +20,6 @@ _NAME = re.compile(r"([0-9]{12})\.json")
 _MANIFEST = re.compile(r"(step-[0-9]{1,19}-c[0-9]{1,18})(?:\.([0-9]{1,12})-[0-9a-f]{12})?\.json")
 _OBJECT = re.compile(r"([0-9a-f]{32})(?:\.([0-9]{1,12}))?")
 _MARK = re.compile(r"c[0-9]+-[0-9a-f]{12}\.[a-z]+")
-_ENVELOPE = re.compile(rb'\{"hash":"([0-9a-f]{32})",')
 Marks = dict[str, dict[str, str]]  # each checkpoint's marks by kind
 
 
@@ -70,8 +68,7 @@ def is_mark_name(name: str) -> bool:
 
 
 def _sealed(fields: dict[str, Any]) -> bytes:
-    body = json.dumps(fields, separators=(",", ":")).encode()[1:]
-    return b'{"hash":"%s",%s' % (xxhash.xxh3_128_hexdigest(body).encode(), body)
+    return envelope.seal(json.dumps(fields, separators=(",", ":")).encode())[0]
 
 
 # To the first release a mirror with an index would look empty. This manifest makes it ask for an upgrade instead.
@@ -84,8 +81,7 @@ def dumps(index: Index) -> bytes:
 
 def loads(data: bytes, number: int, where: str) -> Index | None:
     """None if it is damaged."""
-    envelope = _ENVELOPE.match(data)
-    if not envelope or xxhash.xxh3_128_hexdigest(data[envelope.end() :]) != envelope[1].decode():
+    if envelope.verified_hash(data) is None:
         return None
     try:
         raw = json.loads(data)

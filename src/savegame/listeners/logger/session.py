@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from savegame.errors import Interrupted
+from savegame.format.names import printable
 from savegame.listeners.logger import history, summary, values, video
 from savegame.listeners.logger.artifacts import Artifacts
 from savegame.listeners.logger.backend import Backend, Feed
@@ -155,7 +156,7 @@ class Session:
             if isinstance(before := json.loads(path.read_bytes()), dict):
                 self.changed = values.changes(before, settings)
         if self.changed:
-            lines = (summary.printable(f"{name}: {old!r} -> {new!r}") for name, (old, new) in self.changed.items())
+            lines = (printable(f"{name}: {old!r} -> {new!r}") for name, (old, new) in self.changed.items())
             log.warning("Settings changed since the last start:\n  %s", "\n  ".join(lines))
         self._write_settings()
 

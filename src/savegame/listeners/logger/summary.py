@@ -10,14 +10,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from savegame.format.names import printable
 from savegame.listeners.logger.values import flatten
 
 _LISTED = 12
-
-
-def printable(text: str) -> str:
-    """Users' names and values are shown to the terminal, and never obeyed by it."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def listing(values: Mapping[str, Any]) -> str:

@@ -13,16 +13,14 @@ from typing import Any
 from savegame import errors
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SaveFailedError, SavegameError
 from savegame.loop.coordinator import Coordinator, Orders
-from savegame.loop.events import Listeners
 from savegame.loop.peers import name_ranks
-from savegame.loop.pipeline import Pipeline
+from savegame.loop.pipeline import Pipeline, PipelineOptions
 from savegame.loop.ranks.channel import Channel, RankLostError
 from savegame.loop.ranks.pipeline import RankPipeline, mean
 from savegame.loop.ranks.schedule import Schedule
 from savegame.loop.signals import SignalGuard
 from savegame.policy.retention import Retention
 from savegame.policy.triggers import Triggers
-from savegame.snapshot.staging import Staging
 from savegame.store import durable, fs
 
 VISIBLE_SECONDS = 10.0  # that a network filesystem gets to show a new folder on another machine
@@ -43,16 +41,8 @@ class Group(Coordinator):
         self._keeps_best = self._raises = True
         self._number = 0
 
-    def open_pipeline(
-        self,
-        directory: Path,
-        retention: Retention,
-        staging: Staging,
-        listeners: Listeners,
-        check_health: bool,
-        on_failure: Callable[[SaveFailedError], None],
-    ) -> Pipeline:
-        return RankPipeline(self, self.channel, directory, retention, staging, listeners, check_health, on_failure)
+    def open_pipeline(self, options: PipelineOptions) -> Pipeline:
+        return RankPipeline(options, self, self.channel)
 
     def enter(self, now: float, scored: bool = False) -> Orders:
         self._signals.obeyed = False

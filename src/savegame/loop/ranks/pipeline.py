@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,16 +18,13 @@ from typing import Any
 from savegame.errors import SaveFailedError
 from savegame.format import names
 from savegame.format.manifest import Item, Manifest
-from savegame.loop.events import Listeners
 from savegame.loop.peers import DirectoryLostError, Peers, RanksDisagreeError
-from savegame.loop.pipeline import Pipeline, Save, nonfinite_in
+from savegame.loop.pipeline import Pipeline, PipelineOptions, Save, nonfinite_in
 from savegame.loop.ranks import parts
 from savegame.loop.ranks.channel import Channel, RankLostError
 from savegame.loop.ranks.parts import Part, Share
-from savegame.policy.retention import Retention
 from savegame.run import Checkpoint, stored
 from savegame.snapshot.sources import Encoded
-from savegame.snapshot.staging import Staging
 from savegame.snapshot.taking import Snapshot
 from savegame.snapshot.writer import Writer, failure
 from savegame.state import health
@@ -54,18 +51,8 @@ def mean(scores: Sequence[float]) -> float | None:
 class RankPipeline(Pipeline):
     """On rank 0 it owns the run directory, as its base does. On the others it only writes their parts."""
 
-    def __init__(
-        self,
-        peers: Peers,
-        channel: Channel,
-        directory: Path,
-        retention: Retention,
-        staging: Staging,
-        listeners: Listeners,
-        check_health: bool,
-        on_failure: Callable[[SaveFailedError], None],
-    ) -> None:
-        super().__init__(directory, retention, staging, listeners, check_health, on_failure, peers)
+    def __init__(self, options: PipelineOptions, peers: Peers, channel: Channel) -> None:
+        super().__init__(options, peers)
         self._channel = channel
         self._prefix = f"rank-{peers.rank}/"
         self._alerts: list[tuple[str, str]] = []  # for rank 0's listeners

@@ -33,7 +33,7 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             inherited_members: [wait] # of the exporting listeners
-            members_order: source
+            members_order: [__all__, source]
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

@@ -5,26 +5,39 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from savegame.arrays import numpy_arrays, torch_tensors
+from savegame.arrays import jax_arrays, numpy_arrays, torch_tensors
+from savegame.arrays.jax_arrays import is_plain as is_immutable
 from savegame.arrays.leaf import Leaf
 from savegame.arrays.rows import Rows
 from savegame.arrays.torch_devices import import_torch, wait_for_devices
 from savegame.arrays.torch_tensors import is_tensor
 
-__all__ = ["Leaf", "Rows", "allocate", "import_torch", "is_array", "is_tensor", "leaf_of", "wait_for_devices"]
+__all__ = [
+    "Leaf",
+    "Rows",
+    "allocate",
+    "import_torch",
+    "is_array",
+    "is_immutable",
+    "is_tensor",
+    "leaf_of",
+    "wait_for_devices",
+]
 
 _BACKENDS = (numpy_arrays, torch_tensors)
 _BY_KIND = {kind: backend for backend in _BACKENDS for kind in backend.KINDS}
 
 
 def is_array(value: Any) -> bool:
-    """Whether `leaf_of` takes this: a dense NumPy array, tensor or parameter of no further subclass."""
-    return numpy_arrays.is_plain(value) or torch_tensors.is_plain(value)
+    """Whether `leaf_of` takes this: a JAX array, or a dense NumPy array, tensor or parameter of no subclass."""
+    return numpy_arrays.is_plain(value) or torch_tensors.is_plain(value) or jax_arrays.is_plain(value)
 
 
 def leaf_of(value: Any) -> Leaf:
-    """Wrap a value for which `is_array` holds. Raises TypeError for an element type that cannot be stored."""
-    return numpy_arrays.NumpyLeaf(value) if numpy_arrays.owns(value) else torch_tensors.leaf_of(value)
+    """Wrap a value for which `is_array` holds. Raises TypeError for one that cannot be stored."""
+    if numpy_arrays.owns(value):
+        return numpy_arrays.NumpyLeaf(value)
+    return torch_tensors.leaf_of(value) if is_tensor(value) else jax_arrays.leaf_of(value)
 
 
 def allocate(

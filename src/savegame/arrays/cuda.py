@@ -45,7 +45,7 @@ class _Window:
 
 
 class CudaDevice:
-    """An `Accelerator`, whose docstrings hold here."""
+    """A `SlabDevice`, whose docstrings hold here."""
 
     def __init__(self, name: str, runtime: Runtime) -> None:
         self.name = name

@@ -61,7 +61,7 @@ class Leaf:
 
     __slots__ = ("address", "device", "dtype", "grad", "itemsize", "kind", "nbytes", "shape", "value")
     value: Any
-    kind: str  # "numpy", "tensor" or "parameter"
+    kind: str  # "numpy", "tensor", "parameter" or "jax"
     dtype: str
     shape: tuple[int, ...]
     itemsize: int
@@ -69,6 +69,8 @@ class Leaf:
     address: int
     device: str
     grad: bool
+    immutable = False  # it is a value: nothing writes to it, and a restore makes a new one
+    traits: dict[str, Any]  # of an immutable one: what that takes beside the bytes, as JSON
 
     @property
     def grain(self) -> int:
@@ -90,6 +92,9 @@ class Leaf:
     def held(self) -> Leaf:
         """The array as it is now, in a leaf that keeps its memory alive whatever becomes of `value`."""
         raise NotImplementedError
+
+    def release(self) -> None:
+        """It is not read again, so memory that only this leaf keeps on a device may go."""
 
     def addresses(self, rows: list[Any], ids: np.ndarray) -> np.ndarray:
         """Of the first element of each of `rows`, arrays like this one whose `id` values are `ids`."""
@@ -216,7 +221,7 @@ class Leaf:
 class Accelerator(Protocol):
     """What a snapshot asks of a device with memory of its own.
 
-    Only `read` and `scratch` may be called from a thread other than the training thread.
+    It is a `SlabDevice` or a `CloningDevice`. Only `scratch` may be called from another thread than training's.
     """
 
     name: str
@@ -229,6 +234,21 @@ class Accelerator(Protocol):
 
     def pin(self, memory: np.ndarray) -> Callable[[], object]:
         """Page-lock host memory, and return what undoes it. Where that is refused, copies are only slower."""
+
+    def fingerprint(self, leaves: Sequence[Leaf]) -> Any:
+        """A value for each block of these arrays' memory, kept on the device. None if they cannot be had.
+
+        For a single array that is contiguous, block `i` is its bytes from `i * BLOCK_BYTES` on.
+        """
+
+    def is_contiguous(self, leaf: Leaf) -> bool: ...
+
+    def changed_blocks(self, before: Any, after: Any) -> np.ndarray:
+        """The runs of blocks whose fingerprints differ, as rows of [start, stop)."""
+
+
+class SlabDevice(Accelerator, Protocol):
+    """An accelerator for mutable arrays. They are copied into memory that is kept from save to save."""
 
     def spare_bytes(self) -> int:
         """Free memory that training has not needed so far."""
@@ -249,15 +269,19 @@ class Accelerator(Protocol):
         """Queue all these copies at once."""
 
     def read(self, memory: Any, offset: int, out: np.ndarray) -> None:
-        """Copy bytes of `memory` to the host, without disturbing the training thread."""
+        """Copy bytes of `memory` to the host. Another thread may call it, and does not disturb training."""
 
-    def fingerprint(self, leaves: Sequence[Leaf]) -> Any:
-        """A value for each block of these arrays' memory, kept on the device. None if they cannot be had.
 
-        For a single array that is contiguous, block `i` is its bytes from `i * BLOCK_BYTES` on.
-        """
+class CloningDevice(Accelerator, Protocol):
+    """An accelerator for immutable arrays. Each copy is a new array."""
 
-    def is_contiguous(self, leaf: Leaf) -> bool: ...
+    def cloning(self, cap_bytes: int | None) -> Cloner:
+        """Begin a save, whose copies take at most so much of each device."""
 
-    def changed_blocks(self, before: Any, after: Any) -> np.ndarray:
-        """The runs of blocks whose fingerprints differ, as rows of [start, stop)."""
+
+class Cloner(Protocol):
+    def add(self, spans: Sequence[tuple[Leaf, int, int]]) -> list[Leaf] | None:
+        """For each array, one like it of which any thread can read these bytes. None if there is no room."""
+
+    def queue(self) -> None:
+        """Start the copies. They keep the values of now, whatever training does next."""

@@ -132,7 +132,7 @@ class Variables(Facet):
         )
 
     def scope(self, outer: Scope) -> Scope:
-        return outer._replace(keeps_code=True, lenient=True, private=False)
+        return outer._replace(keeps_code=True, lenient=True, private=False, complete=True)
 
     def capture(self, obj: Any, path: str, scope: Scope) -> Captured:
         hiding = (label for label, function in self._caches.items() if _caches_objects(function))

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from savegame.format import narrow
+
 # name -> (bytes per element, safetensors code). Types without a code are stored as bytes.
 _KNOWN: dict[str, tuple[int, str | None]] = {
     "bool": (1, "BOOL"),
@@ -24,11 +26,9 @@ _KNOWN: dict[str, tuple[int, str | None]] = {
     "bfloat16": (2, "BF16"),
     "float32": (4, "F32"),
     "float64": (8, "F64"),
+    **dict.fromkeys(narrow.ONE_BYTE, (1, None)),
     "float8_e4m3fn": (1, "F8_E4M3"),
     "float8_e5m2": (1, "F8_E5M2"),
-    "float8_e4m3fnuz": (1, None),
-    "float8_e5m2fnuz": (1, None),
-    "float8_e8m0fnu": (1, None),
     "float4_e2m1fn_x2": (1, None),
     "complex32": (4, None),
     "complex64": (8, "C64"),
@@ -84,6 +84,8 @@ def _description(parsed: Any) -> Any:
 _NON_FINITE_FROM = {
     "float8_e4m3fn": (1, 0x7F),
     "float8_e5m2": (1, 0x7C),
+    "float8_e4m3": (1, 0x78),
+    "float8_e3m4": (1, 0x70),
     "float16": (2, 0x7C00),
     "complex32": (2, 0x7C00),
     "bfloat16": (2, 0x7F80),
@@ -96,6 +98,8 @@ _NON_FINITE_FROM = {
 
 def all_finite(name: str, data: np.ndarray) -> bool:
     """Whether raw bytes of this type hold no NaN or infinity. Two integer reductions, with no temporary array."""
+    if name.endswith("fnuz"):  # the pattern of minus zero is their NaN
+        return not data.size or int(data.view(np.int8).min()) > -128
     if name not in _NON_FINITE_FROM or not data.size:
         return True
     width, first = _NON_FINITE_FROM[name]

@@ -42,6 +42,7 @@ class ArraySpec:
     same: int | None = None
     rows: bool | None = None
     steady: bool | None = None  # it has had this shape since the loop started
+    traits: dict[str, Any] | None = None  # of a JAX array: what it has beside its elements
     file: int | None = None
     key: str | None = None
     part_bytes: int | None = None
@@ -154,6 +155,7 @@ _OPTIONAL = {
     "same": int,
     "rows": bool,
     "steady": bool,
+    "traits": dict,
     "file": int,
     "key": str,
     "part_bytes": int,
@@ -161,11 +163,16 @@ _OPTIONAL = {
     "parts": list,
     "axis": int,
 }
+_TRAITS = {"key": str, "weak": bool, "place": dict, "as_at_start": str}
 
 
 def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec]) -> str | None:
-    if spec.kind != "numpy" and (spec.kind not in ("tensor", "parameter") or not dtypes.is_known(spec.dtype)):
+    if spec.kind != "numpy" and (spec.kind not in ("tensor", "parameter", "jax") or not dtypes.is_known(spec.dtype)):
         return "is of an unknown kind or dtype"
+    if any(type(value) is not _TRAITS.get(name) for name, value in (spec.traits or {}).items()):
+        return "has unknown traits"
+    if spec.kind == "jax" and (spec.rows or spec.grad or spec.order or spec.shards is not None):
+        return "is laid out as no JAX array is"
     if len(spec.shape) > limits.DIMENSIONS + 1 or any(not 0 <= size <= limits.ARRAY_BYTES for size in spec.shape):
         return "has an impossible shape"
     try:

@@ -9,7 +9,7 @@ from typing import Any
 from savegame._version import __version__
 
 _LIBRARIES = (
-    *("numpy", "torch", "gymnasium", "mujoco", "ale_py", "Box2D"),
+    *("numpy", "torch", "jax", "flax", "optax", "gymnasium", "mujoco", "ale_py", "Box2D"),
     *("stable_baselines3", "torchrl", "tensordict", "transformers", "rsl_rl", "mlagents.trainers", "ding", "lerobot"),
 )
 

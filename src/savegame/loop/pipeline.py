@@ -124,6 +124,7 @@ class Pipeline:
 
     def begin(self, start: LoopStart) -> None:
         self.start = start
+        start.note_holders()
         self._steps.open()
 
     def new_capture(self) -> Capture:
@@ -247,6 +248,7 @@ class Pipeline:
 
     def _capture(self, save: Save, state: Mapping[str, Any], capture: Capture) -> dict[str, Encoded]:
         self._staging.recycle()
+        self.start.note_holders()
         encoded = capture.items(
             {RANDOM_ITEM: GlobalRandom(), **state, **({} if save.meta is None else {META_ITEM: save.meta})}
         )

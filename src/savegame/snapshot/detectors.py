@@ -50,8 +50,11 @@ def _by_ring(unit: Unit, occasion: Occasion) -> Finding | None:
     hint, leaf = unit.arrays[0].ring, unit.arrays[0].leaf
     if hint is None or not unit.part_bytes or not leaf.shape or isinstance(leaf, Rows):
         return None
+    if leaf.immutable and leaf.accelerator() is not None:  # fingerprints need no promise, and no audit in the stall
+        return None
     before = unit.watched("ring")
-    owner, identity = leaf.owner(), leaf.identity()  # an address alone may be reused by a new array
+    # An address alone may be reused by a new array. An immutable array is a new one after each write.
+    owner, identity = (type(leaf), None) if leaf.immutable else (leaf.owner(), leaf.identity())
     audit = Audit.begun(occasion.commit, before.audit if before else None)
     unit.watch = Watch("ring", audit, (weakref.ref(owner), identity, hint.written))
     if before is None or before.audit.broken or unit.previous is None or unit.cut != unit.previous.cut:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from savegame.arrays import memory
-from savegame.arrays.leaf import Accelerator
+from savegame.arrays import leaf_of, memory
+from savegame.arrays.leaf import Cloner, CloningDevice, Leaf, SlabDevice
 from savegame.snapshot.staging import Slab, Staging
 from savegame.store.blobs import Blob
 
@@ -18,7 +18,7 @@ _MOST_HOST_BYTES = 1 << 20  # of host arrays in a file of device arrays, such as
 class DeviceCopy(Blob):
     """The file's body lies in `slab` from `offset` on, but for the arrays that were on the host."""
 
-    def __init__(self, blob: Blob, device: Accelerator, slab: Slab, offset: int, host: dict[int, np.ndarray]) -> None:
+    def __init__(self, blob: Blob, device: SlabDevice, slab: Slab, offset: int, host: dict[int, np.ndarray]) -> None:
         super().__init__(blob.layout, ())
         self._device = device
         self._slab = slab
@@ -44,13 +44,35 @@ class Batch:
 
     def __init__(self, staging: Staging) -> None:
         self._staging = staging
-        self._pairs: dict[Accelerator, tuple[list[Any], list[Any]]] = {}
+        self._pairs: dict[SlabDevice, tuple[list[Any], list[Any]]] = {}
+        self._cloners: dict[CloningDevice, Cloner] = {}
 
-    def add(self, blob: Blob, device: Accelerator) -> DeviceCopy | None:
-        """None if the blob has to go to the host."""
+    def add(self, blob: Blob, remote: Leaf) -> Blob | None:
+        """`remote` is one of its arrays on a device. None if the blob has to go to the host."""
+        device = remote.accelerator()
         elsewhere = {at: leaf for at, leaf in enumerate(blob.leaves) if leaf.accelerator() is not device}
-        if sum(leaf.nbytes for leaf in elsewhere.values()) > _MOST_HOST_BYTES:
+        if sum(leaf.nbytes for leaf in elsewhere.values()) > _MOST_HOST_BYTES or device is None:
             return None
+        if remote.immutable:
+            return self._clone(blob, cast(CloningDevice, device), elsewhere)
+        return self._copy(blob, cast(SlabDevice, device), elsewhere)
+
+    def _clone(self, blob: Blob, device: CloningDevice, elsewhere: dict[int, Leaf]) -> Blob | None:
+        if not (self._staging.uses_devices and device.works()):
+            return None
+        if device not in self._cloners:
+            self._cloners[device] = device.cloning(self._staging.device_bytes)
+        spans = [(leaf, 0, leaf.nbytes) for at, leaf in enumerate(blob.leaves) if at not in elsewhere]
+        if blob.is_part:
+            spans = [(blob.leaves[0], blob.offset, blob.offset + blob.size - blob.layout.header.size)]
+        clones = self._cloners[device].add(spans)
+        if clones is None:
+            return None
+        for at, leaf in elsewhere.items():
+            clones.insert(at, leaf_of(leaf.tobytes()))
+        return Blob(blob.layout, clones, blob.offset, is_part=blob.is_part)
+
+    def _copy(self, blob: Blob, device: SlabDevice, elsewhere: dict[int, Leaf]) -> Blob | None:
         place = self._staging.on_device(device, blob.size - blob.layout.header.size)
         if place is None:
             return None
@@ -63,7 +85,7 @@ class Batch:
             sources += (blob.leaves[at].value for at in here)
         return DeviceCopy(blob, device, *place, {at: leaf.tobytes() for at, leaf in elsewhere.items()})
 
-    def _add_part(self, blob: Blob, device: Accelerator, slab: Slab, offset: int) -> None:
+    def _add_part(self, blob: Blob, device: SlabDevice, slab: Slab, offset: int) -> None:
         twins, sources = self._pairs[device]
         leaf = blob.leaves[0]
         for piece in device.pieces(leaf, blob.offset, blob.offset + blob.size - blob.layout.header.size):
@@ -74,9 +96,11 @@ class Batch:
     def queue(self) -> None:
         for device, (twins, sources) in self._pairs.items():
             device.copy(twins, sources)
+        for cloner in self._cloners.values():
+            cloner.queue()
 
 
-def _twins(blob: Blob, positions: list[int], device: Accelerator, slab: Slab, offset: int) -> list[Any]:
+def _twins(blob: Blob, positions: list[int], device: SlabDevice, slab: Slab, offset: int) -> list[Any]:
     """Making them takes longer than the copy, so the slab keeps them for the next save."""
     layout = blob.layout
     twins: list[Any]

@@ -55,6 +55,7 @@ class Array:
             same=self.same,
             rows=isinstance(leaf, Rows) or None,
             steady=self.steady or None,
+            traits=(leaf.traits or None) if leaf.immutable else None,
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import memory
-from savegame.arrays.leaf import Accelerator
+from savegame.arrays.leaf import Accelerator, SlabDevice
 
 _SLAB_BYTES = 64 << 20
 _IDLE_SAVES = 3  # a slab that this many saves did not need goes back to the system
@@ -73,9 +73,9 @@ class Staging:
     def __init__(self, host_bytes: int | None, device_bytes: int | None = 0) -> None:
         """The caps. That for devices holds for each one."""
         self.uses_devices = device_bytes != 0
-        self._device_bytes = device_bytes
+        self.device_bytes = device_bytes
         self._host = Pool(host_bytes, memory.available_bytes, _host_memory)
-        self._devices: dict[Accelerator, Pool] = {}
+        self._devices: dict[SlabDevice, Pool] = {}
 
     def on_host(self, nbytes: int, pinned_for: Accelerator | None = None) -> np.ndarray | None:
         place = self._host.take(nbytes)
@@ -88,11 +88,11 @@ class Staging:
         buffer: np.ndarray = slab.memory[offset : offset + nbytes]
         return buffer
 
-    def on_device(self, device: Accelerator, nbytes: int) -> tuple[Slab, int] | None:
+    def on_device(self, device: SlabDevice, nbytes: int) -> tuple[Slab, int] | None:
         if not (nbytes and self.uses_devices and device.works()):
             return None
         if device not in self._devices:
-            self._devices[device] = Pool(self._device_bytes, device.spare_bytes, device.allocate)
+            self._devices[device] = Pool(self.device_bytes, device.spare_bytes, device.allocate)
         return self._devices[device].take(nbytes)
 
     def recycle(self) -> None:
@@ -100,7 +100,7 @@ class Staging:
         self._host.recycle()
         for device, pool in self._devices.items():
             pool.recycle()
-            if self._device_bytes is None and pool.slabs and device.is_short_of_memory():
+            if self.device_bytes is None and pool.slabs and device.is_short_of_memory():
                 pool.slabs = []
 
     def release(self) -> None:

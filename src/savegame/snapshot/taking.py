@@ -63,6 +63,10 @@ def take(
         unsure = [(unit, index) for unit, index in overflow if (unit, index) not in known and unit.has_past(index)]
         unchanged = set(unsure) - set(_changed(snapshot, unsure))
         spill([part for part in overflow if part not in unchanged])
+    for unit in units:
+        if unit.arrays[0].leaf.immutable:  # or else the snapshot would keep alive what training has replaced
+            for leaf in (unit.source, *(array.leaf for array in unit.arrays)):
+                leaf.release()
 
 
 def threads_for(nbytes: int) -> int:
@@ -129,7 +133,7 @@ def _stage(parts: list[Part], staging: Staging) -> list[Part]:
         blob = unit.blob(index)
         remote = next((leaf for leaf in blob.leaves if leaf.device != "cpu"), None)
         device = remote.accelerator() if remote else None
-        if device and (copy := batch.add(blob, device)):
+        if remote and device and (copy := batch.add(blob, remote)):
             unit.staged[index] = copy
         elif (buffer := staging.on_host(blob.size, device)) is None:
             overflow.append((unit, index))

@@ -154,7 +154,10 @@ class Writer:
         kept.sort(key=lambda one: one[2] is not None and one[2].content_hash in draft.in_doubt)
 
         def put(unit: Unit, index: int) -> None:
-            unit.done[index] = _store(draft, unit, index, unit.staged[index])
+            staged = unit.staged[index]
+            unit.done[index] = _store(draft, unit, index, staged)
+            for leaf in staged.leaves if isinstance(staged, Blob) else ():
+                leaf.release()
 
         # The re-read must come first, since any other task may wait for it.
         tasks: list[Callable[[], object]] = [partial(self._reread, draft, due)]

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from savegame.arrays import is_array, is_tensor, leaf_of, wait_for_devices
+from savegame.arrays import is_array, is_immutable, is_tensor, leaf_of, wait_for_devices
 from savegame.errors import unsupported
-from savegame.format.manifest import META_ITEM, RESERVED_ITEMS, TRAINING_ITEM
+from savegame.format.manifest import META_ITEM, RESERVED_ITEMS, TRAINING_ITEM, Gap
 from savegame.snapshot.sources import Encoded, Group
-from savegame.state import generators, handlers, items, outputs, overlaps, records, sharded, training
-from savegame.state.handlers.base import Scope
+from savegame.state import generators, handlers, items, outputs, overlaps, pytrees, records, sharded, training
+from savegame.state.handlers.base import RegisteredHandler, Scope
 from savegame.state.handlers.optimizers import ParameterNames
+from savegame.state.lineage import class_of
 from savegame.state.live_encoder import Findings, LiveEncoder, OwnPlace
 from savegame.state.shapes import Shapes
 from savegame.state.start import LoopStart
 from savegame.state.visits import ID_BITS, Visits
+
+log = logging.getLogger("savegame")
+
+_REBOUND = (
+    "still has its first JAX arrays, and the script no longer holds it. Keep a tree that training replaces in a dict, "
+    'as in `loop["params"] = update(loop["params"])`, and give that dict. Or use savegame.resumable()'
+)
 
 
 class Capture:
@@ -50,6 +59,7 @@ class Capture:
             overlaps.link(encoded, visits, self.found.own)
             if start is not None:
                 self._remember(start, encoded, visits)
+                _note_rebound(start, encoded)
             for name, item in encoded.items() if not self._scope.starts else ():
                 (start.shapes[name] if start and name in start.shapes else Shapes([])).mark(item.arrays)
         finally:
@@ -115,7 +125,8 @@ class Capture:
 
     def _remember(self, start: LoopStart, encoded: Mapping[str, Encoded], visits: Visits) -> None:
         start.classes |= visits.classes
-        start.has_weights = bool(self.found.modules or self.found.optimizers)
+        arrays = (array for item in encoded.values() for array in item.arrays)
+        start.has_weights = bool(self.found.modules or self.found.optimizers) or any(a.group.health for a in arrays)
         if self._scope.starts:
             start.origins.survey(visits, encoded)
             start.shapes = {name: Shapes(item.arrays) for name, item in encoded.items()}
@@ -134,6 +145,16 @@ class Capture:
             )
 
 
+def _note_rebound(start: LoopStart, encoded: Mapping[str, Encoded]) -> None:
+    """After `params = update(params)`, an item `params` is still the first tree, which nobody uses any more."""
+    for name in start.let_go:
+        if name in encoded and start.shapes[name].firsts.are_all(encoded[name].arrays):
+            encoded[name].gaps.append(gap := Gap(name, _REBOUND))
+            if gap not in start.told:
+                start.told.add(gap)
+                log.warning("%s", gap)
+
+
 def survey(state: Mapping[str, Any], *, paths: Mapping[str, str] | None = None) -> LoopStart:
     """Take the objects of `state`, as they are now, as the start."""
     start = LoopStart()
@@ -149,9 +170,27 @@ def _key_of(value: Any) -> Any:
     return id(value) if handler is None else handler.identity(value)
 
 
+def _is_immutable(value: Any) -> bool:
+    """Of JAX's values, and of the registered ones that can only be built."""
+    cls = class_of(value)
+    if is_immutable(value) or (pytrees.is_value(cls) and pytrees.has_arrays(value)):
+        return True
+    handler = handlers.handler_of(value)
+    if isinstance(handler, RegisteredHandler):
+        return handler.builds and not records.is_pure_python(cls)
+    return handler is not None and handler.immutable
+
+
 def check_in_place(value: Any, path: str) -> None:
     """Refuse an item that a restore could only replace, since the script would not see the new one."""
     value = items.unwrap(value)
+    if _is_immutable(value):
+        raise unsupported(
+            path,
+            f"a bare {'JAX array' if is_immutable(value) else type(value).__name__} is immutable, so it cannot be "
+            'restored in place. Keep it in a dict that the loop reads and assigns, as in `loop = {"x": x}` and '
+            '`loop["x"] = update(loop["x"])`, and give that dict. Or let savegame.resumable() find it.',
+        )
     if is_array(value):
         if not leaf_of(value).writable():
             raise unsupported(path, "this array is read-only or broadcast, so it cannot be restored. Copy it.")

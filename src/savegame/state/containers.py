@@ -11,7 +11,7 @@ import numpy as np
 from savegame.format import nodes
 from savegame.format.manifest import Gap
 from savegame.format.nodes import Node
-from savegame.state import generators, outputs, records, values
+from savegame.state import generators, outputs, pytrees, records, values
 from savegame.state.context import Action, At, difference
 from savegame.state.entries import children, elements, entries, refuse
 from savegame.state.handlers.base import MISSING, PRIVATE, Place, Stray
@@ -202,6 +202,8 @@ def _record(planner: Planner, node: Node, live: Any, path: str, at: At) -> Actio
         strays: dict[str, Any] = {"only_saved": refuse, "only_live": refuse} if fields else {}
         parts = children(planner, pairs, fields, path, at, **strays)
         return lambda: same_or(live, records.build(cls, {**fields, **parts()}), at)
+    if at.place is not Place.FIXED and planner.item.origins is not None and cls and pytrees.is_value(cls):
+        at = at._replace(own=False)
     twin = planner.twin(node, live, path, at, lambda one: type(one) is cls)
     basis = twin if twin is not MISSING else live
     target = twin if twin is not MISSING else shell(cls, node)

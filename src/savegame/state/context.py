@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from savegame.arrays import Leaf, is_array, leaf_of
+from savegame.arrays import Leaf, is_array, is_immutable, leaf_of
 from savegame.format import limits, nodes
 from savegame.format.manifest import Gap, Item
 from savegame.format.nodes import Node, matches
@@ -127,7 +127,7 @@ class Context:
         self.sets_modes = True  # of modules: training or evaluation
         self.findings = Findings()
         self.twins = Twins(self.start)
-        self.placement = Placement(device)
+        self.placement = Placement(device, loads=self.loads)
         self.shards = sharded.Reads()
         self.planners: dict[str, Any] = {}  # by item
         self.unplanned: deque[tuple[Any, int, Any, str, At]] = deque()  # references: planner, id, live, path, how
@@ -208,6 +208,8 @@ def difference(live: Any, node: Node) -> str:
 def array_difference(live: Any, spec: ArraySpec, shape: tuple[int, ...]) -> str:
     if not is_array(live):
         return f"saved an array {shape}, live {live_name(live)}"
+    if is_immutable(live):
+        return f"saved {spec.kind}, live jax"
     leaf = leaf_of(live)
     if leaf.shape != shape:
         return f"saved {shape}, live {leaf.shape}"

@@ -17,12 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from savegame.arrays import is_array, leaf_of
+from savegame.arrays import is_array, is_immutable, leaf_of
+from savegame.arrays.jax_arrays import DonatedError
 from savegame.errors import UnsupportedValueError, unsupported
 from savegame.format import dtypes, limits
 from savegame.format.nodes import Node
 from savegame.snapshot.sources import Group
-from savegame.state import generators, outputs, records, values
+from savegame.state import generators, outputs, pytrees, records, values
 from savegame.state.encoder import Encoder
 from savegame.state.lineage import class_of, package
 from savegame.state.records import CONTAINERS, DICTS, FACTORIES
@@ -54,6 +55,8 @@ class DataEncoder(Encoder):
         try:
             return self.array(leaf_of(value), path)
         except TypeError as error:
+            if isinstance(error, DonatedError) and self.scope.complete and not self.scope.in_columns:
+                return {"t": "keep"}
             return self.cannot(path, str(error), f"cannot be stored: {error}")
 
     def _compound(self, value: Any, cls: type, path: str) -> Node:
@@ -95,6 +98,8 @@ class DataEncoder(Encoder):
             return self.code(value, path)
         if isinstance(value, dict):
             return self.shared(self._dict, value, path)
+        if pytrees.is_node(cls) and (kind or outputs.is_plain_object(value)) and not outputs.stays_live(value):
+            return (self.nested if kind == "namedtuple" else self.shared)(self._pytree, value, path)
         if kind:
             return (self.nested if kind == "namedtuple" else self.shared)(self._record, value, path)
         if parts := values.take_apart(value):
@@ -130,6 +135,16 @@ class DataEncoder(Encoder):
         if self.scope.in_env and callable(value):  # a filter's statistics are saved, and the rest is configuration
             del self.result.gaps[known:]
         return node
+
+    def _pytree(self, value: Any, path: str) -> Node:
+        """Its static fields are saved like its children, so a change that training makes to one is not lost."""
+        cls, scope = class_of(value), self.scope
+        inner = scope._replace(
+            keeps_code=scope.keeps_code or not isinstance(value, tuple) or pytrees.role_of(cls) is not None,
+            in_value=scope.in_value or pytrees.is_value(cls),
+            role=scope.role or pytrees.role_of(cls),
+        )
+        return self.within(inner, self._record, value, path)
 
     def _record(self, value: Any, path: str) -> Node:
         cls, fields = type(value), records.fields_of(value)
@@ -239,6 +254,8 @@ class DataEncoder(Encoder):
         metadata = getattr(value, "_metadata", None)
         if isinstance(metadata, dict) and isinstance(metadata.get(""), dict) and "version" in metadata[""]:
             return Group(path, whole=True)  # a module's state_dict()
+        if any(map(is_immutable, entries.values())):  # they are grouped by what they are for
+            return None
         if path != self.group.name and sum(inner.nbytes for inner in entries.values()) >= _OWN_FILE_BYTES:
             return Group(path)
         return None

@@ -12,11 +12,12 @@ from savegame.format import limits
 from savegame.format.manifest import Gap
 from savegame.format.nodes import Node, join
 from savegame.snapshot.sources import Array, Encoded, Group
-from savegame.state import outputs
+from savegame.state import outputs, pytrees
 from savegame.state.handlers.base import Handler, Scope
 from savegame.state.visits import ID_BITS, Visit, Visits, split
 
 _FAR_FROM_DEPTH = 32  # an object further down is set aside, so that a chain of any length can be stored
+_WEIGHT_FILES = 32  # further groups of an item's JAX weights share one
 _ANONYMOUS = Scope(private=True, anonymous=True)
 Encode = Callable[[Any, str], Node]
 
@@ -38,6 +39,7 @@ class Encoder:
         self._path = path
         self.groups = 0
         self._array_at: dict[Any, tuple[int, int]] = {}  # the index and id, by memory
+        self._weights: dict[tuple[str, str], Group] = {}  # of JAX arrays, by name and role
         self._depth = 0
         self._aside: list[tuple[Encode, Any, int, Scope, Group]] = []
         self._root: Any = None
@@ -140,6 +142,8 @@ class Encoder:
         if len(leaf.shape) > limits.DIMENSIONS:
             raise unsupported(path, f"has more than {limits.DIMENSIONS} dimensions")
         arrays = self.result.arrays
+        if leaf.immutable:
+            return self._immutable(leaf, path)
         if self.scope.anonymous:
             arrays.append(Array(leaf, path, self.group, None, leaf.order()))
             return {"t": "array", "i": len(arrays) - 1}
@@ -162,6 +166,32 @@ class Encoder:
             arrays.append(Array(leaf, path, self.group, index, leaf.order()))
             index = len(arrays) - 1
         return {"t": "array", "i": index, "id": number - self.first_number}
+
+    def _immutable(self, leaf: Leaf, path: str) -> Node:
+        """Nothing can tell one such array from its equal, so it has no id, and is shared only to save room."""
+        arrays, group = self.result.arrays, self._group_of(path)
+        index = len(arrays)
+        if not self.scope.starts:
+            index, _ = self._array_at.setdefault(leaf.identity(), (index, 0))
+        if index == len(arrays) or group.whole or arrays[index].group is not group:
+            same = None if index == len(arrays) else index
+            index = len(arrays)
+            arrays.append(Array(leaf, path, group, same, steady=not self.scope.anonymous))
+        return {"t": "array", "i": index}
+
+    def _group_of(self, path: str) -> Group:
+        """JAX has no modules and optimizers, so weights are told by their names and by what holds them."""
+        named, role = pytrees.weights_at(path), self.scope.role
+        if self.group.whole or self.scope.in_env or not (named or role):
+            return self.group
+        name, role = named[0] if named else "", role or (named[1] if named else "")
+        key = name or self._path, role
+        if key not in self._weights:
+            self._weights[key] = Group(key[0], True, role) if len(self._weights) < _WEIGHT_FILES else self._rest(role)
+        return self._weights[key]
+
+    def _rest(self, role: str) -> Group:
+        return self._weights.setdefault((self._path, role), Group(self._path, True, role))
 
     def special(self, value: Any, path: str) -> Node:
         """A node for a value that has its own way of being saved, or NotImplemented."""

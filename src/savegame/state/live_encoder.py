@@ -12,12 +12,14 @@ from savegame.format.manifest import Gap
 from savegame.format.nodes import Node, matches, tag_of
 from savegame.policy import quantities
 from savegame.snapshot.sources import Array, RingHint
-from savegame.state import generators, handlers, items, outputs, packing, records, sharded
+from savegame.state import generators, handlers, items, outputs, packing, pytrees, records, sharded
 from savegame.state.data_encoder import DataEncoder
 from savegame.state.handlers.base import Handler, Place, Scope
 from savegame.state.handlers.modules import ModuleHandler, is_lazy
 from savegame.state.handlers.optimizers import OptimizerHandler
+from savegame.state.handlers.pytrees import VariableHandler
 from savegame.state.known_code import KnownCode
+from savegame.state.lineage import class_of
 from savegame.state.parts import Part
 from savegame.state.visits import Visits
 
@@ -68,9 +70,11 @@ class LiveEncoder(DataEncoder):
         return packing.pack(self, rows, path, label)
 
     def is_plain_class(self, sample: Any) -> bool:
-        cls = type(sample)
+        cls = class_of(sample)
         kind = records.record_kind(cls)
         if kind is None and not ((self.takes_objects or self.scope.keeps_code) and outputs.is_plain_object(sample)):
+            return False
+        if pytrees.is_value(cls) or pytrees.role_of(cls):  # each needs its scope
             return False
         if kind == "enum" or isinstance(sample, items.Wrapper | Part) or outputs.hides_state(sample):
             return False
@@ -117,6 +121,8 @@ class LiveEncoder(DataEncoder):
 
     def _captured(self, handler: Handler, value: Any, path: str, scope: Scope) -> Node:
         captured = handler.capture(value, path, scope)
+        if isinstance(handler, VariableHandler):
+            scope = scope._replace(role=pytrees.role_of(class_of(value)))
         self.result.gaps += captured.gaps
         if outputs.hides_state(target := value.target if isinstance(value, items.Attrs) else value):
             self.result.gaps += [outputs.hidden_gap(target, path)] * (not items.registered(type(target)))

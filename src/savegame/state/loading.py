@@ -88,7 +88,7 @@ class Restore:
         # The devices that tensors were saved from and are restored to, where those differ.
         wants = (want for want in context.placement.wants.values() if want.offers)
         pairs = {(want.spec.device or "cpu", want.offers[0].leaf.device) for want in wants}
-        self.moved = {pair for pair in pairs if pair[0] != pair[1]}
+        self.moved = {pair for pair in pairs if pair[0] != pair[1]} | context.placement.arrivals.changes
 
     @contextmanager
     def _planning(self, name: str) -> Iterator[None]:
@@ -150,6 +150,9 @@ class Restore:
         for path, text in shapes.differences(self._saved[name].arrays) if shapes else ():
             if path not in known and not context.is_skipped(path) and not context.may_be_new(path):
                 context.problem(path, text)
+        for path in shapes.firsts.unsaved(self._saved[name].arrays) if shapes else ():
+            if not any(matches(path, one) for one in known) and not context.keeps(path):
+                context.unsaved(path)
 
     def check(self) -> None:
         """Raise unless the checkpoint fits the live objects, and its files are there."""

@@ -17,6 +17,7 @@ from savegame.state.handlers.base import MISSING, PRIVATE, Facet, Handler, Place
 from savegame.state.handlers.envs.chains import LAST_TURN
 from savegame.state.handlers.modules import ModuleHandler
 from savegame.state.handlers.optimizers import OptimizerHandler
+from savegame.state.handlers.pytrees import VariableHandler
 from savegame.state.handlers.tensors import SubclassHandler
 from savegame.state.placement import Want
 from savegame.state.planner import Planner
@@ -27,7 +28,9 @@ _CONTAINERS = (dict, list, set, collections.deque)
 
 
 def plan(planner: Planner, node: Node, live: Any, path: str, at: At) -> Action:
-    context, builder = planner.context, handlers.builder_of(node)
+    context, builder = planner.context, handlers.builder_of(node, live)
+    if context.loads and node["kind"] == VariableHandler.name:  # its array is of more use outside a module
+        builder = None
     if not context.loads:
         obj = _twin(planner, node, live, path, at)
         if node["kind"] == "env" and planner.item.origins is None and obj is not MISSING:
@@ -62,6 +65,8 @@ def _twin(planner: Planner, node: Node, live: Any, path: str, at: At) -> Any:
     twins, handler = planner.context.twins, _handler_for(live, node, at)
     if at.place is Place.FIXED or isinstance(handler, Facet):
         return live
+    if handler is not None and handler.immutable:
+        return MISSING
     if node["kind"] == SubclassHandler.name and handlers.builder_of(node) and not twins.is_followed(live):
         return MISSING  # a view that training made, perhaps of other rows than the saved one
     if (handler is not None and handler.builds) or handlers.builder_of(node):

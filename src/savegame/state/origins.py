@@ -19,7 +19,7 @@ import numpy as np
 from savegame.arrays import is_array, leaf_of
 from savegame.format.nodes import GONE, HELD, join
 from savegame.snapshot.sources import Encoded
-from savegame.state import records
+from savegame.state import pytrees, records
 from savegame.state.handlers.base import Facet, Scope
 from savegame.state.known_code import KnownCode
 from savegame.state.visits import Visit, Visits, split
@@ -97,6 +97,11 @@ class Origins:
                 home += "'"
             origin.home, origin.item, self.by_home[home] = home, item, origin
         return origin
+
+    def is_scripts(self, item: str) -> bool:
+        """Whether anything but `state` holds this item. Ask before a capture, which holds it too."""
+        origin = self.by_home.get(item)
+        return origin is not None and origin.value is not None and origin.holders() > 1
 
     def twin(self, name: str) -> Origin | None:
         """By its home or landmark."""
@@ -194,7 +199,14 @@ class Origins:
 
 
 def _is_followed(visit: Visit) -> bool:
-    return not visit.scope.private and not isinstance(visit.handler, Facet)
+    """Following an immutable tree would keep its first arrays alive. So what is in one needs a second holder."""
+    if visit.scope.private or isinstance(visit.handler, Facet):
+        return False
+    if not (visit.scope.in_value or pytrees.is_value(type(visit.value))) or (
+        visit.handler and not visit.handler.builds
+    ):
+        return True
+    return is_array(visit.value) or sys.getrefcount(visit.value) > _ROW_HOLDERS
 
 
 def _homeliness(visit: Visit) -> tuple[bool, bool, int]:

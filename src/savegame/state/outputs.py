@@ -23,6 +23,8 @@ _OUTPUTS = {
     *("torch.CUDAGraph", "torch.Event", "stable_baselines3.Logger", "argparse.ArgumentParser", "weakref.ReferenceType"),
     # These only describe a model or its numbers.
     *("torch.Graph", "torch.qscheme", "torch.memory_format", "torch.layout", "torch.finfo", "torch.iinfo"),
+    *("jax.BaseMesh", "jax.P", "jax.PartitionSpec", "jaxlib.Sharding", "jaxlib.Device", "jax.ShapeDtypeStruct"),
+    *("jaxlib.PyTreeDef", "jax.Stage", "flax.GraphDef"),
 }
 _OUTPUT_PACKAGES = {
     *("tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "loguru", "mlflow", "threading", "concurrent"),
@@ -51,6 +53,8 @@ def is_code(value: Any) -> bool:
 def _is_output_class(cls: Any) -> bool:
     if package(cls) == "savegame":
         return lineage(cls).isdisjoint(_OUR_DATA)
+    if any(base.__module__ == "flax.linen.module" for base in cls.__mro__):  # its weights are elsewhere
+        return True
     names_part_of_a_model = package(cls) == "mujoco" and cls.__name__.endswith("Views")
     inherited = {name.partition(".")[0] for name in lineage(cls)}
     return names_part_of_a_model or not _OUTPUTS.isdisjoint(lineage(cls)) or not _OUTPUT_PACKAGES.isdisjoint(inherited)

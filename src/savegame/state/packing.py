@@ -253,4 +253,5 @@ def _stackable(value: Any) -> bool:
         leaf = leaf_of(value)
     except TypeError:
         return False
-    return 0 < leaf.nbytes <= _MAX_ROW_BYTES and leaf.kind != "parameter" and not leaf.grad and not leaf.order()
+    is_plain = leaf.kind in ("numpy", "tensor") and not leaf.grad and not leaf.order()
+    return is_plain and 0 < leaf.nbytes <= _MAX_ROW_BYTES

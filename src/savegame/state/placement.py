@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from savegame.arrays import Leaf, Rows, allocate, import_torch, is_array, leaf_of
+from savegame.arrays import Leaf, Rows, allocate, import_torch, is_array, is_immutable, jax_arrays, leaf_of
 from savegame.arrays.leaf import reach
 from savegame.errors import CorruptCheckpointError, StateMismatchError
 from savegame.format.manifest import Gap
 from savegame.format.specs import ArraySpec
 from savegame.state import overlaps
+from savegame.state.jax_values import Arrival, Arrivals
 
 _UNTIED = "shared its memory with another array, and now has its own. Tie them before resume()"
 
@@ -47,6 +48,7 @@ class Want:
     doubted: bool = False  # `taken` is not to be written. It stays if it proves to have the saved values.
     group: Any = None  # the same for arrays that shared memory
     value: Any = None
+    arrival: Arrival | None = None  # of a JAX array
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -62,7 +64,7 @@ Member = tuple[Want, int, Sequence[int]]  # with its offset in the group and its
 
 def fits(live: Any, spec: ArraySpec, shape: tuple[int, ...]) -> bool:
     """Whether the live value is an array of the saved sort and dtype, and of this shape."""
-    if not is_array(live):
+    if not is_array(live) or is_immutable(live):
         return False
     leaf = leaf_of(live)
     return (leaf.kind == "numpy", leaf.dtype, leaf.shape) == (spec.kind == "numpy", spec.dtype, shape)
@@ -81,20 +83,23 @@ def saved_device(spec: ArraySpec) -> str:
 
 def new_leaf(spec: ArraySpec, device: Any) -> Leaf:
     try:
+        if spec.kind == jax_arrays.KIND:
+            return jax_arrays.blank(spec.dtype, spec.shape)
         if spec.rows:
             return Rows([None] * spec.shape[0], leaf_of(allocate(spec.kind, spec.dtype, spec.shape[1:], device=device)))
         return leaf_of(allocate(spec.kind, spec.dtype, spec.shape, order=spec.order, device=device))
-    except (MemoryError, RuntimeError, ValueError) as error:
+    except (MemoryError, OSError, RuntimeError, ValueError) as error:
         size = f"{math.prod(spec.shape)} elements of {spec.dtype}"
         raise CorruptCheckpointError(f"{spec.name} declares {size}, which cannot be allocated: {error}") from error
 
 
 class Placement:
-    def __init__(self, device: Any = None) -> None:
+    def __init__(self, device: Any = None, *, loads: bool = False) -> None:
         """`device` is that of all new tensors. Without it they go where their twins are, or where they were."""
         self._device = device
         self.is_on_host = str(device or "cpu") == "cpu"
         self.wants: dict[tuple[str, int, int | None], Want] = {}
+        self.arrivals = Arrivals(loads)
         self.problems: list[tuple[str, str]] = []
         self.gaps: list[Gap] = []
         self._displaced: set[Want] = set()
@@ -128,7 +133,7 @@ class Placement:
             self._place(want)
 
     def _device_of(self, want: Want) -> Any:
-        if want.spec.kind == "numpy":
+        if want.spec.kind in ("numpy", jax_arrays.KIND):
             return "cpu"
         return self._device or (want.offers[0].leaf.device if want.offers else want.device or saved_device(want.spec))
 
@@ -250,7 +255,7 @@ class Placement:
                 if want.taken.fixed:
                     raise StateMismatchError(f"{want.taken.path} cannot be written, and was saved with other values.")
                 want.taken = want.home = None
-            want.value = want.taken.leaf.value if want.taken else _finished((want.home or read[want]).value, want.spec)
+            want.value = want.taken.leaf.value if want.taken else self._finished(want, (want.home or read[want]).value)
         for want in self.wants.values():
             if isinstance(want.value, Want):
                 want.value = want.value.value
@@ -260,17 +265,19 @@ class Placement:
         for want, offer in self._copies:
             offer.leaf.write(0, leaf_of(want.value).tobytes())
 
+    def _finished(self, want: Want, value: Any) -> Any:
+        spec = want.spec
+        if spec.kind == jax_arrays.KIND:
+            return self.arrivals.value(want.arrival or self.arrivals.expect(spec, None), value)
+        if spec.kind == "parameter":
+            return import_torch().nn.Parameter(value, requires_grad=bool(spec.grad))
+        return value.requires_grad_() if spec.grad and not spec.rows else value
+
 
 def _what_was_read(want: Want) -> Leaf:
     source = want.column or want
     assert source.read_into is not None
     return leaf_of(source.read_into.value[want.row]) if want.column else source.read_into
-
-
-def _finished(value: Any, spec: ArraySpec) -> Any:
-    if spec.kind == "parameter":
-        return import_torch().nn.Parameter(value, requires_grad=bool(spec.grad))
-    return value.requires_grad_() if spec.grad and not spec.rows else value
 
 
 def _priority(want: Want) -> tuple[bool, int, int]:

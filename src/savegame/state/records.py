@@ -159,7 +159,8 @@ class Classes:
         return alike[0] if len(alike) == 1 else None
 
 
-def _imported(name: str) -> type | None:
+def imported(name: str) -> Any:
+    """What a class name stands for in the modules that are imported, or None."""
     module, _, qualified = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in qualified.split("."):
@@ -167,6 +168,11 @@ def _imported(name: str) -> type | None:
             return None
         # Not getattr: lazy modules import on attribute access.
         found = object.__getattribute__(found, "__dict__").get(part)
+    return found
+
+
+def _imported(name: str) -> type | None:
+    found = imported(name)
     if isinstance(found, type) and record_kind(found) and not hasattr(found, "__del__"):
         return found
     return None

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from savegame.arrays import Rows
 from savegame.format.specs import ArraySpec
 from savegame.snapshot.sources import Array
+from savegame.state.jax_values import Firsts
 
 _INDEX = re.compile(r"\.(?:\d+|variant\d+|values)(?=\.|$)")
 Shape = tuple[int, ...]
@@ -38,6 +39,7 @@ class Shapes:
     """Of one item's arrays. Those of a capture are `steady` if they have names of the user's, until this has looked."""
 
     def __init__(self, arrays: list[Array]) -> None:
+        self.firsts = Firsts(arrays)
         self._seen = self._listed(arrays)
         self._steady = _by_pattern(self._seen)
         self._verdicts: list[bool] | None = None  # for `_seen`
@@ -48,6 +50,7 @@ class Shapes:
 
     def mark(self, arrays: list[Array]) -> None:
         """Leave `steady` set on those that have kept their shapes since the start."""
+        self.firsts.mark(arrays)
         listed = self._listed(arrays)
         if listed != self._seen or self._verdicts is None:
             self._keep(_by_pattern(listed))
@@ -71,3 +74,4 @@ class Shapes:
             if spec.steady and (key := _pattern(spec.name)) in unlike:
                 saved, live = (" and ".join(map(str, sorted(one))) for one in (unlike.pop(key), self._steady[key]))
                 yield spec.name, f"saved {saved}, live {live}"
+        yield from self.firsts.differences(specs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from savegame.format.manifest import Gap
 from savegame.state.origins import Origins
 from savegame.state.shapes import Shapes
 from savegame.state.training import Baselines
@@ -18,9 +19,18 @@ class LoopStart:
     baselines: Baselines = field(default_factory=dict)
     shapes: dict[str, Shapes] = field(default_factory=dict)  # by item
     classes: set[type] = field(default_factory=set)  # that the live values have shown, then or since
+    scripts_items: set[str] = field(default_factory=set)  # that the script had a variable for
+    let_go: set[str] = field(default_factory=set)  # of those, the ones that it no longer holds
+    told: set[Gap] = field(default_factory=set)  # that were warned of since
     has_shards: bool = False
-    has_weights: bool = False  # a module or an optimizer
+    has_weights: bool = False  # a module, an optimizer, or JAX arrays that are named like theirs
     is_now: bool = True  # nothing was saved or restored since
+
+    def note_holders(self) -> None:
+        """At the start and before each save, while no capture and no copy of `state` holds the items."""
+        held = {name for name in self.shapes if self.origins.is_scripts(name)}
+        self.scripts_items |= held
+        self.let_go = self.scripts_items - held
 
     def home_of(self, root: Any, path: str) -> str:
         """Of a module or tensor that lies at `path` now."""

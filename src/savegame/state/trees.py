@@ -7,7 +7,7 @@ import types
 from functools import cached_property
 from typing import Any, cast
 
-from savegame.arrays import is_array, is_tensor, leaf_of
+from savegame.arrays import is_array, is_tensor, jax_arrays, leaf_of
 from savegame.format import nodes
 from savegame.format.manifest import Gap
 from savegame.format.nodes import Node
@@ -15,6 +15,7 @@ from savegame.state import (
     containers,
     handlers,
     items,
+    jax_values,
     objects,
     outputs,
     parts,
@@ -23,8 +24,9 @@ from savegame.state import (
     unpacking,
     values,
 )
-from savegame.state.context import Action, At, Promise, difference
+from savegame.state.context import Action, At, Promise, difference, live_name
 from savegame.state.handlers.base import MISSING, PRIVATE, Place
+from savegame.state.placement import Want
 from savegame.state.planner import NEW, Planner, needs_grad
 
 
@@ -208,6 +210,8 @@ class TreePlanner(Planner):
             self.made.setdefault(node["id"], Promise(lambda: want.value))
         if context.loads:
             return lambda: want.value
+        if spec.kind == jax_arrays.KIND:
+            return self._immutable_array(node, want, live, path, at)
         if is_tensor(live) and is_array(live):
             want.device = leaf_of(live).device
         if problem := self.offer(want, node.get("id"), live, path, at):
@@ -219,6 +223,16 @@ class TreePlanner(Planner):
         # A further live array that had to be filled stays where it is.
         is_fixed = bool(want.offers) and want.offers[-1].path == path and want.offers[-1].fixed
         return lambda: live if is_fixed else want.value
+
+    def _immutable_array(self, node: Node, want: Want, live: Any, path: str, at: At) -> Action:
+        context = self.context
+        if at.place is Place.FIXED or (live is not MISSING and self._must_stay(live, node, at)):
+            return context.problem(path, f"saved a JAX array, live {live_name(live)}")
+        if problem := jax_values.problem_with(want.spec):
+            return context.problem(path, problem)
+        if want.arrival is None or want.arrival.live is None:
+            want.arrival = context.placement.arrivals.expect(want.spec, live)
+        return lambda: want.value
 
     def _part(self, node: Node) -> Action:
         item, indexes = parts.cut(node, self.item)

@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from savegame.arrays import is_array, leaf_of
+from savegame.arrays import is_array, is_immutable, leaf_of
 from savegame.format import nodes
 from savegame.format.manifest import Item
 from savegame.format.nodes import GONE, HELD, Node
@@ -107,9 +107,9 @@ class Twins:
 
     def is_stray_view(self, live: Any) -> bool:
         """Whether it is a view that training made since the start. Filling it would write into some other array."""
-        return (
-            not self._is_start and is_array(live) and not self.is_followed(live) and leaf_of(live).has_other_viewers()
-        )
+        if self._is_start or not is_array(live) or is_immutable(live) or self.is_followed(live):
+            return False
+        return leaf_of(live).has_other_viewers()
 
     def is_followed(self, live: Any) -> bool:
         return id(live) in self._origins.by_id

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from savegame.arrays import is_array, leaf_of
+from savegame.arrays import is_array, is_tensor, leaf_of
 from savegame.format import limits
 from savegame.format.nodes import Node
 from savegame.state import records
@@ -139,7 +139,7 @@ def _define(planner: Planner, node: Node, action: Action, shells: Any = MISSING)
 def _arrays(planner: Planner, node: Node, lives: Lives, at: At) -> Action:
     context, specs, index = planner.context, planner.item.arrays, node["v"]["i"]
     column, first = context.placement.want(planner.name, specs, index), next(iter(lives.values), None)
-    if is_array(first) and leaf_of(first).kind != "numpy":
+    if is_tensor(first) and is_array(first):
         column.device = leaf_of(first).device
     del first
     rows = set(_named(planner, node))

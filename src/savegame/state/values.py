@@ -17,10 +17,11 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import import_torch
-from savegame.format import dtypes
+from savegame.format import dtypes, narrow
 from savegame.format.nodes import Node
 
 _LONGEST_ARGUMENT = 1 << 16
+_NNX = "flax.nnx.pytreelib"
 SIMPLE_TAGS = ("int", "float", "str", "bytes", "scalar", "value")
 
 _Codec = tuple[type, Callable[[Any], Any], Callable[[Any], Any]]
@@ -59,6 +60,8 @@ def take_apart(value: Any) -> tuple[str, Any] | None:
         return "numpy.dtype", dtypes.numpy_name(value)
     if isinstance(value, type) and issubclass(value, np.number | np.bool_):
         return "numpy.type", dtypes.numpy_name(np.dtype(value))
+    if type(value).__name__ == "PytreeState" and type(value).__module__ == _NNX:  # it names a trace of this process
+        return "nnx.PytreeState", None
     if torch := sys.modules.get("torch"):
         if isinstance(value, torch.Size):
             return "torch.Size", list(value)
@@ -74,10 +77,18 @@ def take_apart(value: Any) -> tuple[str, Any] | None:
 def build(name: str, plain: Any) -> Any:
     if name in _CODECS:
         return _CODECS[name][2](plain)
+    if (
+        name in ("numpy.dtype", "numpy.type")
+        and plain in ("bfloat16", *narrow.ONE_BYTE)
+        and "ml_dtypes" not in sys.modules
+    ):
+        return plain  # NumPy alone has no such type
     if name == "numpy.dtype":
         return dtypes.numpy_dtype(plain)
     if name == "numpy.type":
         return dtypes.numpy_dtype(plain).type
+    if name == "nnx.PytreeState":
+        return sys.modules[_NNX].PytreeState() if _NNX in sys.modules else None
     if name == "torch.Size":
         return import_torch().Size(plain)
     if name == "torch.device":

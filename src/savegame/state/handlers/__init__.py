@@ -7,8 +7,8 @@ from typing import Any
 
 from savegame.format.nodes import Node
 from savegame.state import items
-from savegame.state.handlers import envs, modules, optimizers, tensors
-from savegame.state.handlers.base import AttrsHandler, Facet, Handler, RegisteredHandler, has_state_dict
+from savegame.state.handlers import envs, modules, optimizers, pytrees, tensors
+from savegame.state.handlers.base import MISSING, AttrsHandler, Facet, Handler, RegisteredHandler, has_state_dict
 
 _ATTRS, _STATE_DICT = AttrsHandler(), Handler()
 
@@ -31,6 +31,7 @@ _TABLE: tuple[Callable[[Any], Handler | None], ...] = (
     modules.handler_of,
     optimizers.handler_of,
     tensors.handler_of,
+    pytrees.handler_of,
     envs.handler_of,
     _by_protocol,
 )
@@ -45,14 +46,14 @@ def handler_of(value: Any, *, in_env: bool = False) -> Handler | None:
     return None
 
 
-def builder_of(node: Node) -> Callable[[Any], Any] | None:
-    """What builds the object of this node from its state, where there is no live one."""
+def builder_of(node: Node, live: Any = MISSING) -> Callable[[Any], Any] | None:
+    """What builds the object of this node from its state, where there is no live one to fill."""
     if node["kind"] == tensors.TensorDictHandler.name:
         return tensors.tensordict_builder()
     if node["kind"] == tensors.SubclassHandler.name and node["class"] == tensors.MEMORY_MAPPED:
         return lambda tensor: tensor
     entry = items.REGISTRY.get(node["class"]) if node["kind"] in (RegisteredHandler.name, "declared") else None
-    return entry.load if entry and not entry.in_place else None
+    return entry.load if entry and not entry.in_place else pytrees.builder_of(node, live)
 
 
 def is_live_object(value: Any, *, in_env: bool = False) -> bool:

@@ -39,6 +39,9 @@ class Scope(NamedTuple):
     in_columns: bool = False
     in_env: bool = False
     lasting: bool = False  # of an env, only what still holds when the episode under way is lost
+    in_value: bool = False  # below an immutable object, which a restore builds anew
+    complete: bool = False  # the capture sees all variables of the loop, so an unreadable one stands for no other
+    role: str | None = None  # `Group.health` of the JAX arrays here
     starts: bool = False  # this capture is the start of the loop
 
 
@@ -64,6 +67,7 @@ class Handler:
     name = "state_dict"
     place = Place.COPY
     builds = False  # whether its objects are values, which may come and go
+    immutable = False  # whether they are always built anew
     per_rank = False  # whether each rank has its own of these
     turn = 0  # above 0, it is restored after the rest of its item, in the order of turns
 

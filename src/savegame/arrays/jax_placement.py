@@ -1,0 +1,94 @@
+"""Where a JAX array lies: as plain values for a manifest, and as a place to put a restored array."""
+
+from __future__ import annotations
+
+import sys
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Description = dict[str, Any]
+
+
+class Home(NamedTuple):
+    """Without a sharding, that is the default device. Compiled code is cached by both values."""
+
+    sharding: Any = None
+    committed: bool = False
+
+    def take(self, array: Any) -> Any:
+        jax = sys.modules["jax"]
+        if self.sharding is None:
+            return jax.device_put(array)
+        if self.committed or self.sharding.num_devices > 1:
+            return jax.device_put(array, self.sharding)
+        with jax.default_device(next(iter(self.sharding.device_set))):
+            return jax.device_put(array)
+
+
+def home_of(array: Any) -> Home:
+    """Also of one that was donated."""
+    return Home(array.sharding, array.committed)
+
+
+@lru_cache(maxsize=256)
+def is_on_host(sharding: Any) -> bool:
+    return bool(sharding.num_devices == 1 and next(iter(sharding.device_set)).platform == "cpu")
+
+
+@lru_cache(maxsize=256)
+def name_of(sharding: Any) -> str:
+    first = min(sharding.device_set, key=lambda device: device.id)
+    return f"{first.platform}:{first.id % 1000}"
+
+
+@lru_cache(maxsize=256)
+def describe(sharding: Any, committed: bool) -> Description | None:
+    """None for an array that was put nowhere in particular."""
+    jax = sys.modules["jax"]
+    if not committed and sharding.num_devices == 1:
+        return None
+    is_named = isinstance(sharding, jax.sharding.NamedSharding)
+    devices = list(sharding.mesh.devices.flat) if is_named else sorted(sharding.device_set, key=lambda one: one.id)
+    found = {
+        "platform": devices[0].platform,
+        "devices": [device.id for device in devices],
+        "of": jax.device_count(devices[0].platform),
+        "memory": sharding.memory_kind,
+    }
+    if is_named and all(isinstance(name, str) for name in sharding.mesh.axis_names):
+        mesh = sharding.mesh
+        axes = zip(mesh.axis_names, mesh.devices.shape, mesh.axis_types, strict=True)
+        found["mesh"] = [[name, size, kind.name] for name, size, kind in axes]
+        found["spec"] = [list(entry) if isinstance(entry, tuple) else entry for entry in sharding.spec]
+    return found
+
+
+def described(place: Description | None) -> Home | None:
+    """What `describe` was given. None unless this process has just the devices that the other one had."""
+    jax = sys.modules["jax"]
+    if place is None:
+        return Home()
+    try:
+        present = {device.id: device for device in jax.devices(place["platform"])}
+    except RuntimeError:  # there is no such platform here
+        return None
+    if len(present) != place["of"] or not present.keys() >= set(place["devices"]):
+        return None
+    devices = [present[number] for number in place["devices"]]
+    if "mesh" not in place:
+        single = jax.sharding.SingleDeviceSharding(devices[0], memory_kind=place["memory"])
+        return Home(single, True) if len(devices) == 1 else None
+    names, sizes, kinds = ([axis[field] for axis in place["mesh"]] for field in range(3))
+    axis_types = tuple(jax.sharding.AxisType[kind] for kind in kinds)
+    mesh = jax.sharding.Mesh(np.array(devices).reshape(sizes), tuple(names), axis_types=axis_types)
+    spec = jax.sharding.PartitionSpec(*(tuple(entry) if isinstance(entry, list) else entry for entry in place["spec"]))
+    return Home(jax.sharding.NamedSharding(mesh, spec, memory_kind=place["memory"]), True)
+
+
+def in_words(place: Description | None) -> str:
+    if place is None:
+        return "the default device"
+    devices = place["devices"]
+    return f"{place['platform']}:{devices[0]}" if len(devices) == 1 else f"{len(devices)} {place['platform']} devices"

@@ -1,0 +1,134 @@
+"""What is known of an item's JAX arrays from the start of the loop, and where a restore puts each."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from savegame.arrays import is_immutable, jax_arrays, jax_placement
+from savegame.arrays.jax_placement import Description, Home
+from savegame.format import dtypes, narrow
+from savegame.format.specs import ArraySpec
+from savegame.snapshot.sources import Array
+
+
+class First(NamedTuple):
+    dtype: str
+    place: Description | None
+    is_weight: bool
+    value: weakref.ref[Any]
+
+
+class Firsts:
+    """One item's JAX arrays at the start. A later save marks in their traits how they compare with these."""
+
+    def __init__(self, arrays: list[Array]) -> None:
+        self._by_name = {
+            one.name: First(
+                _type_of(one.leaf.dtype, one.leaf.traits),
+                one.leaf.traits.get("place"),
+                bool(one.group.health),
+                weakref.ref(one.leaf.value),
+            )
+            for one in arrays
+            if one.leaf.immutable
+        }
+
+    def mark(self, arrays: list[Array]) -> None:
+        for array in arrays if self._by_name else ():
+            if array.leaf.immutable and (first := self._by_name.get(array.name)) is not None:
+                traits = array.leaf.traits
+                kept = {"dtype": first.dtype == _type_of(array.leaf.dtype, traits), "weight": first.is_weight}
+                kept["place"] = first.place == traits.get("place")
+                traits["as_at_start"] = " ".join(name for name, is_kept in kept.items() if is_kept)
+
+    def are_all(self, arrays: list[Array]) -> bool:
+        """Whether these are the very arrays of the start, and there are some."""
+        found = [(self._by_name.get(one.name), one.leaf.value) for one in arrays if one.leaf.immutable]
+        return bool(found) and all(first is not None and first.value() is value for first, value in found)
+
+    def differences(self, specs: list[ArraySpec]) -> Iterator[tuple[str, str]]:
+        """A path and a problem for each array that the script, and not training, now makes otherwise."""
+        for spec in specs:
+            first = self._by_name.get(spec.name)
+            if first is None and _kept(spec, "weight") and self._by_name:
+                yield spec.name, "saved, but not live"
+            elif first and _kept(spec, "dtype") and first.dtype != (saved := _type_of(spec.dtype, spec.traits or {})):
+                yield spec.name, f"saved {saved}, live {first.dtype}"
+
+    def unsaved(self, specs: list[ArraySpec]) -> list[str]:
+        """The weights that the script has added."""
+        names = {spec.name for spec in specs}
+        if not any(spec.kind == jax_arrays.KIND for spec in specs):
+            return []
+        return [name for name, first in self._by_name.items() if first.is_weight and name not in names]
+
+
+def _type_of(dtype: str, traits: dict[str, Any]) -> str:
+    return f"a key of {traits['key']}" if "key" in traits else dtype
+
+
+def _kept(spec: ArraySpec, what: str) -> bool:
+    return what in (spec.traits or {}).get("as_at_start", "")
+
+
+@dataclass
+class Arrival:
+    """A saved JAX array that a restore needs."""
+
+    spec: ArraySpec
+    saved: Home | None  # None if its devices are not here
+    live: Any = None  # the array that it takes the place of
+
+
+class Arrivals:
+    """Placement comes from the live array. Only where training has moved an array does it come from the checkpoint,
+    and only if the script places all the others as it did before.
+    """
+
+    def __init__(self, loads: bool) -> None:
+        self.changes: set[tuple[str, str]] = set()  # the devices of the save and of the restore, where they differ
+        self._loads = loads
+        self._script_has_changed = False
+
+    def expect(self, spec: ArraySpec, live: Any) -> Arrival:
+        if self._loads:
+            return Arrival(spec, Home())
+        place = (spec.traits or {}).get("place")
+        arrival = Arrival(spec, jax_placement.described(place))
+        if is_immutable(live) and live.ndim == len(spec.shape) - ("key" in (spec.traits or {})):
+            arrival.live, now = live, jax_placement.describe(*jax_placement.home_of(live))
+            if now != place and (_kept(spec, "place") or arrival.saved is None):
+                self._script_has_changed = True
+                self.changes.add((jax_placement.in_words(place), jax_placement.in_words(now)))
+        return arrival
+
+    def value(self, arrival: Arrival, raw: np.ndarray) -> Any:
+        spec, live = arrival.spec, arrival.live
+        if problem_with(spec):  # only `load` gets this far
+            return narrow.as_numpy(raw, spec.dtype)
+        home = Home() if live is None else jax_placement.home_of(live)
+        if arrival.saved is not None and not self._script_has_changed and (live is None or not _kept(spec, "place")):
+            home = arrival.saved
+        try:
+            return jax_arrays.build(raw, spec.dtype, spec.traits or {}, home)
+        except RuntimeError as error:
+            if live is None or live.is_deleted() or "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+        live.delete()  # a buffer that fills most of its device cannot be there twice
+        return jax_arrays.build(raw, spec.dtype, spec.traits or {}, home)
+
+
+def problem_with(spec: ArraySpec) -> str | None:
+    """Why this process cannot have the saved array as one of JAX."""
+    if "jax" not in sys.modules:
+        return "saved a JAX array, but the script has not imported jax"
+    if not jax_arrays.is_representable(spec.dtype):
+        is_wide = dtypes.item_bytes(spec.dtype) >= 8
+        return f"saved {spec.dtype}, which needs {'jax_enable_x64' if is_wide else 'a newer JAX'}"
+    return None

@@ -1,0 +1,49 @@
+"""What the engine has to know about JAX's pytrees: which classes are values, and which arrays are weights."""
+
+from __future__ import annotations
+
+import re
+import sys
+from functools import lru_cache
+from typing import Any
+
+from savegame.state.lineage import lineage, package
+
+# A part of a path. `weights` and `weight` alone are too common in replay buffers.
+_WEIGHTS = re.compile(
+    r"(?:^|\.)(?:(?P<optimizer>(?:\w+_)?opt(?:imizer)?_state)|(?:\w+_)?params|batch_stats|weights(?=\.))(?=\.|$)"
+)
+_LAYER = re.compile(r"(?=\.(?:kernel|bias)$)")
+
+
+def is_node(cls: type) -> bool:
+    """Whether some library or the script has told JAX how to take it apart."""
+    is_tree_node = getattr(sys.modules.get("jax.tree_util"), "is_tree_node", None)
+    return is_tree_node is not None and bool(is_tree_node(cls))
+
+
+def is_value(cls: Any) -> bool:
+    """Whether it is a node that training replaces and never edits."""
+    return is_node(cls) and getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+
+
+def has_arrays(value: Any) -> bool:
+    jax = sys.modules["jax"]
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree_util.tree_leaves(value))
+
+
+@lru_cache(maxsize=1024)
+def role_of(cls: Any) -> str | None:
+    """What `Group.health` is for the arrays in an object of this class."""
+    names = lineage(cls)
+    if "flax.OptState" in names or (package(cls) == "optax" and issubclass(cls, tuple)):
+        return "optimizer"
+    return "module" if not names.isdisjoint(("flax.Param", "flax.BatchStat", "equinox.Module")) else None
+
+
+@lru_cache(maxsize=1 << 16)
+def weights_at(path: str) -> tuple[str, str] | None:
+    """If this path names a weight or an optimizer's slot: the path of their group, and its role."""
+    if found := _WEIGHTS.search(path):
+        return path[: found.end()], "optimizer" if found["optimizer"] else "module"
+    return ("", "module") if _LAYER.search(path) else None

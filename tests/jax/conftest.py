@@ -1,0 +1,3 @@
+import jax
+
+jax.config.update("jax_num_cpu_devices", 4)

@@ -365,6 +365,17 @@ def test_edited_settings_hold_or_are_listed_as_overwritten(start, caplog):
     assert found["seen"][-1][:2] == (0.5, 3.7)
 
 
+def test_settings_stay_the_scripts_after_any_number_of_resumes(start):
+    program = """
+        args, total = argparse.Namespace(rate=N), 0
+        for i in (loop := savegame.resumable(range(N), D)):
+            total += args.rate * N
+    """
+    found = [start(program, N=count) for count in (1, 2, 3)][-1]
+    assert found["total"] == 1 + 4 + 9
+    assert list(found["loop"].resumed.checkpoint.load("loop")) == ["total"]
+
+
 def test_another_seed_in_the_source_is_warned_of(start, caplog):
     program = "rng = np.random.default_rng(%d)\nfor i in savegame.resumable(range(2), D): rng.random()"
     start(program % 1)

@@ -43,6 +43,7 @@ class Variables(Facet):
         self._frame, self._loop = frame, loop
         self._places: dict[str, Place] = {}
         self._gaps: list[Gap] = []
+        self._saved: set[str] = set()  # the labels in the checkpoint that is being restored
         self._stand_ins: dict[str, Any] = {}
         self._in_notebook = "get_ipython" in frame.f_globals and not local_names(frame)
         self._results: set[str] = set()  # saved only for what a later cell may want with them
@@ -148,6 +149,7 @@ class Variables(Facet):
             owner, _, name = label.rpartition(".")
             if owner in self._owners and name not in self._owners[owner][1] and not name.startswith("__"):
                 self._places.setdefault(label, Attribute(self._owners[owner][0], name))
+        self._saved = set(saved)
         self._stand_ins = self._copies_for(saved)
         self._gaps = planner.context.findings.gaps
         for label in self.state():
@@ -173,8 +175,9 @@ class Variables(Facet):
 
     def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
         current, self._stand_ins = self.values(), {}
-        for label, value in state.items():
+        for label in self._saved:
             self.settings.pop(label, None)  # training has changed it, so it is state from now on
+        for label, value in state.items():
             if value is not current.get(label, MISSING):
                 self._places[label].write(value)
                 if isinstance(self._places[label], Held):

@@ -1,5 +1,7 @@
 """Trains dqn_cartpole.py twice, straight through and killed three times, and compares the results.
 
+That script lists none of its state: it loops over `savegame.resumable`.
+
 python examples/demo.py runs/demo
 """
 

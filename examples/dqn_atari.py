@@ -53,34 +53,32 @@ def main(args):
     target = copy.deepcopy(q)
     optimizer = torch.optim.Adam(q.parameters(), 1e-4)
     replay = Replay(args.capacity)
-    loop = {"obs": env.reset(seed=0)[0]}
+    obs = env.reset(seed=0)[0]
 
-    state = {"q": q, "target": target, "optimizer": optimizer, "env": env, "rng": rng, "loop": loop}
-    state["replay"] = savegame.Ring(savegame.attrs(replay), written=lambda: replay.written)
-    with savegame.Checkpointer(args.directory, state, every=args.every, total=args.steps) as ckpt:
-        for step in range(ckpt.resume(), args.steps):
-            if rng.random() < max(0.01, 1 - step / (0.1 * args.steps)):
-                action = rng.integers(env.action_space.n)
-            else:
-                with torch.no_grad():
-                    action = q(torch.from_numpy(loop["obs"])[None] / 255).argmax().item()
-            next_obs, reward, terminated, truncated, info = env.step(action)
-            replay.add(loop["obs"], action, np.sign(reward), terminated, truncated)
-            loop["obs"] = env.reset()[0] if terminated or truncated else next_obs
-            if "episode" in info:
-                print(f"step {step + 1}: return {info['episode']['r']}", flush=True)
+    # The Ring is optional: it spares each save a pass over the buffer. All other state is found.
+    ring = {"replay": savegame.Ring(savegame.attrs(replay), written=lambda: replay.written)}
+    for step in savegame.resumable(range(args.steps), args.directory, every=args.every, state=ring):
+        if rng.random() < max(0.01, 1 - step / (0.1 * args.steps)):
+            action = rng.integers(env.action_space.n)
+        else:
+            with torch.no_grad():
+                action = q(torch.from_numpy(obs)[None] / 255).argmax().item()
+        next_obs, reward, terminated, truncated, info = env.step(action)
+        replay.add(obs, action, np.sign(reward), terminated, truncated)
+        obs = env.reset()[0] if terminated or truncated else next_obs
+        if "episode" in info:
+            print(f"step {step + 1}: return {info['episode']['r']}", flush=True)
 
-            if step >= args.warmup and step % 4 == 0:
-                obs, actions, rewards, last, after = replay.sample(rng, args.batch)
-                with torch.no_grad():
-                    wanted = rewards + 0.99 * ~last * target(after / 255).amax(1)
-                loss = nn.functional.huber_loss(q(obs / 255).gather(1, actions[:, None])[:, 0], wanted)
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-            if step % args.target_every == 0:
-                target.load_state_dict(q.state_dict())
-            ckpt.step(step + 1)
+        if step >= args.warmup and step % 4 == 0:
+            before, actions, rewards, last, after = replay.sample(rng, args.batch)
+            with torch.no_grad():
+                wanted = rewards + 0.99 * ~last * target(after / 255).amax(1)
+            loss = nn.functional.huber_loss(q(before / 255).gather(1, actions[:, None])[:, 0], wanted)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        if step % args.target_every == 0:
+            target.load_state_dict(q.state_dict())
     env.close()
 
 

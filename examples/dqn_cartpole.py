@@ -5,7 +5,6 @@ python examples/dqn_cartpole.py runs/cartpole
 
 import argparse
 import copy
-from dataclasses import dataclass
 
 import gymnasium as gym
 import numpy as np
@@ -36,12 +35,6 @@ class Replay:
         return self.obs[rows], self.action[rows], self.reward[rows], self.next_obs[rows], self.done[rows]
 
 
-@dataclass
-class Episode:
-    obs: np.ndarray
-    total: float = 0.0
-
-
 @torch.no_grad()
 def act(policy, obs):
     return int(policy(torch.from_numpy(obs)).argmax())
@@ -70,40 +63,35 @@ def evaluate(policy, episodes=3):
     return total / episodes
 
 
-def build(seed):
-    torch.manual_seed(seed)
-    env, replay = gym.make("CartPole-v1"), Replay(1_000_000)
-    policy = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2))
-    optimizer = torch.optim.Adam(policy.parameters(), lr=2e-3, fused=True)
-    return env, replay, policy, copy.deepcopy(policy), optimizer, Episode(env.reset(seed=seed)[0])
-
-
 def main(directory, steps, seed):
     torch.set_num_threads(1)
-    env, replay, policy, target, optimizer, episode = build(seed)
-    rng = np.random.default_rng(seed)
-
-    # All that savegame adds: this dict, the `with`, `resume()` and `step()`.
-    state = {"policy": policy, "target": target, "optimizer": optimizer, "env": env, "episode": episode, "rng": rng}
-    state["replay"] = savegame.Ring(savegame.attrs(replay), written=lambda: replay.count)
+    torch.manual_seed(seed)
+    env, replay, rng = gym.make("CartPole-v1"), Replay(1_000_000), np.random.default_rng(seed)
+    policy = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2))
+    target = copy.deepcopy(policy)
+    optimizer = torch.optim.Adam(policy.parameters(), lr=2e-3, fused=True)
+    obs, total = env.reset(seed=seed)[0], 0.0
     logger = savegame.listeners.Logger(name="DQN on CartPole")
-    with savegame.Checkpointer(directory, state, every=1000, total=steps, keep_every=4000, listeners=[logger]) as ckpt:
-        for step in range(ckpt.resume() + 1, steps + 1):
-            explore = rng.random() < max(0.04, 1 - step / 8000)
-            action = int(rng.integers(2)) if explore else act(policy, episode.obs)
-            obs, reward, terminated, truncated, _ = env.step(action)
-            replay.add(episode.obs, action, reward, obs, terminated)
-            episode.obs, episode.total = obs, episode.total + reward
-            if terminated or truncated:
-                logger.log({"return": episode.total}, step)
-                episode.obs, episode.total = env.reset()[0], 0.0
-            if step >= LEARNING_STARTS and step % TRAIN_EVERY == 0:
-                optimizer.param_groups[0]["lr"] = 2e-3 * (1 - step / steps)
-                logger.log({"loss": learn(policy, target, optimizer, replay)}, step)
-            score = evaluate(policy) if step % EVALUATE_EVERY == 0 else None
-            ckpt.step(step, score=score)
-            if step % TRAIN_EVERY == 0:
-                print(f"step {step}" + ("" if score is None else f"  return {score:.0f}"), flush=True)
+
+    # This line finds the state, resumes and saves. The logger and the scores are only for the report.
+    loop = savegame.resumable(range(1, steps + 1), directory, every=1000, keep_every=4000, listeners=[logger])
+    for step in loop:
+        explore = rng.random() < max(0.04, 1 - step / 8000)
+        action = int(rng.integers(2)) if explore else act(policy, obs)
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+        replay.add(obs, action, reward, next_obs, terminated)
+        obs, total = next_obs, total + reward
+        if terminated or truncated:
+            logger.log({"return": total}, step)
+            obs, total = env.reset()[0], 0.0
+        if step >= LEARNING_STARTS and step % TRAIN_EVERY == 0:
+            optimizer.param_groups[0]["lr"] = 2e-3 * (1 - step / steps)
+            logger.log({"loss": learn(policy, target, optimizer, replay)}, step)
+        if step % EVALUATE_EVERY == 0:
+            loop.score(score := evaluate(policy))
+            print(f"step {step}  return {score:.0f}", flush=True)
+        elif step % TRAIN_EVERY == 0:
+            print(f"step {step}", flush=True)
 
 
 if __name__ == "__main__":

@@ -43,39 +43,35 @@ def tensor(array):
 
 next_obs, ended = tensor(envs.reset(seed=0)[0]), torch.zeros(ENVS)
 
-# The loop rebinds `next_obs` and `ended`, so they are given by name and not by value.
-state = {"agent": agent, "optimizer": optimizer, "envs": envs, "loop": savegame.attrs(globals(), "next_obs", "ended")}
-with savegame.Checkpointer(args.directory, state, every=args.every, total=args.updates) as ckpt:
-    for update in range(ckpt.resume(), args.updates):
-        rows = []
-        with torch.no_grad():
-            for _ in range(args.rollout):
-                obs, real = next_obs, 1 - ended  # the step after an episode's last one only resets the env
-                action = policy(obs).sample()
-                next_obs, reward, terminated, truncated = map(tensor, envs.step(action.numpy())[:4])
-                ended = torch.maximum(terminated, truncated)
-                rows.append((obs, action, reward, next_obs, terminated, ended, real))
-            obs, action, reward, after, terminated, cut, real = map(torch.stack, zip(*rows, strict=True))
-            value = agent.critic(obs)[..., 0]
-            advantage = reward + GAMMA * (1 - terminated) * agent.critic(after)[..., 0] - value
-            for t in reversed(range(args.rollout - 1)):
-                advantage[t] += GAMMA * LAMBDA * (1 - cut[t]) * advantage[t + 1]
-            obs, action, target, advantage = (x[real == 1] for x in (obs, action, advantage + value, advantage))
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-            old_log_prob = policy(obs).log_prob(action).sum(-1)
+for update in savegame.resumable(range(args.updates), args.directory, every=args.every):  # all that savegame adds
+    rows = []
+    with torch.no_grad():
+        for _ in range(args.rollout):
+            obs, real = next_obs, 1 - ended  # the step after an episode's last one only resets the env
+            action = policy(obs).sample()
+            next_obs, reward, terminated, truncated = map(tensor, envs.step(action.numpy())[:4])
+            ended = torch.maximum(terminated, truncated)
+            rows.append((obs, action, reward, next_obs, terminated, ended, real))
+        obs, action, reward, after, terminated, cut, real = map(torch.stack, zip(*rows, strict=True))
+        value = agent.critic(obs)[..., 0]
+        advantage = reward + GAMMA * (1 - terminated) * agent.critic(after)[..., 0] - value
+        for t in reversed(range(args.rollout - 1)):
+            advantage[t] += GAMMA * LAMBDA * (1 - cut[t]) * advantage[t + 1]
+        obs, action, target, advantage = (x[real == 1] for x in (obs, action, advantage + value, advantage))
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        old_log_prob = policy(obs).log_prob(action).sum(-1)
 
-        optimizer.param_groups[0]["lr"] = RATE * (1 - update / args.updates)
-        for _ in range(10):
-            for batch in torch.randperm(len(obs)).split(64):
-                ratio = (policy(obs[batch]).log_prob(action[batch]).sum(-1) - old_log_prob[batch]).exp()
-                gain = torch.minimum(ratio * advantage[batch], ratio.clamp(1 - CLIP, 1 + CLIP) * advantage[batch])
-                loss = 0.5 * (agent.critic(obs[batch])[:, 0] - target[batch]).square().mean() - gain.mean()
-                optimizer.zero_grad()
-                loss.backward()
-                nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
-                optimizer.step()
+    optimizer.param_groups[0]["lr"] = RATE * (1 - update / args.updates)
+    for _ in range(10):
+        for batch in torch.randperm(len(obs)).split(64):
+            ratio = (policy(obs[batch]).log_prob(action[batch]).sum(-1) - old_log_prob[batch]).exp()
+            gain = torch.minimum(ratio * advantage[batch], ratio.clamp(1 - CLIP, 1 + CLIP) * advantage[batch])
+            loss = 0.5 * (agent.critic(obs[batch])[:, 0] - target[batch]).square().mean() - gain.mean()
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
+            optimizer.step()
 
-        mean_return = sum(episodes.return_queue) / max(1, len(episodes.return_queue))
-        print(f"update {update + 1}: mean return {mean_return:.1f}", flush=True)
-        ckpt.step(update + 1)
+    mean_return = sum(episodes.return_queue) / max(1, len(episodes.return_queue))
+    print(f"update {update + 1}: mean return {mean_return:.1f}", flush=True)
 envs.close()

@@ -15,14 +15,14 @@ LAUNCH = """
     real_step, steps = savegame.Checkpointer.step, []
 
     def run(name, kill_at):
-        def step(ckpt, number):
+        def step(ckpt, number, **options):
             if not steps:
                 print(name, "from", number - 1, "exact", ckpt.resumed and ckpt.resumed.exact, flush=True)
             steps.append(number)
             if number == kill_at:
                 ckpt.wait()
                 os.kill(os.getpid(), signal.SIGKILL)
-            return real_step(ckpt, number)
+            return real_step(ckpt, number, **options)
 
         savegame.Checkpointer.step = step
         sys.argv = [script, "--directory", f"{root}/{name}", *options]
@@ -39,13 +39,13 @@ LAUNCH = """
 @pytest.mark.parametrize(
     ("script", "options", "kill_at", "saved", "items"),
     [
-        ("ppo_mujoco.py", "--updates 5 --rollout 24 --every 2", 3, 2, ["agent", "optimizer", "loop"]),
+        ("ppo_mujoco.py", "--updates 5 --rollout 24 --every 2", 3, 2, ["agent", "optimizer", "loop.next_obs"]),
         (
             "dqn_atari.py",
             "--steps 130 --capacity 64 --warmup 60 --batch 4 --target-every 30 --every 40",
             95,
             80,
-            ["q", "target", "optimizer", "replay", "loop"],
+            ["q", "target", "optimizer", "replay", "loop.obs"],
         ),
     ],
     ids=["ppo", "dqn"],

@@ -261,6 +261,87 @@ def test_a_saved_clock_can_be_ignored_and_idle_items_are_pointed_out():
     assert result.notes == ["Not put to the test, because they did not change: unused."]
 
 
+@pytest.mark.parametrize(
+    ("learns_in", "when"), [((), "up to round 3"), ((3,), "before round 1"), ((1,), "after round 1")]
+)
+def test_weights_that_stand_still_make_it_inconclusive(learns_in, when):
+    def build():
+        return {"net": torch.nn.Sequential(torch.nn.BatchNorm1d(2)), "walker": Walker()}
+
+    def advance(state):
+        state["walker"].walk()
+        state["net"](torch.randn(4, 2))  # its statistics change, as in any warm-up
+        state["net"][0].bias.data += state["walker"].steps in learns_in
+
+    result = savegame.check_resume(build, advance)
+    assert not result and result.verdict == "inconclusive"
+    assert f"the weights (net) did not change {when}" in result.summary
+    assert savegame.check_resume(build, advance, ignore=["net"])
+
+
+def test_weights_in_arrays_are_told_from_a_buffer():
+    def advance(state):
+        state["replay"][:] = np.random.rand()
+
+    result = savegame.check_resume(lambda: {"params": {"a": np.ones(2)}, "replay": np.zeros(4)}, advance)
+    assert result.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_rows_that_were_never_written_are_not_compared(axis):
+    def build():
+        return {"w": np.zeros(1), "buffer": {"count": 0, "rows": None}, "speed": SimpleNamespace(value=1)}
+
+    def advance(state):
+        buffer = state["buffer"]
+        buffer["count"] += 1
+        state["w"] += 1
+        if buffer["count"] == 2:  # after the first interruption, and with what was in that memory
+            buffer["rows"] = np.random.default_rng().random((20, 2) if axis == 0 else (2, 20))
+        if buffer["count"] >= 2:
+            buffer["rows"].swapaxes(0, axis)[buffer["count"] - 2] = state["speed"].value = state["speed"].value + 1
+
+    result = savegame.check_resume(build, advance, rounds=4)
+    assert (
+        result and f"Compared only the written part of buffer.rows, {[3, 2] if axis == 0 else [2, 3]}." in result.notes
+    )
+    result = savegame.check_resume(build, advance, rounds=4, state=lambda state: {**state, "speed": {}})
+    assert (result.verdict, paths(result.differences)) == ("loses state", ["buffer.rows"])
+
+
+def test_a_torchrl_buffer_that_is_not_full():
+    from tensordict import TensorDict
+    from torchrl.data import LazyTensorStorage, ReplayBuffer
+
+    def advance(state):
+        is_first = not len(state["replay"])
+        state["replay"].extend(TensorDict(x=torch.rand(1), done=torch.tensor([False]), batch_size=1))
+        if is_first:
+            state["replay"].storage._storage["done"][1:].view(torch.uint8).fill_(7)  # as in a used heap
+        state["w"] += state["replay"].sample(2)["x"].sum()
+
+    result = savegame.check_resume(
+        lambda: {"replay": ReplayBuffer(storage=LazyTensorStorage(8)), "w": torch.zeros(1)}, advance
+    )
+    assert result.verdict == "exact" and not [path for path in paths(result.untracked) if "_last_cursor" not in path]
+
+
+def test_timings_are_not_suggested_and_iterators_get_a_remedy():
+    def build():
+        walker = Walker()
+        walker.seconds, walker.numbers = 0.0, (number for number in range(9))
+        walker.batches = iter(torch.utils.data.DataLoader(range(9)))
+        return walker
+
+    def advance(walker):
+        walker.seconds += time.perf_counter()
+        walker.x += next(walker.numbers) + int(next(walker.batches))
+
+    result = savegame.check_resume(build, advance)
+    assert paths(result.untracked) == ["walker.numbers", "walker.batches"]
+    assert "use an index" in result.lines[0] and "savegame.Batches(loader)" in result.lines[1]
+
+
 def test_an_inexact_item_never_passes():
     result = savegame.check_resume(Walker, Walker.walk, state=lambda walker: {"walker": savegame.inexact(walker)})
     assert not result

@@ -76,8 +76,24 @@ def test_a_rebound_next_obs_is_caught_and_the_printed_line_mends_it(check):
 def test_variables_of_a_main_function(check):
     body = textwrap.indent(FLAT.replace('"world": world, "loop": savegame.attrs(globals(), "next_obs")', ""), "    ")
     output = check(code=1, script=f"    def main():{body}\n    main()")
-    assert '"world": world,' in output
-    assert "next_obs  ndarray" in output
+    line = output.partition("Add to `state`:")[2].split("\n")[1].strip()
+    assert line == '"locals": savegame.attrs(locals(), "next_obs", "world"),'
+    check(code=0, script=f"    def main():{body}\n    main()", edits=[("state = {", "state = {" + line)])
+
+
+def test_a_late_start_of_learning_moves_the_interruption(check):
+    edits = [
+        ("np.random.seed(0)", "np.random.seed(0); alpha = 1.0"),
+        ("weights += action", "weights += action * (alpha := alpha * 0.9) if i > 100 else 0"),
+    ]
+    assert "Loses state: resumed at step 150" in check(code=1, edits=edits)
+    output = check("--until", "100", code=1, edits=edits)
+    assert "Inconclusive: the runs matched, but the weights (weights) did not change up to step 100." in output
+
+
+def test_a_directory_that_is_new_at_each_start(check):
+    output = check(code=1, edits=[('"runs/real"', 'f"runs/{int(time.time())}"'), ("import os,", "import time, os,")])
+    assert "Never resumes: each start names another run directory" in output
 
 
 def test_a_script_that_is_not_deterministic(check):

@@ -16,11 +16,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from savegame.check import plan, walk
+from savegame.check import plan, walk, weights
 from savegame.check.digest import SCALARS
 from savegame.checkpointer import Checkpointer
 from savegame.errors import SavegameError
-from savegame.loop.peers import own_rank
 from savegame.policy import quantities
 from savegame.run import Run
 from savegame.state import items
@@ -30,7 +29,8 @@ _OPTIONS = {
     **{"every": None, "keep_last": None, "keep_best": 0, "keep_every": None, "max_bytes": None},
     **{"listeners": (), "on_error": "raise", "check_health": False},
 }
-_NOT_THE_SCRIPT = (sysconfig.get_path("stdlib"), str(Path(__file__).parent.parent), "<frozen")
+_SAVEGAME = str(Path(__file__).parent.parent) + os.sep
+_NOT_THE_SCRIPT = (sysconfig.get_path("stdlib"), _SAVEGAME, "<frozen")
 
 
 def install() -> None:
@@ -49,6 +49,7 @@ class _Session:
         self._inside = False  # a Checkpointer's methods call each other
         self._pid = 0  # of the process that has made the Checkpointer
         self._state: Mapping[str, Any] = {}
+        self._caller: FrameType | None = None
         self._total: int | None = None
         self._bound: dict[str, tuple[str, Any]] = {}  # a variable -> the path of the item made from it, and its value
         self._count = self._plan.resumed_at
@@ -75,17 +76,17 @@ class _Session:
             self._note("second")
             raise SavegameError("`savegame check` follows one Checkpointer, and this script makes a second.")
         method(checkpointer, plan.redirected(directory), state, **{**options, **_OPTIONS})
-        self._state, self._pid = state, os.getpid()
+        self._state, self._pid, self._caller = state, os.getpid(), next(_script_frames(), None)
         self._total = None if options.get("total") is None else quantities.count(options["total"], "total")
-        variables, held = _variables(), dict(_held_by(state))
+        variables, held = _variables(self._caller), dict(_held_by(state))
         self._bound = {one.name: (path, one.value) for one in variables for path in held if held[path] is one.value}
-        self._note("start", live=self._live(), inexact=[], resumed=False)
+        self._note("start", **self._look(), inexact=[], resumed=False)
 
     def resume(self, method: Any, checkpointer: Checkpointer, **options: Any) -> int:
         step: int = method(checkpointer, **{**options, "required": False})
         self._step = step
         resumed = checkpointer.resumed if self._plan.resumed_at else None
-        self._note("start", live=self._live(), inexact=resumed.inexact if resumed else [], resumed=resumed is not None)
+        self._note("start", **self._look(), inexact=resumed.inexact if resumed else [], resumed=resumed is not None)
         if resumed:
             self._point(checkpointer, step)
         return step
@@ -129,7 +130,7 @@ class _Session:
             if self._interrupted_at is None and step >= wanted.at:
                 self._interrupted_at = count
             since = -1 if self._interrupted_at is None else count - self._interrupted_at
-            save, may_stop = since >= 0 and since & (since - 1) == 0, since >= _FEWEST_POINTS // 2
+            save, may_stop = count == 1 or (since >= 0 and since & (since - 1) == 0), since >= _FEWEST_POINTS // 2
         if wanted.until is not None:
             return save, step >= wanted.until
         # Ranks must stop together, and their clocks differ.
@@ -140,14 +141,14 @@ class _Session:
         started = time.monotonic()
         self._save(checkpointer, step)
         checkpointer.wait()
-        now, held = {one.name: one.value for one in _variables()}, dict(_held_by(self._state))
+        now, held = {one.name: one.value for one in _variables(self._caller)}, dict(_held_by(self._state))
         rebound = {
             name: path
             for name, (path, value) in self._bound.items()
             if held.get(path) is value and now.get(name, value) is not value
         }
         folder = Run(checkpointer.directory).at(step).path.name
-        self._note("point", count=self._count, folder=folder, live=self._live(), rebound=rebound)
+        self._note("point", count=self._count, folder=folder, **self._look(), rebound=rebound)
         if self._first_step_at:
             self._first_step_at += time.monotonic() - started
 
@@ -157,28 +158,32 @@ class _Session:
         self._note("stop")
         raise SystemExit(plan.STOPPED)
 
-    def _live(self) -> walk.Live:
-        return walk.walk(_variables()) if _is_first_rank() else {}
+    def _look(self) -> dict[str, Any]:
+        """Every rank takes its weights, since a `state_dict` may talk to the others."""
+        found = weights.fingerprints(self._state)
+        return {"live": walk.walk(_variables(self._caller)), "weights": found} if plan.is_first_rank() else {}
 
     def _note(self, kind: str, **fields: Any) -> None:
-        if _is_first_rank():
+        if plan.is_first_rank():
             plan.add_note(self._directory, kind, **fields)
 
 
-def _is_first_rank() -> bool:
-    return not (own_rank() and int(os.environ.get("WORLD_SIZE", 2)) > 1)
-
-
-def _variables() -> list[walk.Variable]:
-    """Those of the script's own functions that are running now, and of their modules. The innermost has the name."""
-    found: dict[str, walk.Variable] = {}
+def _script_frames() -> Iterator[FrameType]:
+    """Those of the script's own functions that are running now, the innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame := frame and frame.f_back:
         file = frame.f_code.co_filename
-        if frame.f_globals.get("__name__") != "__main__" and (file.startswith(_NOT_THE_SCRIPT) or "-packages" in file):
-            continue
+        is_library = file.startswith(_NOT_THE_SCRIPT) or "-packages" in file
+        if not is_library or (frame.f_globals.get("__name__") == "__main__" and not file.startswith(_SAVEGAME)):
+            yield frame
+
+
+def _variables(caller: FrameType | None) -> list[walk.Variable]:
+    """Of those functions and their modules. The innermost has the name. `caller` has made the Checkpointer."""
+    found: dict[str, walk.Variable] = {}
+    for frame in _script_frames():
         local = {} if frame.f_locals is frame.f_globals else frame.f_locals
-        for owner, scope in ((walk.LOCAL, local), (walk.GLOBAL, frame.f_globals)):
+        for owner, scope in ((walk.CALLER if frame is caller else walk.LOCAL, local), (walk.GLOBAL, frame.f_globals)):
             for name, value in list(scope.items()):
                 if name.isidentifier() and name != "_" and not name.startswith("__"):
                     found.setdefault(name, walk.Variable(name, value, owner))

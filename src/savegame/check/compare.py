@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections import deque
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from savegame.arrays import is_array, is_tensor, leaf_of
+from savegame.arrays import Leaf, is_array, is_tensor, leaf_of
+from savegame.check import elements
 from savegame.format import nodes
 from savegame.format.manifest import META_ITEM, Item
 from savegame.format.nodes import matches
@@ -18,7 +20,6 @@ from savegame.run import Checkpoint, stored
 from savegame.state import generators, items, records, values
 
 _CLOCKS = ("episode_start_time", "episode_start_times", "time_queue", "t_start", "episode_times")
-_CHUNK_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,16 @@ class Difference:
         return f"{self.path}: {self.detail}"
 
 
-def between(one: Checkpoint, other: Checkpoint, ignore: Sequence[str] = ()) -> list[Difference]:
+Written = Callable[[str, Sequence[int]], Sequence[int]]  # how far along each axis the array at a path counts
+
+
+def _whole(path: str, shape: Sequence[int]) -> Sequence[int]:
+    return shape
+
+
+def between(
+    one: Checkpoint, other: Checkpoint, ignore: Sequence[str] = (), written: Written = _whole
+) -> list[Difference]:
     """The differences of all items, the global generators included. Reads one item at a time."""
     found = [] if one.step == other.step else [Difference("step", f"{one.step} vs {other.step}")]
     first, second = stored(one).items, stored(other).items
@@ -40,7 +50,7 @@ def between(one: Checkpoint, other: Checkpoint, ignore: Sequence[str] = ()) -> l
         if name not in first or name not in second:
             found.append(Difference(name, _presence(name in first)))
         elif _contents(first[name]) != _contents(second[name]):
-            found += differences(one.load(name), other.load(name), name, ignore)
+            found += differences(one.load(name), other.load(name), name, ignore, written)
     return found
 
 
@@ -64,14 +74,16 @@ def is_ignored(path: str, patterns: Sequence[str]) -> bool:
     return any(matches(path, pattern) for pattern in patterns)
 
 
-def differences(one: Any, other: Any, path: str = "", ignore: Sequence[str] = ()) -> Iterator[Difference]:
+def differences(
+    one: Any, other: Any, path: str = "", ignore: Sequence[str] = (), written: Written = _whole
+) -> Iterator[Difference]:
     """Compares types and bits, so NaN equals itself and 0.0 is not -0.0. Gives one entry for a whole sequence."""
     if is_ignored(path, ignore):
         return
     if type(one) is not type(other):
         yield Difference(path, f"{_brief(one)} ({type(one).__name__}) vs {_brief(other)} ({type(other).__name__})")
     elif is_array(one) and is_array(other):
-        if detail := _array_difference(one, other):
+        if detail := _array_difference(leaf_of(one), leaf_of(other), path, written):
             yield Difference(path, detail)
     elif generators.kind_of(one):
         if any(differences(generators.state_of(one), generators.state_of(other))):
@@ -81,11 +93,12 @@ def differences(one: Any, other: Any, path: str = "", ignore: Sequence[str] = ()
         for key in {**fields, **others}:
             inner = nodes.join(path, key)
             if key in fields and key in others:
-                yield from () if is_clock(key, fields) else differences(fields[key], others[key], inner, ignore)
+                if not is_clock(key, fields):
+                    yield from differences(fields[key], others[key], inner, ignore, written)
             elif not is_ignored(inner, ignore):
                 yield Difference(inner, _presence(key in fields))
     elif isinstance(one, list | tuple | deque | np.ndarray):
-        yield from _sequence_differences(one, other, path, ignore)
+        yield from _sequence_differences(one, other, path, ignore, written)
     elif is_tensor(one):  # sparse
         yield from differences(values.take_apart(one), values.take_apart(other), path, ignore)
     elif _bits(one) != _bits(other):
@@ -102,49 +115,34 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def _sequence_differences(one: Any, other: Any, path: str, ignore: Sequence[str]) -> Iterator[Difference]:
+def _sequence_differences(
+    one: Any, other: Any, path: str, ignore: Sequence[str], written: Written
+) -> Iterator[Difference]:
     if isinstance(one, np.ndarray):
         one, other = list(one.flat), list(other.flat)
     if len(one) != len(other):
         yield Difference(path, f"length {len(one)} vs {len(other)}")
         return
     for index, pair in enumerate(zip(one, other, strict=True)):
-        if found := list(differences(*pair, nodes.join(path, index), ignore)):
+        if found := list(differences(*pair, nodes.join(path, index), ignore, written)):
             yield from found
             return
 
 
-def _array_difference(one: Any, other: Any) -> str | None:
-    first, second = leaf_of(one), leaf_of(other)
-    if (first.dtype, first.shape) != (second.dtype, second.shape):
-        return f"{first.dtype} {first.shape} vs {second.dtype} {second.shape}"
-    if not first.nbytes:
+def _array_difference(one: Leaf, other: Leaf, path: str, written: Written) -> str | None:
+    if not elements.are_alike(one, other):
+        return f"{one.dtype} {one.shape} vs {other.dtype} {other.shape}"
+    count, first, ends = 0, None, None
+    for index in elements.unequal(one, other):
+        ends = ends or written(path, one.shape) or [1]
+        counts = np.all([along < end for along, end in zip(index, ends, strict=True)], axis=0)
+        if first is None and counts.any():
+            first = [int(along[counts.argmax()]) for along in index]
+        count += int(counts.sum())
+    if first is None:
         return None
-    size, count, position = first.itemsize, 0, None
-    stride = max(1, _CHUNK_BYTES // size) * size
-    for start in range(0, first.nbytes, stride):
-        left, right = np.empty((2, min(stride, first.nbytes - start)), np.uint8)
-        first.read(start, left)
-        second.read(start, right)
-        if not np.array_equal(left, right):
-            unequal = (left != right).reshape(-1, size).any(axis=1)
-            count += int(unequal.sum())
-            position = start // size + int(unequal.argmax()) if position is None else position
-    if position is None:
-        return None
-    index = tuple(map(int, np.unravel_index(position, first.shape)))
-    shown = f"{_element(one, index)} vs {_element(other, index)}"
-    total = first.nbytes // size
-    return shown if total == 1 else f"{shown} at {list(index)}; {count} of {total} elements differ"
-
-
-def _element(array: Any, index: tuple[int, ...]) -> str:
-    element = array[index]
-    if is_tensor(element):
-        return str(
-            np.float32(element.item()) if element.is_floating_point() and element.itemsize <= 4 else element.item()
-        )
-    return str(element)
+    shown, total = f"{elements.text_of(one, first)} vs {elements.text_of(other, first)}", math.prod(one.shape)
+    return shown if total == 1 else f"{shown} at {first}; {count} of {total} elements differ"
 
 
 def _bits(value: Any) -> Any:

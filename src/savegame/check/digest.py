@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import sys
 import sysconfig
+import types
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -14,9 +15,10 @@ import xxhash
 
 from savegame.arrays import Leaf, is_array, is_tensor, leaf_of
 from savegame.check.compare import is_clock
+from savegame.check.elements import canonical
 from savegame.errors import UnsupportedValueError
 from savegame.format import limits
-from savegame.state import generators, items, records, values
+from savegame.state import generators, items, outputs, records, values
 from savegame.state.capture import Capture
 from savegame.state.digest import digest as digest_of_node
 from savegame.state.handlers import handler_of
@@ -28,7 +30,6 @@ _PLUMBING = (
 )
 _STANDARD = sysconfig.get_path("stdlib")
 _DEPTH = 24
-_CHUNK_BYTES = 4 << 20
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic, enum.Enum)
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 
@@ -54,7 +55,7 @@ def is_plain_object(value: Any) -> bool:
     """Whether its attributes are worth a look."""
     if isinstance(value, SCALARS + CONTAINERS) or is_array(value) or is_tensor(value) or generators.kind_of(value):
         return False
-    return not (items.is_configuration(value) or is_plumbing(value))
+    return not (items.is_configuration(value) or is_plumbing(value) or outputs.hides_state(value))
 
 
 def digest(value: Any, *, objects: bool = True) -> str:
@@ -62,6 +63,10 @@ def digest(value: Any, *, objects: bool = True) -> str:
     hasher = _Hasher(objects)
     hasher.add(value)
     return hasher.state.hexdigest()
+
+
+def digest_of_leaf(leaf: Leaf) -> str:
+    return digest_of_node({"t": "array", "i": 0}, lambda _: canonical(leaf))
 
 
 class _Hasher:
@@ -89,7 +94,7 @@ class _Hasher:
 
     def _compound(self, value: Any) -> None:
         if is_array(value):
-            self._leaf(leaf_of(value))
+            self._text(digest_of_leaf(leaf_of(value)))
         elif generators.kind_of(value):
             self.add(generators.state_of(value))
         elif isinstance(value, set | frozenset):
@@ -108,6 +113,12 @@ class _Hasher:
             self.add(parts)
         elif type(value).__module__ == "itertools" and type(value).__name__ == "count":
             self._text(value)
+        elif isinstance(value, types.GeneratorType):
+            self._text(value.gi_frame and digest(dict(value.gi_frame.f_locals), objects=False))
+        elif outputs.hides_state(value):
+            self._text(getattr(value, "_num_yielded", None))
+        elif self._objects and getattr(handler_of(value), "name", None) == "tensordict":
+            self._mapping(dict(value.items()))  # TorchRL's restore forgets the container's own device
         elif self._objects and is_opaque(value):
             self._captured(value)
         elif self._objects and is_plain_object(value):
@@ -118,7 +129,8 @@ class _Hasher:
             encoded = Capture().items({"value": value})["value"]
         except UnsupportedValueError:
             return False
-        self._text(digest_of_node([encoded.tree, encoded.far], lambda index: encoded.arrays[index].leaf, is_clock))
+        tree, arrays = [encoded.tree, encoded.far], encoded.arrays
+        self._text(digest_of_node(tree, lambda index: canonical(arrays[index].leaf), is_clock))
         return True
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> None:
@@ -126,13 +138,3 @@ class _Hasher:
         for key, inner in mapping.items():
             self.add(key)
             self.add(None if is_clock(key, mapping) else inner)
-
-    def _leaf(self, leaf: Leaf) -> None:
-        self._text(leaf.dtype, leaf.shape)
-        if leaf.address and leaf.nbytes:
-            self.state.update(leaf.view(0, leaf.nbytes).data)
-            return
-        for start in range(0, leaf.nbytes, _CHUNK_BYTES):
-            chunk = np.empty(min(_CHUNK_BYTES, leaf.nbytes - start), np.uint8)
-            leaf.read(start, chunk)
-            self.state.update(chunk.data)

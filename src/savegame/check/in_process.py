@@ -15,9 +15,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
-from savegame.check import compare, walk
+from savegame.check import compare, walk, weights
 from savegame.check.result import CheckResult
-from savegame.check.verdict import Experiment, Point, Trial
+from savegame.check.trial import Moment, Point, Trial
+from savegame.check.verdict import Experiment
 from savegame.checkpointer import Checkpointer
 from savegame.policy import quantities
 from savegame.run import Checkpoint, Run
@@ -109,15 +110,15 @@ class _Runs:
         try:
             with _quietly():
                 first = checkpointer.resume(start_from=source)
-            trial = Trial(self._walk(objects, state), {}, checkpointer.resumed.inexact if checkpointer.resumed else [])
+            trial = Trial(self._look(objects, state), {}, checkpointer.resumed.inexact if checkpointer.resumed else [])
             for count in range(first, self._rounds + 1):
                 if count > first:
                     self._advance(objects)
                 if count:
                     checkpointer.save(count)
                     checkpointer.wait()
-                    live = trial.start if count == first else self._walk(objects, state)
-                    trial.points[count] = Point(Run(directory).at(count), live)
+                    now = trial.start if count == first else self._look(objects, state)
+                    trial.points[count] = Point(now.live, now.weights, Run(directory).at(count))
         finally:
             checkpointer.close()
             lent.maps.clear()  # a Checkpointer refers to itself, and would keep them until the next collection
@@ -137,6 +138,9 @@ class _Runs:
 
     def _object_name(self, objects: Any) -> str:
         return self._name if self._name not in ("self", "_", "") else type(objects).__name__.lower()
+
+    def _look(self, objects: Any, state: Mapping[str, Any]) -> Moment:
+        return Moment(self._walk(objects, state), weights.fingerprints(state))
 
     def _walk(self, objects: Any, state: Mapping[str, Any]) -> walk.Live:
         variables = walk.variables_of(state)

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from savegame.loop.peers import own_rank
 from savegame.store import durable
 
 VARIABLE = "SAVEGAME_CHECK"  # holds the directory
@@ -19,7 +20,16 @@ _PLAN, _NOTES = "plan.json", "notes.jsonl"
 
 def redirected(directory: str | os.PathLike[str]) -> Path:
     """The absolute run directory, or under a check what stands in for it. Adapters must not see the real one."""
-    return Path(os.environ[VARIABLE]) / RUN if VARIABLE in os.environ else durable.absolute(directory)
+    if VARIABLE not in os.environ:
+        return durable.absolute(directory)
+    scratch = Path(os.environ[VARIABLE])
+    if not (real := durable.absolute(directory)).is_relative_to(scratch) and is_first_rank():
+        add_note(scratch, "directory", path=str(real))
+    return scratch / RUN
+
+
+def is_first_rank() -> bool:
+    return not (own_rank() and int(os.environ.get("WORLD_SIZE", 2)) > 1)
 
 
 @dataclass

@@ -31,7 +31,7 @@ class CheckResult:
         notes: The last lines of the text.
     """
 
-    verdict: Literal["exact", "loses state", "not deterministic"]
+    verdict: Literal["exact", "loses state", "not deterministic", "inconclusive"]
     summary: str
     differences: list[Difference] = field(default_factory=list)  # at the first point where there are any
     untracked: list[Untracked] = field(default_factory=list)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import shlex
 import shutil
 import subprocess
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,7 +17,8 @@ from pathlib import Path
 from savegame.check import plan
 from savegame.check.plan import Plan
 from savegame.check.result import CheckResult
-from savegame.check.verdict import Experiment, Point, Trial
+from savegame.check.trial import Moment, Point, Trial
+from savegame.check.verdict import Experiment
 from savegame.check.walk import Seen
 from savegame.errors import SavegameError
 from savegame.run import Checkpoint
@@ -34,8 +37,11 @@ def check_script(
         )
     runner = _Runner(command, scratch, progress)
     straight = runner.trial("straight", wanted)
-    at = _choose_interruption(straight, wanted)
+    at = _choose_interruption(straight, wanted, ignore)
+    straight.earlier = [point.checkpoint for count, point in straight.points.items() if count < at]
     straight.points = {count: point for count, point in straight.points.items() if count >= at}
+    if _names_today(runner.directories[0]):
+        time.sleep(1)  # so that a name with the time in it differs
     counts = list(straight.points)
 
     def resume(at: int) -> Trial:
@@ -47,11 +53,35 @@ def check_script(
     def name(count: int) -> str:
         return f"step {straight.points[count].checkpoint.step}"
 
-    return Experiment(straight, resume, again, ignore, name, variables_come_late=True).judge([at])
+    longer = "--at STEP, or with more --seconds"
+    result = Experiment(straight, resume, again, ignore, name, variables_come_late=True, longer=longer).judge([at])
+    _judge_directory(result, runner.directories, command)
+    return result
 
 
-def _choose_interruption(straight: Trial, wanted: Plan) -> int:
-    counts = list(straight.points)
+def _judge_directory(result: CheckResult, directories: list[str], command: Sequence[str]) -> None:
+    """The check hands the checkpoint over itself. A real restart has to find it."""
+    first, *others = dict.fromkeys(directories)
+    remedy = "Give it a name without the time or a random part. Under Hydra, keep it out of the output directory."
+    if others:
+        result.notes.insert(0, f"Given its checkpoint: {result.summary}" if result.verdict == "exact" else remedy)
+        found = f"Never resumes: each start names another run directory, as {first} and then {others[0]}."
+        result.summary = f"{found} {remedy}" if result.verdict == "exact" else f"{found}\n{result.summary}"
+        result.verdict = "loses state"
+    elif _names_today(first) and not any(map(_names_today, [*command, os.getcwd()])):
+        result.notes.append(f"{first} holds today's date. If the script computes that, a later restart starts afresh.")
+
+
+def _names_today(text: str) -> bool:
+    """As a date, or in seconds since 1970."""
+    if any(abs(int(digits) - time.time()) < 86_400 for digits in re.findall(r"(?<!\d)\d{10}(?!\d)", text)):
+        return True
+    return re.search(time.strftime(r"(%y\D?%m\D?%d|%b%d)"), text) is not None
+
+
+def _choose_interruption(straight: Trial, wanted: Plan, ignore: Sequence[str]) -> int:
+    """Near the middle, or later if the weights had not changed by then."""
+    counts = [count for count, point in straight.points.items() if point.checkpoint.step >= (wanted.at or 0)]
     if len(counts) < 2:
         after = "" if wanted.at is None else f" from step {wanted.at} on"
         raise SavegameError(
@@ -60,11 +90,14 @@ def _choose_interruption(straight: Trial, wanted: Plan) -> int:
         )
     if wanted.at is not None:
         return counts[0]
-    return max(count for count in counts[:-1] if count & (count + 1) == 0 and count * 1.5 <= counts[-1])
+    middle = max(count for count in counts[:-1] if count & (count + 1) == 0 and count * 1.5 <= counts[-1])
+    fair = (count for count in counts[:-1] if count >= middle and straight.idle_side(count, ignore) is None)
+    return next(fair, middle)
 
 
 class _Runner:
     def __init__(self, command: Sequence[str], scratch: Path, progress: Callable[[str], None]) -> None:
+        self.directories: list[str] = []  # the real one that each trial named
         self._command = command
         self._scratch = scratch
         self._progress = progress
@@ -79,14 +112,18 @@ class _Runner:
         self._progress("Running straight through" if source is None else f"Resuming from step {source.step}")
         code = self._run(directory)
         trial, stopped, resumed = None, False, False
-        for note in plan.notes(directory):
+        notes = list(plan.notes(directory))
+        self.directories += [note["path"] for note in notes if note["kind"] == "directory"][:1]
+        for note in notes:
             live = {path: Seen(*fields) for path, fields in note.get("live", {}).items()}
             if note["kind"] == "second":
                 raise SavegameError("The script makes two Checkpointers, and the check follows only one.")
             if note["kind"] == "start":
-                trial, resumed = Trial(live, {}, note["inexact"]), note["resumed"]
+                trial, resumed = Trial(Moment(live, note["weights"]), {}, note["inexact"]), note["resumed"]
             elif note["kind"] == "point" and trial:
-                trial.points[note["count"]] = Point(Checkpoint(directory / plan.RUN / note["folder"]), live)
+                trial.points[note["count"]] = Point(
+                    live, note["weights"], Checkpoint(directory / plan.RUN / note["folder"])
+                )
                 trial.rebound.update(note["rebound"])
             stopped |= note["kind"] == "stop"
         if trial and source and not resumed and (stopped or not code or "Call resume()" in _tail(directory)):

@@ -6,18 +6,18 @@ second resume tell lost state from chance.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from savegame.check import compare
+from savegame.check import advice, compare, unwritten, weights
 from savegame.check.compare import Difference
 from savegame.check.result import CheckResult, Untracked
-from savegame.check.walk import GLOBAL, LOCAL, OUTSIDE, Live, Seen
-from savegame.format import nodes
+from savegame.check.trial import Trial
+from savegame.check.walk import Live, Seen, containers_of
+from savegame.discovery.variables import VARIABLES
 from savegame.format.manifest import RANDOM_ITEM
-from savegame.run import Checkpoint, stored
 
+_GENERATORS = ("Generator", "RandomState", "Random")
 _CHANCE = (
     "Look for a generator without a seed, the time, the order of a set, threads, or GPU kernels that are not "
     "deterministic. If only clock readings differ, ignore them by their paths."
@@ -29,22 +29,6 @@ _NO_SUSPECT = (
 
 
 @dataclass
-class Point:
-    checkpoint: Checkpoint
-    live: Live
-
-
-@dataclass
-class Trial:
-    """One run. A resumed one has its first point right after the restore."""
-
-    start: Live
-    points: dict[int, Point]  # by the number of safe points since the start of training, in order
-    inexact: list[str] = field(default_factory=list)
-    rebound: dict[str, str] = field(default_factory=dict)  # variables that an item was made from, and the item
-
-
-@dataclass
 class Experiment:
     straight: Trial
     resume: Callable[[int], Trial]
@@ -53,6 +37,9 @@ class Experiment:
     name_point: Callable[[int], str]
     # A script's variable that does not exist yet at the resume is one that the loop assigns before it reads it.
     variables_come_late: bool = False
+    longer: str = "more rounds"  # how to have the check train for longer
+    _unwritten: dict[str, list[int]] = field(default_factory=dict)  # buffers, and the part of each that was compared
+    _second_resumes: dict[int, Trial] = field(default_factory=dict)
 
     def judge(self, interruptions: Sequence[int]) -> CheckResult:
         resumed = {at: self.resume(at) for at in interruptions}
@@ -65,8 +52,48 @@ class Experiment:
                 break
         else:
             result = self._matched(resumed, lost, exact=not inexact)
+            if result.verdict == "exact":
+                self._require_learning(result, interruptions)
+        result.notes += (f"Compared only the written part of {path}, {ends}." for path, ends in self._unwritten.items())
         result.notes += (f"Inexact: {reason}" for reason in inexact)
         return result
+
+    def _require_learning(self, result: CheckResult, interruptions: Sequence[int]) -> None:
+        """State that only learning changes is still as the script sets it up, or is not read, until learning begins."""
+        sides = {at: self.straight.idle_side(at, self.ignore) for at in interruptions}
+        if None in sides.values():
+            return
+        at, last = min(sides), self.name_point(max(self.straight.points))
+        when = {"ever": f"up to {last}", "before": f"before {self.name_point(at)}, where the run was resumed"}
+        when["after"] = f"after {self.name_point(at)}, where the run was resumed"
+        names = list(
+            dict.fromkeys(self._holder(path) for path in weights.paths_of(self.straight.start.weights, self.ignore))
+        )
+        result.verdict = "inconclusive"
+        result.summary = (
+            f"Inconclusive: the runs matched, but the weights ({', '.join(names[:4])}) did not change "
+            f"{when[str(sides[at])]}."
+        )
+        result.notes.append(
+            f"Get past the warm-up with {self.longer}. If they are not meant to change, ignore them by those paths."
+        )
+
+    def _holder(self, path: str) -> str:
+        """The item, or the variable of a loop that found its own state."""
+        return ".".join(path.split(".")[: 2 if path.startswith(f"{VARIABLES}.") else 1])
+
+    def _differences(self, one: Trial, other: Trial, count: int, *unless: str) -> list[Difference]:
+        def written(path: str, shape: Sequence[int]) -> list[int]:
+            ends = unwritten.written_part(path, shape, (one.checkpoints, other.checkpoints), first.step)
+            if ends != list(shape):
+                partly[path] = ends
+            return ends
+
+        partly: dict[str, list[int]] = {}
+        first, second = one.points[count].checkpoint, other.points[count].checkpoint
+        found = compare.between(first, second, [*self.ignore, *unless], written)
+        self._unwritten |= {path: ends for path, ends in partly.items() if all(path != one.path for one in found)}
+        return found
 
     def _first_difference(
         self, one: Trial, other: Trial, *unless: str, after: int
@@ -76,23 +103,23 @@ class Experiment:
                 continue
             if count not in other.points:
                 return count, [Difference("step", f"{point.checkpoint.step} vs the end of the run")]
-            if found := compare.between(point.checkpoint, other.points[count].checkpoint, [*self.ignore, *unless]):
+            if found := self._differences(one, other, count, *unless):
                 return count, found
         return None
 
     def _lost(self, at: int, resumed: Trial) -> Live:
         """What the straight run held at the save, and the resumed one does not hold after the restore."""
-        roots = {seen.root for seen in resumed.start.values()}
+        roots = {seen.root for seen in resumed.start.live.values()}
         return {
             path: seen
             for path, seen in self.straight.points[at].live.items()
-            if not _same(seen, resumed.start.get(path))
+            if not _same(seen, resumed.start.live.get(path))
             and not (self.variables_come_late and seen.root not in roots)
-            and not any(compare.is_ignored(one, self.ignore) for one in (path, *_above(path)))
+            and not any(compare.is_ignored(one, self.ignore) for one in (path, *containers_of(path)))
         }
 
     def _changed(self, path: str) -> bool:
-        first = self.straight.start.get(path)
+        first = self.straight.start.live.get(path)
         return any(path in point.live and not _same(point.live[path], first) for point in self.straight.points.values())
 
     def _matched(self, resumed: dict[int, Trial], lost: dict[int, Live], *, exact: bool) -> CheckResult:
@@ -105,6 +132,7 @@ class Experiment:
                     recovered.add(path)
                 elif self._changed(path) and not seen.outside and (at < last or path not in recovered):
                     left_out[path] = seen
+        left_out = self._without_timings(left_out, min(resumed), resumed[min(resumed)])
         points = [self.name_point(at) for at in resumed if at < last]
         summary = (
             f"resumed at {' and at '.join(points)}, the run matched the straight one up to {self.name_point(last)}"
@@ -127,7 +155,7 @@ class Experiment:
         suspects = suspects or lost
         # A global generator that nobody seeds is harmless as long as nobody draws from it.
         chance = self._first_difference(self.straight, self.again(), RANDOM_ITEM, after=-1)
-        if chance and self._first_difference(resumed, self.resume(at), after=at):
+        if chance and self._first_difference(resumed, self._resumed_again(at), after=at):
             summary = (
                 f"Not deterministic: two straight runs already differ at {self.name_point(chance[0])}, so a resume "
                 "cannot be judged."
@@ -141,8 +169,8 @@ class Experiment:
             f"Loses state: resumed at {self.name_point(at)}, the run differs from the straight one at "
             f"{self.name_point(count)} (straight vs resumed):"
         )
-        restored = compare.between(self.straight.points[at].checkpoint, resumed.points[at].checkpoint, self.ignore)
-        untracked = self._untracked(suspects)
+        restored = self._differences(self.straight, resumed, at)
+        untracked = self._untracked(self._without_timings(suspects, at, resumed))
         notes = [f"Saved, but different right after the restore: {one}" for one in restored[:5]]
         if len(untracked) > 1:
             notes.append("A value that every step overwrites before it reads it, like a rollout buffer, can stay out.")
@@ -151,63 +179,21 @@ class Experiment:
         return CheckResult("loses state", summary, found, untracked, notes)
 
     def _untracked(self, lost: Live) -> list[Untracked]:
-        rebound, last = self.straight.rebound, self.straight.points[max(self.straight.points)]
-        saved = {node.get("class") for item in stored(last.checkpoint).items.values() for node in nodes.walk(item.tree)}
-        whole, changed = {}, set()
-        for path, seen in lost.items():
-            if not any(above in lost for above in _above(path)):
-                moved, owner = self._changed(path), last.live.get(seen.owner)
-                if owner and owner.saves_itself and owner.saves_itself not in saved:  # a forgotten scheduler, say
-                    path, seen = seen.owner, owner
-                whole[path] = seen
-                changed |= {path} if moved else set()
-        paths = sorted(whole, key=lambda path: path not in rebound)
-        names: dict[str, dict[str, None]] = {}
-        for path in paths:
-            names.setdefault(whole[path].owner, {})[whole[path].name] = None
-        taken = set(last.checkpoint.items)
-        lines = {owner: _attrs_line(owner, list(names[owner]), taken) for owner in names.keys() - {LOCAL, OUTSIDE}}
-        found = []
-        for path in paths:
-            seen = whole[path]
-            why = "changed" if path in changed else "is made differently at each start"
-            if path in rebound:
-                why = f"was rebound, so the item {rebound[path]!r} still holds its first value; take that out"
-            elif path not in self.straight.start:
-                why = "appeared; give it a first value (None will do) before the Checkpointer is made"
-            elif seen.outside:
-                why = "changed, and build() does not make it anew"
-            line = lines.get(seen.owner) or _variable_line(seen, taken, path in rebound)
-            found.append(Untracked(path, f"{seen.type}, {why}", line))
-        return found
+        return advice.untracked(lost, self.straight, self._changed)
 
+    def _without_timings(self, lost: Live, at: int, resumed: Trial) -> Live:
+        """A float that two resumes from one checkpoint end with differently is a time, and saving it would not help."""
+        if not (floats := [path for path, seen in lost.items() if seen.type == "float"]):
+            return lost
+        ends = resumed.last.live, self._resumed_again(at).last.live
+        timings = {path for path in floats if path in ends[0] and not _same(ends[0][path], ends[1].get(path))}
+        return {path: seen for path, seen in lost.items() if path not in timings}
 
-_GENERATORS = ("Generator", "RandomState", "Random")
+    def _resumed_again(self, at: int) -> Trial:
+        if at not in self._second_resumes:
+            self._second_resumes[at] = self.resume(at)
+        return self._second_resumes[at]
 
 
 def _same(seen: Seen, other: Seen | None) -> bool:
     return other is not None and seen.digest == other.digest
-
-
-def _above(path: str) -> list[str]:
-    """The containers that hold it."""
-    return [path[:index] for index, char in enumerate(path) if char == "["]
-
-
-def _item_name(wanted: str, taken: set[str]) -> str:
-    name = re.sub(r"\W+", "_", wanted).strip("_")
-    while name in taken:
-        name += "_attrs"
-    return name
-
-
-def _attrs_line(owner: str, names: list[str], taken: set[str]) -> str:
-    """By name, which is right whether the loop changes the value in place or rebinds it."""
-    quoted = ", ".join(f'"{name}"' for name in names)
-    return f'"{_item_name("variables" if owner == GLOBAL else owner, taken)}": savegame.attrs({owner}, {quoted}),'
-
-
-def _variable_line(seen: Seen, taken: set[str], rebound: bool) -> str:
-    if seen.in_place and not rebound:
-        return f'"{_item_name(seen.name, taken)}": {seen.name},  # and change it in place only'
-    return f"# {seen.name} is a function's variable, which no resume can assign: keep it in a dict or a dataclass"

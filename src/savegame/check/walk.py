@@ -16,14 +16,15 @@ from typing import Any, NamedTuple
 
 from savegame.check.compare import is_clock
 from savegame.check.digest import CONTAINERS, SCALARS, digest, is_opaque, is_plain_object
-from savegame.state import items, records
+from savegame.state import items, outputs, records
 from savegame.state.capture import check_in_place
 from savegame.state.handlers.base import has_state_dict
 
 _MOST_ELEMENTS = 64  # a longer container is data, and has one fingerprint
 _MOST_DEPTH = 16
 _CACHES = ("_flags_cache",)  # OmegaConf fills it as values are read
-GLOBAL, LOCAL, OUTSIDE = "globals()", "", "(outside)"  # what owns a variable; OUTSIDE is what build() did not make
+# What owns a variable: a module, the function that makes the Checkpointer, another function, or not `build`.
+GLOBAL, CALLER, LOCAL, OUTSIDE = "globals()", "locals()", "", "(outside)"
 
 
 class Variable(NamedTuple):
@@ -43,6 +44,7 @@ class Seen(NamedTuple):
     in_place: bool  # whether it would do as an item by itself
     outside: bool
     saves_itself: str  # its class, if it has a `state_dict`. Then its attributes have the fingerprints.
+    remedy: str  # for what no entry of `state` can save
 
 
 Live = dict[str, Seen]  # by an expression for the value
@@ -192,7 +194,19 @@ class _Walker:
         scalar = isinstance(value, SCALARS)
         in_place = not scalar and _would_do_as_item(value)
         facts = place.owner, place.name, place.root.name, scalar, in_place, place.root.owner == OUTSIDE
-        self.found.setdefault(place.path, Seen(fingerprint, type(value).__name__, *facts, saves_itself))
+        self.found.setdefault(place.path, Seen(fingerprint, type(value).__name__, *facts, saves_itself, _remedy(value)))
+
+
+def containers_of(path: str) -> list[str]:
+    return [path[:index] for index, char in enumerate(path) if char == "["]
+
+
+def _remedy(value: Any) -> str:
+    if outputs.hides_state(value):
+        return "take the batches from savegame.Batches(loader), and save that"
+    if isinstance(value, types.GeneratorType):
+        return "no resume can set a generator's position; use an index or an object with attributes, and save that"
+    return ""
 
 
 def _indexed(path: str, key: Any) -> str:

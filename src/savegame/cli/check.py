@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
@@ -13,20 +15,31 @@ from savegame.check.script import check_script
 from savegame.format.names import printable
 
 _STEP = click.IntRange(min=1)
+Function = TypeVar("Function", bound=Callable[..., Any])
+_OPTIONS = (
+    click.option("--at", type=_STEP, metavar="STEP", help="Interrupt the check here. By default near the middle."),
+    click.option("--until", type=_STEP, metavar="STEP", help="Check up to here. By default as far as --seconds goes."),
+    click.option("--seconds", type=click.FloatRange(min=0), default=10, show_default=True, help="How long to check."),
+    click.option("--ignore", multiple=True, metavar="PATH", help="A value that may differ; * matches all. Repeatable."),
+    click.option("--strict", is_flag=True, help="Also fail the check for unsaved values that made no difference."),
+    click.option(
+        "--scratch",
+        type=click.Path(file_okay=False, path_type=Path),
+        help="Keep the check's runs and their output in a new folder in this directory.",
+    ),
+)
+
+
+def options(function: Function) -> Function:
+    """`savegame run --check` has them too."""
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return function
 
 
 @click.command("check", context_settings={"allow_interspersed_args": False})
 @click.argument("script", nargs=-1, required=True, metavar="-- COMMAND...")
-@click.option("--at", type=_STEP, metavar="STEP", help="Interrupt here. By default near the middle.")
-@click.option("--until", type=_STEP, metavar="STEP", help="Compare up to here. By default as far as --seconds goes.")
-@click.option("--seconds", type=click.FloatRange(min=0), default=10, show_default=True, help="How long to train.")
-@click.option("--ignore", multiple=True, metavar="PATH", help="A value that may differ; * is a wildcard. Repeatable.")
-@click.option("--strict", is_flag=True, help="Also fail for values that are not saved but made no difference.")
-@click.option(
-    "--scratch",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Keep the runs and their output in a new folder in this directory.",
-)
+@options
 def command(
     script: tuple[str, ...],
     at: int | None,
@@ -39,7 +52,8 @@ def command(
     """Test that a training script resumes exactly.
 
     Runs it straight through and again from a checkpoint, as in `savegame check -- python train.py`, and compares.
-    Its Checkpointer writes to a scratch directory and has no listeners. Exits with 1 unless the runs match.
+    Its Checkpointer writes to a scratch directory and has no listeners. Exits with 1 unless the runs match
+    while the weights change.
     """
     if at is not None and until is not None and until <= at:
         raise click.UsageError("--until must be later than --at.")

@@ -7,8 +7,10 @@ import dataclasses
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from savegame.cli import check
 from savegame.discovery import candidates
@@ -31,6 +33,7 @@ _COUNT = click.IntRange(min=1)
 @click.option("--skip", multiple=True, metavar="PATH", help="A saved value that is not to be restored. Repeatable.")
 @click.option("--dry-run", is_flag=True, help="Run up to the loop, show what would be saved, and stop.")
 @click.option("--check", "checks", is_flag=True, help="Test the resume as `savegame check` does, and stop.")
+@check.options
 @click.pass_context
 def command(
     context: click.Context,
@@ -45,6 +48,7 @@ def command(
     skip: tuple[str, ...],
     dry_run: bool,
     checks: bool,
+    **of_check: Any,
 ) -> None:
     """Run a training script, unedited, so that it saves and resumes.
 
@@ -52,6 +56,9 @@ def command(
     """
     if dry_run and checks:
         raise click.UsageError("--dry-run and --check are separate runs. Give one of them.")
+    for name in of_check:
+        if not checks and context.get_parameter_source(name) is not ParameterSource.DEFAULT:
+            raise click.UsageError(f"--{name} is an option of --check. Add that, or leave this out.")
     triggers = [int(one) if one.isdecimal() else one for one in every or ("10min",)]
     Triggers.parse(triggers)
     parsed = Command.parse(script)
@@ -62,7 +69,7 @@ def command(
     orders = Orders(str(directory.absolute()), *place, parsed.is_module, list(exclude), options, dry_run)
     os.environ[VARIABLE] = json.dumps(dataclasses.asdict(orders))
     if checks:
-        context.invoke(check.command, script=tuple(parsed.words))
+        context.invoke(check.command, script=tuple(parsed.words), **of_check)
         return
     try:
         os.execvp(parsed.words[0], parsed.words)  # so signals and the exit code need no passing on

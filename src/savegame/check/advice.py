@@ -1,0 +1,79 @@
+"""Turns the values that a resume loses into the entries of `state` that would save them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from savegame.check.result import Untracked
+from savegame.check.trial import Trial
+from savegame.check.walk import CALLER, GLOBAL, LOCAL, OUTSIDE, Live, Seen, containers_of
+from savegame.format import nodes
+from savegame.run import stored
+
+
+def untracked(lost: Live, straight: Trial, has_changed: Callable[[str], bool]) -> list[Untracked]:
+    whole, changed = _as_wholes(lost, straight, has_changed)
+    paths = sorted(whole, key=lambda path: path not in straight.rebound)
+    names: dict[str, dict[str, None]] = {}
+    for seen in (whole[path] for path in paths if not whole[path].remedy):
+        names.setdefault(seen.owner, {})[seen.name] = None
+    taken = set(straight.last.checkpoint.items)
+    lines = {owner: _attrs_line(owner, list(names[owner]), taken) for owner in names if owner not in (LOCAL, OUTSIDE)}
+    found = []
+    for path in paths:
+        seen = whole[path]
+        line = f"# {path}: {seen.remedy}" if seen.remedy else lines.get(seen.owner)
+        line = line or _variable_line(seen, taken, path in straight.rebound)
+        found.append(Untracked(path, f"{seen.type}, {_why(path, seen, straight, path in changed)}", line))
+    return found
+
+
+def _as_wholes(lost: Live, straight: Trial, has_changed: Callable[[str], bool]) -> tuple[Live, set[str]]:
+    """A container stands for what is in it, and a forgotten scheduler, say, for its attributes."""
+    live, items = straight.last.live, stored(straight.last.checkpoint).items.values()
+    saved = {node.get("class") for item in items for node in nodes.walk(item.tree)}
+    partly_saved = {seen.owner for path, seen in live.items() if path not in lost and has_changed(path)}
+    whole, changed = {}, set()
+    for path, seen in lost.items():
+        if any(container in lost for container in containers_of(path)):
+            continue
+        moved, owner = has_changed(path), live.get(seen.owner)
+        if owner and owner.saves_itself and owner.saves_itself not in saved and seen.owner not in partly_saved:
+            path, seen = seen.owner, owner
+        whole[path] = seen
+        if moved:
+            changed.add(path)
+    return whole, changed
+
+
+def _why(path: str, seen: Seen, straight: Trial, has_changed: bool) -> str:
+    if path in straight.rebound:
+        return f"was rebound, so the item {straight.rebound[path]!r} still holds its first value; take that out"
+    if path not in straight.start.live:
+        return "appeared; give it a first value (None will do) before the Checkpointer is made"
+    if seen.outside:
+        return "changed, and build() does not make it anew"
+    return "changed" if has_changed else "is made differently at each start"
+
+
+def _item_name(wanted: str, taken: set[str]) -> str:
+    """One that no item has, nor another line."""
+    name = re.sub(r"[\W_]+", "_", wanted).strip("_")
+    while name in taken:
+        name += "_attrs"
+    taken.add(name)
+    return name
+
+
+def _attrs_line(owner: str, names: list[str], taken: set[str]) -> str:
+    """By name, which is right whether the loop changes the value in place or rebinds it."""
+    quoted = ", ".join(f'"{name}"' for name in names)
+    item = _item_name({GLOBAL: "variables", CALLER: "locals"}.get(owner, owner), taken)
+    return f'"{item}": savegame.attrs({owner}, {quoted}),'
+
+
+def _variable_line(seen: Seen, taken: set[str], rebound: bool) -> str:
+    if seen.in_place and not rebound:
+        return f'"{_item_name(seen.name, set(taken))}": {seen.name},  # and change it in place only'
+    return f"# {seen.name} is a variable of another function: keep it in a dict or a dataclass, and save that"

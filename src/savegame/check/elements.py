@@ -1,0 +1,46 @@
+"""Compares the elements of arrays, by their bytes and whichever library they are from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from savegame.arrays import Leaf, leaf_of
+from savegame.format import dtypes
+
+_CHUNK_BYTES = 4 << 20
+Index = tuple[np.ndarray, ...]  # an array for each axis
+
+
+def canonical(leaf: Leaf) -> Leaf:
+    """Memory that was never written holds bools other than 0 and 1, which a copy may turn into 1."""
+    return leaf_of((leaf.tobytes() != 0).reshape(leaf.shape)) if leaf.dtype == "bool" else leaf
+
+
+def are_alike(one: Leaf, other: Leaf) -> bool:
+    return (one.dtype, one.shape) == (other.dtype, other.shape)
+
+
+def unequal(one: Leaf, other: Leaf) -> Iterator[Index]:
+    """Where two alike arrays differ, some elements at a time. One without axes counts as having one."""
+    one, other, size = canonical(one), canonical(other), max(1, one.itemsize)
+    stride = max(1, _CHUNK_BYTES // size) * size
+    for start in range(0, one.nbytes, stride):
+        left, right = np.empty((2, min(stride, one.nbytes - start)), np.uint8)
+        one.read(start, left)
+        other.read(start, right)
+        if not np.array_equal(left, right):
+            positions = start // size + np.flatnonzero((left != right).reshape(-1, size).any(axis=1))
+            yield np.unravel_index(positions, one.shape or (1,))
+
+
+def text_of(leaf: Leaf, index: list[int]) -> str:
+    data = np.empty(leaf.itemsize, np.uint8)
+    leaf.read(int(np.ravel_multi_index(index, leaf.shape or (1,))) * leaf.itemsize, data)
+    if leaf.dtype == "bfloat16":  # the upper half of a float32
+        return str((data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)[0])
+    try:
+        return str(data.view(dtypes.numpy_dtype(leaf.dtype))[0])
+    except TypeError:  # NumPy has no such type
+        return f"0x{data[::-1].tobytes().hex()}"

@@ -26,7 +26,7 @@ PUBLIC = {
     "listeners/__init__.py": "Alert Listener Logger Mirror OnnxExport Start TorchFile",
     "integrations/__init__.py": "Adapter GlobalRandom all_but require",
     "integrations/ding/__init__.py": "CkptSaver",
-    "integrations/lerobot.py": "Logger",
+    "integrations/lerobot/__init__.py": "Logger",
     "integrations/mlagents/__init__.py": "SavegameModelSaver",
     "integrations/rsl_rl/__init__.py": "attach",
     "integrations/sb3/__init__.py": "SavegameCallback",
@@ -88,7 +88,7 @@ def test_the_public_names_are_these(package):
     assert exported == PUBLIC
 
 
-@pytest.mark.parametrize("file", [file for file in PUBLIC if "lerobot" not in file])
+@pytest.mark.parametrize("file", PUBLIC)
 def test_each_public_name_has_a_docstring_that_explains_its_arguments(package, file):
     module = public_modules(package)[file]
     assert [problem for name in PUBLIC[file].split() for problem in missing_documentation(module[name])] == []

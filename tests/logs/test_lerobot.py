@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 import savegame
 from savegame.integrations.lerobot import Logger
 from tests.logs.support import events, offline, recorded, series, steps
-from tests.support import run_code
+from tests.support import run_code, run_python
 
 
 def config(**changes):
@@ -47,6 +47,7 @@ def test_a_local_run_keeps_metrics_videos_and_files(tmp_path, capsys, caplog):
         "models/final.pt": "policy",
         "buffers/early.pkl": "buffer at 2",
         "buffers/final.pkl": "buffer",
+        "buffers/buffer.pkl": "buffer",
     }
     assert (series(tmp_path, "train/loss"), series(tmp_path, "eval/pc_success")) == ([(1, 0.5), (2, 0.5)], [(2, 80)])
     assert caplog.text.count("Not logged: train/per_episode") == 1
@@ -59,11 +60,15 @@ def test_a_local_run_keeps_metrics_videos_and_files(tmp_path, capsys, caplog):
 
 @pytest.mark.parametrize(
     ("model", "buffer", "expected"),
-    [(False, False, []), (True, False, ["models/final.pt"]), (False, True, ["buffers/final.pkl"])],
+    [
+        (False, False, []),
+        (True, False, ["models/final.pt"]),
+        (False, True, ["buffers/buffer.pkl", "buffers/final.pkl"]),
+    ],
 )
 def test_finish_saves_what_the_config_says(tmp_path, model, buffer, expected):
     Logger(tmp_path, "job", config(save_model=model, save_buffer=buffer)).finish(Thing(""), Thing(""))
-    assert list(files(tmp_path)) == expected
+    assert sorted(files(tmp_path)) == expected
 
 
 @pytest.mark.parametrize(
@@ -167,4 +172,9 @@ def test_wandb(tmp_path):
     ]
     assert not (session.folder / "files/code").exists()
     assert steps(tmp_path / "run", "train/loss") == [1]
-    assert (quiet.of("artifact"), len(files(tmp_path / "quiet"))) == ([], 3)
+    assert (quiet.of("artifact"), len(files(tmp_path / "quiet"))) == ([], 4)
+
+
+def test_the_command_says_that_it_needs_lerobot():
+    result = run_python("-m", "savegame.integrations.lerobot", "--policy.type=act", returncode=1)
+    assert result.stderr.startswith("error: lerobot is not installed")

@@ -12,12 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from savegame.errors import SavegameError
-from savegame.integrations._shared import Adapter, Session
+from savegame.integrations import Adapter
 from savegame.listeners.logger import core, values
 from savegame.state.global_random import generators_kept
 from savegame.store import durable
-
-__all__ = ["Logger"]
 
 log = logging.getLogger("savegame")
 
@@ -25,8 +23,10 @@ _FILES = {"model": "models/{}.pt", "buffer": "buffers/{}.pkl"}
 
 
 class Logger(Adapter):
-    """With `state`, it also checkpoints: call `resume()` before the loop and `step()` in it.
+    """Records a run's metrics, videos, models and buffers in `log_dir`, and in W&B under `job_name` if `cfg` says so.
 
+    `cfg` is the run's config, such as OmegaConf's. With `tensorboard`, the metrics also go to TensorBoard.
+    With `state`, which maps names to live objects, it checkpoints: call `resume()` before the loop and `step()` in it.
     `options` are those of `savegame.Checkpointer` and of its `resume`.
     """
 
@@ -40,7 +40,7 @@ class Logger(Adapter):
         tensorboard: bool = False,
         **options: Any,
     ) -> None:
-        self._session = Session(log_dir, state, **options)
+        super().__init__(log_dir, state, **options)
         if options and not state:
             raise ValueError(f'{", ".join(options)} needs a state to save, such as state={{"policy": policy}}')
         with generators_kept():
@@ -57,8 +57,7 @@ class Logger(Adapter):
             notes=None if cfg.get("wandb.notes") is None else str(cfg["wandb.notes"]),
             tags=[f"{name}:{value}" for name, value in tags.items() if value is not None],
             tensorboard=tensorboard,
-            wandb=bool(online)
-            and {**wandb, "job_type": "train_eval", "dir": str(self._session.directory), "save_code": False},
+            wandb=bool(online) and {**wandb, "job_type": "train_eval", "dir": str(self.directory), "save_code": False},
         )
         self._ignored: set[str] = set()
         if not state:
@@ -66,9 +65,9 @@ class Logger(Adapter):
             self._open(signals=())  # with no step() to act on a signal, it must keep its usual effect
 
     def _open(self, **defaults: Any) -> int:
-        step = self._session.open({}, listeners=[self._logger], **defaults)
+        step = self.open({}, listeners=[self._logger], **defaults)
         for pattern in _FILES.values():
-            for leftover in (self._session.directory / pattern).parent.glob(".writing-*"):
+            for leftover in (self.directory / pattern).parent.glob(".writing-*"):
                 with suppress(OSError):
                     durable.remove_tree(leftover)
         return step
@@ -79,21 +78,24 @@ class Logger(Adapter):
         return self._open()
 
     def step(self, step: int, *, score: float | None = None, meta: Any = None) -> bool:
-        """A safe point after `step` steps. Saves `state` if that is due."""
+        """A safe point after `step` steps. Saves `state` if that is due, with `score` and `meta`."""
         self._need_state()
         self._need_open()
-        return self._session.step(step, score=score, meta=meta)
+        return super().step(step, score=score, meta=meta)
 
     def _need_state(self) -> None:
-        if not self._session.state:
+        if not self.state:
             raise SavegameError('There is nothing to checkpoint. Make the Logger with state={"policy": policy, ...}.')
 
     def _need_open(self) -> None:
-        if not self._session.is_open:
+        if not self.is_open:
             raise SavegameError("This Logger has finished, or was given a state and needs resume() first.")
 
     def log_dict(self, d: Mapping[str, Any], step: int, mode: core.Mode = "train") -> None:
-        """Values that are neither one number nor a string are left out, with a warning."""
+        """Record the metrics in `d` at `step`, under `mode`, which is "train" or "eval".
+
+        Values that are neither one number nor a string are left out, with a warning.
+        """
         metrics: dict[str, Any] = {}
         for key, value in d.items():
             try:
@@ -105,18 +107,19 @@ class Logger(Adapter):
         self._logger.log(metrics, step, mode)
 
     def log_video(self, video: Any, step: int, mode: core.Mode = "train") -> None:
+        """Record the frames of `video` at `step`, under `mode`, which is "train" or "eval"."""
         self._logger.log_video(video, step, mode, fps=self._cfg.get("fps") or self._cfg.get("env.fps") or 30)
 
     def save_model(self, policy: Any, identifier: Any) -> None:
-        """`policy.save(path)` to models/{identifier}.pt, unless `cfg.save_model` is false."""
+        """Have `policy` write itself with `save(path)` to models/`identifier`.pt, unless `cfg.save_model` is false."""
         if self._cfg.get("save_model", True):
             self._save("model", policy, identifier)
 
     def save_buffer(self, buffer: Any, identifier: Any) -> None:
-        """`buffer.save(path)` to buffers/{identifier}.pkl."""
+        """Have `buffer` write itself with `save(path)` to buffers/`identifier`.pkl."""
         self._save("buffer", buffer, identifier)
 
-    def _save(self, kind: str, obj: Any, identifier: Any) -> None:
+    def _save(self, kind: str, obj: Any, identifier: Any, *, uploaded: bool = True) -> None:
         self._need_open()
         if not callable(getattr(obj, "save", None)):
             raise TypeError(f"The {kind} needs a method save(path), and {type(obj).__name__} has none.")
@@ -124,28 +127,29 @@ class Logger(Adapter):
             raise ValueError(f"identifier becomes a file's name, so it cannot be {identifier!r}")
         if (logs := core.session_of(self._logger)) is None:  # not rank 0
             return
-        path = self._session.directory / _FILES[kind].format(identifier)
+        path = self.directory / _FILES[kind].format(identifier)
         uploads = logs.artifacts
         if uploads and any(path.parent.glob(f"{glob.escape(path.name)}*")):
             uploads.wait()  # W&B may still be reading it
         written = _save_whole(obj, path)
-        if uploads and not self._cfg.get("wandb.disable_artifact"):
+        if uploads and uploaded and not self._cfg.get("wandb.disable_artifact"):
             own = identifier if identifier in ("latest", "best", "final") else f"id-{identifier}"
             uploads.add_paths(kind, written, sorted({"latest", re.sub(r"[^\w.-]", "-", own)[:64]}))
 
     def finish(self, agent: Any = None, buffer: Any = None) -> None:
-        """Save the final model and buffer, as `cfg.save_model` and `cfg.save_buffer` say, and close the run."""
+        """Save the final `agent` and `buffer`, as `cfg.save_model` and `cfg.save_buffer` say, and close the run."""
         with self:
             if agent is not None:
                 self.save_model(agent, "final")
             if buffer is not None and self._cfg.get("save_buffer"):
                 self.save_buffer(buffer, "final")
+                self._save("buffer", buffer, "buffer", uploaded=False)  # the name that LeRobot gave it
 
     def __enter__(self) -> Logger:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: Any) -> None:
-        self._session.close(error)
+        self.close(error)
 
 
 def _save_whole(obj: Any, path: Path) -> list[Path]:

@@ -1,0 +1,59 @@
+"""LeRobot's config, which each checkpoint has as its `meta`, so that a restart can tell what was edited."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from savegame.errors import SavegameError
+from savegame.run import Checkpoint
+
+log = logging.getLogger("savegame")
+
+# They have no effect on the weights.
+_HARMLESS = ("output_dir", "job_name", "trackio", "log_freq", "save_freq", "save_checkpoint", "save_checkpoint_to_hub")
+_SECRET = "storage_options"
+
+
+def of(cfg: Any) -> dict[str, str]:
+    """From names as on the command line to values as JSON."""
+    return dict(_flattened(cfg.to_dict(), ""))
+
+
+def _flattened(config: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for name, value in config.items():
+        if name == _SECRET:
+            continue
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", json.dumps(value)
+
+
+def _saved_in(checkpoint: Checkpoint) -> dict[str, str]:
+    meta = checkpoint.meta
+    return dict(meta.get("arguments", {})) if isinstance(meta, Mapping) else {}
+
+
+def warn_of_edits(checkpoint: Checkpoint, live: Mapping[str, str]) -> None:
+    saved = _saved_in(checkpoint)
+    edits = [
+        f"\n  --{name}: {saved[name]} -> {value}"
+        for name, value in live.items()
+        if saved.get(name, value) != value and name.partition(".")[0] not in _HARMLESS
+    ]
+    if edits:
+        log.warning("These arguments are not those that step %d was trained with:%s", checkpoint.step, "".join(edits))
+
+
+def continue_tracking(cfg: Any, checkpoint: Checkpoint) -> None:
+    """Trackio finds a run by its name, which LeRobot makes up anew at each start."""
+    try:
+        name = json.loads(_saved_in(checkpoint).get("trackio.run_name", "null"))
+    except SavegameError:  # the resume deals with a damaged checkpoint
+        return
+    if name is not None and cfg.trackio.run_name in (None, name):
+        cfg.trackio.run_name = name
+        cfg.trackio.resume = cfg.trackio.resume or "allow"

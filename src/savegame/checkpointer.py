@@ -16,7 +16,7 @@ from savegame.errors import CheckpointNotFoundError, SaveFailedError, SavegameEr
 from savegame.format.manifest import META_ITEM
 from savegame.loop import registry, resuming
 from savegame.loop.announcement import Announcement
-from savegame.loop.arguments import cap, classes, coordinator_for, finite_score
+from savegame.loop.arguments import cap, classes, coordinator_for, finite_score, is_script
 from savegame.loop.coordinator import FAIL, SAVE, STOP, Orders
 from savegame.loop.deadline import Deadline
 from savegame.loop.events import Listeners, Start
@@ -156,6 +156,7 @@ class Checkpointer:
         required: bool = False,
         skip: Iterable[str] = (),
         allow_new: Iterable[str] = (),
+        settings: Literal["saved", "script"] = "saved",
     ) -> int:
         """Restore the newest usable checkpoint into the live objects and return its step, or 0 on a new run.
 
@@ -164,9 +165,12 @@ class Checkpointer:
             required: Raise `CheckpointNotFoundError` if there is nothing to resume.
             skip: Items or dotted paths that keep their live values. `*` matches anything.
             allow_new: Items or dotted paths that may be absent from the checkpoint.
+            settings: Whose value a setting gets that the script has edited since the run began, such as a rate.
         """
         request = self._request(skip, allow_new, healthy_only=self._check_health)
+        are_scripts = is_script(settings)
         self._prepare_restore()
+        self._pipeline.start.settings.are_scripts = are_scripts
         candidates = resuming.agreed(self._coordinator, lambda: resuming.newest_first(self._run))
         if not candidates and start_from is not None:
             candidates = resuming.agreed(self._coordinator, lambda: resuming.offered_by(open_source(start_from)))
@@ -231,8 +235,8 @@ class Checkpointer:
             report = resuming.restore_first(candidates, request, self._pipeline.start, self._coordinator)
             self._pipeline.start_from(report, self._state)
         self.resumed, self._may_save = report, True
-        if self._coordinator.is_leader:
-            log.log(logging.INFO if report.exact and not report.changed else logging.WARNING, "%s", report)
+        if self._started or not self._announcement.is_held:
+            self._announcement.log(report)
         self._start(report.step)
         return report.step
 

@@ -360,7 +360,7 @@ def test_edited_settings_hold_or_are_listed_as_overwritten(start, caplog):
     assert found["seen"][-1][:2] == (0.5, 9.8)
     assert report.overwritten == [("loop.env.gravity", 3.7, 9.8)]
     assert report.changed["args.seed"] == (1, 2) and not any("run_name" in name for name in report.changed)
-    assert "args.seed was 1, and is now 2" in caplog.text and "loop.env.gravity is 3.7 in the script" in caplog.text
+    assert "args.seed was 1, and is now 2" in caplog.text and "loop.env.gravity: 3.7 -> 9.8" in caplog.text
     found = start(program, SEED=2, LR=0.5, GRAVITY=3.7, N=4, SKIP=["loop.env.gravity"])
     assert found["seen"][-1][:2] == (0.5, 3.7)
 

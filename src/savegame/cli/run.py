@@ -31,6 +31,13 @@ _COUNT = click.IntRange(min=1)
 @click.option("--loop", metavar="FILE:LINE", help="The training loop. By default the outermost that trains.")
 @click.option("--exclude", multiple=True, metavar="NAME", help="A variable that is not to be saved. Repeatable.")
 @click.option("--skip", multiple=True, metavar="PATH", help="A saved value that is not to be restored. Repeatable.")
+@click.option(
+    "--settings",
+    type=click.Choice(["saved", "script"]),
+    default="saved",
+    show_default=True,
+    help="Whose value an edited setting inside a saved object gets.",
+)
 @click.option("--dry-run", is_flag=True, help="Run up to the loop, show what would be saved, and stop.")
 @click.option("--check", "checks", is_flag=True, help="Test the resume as `savegame check` does, and stop.")
 @check.options
@@ -46,6 +53,7 @@ def command(
     loop: str | None,
     exclude: tuple[str, ...],
     skip: tuple[str, ...],
+    settings: str,
     dry_run: bool,
     checks: bool,
     **of_check: Any,
@@ -64,7 +72,7 @@ def command(
     parsed = Command.parse(script)
     chosen = _choose(parsed, loop)
     click.echo(printable(f"savegame: the loop is {chosen}"), err=True)
-    options = {"every": triggers, "keep_last": keep_last, "keep_every": keep_every, "skip": skip}
+    options = {"every": triggers, "keep_last": keep_last, "keep_every": keep_every, "skip": skip, "settings": settings}
     place = str(chosen.file), chosen.node.lineno
     orders = Orders(str(directory.absolute()), *place, parsed.is_module, list(exclude), options, dry_run)
     os.environ[VARIABLE] = json.dumps(dataclasses.asdict(orders))

@@ -35,30 +35,27 @@ def settle(report: ResumeReport, saved: str, now: Settings, look: Callable[[], S
     for path, one in look().items() if edited else ():
         if path in edited and one.entry and one.text == before[path]:  # a saved object holds the config
             one.entry.write(now[path].value)
-    restored = {path: one.text for path, one in look().items()} if edited else {}
-    # A rate that merely decayed is no edit.
-    report.overwritten = [one for one in report.overwritten if one[0] in edited or one[0] not in now]
-    lines, remembered = [], dict(now)
+    lines = []
     for path, text in edited.items():
         name, old = path.removeprefix(f"{VARIABLES}."), before[path]
-        if restored.get(path) == old:
-            remembered[path] = Setting(old)
-            if all(path != one[0] for one in report.overwritten):
-                report.overwritten.append((path, _value(text), _value(old)))
-        elif name in live or now[path].entry or path in (ITEMS, SEEDING):
+        if name in live or now[path].entry or path in (ITEMS, SEEDING):
             report.changed[name] = _value(old), _value(text)
             lines.append(f"{name} was {old}, and is now {text}")
-    lines += (f"{path} is {ours!r} in the script, but stays {its!r}" for path, ours, its in report.overwritten)
+    held = {(path.rpartition(".")[2], text) for path, text in edited.items() if now[path].entry}
+    report.overwritten = [one for one in report.overwritten if not _is_entry(one[0], one[1], held, edited)]
     if lines and not own_rank():
-        remedy = "To have an edit hold that a saved value replaced, give its path to `skip`. " * bool(
-            report.overwritten
-        )
         log.warning(
             "The script's settings differ from those of the run that it continues:\n  %s\n"
-            "%sFor a new run, use another directory.",
-            *("\n  ".join(lines), remedy),
+            "For a new run, use another directory.",
+            "\n  ".join(lines),
         )
-    return as_text(remembered)
+    return as_text(now)
+
+
+def _is_entry(path: str, live: Any, held: Container[tuple[str, str]], edited: Container[str]) -> bool:
+    """Whether this is a config's entry, which has the script's value again. OmegaConf keeps each in a node."""
+    names = path.removesuffix("._val").replace("._content.", ".")
+    return (names.rpartition(".")[2], repr(live)) in held and (names in edited or names != path)
 
 
 def _value(text: str) -> Any:

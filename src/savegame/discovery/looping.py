@@ -24,7 +24,7 @@ from savegame.policy import quantities
 from savegame.state import items
 
 T = TypeVar("T")
-_OF_RESUME = ("start_from", "required", "skip", "allow_new")
+_OF_RESUME = ("start_from", "required", "skip", "allow_new", "settings")
 
 
 class Resumable(Generic[T]):
@@ -90,6 +90,7 @@ class Resumable(Generic[T]):
                     look = partial(self._describe, variables, loop)
                     before = self._progress["settings"]
                     self._progress["settings"] = edits.settle(report, before, described, look, variables.settings)
+                    announcement.log(report)
                 del described  # it would keep what holds a config alive
                 is_over = self._has_left(frame, loop) or (self._items.total is not None and done >= self._items.total)
                 announcement.show(is_over)

@@ -9,7 +9,6 @@ import enum
 import os
 import re
 import sys
-import time
 import weakref
 from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import PurePath
@@ -19,7 +18,7 @@ import numpy as np
 
 from savegame.arrays import is_array
 from savegame.discovery.places import Attribute, Key, Place
-from savegame.state import outputs, records
+from savegame.state import outputs, plain_values, records
 from savegame.state.lineage import class_of, lineage, package
 
 _CONSTANTS = (
@@ -28,9 +27,6 @@ _CONSTANTS = (
 )
 _CONFIG_NAME = re.compile(r"(.*[._])?(args|cfg|conf|config|flags|hparams|hyperparameters|options|settings)", re.I)
 _CONFIG_CLASS = re.compile(r".*(Args|Arguments|Cfg|Config|Settings|Hyperparameters)")
-_TIMER_NAME = re.compile(r"(.*_)?(time|t0|timestamp|pid)|t_start")
-_EPOCH = re.compile(r"(?<![\d.])(\d{10})(?:\d{3}){0,3}(?!\d)")
-_DAY_SECONDS = 86_400
 _DEPTH, _WIDTH = 8, 100  # how far settings are looked for inside objects, and in containers of which size
 
 
@@ -139,8 +135,4 @@ def _leaves(path: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple
 
 def _tells_time(path: str, text: str, timers: set[str]) -> bool:
     name = path.rpartition(".")[2].rstrip("'")
-    if "seed" in name.lower():
-        return False
-    if name in timers or _TIMER_NAME.fullmatch(name):
-        return True
-    return any(abs(int(digits) - time.time()) < _DAY_SECONDS for digits in _EPOCH.findall(text))
+    return (name in timers and "seed" not in name.lower()) or plain_values.tells_time(path, text)

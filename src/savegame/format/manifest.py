@@ -49,6 +49,7 @@ class Item:
     far: list[Node] = field(default_factory=list)  # objects that lie too deep to nest, and are referred to
     origins: dict[str, int | str] | None = None  # None in version 1, which knows nothing of sharing
     links: list[list[Any]] = field(default_factory=list)  # between arrays that share memory
+    firsts: str | None = None  # its plain values at the run's first start, packed
 
 
 @dataclass
@@ -201,7 +202,7 @@ def parse_items(raw: dict[str, Any]) -> dict[str, Item]:
             for gap in field_of(entry, "gaps", list)
         ]
         item.far, item.links = field_of(entry, "far", list), field_of(entry, "links", list)
-        item.origins = field_of(entry, "origins", dict)
+        item.origins, item.firsts = field_of(entry, "origins", dict), field_of(entry, "firsts", str, optional=True)
         for node in item.far:
             nodes.check(node, arrays)
         nodes.check_sharing(entry["origins"], item.links)

@@ -21,7 +21,7 @@ _GLOBAL = {"random": f"{RANDOM_ITEM}.python", "numpy": f"{RANDOM_ITEM}.numpy", "
 
 class Announcement:
     def __init__(self, directory: Path, total: int | None, is_leader: bool) -> None:
-        self.is_held = False  # a loop that knows better whether it has finished calls `show` itself
+        self.is_held = False  # a loop that knows better whether it has finished calls `log` and `show` itself
         self._directory, self._total, self._is_leader = directory, total, is_leader
         self._seeds: dict[str, int] | None = None  # the script's
         self._report: ResumeReport | None = None
@@ -52,6 +52,11 @@ class Announcement:
     def show(self, is_finished: bool) -> None:
         if self._is_leader and log.level <= (logging.WARNING if self._replaced else logging.INFO):
             print(f"savegame: {self._state_of_run(is_finished)}{self._other_seed()}", file=sys.stderr)
+
+    def log(self, report: ResumeReport) -> None:
+        if self._is_leader:
+            is_plain = report.exact and not report.changed and not report.overwritten
+            log.log(logging.INFO if is_plain else logging.WARNING, "%s", report)
 
     def _state_of_run(self, is_finished: bool) -> str:
         report = self._report

@@ -27,6 +27,12 @@ def cap(value: int | str | None, name: str) -> int | None:
     return None if value is None else quantities.size(value, name, least=0)
 
 
+def is_script(settings: str) -> bool:
+    if settings not in ("saved", "script"):
+        raise ValueError(f'settings must be "saved" or "script", not {settings!r}')
+    return settings == "script"
+
+
 def classes(types: Any) -> tuple[type, ...]:
     found = (types,) if isinstance(types, type) else tuple(types)
     if not all(isinstance(cls, type) for cls in found):

@@ -11,6 +11,8 @@ from savegame.loop.peers import name_ranks
 from savegame.policy.quantities import format_duration
 from savegame.run import Checkpoint
 
+_REMEDY = 'to have the edits hold, resume with settings="script" (--settings script)'
+
 
 @dataclass
 class ResumeReport:
@@ -20,11 +22,11 @@ class ResumeReport:
         checkpoint: The checkpoint that was restored.
         items: The names of the restored items.
         passed_over: `(path, why)` for each newer checkpoint that is damaged or unhealthy.
-        overwritten: `(path, live, saved)` for each setting that the checkpoint replaced.
+        overwritten: `(path, live, saved)` for each edited setting that the checkpoint replaced.
         skipped: What kept its live value because of `skip`.
         new: What kept its live value because of `allow_new`.
         gaps: What the checkpoint could not hold. Each has a `path` and a `reason`.
-        changed: `(then, now)` for each library version, device or other circumstance that differs from the save's.
+        changed: `(then, now)` for each library version, device or setting that differs from the save's.
     """
 
     checkpoint: Checkpoint
@@ -60,6 +62,7 @@ class ResumeReport:
             "items": [", ".join(self.items)] if self.items else [],
             "passed over": [why for _, why in self.passed_over],
             "overwritten": [f"{path}: {live!r} -> {saved!r}" for path, live, saved in self.overwritten],
+            "remedy": [_REMEDY] if self.overwritten else [],
             "kept live": self.skipped,
             "new": self.new,
             "inexact": self.inexact,

@@ -11,6 +11,7 @@ from typing import Any
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SavegameError, StateMismatchError
 from savegame.format import names
 from savegame.format.manifest import META_ITEM, RANDOM_ITEM, RESERVED_ITEMS, Gap, Item
+from savegame.loop import editing
 from savegame.loop.environment import describe_environment
 from savegame.loop.newcomer import Newcomer
 from savegame.loop.peers import Peers
@@ -20,6 +21,7 @@ from savegame.state.context import Source
 from savegame.state.global_random import GlobalRandom
 from savegame.state.handlers.modules import unsettled_buckets
 from savegame.state.loading import Restore
+from savegame.state.settings import Edits
 from savegame.state.start import LoopStart
 from savegame.store import marks
 
@@ -93,7 +95,7 @@ def restore_first(candidates: Sequence[Candidate], request: Request, start: Loop
             try:
                 with peers.together("to check the checkpoint"):
                     saved, newcomer = _items_for(candidate, request, peers)
-                    restore = _plan(candidate, saved, request, start, generators, newcomer)
+                    restore, edits = _plan(candidate, saved, request, start, generators, newcomer)
                 touched = True
                 with peers.together("to read the checkpoint"):
                     restore.read()
@@ -108,6 +110,7 @@ def restore_first(candidates: Sequence[Candidate], request: Request, start: Loop
                 with peers.together("to restore its objects"):
                     restore.apply()
                     report = _report(candidate, saved, restore, request, passed_over, generators, peers)
+                    editing.finish(start.settings, edits, report)
                     if newcomer:
                         newcomer.finish(report)
                 return _across_ranks(report, peers)
@@ -128,14 +131,16 @@ def _plan(
     start: LoopStart,
     generators: GlobalRandom,
     newcomer: Newcomer | None,
-) -> Restore:
+) -> tuple[Restore, Edits]:
     state = {**request.state, **({RANDOM_ITEM: generators} if RANDOM_ITEM in saved else {})}
     skip = (*request.skip, *(newcomer.fresh if newcomer else ()))
     source = Source(stored(checkpoint).folder, dict(saved))
-    restore = Restore(source, state, start, types=request.types, skip=skip, allow_new=request.allow_new)
+    edits = editing.find(start.settings, source, saved, skip)
+    held = editing.held(start.settings, edits)
+    restore = Restore(source, state, start, types=request.types, skip=skip, allow_new=request.allow_new, held=held)
     restore.check()
     restore.warn_of_idle_skips()
-    return restore
+    return restore, edits
 
 
 def _items_for(checkpoint: Checkpoint, request: Request, peers: Peers) -> tuple[dict[str, Item], Newcomer | None]:
@@ -209,4 +214,4 @@ def _report(
         changed["devices"] = ", ".join(sorted({a for a, _ in moved})), ", ".join(sorted({b for _, b in moved}))
     items = [name for name in restored if name not in RESERVED_ITEMS]
     skipped, new = list(dict.fromkeys(found.skipped)), list(dict.fromkeys(found.new))
-    return ResumeReport(checkpoint, items, passed_over, found.overwritten, skipped, new, gaps, changed)
+    return ResumeReport(checkpoint, items, passed_over, [], skipped, new, gaps, changed)

@@ -67,6 +67,7 @@ class Encoded:
     far: list[Node] = field(default_factory=list)
     origins: dict[str, int | str] = field(default_factory=dict)
     links: list[list[Any]] = field(default_factory=list)
+    firsts: str | None = None
 
     def item(self, specs: list[ArraySpec], files: list[File]) -> Item:
-        return Item(self.tree, specs, files, self.gaps, self.far, self.origins, self.links)
+        return Item(self.tree, specs, files, self.gaps, self.far, self.origins, self.links, self.firsts)

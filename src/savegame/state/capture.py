@@ -16,6 +16,7 @@ from savegame.state.handlers.base import RegisteredHandler, Scope
 from savegame.state.handlers.optimizers import ParameterNames
 from savegame.state.lineage import class_of
 from savegame.state.live_encoder import Findings, LiveEncoder, OwnPlace
+from savegame.state.schedules import Schedule
 from savegame.state.shapes import Shapes
 from savegame.state.start import LoopStart
 from savegame.state.visits import ID_BITS, Visits
@@ -131,7 +132,12 @@ class Capture:
             start.origins.survey(visits, encoded)
             start.shapes = {name: Shapes(item.arrays) for name, item in encoded.items()}
             start.has_shards = bool(self.found.shards)
+            optimizers = {id(optimizer): path for path, optimizer, _ in self.found.optimizers}
+            schedules = [Schedule(path, scheduler, optimizers) for path, scheduler in self.found.schedulers]
+            start.settings.survey({} if self._scope.in_env else encoded, visits.classes, schedules)
         else:
+            for name, item in encoded.items():
+                item.firsts = start.settings.firsts.get(name)
             start.origins.record(visits, encoded)
             start.origins.record_rebound_buffers(self.found.modules, encoded)
             start.is_now = False

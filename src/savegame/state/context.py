@@ -94,12 +94,11 @@ class Findings:
     skipped: list[str] = field(default_factory=list)
     new: list[str] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
-    overwritten: list[tuple[str, Any, Any]] = field(default_factory=list)  # path, live value, saved value
     edited: list[str] = field(default_factory=list)  # settings that the script now makes otherwise, and keeps
 
     def add(self, other: Findings) -> None:
         """All but its problems."""
-        for name in ("unsaved", "skipped", "new", "gaps", "overwritten", "edited"):
+        for name in ("unsaved", "skipped", "new", "gaps", "edited"):
             getattr(self, name).extend(getattr(other, name))
 
 
@@ -113,6 +112,7 @@ class Context:
         *,
         skip: tuple[str, ...] = (),
         allow_new: tuple[str, ...] = (),
+        held: frozenset[str] = frozenset(),
         device: Any = None,
     ) -> None:
         """Without a `start` there are no live objects: this is a `load`, in which an object is its state."""
@@ -123,6 +123,7 @@ class Context:
         self.start = start or LoopStart()
         self.skip = skip
         self.allow_new = allow_new
+        self.held = held  # the paths of edited settings that stay the script's
         self.keeps_parts = start is not None  # as `Part` values, for whoever can restore them
         self.sets_modes = True  # of modules: training or evaluation
         self.findings = Findings()

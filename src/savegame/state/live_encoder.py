@@ -12,7 +12,7 @@ from savegame.format.manifest import Gap
 from savegame.format.nodes import Node, matches, tag_of
 from savegame.policy import quantities
 from savegame.snapshot.sources import Array, RingHint
-from savegame.state import generators, handlers, items, outputs, packing, pytrees, records, sharded
+from savegame.state import generators, handlers, items, outputs, packing, pytrees, records, schedules, sharded
 from savegame.state.data_encoder import DataEncoder
 from savegame.state.handlers.base import Handler, Place, Scope
 from savegame.state.handlers.modules import ModuleHandler, is_lazy
@@ -42,6 +42,7 @@ class Findings:
     written: dict[str, int] = field(default_factory=dict)  # by each Ring's path
     modules: list[tuple[str, Any]] = field(default_factory=list)
     optimizers: list[tuple[str, Any, dict[str, Any]]] = field(default_factory=list)  # with their nodes' `info`
+    schedulers: list[tuple[str, Any]] = field(default_factory=list)  # only at the start
     code: KnownCode | None = None  # of the start
 
 
@@ -131,6 +132,8 @@ class LiveEncoder(DataEncoder):
             self._found.modules.append((path, value))
         elif isinstance(handler, OptimizerHandler) and captured.info is not None:
             self._found.optimizers.append((path, value, captured.info))
+        elif scope.starts and (scheduler := schedules.scheduler_in(value)) is not None:
+            self._found.schedulers.append((path, scheduler))
         stands_for_fields = handler.place is Place.FIELDS and isinstance(captured.state, dict)
         encode = self.fields if stands_for_fields else self.encode
         state = self.within(

@@ -64,6 +64,7 @@ class Restore:
         types: Iterable[type] = (),
         skip: tuple[str, ...] = (),
         allow_new: tuple[str, ...] = (),
+        held: frozenset[str] = frozenset(),
         partial: bool = False,
         in_env: bool = False,
         alone: bool = False,
@@ -78,7 +79,9 @@ class Restore:
         self._state, self._saved, self._partial = state, dict(source.items), partial
         self._alone = alone
         classes = records.Classes((*start.classes, *types))
-        self._context = context = Context(TreePlanner, source, classes, start, skip=skip, allow_new=allow_new)
+        self._context = context = Context(
+            TreePlanner, source, classes, start, skip=skip, allow_new=allow_new, held=held
+        )
         context.sets_modes = not partial
         self.findings: Findings = context.findings
         self.modules = context.modules
@@ -148,7 +151,12 @@ class Restore:
         context, shapes = self._context, self._context.start.shapes.get(name)
         known = {path for path, _ in context.findings.problems}
         for path, text in shapes.differences(self._saved[name].arrays) if shapes else ():
-            if path not in known and not context.is_skipped(path) and not context.may_be_new(path):
+            if (
+                path not in known
+                and path not in context.held
+                and not context.is_skipped(path)
+                and not context.may_be_new(path)
+            ):
                 context.problem(path, text)
         for path in shapes.firsts.unsaved(self._saved[name].arrays) if shapes else ():
             if not any(matches(path, one) for one in known) and not context.keeps(path):

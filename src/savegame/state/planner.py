@@ -171,7 +171,13 @@ class Planner:
         """During the restore: the value of a node that is planned already, read once more."""
         outer = self.context
         context = Context(
-            type(self), outer.source, outer.classes, outer.start, skip=outer.skip, allow_new=outer.allow_new
+            type(self),
+            outer.source,
+            outer.classes,
+            outer.start,
+            skip=outer.skip,
+            allow_new=outer.allow_new,
+            held=outer.held,
         )
         inside = {one.get("id") for one in nodes.walk(node, parts=False)}
         for name, planner in outer.planners.items():

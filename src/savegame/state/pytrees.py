@@ -11,7 +11,7 @@ from savegame.state.lineage import lineage, package
 
 # A part of a path. `weights` and `weight` alone are too common in replay buffers.
 _WEIGHTS = re.compile(
-    r"(?:^|\.)(?:(?P<optimizer>(?:\w+_)?opt(?:imizer)?_state)|(?:\w+_)?params|batch_stats|weights(?=\.))(?=\.|$)"
+    r"(?:^|\.)(?:(?P<optimizer>(?:\w+_)?opt(?:imizer)?_state)|(?!env_)(?:\w+_)?params|batch_stats|weights(?=\.))(?=\.|$)"
 )
 _LAYER = re.compile(r"(?=\.(?:kernel|bias)$)")
 

@@ -97,14 +97,14 @@ def capture_env(frame: FrameType, request: tuple[str, bool]) -> tuple[Part, Any,
     return whole, generators, gaps, pickle.dumps((lasting, generators))
 
 
-def plan_env(frame: FrameType, request: tuple[Any, str, tuple[str, ...], tuple[str, ...]]) -> Findings:
-    saved, path, skip, allow_new = request
+def plan_env(frame: FrameType, request: tuple[Any, str, dict[str, Any]]) -> Findings:
+    saved, path, patterns = request
     _worker.planned = None
     if saved is None:
         return Findings()
     with _with_loop(frame) as env:
         saved = saved if isinstance(saved, Part) else format1.OldEnv(*saved)
-        _worker.planned = _worker.keeper_for(path).plan(env, saved, skip=skip, allow_new=allow_new)
+        _worker.planned = _worker.keeper_for(path).plan(env, saved, **patterns)
     return _worker.planned.findings
 
 

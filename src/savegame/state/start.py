@@ -7,6 +7,7 @@ from typing import Any
 
 from savegame.format.manifest import Gap
 from savegame.state.origins import Origins
+from savegame.state.settings import Settings
 from savegame.state.shapes import Shapes
 from savegame.state.training import Baselines
 
@@ -18,6 +19,7 @@ class LoopStart:
     origins: Origins = field(default_factory=Origins)
     baselines: Baselines = field(default_factory=dict)
     shapes: dict[str, Shapes] = field(default_factory=dict)  # by item
+    settings: Settings = field(default_factory=Settings)
     classes: set[type] = field(default_factory=set)  # that the live values have shown, then or since
     scripts_items: set[str] = field(default_factory=set)  # that the script had a variable for
     let_go: set[str] = field(default_factory=set)  # of those, the ones that it no longer holds

@@ -35,7 +35,7 @@ class TreePlanner(Planner):
 
     def plan(self, node: Node, live: Any, path: str, at: At) -> Action:
         context = self.context
-        if context.skip and context.skips(path):
+        if (context.skip and context.skips(path)) or (path in context.held and live is not MISSING):
             return self._kept(node, live)
         if isinstance(live, items.Wrapper):
             return self._wrapped(node, live, path, at)
@@ -58,11 +58,7 @@ class TreePlanner(Planner):
             return containers.plan(self, node, live, path, at)
         if at.place is Place.FIXED:
             return context.problem(path, difference(live, node))
-        value = self._immutable(node, live, path)
-        if at.place is Place.SLOTS and ".param_groups." in path and tag in ("plain", "float") and live is not MISSING:
-            if (saved := value()) != live:
-                context.findings.overwritten.append((path, live, saved))
-        return value
+        return self._immutable(node, live, path)
 
     def _must_stay(self, live: Any, node: Node, at: At) -> bool:
         """Whether plain data must not take the place of this live value."""

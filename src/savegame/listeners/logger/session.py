@@ -128,6 +128,7 @@ class Session:
             commit=report and report.checkpoint.commit,
             exact=report and report.exact,
             changed=self.changed if first else {},
+            overwritten={path: [repr(live), repr(saved)] for path, live, saved in report.overwritten} if report else {},
             wandb_id=self._wandb.run.id if self._wandb and not self._wandb.run.disabled else None,
         )
         if options.summary and first:

@@ -54,7 +54,8 @@ class Workers(Facet):
     def differences(self, obj: Any, node: Node, path: str, planner: Any) -> list[tuple[str, str]]:
         """Has each worker plan its restore, and keep the plan."""
         parts, owner, context = planner.now(node["v"]), path.rpartition(".")[0], planner.context
-        requests = [(part, f"{path}.{index}", context.skip, context.allow_new) for index, part in enumerate(parts)]
+        patterns = {"skip": context.skip, "allow_new": context.allow_new, "held": context.held}
+        requests = [(part, f"{path}.{index}", patterns) for index, part in enumerate(parts)]
         problems = []
         for index, reply in enumerate(Pool(self._layer).call(f"{_REMOTE}:plan_env", requests)):
             if not isinstance(reply, Failure):

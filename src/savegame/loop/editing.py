@@ -1,0 +1,53 @@
+"""Applies `resume(settings=)`: says which edited settings a restore replaces, or makes them hold."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+
+from savegame.arrays import Leaf
+from savegame.errors import CorruptCheckpointError
+from savegame.format.manifest import Item
+from savegame.format.nodes import matches
+from savegame.loop.report import ResumeReport
+from savegame.state import placement, schedules
+from savegame.state.context import Source
+from savegame.state.settings import Edits, Settings
+
+
+def find(settings: Settings, source: Source, saved: Mapping[str, Item], skip: tuple[str, ...]) -> Edits:
+    def read(item: str, index: int) -> Leaf:
+        leaf = placement.new_leaf(saved[item].arrays[index], "cpu")
+        source.read({item: {index: leaf}})
+        return leaf
+
+    wanted = {name: item for name, item in saved.items() if not any(matches(name, pattern) for pattern in skip)}
+    try:
+        return settings.compare(wanted, read)
+    except (ValueError, TypeError, AttributeError, KeyError) as error:  # a manifest can hold anything
+        raise CorruptCheckpointError(f"{source}: its settings are malformed: {error!r:.200}") from error
+
+
+def held(settings: Settings, edits: Edits) -> frozenset[str]:
+    """The paths that a restore is to leave as the script has them."""
+    return frozenset(edit.path for edit in edits.replaced if settings.are_scripts)
+
+
+def finish(settings: Settings, edits: Edits, report: ResumeReport) -> None:
+    """After the restore."""
+    kept = (*report.skipped, *report.new)
+    skipped = {edit.path for edit in edits.replaced if any(matches(edit.path, path) for path in kept)}
+    holding = held(settings, edits) - skipped
+    settings.restored(edits, skipped | holding)
+    for path, live, saved, _ in edits.replaced:
+        if path in holding:
+            report.changed[path] = saved, live
+        elif path not in skipped:
+            report.overwritten.append((path, live, saved))
+    for path in sorted(edits.others):
+        if path.endswith("()"):
+            report.changed[path.removesuffix("()")] = "as at the last start", "as the script has it now"
+    if settings.are_scripts:
+        rates = (edit for edit in edits.replaced if edit.path in holding and edit.path.endswith(".lr"))
+        reductions = {edit.path: (ast.literal_eval(edit.first), edit.saved) for edit in rates}
+        schedules.follow_script(settings.schedules, {*holding, *edits.others}, reductions)

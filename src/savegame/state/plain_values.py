@@ -1,0 +1,161 @@
+"""Finds the plain values in a tree that a script could have set: numbers, names, and short sequences of them."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import re
+import time
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from savegame.arrays import Leaf
+from savegame.format import nodes
+from savegame.format.nodes import Node, join
+from savegame.state import records, values
+from savegame.state.lineage import package
+
+_WIDEST = 100  # a container of more entries holds data
+_LONGEST_ARRAY = 16
+_OPAQUE_KINDS = ("module", "space", "transitions")  # a module's settings stay the script's anyway
+_GROUP = re.compile(r"\.param_groups\.\d+\.[^.]+$")
+_TIMER_NAME = re.compile(r"(.*_)?(time|t0|timestamp|pid)|t_start")
+_EPOCH = re.compile(r"(?<![\d.])(\d{10})(?:\d{3}){0,3}(?!\d)")
+_MANY_DIGITS = re.compile(r"[1-9]\d*\.\d{5,}|\.0*[1-9]\d{5,}")
+_DAY_SECONDS = 86_400
+NOT_PLAIN: Any = object()
+
+
+class Spot(NamedTuple):
+    """A place in a tree that may hold a setting."""
+
+    node: Node
+    owner: str  # the class of the nearest object above it
+    attribute: str  # of that object, in which it lies
+
+
+def spots(tree: Node, path: str) -> Iterator[tuple[str, Spot]]:
+    stack = [(path, Spot(tree, "", ""))]
+    while stack:
+        path, spot = stack.pop()
+        node, tag = spot.node, nodes.tag_of(spot.node)
+        if tag in ("object", "part"):
+            if node.get("kind") not in _OPAQUE_KINDS:
+                stack.append((path, Spot(node["v"], node.get("class", ""), "")))
+        elif _is_one_value(node) and (spot.attribute or tag not in ("dict", "record")):
+            yield path, spot
+        elif (children := nodes.children(node)) and (
+            len(children) <= _WIDEST or tag == "record" or _is_object(children)
+        ):
+            owner, attribute = (node["class"], "") if tag == "record" else spot[1:]
+            for key, child in reversed(children):
+                if type(key) in (str, int) and key != "$loop" and not (key == "params" and ".param_groups." in path):
+                    stack.append((join(path, key), Spot(child, owner, attribute or str(key))))
+
+
+def _is_object(children: list[tuple[Any, Node]]) -> bool:
+    """Whether a wide container lists envs or is the attributes of one object, and so is no data."""
+    key, first = children[0]
+    return nodes.tag_of(first) in ("object", "part") or (type(key) is str and key.isidentifier())
+
+
+def _is_one_value(node: Node) -> bool:
+    tag = nodes.tag_of(node)
+    if tag in ("plain", "int", "float", "str", "scalar", "enum", "value", "array"):
+        return True
+    children = nodes.children(node) if tag in ("list", "tuple", "dict") else None
+    if not children or len(children) > _WIDEST or (tag == "dict" and type(children[0][0]) is str):
+        return False
+    return all(nodes.tag_of(child) in ("plain", "float", "scalar") for _, child in children)
+
+
+def value_of(node: Node, leaf_at: Callable[[int], Leaf | None]) -> Any:
+    """Of a spot's node, or NOT_PLAIN. `leaf_at` gives an array, if that is small enough to be a setting."""
+    tag = nodes.tag_of(node)
+    if tag == "plain":
+        return NOT_PLAIN if type(node) is str and node.startswith('{"') else node  # JSON is some record
+    if tag == "array":
+        leaf = leaf_at(node["i"])
+        if leaf is None:
+            return NOT_PLAIN
+        array = leaf.tobytes().view(leaf.dtype).reshape(leaf.shape)
+        return (array.astype(str).astype(float) if array.dtype.kind == "f" else array).tolist()  # the shortest digits
+    if tag == "enum":
+        return node["name"]
+    if (children := nodes.children(node)) is not None:
+        found = {str(key): value_of(child, leaf_at) for key, child in children}
+        return found if tag == "dict" else (tuple if tag == "tuple" else list)(found.values())
+    if tag == "value":
+        return NOT_PLAIN if nodes.arrays_in(node) or node["class"] in ("torch.device", "datetime") else node["v"]
+    decoded = values.decode(node, node["v"]) if tag != "scalar" or is_small(node["dtype"], ()) else NOT_PLAIN
+    return decoded.item() if isinstance(decoded, np.generic) else decoded
+
+
+def is_small(dtype: str, shape: tuple[int, ...]) -> bool:
+    """Unsigned arrays are left out, since they are mostly the keys of generators."""
+    is_number = dtype in ("bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64")
+    return is_number and 0 < int(np.prod(shape)) <= _LONGEST_ARRAY
+
+
+def is_hyperparameter(path: str) -> bool:
+    return _GROUP.search(path) is not None
+
+
+def role_of(path: str, spot: Spot, classes: Mapping[str, type]) -> str:
+    """Either "setting" or "state" if the code tells, and else "unknown"."""
+    cls = classes.get(spot.owner) or records.imported(spot.owner)
+    if is_hyperparameter(path):
+        return "setting"
+    if not isinstance(cls, type) or package(cls) == "savegame":
+        return "unknown"
+    parameters, assigned = _names_in(cls)  # type: ignore[arg-type]
+    is_passed = spot.attribute.lstrip("_") in parameters and not hasattr(cls, "_fields")
+    if is_passed and spot.attribute != "last_epoch":  # where a scheduler starts from, and then its counter
+        return "setting"
+    return "state" if spot.attribute in assigned else "unknown"
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(cls: Any) -> tuple[frozenset[str], frozenset[str]]:
+    """The parameters of its constructors, and the attributes that its other methods write to."""
+    parameters, assigned = set[str](), set[str]()
+    for base in cls.__mro__:
+        for name, member in vars(base).items():
+            function = inspect.unwrap(member) if type(member) is types.FunctionType else None
+            if (code := getattr(function, "__code__", None)) is None:
+                continue
+            if name not in ("__init__", "__post_init__"):
+                assigned.update(_written_by(code))
+            elif "__dataclass_fields__" not in vars(base):  # whose constructor takes state as well
+                parameters.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    return frozenset(parameters), frozenset(assigned)
+
+
+def _written_by(code: types.CodeType) -> Iterator[str]:
+    """As by `self.x = 1` or `self.x[i] = 1`."""
+    steps = list(dis.get_instructions(code))
+    for index, step in enumerate(steps):
+        is_indexed = step.opname == "LOAD_ATTR" and any(
+            one.opname == "STORE_SUBSCR" for one in steps[index : index + 3]
+        )
+        if step.opname == "STORE_ATTR" or is_indexed:
+            yield step.argval
+
+
+def looks_drawn(text: str) -> bool:
+    """Whether the `repr` of a value has more digits than anyone types."""
+    return _MANY_DIGITS.search(text) is not None
+
+
+def tells_time(path: str, text: str) -> bool:
+    """Whether a value is a reading of the clock or the like, which is new at every start."""
+    name = path.rpartition(".")[2].rstrip("'")
+    if "seed" in name.lower():
+        return False
+    if _TIMER_NAME.fullmatch(name):
+        return True
+    return any(abs(int(digits) - time.time()) < _DAY_SECONDS for digits in _EPOCH.findall(text))

@@ -1,0 +1,181 @@
+"""A restart whose script has other settings than the run's first start."""
+
+import argparse
+import logging
+import shutil
+import time
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from torch.optim import lr_scheduler as S
+
+import savegame
+
+SCHEDULES = {
+    "none": lambda optimizer, n: [],
+    "lambda": lambda optimizer, n: [S.LambdaLR(optimizer, lambda t: 1 - t / n)],
+    "multiplicative": lambda optimizer, n: [S.MultiplicativeLR(optimizer, lambda t: 1 - 1 / n)],
+    "step": lambda optimizer, n: [S.StepLR(optimizer, n // 4)],
+    "multistep": lambda optimizer, n: [S.MultiStepLR(optimizer, [n // 4, n // 2])],
+    "constant": lambda optimizer, n: [S.ConstantLR(optimizer, total_iters=n // 2)],
+    "linear": lambda optimizer, n: [S.LinearLR(optimizer, total_iters=n)],
+    "exponential": lambda optimizer, n: [S.ExponentialLR(optimizer, 1 - 1 / n)],
+    "polynomial": lambda optimizer, n: [S.PolynomialLR(optimizer, n, 2.0)],
+    "cosine": lambda optimizer, n: [S.CosineAnnealingLR(optimizer, n)],
+    "restarts": lambda optimizer, n: [S.CosineAnnealingWarmRestarts(optimizer, n // 4, 2)],
+    "cyclic": lambda optimizer, n: [S.CyclicLR(optimizer, 0.01, optimizer.defaults["lr"], n // 2)],
+    "one cycle": lambda optimizer, n: [S.OneCycleLR(optimizer, float(optimizer.defaults["lr"]), total_steps=n)],
+    "swa": lambda optimizer, n: [torch.optim.swa_utils.SWALR(optimizer, 0.01, n)],
+    "sequential": lambda optimizer, n: [
+        S.SequentialLR(optimizer, [S.LinearLR(optimizer), S.CosineAnnealingLR(optimizer, n)], [n // 4])
+    ],
+    "chained": lambda optimizer, n: [S.ChainedScheduler([S.ConstantLR(optimizer), S.StepLR(optimizer, n // 4)])],
+    "two": lambda optimizer, n: [S.ExponentialLR(optimizer, 0.9), S.MultiStepLR(optimizer, [n // 4])],
+}
+
+
+def train(directory, schedule, rate, length, until, *, tensor=False, **resume):
+    net = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(net.parameters(), torch.tensor(rate) if tensor else rate, foreach=False)
+    schedulers, seen = SCHEDULES[schedule](optimizer, length), {}
+    with savegame.Checkpointer(directory, {"net": net, "optimizer": optimizer, "schedulers": schedulers}) as ckpt:
+        for step in range(ckpt.resume(**resume), until):
+            seen[step] = float(optimizer.param_groups[0]["lr"]), optimizer.param_groups[0]["betas"]
+            optimizer.step()
+            for scheduler in schedulers:
+                scheduler.step()
+        ckpt.save(until)
+    return seen, ckpt.resumed
+
+
+@pytest.mark.parametrize(("rate", "length"), [(0.5, 12), (0.1, 24)])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_the_rate_follows_the_edited_schedule_from_the_first_step(tmp_path, schedule, rate, length):
+    train(tmp_path / "run", schedule, 0.1, 12, 5)
+    first, report = train(tmp_path / "run", schedule, rate, length, 8, settings="script")
+    second, again = train(tmp_path / "run", schedule, rate, length, 11)
+    straight, _ = train(tmp_path / "straight", schedule, rate, length, 11)
+    assert first | second == {step: straight[step] for step in range(5, 11)}
+    assert report.exact and not report.overwritten and not again.overwritten and not again.changed
+
+
+@pytest.mark.parametrize("schedule", ["none", "cosine", "lambda"])
+def test_a_tensor_rate_follows_too(tmp_path, schedule):
+    train(tmp_path / "run", schedule, 0.1, 12, 5, tensor=True)
+    seen, _ = train(tmp_path / "run", schedule, 0.5, 24, 8, tensor=True, settings="script")
+    assert seen.items() <= train(tmp_path / "straight", schedule, 0.5, 24, 8, tensor=True)[0].items()
+
+
+@pytest.mark.parametrize("settings", ["saved", "script"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_rate_that_merely_decayed_is_no_edit(tmp_path, caplog, schedule, settings):
+    train(tmp_path / "run", schedule, 0.1, 12, 5)
+    seen, report = train(tmp_path / "run", schedule, 0.1, 12, 8, settings=settings)
+    assert not report.overwritten and not report.changed and not caplog.records
+    assert seen.items() <= train(tmp_path / "straight", schedule, 0.1, 12, 8)[0].items()
+
+
+def test_an_overridden_edit_is_warned_of_at_every_start_until_it_holds(tmp_path, caplog):
+    train(tmp_path / "run", "cosine", 0.1, 10, 3)
+    straight, _ = train(tmp_path / "straight", "cosine", 0.1, 10, 7)
+    for until in (5, 7):
+        caplog.clear()
+        seen, report = train(tmp_path / "run", "cosine", 0.1, 30, until)
+        assert report.overwritten == [("schedulers.0.T_max", 30, 10)] and seen.items() <= straight.items()
+        assert caplog.records[0].levelno == logging.WARNING and 'settings="script"' in caplog.text
+    _, report = train(tmp_path / "run", "cosine", 0.1, 30, 9, settings="script")
+    assert report.changed == {"schedulers.0.T_max": (10, 30)}
+
+
+def test_a_plateau_keeps_its_reductions(tmp_path):
+    for rate, patience in ((0.1, 0), (0.4, 5)):
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], rate)
+        scheduler = S.ReduceLROnPlateau(optimizer, factor=0.5, patience=patience)
+        with savegame.Checkpointer(tmp_path, {"optimizer": optimizer, "scheduler": scheduler}) as ckpt:
+            for _ in range(ckpt.resume(settings="script"), 3):
+                scheduler.step(1.0)
+            ckpt.save(3)
+    assert (optimizer.param_groups[0]["lr"], scheduler.patience, scheduler.best) == (0.1, 5, 1.0)
+
+
+@pytest.mark.parametrize("vector", [None, gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+@pytest.mark.parametrize("settings", ["saved", "script"])
+def test_an_envs_settings(tmp_path, settings, vector):
+    for g, gamma, horizon in ((10.0, 0.99, 100), (3.7, 0.9, 200)):
+
+        def make(g=g, gamma=gamma, horizon=horizon):
+            return gym.wrappers.NormalizeReward(gym.make("Pendulum-v1", g=g, max_episode_steps=horizon), gamma=gamma)
+
+        env = vector([make], **{"context": "fork"} if vector is gym.vector.AsyncVectorEnv else {}) if vector else make()
+        env.reset()  # with another state at each start, which is no edit
+        with savegame.Checkpointer(tmp_path, {"env": env}) as ckpt:
+            ckpt.resume(settings=settings)
+            ckpt.save(1)
+        read = (lambda name, env=env: env.get_attr(name)[0]) if vector else env.get_wrapper_attr
+        found = [read(name) for name in ("g", "gamma", "_max_episode_steps")]
+        env.close()
+    listed = {path.rpartition(".")[2]: (live, saved) for path, live, saved in ckpt.resumed.overwritten}
+    edits = {"g": (3.7, 10.0), "gamma": (0.9, 0.99), "_max_episode_steps": (200, 100)}
+    assert (found, listed) == (([10.0, 0.99, 100], edits) if settings == "saved" else ([3.7, 0.9, 200], {}))
+
+
+class Agent:
+    def __init__(self, weights, epsilon):
+        self.weights, self.epsilon, self.born, self.goal = np.array(weights), epsilon, time.time(), None
+        self.reset()
+
+    def reset(self):
+        self.goal = np.random.default_rng().random()
+
+
+@pytest.mark.parametrize("settings", ["saved", "script"])
+def test_plain_objects_and_dicts(tmp_path, settings):
+    def make(n):
+        loop = {"clip": 0.1 * n, "count": n, "args": argparse.Namespace(sizes=[n, n])}
+        return {"agent": Agent([1.0, n], epsilon=1 / n), "loop": loop}
+
+    first, state = make(1), make(2)
+    with savegame.Checkpointer(tmp_path, first) as ckpt:
+        first["agent"].epsilon, first["loop"]["count"] = 0.3, 10
+        ckpt.save(1)
+    with savegame.Checkpointer(tmp_path, state) as ckpt:
+        ckpt.resume(settings=settings)
+    edits = {
+        "agent.epsilon": (0.3, 0.5),
+        "agent.weights": ([1, 1], [1, 2]),
+        "loop.args.sizes": ([1, 1], [2, 2]),
+        "loop.clip": (0.1, 0.2),
+    }
+    agent, loop = state.values()
+    found = [agent.epsilon, agent.weights.tolist(), loop["args"].sizes, loop["clip"]]
+    assert found == [pair[settings == "script"] for pair in edits.values()]
+    assert ckpt.resumed.changed | {path: (saved, live) for path, live, saved in ckpt.resumed.overwritten} == edits
+    assert (agent.goal, agent.born, loop["count"]) == (first["agent"].goal, first["agent"].born, 10)
+
+
+def test_a_rollback_keeps_the_edits_that_hold(tmp_path):
+    with savegame.Checkpointer(tmp_path, {"loop": {"clip": 0.1}}) as ckpt:
+        ckpt.save(1)
+    loop = {"clip": 0.2}
+    with savegame.Checkpointer(tmp_path, {"loop": loop}) as ckpt:
+        ckpt.resume(settings="script")
+        ckpt.save(2)
+        ckpt.rollback(1)
+    assert loop == {"clip": 0.2}
+
+
+def test_a_checkpoint_without_first_values_is_judged_by_its_own(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("savegame.state.settings.Settings.survey", lambda *arguments: None)
+        train(tmp_path / "run", "cosine", 0.1, 10, 3)
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    assert not train(tmp_path / "copy", "cosine", 0.1, 10, 5)[1].overwritten
+    seen, _ = train(tmp_path / "run", "cosine", 0.5, 30, 5, settings="script")
+    assert seen.items() <= train(tmp_path / "straight", "cosine", 0.5, 30, 5)[0].items()
+
+
+def test_an_unknown_choice_is_refused(tmp_path):
+    with savegame.Checkpointer(tmp_path, {}) as ckpt, pytest.raises(ValueError, match='"saved" or "script"'):
+        ckpt.resume(settings="mine")

@@ -145,9 +145,12 @@ class Clone(Leaf):
 
 
 def read(leaf: Any, start: int, out: np.ndarray) -> None:
-    """Bytes of a live array, at once. They go through a copy, since JAX keeps what it has fetched of an array."""
-    with plain_settings():
-        pieces = [Piece(cut.box, cut.copy()) for cut in _cuts(leaf, start, start + out.size)]
+    """Bytes of a live array, at once. A large one goes through a copy, since JAX keeps what it has fetched."""
+    if leaf.nbytes < _WHOLE_SHARD_BYTES:
+        pieces = _shards(leaf.data)
+    else:
+        with plain_settings():
+            pieces = [Piece(cut.box, cut.copy()) for cut in _cuts(leaf, start, start + out.size)]
     Clone(leaf, pieces).transfer(start, out, store=False)
 
 

@@ -69,6 +69,7 @@ nav:
       - docs/integrations/mlagents.md
       - docs/integrations/ding.md
       - docs/integrations/lerobot.md
+      - docs/adapters.md
   - Reference:
       - docs/api.md
       - docs/benchmarks.md

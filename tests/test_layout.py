@@ -24,6 +24,9 @@ LAYERS = [
     ["errors", "_version"],
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row}
+PUBLIC_MODULES = ["savegame", "savegame.listeners", "savegame.integrations"]
+# LeRobot's Logger is a second front of savegame's own, and shares its insides.
+BUILT_ON_THE_LOGGER = {"savegame.integrations.lerobot", "savegame.integrations.lerobot._logger"}
 # Underscore names of other people's objects that savegame happens to use for something of its own as well.
 FOREIGN = {"_base", "_fields", "_replace"}  # of a torch tensor, and of a named tuple
 
@@ -72,7 +75,29 @@ def upward_imports(modules):
         return -1 if name == "savegame" else DEPTH[modules[name].layer]
 
     pairs = ((name, used) for name, all_used in imports(modules).items() for used in sorted(all_used))
-    return [f"{name} imports {used}" for name, used in pairs if depth(used) < depth(name)]
+    upward = ((name, used) for name, used in pairs if depth(used) < depth(name))
+    return [f"{name} imports {used}" for name, used in upward if not (adapter_of(name) and used == "savegame")]
+
+
+def adapter_of(name):
+    """The package of the adapter that this module belongs to, if any. The base's files begin with an underscore."""
+    parts = name.split(".")
+    return ".".join(parts[:3]) if parts[1:2] == ["integrations"] and parts[2:] and parts[2][0] != "_" else None
+
+
+def private_imports(modules):
+    """What adapters import of savegame, other than their own files and the names in a public `__all__`."""
+    lines = (line for name in PUBLIC_MODULES if name in modules for line in modules[name].tree.body)
+    lists = (line.value for line in lines if isinstance(line, ast.Assign) and ast.unparse(line.targets) == "__all__")
+    public = {name for names in lists for name in ast.literal_eval(names)}
+    return [
+        f"{module.path} imports {name}"
+        for module in modules.values()
+        if adapter_of(module.name) and module.name not in BUILT_ON_THE_LOGGER
+        for name in imported_names(module)
+        if is_within(name, "savegame") and not is_within(name, adapter_of(module.name))
+        if name != "savegame" and (name.rpartition(".")[2] not in public or "._" in name)
+    ]
 
 
 def circle(modules):
@@ -170,12 +195,19 @@ def test_no_package_reads_the_underscore_names_of_another(source):
     assert trespasses(source) == []
 
 
+def test_adapters_use_only_what_anybody_else_could(source):
+    assert private_imports(source) == []
+
+
 @pytest.mark.parametrize(
     ("rule", "path", "text"),
     [
         (upward_imports, "store/new.py", "def late():\n    from savegame.run import Run"),
         (upward_imports, "store/new.py", "from .. import run"),
         (upward_imports, "cli/new.py", "from savegame import Run"),
+        (private_imports, "integrations/new.py", "from savegame.run import stored"),
+        (private_imports, "integrations/new/_hook.py", "from savegame import remote_run"),
+        (private_imports, "integrations/new.py", "from savegame.integrations.other import attach"),
         (circle, "remote_run.py", "if TYPE_CHECKING:\n    import savegame.run"),
         (trespasses, "cli/new.py", "def show(run):\n    return run._stored"),
         (trespasses, "loop/new.py", "getattr(run, '_stored')"),

@@ -23,8 +23,9 @@ PUBLIC = {
     "Interrupted MirrorError Record Ring Run RunLockedError SaveFailedError SavegameError StateMismatchError "
     "UnsupportedValueError __version__ attrs check_resume export_onnx find_runs inexact listeners load per_rank "
     "read_foreign register resumable save warm_start",
-    "listeners/__init__.py": "Alert Listener Logger Mirror OnnxExport Start TorchFile",
-    "integrations/__init__.py": "Adapter GlobalRandom all_but require",
+    "listeners/__init__.py": "Alert File Listener Logger Mirror OnnxExport Start TorchFile pattern_in",
+    "integrations/__init__.py": "Adapter Capsule GlobalRandom SignalGuard Written all_but clear_unwritten epochs_of "
+    "gaps_in how_saved require rest_of shadowed write_atomically",
     "integrations/ding/__init__.py": "CkptSaver",
     "integrations/lerobot/__init__.py": "Logger",
     "integrations/mlagents/__init__.py": "SavegameModelSaver",

@@ -7,6 +7,7 @@ import threading
 import gymnasium as gym
 import numpy as np
 import torch
+from sb3_contrib import ARS
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -33,8 +34,8 @@ def on(**options):
     return {"n_steps": 8, "batch_size": 8, "n_epochs": 1, **small(), **options}
 
 
-def pendulums(count=1, **options):
-    return make_vec_env("Pendulum-v1", count, env_kwargs={"max_episode_steps": 13}, **options)
+def pendulums(count=1, length=13, **options):
+    return make_vec_env("Pendulum-v1", count, env_kwargs={"max_episode_steps": length}, **options)
 
 
 def in_workers(count):
@@ -81,6 +82,9 @@ SETUPS = {
     "ppo_gsde_workers": lambda: PPO("MlpPolicy", VecNormalize(VecMonitor(in_workers(2))), **on(use_sde=True)),
     "ppo_dict": lambda: PPO("MultiInputPolicy", grid(), **on(n_steps=16)),
     "a2c": lambda: A2C("MlpPolicy", VecFrameStack(make_vec_env("CartPole-v1", 2), 2), n_steps=4, **small()),
+    "ars": lambda: ARS(
+        "MlpPolicy", VecNormalize(pendulums(length=4)), n_delta=2, delta_std=lambda left: left, **small()
+    ),
     "dqn_opaque": lambda: DQN("MlpPolicy", Opaque(gym.make("CartPole-v1")), **off()),
 }
 

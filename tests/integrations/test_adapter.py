@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import savegame
-from savegame.integrations import Adapter, all_but, require
+from savegame.integrations import Adapter, all_but, gaps_in, require, rest_of
+from savegame.listeners import File, pattern_in
 
 
 class Agent:
@@ -60,6 +61,43 @@ def test_all_but_refuses_an_array_that_was_not_saved_and_keeps_a_new_setting(tmp
     with pytest.raises(savegame.StateMismatchError, match=r"agent\.table") as caught:
         adapter.open({"agent": all_but(agent)})
     assert "gamma" not in str(caught.value) and not adapter.is_open
+
+
+def test_rest_of_restores_what_training_changed_and_leaves_edited_settings(tmp_path):
+    def build(label, layers):
+        agent = Agent(label)
+        agent.layers, agent.scores, agent.fixed = layers, [], np.random.default_rng().random(2)
+        return agent, rest_of(agent)
+
+    first, item = build("first", [8])
+    first.scores.append(3)
+    trained(tmp_path, first, item)
+    for _ in range(2):
+        (agent, item), adapter = build("second", [16]), Adapter(tmp_path)
+        scores = agent.scores
+        adapter.save(adapter.open({"agent": item}) + 1)
+        adapter.close()
+        assert (agent.weights.sum(), agent.updates, agent.trace, agent.scores) == (3, 4, [1], [3])
+        assert (agent.label, agent.layers) == ("second", [16]) and np.array_equal(agent.fixed, first.fixed)
+        assert adapter.resumed.exact and agent.scores is scores
+
+
+def test_gaps_in_names_what_would_be_lost():
+    agent = Agent()
+    assert gaps_in(all_but(agent), "agent") == []
+    agent.rows = iter([1])
+    assert [gap.split()[0] for gap in gaps_in(all_but(agent), "agent")] == ["agent.rows"]
+
+
+def test_a_run_is_set_aside_and_a_file_listener_writes_any_format(tmp_path):
+    folder = tmp_path / "{odd}"
+    text = File(pattern_in(folder, "{step}.txt"), lambda saved, file: file.write(saved.load("agent.label").encode()))
+    adapter = Adapter(folder / "run", listeners=[text])
+    assert adapter.checkpoints() == [] and adapter.set_aside() is None
+    adapter.save(adapter.open({"agent": Agent()}) + 4)
+    adapter.close()
+    assert (folder / "4.txt").read_text() == "first"
+    assert savegame.Run(adapter.set_aside()).latest.step == 4 and adapter.checkpoints() == []
 
 
 def test_it_takes_every_option_of_checkpointer_and_resume_and_no_other(tmp_path):

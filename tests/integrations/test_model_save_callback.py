@@ -198,6 +198,60 @@ def test_exports_the_policy(tmp_path, monkeypatch):
         torch.testing.assert_close(torch.from_numpy(action), trainer.model.policy(example))
 
 
+@pytest.mark.parametrize("kept_as", ["_last_obs_dict", None])
+def test_an_env_without_obs_buf_dict_needs_no_option(tmp_path, monkeypatch, caplog, kept_as):
+    """gear_sonic's env keeps its observations under another name. Another may not keep them at all."""
+
+    def observe(env):
+        vars(env).pop("obs_buf_dict", None)
+        vars(env)[kept_as or "other"] = {"actor_obs": env.position, "nested": {"image": torch.ones(4, 2)}}
+        return {"actor_obs": env.position}
+
+    monkeypatch.setattr(Env, "observe", observe)
+    callback = ModelSaveCallback(tmp_path, 4, 2)
+    trainer = RLTrainer(callback, steps=2).train()
+    assert names(tmp_path / "exported", ".onnx") == ["last.onnx"] and "export" not in caplog.text
+    example = callback.get_example_obs(trainer.env)
+    assert example["actor_obs"].shape == (1, 3) and ("nested" in example) == bool(kept_as)
+    assert not trainer.model.policy._forward_pre_hooks
+
+
+def test_export_policy_to_onnx_writes_the_live_policy_and_leaves_training_alone(tmp_path, monkeypatch, reference):
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    callback = ModelSaveCallback(tmp_path, 4, 2, export=False)
+    trainer, expected = RLTrainer(callback), []
+
+    def export(step):
+        if step == 3:
+            callback.export_policy_to_onnx(trainer.env, trainer.state, trainer.model)
+            expected.append(trainer.model.policy({"actor_obs": torch.ones(1, 3)}))
+
+    assert_same(trainer.train(export).result(), reference)
+    assert names(tmp_path / "exported", ".onnx") == ["last.onnx", "model_step_000003.onnx"]
+    for path in (tmp_path / "exported").iterdir():
+        (action,) = onnxruntime.InferenceSession(path).run(None, {"actor_obs": torch.ones(1, 3).numpy()})
+        torch.testing.assert_close(torch.from_numpy(action), expected[0])
+
+
+def test_save_last_only_holds_for_the_steps_at_which_it_is_set(tmp_path):
+    callback = ModelSaveCallback(tmp_path, 4, 2, export=False)
+    RLTrainer(callback).train(lambda step: setattr(callback, "save_last_only", 5 <= step <= 8))
+    assert names(tmp_path) == ["last.pt", "model_step_000004.pt", "model_step_000012.pt"]
+
+
+def test_check_disk_usage_works_before_training_and_warns_once(tmp_path, caplog):
+    callback = ModelSaveCallback(tmp_path, max_disk_usage=2**-20)
+    (tmp_path / "video").write_bytes(bytes(3 << 18))
+    os.link(tmp_path / "video", tmp_path / "same")
+    callback.check_disk_usage()
+    assert not callback.save_last_only
+    callback.max_disk_usage /= 2
+    callback.check_disk_usage(), callback.check_disk_usage()
+    assert callback.save_last_only and caplog.text.count("over max_disk_usage") == 1
+
+
 def test_a_policy_that_cannot_be_exported_costs_one_alert(tmp_path, caplog, reference):
     trainer = trainer_in(tmp_path, {"export": True})
     trainer.model.policy.lock = threading.Lock()

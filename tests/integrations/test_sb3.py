@@ -3,6 +3,8 @@ import signal
 
 import numpy as np
 import pytest
+import torch
+from sb3_contrib import ARS
 from stable_baselines3 import DQN, PPO, SAC, HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import ConvertCallback, EvalCallback, StopTrainingOnRewardThreshold
@@ -198,6 +200,50 @@ def test_numbers_that_training_changes_are_restored_and_settings_are_not(tmp_pat
     learn(24)
     model = learn(32, vf_coef=0.25)
     assert (model.rounds, model.ent_coef, model.vf_coef) == (4, 1 / 16, 0.25)
+
+
+class Curious(PPO):
+    """Keeps a network, an array and a list that Stable-Baselines3 knows nothing of."""
+
+    def _setup_model(self):
+        super()._setup_model()
+        self.predictor, self.visits, self.history, self.layers = torch.nn.Linear(1, 1), np.zeros(2), [], [8]
+
+    def train(self):
+        self.predictor.bias.data += torch.rand(1)
+        self.visits += 1
+        self.history.append(self.num_timesteps)
+        self.ent_coef = abs(self.predictor.bias.item()) * self.visits[0] / sum(self.history)
+        super().train()
+
+
+def test_what_a_subclass_adds_is_saved_or_named(tmp_path):
+    def learn(total, directory, **attributes):
+        model, saver = Curious("MlpPolicy", "CartPole-v1", **on()), directory and SavegameCallback(directory)
+        vars(model).update(attributes)
+        return model.learn(total, callback=saver), saver and saver.resumed
+
+    learn(16, tmp_path)
+    model, report = learn(32, tmp_path, layers=[16])
+    assert_same(outcome(model), outcome(learn(32, None)[0]))
+    assert report.exact and (model.history, model.layers) == ([8, 16, 24, 32], [16])
+    learn(8, tmp_path / "gap", rows=iter(range(3)))
+    assert "adjusted.rows" in learn(8, tmp_path / "gap", rows=iter(range(3)))[1].inexact[0]
+
+
+def test_ars_goes_on_exactly_from_its_end_and_between_evaluations(tmp_path):
+    def learn(total, directory, *others):
+        model = ARS("LinearPolicy", pendulums(length=4), n_delta=1, zero_policy=False, seed=0)
+        saver = SavegameCallback(
+            directory, every=8, score=lambda model: torch.rand(1) if model.num_timesteps > 8 else 0
+        )
+        model.learn(total, callback=[saver, *others])
+        return model.weights, outcome(model), saver.resumed and saver.resumed.exact
+
+    learn(8, tmp_path / "run")
+    with pytest.raises(ZeroDivisionError):
+        learn(48, tmp_path / "run", At(30, lambda: 1 / 0))
+    assert_same(learn(48, tmp_path / "run"), (*learn(48, tmp_path / "straight")[:2], True))
 
 
 class Relabelling(ReplayBuffer):

@@ -7,8 +7,8 @@ from tensordict import NonTensorData, TensorDict
 from torchrl import data, envs, trainers
 
 import savegame
-from savegame.integrations._items import pack, unpack
 from savegame.integrations.torchrl import SavegameHook
+from savegame.integrations.torchrl._tensordicts import pack, unpack
 from tests.integrations.forking import KILLED, assert_same_result, server_of
 from tests.integrations.torchrl_scripts import SETUPS, TOTAL, Native, build, outcome, replay_of
 from tests.support import assert_same

@@ -6,16 +6,24 @@ import difflib
 import functools
 import importlib.metadata
 import inspect
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from savegame.check.plan import redirected
 from savegame.checkpointer import Checkpointer, continue_without_restoring, watch_signals_within
 from savegame.errors import SavegameError
+from savegame.format.manifest import Gap
+from savegame.loop import registry
 from savegame.loop.report import ResumeReport
+from savegame.run import Checkpoint, Run
+from savegame.store import durable, locks
+
+log = logging.getLogger("savegame")
 
 _ENDS_TRAINING = (SystemExit, KeyboardInterrupt, SavegameError)
 
@@ -65,6 +73,31 @@ class Adapter:
         if report is None or item in (*report.skipped, *report.new):
             return False
         return not any(f"{gap.path}.".startswith(f"{item}.") for gap in report.gaps if gap.rank is None)
+
+    def report_gap(self, path: str, reason: str) -> None:
+        """Make the resume inexact, with a warning, because the item at `path` turns out not to fit for `reason`."""
+        if self.resumed is not None:
+            self.resumed.gaps.append(gap := Gap(path, reason, declared=True))
+            log.warning("The resume is inexact: %s", gap)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Those of the run, oldest first. It need not be open, or even exist."""
+        return Run(self.directory).checkpoints if self.directory.is_dir() else []
+
+    def set_aside(self) -> Path | None:
+        """Make room for a new run, for a framework's `--force`. Returns where the old one is now, if there was one.
+
+        That is beside `directory`, in the place of whatever run was set aside before.
+        """
+        if not self.checkpoints():
+            return None
+        registry.close_holder_of(self.directory)
+        locks.lock_writer(self.directory).release()  # raises if another process is training there
+        replaced = self.directory.with_name(f"{self.directory.name}-replaced")
+        durable.remove_tree(replaced)
+        durable.rename(self.directory, replaced)
+        durable.sync_directory(self.directory.parent)
+        return replaced
 
     def open(
         self,

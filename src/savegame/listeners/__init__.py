@@ -8,14 +8,23 @@ from typing import TYPE_CHECKING, Any
 from savegame.loop.events import Alert, Listener, Start
 
 if TYPE_CHECKING:
+    from savegame.listeners.exporter import pattern_in
+    from savegame.listeners.file import File
     from savegame.listeners.logger import Logger
     from savegame.listeners.mirror import Mirror
     from savegame.listeners.onnx_export import OnnxExport
     from savegame.listeners.torch_file import TorchFile
 
-__all__ = ["Alert", "Listener", "Logger", "Mirror", "OnnxExport", "Start", "TorchFile"]
+__all__ = ["Alert", "File", "Listener", "Logger", "Mirror", "OnnxExport", "Start", "TorchFile", "pattern_in"]
 
-_ON_FIRST_USE = {"Logger": "logger", "Mirror": "mirror", "OnnxExport": "onnx_export", "TorchFile": "torch_file"}
+_ON_FIRST_USE = {
+    "File": "file",
+    "Logger": "logger",
+    "Mirror": "mirror",
+    "OnnxExport": "onnx_export",
+    "TorchFile": "torch_file",
+    "pattern_in": "exporter",
+}
 
 
 def __getattr__(name: str) -> Any:

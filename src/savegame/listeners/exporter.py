@@ -103,7 +103,7 @@ class Exporter:
             self._look_for_best()
             return
         self._seen = self._ledger.commit
-        if not self._numbered and not self._path(0).exists():
+        if not self._numbered and not self.path_of(0).exists():
             self._seen -= 1
         for checkpoint in checkpoints:
             self.committed(checkpoint)
@@ -115,7 +115,7 @@ class Exporter:
         if self._when == "best":
             self._look_for_best(checkpoint)
         elif checkpoint.healthy and self._wants(checkpoint):
-            self._worker.submit(partial(self._export, checkpoint), checkpoint, replaces=self._path(checkpoint.step))
+            self._worker.submit(partial(self._export, checkpoint), checkpoint, replaces=self.path_of(checkpoint.step))
             if self._worker.waiting >= _LONG_QUEUE and not self._behind:
                 self._behind = True
                 self._alert(
@@ -144,7 +144,8 @@ class Exporter:
     def _wants(self, checkpoint: Checkpoint) -> bool:
         return bool(self._when(checkpoint)) if callable(self._when) else self._when == "every" or checkpoint.final
 
-    def _path(self, step: int) -> Path:
+    def path_of(self, step: int) -> Path:
+        """Where the file of this `step` goes. A subclass may name it differently."""
         return self._run.directory / self._pattern.format(step=step)
 
     def _look_for_best(self, new: Checkpoint | None = None) -> None:
@@ -161,7 +162,7 @@ class Exporter:
         if ledger is not None and ledger.score is not None:
             rules = stored(best).head.retention
             if best.commit == ledger.commit:
-                if self._path(best.step).exists():
+                if self.path_of(best.step).exists():
                     if score != ledger.score:  # corrected since; later ones are compared with this
                         ledger.score = score
                         self._record()
@@ -177,7 +178,7 @@ class Exporter:
             self._export(best)
 
     def _export(self, checkpoint: Checkpoint) -> None:
-        path = self._path(checkpoint.step)
+        path = self.path_of(checkpoint.step)
         try:
             self._write(checkpoint, path, path.with_name(self._temporary))
         except Exception as error:
@@ -191,7 +192,7 @@ class Exporter:
             ledger.steps = [*(step for step in ledger.steps if step != checkpoint.step), checkpoint.step]
         try:
             while self._keep is not None and len(ledger.steps) > self._keep:
-                self._remove(self._path(ledger.steps[0]))
+                self._remove(self.path_of(ledger.steps[0]))
                 del ledger.steps[0]
         finally:
             self._record()
@@ -199,7 +200,7 @@ class Exporter:
     def _remove(self, path: Path) -> None:
         with suppress(FileNotFoundError):
             durable.retry(lambda: fs.unlink(path))
-        if path.parent != self._path(-1).parent:  # a folder of this step's own
+        if path.parent != self.path_of(-1).parent:  # a folder of this step's own
             with suppress(OSError):
                 fs.rmdir(path.parent)
 
@@ -215,7 +216,7 @@ def _hooks(exporter: Exporter) -> Hooks:
 
 
 def pattern_in(folder: Path, name: str) -> str:
-    """A pattern of which only `name` may have fields: the folder's own braces are doubled."""
+    """The pattern for `name` in `folder`. Only `name` may have `{step}`: the folder's own braces are doubled."""
     return os.path.join(str(folder).replace("{", "{{").replace("}", "}}"), name)
 
 

@@ -32,6 +32,11 @@ _passing: set[int] = set()
 
 
 class SignalGuard:
+    """Holds back `signals`, or the usual ones if that is None, between `install` and `uninstall`.
+
+    `pending` is the number of one that has come. Whoever sees it saves, and then raises `interruption(step)`.
+    """
+
     def __init__(self, signals: Iterable[int | str] | None) -> None:
         self.pending: int | None = None
         self.obeyed = False  # `interruption` has been raised, and training has not gone on since
@@ -44,6 +49,7 @@ class SignalGuard:
         self._was_entered = False
 
     def install(self) -> None:
+        """Begin to hold the signals back. This works only on the main thread."""
         self._was_entered = True
         if self in _guards:
             return
@@ -62,6 +68,7 @@ class SignalGuard:
         workers.shield(_watched())
 
     def uninstall(self) -> None:
+        """Give the signals back to their earlier handlers."""
         if self in _guards:
             _guards.remove(self)
             _put_back()
@@ -78,7 +85,7 @@ class SignalGuard:
             )
 
     def take(self, number: int) -> None:
-        """Note a signal, unless an earlier one is pending."""
+        """Note the signal `number`, unless an earlier one is pending."""
         if self.pending is None:
             self._came_at = self._came_at if self.obeyed else monotonic()  # more signals do not move the deadline
             self.pending = number

@@ -53,7 +53,9 @@ def plan(planner: Planner, node: Node, live: Any, path: str, at: At) -> Action:
 def _handler_for(live: Any, node: Node, at: At) -> Handler | None:
     """The live value's handler, if that takes what the node holds."""
     handler = None if live is MISSING or live is None else handlers.handler_of(live)
-    if handler is None or handler.name == node["kind"] or {handler.name, node["kind"]} <= _BY_PROTOCOL:
+    if handler is None or node["kind"] in (handler.name, *handler.also_takes):
+        return handler
+    if {handler.name, node["kind"]} <= _BY_PROTOCOL:
         return handler
     if node["kind"] == "declared" and has_state_dict(live):  # in an env, format 1 took even a module by its protocol
         return Handler()

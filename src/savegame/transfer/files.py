@@ -35,7 +35,10 @@ class Sink:
 
 
 def write_atomically(path: Path, write: Callable[[Sink], object], temporary: Path | None = None) -> None:
-    """Durably put what `write` produces at `path`. After a failure an earlier file there is as it was."""
+    """Durably put at `path` what `write(file)` writes. After a failure an earlier file there is as it was.
+
+    It is first written as `temporary`, or else under a new hidden name beside `path`.
+    """
     hidden = temporary or durable.hidden_sibling(path, "writing")
 
     def attempt() -> None:

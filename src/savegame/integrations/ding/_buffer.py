@@ -11,8 +11,8 @@ from ding.data.buffer import BufferedData
 from ding.data.buffer.middleware import PriorityExperienceReplay
 from treevalue import TreeValue, jsonify
 
-from savegame.errors import StateMismatchError
-from savegame.integrations._shared import require
+from savegame import StateMismatchError
+from savegame.integrations import require
 
 _TREE = "tree tensor"
 _PRIORITY = ("max_priority", "IS_weight_power_factor", "pivot")

@@ -8,10 +8,8 @@ import numpy as np
 from ding.envs import BaseEnvManager, BaseEnvManagerV2
 from gym.utils import seeding
 
-from savegame.integrations._shared import require
-from savegame.state.format1 import OldEnv
-from savegame.state.items import attrs, inexact, register
-from savegame.state.remote import AS_ENV, Keeper
+from savegame import attrs, inexact, register
+from savegame.integrations import Capsule, require
 
 _BOOKKEEPING = ("_env_seed", "_env_states", "_env_episode_count", "_ready_obs")
 
@@ -30,25 +28,23 @@ class _InProcess:
     def __init__(self, manager: Any) -> None:
         require(manager, "_env_seed", "_env_states", "_action_space", "closed", framework="DI-engine")
         self._manager = manager
-        self._keeper = Keeper("manager", AS_ENV)
+        self._capsule = Capsule("manager", as_env=True)
 
     def state_dict(self) -> dict[str, Any]:
         manager = self._manager
         if manager.closed:  # its middleware launches it on first use
             return {}
         require(manager, "_envs", *_BOOKKEEPING, framework="DI-engine")
-        part = self._keeper.take(attrs(_Held(manager)))
-        if part.item.gaps:
-            return {"episodes": inexact([str(gap) for gap in part.item.gaps[:3]])}
-        return {"state": part}
+        state, gaps = self._capsule.take(attrs(_Held(manager)))
+        return {"episodes": inexact(gaps[:3])} if gaps else {"state": state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "state" in state:
             if self._manager.closed:
                 self._manager.launch()
             held = _Held(self._manager)
-            saved = OldEnv(state["state"], state["notes"]) if "notes" in state else state["state"]
-            self._keeper.put(attrs(held), saved, bare=True)
+            is_format_1 = "notes" in state
+            self._capsule.put(attrs(held), (state["state"], state["notes"]) if is_format_1 else state["state"])
             for name in _BOOKKEEPING:
                 setattr(self._manager, name, getattr(held, name))
 

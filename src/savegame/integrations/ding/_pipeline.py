@@ -13,6 +13,8 @@ from ding.envs import BaseEnvManager
 from ding.framework.task import Task
 from ding.policy import Policy
 
+from savegame.integrations import Adapter
+
 # The variables of DI-engine's own closures that are state, by the function that made them.
 _VARIABLES = {"rolloutor": ("env_episode_id", "current_id"), "use_time_check": ("use_count",)}
 _LONGEST = 64  # a longer container holds data, not middleware
@@ -61,6 +63,8 @@ def _visit(value: Any, parts: Parts) -> list[Any]:
         return list(value.values() if isinstance(value, dict) else value) if len(value) <= _LONGEST else []
     elif isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
+    elif isinstance(value, Adapter):  # what it holds is the user's to name
+        parts.callables.append(value)
     elif inspect.ismethod(value):
         return [] if isinstance(value.__self__, Policy | Task) else [getattr(value.__self__, "__dict__", None)]
     elif inspect.isfunction(value):

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from ding.model.wrapper.model_wrappers import IModelWrapper
 
-from savegame.run import Checkpoint
-from savegame.state.handlers.base import has_state_dict
+from savegame import Checkpoint
+from savegame.integrations import how_saved
 
 _PLAIN = (type(None), bool, int, float, np.generic)
 _HOLDERS = ("RunningMeanStd", "BaseNoise", "IModelWrapper")  # small objects whose attributes are state
@@ -61,7 +61,7 @@ def stateful_attributes(holder: Any) -> dict[str, Any]:
     found: dict[int, tuple[str, Any]] = {}
     for name, value in vars(holder).items():
         *_, inner = _chain(value)
-        if has_state_dict(inner):
+        if how_saved(inner) in ("module", "optimizer", "state_dict"):
             found.setdefault(id(inner), (name.lstrip("_"), inner))
     return dict(found.values())
 

@@ -7,24 +7,19 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
 from ding.framework import task
 
-from savegame.errors import SavegameError
-from savegame.integrations._items import numbered
-from savegame.integrations._shared import Adapter, Session, require
+from savegame import SavegameError, inexact
+from savegame.integrations import Adapter, require
 from savegame.integrations.ding import _pipeline
 from savegame.integrations.ding._buffer import BufferItem
 from savegame.integrations.ding._envs import env_item
 from savegame.integrations.ding._policy import Attributes, PolicyItems, stateful_attributes
-from savegame.listeners.exporter import pattern_in
-from savegame.listeners.torch_file import TorchFile
-from savegame.loop.peers import world_size
-from savegame.policy import quantities
-from savegame.run import as_score
-from savegame.state.items import inexact
-from savegame.store import durable
+from savegame.listeners import TorchFile, pattern_in
 
 _OF_THE_BEST = ("keep_best", "mode")
 _OF_BOTH = ("on_error", "check_health", "staging_bytes")
@@ -59,32 +54,34 @@ class CkptSaver(Adapter):
             raise TypeError(f"CkptSaver takes the policy itself, not a {type(policy).__name__} such as its learn_mode")
         require(task, "run", "forward", "renew", framework="DI-engine")
         self.policy = policy
-        self.train_freq = quantities.count(train_freq, "train_freq") if train_freq else None
+        if train_freq and (isinstance(train_freq, str) or train_freq < 1 or train_freq % 1):
+            raise ValueError(f"train_freq must be a whole number of iterations or None, not {train_freq!r}")
+        self.train_freq = int(train_freq) if train_freq else None
         self.save_finish = save_finish
-        folder = durable.absolute(save_dir)
-        self._folder = folder if folder.name == "ckpt" else folder / "ckpt"
-        self.prefix = str(self._folder)
+        folder = save_dir if Path(save_dir).absolute().name == "ckpt" else os.path.join(save_dir, "ckpt")
         # An evaluation comes in the middle of an iteration, from where no run can continue. So the weights that were
         # scored go into a run of their own.
         best = {name: options.pop(name) for name in _OF_THE_BEST if name in options}
         best.update({name: options[name] for name in _OF_BOTH if name in options})
-        self._best = Session(self._folder / "savegame-best", **best)
-        self._session = Session(self._folder / "savegame", state, **options)
+        self._best = Adapter(os.path.join(folder, "savegame-best"), **best)
+        super().__init__(os.path.join(folder, "savegame"), state, **options)
+        self._folder = self.directory.parent
+        self.prefix = str(self._folder)
         self._progress = _Progress()
         self._scored: tuple[Any, Any] | None = None  # the context and value that were seen last
         self._items: PolicyItems | None = None
         self._files: dict[str, TorchFile] = {}
-        self._is_open = False
+        self._has_begun = False
         self._driven = False
-        durable.make_directory(self._folder)
+        self._folder.mkdir(parents=True, exist_ok=True)
         if getattr(task.run, "func", None) is not _run:
             task.run = partial(_run, task.run)
 
     def wait(self) -> None:
         """Return once every checkpoint and its files are durable."""
-        for session in (self._session, self._best):
-            if session.is_open:
-                session.checkpointer.wait()
+        for run in (self, self._best):
+            if run.is_open:
+                run.checkpointer.wait()
         for file in self._files.values():
             file.wait()
 
@@ -92,7 +89,7 @@ class CkptSaver(Adapter):
         """Under `task.run()` there is nothing to do here. In a loop of the user's own, this is the safe point."""
         if self._driven:
             return
-        if not self._is_open:
+        if not self._has_begun:
             self._open(ctx, _pipeline.find(getattr(task, "_middleware", ())))
         self._note_score(ctx)
         self._end_iteration(ctx, final=task.finish)
@@ -101,26 +98,26 @@ class CkptSaver(Adapter):
 
     def _open(self, ctx: Any, parts: _pipeline.Parts) -> None:
         require(ctx, "_kept_keys", "total_step", "train_iter", "eval_value", framework="DI-engine")
-        again, self._is_open = self._items is not None, True
+        again, self._has_begun = self._items is not None, True
         self._items = self._items or PolicyItems(self.policy)
         self._progress.ctx = ctx
         if not _has_role(task.role.LEARNER):
             return
         items = {**self._items.all, "progress": self._progress, "middleware": _pipeline.Variables(parts.cells)}
-        items.update(numbered("buffer", map(BufferItem, parts.buffers)))
-        items.update(numbered("env", map(env_item, parts.envs)))
         rewards = ({**stateful_attributes(one), "attributes": Attributes(one)} for one in parts.reward_models)
-        items.update(numbered("reward_model", rewards))
+        several = {"buffer": map(BufferItem, parts.buffers), "env": map(env_item, parts.envs), "reward_model": rewards}
+        for name, found in several.items():
+            items.update((name if number == 1 else f"{name}_{number}", one) for number, one in enumerate(found, 1))
         if any(maker.startswith("offline_data_fetcher") for maker in map(_pipeline.maker_of, parts.callables)):
             items["data_order"] = inexact({})  # the loader begins a new epoch
         files = [self._file("iteration_{step}.pth.tar", lambda one: bool(one.meta.get("numbered")))]
         files += [self._file("final.pth.tar", "final")] if self.save_finish else []
         self._progress.finished_by = None
         # A second task.run() goes on from the live objects.
-        self._session.open(items, listeners=files, carry_on=ctx.train_iter if again else None, distributed=False)
+        self.open(items, listeners=files, at_step=ctx.train_iter if again else None, distributed=False)
         if self.resumed is not None and world_size() > 1:
             raise SavegameError(
-                f"CkptSaver would resume only this rank from {self._session.directory}, and the others would train "
+                f"CkptSaver would resume only this rank from {self.directory}, and the others would train "
                 "from other weights. Load a .pth.tar file on every rank, and use a new save_dir."
             )
 
@@ -134,17 +131,17 @@ class CkptSaver(Adapter):
         if value is None or (self._scored is not None and self._scored[0] is ctx and self._scored[1] is value):
             return
         self._scored = ctx, value
-        if (score := as_score(value)) == -math.inf or not _has_role(task.role.EVALUATOR):
+        if (score := float(value)) == -math.inf or not _has_role(task.role.EVALUATOR):
             return
         if not self._best.is_open:
             assert self._items is not None
             files = [self._file("eval.pth.tar", "best")]
             settings: dict[str, Any] = {"every": None, "keep_last": 1, "signals": (), "distributed": False}
-            self._best.open(self._items.learned, listeners=files, carry_on=ctx.train_iter, **settings)
+            self._best.open(self._items.learned, listeners=files, at_step=ctx.train_iter, **settings)
         self._best.step(ctx.train_iter, score=score)
 
     def _end_iteration(self, ctx: Any, *, final: bool) -> None:
-        if not self._session.is_open:
+        if not self.is_open:
             return
         progress, step = self._progress, ctx.train_iter
         progress.ctx = ctx
@@ -153,16 +150,16 @@ class CkptSaver(Adapter):
         if due:
             progress.last_numbered = step
         if due or final:
-            self._session.save(step, meta={"numbered": due}, final=final)
+            self.save(step, meta={"numbered": due}, final=final)
         if not final:
-            self._session.step(step)
+            self.step(step)
 
     def _close(self, error: BaseException | None = None) -> None:
-        self._is_open = self._driven = False
+        self._has_begun = self._driven = False
         try:
             self._best.close(error)
         finally:
-            self._session.close(error)
+            self.close(error)
 
 
 class _Progress:
@@ -181,6 +178,11 @@ class _Progress:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self.ctx).update(state["ctx"])
         self.last_numbered, self.finished_by = state["last_numbered"], state["finished_by"]
+
+
+def world_size() -> int:
+    is_up = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if is_up else 1
 
 
 def _has_role(role: Any) -> bool:

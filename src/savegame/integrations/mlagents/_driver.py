@@ -10,9 +10,8 @@ from typing import Any
 
 from mlagents.trainers.trainer_controller import TrainerController
 
-from savegame.errors import SavegameError
-from savegame.integrations._shared import require
-from savegame.loop.signals import SignalGuard
+from savegame import SavegameError
+from savegame.integrations import SignalGuard, require
 
 
 def current_driver(signals: Any) -> Driver:

@@ -12,12 +12,9 @@ from mlagents.torch_utils import torch
 from mlagents.trainers.settings import SerializationSettings
 from mlagents.trainers.torch_entities.model_serialization import ModelSerializer, exporting_to_onnx
 
-from savegame.integrations._shared import require
-from savegame.listeners.exporter import Exporter, pattern_in
-from savegame.listeners.torch_file import TorchFile
-from savegame.loop.events import Start
-from savegame.run import Checkpoint
-from savegame.transfer.files import write_atomically
+from savegame import Checkpoint
+from savegame.integrations import require
+from savegame.listeners import File, Start, TorchFile, pattern_in
 
 NUMBERED = "numbered"  # in a checkpoint's meta: it gets a .pt and an ONNX file of its own
 STATUS = "training_status"  # the item that holds the text of training_status.json
@@ -44,18 +41,21 @@ class NumberedTorchFile(TorchFile):
         super().__init__("{step}.pt", when=_is_numbered, build=build, keep=keep)
         self._named = path
 
-    def _path(self, step: int) -> Path:
+    def path_of(self, step: int) -> Path:
         return self._named(step, "pt")
 
 
-class OnnxFile(Exporter):
+class OnnxFile(File):
     """The graph is traced on the training thread: tracing samples actions, and would race for the generator."""
 
     def __init__(self, path: Callable[[int, str], Path], policy: Any, keep: int | None) -> None:
-        super().__init__("{step}.onnx", lambda one: one.step in self._traced and _is_numbered(one), keep)
+        super().__init__("{step}.onnx", self._write_traced, when=self._is_traced, keep=keep)
         self._named = path
         self._policy = policy
         self._traced: dict[int, bytes | Exception] = {}
+
+    def _is_traced(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.step in self._traced and _is_numbered(checkpoint)
 
     def trace(self, step: int) -> None:
         self.wait()
@@ -67,18 +67,18 @@ class OnnxFile(Exporter):
 
     def resumed(self, start: Start) -> None:
         report = start.report
-        if report and not report.skipped and _is_numbered(report.checkpoint) and not self._path(start.step).exists():
+        if report and not report.skipped and _is_numbered(report.checkpoint) and not self.path_of(start.step).exists():
             self.trace(start.step)  # a kill came between the checkpoint and its file
         super().resumed(start)
 
-    def _path(self, step: int) -> Path:
+    def path_of(self, step: int) -> Path:
         return self._named(step, "onnx")
 
-    def _write(self, checkpoint: Checkpoint, path: Path, temporary: Path) -> None:
+    def _write_traced(self, checkpoint: Checkpoint, file: Any) -> None:
         model = self._traced[checkpoint.step]
         if isinstance(model, Exception):
             raise model
-        write_atomically(path, lambda sink: sink.write(model), temporary)
+        file.write(model)
 
 
 def to_onnx(policy: Any) -> bytes:
@@ -103,11 +103,6 @@ def to_onnx(policy: Any) -> bytes:
     return file.getvalue()
 
 
-class StatusFile(Exporter):
+def status_file(folder: Path) -> File:
     """training_status.json, which ML-Agents reads on `--resume` but writes only on a clean exit."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(pattern_in(path.parent, path.name), "every", None)
-
-    def _write(self, checkpoint: Checkpoint, path: Path, temporary: Path) -> None:
-        write_atomically(path, lambda sink: sink.write(checkpoint.load(STATUS).encode()), temporary)
+    return File(pattern_in(folder, "training_status.json"), lambda saved, file: file.write(saved.load(STATUS).encode()))

@@ -15,13 +15,10 @@ from mlagents.trainers.ghost.trainer import GhostTrainer
 from mlagents.trainers.policy.checkpoint_manager import ModelCheckpoint, ModelCheckpointManager
 from mlagents.trainers.training_status import GlobalTrainingStatus, StatusMetaData, StatusType
 
-from savegame.integrations._shared import Session
+from savegame import inexact
+from savegame.integrations import GlobalRandom
 from savegame.integrations.mlagents import _files, _state
 from savegame.integrations.mlagents._saver import SavegameModelSaver
-from savegame.loop.report import ResumeReport
-from savegame.policy.triggers import next_multiple
-from savegame.state.global_random import GlobalRandom
-from savegame.state.items import inexact
 
 log = logging.getLogger("savegame")
 
@@ -31,7 +28,6 @@ class Member:
         self._trainer = trainer
         self._outer = controller.trainers[trainer.brain_name]
         self._saver: SavegameModelSaver = trainer.model_saver
-        self._session: Session = self._saver._session
         self.threaded = bool(self._outer.threaded)
         self.started = False
         self._generators: dict[str, Any] = {}
@@ -43,7 +39,7 @@ class Member:
         self._run = _state.run_item(controller)
         self._saver._items.update(self._own, run=self._run, episodes=inexact({}))  # Unity's scene starts anew
         self._saver._items[_files.STATUS] = _state.Deferred(self._status, lambda text: None)
-        self._saver._listeners.append(_files.StatusFile(self._saver._folder.parent / "run_logs/training_status.json"))
+        self._saver._listeners.append(_files.status_file(self._saver._folder.parent / "run_logs"))
         self._outer.advance = partial(self._advance, self._outer.advance)
 
     @property
@@ -51,7 +47,7 @@ class Member:
         return int(self._trainer.get_step)
 
     @property
-    def resumed(self) -> ResumeReport | None:
+    def resumed(self) -> Any:
         return self._saver.resumed
 
     def loaded(self) -> None:
@@ -67,10 +63,14 @@ class Member:
     def start(self) -> None:
         for item in self._own.values():
             item.apply()
-        self._due = next_multiple(self.step, self._trainer.trainer_settings.checkpoint_interval)
+        self._plan_numbered()
         if self.resumed is None:  # from here on, `--resume` finds this run and no file of an earlier one
             self.save()
         self.started = True
+
+    def _plan_numbered(self) -> None:
+        interval = self._trainer.trainer_settings.checkpoint_interval
+        self._due = (self.step // interval + 1) * interval
 
     def _advance(self, advance: Callable[[], None]) -> None:
         if not self.started:  # there is nothing to learn from yet, and a thread may be here already
@@ -80,7 +80,7 @@ class Member:
             self._mid_update = True
             advance()
             self._mid_update = False
-            if self.threaded and self._session.is_open:
+            if self.threaded and self._saver.is_open:
                 try:
                     self.safe_point()
                 except Exception as error:  # on this thread it would go unheard
@@ -96,10 +96,10 @@ class Member:
         if self.step >= self._due:
             self._save_numbered()
             return True
-        return self._session.step(self.step)
+        return self._saver.step(self.step)
 
     def save(self) -> None:
-        self._session.save(self.step)
+        self._saver.save(self.step)
 
     def _save_numbered(self, *, final: bool = False) -> Any:
         step, trainer = self.step, self._trainer
@@ -111,13 +111,13 @@ class Member:
         listed = ModelCheckpointManager.get_checkpoints(trainer.brain_name)
         listed[:] = [*(old for old in listed if old["steps"] != step), attr.asdict(entry)][-(self._saver._keep or 0) :]
         self._saver._save_numbered(step, score=reward, final=final)
-        self._due = next_multiple(step, trainer.trainer_settings.checkpoint_interval)
+        self._plan_numbered()
         return entry
 
     def finish(self) -> bool:
         """The save on the way out, which ML-Agents also asks for after any error. Returns whether it was made."""
         with self._lock:
-            if not (self.started and self._session.is_open):
+            if not (self.started and self._saver.is_open):
                 return False
             if self._mid_update:
                 log.warning(

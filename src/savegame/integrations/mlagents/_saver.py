@@ -15,16 +15,10 @@ from mlagents.trainers.sac.optimizer_torch import TorchSACOptimizer
 from mlagents.trainers.settings import SerializationSettings
 from mlagents_envs.exception import UnityPolicyException
 
-from savegame.errors import SavegameError, StateMismatchError
-from savegame.integrations._shared import Adapter, Session, require
+from savegame import Checkpoint, SavegameError, StateMismatchError, attrs
+from savegame.integrations import Adapter, require, write_atomically
 from savegame.integrations.mlagents import _files, _weights
-from savegame.listeners.exporter import pattern_in
-from savegame.listeners.torch_file import TorchFile
-from savegame.loop import registry
-from savegame.run import Checkpoint, Run
-from savegame.state.items import attrs
-from savegame.store import durable, locks
-from savegame.transfer.files import write_atomically
+from savegame.listeners import TorchFile, pattern_in
 
 log = logging.getLogger("savegame")
 
@@ -51,17 +45,16 @@ class SavegameModelSaver(Adapter, BaseModelSaver):
         state: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(os.path.join(model_path, "savegame"), state, **options)
         self.model_path = model_path
         self.initialize_path = trainer_settings.init_path
         self.load = load
         self.policy: Any = None
         self.modules: dict[str, Any] = {}
-        self._folder = durable.absolute(model_path)
+        self._folder = self.directory.parent
         self._behavior = self._folder.name
         self._keep = trainer_settings.keep_checkpoints if trainer_settings.keep_checkpoints > 0 else None
         self._strict = strict
-        self._session = Session(self._folder / "savegame", state, **options)
         self._items: dict[str, Any] = {}  # beyond `modules`
         self._listeners: list[Any] = []
         self._exporters: list[Any] = []
@@ -84,21 +77,21 @@ class SavegameModelSaver(Adapter, BaseModelSaver):
             policy = policy or self.policy
             self._load_weights(policy.get_modules(), policy)
             return
-        if not self.load and not self._began:
-            _set_aside(self._session.directory)
-        with self._session.closed_on_error():  # nothing is saved over a run that failed to load
+        if not self.load and not self._began and (replaced := self.set_aside()):
+            log.warning("Starting over without --resume. The earlier checkpoints are now in %s.", replaced)
+        with self.closed_on_error():  # nothing is saved over a run that failed to load
             try:
                 self._open()
             except StateMismatchError:
                 if self._strict:
                     raise
-                self._open(carry_on=0)
+                self._open(at_step=0)
             if self.resumed is None:
                 self._load_weights(self.modules, self.policy)
         self._began = True
 
     def _load_weights(self, modules: Mapping[str, Any], policy: Any) -> None:
-        own = self._session.directory if self._has_checkpoints() else self._folder / "checkpoint.pt"
+        own = self.directory if self.checkpoints() else self._folder / "checkpoint.pt"
         if self.load and own.exists():
             _weights.load(modules, own, strict=self._strict)
             return
@@ -108,13 +101,10 @@ class SavegameModelSaver(Adapter, BaseModelSaver):
             _weights.load(modules, self.initialize_path, strict=False)
             policy.set_step(0)
 
-    def _has_checkpoints(self) -> bool:
-        return self._session.directory.is_dir() and Run(self._session.directory).latest is not None
-
-    def _open(self, *, carry_on: int | None = None) -> None:
+    def _open(self, *, at_step: int | None = None) -> None:
         if self.policy is None:
             raise SavegameError("Register a policy with the model saver before loading or saving.")
-        self._session.close()
+        self.close()
         self._onnx = _files.OnnxFile(self._path, self.policy, self._keep)
         self._exporters = [
             TorchFile(pattern_in(self._folder, "checkpoint.pt"), build=self._native),
@@ -125,7 +115,7 @@ class SavegameModelSaver(Adapter, BaseModelSaver):
         listeners = [*self._exporters, *self._listeners]
         # ML-Agents saves on Ctrl-C itself, and a saver has no safe point at which to act on a signal.
         items.update(self._items)
-        self._session.open(items, listeners=listeners, carry_on=carry_on, signals=(), distributed=False)
+        self.open(items, listeners=listeners, at_step=at_step, signals=(), distributed=False)
 
     def _native(self, checkpoint: Checkpoint) -> dict[str, Any]:
         return _files.native(checkpoint, self.modules)
@@ -144,37 +134,33 @@ class SavegameModelSaver(Adapter, BaseModelSaver):
         return self._names(step)
 
     def _save_numbered(self, step: int, **options: Any) -> None:
-        if not self._session.is_open:
+        if not self.is_open:
             raise SavegameError(f"Nothing is saved to {self._folder} until initialize_or_load() has succeeded.")
         self._onnx.trace(step)
-        self._session.save(step, meta={_files.NUMBERED: True}, **options)
+        self.save(step, meta={_files.NUMBERED: True}, **options)
 
     def export(self, output_filepath: str, behavior_name: str) -> None:
         """Write the live policy of the behavior `behavior_name` to `output_filepath`.onnx now."""
         if self.policy is not None:
             model = _files.to_onnx(self.policy)
-            write_atomically(durable.absolute(f"{output_filepath}.onnx"), lambda sink: sink.write(model))
+            write_atomically(Path(f"{output_filepath}.onnx").absolute(), lambda sink: sink.write(model))
 
     def wait(self) -> None:
         """Return once every checkpoint and its files are durable."""
-        if self._session.is_open:
-            self._session.checkpointer.wait()
+        if self.is_open:
+            self.checkpointer.wait()
             for exporter in self._exporters:
                 exporter.wait()
 
     def copy_final_model(self, source_nn_path: str) -> None:
         self.wait()
-        source, target = Path(source_nn_path).with_suffix(".onnx"), durable.absolute(f"{self._folder}.onnx")
+        source, target = Path(source_nn_path).with_suffix(".onnx"), Path(f"{self._folder}.onnx")
         if not SerializationSettings.convert_to_onnx:
             return
         if source.exists():
             write_atomically(target, lambda sink: sink.write(source.read_bytes()))
         else:
             log.warning("%s was not written, so %s stays as it is.", source, target)
-
-    def close(self) -> None:
-        """Finish what is in flight and give up the run. The end of the process does this too."""
-        self._session.close()
 
 
 def _left_out_by(optimizer: Any) -> dict[str, Any]:
@@ -202,17 +188,3 @@ def _settle_types(optimizer: Any) -> None:
     for name, parameter in optimizer.critic.named_parameters():
         if name.endswith("_current_max_agents"):
             parameter.data = parameter.data.float()
-
-
-def _set_aside(directory: Path) -> None:
-    """`--force` starts over. The run that it replaces stays within reach until the next time."""
-    if not directory.is_dir():
-        return
-    registry.close_holder_of(directory)
-    locks.lock_writer(directory).release()  # raises if another process is training there
-    if Run(directory).latest is not None:
-        replaced = directory.with_name(f"{directory.name}-replaced")
-        durable.remove_tree(replaced)
-        durable.rename(directory, replaced)
-        durable.sync_directory(directory.parent)
-        log.warning("Starting over without --resume. The earlier checkpoints are now in %s.", replaced)

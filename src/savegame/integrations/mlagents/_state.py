@@ -11,7 +11,7 @@ from mlagents.trainers.ghost.trainer import GhostTrainer
 from mlagents.trainers.trainer.off_policy_trainer import OffPolicyTrainer
 from mlagents.trainers.training_status import GlobalTrainingStatus, StatusType
 
-from savegame.integrations._shared import require
+from savegame.integrations import require
 
 _SAC_COUNTERS = ("update_steps", "reward_signal_update_steps")
 _GHOST = (

@@ -15,11 +15,10 @@ from mlagents.trainers.sac.optimizer_torch import SACSettings
 from mlagents.trainers.sac.trainer import SACTrainer
 from mlagents.trainers.settings import ScheduleType
 
-from savegame.integrations._shared import require
+from savegame.integrations import require, write_atomically
 from savegame.integrations.mlagents._driver import current_driver
 from savegame.integrations.mlagents._member import Member
 from savegame.integrations.mlagents._saver import SavegameModelSaver
-from savegame.transfer.files import write_atomically
 
 
 def _options() -> Any:
@@ -107,7 +106,7 @@ class SavegameSACTrainer(_Checkpointed, SACTrainer):
         return "savegame_sac"
 
     def maybe_load_replay_buffer(self) -> None:
-        if not self.model_saver._has_checkpoints():  # the run of a stock trainer is being taken over
+        if not self.model_saver.checkpoints():  # the run of a stock trainer is being taken over
             super().maybe_load_replay_buffer()
 
     def _after_last_save(self) -> None:

@@ -10,10 +10,8 @@ from typing import Any
 
 from mlagents.torch_utils import torch
 
-from savegame.errors import CheckpointNotFoundError, StateMismatchError
+from savegame import Checkpoint, CheckpointNotFoundError, Run, StateMismatchError, read_foreign
 from savegame.integrations.mlagents._files import native
-from savegame.run import Run, open_source
-from savegame.transfer.foreign import read_foreign
 
 log = logging.getLogger("savegame")
 
@@ -49,8 +47,8 @@ def _read(source: str | Path, modules: Mapping[str, Any]) -> Mapping[str, Any]:
     if Path(source).is_file():
         saved = read_foreign(source)
     else:
-        opened = open_source(source)
-        checkpoints = [one for one in opened.checkpoints if one.healthy] if isinstance(opened, Run) else [opened]
+        is_one = Path(source).name.startswith("step-") or Path(source, "manifest.json").exists()
+        checkpoints = [Checkpoint(source)] if is_one else [one for one in Run(source).checkpoints if one.healthy]
         if not checkpoints:
             raise CheckpointNotFoundError(f"{source} holds no usable checkpoint. Name a .pt file or a savegame folder.")
         saved = native(checkpoints[-1], modules)

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from savegame.integrations._items import Adjusted
-from savegame.integrations._shared import LoopAdapter, Session, require, shadowed
+from savegame.integrations import Adapter, require, shadowed
 from savegame.integrations.rsl_rl._state import FRAMEWORK, RunnerState
 
 log = logging.getLogger("savegame")
@@ -40,19 +39,22 @@ def attach(
         raise TypeError(f"score must be a function of the runner, not {score!r}")
     needed = ("learn", "iteration_callbacks", "current_learning_iteration", "alg.compute_returns", "alg.get_policy")
     require(runner, *needed, "env.get_observations", framework=FRAMEWORK)
-    return Attachment(runner, Session(directory, state, **options), score, ring)
+    return Attachment(runner, score, ring, directory, state, **options)
 
 
-class Attachment(LoopAdapter):
+class Attachment(Adapter):
     """What `attach` returns. It takes the place of the runner's `learn`."""
 
-    def __init__(self, runner: Any, session: Session, score: Callable[[Any], float | None] | None, ring: bool) -> None:
-        self._runner, self._session, self._score, self._ring = runner, session, score, ring
+    def __init__(
+        self, runner: Any, score: Callable[[Any], float | None] | None, ring: bool, *run: Any, **options: Any
+    ) -> None:
+        super().__init__(*run, **options)
+        self._runner, self._score, self._ring = runner, score, ring
         self._learn: Callable[..., Any] = runner.learn._learn if isinstance(runner.learn, Attachment) else runner.learn
         self._start: int | None = None  # of the next call, in a run that is never interrupted
         self._caught_up = False  # the live objects are past every checkpoint
         self._total = 0
-        self._adjusted: Adjusted | None = None
+        self._adjusted: Any = None
         runner.learn = self
 
     def _completed(self) -> int:
@@ -60,26 +62,26 @@ class Attachment(LoopAdapter):
         return 0 if last is None else int(last) + 1
 
     def __call__(self, num_learning_iterations: int, init_at_random_ep_len: bool = False) -> None:
-        runner, session = self._runner, self._session
+        runner = self._runner
         if self._start is None or self._caught_up:
             self._start = self._completed()
         start, caught_up, self._caught_up = self._start, self._caught_up, False
         self._total = start + num_learning_iterations
         state = RunnerState(runner, ring=self._ring)
-        self._adjusted = self._adjusted or Adjusted(runner.alg, state.counters)
-        session.open({**state.items(), "adjusted": self._adjusted}, carry_on=start if caught_up else None)
-        with session.closed_on_error():
-            if not caught_up and session.resumed is not None:
-                state.after_resume(env_restored=session.restored_all_of("env"))
+        self._adjusted = self._adjusted or state.rest()
+        self.open(state.items(self._adjusted), at_step=start if caught_up else None)
+        with self.closed_on_error():
+            if not caught_up and self.resumed is not None:
+                state.after_resume(env_restored=self.restored("env"))
             if self._completed() <= start:  # nothing of this call has happened yet
                 state.observations.value = None
             elif self._completed() >= self._total:
-                log.info("%s already has the result of this learn() call.", session.directory)
+                log.info("%s already has the result of this learn() call.", self.directory)
             begins = state.observations.value is None  # otherwise episodes are under way, and keep their lengths
             with self._hooked(state):
                 self._learn(max(0, self._total - self._completed()), init_at_random_ep_len and begins)
         self._start, self._caught_up = self._total, self._completed() <= self._total
-        session.close()
+        self.close()
 
     @contextmanager
     def _hooked(self, state: RunnerState) -> Iterator[None]:
@@ -106,6 +108,6 @@ class Attachment(LoopAdapter):
     def _after_iteration(self, runner: Any, *_: Any) -> None:
         step, score = self._completed(), None if self._score is None else self._score(runner)
         if step < self._total:
-            self._session.step(step, score=score)
+            self.step(step, score=score)
         else:
-            self._session.save(step, score=score, final=True)
+            self.save(step, score=score, final=True)

@@ -6,13 +6,10 @@ import logging
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 
-from savegame.errors import UnsupportedValueError
-from savegame.integrations._items import Fields, Written, all_but, clear_unwritten, pack, those_of, unpack
-from savegame.integrations._shared import require
-from savegame.state.capture import Capture
-from savegame.state.handlers import handler_of
-from savegame.state.items import Ring, attrs, inexact, per_rank
+from savegame import Ring, attrs, inexact, per_rank
+from savegame.integrations import Written, all_but, clear_unwritten, gaps_in, how_saved, require, rest_of
 
 log = logging.getLogger("savegame")
 
@@ -25,6 +22,10 @@ _COUNTERS = {
     "SAC": ("learning_rate", "num_env_steps", "num_critic_updates", "_num_steps_since_update", "_actor_loaded"),
 }
 _DERIVED = ("_discounts", "_bin_values", "_noise_repeat_cdf", "intrinsic_rewards")
+_LEFT_OUT = (
+    *(*_DERIVED, "device", "symmetry", "transition", "_act_graphs", "_process_env_step_graph", "_update_graphs"),
+    *("storage", "last_student_hidden_state", "_actor_batch_norms", "_critic_batch_norms", "_target_batch_norms"),
+)
 _ROWS = ("observations", "next_observations", "actions", "rewards", "dones", "terminated")
 _CURSOR = ("step", "num_steps", "num_slots", "_step_tensor", "_num_steps_tensor")
 _STATISTICS = ("tot_time", "step_buffers", "length_buffer", "cur_step_sums", "cur_episode_length", "_pending_sums")
@@ -54,7 +55,7 @@ class RunnerState:
 
         return any(tensors(network) == tensors(known) for known in self._networks.values())
 
-    def items(self) -> dict[str, Any]:
+    def items(self, rest: Any) -> dict[str, Any]:
         runner, alg = self._runner, self._runner.alg
         counters = self.counters
         require(alg, *counters, "storage", framework=FRAMEWORK)
@@ -66,16 +67,17 @@ class RunnerState:
             "counters": attrs(runner, "current_learning_iteration"),
         }
         own: dict[str, Any] = {
-            "algorithm": Fields(
-                alg, lambda name, value: name in counters or (torch.is_tensor(value) and name not in _DERIVED)
+            "algorithm": all_but(
+                alg, where=lambda name, value: name in counters or (torch.is_tensor(value) and name not in _DERIVED)
             ),
             "env": {
                 "simulator": _env_item(runner.env),
                 "observations": self.observations,
                 "memory": [attrs(module, "hidden_state") for module in self._recurrent],
-                "student_memory": those_of(alg, ["last_student_hidden_state"]),
+                "student_memory": all_but(alg, where=lambda name, _: name == "last_student_hidden_state"),
             },
-            "statistics": those_of(runner.logger, _STATISTICS),
+            "adjusted": rest,
+            "statistics": all_but(runner.logger, where=lambda name, _: name in _STATISTICS),
         }
         if getattr(alg, "rnd", None):
             require(alg, "rnd.optimizer", "rnd.update_counter", framework=FRAMEWORK)
@@ -87,6 +89,10 @@ class RunnerState:
         if "num_env_steps" in counters:  # an on-policy algorithm's storage is empty between iterations
             own["replay"] = self._replay()
         return {**shared, **{name: per_rank(item) if runner.is_distributed else item for name, item in own.items()}}
+
+    def rest(self) -> Any:
+        """All of the algorithm that no other item has, such as the counters and buffers of a subclass."""
+        return rest_of(self._runner.alg, *self.counters, *_LEFT_OUT, where=lambda _, value: not _is_elsewhere(value))
 
     def _replay(self) -> Any:
         alg, storage = self._runner.alg, self._runner.alg.storage
@@ -120,17 +126,16 @@ class RunnerState:
                 alg.storage.dones[alg.storage.step - 1] = True  # not `terminated`: they were cut off
 
 
+def _is_elsewhere(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
+
+
 def _env_item(env: Any) -> Any:
     """The env's own `state_dict` if it has one, else its attributes if they can be stored, else nothing."""
-    handler = handler_of(env)
-    if handler is not None and handler.name in ("state_dict", "registered"):
+    if how_saved(env) in ("state_dict", "registered"):
         return env
-    item = all_but(env, _ENV_SETTINGS)
-    try:
-        obstacles = [str(gap) for gap in Capture().items({"env": item})["env"].gaps]
-    except UnsupportedValueError as error:
-        obstacles = [str(error)]
-    if not obstacles:
+    item = all_but(env, *_ENV_SETTINGS)
+    if not (obstacles := gaps_in(item, "env")):
         return item
     # Not a part of it: counters of the old episodes would not fit a new simulator.
     log.warning(
@@ -141,14 +146,24 @@ def _env_item(env: Any) -> Any:
     return inexact({})
 
 
+def _from_format_1(value: Any) -> Any:
+    """That has a TensorDict as a dict, with its batch size under a key of its own."""
+    if type(value) is not dict or "__tensordict__" not in value:
+        return value
+    about = value.pop("__tensordict__")
+    entries = {key: _from_format_1(inner) for key, inner in value.items()}
+    device = about["device"] and next((one.device for one in entries.values() if one.device), "cpu")
+    return TensorDict(entries, batch_size=about["batch_size"], device=device, names=about["names"])
+
+
 class _Observations:
     value: Any = None
 
     def state_dict(self) -> Any:
-        return pack(self.value)
+        return self.value
 
     def load_state_dict(self, state: Any) -> None:
-        self.value = unpack(state)
+        self.value = _from_format_1(state)
 
 
 class _Replay:
@@ -164,8 +179,8 @@ class _Replay:
         for name in _ROWS if allocated and not self._cleared else ():
             clear_unwritten(getattr(self._storage, name), self._storage.num_steps)
         self._cleared = allocated
-        return {name: pack(getattr(self._storage, name)) for name in (*_ROWS, *_CURSOR) if allocated}
+        return {name: getattr(self._storage, name) for name in (*_ROWS, *_CURSOR) if allocated}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
-            setattr(self._storage, name, unpack(value))
+            setattr(self._storage, name, _from_format_1(value))

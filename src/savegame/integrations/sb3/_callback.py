@@ -9,17 +9,18 @@ import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
-from savegame.integrations._shared import LoopAdapter, Session, require
+from savegame import inexact
+from savegame.integrations import Adapter, GlobalRandom, require
 from savegame.integrations.sb3 import _envs, _model, _neighbours
-from savegame.state.global_random import GlobalRandom
-from savegame.state.items import inexact
 
 log = logging.getLogger("savegame")
+
+_PERTURBATIONS = ("deltas", "candidate_weights")
 
 
 @dataclass
@@ -42,7 +43,7 @@ class _Calls:
 _CALLS: weakref.WeakKeyDictionary[Any, dict[Path, _Calls]] = weakref.WeakKeyDictionary()
 
 
-class SavegameCallback(LoopAdapter, BaseCallback):
+class SavegameCallback(Adapter, BaseCallback):
     """Resumes a model when `learn` starts, and saves it between rollouts. Steps are timesteps.
 
     Args:
@@ -65,19 +66,19 @@ class SavegameCallback(LoopAdapter, BaseCallback):
         ring: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(directory, state, **options)
         if not isinstance(evaluation, EvalCallback | None):
             raise TypeError(f"evaluation must be an EvalCallback, not {evaluation!r}. A function goes in score=.")
         if score is not None and not callable(score):
             raise TypeError(f"score must be a function of the model, not {score!r}")
         if score is not None and evaluation is not None:
             raise ValueError("pass evaluation or score, not both")
-        self._session = Session(directory, state, **options)
         self._evaluation, self._score, self._ring = evaluation, score, ring
         self._calls = _Calls()
         self._passed_over: int | None = None  # the end of this call, if it has nothing left to do
         self._stopping = False
         self._after_noise: list[tuple[Any, Any]] = []
+        self._drawn: dict[str, Any] = {}  # by ARS, for the rollout that is about to begin
         self._in_rollout = False
         self._considered = 0  # the step of the last safe point
 
@@ -88,7 +89,7 @@ class SavegameCallback(LoopAdapter, BaseCallback):
 
     def _on_training_start(self) -> None:
         model, total = self.model, self.locals["total_timesteps"]
-        self._calls = calls = _CALLS.setdefault(model, {}).setdefault(self._session.directory, _Calls())
+        self._calls = calls = _CALLS.setdefault(model, {}).setdefault(self.directory, _Calls())
         calls.adjusted = calls.adjusted or _model.adjusted_item(model)
         self._in_rollout = self._stopping = False
         self._after_noise = []
@@ -98,7 +99,7 @@ class SavegameCallback(LoopAdapter, BaseCallback):
         if self._passed_over is None:
             del calls.progress["ends"][calls.count :]
         else:
-            log.info("%s already has the result of this learn() call.", self._session.directory)
+            log.info("%s already has the result of this learn() call.", self.directory)
             model.num_timesteps = total
         if self._evaluation is not None:
             self._evaluation.on_training_start(self.locals, self.globals)
@@ -110,7 +111,14 @@ class SavegameCallback(LoopAdapter, BaseCallback):
             progress["offset"] += progress["ends"][-1][1] - model.num_timesteps
         from_zero, noise = model.num_timesteps == 0, _model.exploration_item(model)
         items = {**self._items(), **({"gsde": noise} if noise else {})}
-        self._session.open(items, carry_on=self._step() if caught_up else None, within=_frame_of_learn(model))
+        defaults: dict[str, Any] = {}
+        if _model.is_ars(model):
+            self._drawn.clear()
+            items["perturbations"], defaults["allow_new"] = self._drawn, ["perturbations"]  # format 1 has none
+            if self.locals.get("async_eval") is not None:
+                items["async_eval"] = inexact({})  # its envs are in processes that we cannot reach
+                defaults["allow_new"].append("async_eval")
+        self.open(items, at_step=self._step() if caught_up else None, within=_frame_of("learn", model), **defaults)
         if caught_up or self.resumed is None:
             return
         progress.pop("unfinished_rollout", None)
@@ -118,7 +126,7 @@ class SavegameCallback(LoopAdapter, BaseCallback):
             # A second attempt in one process, and the first saved nothing: this is the end of the call before.
             progress["offset"], model.num_timesteps = self._step(), 0
         self.num_timesteps = model._num_timesteps_at_start = model.num_timesteps  # for the logged speed
-        if not self._session.restored_all_of("env") or not self._session.restored_all_of("progress"):
+        if not self.restored("env") or not self.restored("progress"):
             _envs.start_new_episodes(model)
             _model.end_episodes(model)
         if not progress["between"]:
@@ -150,6 +158,8 @@ class SavegameCallback(LoopAdapter, BaseCallback):
         return items
 
     def _on_rollout_start(self) -> None:
+        if _model.is_ars(self.model):
+            self._follow_perturbations()
         while self._after_noise:
             item, state = self._after_noise.pop()
             item.load_state_dict(state)
@@ -159,9 +169,20 @@ class SavegameCallback(LoopAdapter, BaseCallback):
         self._considered, score = step, self._evaluate()
         if self._stopping:
             self._note_end()
-            self._session.save(step, score=score, final=True)
+            self.save(step, score=score, final=True)
         else:
-            self._session.step(step, score=score)
+            self.step(step, score=score)
+
+    def _follow_perturbations(self) -> None:
+        """ARS draws its candidates before it tells callbacks, and has them only in local variables."""
+        frame = _frame_of("_do_one_update", self.model)
+        variables = SimpleNamespace(**frame.f_locals if frame else {})
+        require(variables, *_PERTURBATIONS, framework="sb3-contrib")
+        for name in _PERTURBATIONS:
+            live, saved = getattr(variables, name), self._drawn.get(name)
+            if saved is not None and saved.shape == live.shape:
+                live.copy_(saved)
+            self._drawn[name] = live
 
     def _note_end(self) -> None:
         self._calls.progress["ends"].append([self.locals["total_timesteps"], self.model.num_timesteps])
@@ -176,18 +197,19 @@ class SavegameCallback(LoopAdapter, BaseCallback):
             return None
         evaluation.n_calls = calls // every * every - 1  # on_step adds one, and acts on a multiple
         evaluation.update_locals(self.locals)
-        self._stopping = not evaluation.on_step()
+        self._stopping = not evaluation.on_step() and not _model.is_ars(self.model)  # which no callback can stop
         return float(evaluation.last_mean_reward)
 
     def _on_step(self) -> bool:
         return not self._stopping
 
     def _on_rollout_end(self) -> None:
+        self._drawn.clear()
         self._in_rollout = False
 
     def _on_training_end(self) -> None:
         calls = self._calls
-        with self._session.closed_on_error():
+        with self.closed_on_error():
             if self._passed_over is None and not self._stopping:
                 self._save_end()
             if self._evaluation is not None:
@@ -195,7 +217,7 @@ class SavegameCallback(LoopAdapter, BaseCallback):
         self.model.num_timesteps = calls.progress["ends"][calls.count][1]
         calls.count += 1
         calls.caught_up = calls.count == len(calls.progress["ends"]) and calls.progress["between"]
-        self._session.close()
+        self.close()
 
     def _save_end(self) -> None:
         step, progress = self._step(), self._calls.progress
@@ -204,16 +226,16 @@ class SavegameCallback(LoopAdapter, BaseCallback):
             # been a time limit, so a restart goes on with this call.
             progress["unfinished_rollout"] = inexact({})
             try:
-                self._session.save(step, final=True)
+                self.save(step, final=True)
             finally:
                 del progress["unfinished_rollout"]
         self._note_end()
         if not self._in_rollout and step != self._considered:
-            self._session.save(step, score=self._evaluate(), final=True)
+            self.save(step, score=self._evaluate(), final=True)
 
 
-def _frame_of_learn(model: Any) -> FrameType | None:
+def _frame_of(method: str, model: Any) -> FrameType | None:
     frame: FrameType | None = sys._getframe()
-    while frame is not None and not (frame.f_code.co_name == "learn" and frame.f_locals.get("self") is model):
+    while frame is not None and not (frame.f_code.co_name == method and frame.f_locals.get("self") is model):
         frame = frame.f_back
     return frame

@@ -6,28 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from savegame.integrations._items import those_of
-from savegame.integrations._shared import require
-from savegame.integrations.sb3._model import FRAMEWORK
-from savegame.state.items import attrs
-
-_LAST = ("_last_obs", "_last_original_obs", "_last_episode_starts")
+from savegame import attrs
+from savegame.integrations import all_but, require
+from savegame.integrations.sb3._model import FRAMEWORK, LAST
 
 
 def training_items(model: Any) -> dict[str, Any]:
-    require(model, *_LAST, "action_noise", framework=FRAMEWORK)
+    require(model, *LAST, "action_noise", framework=FRAMEWORK)
     items: dict[str, Any] = {
         "env": {
             "simulator": model.get_env(),
-            "last": attrs(model, *_LAST),
-            "memory": those_of(model, ["_last_lstm_states"]),  # sb3-contrib's RecurrentPPO
+            "last": attrs(model, *LAST),
+            "memory": all_but(model, where=lambda name, _: name == "_last_lstm_states"),  # sb3-contrib's RecurrentPPO
         },
         # After `load`, this is another object than the env's space.
         "exploration": {"action_space": model.action_space, "noise": _noise(model.action_noise)},
     }
     if (normalizer := model.get_vec_normalize_env()) is not None:  # by itself too, for those who only play the policy
         require(normalizer, "ret_rms", framework=FRAMEWORK)
-        items["normalizer"] = those_of(normalizer, ["obs_rms", "ret_rms"])
+        items["normalizer"] = all_but(normalizer, where=lambda name, _: name in ("obs_rms", "ret_rms"))
     return items
 
 

@@ -9,15 +9,23 @@ from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from savegame.integrations._items import Adjusted, Written, all_but
-from savegame.integrations._shared import require
-from savegame.state.items import Ring, attrs
+from savegame import Ring, attrs
+from savegame.integrations import Written, all_but, how_saved, require, rest_of
 
 FRAMEWORK = "stable-baselines3"
 
 _COUNTERS = (
     *("num_timesteps", "_n_updates", "_episode_num", "_current_progress_remaining"),
     *("ep_info_buffer", "ep_success_buffer"),
+)
+LAST = ("_last_obs", "_last_original_obs", "_last_episode_starts")
+_LEFT_OUT = (
+    *("start_time", "_total_timesteps", "_num_timesteps_at_start"),  # set by each call of learn()
+    *("observation_space", "action_space", "device", "train_freq", "tensorboard_log", "ent_coef_tensor"),  # settings
+    *("_logger", "_custom_logger", "rollout_buffer"),  # that buffer is empty between rollouts
+    *("env", "_vec_normalize_env", "action_noise", "replay_buffer", "_last_lstm_states", *LAST),  # in other items
+    *("batch_norm_stats", "batch_norm_stats_target", "actor_batch_norm_stats", "actor_batch_norm_stats_target"),
+    *("critic_batch_norm_stats", "critic_batch_norm_stats_target"),  # lists of the policy's buffers
 )
 _DQN_COUNTERS = ("_n_calls", "exploration_rate")
 _ROWS = ("observations", "actions", "rewards", "dones", "timeouts")
@@ -28,9 +36,20 @@ _BUFFER_SETTINGS = (
 _STOCK_BUFFERS = ("ReplayBuffer", "DictReplayBuffer", "NStepReplayBuffer")
 
 
-def adjusted_item(model: Any) -> Adjusted:
-    per_call = ("start_time", "_total_timesteps", "_num_timesteps_at_start")
-    return Adjusted(model, (*per_call, *_counters(model)))
+def adjusted_item(model: Any) -> Any:
+    """All that no other item has, such as ARS's weights or a subclass's own networks and counters."""
+    state_dicts, variables = model._get_torch_save_params()
+    parts = {id(one) for one in model.policy.modules()}
+
+    def is_state(name: str, value: Any) -> bool:
+        is_schedule = callable(value) and how_saved(value) is None
+        return not (is_schedule or name.endswith("_kwargs") or id(value) in parts)
+
+    return rest_of(model, *_LEFT_OUT, *_counters(model), *state_dicts, *(variables or ()), where=is_state)
+
+
+def is_ars(model: Any) -> bool:
+    return any(base.__module__ == "sb3_contrib.ars.ars" for base in type(model).__mro__)
 
 
 def _counters(model: Any) -> tuple[str, ...]:
@@ -55,7 +74,7 @@ def model_items(model: Any, *, ring: bool) -> dict[str, Any]:
 def _replay(model: Any, ring: bool) -> Any:
     buffer = model.replay_buffer
     if type(buffer) not in (HerReplayBuffer, *(getattr(buffers, name, None) for name in _STOCK_BUFFERS)):
-        return all_but(buffer, _BUFFER_SETTINGS)  # a subclass may keep more, and write anywhere
+        return all_but(buffer, *_BUFFER_SETTINGS)  # a subclass may keep more, and write anywhere
     require(buffer, "optimize_memory_usage", "buffer_size", framework=FRAMEWORK)
     rows = [*_ROWS, *(() if buffer.optimize_memory_usage else ["next_observations"])]
     others = ["pos", "full"]

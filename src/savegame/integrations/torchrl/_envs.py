@@ -11,25 +11,17 @@ from typing import Any
 import torch
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv, VecNorm
 
-from savegame.errors import UnsupportedValueError
-from savegame.integrations._items import Fields, pack, unpack
-from savegame.integrations._shared import require
+from savegame import UnsupportedValueError, inexact
+from savegame.integrations import Capsule, GlobalRandom, all_but, gaps_in, how_saved, require
 from savegame.integrations.torchrl._replay import FRAMEWORK
-from savegame.state import generators
-from savegame.state.capture import Capture
-from savegame.state.format1 import OldEnv
-from savegame.state.global_random import GlobalRandom
-from savegame.state.handlers import envs
-from savegame.state.items import Inexact, inexact, is_configuration, registered
-from savegame.state.parts import Part
-from savegame.state.remote import Keeper
+from savegame.integrations.torchrl._tensordicts import pack, unpack
 
 log = logging.getLogger("savegame")
 
 
 def env_item(env: Any, *, gets_closed: bool = False) -> dict[str, Any]:
     """The parts of an env by name, each an item. A batched env that `gets_closed` builds its envs anew at each use."""
-    if registered(type(env)):
+    if how_saved(env) == "registered":
         return {"registered": env}
     if isinstance(env, TransformedEnv):
         base = env_item(env.base_env, gets_closed=gets_closed)
@@ -44,7 +36,8 @@ def env_item(env: Any, *, gets_closed: bool = False) -> dict[str, Any]:
     if isinstance(env, ParallelEnv):
         return {"workers": _Workers(env)}
     if (simulator := vars(env).get("_env")) is not None:
-        return {"gymnasium": simulator} if envs.handler_of(simulator) else _lost(env, f"a {type(simulator).__name__}")
+        is_known = how_saved(simulator) in ("env", "registered")
+        return {"gymnasium": simulator} if is_known else _lost(env, f"a {type(simulator).__name__}")
     if type(env).state_dict is not EnvBase.state_dict:
         return {"module": _Modules(env)}
     return {"module": _Modules(env), **_hidden(env)}
@@ -64,11 +57,9 @@ def _hidden(root: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, module in root.named_modules():
         if isinstance(module, EnvBase | Transform) and not _speaks_for_itself(module):
-            item = Fields(module, _is_tensor_or_generator if _is_stock(type(module)) else _is_users_state)
-            try:
-                Capture().items({"self": item})
-            except UnsupportedValueError as error:
-                found.update(_lost(module, str(error).partition(". ")[0]))
+            item = all_but(module, where=_is_tensor_or_generator if _is_stock(type(module)) else _is_users_state)
+            if obstacles := gaps_in(item, "self"):
+                found.update(_lost(module, obstacles[0].partition(". ")[0]))
             else:
                 found[f"attributes_{name}".rstrip("_")] = item
     return found
@@ -83,11 +74,11 @@ def _speaks_for_itself(module: Any) -> bool:
 
 
 def _is_tensor_or_generator(name: str, value: Any) -> bool:
-    return torch.is_tensor(value) or bool(generators.kind_of(value))
+    return torch.is_tensor(value) or how_saved(value) == "generator"
 
 
 def _is_users_state(name: str, value: Any) -> bool:
-    if name in _inherited() or is_configuration(value):
+    if name in _inherited():
         return False
     is_data = _is_tensor_or_generator(name, value) or type(value).__name__ == "TensorDict"
     return is_data or not _is_stock(type(value))
@@ -181,7 +172,7 @@ class _Workers:
 
 
 _parts_in_worker: dict[str, Any] = {}
-_keeper = Keeper("worker")
+_capsule = Capsule("worker")
 
 
 def _in_worker(request: bytes) -> bytes:
@@ -192,24 +183,9 @@ def _in_worker(request: bytes) -> bytes:
         if not _parts_in_worker:
             _parts_in_worker.update(env=env_item(env), generators=GlobalRandom())
         if state is None:
-            part = _keeper.take(_parts_in_worker)
-            is_exact, part.item.gaps = not part.item.gaps, []
-            return pickle.dumps({"parts": part, "exact": is_exact})
-        (_keeper.put if isinstance(state["parts"], Part) else _put_format_1)(_parts_in_worker, state["parts"])
+            part, gaps = _capsule.take(_parts_in_worker)
+            return pickle.dumps({"parts": part, "exact": not gaps})
+        _capsule.put(_parts_in_worker, unpack(state["parts"]))
         return pickle.dumps({})
     except Exception as error:
         return pickle.dumps(f"{type(error).__name__}: {error}")
-
-
-def _put_format_1(part: Any, state: Any) -> None:
-    if isinstance(part, dict):
-        for name, inner in part.items():
-            _put_format_1(inner, state[name])
-    elif isinstance(part, Fields):
-        vars(part.target).update(unpack(state))
-    elif envs.handler_of(part):
-        Keeper("env").put(part, OldEnv(state[0], state[1], not state[2]))
-    elif entry := registered(type(part)):
-        entry.load(part, state)
-    elif not isinstance(part, Inexact):
-        part.load_state_dict(state)

@@ -7,21 +7,20 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 from typing import Any
 
 from torchrl.trainers.trainers import EarlyStopping, TrainerHookBase
 
-from savegame.checkpointer import Checkpointer
-from savegame.integrations._shared import LoopAdapter, Session, require
+from savegame import Run
+from savegame.integrations import Adapter, GlobalRandom, require
 from savegame.integrations.torchrl._replay import FRAMEWORK
 from savegame.integrations.torchrl._trainer import TrainerState
-from savegame.run import Run
-from savegame.state.global_random import GlobalRandom
 
 log = logging.getLogger("savegame")
 
 
-class SavegameHook(LoopAdapter, TrainerHookBase):
+class SavegameHook(Adapter, TrainerHookBase):
     """Resumes a trainer when `train` starts, and saves it between batches. Steps are collected frames.
 
     Args:
@@ -48,7 +47,7 @@ class SavegameHook(LoopAdapter, TrainerHookBase):
                 f"score={score!r} comes from EvaluatorHook, which reports after the weights have moved on. Use "
                 "LogValidationReward, or a function that evaluates on the spot."
             )
-        self._session = Session(directory, state, **options)
+        super().__init__(directory, state, **options)
         self._score, self._ring = score, ring
         self._trainer: Any = None
         self._progress: dict[str, Any] = {"stopped_early_at": None}  # the total of a run that needs no more
@@ -74,25 +73,27 @@ class SavegameHook(LoopAdapter, TrainerHookBase):
         trainer.train = self._train
 
     def _train(self, *arguments: Any, **options: Any) -> Any:
-        trainer, session = self._trainer, self._session
+        trainer = self._trainer
         self._state = state = TrainerState(trainer, ring=self._ring, own=self)
-        held = {"collection": _OnCapture(self._hold_collection)} if trainer.async_collection else {}
+        on_capture = SimpleNamespace(state_dict=self._hold_collection, load_state_dict=lambda state: None)
+        held = {"collection": on_capture} if trainer.async_collection else {}
         items = {**held, **state.items(), "progress": self._progress}
-        session.open(items, prepare=self._allocate)
-        with session.closed_on_error():
-            if session.resumed is not None:
-                state.after_resume(env_restored=session.restored_all_of("env"))
-            if self._is_complete() and session.resumed is not None:
-                log.info("%s already has the result of this training.", session.directory)
+        self.open(items, listeners=[SimpleNamespace(opened=self._allocate)])
+        with self.closed_on_error():
+            if self.resumed is not None:
+                state.after_resume(env_restored=self.restored("env"))
+            if self._is_complete() and self.resumed is not None:
+                log.info("%s already has the result of this training.", self.directory)
                 result = trainer.shutdown()
             else:
                 result = self._run(*arguments, **options)
-        session.close()
+        self.close()
         return result
 
-    def _allocate(self, checkpointer: Checkpointer) -> None:
-        skipped = self._session.resume_options.get("skip", ())
-        if latest := Run(checkpointer.directory).latest:
+    def _allocate(self, run: Run, alert: Any) -> None:
+        """Only once the run is ours: a memory map overwrites its files, which another job could be using."""
+        skipped = self.options.get("skip", ())
+        if latest := run.latest:
             for name, replay in self._state.replays.items():
                 if name not in skipped:
                     replay.allocate_like(latest, name)
@@ -140,15 +141,15 @@ class SavegameHook(LoopAdapter, TrainerHookBase):
         self._ended = self._is_complete() or trainer._stop_training
         with self._still:
             if self._ended:
-                self._session.save(step, score=score, final=self._is_complete())
+                self.save(step, score=score, final=self._is_complete())
             else:
-                self._session.step(step, score=score)
+                self.step(step, score=score)
 
     def _at_shutdown(self) -> None:
         """An asynchronous collector may reach the total, or another kind run out, with no further batch."""
         if not self._ended and sys.exc_info()[1] is self._outer_error:
             with self._still:
-                self._session.save(int(self._trainer.collected_frames), final=True)
+                self.save(int(self._trainer.collected_frames), final=True)
         if isinstance(self._score, str) and self._score not in self._trainer._log_dict:
             logged = ", ".join(map(str, self._trainer._log_dict))
             log.warning("score=%r was never logged, so there is no best. The trainer logged: %s", self._score, logged)
@@ -160,26 +161,13 @@ class SavegameHook(LoopAdapter, TrainerHookBase):
         seen, self._scores_seen = self._scores_seen, len(values)
         return values[-1] if len(values) > seen else None
 
-    def _hold_collection(self) -> None:
+    def _hold_collection(self) -> dict[str, Any]:
         """Keep a collector that runs by itself from writing to the buffer until the snapshot is taken."""
         if not self._collecting:
-            return
+            return {}
         with suppress(NotImplementedError):
             self._still.enter_context(self._trainer.collector.pause())
         for replay in self._state.replays.values():
             replay.buffer.synchronize()
             self._still.enter_context(replay.buffer._replay_lock)
-
-
-class _OnCapture:
-    """An empty item that tells when a save begins."""
-
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-
-    def state_dict(self) -> dict[str, Any]:
-        self._action()
         return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass

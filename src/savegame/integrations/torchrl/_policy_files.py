@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import atexit
 import copy
-import filecmp
+import io
 import itertools
 import operator
 import os
 import re
 import sys
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,8 @@ from typing import Any
 import torch
 from torchrl.trainers.trainers import TrainerHookBase
 
-from savegame.check import plan
-from savegame.errors import SaveFailedError
-from savegame.listeners.worker import Worker
-from savegame.store import durable, fs
-from savegame.transfer.files import save_torch
+from savegame import SaveFailedError
+from savegame.integrations import write_atomically
 
 
 class PolicyCheckpointHook(TrainerHookBase):
@@ -51,7 +49,7 @@ class PolicyCheckpointHook(TrainerHookBase):
         meta: Mapping[str, Any] | None = None,
     ) -> None:
         self.directory = Path(directory)
-        self._checking = plan.VARIABLE in os.environ  # `savegame check` must leave the user's files alone
+        self._checking = "SAVEGAME_CHECK" in os.environ  # `savegame check` must leave the user's files alone
         self.interval = int(interval)
         self.policy = policy
         self.policy_path = policy_path
@@ -64,7 +62,7 @@ class PolicyCheckpointHook(TrainerHookBase):
         self.num_calls = 0
         self._numbered = False  # whether num_calls takes account of earlier runs
         self._last_path: Path | None = None
-        self._worker: Worker | None = None
+        self._writer: threading.Thread | None = None
         self._failure: SaveFailedError | None = None
         if self.interval > 0 and policy is None and policy_path is None:
             raise ValueError("PolicyCheckpointHook has nothing to save. Pass policy= or policy_path=.")
@@ -82,7 +80,7 @@ class PolicyCheckpointHook(TrainerHookBase):
         trainer.register_module(name, self)
         if self.interval > 0:
             trainer.register_op(self.destination, self)
-            trainer.register_op("shutdown", self._finish)
+            trainer.register_op("shutdown", self._wait)
 
     def __call__(self, *arguments: Any, **_: Any) -> Any:
         if self.interval > 0:
@@ -112,7 +110,7 @@ class PolicyCheckpointHook(TrainerHookBase):
             weights[key] = value.detach().to("cpu", copy=True) if torch.is_tensor(value) else copy.deepcopy(value)
         contents = {"policy_state_dict": weights, "step": self.num_calls, "meta": copy.deepcopy(self.meta)}
         path = self.directory / f"{self.prefix}_step_{self.num_calls:08d}.pt"
-        target = durable.absolute(path)
+        target = path.expanduser().absolute()
         temporary = target.with_name(f".{Path(self.prefix).name}.writing")  # one name, so that kills leave no pile
 
         def write() -> None:
@@ -123,21 +121,15 @@ class PolicyCheckpointHook(TrainerHookBase):
                 self._failure = SaveFailedError(f"Writing {target} failed: {error}")
                 self._failure.__cause__ = error
 
-        if self._worker is None:
-            self._worker = Worker("policy-files")
-            atexit.register(self._finish)
-        self._worker.submit(write)
+        self._writer = threading.Thread(target=write, name="savegame-policy-files")
+        self._writer.start()
+        atexit.register(self._wait)  # so that a failure is heard of
 
     def _wait(self) -> None:
-        if self._worker is not None:
-            self._worker.wait()
-        self._raise_failure()
-
-    def _finish(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker is not None:
-            atexit.unregister(self._finish)
-            worker.stop()
+        if self._writer is not None:
+            self._writer.join()
+            self._writer = None
+            atexit.unregister(self._wait)
         self._raise_failure()
 
     def _raise_failure(self) -> None:
@@ -173,14 +165,11 @@ def _check_policy(policy: Any, source: str) -> None:
 def _write_keeping_earlier(contents: dict[str, Any], path: Path, temporary: Path) -> None:
     """A resumed run repeats the calls since its checkpoint. A file from then that differs moves to `.pt.1`, ..."""
     if not path.exists():
-        save_torch(contents, path, temporary)
+        write_atomically(path, lambda file: torch.save(contents, file), temporary)
         return
-    new = temporary.with_suffix(".new")
-    save_torch(contents, new, temporary)
-    if filecmp.cmp(new, path, shallow=False):
-        fs.unlink(new)
-        return
-    names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
-    durable.rename(path, next(name for name in names if not name.exists()))
-    durable.rename(new, path)
-    durable.sync_directory(path.parent)
+    earlier, new = path.read_bytes(), io.BytesIO()
+    torch.save(contents, new)
+    if new.getbuffer() != earlier:
+        names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+        write_atomically(next(name for name in names if not name.exists()), lambda file: file.write(earlier), temporary)
+        write_atomically(path, lambda file: file.write(new.getbuffer()), temporary)

@@ -19,11 +19,9 @@ from torchrl.data import (
     TensorStorage,
 )
 
-from savegame.errors import SavegameError, StateMismatchError
-from savegame.integrations._items import Written, clear_unwritten, pack, unpack
-from savegame.integrations._shared import require, shadowed
-from savegame.run import Checkpoint
-from savegame.state.items import Ring
+from savegame import Checkpoint, Ring, SavegameError, StateMismatchError
+from savegame.integrations import Written, clear_unwritten, require, shadowed
+from savegame.integrations.torchrl._tensordicts import pack, unpack
 
 FRAMEWORK = "torchrl"
 

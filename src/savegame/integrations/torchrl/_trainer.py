@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import inspect
+import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,13 +13,11 @@ from torchrl.collectors import Collector
 from torchrl.data import ReplayBuffer
 from torchrl.trainers.trainers import LogValidationReward, OptimizerHook, ReplayBufferTrainer, TrainerHookBase
 
-from savegame.errors import SavegameError
-from savegame.integrations._items import Adjusted, numbered, pack, unpack
-from savegame.integrations._shared import require
+from savegame import SavegameError, attrs, inexact
+from savegame.integrations import how_saved, require, rest_of
 from savegame.integrations.torchrl._envs import env_item
 from savegame.integrations.torchrl._replay import FRAMEWORK, Replay
-from savegame.state.handlers.base import has_state_dict
-from savegame.state.items import attrs, inexact
+from savegame.integrations.torchrl._tensordicts import pack, unpack
 
 _COUNTERS = ("collected_frames", "_optim_count", "_last_log", "_last_save")
 _HELD_BY_TRAINER = ("target_net_updater", "greedy_module", "exploration_module")
@@ -34,7 +33,7 @@ class TrainerState:
         holders = (trainer, trainer.collector, *self._owners)
         buffers = _unique(getattr(holder, "__dict__", {}).get("replay_buffer") for holder in holders)
         buffers = _unique([*buffers, *(one for one in self._owners if isinstance(one, ReplayBuffer))])
-        self.replays = numbered("replay", [Replay(buffer, ring=ring) for buffer in buffers])
+        self.replays = _numbered("replay", [Replay(buffer, ring=ring) for buffer in buffers])
         for buffer in buffers if trainer.async_collection else ():
             require(buffer, "_replay_lock", "synchronize", framework=FRAMEWORK)
         self._in_step = isinstance(trainer.collector, Collector) and not trainer.async_collection
@@ -42,12 +41,12 @@ class TrainerState:
     def items(self) -> dict[str, Any]:
         trainer, collector = self._trainer, self._trainer.collector
         hooked = (one.optimizer for one in self._owners if isinstance(one, OptimizerHook))
-        optimizers = [one for one in _unique([trainer.optimizer, *hooked]) if has_state_dict(one)]
+        optimizers = [one for one in _unique([trainer.optimizer, *hooked]) if _has_state_dict(one)]
         items = {
             "loss": _Loose(trainer.loss_module),
-            **numbered("optimizer", optimizers),
+            **_numbered("optimizer", optimizers),
             "counters": [attrs(trainer, *_COUNTERS), _LastLogged(trainer)],
-            "adjusted": Adjusted(trainer, (*_COUNTERS, "_stop_training")),
+            "adjusted": rest_of(trainer, *_COUNTERS, "_stop_training", where=_is_number),
             "collector": _Collector(collector),
             "hooks": self._hooks(),
             **{name: replay.item() for name, replay in self.replays.items()},
@@ -57,7 +56,7 @@ class TrainerState:
             items["policy"] = collector._policy_w_state_dict
         if not self._in_step:  # it collects elsewhere, or while we save
             transform = getattr(vars(collector).get("env"), "transform", None)
-            return {**items, "env": inexact({"transform": _Loose(transform)} if has_state_dict(transform) else {})}
+            return {**items, "env": inexact({"transform": _Loose(transform)} if _has_state_dict(transform) else {})}
         require(collector, "_carrier", "_traj_pool", "env", framework=FRAMEWORK)
         items["env"] = {"simulator": env_item(collector.env), "carrier": _Carrier(collector)}
         if getattr(collector, "trajs_per_batch", None) or getattr(collector, "replay_write_mode", "") == "trajectory":
@@ -106,9 +105,21 @@ def _hooks_of(trainer: Any) -> Iterator[Any]:
 
 def _has_state(owner: Any) -> bool:
     """One with an empty state is left out, so that logging hooks can come and go between restarts."""
-    if not has_state_dict(owner) or type(owner).state_dict is TrainerHookBase.state_dict:
+    if not _has_state_dict(owner) or type(owner).state_dict is TrainerHookBase.state_dict:
         return False
     return not type(owner).__module__.startswith("torchrl.") or bool(owner.state_dict())
+
+
+def _has_state_dict(value: Any) -> bool:
+    return how_saved(value) is not None and hasattr(type(value), "load_state_dict")
+
+
+def _is_number(name: str, value: Any) -> bool:
+    return isinstance(value, numbers.Real) or torch.is_tensor(value)
+
+
+def _numbered(name: str, values: list[Any]) -> dict[str, Any]:
+    return {name if number == 1 else f"{name}_{number}": value for number, value in enumerate(values, 1)}
 
 
 def _unique(values: Any) -> list[Any]:

@@ -9,9 +9,9 @@ from typing import Any
 from accelerate import skip_first_batches
 from torch.utils.data import IterableDataset
 
+from savegame import inexact
+from savegame.integrations import GlobalRandom
 from savegame.integrations.transformers._workers import WorkerLoader, can_follow
-from savegame.state.global_random import GlobalRandom
-from savegame.state.items import inexact
 
 
 class Batches:

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 
-from savegame.loop.peers import world_size
-from savegame.state.items import per_rank
+from savegame import per_rank
 
 
 def module_items(name: str, module: Any) -> dict[str, Any]:
     """Ranks agree on parameters but not on buffers, such as a normaliser's, so each rank saves its own of those."""
     buffers = dict(module.named_buffers(remove_duplicate=False)).keys() & module.state_dict().keys()
-    if world_size() == 1 or not buffers:
+    if not (buffers and torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return {name: module}
+    if torch.distributed.get_world_size() == 1:
         return {name: module}
     return {name: Part(module, buffers, False), f"{name}_buffers": per_rank(Part(module, buffers, True))}
 

@@ -2,43 +2,27 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from savegame.listeners.exporter import pattern_in
-from savegame.listeners.onnx_export import OnnxExport
-from savegame.loop.events import Alert, Start
-from savegame.policy import quantities
-from savegame.run import Checkpoint, Run
-from savegame.state.items import unwrap
-from savegame.store import keeper
+from savegame import Checkpoint, Run
+from savegame.listeners import Alert, OnnxExport, Start, pattern_in
 
 
-class DiskLimit:
-    """A listener so as to have the run's alerts."""
-
-    def __init__(self, directory: Path, tebibytes: float | None) -> None:
-        self._directory = directory
-        self._limit = None if tebibytes is None else tebibytes * 2**40
-        self.passed = False
-
-    def opened(self, run: Run, alert: Any) -> None:
-        self._alert = alert
-
-    def check(self) -> bool:
-        if self._limit is None or self.passed:
-            return self.passed
-        if (used := sum(keeper.sizes_under(self._directory).values())) > self._limit:
-            self.passed = True
-            self._alert(
-                "disk_usage",
-                f"{self._directory} takes {quantities.format_size(used)}, over max_disk_usage. From now on last.pt "
-                "is written, and no numbered files.",
-            )
-        return self.passed
+def bytes_under(directory: Path) -> int:
+    """Hard links to one file count once. Files may vanish meanwhile."""
+    sizes = {}
+    for folder, _, names in os.walk(directory):
+        for path in (os.path.join(folder, name) for name in names):
+            with suppress(FileNotFoundError):
+                found = os.lstat(path)
+                sizes[found.st_ino or path] = found.st_size
+    return sum(sizes.values())
 
 
 class WandbAlerts:
@@ -72,8 +56,11 @@ class PolicyExports:
             return
         whens: dict[str, Any] = {"last.onnx": "every", "model_step_{step:06d}.onnx": self._is_numbered}
         module: Any = policy["policy"]
-        if len(policy) > 1:
-            module, wrap = {name: unwrap(item) for name, item in policy.items()}, partial(_put_together, wrap)
+        if len(policy) > 1:  # its buffers are `per_rank`, which is a wrapper around its `item`
+            module, wrap = (
+                {name: getattr(item, "item", item) for name, item in policy.items()},
+                partial(_put_together, wrap),
+            )
         try:
             exports = [
                 OnnxExport(pattern_in(self._folder, name), module, example(), when=when, wrap=wrap)
@@ -99,6 +86,10 @@ class PolicyExports:
     def committed(self, checkpoint: Checkpoint) -> None:
         for export in self._exports if self._works else ():
             export.committed(checkpoint)
+
+    def wait(self) -> None:
+        for export in self._exports:
+            export.wait()
 
     def closed(self) -> None:
         for export in self._exports:

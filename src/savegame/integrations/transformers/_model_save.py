@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import copy
 import logging
+import numbers
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers import TrainerCallback
 
-from savegame.integrations._shared import Adapter, Session, require
+from savegame import Checkpoint, Run, SavegameError, attrs, export_onnx, inexact, per_rank
+from savegame.integrations import Adapter, require, write_atomically
 from savegame.integrations.transformers._items import module_items, optimization_items
-from savegame.integrations.transformers._listeners import DiskLimit, PolicyExports, WandbAlerts
-from savegame.listeners.exporter import pattern_in
-from savegame.listeners.torch_file import TorchFile
-from savegame.policy import quantities
-from savegame.run import Checkpoint, Run
-from savegame.state.items import attrs, inexact, per_rank
-from savegame.store import durable
-from savegame.transfer.files import save_torch
+from savegame.integrations.transformers._listeners import PolicyExports, WandbAlerts, bytes_under
+from savegame.listeners import Alert, TorchFile, pattern_in
 
 log = logging.getLogger("savegame")
 
@@ -48,6 +46,8 @@ class ModelSaveCallback(Adapter, TrainerCallback):
         export: Also write the policy as ONNX, or the module that this function makes of it.
         state: Further items to save, by name.
         **options: Those of `Checkpointer` and of its `resume`.
+
+    While `save_last_only` is set, no numbered files are written.
     """
 
     def __init__(
@@ -61,24 +61,43 @@ class ModelSaveCallback(Adapter, TrainerCallback):
         state: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self.save_dir = durable.absolute(save_dir)
-        self.save_frequency = quantities.count(save_frequency, "save_frequency")
-        self.save_last_frequency = quantities.count(save_last_frequency, "save_last_frequency")
+        self.save_frequency = _steps(save_frequency, "save_frequency")
+        self.save_last_frequency = _steps(save_last_frequency, "save_last_frequency")
         if max_disk_usage is not None and not (isinstance(max_disk_usage, int | float) and max_disk_usage > 0):
             raise ValueError(f"max_disk_usage must be a positive number of TiB or None, not {max_disk_usage!r}")
         self.max_disk_usage = max_disk_usage
         self._export = export
-        self._disk = DiskLimit(self.save_dir, max_disk_usage)
+        self.save_last_only = False
+        self._numbered: dict[int, bool] = {}  # by step, as `save_last_only` was then: the files are written later
+        self._alert: Callable[[str, str], None] = _alert_outside_a_run
+        self._exports: PolicyExports | None = None
+        self._seen: Any = None  # what the policy was first called with
+        self._watch: Any = None  # the hook that finds that out
         every = options.pop("every", None)
         more = [] if every is None else [every] if isinstance(every, str) or not hasattr(every, "__len__") else every
         every = [self.save_frequency, self.save_last_frequency, *more]
-        self._session = Session(self.save_dir / "savegame", state, every=every, **options)
-        durable.make_directory(self.save_dir)
+        super().__init__(os.path.join(save_dir, "savegame"), state, every=every, **options)
+        self.save_dir = self.directory.parent
+        self.save_dir.mkdir(parents=True, exist_ok=True)
 
-    @property
-    def save_last_only(self) -> bool:
-        """Whether `max_disk_usage` has been passed, so that no more numbered files are written."""
-        return self._disk.passed
+    def check_disk_usage(self) -> None:
+        """Set `save_last_only`, with an alert, if `save_dir` is over `max_disk_usage`. Each numbered file does this."""
+        self._is_over_limit()
+
+    def _is_over_limit(self) -> bool:
+        if self.max_disk_usage is None or (used := bytes_under(self.save_dir) / 2**40) <= self.max_disk_usage:
+            return False
+        if not self.save_last_only:
+            self.save_last_only = True
+            self._alert(
+                "disk_usage",
+                f"{self.save_dir} takes {used:.3g} TiB, over max_disk_usage. From now on last.pt is written, and no "
+                "numbered files.",
+            )
+        return True
+
+    def _take_alerts(self, run: Run, alert: Callable[[str, str], None]) -> None:
+        self._alert = alert
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         model, env, accelerator = kwargs["model"], kwargs.get("env"), kwargs.get("accelerator")
@@ -99,14 +118,16 @@ class ModelSaveCallback(Adapter, TrainerCallback):
             "trainer_state": per_rank(_Progress(state)),
             "step": attrs(state, "global_step"),  # for a rank that was not there before
             "args": attrs(args, "learning_rate"),  # the adaptive learning rate lives here
-            "env": per_rank(inexact(_Env(env))),
+            "env": per_rank(
+                inexact(SimpleNamespace(state_dict=env.get_env_state_dict, load_state_dict=env.load_env_state_dict))
+            ),
         }
         if own := {**dict(model.named_parameters(recurse=False)), **dict(model.named_buffers(recurse=False))}:
             items["model"] = attrs(model, *own)
         self._policy = modules["policy"]
         self._exports = PolicyExports(self.save_dir / "exported", self._is_numbered)
         listeners = [
-            self._disk,
+            SimpleNamespace(opened=self._take_alerts),
             WandbAlerts(),
             TorchFile(pattern_in(self.save_dir, "last.pt"), build=self._contents),
             TorchFile(
@@ -115,46 +136,59 @@ class ModelSaveCallback(Adapter, TrainerCallback):
             self._exports,
         ]
         self._open(items, listeners, state.global_step)
+        self._stop_watching()
+        if self._export and self._seen is None:
+            self._watch = model.policy.register_forward_pre_hook(self._note_input)
+
+    def _note_input(self, policy: Any, inputs: tuple[Any, ...]) -> None:
+        self._seen = _first_rows(inputs[0]) if inputs else None
+        self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        if self._watch is not None:
+            self._watch.remove()
+            self._watch = None
 
     def _open(self, items: dict[str, Any], listeners: list[Any], loaded: int) -> None:
         """If the trainer has loaded a file of its own choice, which may be an early one, that step stands."""
-        session = self._session
-        found = Run(session.directory).checkpoints if loaded and session.directory.is_dir() else []
-        steps = [checkpoint.step for checkpoint in found if checkpoint.healthy]
+        steps = [checkpoint.step for checkpoint in self.checkpoints() if checkpoint.healthy]
         if not loaded or steps[-1:] == [loaded]:
-            session.open(items, listeners=listeners)
+            self.open(items, listeners=listeners)
             return
         if steps:
             log.warning("The trainer has loaded step %d, so the run continues there and not at %d.", loaded, steps[-1])
+        self.open(items, listeners=listeners, at_step=loaded)
         if loaded not in steps:
-            session.open(items, listeners=listeners, carry_on=loaded)
-            session.save(loaded)
+            self.save(loaded)
             return
-        session.open(items, listeners=listeners, resume=False)
-        options = {name: value for name, value in session.resume_options.items() if name in ("skip", "allow_new")}
-        with session.closed_on_error():
-            session.checkpointer.rollback(loaded, **options)  # for the generators and the other ranks' envs
-        session.resumed = session.checkpointer.resumed
+        options = {name: value for name, value in self.options.items() if name in ("skip", "allow_new")}
+        with self.closed_on_error():
+            self.checkpointer.rollback(loaded, **options)  # for the generators and the other ranks' envs
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         evaluating = getattr(kwargs.get("env"), "is_evaluating", False)
-        if not evaluating and not self._session.is_open:
+        if not evaluating and not self.is_open:
             self.on_train_begin(args, state, control, **kwargs)
-        if self._export and not evaluating:
+        self._stop_watching()  # or the hook would be exported with the policy
+        if self._export and self._exports is not None and not evaluating:
             wrap = self._export if callable(self._export) else None
             self._exports.prepare(self._policy, lambda: self.get_example_obs(kwargs["env"]), wrap)
+        if state.global_step % self.save_frequency == 0:
+            self._numbered[state.global_step] = not self.save_last_only
         if control.should_training_stop:  # `on_train_end` may never come, and the process may end in `os._exit`
             self.on_train_end(args, state, control, **kwargs)
         elif not evaluating:
-            self._session.step(state.global_step)
+            self.step(state.global_step)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._session.is_open and not kwargs["env"].is_evaluating:
-            self._session.save(state.global_step, final=True)
-        self._session.close()
+        if self.is_open and not kwargs["env"].is_evaluating:
+            self.save(state.global_step, final=True)
+        self.close()
+        self._alert = _alert_outside_a_run
 
     def _is_numbered(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint.step % self.save_frequency == 0 and not self._disk.check()
+        is_wanted = self._numbered.get(checkpoint.step, not self.save_last_only)
+        return checkpoint.step % self.save_frequency == 0 and is_wanted and not self._is_over_limit()
 
     def _contents(self, checkpoint: Checkpoint) -> dict[str, Any]:
         saved = {key: checkpoint.load(item) for key, item in _KEYS.items() if item in checkpoint.items}
@@ -166,9 +200,37 @@ class ModelSaveCallback(Adapter, TrainerCallback):
         vars(args).update(checkpoint.load("args"))
         return _file(saved, state, args)
 
-    def get_example_obs(self, env: Any) -> dict[str, Any]:
-        """A copy of the first row of each observation of `env`, on the CPU."""
-        return {name: rows[:1].detach().to("cpu", copy=True) for name, rows in env.obs_buf_dict.items()}
+    def get_example_obs(self, env: Any) -> Any:
+        """A copy of the first row of each observation of `env`, on the CPU.
+
+        They are `env.obs_buf_dict`, or what gear_sonic's env last returned, or else what the policy was called with.
+        """
+        for name in ("obs_buf_dict", "_last_obs_dict"):
+            if (example := _first_rows(getattr(env, name, None))) is not None:
+                return example
+        if self._seen is None:
+            raise SavegameError(
+                f"{type(env).__name__} has no obs_buf_dict, and the policy has not been called with tensors. Give the "
+                "env an obs_buf_dict, or override get_example_obs(env)."
+            )
+        return _first_rows(self._seen)
+
+    def export_policy_to_onnx(self, env: Any, state: Any, model: Any) -> None:
+        """Export the live `model.policy` now, with an observation of `env`, on the main rank. A failure raises.
+
+        The files are `exported/last.onnx` and `exported/model_step_NNNNNN.onnx`, at the step of the trainer's `state`.
+        """
+        if not state.is_world_process_zero:
+            return
+        self._stop_watching()
+        if self.is_open and self._exports is not None:  # or the file of an earlier step could replace this one
+            self.checkpointer.wait()
+            self._exports.wait()
+        policy = (model if hasattr(model, "policy") else model.module).policy
+        module = self._export(policy) if callable(self._export) else policy
+        path = self.save_dir / f"exported/model_step_{state.global_step:06d}.onnx"
+        export_onnx(module, self.get_example_obs(env), path, step=state.global_step)
+        write_atomically(path.with_name("last.onnx"), lambda file: file.write(path.read_bytes()))
 
     @classmethod
     def save_checkpoint(
@@ -197,7 +259,28 @@ class ModelSaveCallback(Adapter, TrainerCallback):
         live = {"policy": model.policy, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
         live.update({name: getattr(model, name, None) for name in ("value_model", "disc_model")})
         saved = {key: live[item].state_dict() for key, item in _KEYS.items() if live.get(item) is not None}
-        save_torch(_file({**saved, "env_state_dict": env_state_dict}, copy.copy(state), args), save_path)
+        contents = _file({**saved, "env_state_dict": env_state_dict}, copy.copy(state), args)
+        write_atomically(Path(save_path).expanduser().absolute(), lambda file: torch.save(contents, file))
+
+
+def _steps(value: Any, name: str) -> int:
+    """`1e3` counts as whole, since configs are full of such numbers."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value).is_integer() or value < 1:
+        raise ValueError(f"{name} must be a whole number of steps, at least 1, not {value!r}")
+    return int(float(value))
+
+
+def _first_rows(value: Any) -> Any:
+    """Of a tensor or a dict of them. None if it holds no tensor."""
+    if torch.is_tensor(value):
+        return value[:1].detach().to("cpu", copy=True) if value.dim() else None
+    found = {name: _first_rows(inner) for name, inner in value.items()} if hasattr(value, "items") else {}
+    return {name: rows for name, rows in found.items() if rows is not None} or None
+
+
+def _alert_outside_a_run(kind: str, message: str) -> None:
+    log.warning("%s", message)
+    WandbAlerts().alert(Alert(kind, message))
 
 
 def _file(saved: dict[str, Any], state: Any, args: Any) -> dict[str, Any]:
@@ -223,9 +306,3 @@ class _Progress:
                 live.copy_(value)  # the trainer holds the same tensor
             else:
                 log.warning("state.%s is not restored: saved %s, live %s.", name, tuple(value.shape), tuple(live.shape))
-
-
-class _Env:
-    def __init__(self, env: Any) -> None:
-        self.state_dict = env.get_env_state_dict
-        self.load_state_dict = env.load_env_state_dict

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
 import math
 import os
 import tempfile
@@ -15,16 +14,12 @@ from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
-from savegame.errors import SavegameError
-from savegame.integrations._shared import Adapter, Session, require
+from savegame import SavegameError, attrs, inexact, per_rank
+from savegame.integrations import Adapter, require
 from savegame.integrations.transformers._batches import Batches
 from savegame.integrations.transformers._items import module_items, optimization_items
-from savegame.run import Run
-from savegame.state.items import attrs, inexact, per_rank
 
-log = logging.getLogger("savegame")
-
-_OTHER_WORKERS = "process.batches: no state was saved for data loader workers that are set up like these"
+_OTHER_WORKERS = "no state was saved for data loader workers that are set up like these"
 _PROGRESS = (
     "global_step",
     "epoch",
@@ -75,8 +70,8 @@ class SavegameCallback(Adapter, TrainerCallback):
                 "SavegameCallback does not support a Trainer under DeepSpeed or FSDP. Use the Trainer's own "
                 "checkpoints (save_strategy) there."
             )
+        super().__init__(directory, state, **options)
         self._trainer = trainer
-        self._session = Session(directory, state, **options)
         self._planned_step: int | None = None  # None while the Trainer is not inside our wrapper
         self._score: float | None = None
         for name, wrapper in wrappers.items():
@@ -89,7 +84,7 @@ class SavegameCallback(Adapter, TrainerCallback):
     def _train(self, loop: Callable[..., Any], /, batch_size: int | None = None, **arguments: Any) -> Any:
         if arguments.get("trial") is not None:
             raise SavegameError(
-                f"Every trial of a hyperparameter search would continue the last one from {self._session.directory}. "
+                f"Every trial of a hyperparameter search would continue the last one from {self.directory}. "
                 "Search without SavegameCallback."
             )
         callbacks = self._trainer.callback_handler.callbacks
@@ -102,14 +97,13 @@ class SavegameCallback(Adapter, TrainerCallback):
         return self._train_from(step, loop, batch_size, arguments)
 
     def _likely_step(self) -> int:
-        directory = self._session.directory
-        newest = Run(directory).latest if directory.is_dir() else None
+        newest = next(reversed(self.checkpoints()), None)
         return 0 if newest is None else _PAST_THE_END if newest.final else newest.step
 
     def _train_from(self, step: int, loop: Callable[..., Any], batch_size: int | None, arguments: Any) -> Any:
         self._planned_step = step
         try:
-            with self._session.closed_on_error(), tempfile.TemporaryDirectory() as folder:
+            with self.closed_on_error(), tempfile.TemporaryDirectory() as folder:
                 if step:
                     plan = TrainerState(global_step=step, train_batch_size=batch_size)
                     plan.compute_steps(self._trainer.args, 1)
@@ -149,12 +143,11 @@ class SavegameCallback(Adapter, TrainerCallback):
             "callbacks": _CallbackStates(stateful),
             "process": per_rank(own),
         }
-        step = self._session.open(items, mode="max" if args.greater_is_better else "min")
+        step = self.open(items, mode="max" if args.greater_is_better else "min")
         if self.resumed is not None:
             self._batches.resumed()
             if self._batches.has_other_workers:
-                self.resumed.inexact.append(_OTHER_WORKERS)
-                log.warning("The resume is inexact: %s", _OTHER_WORKERS)
+                self.report_gap("process.batches", _OTHER_WORKERS)
             step = _PAST_THE_END if self._is_finished() else step
         if step != self._planned_step:
             raise _StartsElsewhere(step)
@@ -173,10 +166,10 @@ class SavegameCallback(Adapter, TrainerCallback):
 
     def _fetch(self, fetch: Callable[..., Any], iterator: Any, count: int, /, *rest: Any, **more: Any) -> Any:
         """The safe point. `on_step_end` is none: logging, evaluation and a plateau scheduler come after it."""
-        if self._session.is_open:
+        if self.is_open:
             self._batches.catch_up(lambda source, batches: fetch(source, batches, *rest, **more))
             score, self._score = self._score, None
-            self._session.step(self._trainer.state.global_step, score=score)
+            self.step(self._trainer.state.global_step, score=score)
             iterator = self._batches.source(iterator)
         return fetch(iterator, count, *rest, **more)
 
@@ -192,9 +185,9 @@ class SavegameCallback(Adapter, TrainerCallback):
         self._finish()
 
     def _finish(self) -> None:
-        if self._session.is_open and self._planned_step != _PAST_THE_END:
-            self._session.save(self._trainer.state.global_step, score=self._score, final=self._is_finished())
-        self._session.close()
+        if self.is_open and self._planned_step != _PAST_THE_END:
+            self.save(self._trainer.state.global_step, score=self._score, final=self._is_finished())
+        self.close()
 
 
 class _CallbackStates:

@@ -7,8 +7,7 @@ from typing import Any
 
 from accelerate.data_loader import DataLoaderShard
 
-from savegame.batches.by_index import ByIndex, can_skip
-from savegame.state.global_random import GlobalRandom
+from savegame.integrations import GlobalRandom, epochs_of
 
 
 def can_follow(loader: Any) -> bool:
@@ -16,7 +15,7 @@ def can_follow(loader: Any) -> bool:
     if type(loader) is not DataLoaderShard or not loader.num_workers:
         return False
     inner = loader.base_dataloader
-    return isinstance(inner, WorkerLoader) or (can_skip(inner) and hasattr(inner.dataset, "__len__"))
+    return isinstance(inner, WorkerLoader) or (hasattr(inner.dataset, "__len__") and epochs_of(inner) is not None)
 
 
 class WorkerLoader:
@@ -28,7 +27,7 @@ class WorkerLoader:
 
     def __init__(self, loader: Any) -> None:
         self.loader: Any = loader.loader if isinstance(loader, WorkerLoader) else loader
-        self._epochs = ByIndex(self.loader, lambda epoch: None)  # accelerate calls set_epoch
+        self._epochs: Any = epochs_of(self.loader)
         self._before: dict[str, Any] | None = None
         self._held: list[Any] = []
 

@@ -66,6 +66,7 @@ class Handler:
 
     name = "state_dict"
     place = Place.COPY
+    also_takes: tuple[str, ...] = ()  # the names of other handlers, whose saved states it can restore
     builds = False  # whether its objects are values, which may come and go
     immutable = False  # whether they are always built anew
     per_rank = False  # whether each rank has its own of these

@@ -1,0 +1,83 @@
+"""What an adapter can ask of the graph engine, apart from a run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from savegame.batches.by_index import ByIndex, can_skip
+from savegame.errors import UnsupportedValueError
+from savegame.state import generators, items
+from savegame.state.capture import Capture
+from savegame.state.format1 import OldEnv
+from savegame.state.handlers import handler_of
+from savegame.state.parts import Part
+from savegame.state.remote import AS_ENV, Keeper
+
+
+def how_saved(value: Any) -> str | None:
+    """What savegame takes `value` for, such as "module", "optimizer", "env", "generator" or "state_dict".
+
+    It is "registered" if `savegame.register` was called for its class, and None for data and for plain objects.
+    """
+    if (handler := handler_of(value)) is not None:
+        return handler.name
+    return "generator" if generators.kind_of(value) else None
+
+
+def gaps_in(item: Any, name: str) -> list[str]:
+    """Why `item` could not be saved in full now, with paths that begin with `name`. Empty if it could."""
+    try:
+        return [str(gap) for gap in Capture().items({name: item})[name].gaps]
+    except UnsupportedValueError as error:
+        return [str(error)]
+
+
+def epochs_of(loader: Any) -> ByIndex | None:
+    """Like `Batches` over `loader`, for a framework that begins each epoch, and calls `set_epoch`, by itself.
+
+    The result has `begin()` for a new epoch, `fetch()` for its next batch or StopIteration, `state_dict()` and
+    `load_state_dict()`. It is None for a loader that does not read by index, such as one over a stream.
+    """
+    return ByIndex(loader, lambda epoch: None) if can_skip(loader) else None
+
+
+class Capsule:
+    """Saves and restores an item that a Checkpointer cannot reach: one in a worker, or one that is built late.
+
+    `name` begins the paths in its messages. With `as_env`, the item's values are treated like the attributes of an env.
+    Keep one Capsule for as long as its item lives, since it remembers the item's start.
+    """
+
+    def __init__(self, name: str, *, as_env: bool = False) -> None:
+        self._keeper = Keeper(name, AS_ENV if as_env else None)
+        self._as_env = as_env
+
+    def take(self, item: Any) -> tuple[Any, list[str]]:
+        """The state of `item` and its gaps. The state can be pickled, and returned from a `state_dict`."""
+        part = self._keeper.take(item)
+        gaps, part.item.gaps = [str(gap) for gap in part.item.gaps], []
+        return part, gaps
+
+    def put(self, item: Any, state: Any) -> None:
+        """Restore a `state` from `take` into `item`."""
+        if isinstance(state, Part):
+            self._keeper.put(item, state, bare=self._as_env)
+        elif self._as_env:
+            self._keeper.put(item, OldEnv(*state), bare=True)
+        else:
+            _put_format_1(item, state)
+
+
+def _put_format_1(item: Any, state: Any) -> None:
+    """Format 1 had no capture inside another, so adapters stored each kind of object in a way of its own."""
+    if isinstance(item, dict):
+        for name, inner in item.items():
+            _put_format_1(inner, state[name])
+    elif isinstance(item, items.Attrs):
+        vars(item.target).update(state)
+    elif entry := items.registered(type(item)):
+        entry.load(item, state)
+    elif how_saved(item) == "env":
+        Keeper("env").put(item, OldEnv(state[0], state[1], not state[2]))
+    elif not isinstance(item, items.Inexact):
+        item.load_state_dict(state)

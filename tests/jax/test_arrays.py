@@ -126,6 +126,33 @@ def test_the_advice_for_an_added_weight_works(tmp_path):
     assert report.new == ["loop.params.b"] and jax.tree.map(lambda x: x[0], loop) == {"params": {"a": 1, "b": 5}}
 
 
+def test_training_may_drop_weights(tmp_path):
+    loop, live = ({"params": jnp.ones(2), "teacher_params": jnp.ones(2)} for _ in range(2))
+    save(tmp_path, {"loop": loop}, lambda: loop.pop("teacher_params"))
+    assert resume(tmp_path, {"loop": live}).exact and list(live) == ["params"]
+
+
+@pytest.mark.parametrize("room", [None, 0])
+def test_sharded_arrays_are_saved_alone_and_without_staging(tmp_path, room):
+    tree = {"rows": (on_mesh(jnp.arange(1 << 19), ["d"]), on_mesh(jnp.arange(4), [])), "host": np.ones(2)}
+    savegame.save(tmp_path / "alone", {"tree": tree})
+    save(tmp_path / "run", {"tree": tree}, staging_bytes=room, device_staging_bytes=room)
+    for name in ("alone", "run"):
+        assert jax.tree.all(jax.tree.map(np.array_equal, savegame.load(tmp_path / name, "tree"), tree))
+
+
+def test_a_script_that_never_closes_finishes_its_last_save(tmp_path):
+    code = f"""
+import savegame, jax
+jax.config.update("jax_num_cpu_devices", 2)
+rows = jax.device_put(jax.numpy.arange(1 << 22), jax.NamedSharding(jax.make_mesh((2,), "d"), jax.P("d")))
+ckpt = savegame.Checkpointer({str(tmp_path)!r}, {{"loop": {{"rows": rows}}}})
+ckpt.save(1)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert savegame.load(tmp_path, "loop")["rows"][-1] == (1 << 22) - 1
+
+
 def test_training_may_change_kind_shape_and_dtype(tmp_path):
     def make():
         return {"step": 0, "obs": np.zeros(2), "log": jnp.zeros(1), "n": jnp.asarray(0), "host": jnp.ones(1), "all": []}

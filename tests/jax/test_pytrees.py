@@ -187,11 +187,13 @@ def test_resumable_finds_trees_behind_jit_and_ignores_what_was_donated(tmp_path)
         model, counter, key = nn.Dense(3), Counter(), jax.random.key(0)
         params = model.init(key, jnp.ones(2))
         state = TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(0.1))
+        total = jax.new_ref(0.0)  # which only the jitted function names
 
         @lambda function: jax.jit(function, donate_argnums=0)
         def step(state, key):
             assert jax.tree.structure(params) == jax.tree.structure(state.params)
-            loss = lambda p: model.apply(p, jax.random.normal(key, (2,))).var()  # noqa: E731
+            total[...] += jax.random.normal(key)
+            loss = lambda p: model.apply(p, jax.random.normal(key, (2,)) + total[...]).var()  # noqa: E731
             return state.apply_gradients(grads=jax.grad(loss)(state.params))
 
         loop = savegame.resumable(range(6), directory, every=1)
@@ -202,7 +204,7 @@ def test_resumable_finds_trees_behind_jit_and_ignores_what_was_donated(tmp_path)
             state = step(state, use)
             counter.calls += 1
         assert loop.resumed is None or loop.resumed.exact
-        return facts((state, key, counter.calls))
+        return facts((step(state, key), key, counter.calls))
 
     with pytest.raises(KeyError):
         run(tmp_path / "a", stop=3)

@@ -122,11 +122,21 @@ def parse_arrays(raws: list[Any], files: list[File]) -> list[ArraySpec]:
     return arrays
 
 
-_SIMPLE = {"name", "kind", "dtype", "shape", "device", "steady", "file", "key"}
+_SIMPLE = {"name", "kind", "dtype", "shape", "device", "steady", "traits", "file", "key"}
 
 
 def _renamed(spec: ArraySpec, name: str, key: str) -> ArraySpec:
-    return ArraySpec(name, spec.kind, spec.dtype, spec.shape, spec.device, steady=spec.steady, file=spec.file, key=key)
+    return ArraySpec(
+        name,
+        spec.kind,
+        spec.dtype,
+        spec.shape,
+        spec.device,
+        steady=spec.steady,
+        traits=spec.traits,
+        file=spec.file,
+        key=key,
+    )
 
 
 def _array(raw: Any, files: list[File], earlier: list[ArraySpec], *, is_shard: bool = False) -> ArraySpec:
@@ -163,7 +173,7 @@ _OPTIONAL = {
     "parts": list,
     "axis": int,
 }
-_TRAITS = {"key": str, "weak": bool, "place": dict, "as_at_start": str}
+_TRAITS = {"key": str, "weak": bool, "place": dict, "as_at_start": str, "weights": int}
 
 
 def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec]) -> str | None:

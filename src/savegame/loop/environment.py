@@ -24,6 +24,8 @@ def describe_environment() -> dict[str, Any]:
     for name in _LIBRARIES:
         if version := getattr(sys.modules.get(name), "__version__", None):
             found[name] = str(version)
+    if jax := sys.modules.get("jax"):
+        found["jax x64"], found["jax matmul"] = jax.config.jax_enable_x64, str(jax.config.jax_default_matmul_precision)
     if torch := sys.modules.get("torch"):
         found["torch threads"] = torch.get_num_threads()
         # Kernels for another instruction set round differently, and a requeued job may land on any node.

@@ -22,12 +22,17 @@ def listed(arrays: Sequence[Array]) -> set[int]:
     numbered = {
         index: array
         for index, array in enumerate(arrays)
-        if not array.group.whole and _INDEX.search(array.name, len(array.group.name))
+        if not array.group.whole and _INDEX.search(array.name, len(array.group.name)) and not _is_carried(array)
     }
     # A dict with a copy of a module's weights is numbered by layer. Its file keeps their names, for other readers.
     weights = {array.group for array in numbered.values() if array.name.endswith(".weight")}
     found = {index for index, array in numbered.items() if array.group not in weights}
     return found if len(found) >= _LEAST_LISTED else set()
+
+
+def _is_carried(array: Array) -> bool:
+    """A JAX loop keeps its state in tuples, which never shift. Reading each array's mark would wait for the device."""
+    return array.leaf.immutable and array.leaf.device != "cpu"
 
 
 class PieceSize:

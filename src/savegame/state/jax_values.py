@@ -38,14 +38,17 @@ class Firsts:
             for one in arrays
             if one.leaf.immutable
         }
+        self._weights = [name for name, first in self._by_name.items() if first.is_weight]
 
     def mark(self, arrays: list[Array]) -> None:
         for array in arrays if self._by_name else ():
             if array.leaf.immutable and (first := self._by_name.get(array.name)) is not None:
                 traits = array.leaf.traits
-                kept = {"dtype": first.dtype == _type_of(array.leaf.dtype, traits), "weight": first.is_weight}
+                kept = {"dtype": first.dtype == _type_of(array.leaf.dtype, traits)}
                 kept["place"] = first.place == traits.get("place")
                 traits["as_at_start"] = " ".join(name for name, is_kept in kept.items() if is_kept)
+                if first.is_weight:
+                    traits["weights"] = len(self._weights)
 
     def are_all(self, arrays: list[Array]) -> bool:
         """Whether these are the very arrays of the start, and there are some."""
@@ -56,17 +59,16 @@ class Firsts:
         """A path and a problem for each array that the script, and not training, now makes otherwise."""
         for spec in specs:
             first = self._by_name.get(spec.name)
-            if first is None and _kept(spec, "weight") and self._by_name:
+            if first is None and "weights" in (spec.traits or {}) and self._by_name:
                 yield spec.name, "saved, but not live"
             elif first and _kept(spec, "dtype") and first.dtype != (saved := _type_of(spec.dtype, spec.traits or {})):
                 yield spec.name, f"saved {saved}, live {first.dtype}"
 
     def unsaved(self, specs: list[ArraySpec]) -> list[str]:
-        """The weights that the script has added."""
+        """The weights that the script has added. Others are absent because training dropped or donated them."""
+        counts = {spec.traits["weights"] for spec in specs if spec.traits and "weights" in spec.traits}
         names = {spec.name for spec in specs}
-        if not any(spec.kind == jax_arrays.KIND for spec in specs):
-            return []
-        return [name for name, first in self._by_name.items() if first.is_weight and name not in names]
+        return [name for name in self._weights if name not in names] if counts - {len(self._weights)} else []
 
 
 def _type_of(dtype: str, traits: dict[str, Any]) -> str:

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import savegame
-from benchmarks import common, machine, objects, shifting, slow, workloads
+from benchmarks import common, discovery, machine, objects, shifting, slow, workloads
 from benchmarks.machine import STAGING_BYTES
 from savegame.snapshot.audit import FULL_AUDITS
 
@@ -180,6 +180,7 @@ def jax_arrays(folder):
 CASES = {
     "training": training,
     "step": idle_step,
+    "discovery": discovery.discovery,
     "deque": transitions,
     "objects": objects.many_objects,
     "scaling": ring_scaling,

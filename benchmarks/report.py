@@ -92,6 +92,10 @@ def targets(results):
         yield "Slow filesystem: a resume's extra time, in s", times["slow"]["resume"] - times["fast"]["resume"], 4
     if "step" in results:
         yield "`step()` with nothing due, in µs", results["step"]["seconds"] * 1e6, 2
+    if found := results.get("discovery"):
+        yield "`resumable`: a pass with nothing due, in µs", found["pass"] * 1e6, 2
+        for size, stalls in found["stalls"].items():
+            yield f"`resumable` at {size}: stall / that of listed state", stalls["found"] / stalls["listed"], 1.5
     if "training" in results:
         yield "Atari DQN saving every 5 s: steps a second lost, in %", results["training"]["loss"] * 100, 2
     yield from _jax_targets(results.get("jax", {}))
@@ -193,6 +197,9 @@ def markdown(results):
     if "slow" in results:
         rows = [[name, *(ms(one[key]) for key in ("save", "stop", "resume"))] for name, one in results["slow"].items()]
         parts += ["### A slow filesystem\n", table(["disk", "save and `wait()`", "SIGTERM to exit", "resume"], rows)]
+    if "discovery" in results:
+        rows = [[size, ms(one["found"]), ms(one["listed"])] for size, one in results["discovery"]["stalls"].items()]
+        parts += ["### Found and listed state\n", table(["state", "stall with `resumable`", "listed by hand"], rows)]
     if one := results.get("training"):
         parts += [
             "### Atari DQN\n",

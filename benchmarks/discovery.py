@@ -1,0 +1,86 @@
+"""What `resumable` costs beyond a Checkpointer that is given the same state."""
+
+import argparse
+import copy
+import statistics
+import time
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+import savegame
+
+PASSES, SAVES = 200_000, 40
+SIZES = {"PPO's size": (64, 2048), "SAC's size": (256, 1_000_000)}  # the networks' width, and the buffer's rows
+
+
+def _idle_pass(directory):
+    """Seconds, the loop's own included. The clock starts in the first pass, after the state is found."""
+    times = []
+    for index in savegame.resumable(range(PASSES), directory):
+        if index == 0 or index == PASSES - 1:
+            times.append(time.perf_counter())
+    return (times[1] - times[0]) / (PASSES - 1)
+
+
+class Replay:
+    def __init__(self, rows):
+        self.obs, self.count = np.ones((rows, 4), np.float32), 0
+
+    def add(self, obs):
+        self.obs[self.count % len(self.obs)] = obs[0]
+        self.count += 1
+
+
+def _set_up(width, rows):
+    """As a single-file script has it, with 40 arguments. Those are settings, which discovery looks at in each save."""
+    args = argparse.Namespace(rate=1e-3, **{f"option_{number}": number / 2 for number in range(39)})
+    net = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2))
+    envs = gym.make_vec("CartPole-v1", 4, vectorization_mode="sync")
+    optimizer = torch.optim.Adam(net.parameters(), args.rate)
+    return args, net, copy.deepcopy(net), optimizer, envs, Replay(rows), envs.reset(seed=0)[0]
+
+
+def _train(args, net, target, optimizer, envs, replay, obs):
+    values = net(torch.from_numpy(obs))
+    optimizer.param_groups[0]["lr"] = args.rate
+    optimizer.zero_grad()
+    (values - target(torch.from_numpy(obs)).detach() - 1).square().mean().backward()
+    optimizer.step()
+    replay.add(obs)
+    return envs.step(values.argmax(1).numpy())[0]
+
+
+def _found(directory, size):
+    args, net, target, optimizer, envs, replay, obs = _set_up(*size)
+    loop = savegame.resumable(range(SAVES), directory, every=1, keep_last=None)
+    for _ in loop:
+        loop.checkpointer.wait()
+        yield
+        obs = _train(args, net, target, optimizer, envs, replay, obs)
+
+
+def _listed(directory, size):
+    args, net, target, optimizer, envs, replay, obs = _set_up(*size)
+    state = {"net": net, "target": target, "optimizer": optimizer, "envs": envs, "replay": replay, "loop": {"obs": obs}}
+    with savegame.Checkpointer(directory, state, every=1, total=SAVES, keep_last=None) as ckpt:
+        for step in range(ckpt.resume(), SAVES):
+            ckpt.wait()
+            yield
+            state["loop"]["obs"] = _train(args, net, target, optimizer, envs, replay, state["loop"]["obs"])
+            ckpt.step(step + 1)
+
+
+def _stalls(folder, size):
+    """The two loops take turns, so that the machine's drift hits both."""
+    for _ in zip(_found(folder / "found", size), _listed(folder / "listed", size), strict=True):
+        pass
+    runs = {name: savegame.Run(folder / name).checkpoints[1:-1] for name in ("found", "listed")}
+    return {name: statistics.median(one.stats["stall_seconds"] for one in run) for name, run in runs.items()}
+
+
+def discovery(folder):
+    idle = statistics.median(_idle_pass(folder / f"idle{number}") for number in range(7))
+    return {"pass": idle, "stalls": {name: _stalls(folder / name, size) for name, size in SIZES.items()}}

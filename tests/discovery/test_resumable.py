@@ -3,6 +3,7 @@
 import itertools
 import logging
 import random
+import re
 import runpy
 import signal
 import sys
@@ -236,6 +237,22 @@ PROGRAMS = {
             tick()
             result += random.random()
     """,
+    "enumerate, zip and reversed": """
+        rows, result = [[] for _ in range(12)], []
+        pairs = zip(reversed(rows), np.linspace(1, 0, 10), itertools.count(5), dict.fromkeys("abcdefghijk").items())
+        for i, (row, rate, n, (key, _)) in (loop := savegame.resumable(enumerate(pairs, 1), D, every=2)):
+            tick()
+            row.append(random.random())
+            result.append((i, rate * row[0], n, key))
+        result.append(rows)
+    """,
+    "tqdm in enumerate": """
+        from tqdm import tqdm
+        result = 0
+        for i, n in (loop := savegame.resumable(enumerate(tqdm(reversed(range(10)))), D, every=2)):
+            tick()
+            result += i * n
+    """,
     "tqdm inside": """
         from tqdm import tqdm
         total, bar = 0, tqdm(range(10))
@@ -256,7 +273,11 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.frameworks] * ("torch" in PROGRAMS[name])) for name in PROGRAMS]
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.frameworks] * bool(re.search("torch|tqdm", PROGRAMS[name])))
+        for name in PROGRAMS
+    ],
 )
 def test_it_ends_as_a_straight_run_does_and_so_does_a_finished_run(name, start, tmp_path, capsys, caplog):
     (tmp_path / "helpers.py").write_text("import random\nrng, count = random.Random(0), 0\ndraw = lambda: rng.random()")
@@ -406,6 +427,9 @@ def test_what_would_resume_wrongly_is_refused(tmp_path):
             pass
     with pytest.raises(TypeError, match="generator cannot be resumed"):
         savegame.resumable((random.random() for _ in range(3)), tmp_path)
+    for drawn in map(float, range(3)), iter({"a", "b"}), iter(random.random, 0):
+        with pytest.raises(TypeError, match="cannot be resumed"):
+            savegame.resumable(enumerate(drawn), tmp_path)
     with pytest.raises(savegame.SavegameError, match="no `for` statement"):
         [i + 1 for i in savegame.resumable(range(3), tmp_path)]
     assert not list(tmp_path.iterdir())
@@ -452,10 +476,10 @@ CONFIGS = {
 }
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("kind", ["namespace", pytest.param("omegaconf", marks=pytest.mark.frameworks)])
 def test_an_edited_config_holds_where_a_saved_object_has_it(start, kind):
     program = f"""
-        from omegaconf import OmegaConf
+        {"from omegaconf import OmegaConf" * (kind == "omegaconf")}
         class Agent:
             def __init__(self, cfg):
                 self.cfg, self.total = cfg.agent, 0

@@ -67,7 +67,10 @@ def choose(script: Path) -> Candidate:
     }
     loops = [loop for loop in loops if loop.node not in inner] or loops
     if not loops:
-        raise SavegameError(f"{script} and the files that it imports have no loop. Name one with --loop FILE:LINE.")
+        raise SavegameError(
+            f"{script} and the files that it imports have no loop. Name one with --loop FILE:LINE. If a framework runs "
+            "the loop, use its adapter in savegame.integrations."
+        )
     if len(loops) > 1:
         listed = "".join(f"\n  {loop}" for loop in loops)
         raise SavegameError(f"Several loops could be the training loop. Choose one with --loop FILE:LINE:{listed}")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import types
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Sequence, ValuesView
 from typing import Any, cast
 
 import xxhash
@@ -15,33 +17,19 @@ from savegame.state.lineage import class_of, lineage
 
 class Items:
     def __init__(self, iterable: Any) -> None:
-        self._bar = iterable if "tqdm.tqdm" in lineage(class_of(iterable)) else None
+        self._bar = iterable if _is_bar(iterable) else None
         self._items = iterable if self._bar is None else iterable.iterable
-        is_sized = isinstance(self._items, Sequence) or is_array(self._items)
-        if not is_sized and not isinstance(self._items, itertools.count):
-            raise TypeError(
-                f"A loop over a {type(self._items).__name__} cannot be resumed, since its position cannot be set. "
-                "Loop over a range, a sequence, itertools.count() or a tqdm of one, and fetch the data in the body."
-            )
-        self.total = len(self._items) if is_sized else None
+        self._sources = _sources(self._items)
+        self.total = min((len(one) for one in self._sources if not isinstance(one, itertools.count)), default=None)
 
     def describe(self) -> str:
         """Differs if the items do."""
-        if isinstance(self._items, range | itertools.count):
-            return repr(self._items)
-        plain = (one.tolist() if is_array(one) else one if settings.is_constant(one) else None for one in self._items)
-        digest = xxhash.xxh3_64()
-        for one in plain:
-            digest.update(ascii(one).encode())
-        return f"{self.total} items with the hash {digest.hexdigest()}"
+        return ", ".join(map(_describe, self._sources))
 
     def changeable(self) -> Any:
         """The items that a pass could change in place, or None. They are state, though the body does not name them."""
-        if is_array(self._items):
-            return self._items if self._items.ndim > 1 or is_tensor(self._items) else None
-        if isinstance(self._items, range | itertools.count):
-            return None
-        return {str(index): one for index, one in enumerate(self._items) if not settings.is_constant(one)} or None
+        found = [one for one in map(_changeable, self._sources) if one is not None]
+        return found[0] if len(found) == 1 else {str(index): one for index, one in enumerate(found)} or None
 
     def after(self, done: int) -> Iterator[Any]:
         if isinstance(self._items, range):
@@ -53,3 +41,68 @@ class Items:
         self._bar.iterable = rest
         self._bar.n = self._bar.initial = self._bar.last_print_n = self._bar.n + done
         return iter(cast(Iterable[Any], self._bar))
+
+
+def _is_bar(value: Any) -> bool:
+    return "tqdm.tqdm" in lineage(class_of(value))
+
+
+def _sources(value: Any) -> list[Any]:
+    """The collections and counters that it draws from. Passing over their items has no other effect."""
+    if isinstance(value, itertools.count | Sequence) or is_array(value):
+        return [value]
+    if isinstance(value, dict | KeysView | ValuesView):
+        return [list(value)]
+    if isinstance(value, ItemsView):
+        return [[key for key, _ in value], [one for _, one in value]]
+    if type(value) in (enumerate, zip):
+        inner = (one for one in value.__reduce__()[1] if not isinstance(one, int))
+        return [source for one in inner for source in _sources(one)]
+    if isinstance(value, Iterator) and (rest := _left_in(value)) is not None:
+        return _sources(rest)
+    if isinstance(value, types.GeneratorType) and (bar := _bar_behind(value)) is not None:
+        return _sources(bar.iterable)
+    raise TypeError(
+        f"A loop over this {type(value).__name__} cannot be resumed, since its position cannot be set. Loop over a "
+        "range, a sequence, a dict or itertools.count(), bare or in enumerate, zip, reversed or tqdm, and fetch the "
+        "data in the body."
+    )
+
+
+def _left_in(iterator: Any) -> Any:
+    """What one of Python's own iterators over a collection has yet to give, as it would tell pickle. Otherwise None."""
+    name = type(iterator).__name__
+    if type(iterator).__module__ != "builtins" or not (name.endswith("iterator") or name == "reversed"):
+        return None
+    if name.startswith(("set_", "callable_")):  # a set's order differs between processes
+        return None
+    make, (source, *_), *position = iterator.__reduce__()
+    if not (isinstance(source, Sequence) or is_array(source)):
+        return None
+    start = position[0] if position and position[0] else 0
+    return source[start::-1] if make is reversed else source[start:] if start else source
+
+
+def _bar_behind(generator: Any) -> Any:
+    """The tqdm whose `__iter__` made it, as in `enumerate(tqdm(...))`, if nothing has been taken from it."""
+    if inspect.getgeneratorstate(generator) != inspect.GEN_CREATED:
+        return None
+    owner = inspect.getgeneratorlocals(generator).get("self")
+    return owner if _is_bar(owner) else None
+
+
+def _describe(source: Any) -> str:
+    if isinstance(source, range | itertools.count):
+        return repr(source)
+    digest = xxhash.xxh3_64()
+    for one in source:
+        digest.update(ascii(one.tolist() if is_array(one) else one if settings.is_constant(one) else None).encode())
+    return f"{len(source)} items with the hash {digest.hexdigest()}"
+
+
+def _changeable(source: Any) -> Any:
+    if is_array(source):
+        return source if source.ndim > 1 or is_tensor(source) else None
+    if isinstance(source, range | itertools.count):
+        return None
+    return {str(index): one for index, one in enumerate(source) if not settings.is_constant(one)} or None

@@ -68,7 +68,7 @@ class Resumable(Generic[T]):
         if not is_direct:
             raise SavegameError(
                 "resumable() must be what a `for` statement loops over: inside enumerate(), zip() or the like, the "
-                "count would start again at each restart. Use `for i in savegame.resumable(range(len(items)), ...)`."
+                "count would start again at each restart. Put that inside: `savegame.resumable(enumerate(items), ...)`."
             )
         return self.run_in(frame, syntax.running_in(frame))
 

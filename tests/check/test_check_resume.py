@@ -225,6 +225,19 @@ def test_state_in_a_closure_or_beside_the_items():
     assert '"objects": savegame.attrs(objects, "epsilon"),' in result.lines
 
 
+def test_an_object_that_is_replaced_is_named_and_not_its_attributes():
+    def build():
+        walker = Walker()
+        walker.episode = SimpleNamespace(length=0)
+        return walker
+
+    def advance(walker):
+        walker.episode = SimpleNamespace(length=walker.episode.length + 1)
+        walker.x += walker.episode.length
+
+    assert savegame.check_resume(build, advance).lines == ['"walker_attrs": savegame.attrs(walker, "episode"),']
+
+
 def test_a_long_buffer_of_transitions():
     def build():
         walker = Walker()

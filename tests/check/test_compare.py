@@ -58,6 +58,18 @@ def test_differences_in_memory_on_disk_and_by_fingerprint(tmp_path, one, other, 
     assert compare.between(first, second, ignore=["x"]) == compare.between(first, first) == []
 
 
+def test_cycles_and_long_chains():
+    def ring(value):
+        nodes = [{"value": 0} for _ in range(3000)]
+        for node, after in zip(nodes, [*nodes[1:], nodes[0]], strict=True):
+            node["next"] = after
+        nodes[-1]["value"] = value
+        return nodes[0]
+
+    assert compare.differences(ring(1), ring(1)) == []
+    assert [one.detail for one in compare.differences(ring(1), ring(2))] == ["1 vs 2"]
+
+
 def test_arrays_without_elements_and_missing_items(tmp_path):
     first = savegame.save(tmp_path / "a", {"x": [np.zeros((0, 3)), 1], "y": 1})
     second = savegame.save(tmp_path / "b", {"x": [np.zeros((0, 3)), 2]})

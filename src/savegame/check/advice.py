@@ -41,10 +41,22 @@ def _as_wholes(lost: Live, straight: Trial, has_changed: Callable[[str], bool]) 
         moved, owner = has_changed(path), live.get(seen.owner)
         if owner and owner.saves_itself and owner.saves_itself not in saved and seen.owner not in partly_saved:
             path, seen = seen.owner, owner
-        whole[path] = seen
+        path = _outermost_replaced(seen, straight) or path
+        whole[path] = live.get(path, seen) if path not in lost else lost[path]
         if moved:
             changed.add(path)
     return whole, changed
+
+
+def _outermost_replaced(seen: Seen, straight: Trial) -> str | None:
+    """Of the objects above a value. `attrs` of such a one would stay with the first object for ever."""
+    found, last = None, straight.last.live
+    while (owner := last.get(path := seen.owner)) and owner is not seen:
+        moments = (straight.start, *straight.points.values())
+        if len({one.live[path].identity if path in one.live else None for one in moments}) > 1:
+            found = path
+        seen = owner
+    return found
 
 
 def _why(path: str, seen: Seen, straight: Trial, has_changed: bool) -> str:

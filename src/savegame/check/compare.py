@@ -19,6 +19,7 @@ from savegame.format.nodes import matches
 from savegame.run import Checkpoint, stored
 from savegame.state import generators, items, records, values
 
+CACHES = ("_flags_cache",)  # OmegaConf fills it as values are read
 _CLOCKS = ("episode_start_time", "episode_start_times", "time_queue", "t_start", "episode_times")
 
 
@@ -31,6 +32,7 @@ class Difference:
         return f"{self.path}: {self.detail}"
 
 
+Pair = tuple[Any, Any, str]  # two values and their path
 Written = Callable[[str, Sequence[int]], Sequence[int]]  # how far along each axis the array at a path counts
 
 
@@ -76,33 +78,76 @@ def is_ignored(path: str, patterns: Sequence[str]) -> bool:
 
 def differences(
     one: Any, other: Any, path: str = "", ignore: Sequence[str] = (), written: Written = _whole
-) -> Iterator[Difference]:
+) -> list[Difference]:
     """Compares types and bits, so NaN equals itself and 0.0 is not -0.0. Gives one entry for a whole sequence."""
-    if is_ignored(path, ignore):
-        return
-    if type(one) is not type(other):
-        yield Difference(path, f"{_brief(one)} ({type(one).__name__}) vs {_brief(other)} ({type(other).__name__})")
-    elif is_array(one) and is_array(other):
-        if detail := _array_difference(leaf_of(one), leaf_of(other), path, written):
-            yield Difference(path, detail)
-    elif generators.kind_of(one):
-        if any(differences(generators.state_of(one), generators.state_of(other))):
-            yield Difference(path, "the generators are in different states")
-    elif (fields := _fields(one)) is not None:
-        others = _fields(other) or {}
+    comparison = _Comparison(ignore, written)
+    stack = [comparison.visit(one, other, path)]  # no recursion: a state may be a long chain of objects
+    while stack:
+        if (pair := next(stack[-1], None)) is None:
+            stack.pop()
+        else:
+            stack.append(comparison.visit(*pair))
+    return comparison.found
+
+
+class _Comparison:
+    def __init__(self, ignore: Sequence[str], written: Written) -> None:
+        self.found: list[Difference] = []
+        self._ignore, self._written = ignore, written
+        self._met: dict[tuple[int, int], Any] = {}  # holds on to them, so that no id is used twice
+
+    def visit(self, one: Any, other: Any, path: str) -> Iterator[Pair]:
+        """Notes how the two differ in themselves, and yields what they hold."""
+        if is_ignored(path, self._ignore):
+            return
+        if type(one) is not type(other):
+            self._note(path, f"{_brief(one)} ({type(one).__name__}) vs {_brief(other)} ({type(other).__name__})")
+        elif is_array(one) and is_array(other):
+            if detail := _array_difference(leaf_of(one), leaf_of(other), path, self._written):
+                self._note(path, detail)
+        elif generators.kind_of(one):
+            if differences(generators.state_of(one), generators.state_of(other)):
+                self._note(path, "the generators are in different states")
+        elif (fields := _fields(one)) is not None:
+            if self._are_new(one, other):
+                yield from self._fields(fields, _fields(other) or {}, path)
+        elif isinstance(one, list | tuple | deque | np.ndarray):
+            if self._are_new(one, other):
+                yield from self._elements(one, other, path)
+        elif is_tensor(one):  # sparse
+            yield values.take_apart(one), values.take_apart(other), path
+        elif _bits(one) != _bits(other):
+            self._note(path, f"{_brief(one)} vs {_brief(other)}")
+
+    def _note(self, path: str, detail: str) -> None:
+        self.found.append(Difference(path, detail))
+
+    def _are_new(self, one: Any, other: Any) -> bool:
+        """Objects may be shared, or refer to what holds them."""
+        pair = one, other
+        return self._met.setdefault((id(one), id(other)), pair) is pair
+
+    def _fields(self, fields: Mapping[Any, Any], others: Mapping[Any, Any], path: str) -> Iterator[Pair]:
         for key in {**fields, **others}:
             inner = nodes.join(path, key)
+            if is_clock(key, fields) or key in CACHES:
+                continue
             if key in fields and key in others:
-                if not is_clock(key, fields):
-                    yield from differences(fields[key], others[key], inner, ignore, written)
-            elif not is_ignored(inner, ignore):
-                yield Difference(inner, _presence(key in fields))
-    elif isinstance(one, list | tuple | deque | np.ndarray):
-        yield from _sequence_differences(one, other, path, ignore, written)
-    elif is_tensor(one):  # sparse
-        yield from differences(values.take_apart(one), values.take_apart(other), path, ignore)
-    elif _bits(one) != _bits(other):
-        yield Difference(path, f"{_brief(one)} vs {_brief(other)}")
+                yield fields[key], others[key], inner
+            elif not is_ignored(inner, self._ignore):
+                self._note(inner, _presence(key in fields))
+
+    def _elements(self, one: Any, other: Any, path: str) -> Iterator[Pair]:
+        if isinstance(one, np.ndarray):
+            one, other = list(one.flat), list(other.flat)
+        if len(one) != len(other):
+            self._note(path, f"length {len(one)} vs {len(other)}")
+            return
+        before = len(self.found)
+        for index, (left, right) in enumerate(zip(one, other, strict=True)):
+            yield left, right, nodes.join(path, index)
+            if len(self.found) > before:
+                return
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
@@ -113,20 +158,6 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, records.Record) or records.record_kind(type(value)) not in (None, "enum"):
         return records.fields_of(value)
     return None
-
-
-def _sequence_differences(
-    one: Any, other: Any, path: str, ignore: Sequence[str], written: Written
-) -> Iterator[Difference]:
-    if isinstance(one, np.ndarray):
-        one, other = list(one.flat), list(other.flat)
-    if len(one) != len(other):
-        yield Difference(path, f"length {len(one)} vs {len(other)}")
-        return
-    for index, pair in enumerate(zip(one, other, strict=True)):
-        if found := list(differences(*pair, nodes.join(path, index), ignore, written)):
-            yield from found
-            return
 
 
 def _array_difference(one: Leaf, other: Leaf, path: str, written: Written) -> str | None:

@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 
 from savegame.arrays import Leaf, is_array, is_tensor, leaf_of
+from savegame.arrays.jax_arrays import DonatedError
 from savegame.check.compare import is_clock
 from savegame.check.elements import canonical
 from savegame.errors import UnsupportedValueError
@@ -30,6 +31,7 @@ _PLUMBING = (
 )
 _STANDARD = sysconfig.get_path("stdlib")
 _DEPTH = 24
+DONATED = "donated"  # the digest of what holds an array that JAX has deleted
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic, enum.Enum)
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 
@@ -62,7 +64,7 @@ def digest(value: Any, *, objects: bool = True) -> str:
     """Without `objects`, an object inside a container only counts by its class."""
     hasher = _Hasher(objects)
     hasher.add(value)
-    return hasher.state.hexdigest()
+    return DONATED if hasher.met_donated else hasher.state.hexdigest()
 
 
 def digest_of_leaf(leaf: Leaf) -> str:
@@ -72,6 +74,7 @@ def digest_of_leaf(leaf: Leaf) -> str:
 class _Hasher:
     def __init__(self, objects: bool) -> None:
         self.state = xxhash.xxh3_64()
+        self.met_donated = False
         self._objects = objects
         self._open: set[int] = set()
 
@@ -88,6 +91,8 @@ class _Hasher:
             self._open.add(id(value))
             try:
                 self._compound(value)
+            except DonatedError:
+                self.met_donated = True
             except Exception:  # what cannot be read cannot be compared, and must not end the check
                 self._text("unreadable")
             self._open.remove(id(value))

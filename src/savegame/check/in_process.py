@@ -156,7 +156,10 @@ class _Runs:
     def require_progress(self, straight: Trial) -> None:
         first, last = straight.points[1].checkpoint, straight.points[self._rounds].checkpoint
         self._changing = set(compare.changed_items(first, last))
-        if not self._changing and straight.points[1].live == straight.points[self._rounds].live:
+        before, after = (
+            {path: seen.digest for path, seen in one.live.items()} for one in (straight.points[1], straight.last)
+        )
+        if not self._changing and before == after:
             raise ValueError("advance() changed nothing in what build() returned, so there is nothing to check.")
 
     def _require_new(self, state: Mapping[str, Any]) -> None:

@@ -14,7 +14,7 @@ from savegame.check.compare import Difference
 from savegame.check.result import CheckResult, Untracked
 from savegame.check.trial import Trial
 from savegame.check.walk import Live, Seen, containers_of
-from savegame.discovery.variables import VARIABLES
+from savegame.discovery.variables import PROGRESS, VARIABLES
 from savegame.format.manifest import RANDOM_ITEM
 
 _GENERATORS = ("Generator", "RandomState", "Random")
@@ -113,7 +113,8 @@ class Experiment:
         return {
             path: seen
             for path, seen in self.straight.points[at].live.items()
-            if not _same(seen, resumed.start.live.get(path))
+            if (seen.digest or seen.saves_itself)
+            and not _same(seen, resumed.start.live.get(path))
             and not (self.variables_come_late and seen.root not in roots)
             and not any(compare.is_ignored(one, self.ignore) for one in (path, *containers_of(path)))
         }
@@ -145,7 +146,7 @@ class Experiment:
             result.notes.append("If training never reads one of them, ignore it by its path.")
         first, final = (self.straight.points[count].checkpoint for count in (min(resumed), last))
         moved = compare.changed_items(first, final)
-        if idle := [name for name in final.items if name not in moved]:
+        if idle := [name for name in final.items if name not in (*moved, PROGRESS)]:
             result.notes.append(f"Not put to the test, because they did not change: {', '.join(idle)}.")
         return result
 

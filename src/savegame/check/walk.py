@@ -14,15 +14,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from savegame.check.compare import is_clock
-from savegame.check.digest import CONTAINERS, SCALARS, digest, is_opaque, is_plain_object
+from savegame.check.compare import CACHES, is_clock
+from savegame.check.digest import CONTAINERS, DONATED, SCALARS, digest, is_opaque, is_plain_object
 from savegame.state import items, outputs, records
 from savegame.state.capture import check_in_place
 from savegame.state.handlers.base import has_state_dict
 
 _MOST_ELEMENTS = 64  # a longer container is data, and has one fingerprint
 _MOST_DEPTH = 16
-_CACHES = ("_flags_cache",)  # OmegaConf fills it as values are read
 # What owns a variable: a module, the function that makes the Checkpointer, another function, or not `build`.
 GLOBAL, CALLER, LOCAL, OUTSIDE = "globals()", "locals()", "", "(outside)"
 
@@ -35,7 +34,7 @@ class Variable(NamedTuple):
 
 
 class Seen(NamedTuple):
-    digest: str
+    digest: str  # empty for a plain object, whose attributes have the fingerprints
     type: str
     owner: str  # an expression for what has the attribute
     name: str
@@ -43,8 +42,9 @@ class Seen(NamedTuple):
     scalar: bool
     in_place: bool  # whether it would do as an item by itself
     outside: bool
-    saves_itself: str  # its class, if it has a `state_dict`. Then its attributes have the fingerprints.
+    saves_itself: str  # its class, if it has a `state_dict`
     remedy: str  # for what no entry of `state` can save
+    identity: int  # tells within one run whether an object was replaced
 
 
 Live = dict[str, Seen]  # by an expression for the value
@@ -176,13 +176,13 @@ class _Walker:
                 self._attribute(place, name, child, covered=True)
             own = {name: inner for name, inner in fields.items() if name not in _module_internals(torch)}
             fields = {**own, **{name: value._buffers.get(name) for name in value._non_persistent_buffers_set}}
-        elif has_state_dict(value) and (place.depth or not place.root.holder):
-            self._note(place, "", records.class_name(type(value)))
+        elif place.depth or not place.root.holder:
+            self._note(place, "", records.class_name(type(value)) if has_state_dict(value) else "")
         for name, inner in fields.items():
             self._attribute(place, name, inner)
 
     def _attribute(self, place: _Place, name: str, value: Any, *, covered: bool = False) -> None:
-        if isinstance(name, str) and not name.startswith("__") and name not in _CACHES and not is_clock(name, ()):
+        if isinstance(name, str) and not name.startswith("__") and name not in CACHES and not is_clock(name, ()):
             path = f"{place.path}[{name}]" if name.isdigit() else f"{place.path}.{name}"
             self._follow(place, value, path, place.path, name, covered)
 
@@ -190,11 +190,15 @@ class _Walker:
         self.queue.append(_Place(value, path, owner, name, place.root, place.depth + 1, covered))
 
     def _note(self, place: _Place, fingerprint: str, saves_itself: str = "") -> None:
+        if fingerprint == DONATED:  # nothing can read it, so nothing is lost with it
+            return
         value = place.value
         scalar = isinstance(value, SCALARS)
         in_place = not scalar and _would_do_as_item(value)
         facts = place.owner, place.name, place.root.name, scalar, in_place, place.root.owner == OUTSIDE
-        self.found.setdefault(place.path, Seen(fingerprint, type(value).__name__, *facts, saves_itself, _remedy(value)))
+        self.found.setdefault(
+            place.path, Seen(fingerprint, type(value).__name__, *facts, saves_itself, _remedy(value), id(value))
+        )
 
 
 def containers_of(path: str) -> list[str]:

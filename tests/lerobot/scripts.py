@@ -9,6 +9,7 @@ import sys
 import time
 
 import draccus
+import gymnasium
 import numpy as np
 from draccus.wrappers import docstring
 from lerobot.datasets import LeRobotDataset
@@ -21,18 +22,53 @@ docstring.get_attribute_docstring = functools.cache(docstring.get_attribute_docs
 draccus.argparsing.ArgumentParser(script.TrainPipelineConfig)
 
 
+class Drift(gymnasium.Env):
+    """Has the interface of PushT, and fits the datasets of `record`."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    action_space = gymnasium.spaces.Box(-100, 100, (2,))
+    observation_space = gymnasium.spaces.Dict(
+        agent_pos=action_space,
+        environment_state=action_space,
+        pixels=gymnasium.spaces.Box(0, 255, (40, 40, 3), np.uint8),
+    )
+
+    def __init__(self, render_mode, **options):
+        self.render_mode = render_mode
+
+    def _observe(self):
+        return {
+            "pixels": self.render(),
+            "agent_pos": self.np_random.random(2, np.float32),
+            "environment_state": np.ones(2, np.float32),
+        }
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._observe(), {"is_success": False}
+
+    def step(self, action):
+        return self._observe(), float(action.sum()), False, False, {"is_success": False}
+
+    def render(self):
+        return np.zeros((40, 40, 3), np.uint8)
+
+
+gymnasium.register("gym_pusht/PushT-v0", Drift)
+
+
 def record(root, camera):
     """Three episodes of seven frames."""
     vector = {"dtype": "float32", "shape": (2,), "names": ["x", "y"]}
     features = dict.fromkeys(("action", "observation.state", "observation.environment_state"), vector)
-    image = {"dtype": "image", "shape": (32, 32, 3), "names": ["height", "width", "channels"]}
+    image = {"dtype": "image", "shape": (40, 40, 3), "names": ["height", "width", "channels"]}
     cameras = {"observation.images.top": image} if camera else {}
     dataset = LeRobotDataset.create("local/toy", fps=10, root=root, features=features | cameras, use_videos=False)
     random = np.random.default_rng(0)
     for _ in range(3):
         for _ in range(7):
             frame = {name: random.random(2, np.float32) for name in features}
-            frame |= {name: random.integers(256, size=(32, 32, 3), dtype=np.uint8) for name in cameras}
+            frame |= {name: random.integers(256, size=(40, 40, 3), dtype=np.uint8) for name in cameras}
             dataset.add_frame({**frame, "task": "push"})
         dataset.save_episode()
     dataset.finalize()
@@ -111,9 +147,11 @@ def on_two_ranks(port, function, *arguments):
     os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     child = os.fork()
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), "0" if child else "1"))
-    globals()[function](*arguments)
-    if child:
-        assert os.waitpid(child, 0)[1] == 0
+    try:
+        globals()[function](*arguments)
+    finally:
+        status = os.waitpid(child, 0)[1] if child else 0
+    assert status == 0
 
 
 def train_diverging(arguments, update):

@@ -18,6 +18,13 @@ DIFFUSION = [
     *("--policy.horizon=4", "--policy.n_action_steps=2", "--policy.drop_n_last_frames=1"),
     *("--policy.num_train_timesteps=4", "--policy.scheduler_warmup_steps=3", "--policy.optimizer_lr=0.01"),
 ]
+VQBET = [
+    *COMMON,
+    *("--policy.type=vqbet", "--policy.n_obs_steps=2", "--policy.crop_shape=[36,36]", "--policy.gpt_block_size=32"),
+    *("--policy.gpt_n_layer=1", "--policy.gpt_n_head=2", "--policy.gpt_input_dim=8", "--policy.gpt_output_dim=8"),
+    *("--policy.gpt_hidden_dim=8", "--policy.vqvae_embedding_dim=8", "--policy.vqvae_enc_hidden_dim=8"),
+    *("--policy.n_vqvae_training_steps=4", "--policy.scheduler_warmup_steps=1"),
+]
 
 
 def into(directory, arguments):

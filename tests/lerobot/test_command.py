@@ -107,11 +107,12 @@ def test_an_export_starts_a_fine_tuning(server, states, plain, run, arguments, t
     assert_same_models(tmp_path / "tuned", tmp_path / "plain")
 
 
-def test_another_batch_size_is_refused_with_a_remedy_that_works(server, arguments, run):
-    error = error_of(server.run("train", [*arguments, "--batch_size=2"], returncode=1))
-    assert "--batch_size was 4 and is 2" in error
+def test_other_batches_are_refused_with_a_remedy_that_works(server, arguments, run):
+    arguments += ["--seed=1", "--batch_size=2", "--num_workers=1"]
+    error = error_of(server.run("train", arguments, returncode=1))
+    assert "--seed was 1000 and is 1, --batch_size was 4 and is 2, --num_workers was 0 and is 1" in error
     remedy = next(word for word in error.split() if word.startswith("--savegame."))
-    assert "Resumed step 7 inexactly" in server.run("train", [*arguments, "--batch_size=2", remedy])
+    assert "Resumed step 7 inexactly" in server.run("train", [*arguments, remedy])
     assert savegame.Run(run).latest.step == 14
 
 
@@ -127,6 +128,7 @@ def test_the_models_of_plain_lerobot_are_not_overwritten(server, arguments, plai
         ("--output_dir=null", "--output_dir is missing"),
         ("--resume=true", "Leave it out"),
         ("--parallelism.dp_shard=2", "Sharded training"),
+        ("--savegame.mirror=nowhere", "named by a URL"),
         ("--savegame.evry=5", "Did you mean 'every'?"),
         ("--savegame.every=often", "'often'"),
         ("--savegame.total=5", "Use --steps"),

@@ -1,12 +1,13 @@
 """A run that is stopped and started again writes the same models as plain lerobot-train, byte for byte."""
 
+import re
 import signal
 
 import pytest
 
 from tests.integrations.forking import KILLED
-from tests.lerobot.support import ACT, DIFFUSION, assert_same_models, into
-from tests.ranks.launch import free_port
+from tests.lerobot.support import ACT, DIFFUSION, VQBET, assert_same_models, into
+from tests.ranks.launch import free_port, torchrun
 from tests.support import run_python
 
 AUGMENTED = ["--dataset.image_transforms.enable=true"]
@@ -78,6 +79,32 @@ def test_with_a_streaming_dataset(server, states, tmp_path, workers):
     compare(server, tmp_path, [*ACT, *states, "--dataset.streaming=true", f"--num_workers={workers}"], 4, 8)
 
 
+def test_with_evaluation_in_an_env(server, states, tmp_path):
+    """A rollout draws noise, and leaves observations and actions in the policy's queues."""
+    env = ["--env.type=pusht", "--env.obs_type=environment_state_agent_pos", "--env.episode_length=3"]
+    env += ["--env_eval_freq=6", "--eval.n_episodes=1", "--eval.batch_size=1", "--eval.use_async_envs=false"]
+    compare(server, tmp_path, [*DIFFUSION, *states, *env, "--ema.type=warmup"], 6)
+
+
+@pytest.mark.slow
+def test_vqbet_before_and_after_its_change_of_phase(server, images, tmp_path):
+    compare(server, tmp_path, [*VQBET, *images, "--steps=8"], 2, 6)
+
+
+@pytest.mark.slow
+def test_in_bfloat16(server, states, tmp_path):
+    compare(server, tmp_path, [*ACT, *states, *ACCUMULATING, "--accelerator.mixed_precision=bf16"], 4)
+
+
+@pytest.mark.slow
+def test_a_stream_with_augmentation_is_exact_without_workers_and_says_so_with_them(server, images, tmp_path):
+    arguments = [*ACT, *images, *AUGMENTED, "--dataset.streaming=true", "--steps=6"]
+    compare(server, tmp_path, arguments, 2)
+    arguments = into(tmp_path / "workers", [*arguments, "--num_workers=1"])
+    server.run("train", arguments, ["SIGTERM", 2, None], returncode=TERMINATED)
+    assert "batches.augmentation_in_workers" in server.run("train", arguments).partition("step 2 inexactly")[2]
+
+
 def test_a_signal_to_the_whole_job_saves_the_step_in_progress(server, states, tmp_path):
     arguments = [*ACT, *states, *ACCUMULATING, "--num_workers=2"]
     server.run("plain", into(tmp_path / "plain", arguments))
@@ -92,4 +119,26 @@ def test_two_ranks(server, states, tmp_path):
     arguments = [*into(tmp_path / "run", arguments), "--savegame.every=7"]  # which waits for the accumulation's end
     server.run("on_two_ranks", free_port(), "train", arguments, ["SIGKILL", 10, 8], returncode=KILLED)
     assert "Resumed step 8 exactly" in server.run("on_two_ranks", free_port(), "train", arguments)
+    assert_same_models(tmp_path / "run", tmp_path / "plain")
+
+
+@pytest.mark.slow
+def test_two_ranks_under_torchrun_with_batch_norm_and_workers(server, images, tmp_path):
+    arguments = [*DIFFUSION, *images, *AUGMENTED, "--num_workers=1", "--policy.use_group_norm=false", "--steps=7"]
+    server.run("on_two_ranks", free_port(), "plain", into(tmp_path / "plain", arguments))
+    arguments = into(tmp_path / "run", arguments)
+    server.run(
+        "on_two_ranks", free_port(), "train", [*arguments, "--savegame.every=4"], ["SIGKILL", 5, 4], returncode=KILLED
+    )
+    assert "Resumed step 4 exactly" in torchrun(2, "-m", "savegame.integrations.lerobot", *arguments).stderr
+    assert_same_models(tmp_path / "run", tmp_path / "plain")
+
+
+@pytest.mark.slow
+def test_two_ranks_that_hold_the_same_policy_stop_together_on_a_signal(server, states, tmp_path):
+    arguments = [*DIFFUSION, *states]
+    server.run("on_two_ranks", free_port(), "plain", into(tmp_path / "plain", arguments))
+    arguments = into(tmp_path / "run", arguments)
+    server.run("on_two_ranks", free_port(), "train", arguments, ["SIGTERM", 7, None], returncode=TERMINATED)
+    assert re.search(r"Resumed step \d+ exactly", server.run("on_two_ranks", free_port(), "train", arguments))
     assert_same_models(tmp_path / "run", tmp_path / "plain")

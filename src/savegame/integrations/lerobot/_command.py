@@ -43,7 +43,10 @@ def _train() -> None:
         print(HELP)
     options, sys.argv[1:] = split_arguments(sys.argv[1:])  # LeRobot reads sys.argv in several places
     if "mirror" in options:
-        options["listeners"] = [Mirror(options.pop("mirror"))]
+        try:
+            options["listeners"] = [Mirror(options.pop("mirror"))]
+        except (ImportError, ValueError) as error:
+            raise SavegameError(f"{PREFIX}mirror: {error}") from None
     Training(options).run()
 
 

@@ -21,8 +21,8 @@ class Passes:
     the one before. Without workers, that decides which random numbers augmentation gets, so this does the same.
     """
 
-    def __init__(self, prepared: Any) -> None:
-        self._prepared = prepared
+    def __init__(self, prepared: Any, cfg: Any) -> None:
+        self._prepared, self._cfg = prepared, cfg
         self._batches = Batches(prepared.base_dataloader)
         self._given = 0  # in this epoch
         self._ahead: Any = None
@@ -39,9 +39,8 @@ class Passes:
         while True:
             yield from self
 
-    def _settings(self) -> dict[str, int]:
-        batch_size = self._prepared.total_batch_size // PartialState().num_processes
-        return {"--batch_size": batch_size, "the number of frames": len(self._prepared.dataset)}
+    def _settings(self) -> dict[str, Any]:
+        return _settings(self._cfg, self._prepared, len(self._prepared.dataset))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -75,13 +74,9 @@ class Stream:
             self._given += 1
             yield batch
 
-    def _settings(self) -> dict[str, int]:
-        return {
-            "--batch_size": self._cfg.batch_size,
-            "--num_workers": self._loader.num_workers,
-            "the number of frames": self._loader.dataset.num_frames,
-            "the number of processes": PartialState().num_processes,
-        }
+    def _settings(self) -> dict[str, Any]:
+        settings = _settings(self._cfg, self._loader, self._loader.dataset.num_frames)
+        return {**settings, "the number of processes": PartialState().num_processes}
 
     def state_dict(self) -> dict[str, Any]:
         gaps = {
@@ -96,7 +91,16 @@ class Stream:
         self._given = state["given"]
 
 
-def _check_unchanged(saved: Mapping[str, int], live: Mapping[str, int]) -> None:
+def _settings(cfg: Any, loader: Any, frames: int) -> dict[str, Any]:
+    return {
+        "--seed": cfg.seed,
+        "--batch_size": cfg.batch_size,
+        "--num_workers": loader.num_workers,
+        "the number of frames": frames,
+    }
+
+
+def _check_unchanged(saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
     if saved.keys() != live.keys():
         changes = ["--dataset.streaming was different"]
     else:

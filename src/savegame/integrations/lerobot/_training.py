@@ -72,8 +72,8 @@ class Training:
         """In place of `cycle(dataloader)`. By then `train` has built everything, and has not yet read `step`."""
         frame = sys._getframe(1)
         live = self._live = SimpleNamespace(**{name: frame.f_locals[name] for name in _support.VARIABLES})
-        batches = _data.Stream(live) if live.cfg.dataset.streaming else _data.Passes(dataloader)
-        eval_batches = None if live.eval_dataloader is None else _data.Passes(live.eval_dataloader)
+        batches = _data.Stream(live) if live.cfg.dataset.streaming else _data.Passes(dataloader, live.cfg)
+        eval_batches = None if live.eval_dataloader is None else _data.Passes(live.eval_dataloader, live.cfg)
         items = {**_items.of(live), "batches": batches}
         if eval_batches is not None:
             items["eval_batches"] = eval_batches
@@ -84,7 +84,7 @@ class Training:
         self._meta = {"arguments": _arguments.of(live.cfg)}
         if self._adapter.resumed and live.accelerator.is_main_process:
             _arguments.warn_of_edits(self._adapter.resumed.checkpoint, self._meta["arguments"])
-        frame.f_locals.update(step=step, eval_dataloader=eval_batches)
+        frame.f_locals.update({"step": step, "eval_dataloader": eval_batches})
         if sys.version_info < (3, 13):  # where `f_locals` is a copy
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
         return self._within_loop(batches.endless())

@@ -20,14 +20,14 @@ from savegame.loop.arguments import cap, classes, coordinator_for, finite_score,
 from savegame.loop.coordinator import FAIL, SAVE, STOP, Orders
 from savegame.loop.deadline import Deadline
 from savegame.loop.events import Listeners, Start
-from savegame.loop.peers import DirectoryLostError, RanksDisagreeError
+from savegame.loop.failures import Failures
 from savegame.loop.pipeline import Pipeline, PipelineOptions, Save
 from savegame.loop.report import ResumeReport
 from savegame.loop.signals import SignalGuard
 from savegame.policy import quantities
 from savegame.policy.retention import Retention
 from savegame.policy.triggers import Triggers
-from savegame.run import Checkpoint, Run, open_source, stored
+from savegame.run import Checkpoint, Run, stored
 from savegame.snapshot.staging import Staging
 from savegame.state.capture import Capture, are_same_items, check_items, survey
 from savegame.state.start import LoopStart
@@ -99,7 +99,6 @@ class Checkpointer:
         self._types = classes(types)
         timeout = quantities.seconds(rank_timeout, "rank_timeout")
         grace_seconds = None if grace_period is None else quantities.seconds(grace_period, "grace_period")
-        self._raises = on_error == "raise"
         self._check_health = bool(check_health)
         self._listeners = Listeners(listeners)
         self._signals = SignalGuard(signals)
@@ -107,10 +106,10 @@ class Checkpointer:
         self._pid = os.getpid()
         self._closed = False
         self._started = False
-        self._failure: SaveFailedError | None = None
         self._step = 0
         self._due_step: float = 0  # of the next step trigger; 0 sends every `step` down the slow path
         self._coordinator = coordinator_for(self._signals, distributed, timeout)
+        self._failures = Failures(self._coordinator, raises=on_error == "raise")
         self._announcement = Announcement(self.directory, self._triggers.total, self._coordinator.is_leader)
         with ExitStack() as undo:
             undo.callback(self._coordinator.close)
@@ -130,20 +129,20 @@ class Checkpointer:
             capture = Capture(start, starts=True, among_ranks=self._coordinator.count > 1)
             encoded = capture.items(self._state)
             capture.check_separate()
-        if self._coordinator.is_leader:
-            for gap in (gap for item in encoded.values() for gap in item.gaps):
-                log.log(logging.INFO if gap.declared else logging.WARNING, "%s", gap)
+        self._announcement.inspect(encoded)
         earlier = registry.holder_of(self.directory)
         if isinstance(earlier, Checkpointer) and are_same_items(earlier._state, self._state):
             start = earlier._pipeline.start  # the objects have been trained since
         registry.close_holder_of(self.directory)
         listeners = self._listeners if self._coordinator.is_leader else Listeners(())
-        options = PipelineOptions(self.directory, retention, staging, listeners, self._check_health, self._failed)
+        options = PipelineOptions(
+            self.directory, retention, staging, listeners, self._check_health, self._failures.note
+        )
         with self._coordinator.together("to open the run"):
             self._pipeline: Pipeline = self._coordinator.open_pipeline(options)
             undo.callback(self._pipeline.close)
         self._pipeline.begin(start)
-        self._coordinator.check_run(self.directory, self._triggers, retention, self._raises)
+        self._coordinator.check_run(self.directory, self._triggers, retention, self._failures.raises)
         self._pipeline.sync()
         self._may_save = self._pipeline.empty
         if self._may_save:
@@ -171,13 +170,7 @@ class Checkpointer:
         are_scripts = is_script(settings)
         self._prepare_restore()
         self._pipeline.start.settings.are_scripts = are_scripts
-        candidates = resuming.agreed(self._coordinator, lambda: resuming.newest_first(self._run))
-        if not candidates and start_from is not None:
-            candidates = resuming.agreed(self._coordinator, lambda: resuming.offered_by(open_source(start_from)))
-            if not candidates:
-                hint = search.runs_hint(getattr(open_source(start_from), "directory", None))
-                raise CheckpointNotFoundError(f"start_from={start_from!r} holds no checkpoint.{hint}")
-        if candidates:
+        if candidates := resuming.on_offer(self._run, start_from, self._coordinator):
             return self._restore(candidates, request)
         if required:
             hint = search.runs_hint(self.directory)
@@ -197,9 +190,8 @@ class Checkpointer:
         self._prepare_restore()
         step = self._restore(resuming.agreed(self._coordinator, lambda: [resuming.named(self._run, to)]), request)
         assert self.resumed
-        self.save(
-            step, meta=self.resumed.checkpoint.meta if META_ITEM in stored(self.resumed.checkpoint).items else None
-        )
+        checkpoint = self.resumed.checkpoint
+        self.save(step, meta=checkpoint.meta if META_ITEM in stored(checkpoint).items else None)
         self.wait()
         return step
 
@@ -307,11 +299,7 @@ class Checkpointer:
     def _wait_for_last_save(self) -> bool:
         """Raises its failure, unless another save mends that. Returns whether it is to be mended."""
         self._pipeline.wait()
-        if isinstance(self._failure, DirectoryLostError):
-            self._take_failure()
-            return True
-        self._raise_failure()
-        return False
+        return self._failures.raise_unless_mendable()
 
     def _move_to(self, step: int, score: Any, meta: Any) -> Save:
         """Move on to `step`, and describe the save that this call may take."""
@@ -332,7 +320,7 @@ class Checkpointer:
 
     def _preempt(self, save: Save) -> None:
         self._pipeline.wait()
-        self._take_failure()  # it was reported as an alert, and this save takes its place
+        self._failures.take()  # it was reported as an alert, and this save takes its place
         self._submit(save)
         self.wait()
         raise self._signals.interruption(self._pipeline.committed_step)
@@ -348,7 +336,7 @@ class Checkpointer:
         """Return once every save is durable and retention has run."""
         if os.getpid() == self._pid:
             self._pipeline.wait()
-            self._raise_failure()
+            self._failures.raise_pending()
 
     def close(self) -> None:
         """Finish what is in flight and give up the run. Takes no new snapshot."""
@@ -369,7 +357,7 @@ class Checkpointer:
                 "Closing %s with %d steps unsaved, from step %d to %d.",
                 *(self.directory, self._step - pipeline.committed_step, pipeline.committed_step, self._step),
             )
-        self._raise_failure()
+        self._failures.raise_pending()
 
     def __enter__(self) -> Checkpointer:
         self._check_open()
@@ -392,21 +380,6 @@ class Checkpointer:
             raise SavegameError(f"This Checkpointer of {self.directory} is closed.")
         if os.getpid() != self._pid:
             raise SavegameError("A Checkpointer only works in the process that made it, and not in a forked child.")
-
-    def _failed(self, error: SaveFailedError) -> None:
-        if self._raises or isinstance(error, RanksDisagreeError):
-            self._failure = error
-            self._coordinator.announce_failure()
-
-    def _take_failure(self) -> SaveFailedError | None:
-        if (error := self._failure) is not None:
-            self._failure = None
-            self._coordinator.failure_taken()
-        return error
-
-    def _raise_failure(self) -> None:
-        if error := self._take_failure():
-            raise error
 
 
 def continue_without_restoring(checkpointer: Checkpointer, step: int) -> None:

@@ -76,3 +76,16 @@ def test_parameters_that_stand_still_make_it_inconclusive():
         loop["obs"] = jax.random.normal(sub, (2,))
 
     assert savegame.check_resume(build, advance).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+def test_a_restart_with_another_key_says_so(tmp_path, capsys, make):
+    def says_so(loop):
+        with savegame.Checkpointer(tmp_path, {"loop": loop}) as ckpt:
+            step = ckpt.resume()
+            loop["rng"] = jax.random.split(loop["rng"])[0]
+            ckpt.save(step + 1)
+        return "began with another key (loop.rng)" in capsys.readouterr().err
+
+    loops = [{"rng": jax.random.split(make(seed))[0]} for seed in (1, 2, 1)]
+    assert [says_so(loop) for loop in (*loops, loops[-1])] == [False, True, False, False]

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import logging
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
+from savegame.arrays import is_array, leaf_of
+from savegame.errors import CheckpointNotFoundError
 from savegame.format.manifest import RANDOM_ITEM
 from savegame.format.nodes import matches
 from savegame.loop import seeds
 from savegame.loop.report import ResumeReport
 from savegame.run import stored
+from savegame.snapshot.sources import Encoded
 from savegame.state.start import LoopStart
 
 log = logging.getLogger("savegame")
@@ -24,8 +28,16 @@ class Announcement:
         self.is_held = False  # a loop that knows better whether it has finished calls `log` and `show` itself
         self._directory, self._total, self._is_leader = directory, total, is_leader
         self._seeds: dict[str, int] | None = None  # the script's
+        self._keys: dict[str, int] = {}
         self._report: ResumeReport | None = None
         self._replaced: dict[str, int] = {}  # the run's, where the script's differ
+
+    def inspect(self, encoded: Mapping[str, Encoded]) -> None:
+        """Warns of what the state of the start cannot save, and notes its JAX keys."""
+        if self._is_leader:
+            self._keys = seeds.keys_in(encoded)
+            for gap in (gap for item in encoded.values() for gap in item.gaps):
+                log.log(logging.INFO if gap.declared else logging.WARNING, "%s", gap)
 
     def read_seeds(self, start: LoopStart) -> None:
         """Before the first restore."""
@@ -34,12 +46,13 @@ class Announcement:
 
     def begin(self, report: ResumeReport | None) -> dict[str, int]:
         """Returns the run's seeds, for its manifests."""
-        ours, self._report = self._seeds or {}, report
+        ours, self._report = {**(self._seeds or {}), **self._keys}, report
         saved = {}
         for key, seed in stored(report.checkpoint).head.environment.items() if report else ():
             if key.startswith(_SEED) and self._was_restored(name := key.removeprefix(_SEED)):
                 saved[name] = seed
         self._replaced = {name: seed for name, seed in saved.items() if ours.get(name, seed) != seed}
+        self._replaced = {name: seed for name, seed in self._replaced.items() if not self._is_trained_key(name)}
         if not self.is_held:
             self.show(report is not None and self._total is not None and report.step >= self._total)
         return {_SEED + name: seed for name, seed in {**ours, **saved}.items()}
@@ -48,6 +61,16 @@ class Announcement:
         assert self._report
         path = _GLOBAL.get(name, name)
         return not any(matches(path, kept) for kept in (*self._report.skipped, *self._report.new))
+
+    def _is_trained_key(self, name: str) -> bool:
+        """Whether it is the saved one already, as when a notebook's cell is run again."""
+        if name not in self._keys or self._report is None:
+            return False
+        try:
+            saved = self._report.checkpoint.load(name)
+        except CheckpointNotFoundError:  # training has moved it
+            return False
+        return is_array(saved) and seeds.key_number(leaf_of(saved)) == self._keys[name]
 
     def show(self, is_finished: bool) -> None:
         if self._is_leader and log.level <= (logging.WARNING if self._replaced else logging.INFO):
@@ -71,10 +94,11 @@ class Announcement:
         return f"resuming {self._directory} from step {report.step}{ended}{inexactly}"
 
     def _other_seed(self) -> str:
-        if not (self._replaced and self._seeds):
+        if not self._replaced or self._seeds is None:
             return ""
         name, seed = next(iter(self._replaced.items()))
-        return (
-            f". That run has the seed {seed} ({name}), so the script's {self._seeds[name]} is NOT used. "
-            "For another seed, start a new run in another directory."
-        )
+        if name in self._keys:
+            found = f"That run began with another key ({name}), so the script's is NOT used"
+        else:
+            found = f"That run has the seed {seed} ({name}), so the script's {self._seeds[name]} is NOT used"
+        return f". {found}. For another seed, start a new run in another directory."

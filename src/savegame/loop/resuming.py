@@ -16,14 +16,14 @@ from savegame.loop.environment import describe_environment
 from savegame.loop.newcomer import Newcomer
 from savegame.loop.peers import Peers
 from savegame.loop.report import ResumeReport
-from savegame.run import Checkpoint, Run, open_entry, stored
+from savegame.run import Checkpoint, Run, open_entry, open_source, stored
 from savegame.state.context import Source
 from savegame.state.global_random import GlobalRandom
 from savegame.state.handlers.modules import unsettled_buckets
 from savegame.state.loading import Restore
 from savegame.state.settings import Edits
 from savegame.state.start import LoopStart
-from savegame.store import marks
+from savegame.store import marks, search
 
 log = logging.getLogger("savegame")
 
@@ -49,6 +49,17 @@ def newest_first(run: Run) -> list[Candidate]:
 
 def offered_by(source: Run | Checkpoint) -> list[Candidate]:
     return newest_first(source) if isinstance(source, Run) else [source]
+
+
+def on_offer(run: Run, start_from: Any, peers: Peers) -> Sequence[Candidate]:
+    """The run's own checkpoints, or while it has none those of `start_from`."""
+    candidates = agreed(peers, lambda: newest_first(run))
+    if not candidates and start_from is not None:
+        candidates = agreed(peers, lambda: offered_by(open_source(start_from)))
+        if not candidates:
+            hint = search.runs_hint(getattr(open_source(start_from), "directory", None))
+            raise CheckpointNotFoundError(f"start_from={start_from!r} holds no checkpoint.{hint}")
+    return candidates
 
 
 def named(run: Run, which: int | str) -> Checkpoint:

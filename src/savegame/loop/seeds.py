@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import random
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from savegame.arrays import Leaf
+from savegame.snapshot.sources import Array, Encoded
 from savegame.state import generators
 from savegame.state.start import LoopStart
 
 _CHOSEN_BELOW = 1 << 32  # a seed that a library takes from the system is longer
+_KEY_NAME = re.compile("key|rng", re.I)
 _TOP = np.uint32(1 << 31)
 _MOST_BLOCKS = 128  # of 624 words each. A Mersenne Twister that has given more no longer tells its seed.
 
@@ -31,6 +35,26 @@ def read(start: LoopStart) -> dict[str, int]:
                 seeds[path] = int(seed)
                 items.add(origin.item)
     return seeds
+
+
+def keys_in(encoded: Mapping[str, Encoded]) -> dict[str, int]:
+    """The first of JAX's keys in each item, by its path. One that was split no longer tells its seed, but differs."""
+    found = {}
+    for item in encoded.values():
+        if key := next(filter(_is_key, item.arrays), None):
+            found[key.name] = key_number(key.leaf)
+    return found
+
+
+def _is_key(array: Array) -> bool:
+    leaf = array.leaf
+    if not (leaf.immutable and leaf.dtype == "uint32" and leaf.shape in ((2,), (4,))):
+        return False
+    return "key" in leaf.traits or _KEY_NAME.search(array.name.rpartition(".")[2]) is not None
+
+
+def key_number(leaf: Leaf) -> int:
+    return int.from_bytes(leaf.tobytes().view(np.uint32).astype(">u4").tobytes(), "big")
 
 
 def _seed_of(generator: Any) -> Any:

@@ -166,3 +166,15 @@ def train_diverging(arguments, update):
 
     script.update_policy = update_policy
     train(arguments)
+
+
+def train_printing_rates(arguments):
+    """The rate with which each update begins."""
+    original = script.update_policy
+
+    def update_policy(metrics, policy, batch, optimizer, *others, **options):
+        print(f"rate={optimizer.param_groups[0]['lr']!r}")
+        return original(metrics, policy, batch, optimizer, *others, **options)
+
+    script.update_policy = update_policy
+    train(arguments)

@@ -1,5 +1,6 @@
 """The exports, restarts with other arguments, and what is refused."""
 
+import re
 import shutil
 
 import pytest
@@ -7,8 +8,10 @@ import pytest
 import savegame
 from savegame.integrations.lerobot._command import split_arguments
 from tests.integrations.forking import KILLED
-from tests.lerobot.support import ACT, assert_same_models, into, models, train_config
+from tests.lerobot.support import ACT, DIFFUSION, assert_same_models, into, models, train_config
 from tests.support import flip_bit, run_python
+
+LAST_WEIGHTS = "checkpoints/000014/pretrained_model/model.safetensors"
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +40,10 @@ def run(killed_at_7, tmp_path):
 
 def exports(directory):
     return sorted(path.name for path in (directory / "checkpoints").iterdir())
+
+
+def rates_in(output):
+    return [float(rate) for rate in re.findall(r"rate=(\S+)", output)]
 
 
 def error_of(output):
@@ -91,10 +98,26 @@ def test_a_finished_run_goes_on_with_more_steps_and_keeps_its_trackers_name(serv
     output = server.run("train", [*arguments, "--log_freq=3"])
     assert "trained with:\n  --steps: 5 -> 14\n" in output
     assert "--log_freq" not in output
-    last = "checkpoints/000014/pretrained_model/model.safetensors"
-    assert models(tmp_path / "run")[last] == models(plain)[last]
+    assert models(tmp_path / "run")[LAST_WEIGHTS] == models(plain)[LAST_WEIGHTS]
     tracker = train_config(tmp_path / "run")["trackio"]
     assert (tracker["run_name"], tracker["resume"]) == ("first", "allow")
+
+
+def test_an_edited_rate_is_overwritten_with_a_warning(server, arguments, run, plain):
+    output = server.run("train", [*arguments, "--policy.optimizer_lr=0.002"])
+    assert "optimizer.param_groups.0.lr: 0.002 -> 0.01" in output
+    assert "--savegame.settings=script" in output
+    assert models(run)[LAST_WEIGHTS] == models(plain)[LAST_WEIGHTS]
+
+
+def test_an_edited_rate_follows_its_schedule_from_the_first_step_with_settings_script(server, states, tmp_path):
+    arguments, edit = [*DIFFUSION, *states], "--policy.optimizer_lr=0.002"
+    expected = rates_in(server.run("train_printing_rates", into(tmp_path / "new", [*arguments, edit])))
+    arguments = into(tmp_path / "run", arguments)
+    server.run("train", arguments, ["SIGKILL", 7, 5], returncode=KILLED)
+    output = server.run("train_printing_rates", [*arguments, edit, "--savegame.settings=script"])
+    assert rates_in(output) == expected[5:]
+    assert len(set(expected[5:])) == 9
 
 
 def test_an_export_starts_a_fine_tuning(server, states, plain, run, arguments, tmp_path):

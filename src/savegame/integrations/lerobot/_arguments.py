@@ -7,8 +7,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from savegame.errors import SavegameError
-from savegame.run import Checkpoint
+from savegame import Checkpoint, SavegameError
 
 log = logging.getLogger("savegame")
 
@@ -37,15 +36,20 @@ def _saved_in(checkpoint: Checkpoint) -> dict[str, str]:
     return dict(meta.get("arguments", {})) if isinstance(meta, Mapping) else {}
 
 
-def warn_of_edits(checkpoint: Checkpoint, live: Mapping[str, str]) -> None:
-    saved = _saved_in(checkpoint)
+def warn_of_edits(report: Any, live: Mapping[str, str]) -> None:
+    """`report` is that of the resume."""
+    saved = _saved_in(report.checkpoint)
     edits = [
         f"\n  --{name}: {saved[name]} -> {value}"
         for name, value in live.items()
         if saved.get(name, value) != value and name.partition(".")[0] not in _HARMLESS
     ]
     if edits:
-        log.warning("These arguments are not those that step %d was trained with:%s", checkpoint.step, "".join(edits))
+        log.warning("These arguments are not those that step %d was trained with:%s", report.step, "".join(edits))
+    if report.overwritten:
+        log.warning(
+            "The checkpoint has overwritten edited settings. To have them hold, add --savegame.settings=script."
+        )
 
 
 def continue_tracking(cfg: Any, checkpoint: Checkpoint) -> None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from savegame.errors import SavegameError
+from savegame import SavegameError
 from savegame.integrations.lerobot._support import check_lerobot
 from savegame.listeners import Mirror
 

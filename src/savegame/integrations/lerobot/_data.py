@@ -9,9 +9,7 @@ from typing import Any
 from accelerate import PartialState
 from accelerate.utils import send_to_device
 
-from savegame.batches import Batches
-from savegame.errors import StateMismatchError
-from savegame.state.items import inexact
+from savegame import Batches, StateMismatchError, inexact
 
 
 class Passes:

@@ -24,9 +24,8 @@ from lerobot.utils.constants import (
 )
 from safetensors.torch import save_file
 
-from savegame.errors import SavegameError
+from savegame import Checkpoint, Run, SavegameError
 from savegame.listeners import Listener, Start
-from savegame.run import Checkpoint, Run
 
 _PROCESSORS = ("preprocessor", "postprocessor")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from lerobot.datasets import LeRobotDatasetMetadata
 
-from savegame.state.items import attrs, inexact, per_rank, register
+from savegame import attrs, inexact, per_rank, register
 
 # A policy's config refers to it. It describes the dataset, and is read from there at each start.
 register(LeRobotDatasetMetadata, save=lambda metadata: None, load=lambda metadata, state: None)

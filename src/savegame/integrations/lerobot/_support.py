@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import inspect
 
-from savegame.errors import SavegameError
+from savegame import SavegameError
 from savegame.integrations import require
 
 # The variables of `train` that are read.

@@ -13,11 +13,10 @@ from unittest.mock import patch
 
 from lerobot.scripts import lerobot_train as script
 
-from savegame.errors import SavegameError
+from savegame import Run, SavegameError
 from savegame.integrations import Adapter
 from savegame.integrations.lerobot import _arguments, _data, _items, _support
 from savegame.integrations.lerobot._export import PretrainedModels
-from savegame.run import Run
 
 
 class Training:
@@ -83,7 +82,7 @@ class Training:
         self._steps_of_loop = (step, live.cfg.steps)
         self._meta = {"arguments": _arguments.of(live.cfg)}
         if self._adapter.resumed and live.accelerator.is_main_process:
-            _arguments.warn_of_edits(self._adapter.resumed.checkpoint, self._meta["arguments"])
+            _arguments.warn_of_edits(self._adapter.resumed, self._meta["arguments"])
         frame.f_locals.update({"step": step, "eval_dataloader": eval_batches})
         if sys.version_info < (3, 13):  # where `f_locals` is a copy
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))

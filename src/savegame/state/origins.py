@@ -182,6 +182,9 @@ class Origins:
 
     def _followed(self, origin: Origin, holders: int, seen: list[Visit]) -> tuple[str, int] | None:
         """The name under which its twin is to be found, and its number, unless any twin will do."""
+        if holders == len(seen) == 1 and seen[0].defines and seen[0].path == origin.home and not origin.is_view:
+            if not seen[0].scope.private:  # as most are: it is where it began, and nothing else holds it
+                return None
         visible = [visit for visit in seen if not visit.scope.private]
         visit = next((one for one in visible if one.defines), (visible or seen)[0])
         if origin.is_member and not visible:

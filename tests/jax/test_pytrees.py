@@ -209,3 +209,51 @@ def test_resumable_finds_trees_behind_jit_and_ignores_what_was_donated(tmp_path)
     with pytest.raises(KeyError):
         run(tmp_path / "a", stop=3)
     assert run(tmp_path / "a") == run(tmp_path / "b")
+
+
+def with_hidden_model():
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda m: (m(jnp.ones(2)) ** 2).sum())(model))
+        return model.bias[...]
+
+    return nnx.cached_partial(step, model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param))
+
+
+def test_resumable_finds_a_model_that_only_a_cached_partial_holds(tmp_path):
+    def run(directory, steps):
+        step, bias = with_hidden_model(), None
+        for _ in savegame.resumable(range(steps), directory):
+            bias = step()
+        return bias.tolist()
+
+    run(tmp_path / "a", 2)
+    assert run(tmp_path / "a", 4) == run(tmp_path / "b", 4)
+
+
+def scaler(factor):
+    return jax.jit(lambda x: x * factor)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        scaler,
+        lambda n: nn.Dense(n),
+        lambda n: nnx.graphdef(nnx.Dropout(0.5, deterministic=n == 1)),
+        lambda n: jax.P(*[None] * n),
+    ],
+)
+@pytest.mark.parametrize("later", [1, 2])
+def test_a_description_that_training_replaced_by_another_is_a_gap(tmp_path, make, later):
+    def run(steps):
+        described = make(1)
+        for _ in (loop := savegame.resumable(range(steps), tmp_path)):
+            assert described is not None
+            described = make(later)
+        return loop.resumed
+
+    run(1)
+    assert run(2).exact == (later == 1)

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import Any, Generic, TypeVar
@@ -88,9 +89,9 @@ class Resumable(Generic[T]):
                 done = saved = checkpointer.resume(**self._resume_options)
                 if report := checkpointer.resumed:
                     look = partial(self._describe, variables, loop)
-                    before = self._progress["settings"]
+                    before, changed = self._progress["settings"], dict(report.changed)
                     self._progress["settings"] = edits.settle(report, before, described, look, variables.settings)
-                    announcement.log(report)
+                    announcement.log(replace(report, changed=changed))  # `settle` has warned of the rest
                 del described  # it would keep what holds a config alive
                 is_over = self._has_left(frame, loop) or (self._items.total is not None and done >= self._items.total)
                 announcement.show(is_over)

@@ -20,7 +20,7 @@ from typing import Any
 from savegame.arrays import is_array
 from savegame.discovery import settings
 from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place
-from savegame.state import outputs
+from savegame.state import outputs, pytrees
 from savegame.state.frames import local_names
 from savegame.state.handlers.base import MISSING
 
@@ -149,6 +149,9 @@ class Reach:
         if not self._is_users(function.__globals__):  # it may be a decorator around a function that is
             inner = (*(Cell(cell).read() for cell in cells.values()), vars(function).get("__wrapped__"))
             self._unvisited += ((name, one) for one in inner if isinstance(one, types.FunctionType | types.MethodType))
+            for index, one in enumerate(held for cell in inner for held in (cell if type(cell) is tuple else [cell])):
+                if pytrees.is_mutable(one):  # as under `nnx.cached_partial`
+                    self._hold(self._unused(f"{name}.{index}"), one)
             return
         self._own(function)
         self._words |= _words_in(code)

@@ -16,7 +16,7 @@ from savegame.discovery.syntax import Loop
 from savegame.format import nodes
 from savegame.format.manifest import RESERVED_ITEMS, Gap
 from savegame.format.nodes import Node
-from savegame.state import items, records
+from savegame.state import items, pytrees, records
 from savegame.state.frames import forget_copy_of_locals, local_names
 from savegame.state.handlers import base, modules, optimizers
 from savegame.state.handlers.base import MISSING, Captured, Facet, Scope, Stray
@@ -202,7 +202,9 @@ def _matters_unnamed(name: str, value: Any) -> bool:
     """Whether a variable counts though the loop does not name it: a setting, or what compiled code may train."""
     if value is MISSING or settings.is_wiring(value):
         return False
-    return settings.is_constant(value) or _is_trained(value) or settings.config_entries(name, value) is not None
+    if _is_trained(value) or pytrees.is_mutable(value):
+        return True
+    return settings.is_constant(value) or settings.config_entries(name, value) is not None
 
 
 def _caches_objects(function: Any) -> bool:

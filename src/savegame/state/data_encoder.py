@@ -94,8 +94,8 @@ class DataEncoder(Encoder):
         kind = value._kind if isinstance(value, records.Record) else records.record_kind(cls)
         if kind == "enum":
             return {"t": "enum", "class": value.type_name, "name": value[0], "v": self.encode(value[1], path)}
-        if self.scope.keeps_code and kind and outputs.stays_live(value):
-            return self.code(value, path)
+        if kind and (self.scope.keeps_code or outputs.is_description(class_of(value))) and outputs.stays_live(value):
+            return self._unknown(value, path)
         if isinstance(value, dict):
             return self.shared(self._dict, value, path)
         if pytrees.is_node(cls) and (kind or outputs.is_plain_object(value)) and not outputs.stays_live(value):
@@ -109,7 +109,8 @@ class DataEncoder(Encoder):
     def _unknown(self, value: Any, path: str) -> Node:
         cls, scope = class_of(value), self.scope
         if outputs.stays_live(value):
-            if scope.keeps_code or (self.takes_objects and not outputs.is_code(value) and not hasattr(value, "fileno")):
+            is_wiring = outputs.is_description(cls) or not (outputs.is_code(value) or hasattr(value, "fileno"))
+            if scope.keeps_code or (self.takes_objects and is_wiring):
                 return self.code(value, path)
         elif not (scope.keeps_code or self.takes_objects):
             pass

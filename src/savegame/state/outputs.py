@@ -23,8 +23,11 @@ _OUTPUTS = {
     *("torch.CUDAGraph", "torch.Event", "stable_baselines3.Logger", "argparse.ArgumentParser", "weakref.ReferenceType"),
     # These only describe a model or its numbers.
     *("torch.Graph", "torch.qscheme", "torch.memory_format", "torch.layout", "torch.finfo", "torch.iinfo"),
+}
+# These describe a computation of JAX. They count as code, so it is noticed when training puts another in their place.
+_DESCRIPTIONS = {
     *("jax.BaseMesh", "jax.P", "jax.PartitionSpec", "jaxlib.Sharding", "jaxlib.Device", "jax.ShapeDtypeStruct"),
-    *("jaxlib.PyTreeDef", "jax.Stage", "flax.GraphDef"),
+    *("jaxlib.PyTreeDef", "jax.Stage", "flax.GraphDef", "flax.JitWrapped"),
 }
 _OUTPUT_PACKAGES = {
     *("tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "loguru", "mlflow", "threading", "concurrent"),
@@ -46,15 +49,20 @@ def stays_live(value: Any) -> bool:
 def is_code(value: Any) -> bool:
     if type(value) in weakref.ProxyTypes:
         return False
-    return items.is_configuration(value) or (callable(value) and not records.is_pure_python(class_of(value)))
+    cls = class_of(value)
+    return items.is_configuration(value) or (callable(value) and not records.is_pure_python(cls)) or is_description(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_description(cls: Any) -> bool:
+    is_linen = any(base.__module__ == "flax.linen.module" for base in cls.__mro__)  # whose weights are elsewhere
+    return is_linen or not _DESCRIPTIONS.isdisjoint(lineage(cls))
 
 
 @functools.lru_cache(maxsize=1024)
 def _is_output_class(cls: Any) -> bool:
     if package(cls) == "savegame":
         return lineage(cls).isdisjoint(_OUR_DATA)
-    if any(base.__module__ == "flax.linen.module" for base in cls.__mro__):  # its weights are elsewhere
-        return True
     names_part_of_a_model = package(cls) == "mujoco" and cls.__name__.endswith("Views")
     inherited = {name.partition(".")[0] for name in lineage(cls)}
     return names_part_of_a_model or not _OUTPUTS.isdisjoint(lineage(cls)) or not _OUTPUT_PACKAGES.isdisjoint(inherited)
@@ -78,7 +86,20 @@ def is_same_code(one: Any, other: Any) -> bool:
         return len(one) == len(other) and all(map(is_same_code, one, other))
     if type(one) in (int, float, str, bytes):
         return bool(one == other)
+    if is_code(one) and "__wrapped__" in getattr(one, "__dict__", ()):  # such as a jitted function
+        return is_same_code(one.__wrapped__, getattr(other, "__wrapped__", None))
+    if is_description(class_of(one)):
+        return _is_same_description(one, other)
     return is_code(one) and name_of(one) == name_of(other)
+
+
+def _is_same_description(one: Any, other: Any) -> bool:
+    if getattr(one, "scope", None) is not None or getattr(other, "scope", None) is not None:  # bound to some weights
+        return False
+    try:
+        return bool(one == other)
+    except ValueError:  # it has arrays in it
+        return False
 
 
 def _bound_to(function: Any) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ import sys
 from functools import lru_cache
 from typing import Any
 
-from savegame.state.lineage import lineage, package
+from savegame.state.lineage import class_of, lineage, package
 
 # A part of a path. `weights` and `weight` alone are too common in replay buffers.
 _WEIGHTS = re.compile(
@@ -25,6 +25,11 @@ def is_node(cls: type) -> bool:
 def is_value(cls: Any) -> bool:
     """Whether it is a node that training replaces and never edits."""
     return is_node(cls) and getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+
+
+def is_mutable(value: Any) -> bool:
+    """Whether it is an object of nnx or a `jax.Ref`, which compiled code changes in place."""
+    return not lineage(class_of(value)).isdisjoint(("flax.Pytree", "flax.Variable", "jax.Ref"))
 
 
 def has_arrays(value: Any) -> bool:

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from savegame.arrays import is_tensor
+from savegame.arrays import is_immutable, is_tensor
 from savegame.errors import CheckpointNotFoundError
-from savegame.format import graph, limits, nodes
+from savegame.format import dtypes, graph, limits, nodes
 from savegame.format.manifest import ROOT_ITEM, Item
 from savegame.run import Checkpoint, Run, open_checkpoint, open_source, replaced_copy, stored
 from savegame.state.records import Record
@@ -92,7 +92,7 @@ def find_weights(source: Any, item: str | None, wanted: Callable[[str], bool]) -
     if isinstance(opened, Checkpoint):
         return _in_checkpoint(opened, item, wanted)
     path, candidates = _choose(opened.origin, opened.tree, item, wanted, opened.hint)
-    return Weights(opened.origin, path, _under(opened.tree, path), candidates, opened.hint)
+    return Weights(opened.origin, path, arrays_under(opened.tree, path), candidates, opened.hint)
 
 
 def _files_for(folder: Path, item: str | None) -> list[str] | None:
@@ -139,7 +139,7 @@ def _in_checkpoint(checkpoint: Checkpoint, item: str | None, wanted: Callable[[s
             break
         except CheckpointNotFoundError:
             holder = holder.rpartition(".")[0]
-    values = _under(checkpoint.load(holder or None), path[len(holder) :].removeprefix("."))
+    values = arrays_under(checkpoint.load(holder or None), path[len(holder) :].removeprefix("."))
     return Weights(origin, path, values, candidates)
 
 
@@ -166,8 +166,8 @@ def _choose(
     candidates = list(found)
     if not item:
         return "", candidates
-    if inside := _under(tree, item):
-        whole = _under(tree, "") if item == DEFAULT_ITEM and candidates == [""] else {}
+    if inside := arrays_under(tree, item):
+        whole = arrays_under(tree, "") if item == DEFAULT_ITEM and candidates == [""] else {}
         # In a bare state dict, "policy." may be just a part of the module that is being loaded.
         return "" if any(map(wanted, whole)) and not any(map(wanted, inside)) else item, candidates
     alike = [path for path in candidates if _plain(item) in (_plain(path), _plain(path.rpartition(".")[2]))]
@@ -181,7 +181,7 @@ def _choose(
         raise CheckpointNotFoundError(f"{origin} holds no weights.{hint}")
     lines = []
     for path in (alike or candidates)[:30]:
-        names = _under(tree, path)
+        names = arrays_under(tree, path)
         lines.append(f"  item={path or None!r}  {len(names)} tensors, {sum(map(wanted, names))} named as in the module")
     problem = "has several candidates for" if alike else "has no weights under"
     raise CheckpointNotFoundError("\n".join([f"{origin} {problem} {item!r}. Pass one of:", *lines]))
@@ -194,9 +194,16 @@ def _plain(name: str) -> str:
 def _stub(value: Any) -> _Stub | None:
     if is_tensor(value):
         return _Stub(True, value.is_floating_point())
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return _Stub(False, value.dtype.kind == "f")
+    if is_numeric(value):
+        return _Stub(False, "float" in value.dtype.name)
     return value if isinstance(value, _Stub) else None
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether it is an array of numbers, NumPy's or JAX's. A key is none."""
+    if not (isinstance(value, np.ndarray) or is_immutable(value)) or not isinstance(value.dtype, np.dtype):
+        return False
+    return value.dtype.kind in "biufc" or dtypes.is_known(value.dtype.name)
 
 
 def _is_saved_module(value: Any) -> bool:
@@ -224,7 +231,7 @@ def _children(value: Any) -> dict[str, Any]:
 def _state_dicts(value: Any, path: str) -> Iterator[tuple[str, list[_Stub]]]:
     children = _children(value)
     if _is_saved_module(value):
-        yield path, [stub for inner in _under(value, "").values() if (stub := _stub(inner))]
+        yield path, [stub for inner in arrays_under(value, "").values() if (stub := _stub(inner))]
     elif "param_groups" not in children:
         inner = [
             found
@@ -239,16 +246,16 @@ def _state_dicts(value: Any, path: str) -> Iterator[tuple[str, list[_Stub]]]:
             yield path, own
 
 
-def _under(value: Any, path: str) -> dict[str, Any]:
+def arrays_under(value: Any, path: str) -> dict[str, Any]:
     """The arrays below a dotted path, by the rest of their paths."""
     found: dict[str, Any] = {}
     for key, child in _children(value).items():
         if path and f"{path}.".startswith(f"{key}."):
-            found.update(_under(child, path[len(key) + 1 :]))
+            found.update(arrays_under(child, path[len(key) + 1 :]))
         elif not path or key.startswith(f"{path}."):
             name = key[len(path) + 1 :] if path else key
             if _stub(child) or key.endswith(EXTRA_STATE):
                 found[name] = child
             elif "param_groups" not in _children(child):  # Stable-Baselines3 has "policy.optimizer" beside "policy"
-                found.update((f"{name}.{rest}", inner) for rest, inner in _under(child, "").items())
+                found.update((f"{name}.{rest}", inner) for rest, inner in arrays_under(child, "").items())
     return found

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import logging
+import operator
 from collections.abc import Iterable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
-import numpy as np
-
-from savegame.arrays import import_torch, is_tensor
 from savegame.errors import StateMismatchError
 from savegame.format.nodes import matches
 from savegame.policy import quantities
-from savegame.state.handlers.modules import ModuleHandler, Submodules, is_lazy
-from savegame.state.sharded import is_sharded
-from savegame.transfer import naming, normalisers, resizing, sources, suggesting, warm_envs
+from savegame.transfer import naming, normalisers, sources, suggesting, warm_envs, warm_jax
+from savegame.transfer.warm_modules import TorchModule, shape_of
 from savegame.transfer.warm_report import Plan, WarmStartReport, joined
 
 __all__ = ["WarmStartReport", "warm_start"]
@@ -35,11 +33,11 @@ def warm_start(
     freeze: bool = True,
     dry_run: bool = False,
 ) -> WarmStartReport:
-    """Load the weights that fit into a torch module, or the statistics into an env's normalisers. Report on the rest.
+    """Load the weights that fit into a model, or the statistics into an env's normalisers. Report on the rest.
 
     Args:
-        module: A torch module, an env, or a dict of them by item: `{"policy": policy, "envs": env}`. The env may
-            hold another number of envs than the saved one.
+        module: A torch or nnx module, a dict of JAX parameters, an env, or a dict of those by item:
+            `{"policy": policy, "envs": env}`. The env may hold another number of envs than the saved one.
         source: A run, a checkpoint, whatever `read_foreign` opens, a state dict, a module or an env.
         item: The place of the weights or of the env in the source, as a dotted path.
         include: Patterns for the module's names to load. All by default.
@@ -57,33 +55,81 @@ def warm_start(
     choice, dry_run = _Choice(include, exclude), bool(dry_run)
 
     def plan_for(target: Any, source: Any, item: str | None) -> Plan:
-        if sources.is_module(target):
-            return _plan(target, source, item, choice, rename, resize, zero_new_inputs, dry_run)
-        return warm_envs.plan(target, source, item, freeze=bool(freeze), dry_run=dry_run)
+        if not _has_weights(target):
+            return warm_envs.plan(target, source, item, freeze=bool(freeze), dry_run=dry_run)
+        assign = partial(operator.setitem, module, item)
+        model = TorchModule(target) if sources.is_module(target) else warm_jax.Tree(target, assign)
+        return _plan(model, source, item, choice, rename, resize, zero_new_inputs, dry_run)
 
-    several = isinstance(module, Mapping) and bool(module) and all(isinstance(name, str) for name in module)
+    several = _is_dict_of_items(module, item)
     targets = list(module.values()) if several else [module]
-    if not all(sources.is_module(target) or normalisers.is_env(target) for target in targets):
+    if not all(_has_weights(target) or normalisers.is_env(target) for target in targets):
         kinds = ", ".join(dict.fromkeys(type(target).__name__ for target in targets))
         given = f"a dict of {kinds}" if several else kinds
-        raise TypeError(f"module must be a torch.nn.Module, an env, or a dict of them by item, not {given}")
-    if not any(map(sources.is_module, targets)) and (include is not None or exclude or rename or resize):
+        raise TypeError(
+            "module must be a torch.nn.Module, an nnx.Module, a dict of JAX arrays, an env, "
+            f"or a dict of them by item, not {given}"
+        )
+    if not several and warm_jax.is_tree(module) and not warm_jax.can_fill(module):
+        raise TypeError(f"{type(module).__name__} {warm_jax.IMMUTABLE}")
+    if not any(map(_has_weights, targets)) and (include is not None or exclude or rename or resize):
         raise ValueError("include, exclude, rename and resize apply to a module's weights, and not to an env.")
     if several and item != sources.DEFAULT_ITEM:
         raise ValueError("The keys of the dict are the items, so item= cannot be given too.")
     if several:
-        opened = sources.open_any(source, None)  # once, so that all come from one checkpoint of a live run
+        opened = sources.open_any(
+            warm_jax.by_name(source), None
+        )  # once, so that all come from one checkpoint of a live run
         plan = joined({name: plan_for(target, opened, name) for name, target in module.items()})
     else:
-        plan = plan_for(module, source, item)
+        plan = plan_for(module, warm_jax.by_name(source), item)
     if not dry_run:
         plan.apply()
         log.log(logging.WARNING if plan.doubtful else logging.INFO, "%s", plan.report)
     return plan.report
 
 
+def _has_weights(target: Any) -> bool:
+    return sources.is_module(target) or warm_jax.is_tree(target)
+
+
+def _is_dict_of_items(value: Any, item: str | None) -> bool:
+    """A dict of JAX's arrays may also be one model, as flax's parameters are."""
+    if not isinstance(value, Mapping) or not value or not all(isinstance(name, str) for name in value):
+        return False
+    if not warm_jax.is_tree(value):
+        return True
+    if not isinstance(value, dict):
+        return False
+    if any(sources.is_module(one) or warm_jax.is_module(one) or normalisers.is_env(one) for one in value.values()):
+        return True
+    return item == sources.DEFAULT_ITEM and item in value
+
+
+class _Model(Protocol):
+    """What a warm start asks of a framework's weights."""
+
+    live: dict[str, Any]
+
+    def find(self, source: Any, item: str | None, rename: naming.Rename | None) -> sources.Weights:
+        """The source's weights that are meant for this model."""
+
+    def fitted(self, name: str, saved: Any) -> Any:
+        """The value that `load` takes for this name, which shares no memory with the model."""
+
+    def fits(self, name: str, saved: Any) -> bool: ...
+
+    def resized(self, name: str, saved: Any, zero_new_inputs: bool) -> Any:
+        """Like `fitted`: the live values, with the overlap taken from `saved`."""
+
+    def memory(self, name: str) -> Any:
+        """Equal for the names of tied weights."""
+
+    def load(self, new: dict[str, Any]) -> None: ...
+
+
 def _plan(
-    module: Any,
+    model: _Model,
     source: Any,
     item: str | None,
     choice: _Choice,
@@ -92,46 +138,31 @@ def _plan(
     zero_new_inputs: bool,
     dry_run: bool,
 ) -> Plan:
-    renamer = naming.Renamer(rename)
-    layers = Submodules(module)
-    state = layers.rename(module.state_dict(), layers.plain)
-    live = {name: value for name, value in state.items() if is_tensor(value) or name.endswith(sources.EXTRA_STATE)}
-    if not live or any(is_tensor(value) and value.is_meta for value in live.values()):
-        problem = "weights on the meta device. Call its to_empty() first" if live else "no weights"
-        raise ValueError(f"module has {problem}.")
-    known = set(map(naming.bare, live))
-    found = sources.find_weights(source, item, lambda name: naming.bare(name) in known)
+    renamer, live = naming.Renamer(rename), model.live
+    found = model.find(source, item, rename)
     pairs, left = naming.pair(found.values, live, renamer)
     choice.check([*live, *left.values()])
 
     report = WarmStartReport(found.origin, found.item, dry_run)
     new: dict[str, Any] = {}
-    writers: dict[Any, tuple[str, str]] = {}  # a live tensor's memory -> the name that fills it, and how
-    own = {_memory(name, value) for name, value in live.items()} - live.keys()
+    writers: dict[Any, tuple[str, str]] = {}  # a live weight's memory -> the name that fills it, and how
     for name, saved_name in pairs.items():
-        saved, current = _as_tensor(found.values[saved_name]), live[name]
+        saved = found.values[saved_name]
         if name not in choice:
             continue
-        fits = not is_tensor(current) or is_lazy(current) or _shape(saved) == _shape(current)
-        if fits or name.endswith(sources.EXTRA_STATE):
-            # The source may be the module's own memory, which loading overwrites one weight after another.
-            result, value = "loaded", saved.clone() if _memory(name, saved) in own else saved
-        elif resize and saved.ndim == current.ndim:
-            owner, _, own_name = name.rpartition(".")
-            layer = layers.by_name.get(owner)
-            result, value = (
-                "resized",
-                resizing.resized(saved, _whole(current), own_name, layer, zero_new_inputs=zero_new_inputs),
-            )
+        if model.fits(name, saved):
+            result, value = "loaded", model.fitted(name, saved)
+        elif resize and saved.ndim == live[name].ndim:
+            result, value = "resized", model.resized(name, saved, zero_new_inputs)
         else:
             continue
-        first, _ = writers.setdefault(_memory(name, current), (name, result))
+        first, _ = writers.setdefault(model.memory(name), (name, result))
         if first == name or _equal(new[first], value):
             new[name] = value
 
     for name, current in live.items():
-        shapes = _shape(found.values[pairs[name]]) if name in pairs else "", _shape(current)
-        first, result = writers.get(_memory(name, current), ("", ""))
+        shapes = shape_of(found.values[pairs[name]]) if name in pairs else "", shape_of(current)
+        first, result = writers.get(model.memory(name), ("", ""))
         if name in new:
             report._add(result, name, *shapes, "" if pairs[name] == name else f"from {pairs[name]}")
         elif first:
@@ -143,18 +174,13 @@ def _plan(
             report._add(result, name, *shapes)
     for name, target in left.items():
         if target in choice:
-            report._add("unexpected", name, _shape(found.values[name]), "", "" if target == name else f"as {target}")
+            report._add("unexpected", name, shape_of(found.values[name]), "", "" if target == name else f"as {target}")
     report._hints = _hints(report, found, live, rename, resize)
 
     if not new:
         lines = [f"Nothing in {report._origin} fits the module, which is unchanged.", *report._table()]
         raise StateMismatchError("\n".join(lines))
-
-    def apply() -> None:
-        state.update((name, _placed_like(live[name], value)) for name, value in new.items())
-        ModuleHandler().restore(module, state, {})
-
-    return Plan(report, apply, bool(report.missing or report.mismatched))
+    return Plan(report, lambda: model.load(new), bool(report.missing or report.mismatched))
 
 
 class _Choice:
@@ -187,8 +213,8 @@ def _hints(
 ) -> list[str]:
     hints, nothing = [], not report.loaded and not report.resized
     if report.unexpected and report.missing:
-        saved = {name: _shape(value) for name, value in found.values.items()}
-        own = {name: _shape(value) for name, value in live.items()}
+        saved = {name: shape_of(value) for name, value in found.values.items()}
+        own = {name: shape_of(value) for name, value in live.items()}
         # Rules cannot be added to a function.
         hint = (
             None if callable(rename) else suggesting.hint(saved, own, report.unexpected, report.missing, rename or {})
@@ -204,34 +230,6 @@ def _hints(
     return [*hints, found.hint.strip()] if found.hint else hints
 
 
-def _shape(value: Any) -> str:
-    return "lazy" if is_lazy(value) else str(tuple(value.shape)) if hasattr(value, "shape") else ""
-
-
-def _as_tensor(value: Any) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return import_torch().from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
-    return _whole(value).detach() if is_tensor(value) else value
-
-
-def _whole(tensor: Any) -> Any:
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
-
-
-def _placed_like(live: Any, value: Any) -> Any:
-    if not is_sharded(live):
-        return value
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(value.to(live.dtype), live.device_mesh, live.placements)
-
-
-def _memory(name: str, value: Any) -> Any:
-    """Equal for the names of tied weights."""
-    if not is_tensor(value) or is_lazy(value) or is_sharded(value) or value.is_sparse or not value.numel():
-        return name
-    return value.device, value.data_ptr(), value.shape, value.stride()
-
-
 def _equal(one: Any, other: Any) -> bool:
-    return one is other or (one.dtype == other.dtype and bool(import_torch().equal(one.cpu(), other.cpu())))
+    """Only torch ties weights."""
+    return one is other or (one.dtype == other.dtype and bool(one.cpu().equal(other.cpu())))

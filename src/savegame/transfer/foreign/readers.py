@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import io
 import json
 import math
@@ -16,7 +17,7 @@ from savegame.errors import UnsupportedValueError
 from savegame.format import dtypes, limits, safetensors
 from savegame.policy.quantities import format_size
 from savegame.transfer.foreign import pickles, torch_values
-from savegame.transfer.foreign.numpy_values import Convert
+from savegame.transfer.foreign.numpy_values import Convert, dtype_named
 from savegame.transfer.foreign.pickles import Call, Persistent
 from savegame.transfer.foreign.reading import Reading, check_memory
 from savegame.transfer.foreign.torch_values import StorageId
@@ -128,12 +129,10 @@ def read_safetensors(file: IO[bytes], reading: Reading) -> dict[str, Any]:
             )
     layout = safetensors.parse(text, reading.size - 8 - length)
     check_memory(reading.size)
-    torch, tensors = import_torch(), {}
-    for key, code, shape, start, stop in layout:
-        dtype = getattr(torch, dtypes.NAME_OF_CODE[code], None)
-        if dtype is None:
-            raise UnsupportedValueError(f"torch {torch.__version__} has no dtype for {code}; a newer torch reads it")
-        tensors[key] = torch_values.from_bytes(read_bytes(file, stop - start), dtype).reshape(shape)
+    build = _tensor if importlib.util.find_spec("torch") else _array
+    tensors = {
+        key: build(read_bytes(file, stop - start), code).reshape(shape) for key, code, shape, start, stop in layout
+    }
     for name, value in metadata.items():
         if name == "format":
             continue
@@ -142,6 +141,18 @@ def read_safetensors(file: IO[bytes], reading: Reading) -> dict[str, Any]:
         else:
             reading.leave_out(f"the metadata {name!r}")
     return tensors
+
+
+def _tensor(data: np.ndarray, code: str) -> Any:
+    torch = import_torch()
+    dtype = getattr(torch, dtypes.NAME_OF_CODE[code], None)
+    if dtype is None:
+        raise UnsupportedValueError(f"torch {torch.__version__} has no dtype for {code}; a newer torch reads it")
+    return torch_values.from_bytes(data, dtype)
+
+
+def _array(data: np.ndarray, code: str) -> Any:
+    return data.view(dtype_named(dtypes.NAME_OF_CODE[code]))
 
 
 def read_json(file: IO[bytes], reading: Reading) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from savegame.arrays import leaf_of
 from savegame.errors import CheckpointNotFoundError, SavegameError
-from savegame.format import dtypes, nodes
+from savegame.format import dtypes, narrow, nodes
 from savegame.format.manifest import META_ITEM, RANDOM_ITEM, ROOT_ITEM, TRAINING_ITEM
 from savegame.format.nodes import Node, matches
 from savegame.format.specs import ArraySpec
@@ -20,10 +19,9 @@ from savegame.store import reader
 
 _TITLES = {ROOT_ITEM: "tree", META_ITEM: "(meta)", RANDOM_ITEM: "(generators)", TRAINING_ITEM: "(training)"}
 _EMPTY = {"list": "[]", "tuple": "()", "dict": "{}"}
+_NNX_BOOKKEEPING = ("_pytree__nodes", "_pytree__state")  # in every layer, and longer than the layer
 _CHUNK = 1 << 16  # elements that are widened at a time, which then fit in the cache
 _BATCH_BYTES = 256 << 20
-# name -> exponent bits and mantissa bits, for the 8-bit floats that have a safetensors code
-_FLOAT8 = {"float8_e4m3fn": (4, 3), "float8_e5m2": (5, 2)}
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,8 @@ def _leaves(node: Node, path: str) -> Iterator[tuple[str, Node]]:
     tag, pairs = nodes.tag_of(node), nodes.children(node)
     if pairs:
         for key, child in pairs:
-            yield from _leaves(child, nodes.join(path, _plain(key)))
+            if key not in _NNX_BOOKKEEPING:
+                yield from _leaves(child, nodes.join(path, _plain(key)))
     elif tag == "columns":
         yield f"{path}.length", node["n"]
         fields = node["v"] if type(node["v"]) is list else [] if node["v"] is None else None
@@ -89,6 +88,8 @@ def _plain(node: Node) -> Any:
         return f"{node['class']}({node['v']})"
     if nodes.tag_of(node) in _EMPTY and nodes.children(node) == []:
         return _EMPTY[nodes.tag_of(node)]
+    if nodes.tag_of(node) == "record" and nodes.children(node) == []:
+        return f"{node['class'].rpartition(':')[2]}()"
     from savegame.state import loading  # most checkpoints are shown sooner without it
 
     try:
@@ -135,26 +136,20 @@ def numbers(data: np.ndarray, dtype: str) -> Iterator[np.ndarray]:
 
 
 def as_numpy(data: np.ndarray, dtype: str) -> np.ndarray | None:
-    """Bytes as their NumPy type. Floats that NumPy lacks become float32, which holds them exactly."""
-    if dtype == "bfloat16":
-        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    if dtype in _FLOAT8:
-        table = np.array([_float8(bits, dtype) for bits in range(256)], np.float32)
-        return np.asarray(table[data])
+    """Bytes as their NumPy type. A type that NumPy lacks is widened to one that holds its values exactly."""
+    if dtype == "bfloat16" or dtype in narrow.ONE_BYTE:
+        return narrow.as_numpy(data, dtype)
     try:
         return data.view(dtypes.numpy_dtype(dtype))
     except (TypeError, ValueError):
         return None
 
 
-def _float8(bits: int, dtype: str) -> float:
-    width, precision = _FLOAT8[dtype]
-    sign, (exponent, fraction) = -1 if bits & 128 else 1, divmod(bits & 127, 1 << precision)
-    if not dtypes.all_finite(dtype, np.array([bits], np.uint8)):
-        return math.nan if fraction else sign * math.inf
-    bias = (1 << width - 1) - 1
-    return sign * math.ldexp(fraction + (1 << precision) * bool(exponent), max(exponent, 1) - bias - precision)
+def is_key(spec: ArraySpec) -> bool:
+    return "key" in (spec.traits or {})
 
 
 def describe(spec: ArraySpec) -> str:
-    return f"{spec.dtype}[{', '.join(map(str, spec.shape))}]"
+    key = (spec.traits or {}).get("key")
+    name, shape = (f"key<{key}>", spec.shape[:-1]) if key else (spec.dtype, spec.shape)
+    return f"{name}[{', '.join(map(str, shape))}]"

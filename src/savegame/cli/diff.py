@@ -11,6 +11,7 @@ import numpy as np
 
 from savegame.cli import common, contents
 from savegame.cli.contents import Value
+from savegame.format.specs import ArraySpec
 from savegame.run import Checkpoint
 
 
@@ -89,13 +90,14 @@ def _changes(first: Checkpoint, second: Checkpoint, pairs: list[tuple[Value, Val
         for (value, _), one, other in zip(pairs, ones, others, strict=True):
             assert value.spec
             if not np.array_equal(one, other):
-                rows.append({"path": value.path, **_change(one, other, value.spec.dtype, math.prod(value.spec.shape))})
+                rows.append({"path": value.path, **_change(one, other, value.spec)})
             advance(one.size)
     # NaN is the largest change of all, and what is no number comes last.
     return sorted(rows, key=lambda row: 1 if (size := row["relative"]) is None else -size if size >= 0 else -math.inf)
 
 
-def _change(one: np.ndarray, other: np.ndarray, dtype: str, count: int) -> dict[str, Any]:
+def _change(one: np.ndarray, other: np.ndarray, spec: ArraySpec) -> dict[str, Any]:
+    dtype, count = spec.dtype, math.prod(spec.shape)
     width = one.size // count
     element = f"u{width}" if width in (1, 2, 4, 8) else f"V{width}"
     changed = int(np.count_nonzero(one.view(element) != other.view(element)))
@@ -104,7 +106,7 @@ def _change(one: np.ndarray, other: np.ndarray, dtype: str, count: int) -> dict[
         for a, b in zip(contents.numbers(one, dtype), contents.numbers(other, dtype), strict=True):
             change = np.where(a.view(np.uint64) == b.view(np.uint64), 0, np.abs(b - a))
             parts.append((np.square(change).sum(), np.square(a[np.isfinite(a)]).sum(), change.max()))
-        if not parts:
+        if not parts or contents.is_key(spec):
             return {"relative": None, "largest": None, "changed": changed, "elements": count}
         squares, norms, largest = np.array(parts).T
         relative = float(np.sqrt(squares.sum() / norms.sum())) if squares.sum() else 0.0

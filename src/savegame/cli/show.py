@@ -34,7 +34,9 @@ def command(path: str, which: str | None, patterns: tuple[str, ...], stats: bool
         facts = {"dtype": spec.dtype, "shape": spec.shape, "bytes": spec.nbytes} if spec else {"value": value.plain}
         rows[id(value)] = {"path": value.path, **facts}
     limit = _UNASKED_BYTES if stats is None else math.inf if stats else -1
-    wanted = [value for value in values if value.spec and value.spec.nbytes <= limit]
+    wanted = [
+        value for value in values if value.spec and value.spec.nbytes <= limit and not contents.is_key(value.spec)
+    ]
     with common.progress("Reading", sum(value.spec.nbytes for value in wanted if value.spec)) as advance:
         for value, data in zip(wanted, contents.read(checkpoint, wanted), strict=True):
             rows[id(value)].update(_statistics(data, rows[id(value)]["dtype"]))

@@ -15,6 +15,7 @@ from savegame.format import nodes
 from savegame.format.manifest import RESERVED_ITEMS, Item
 from savegame.format.specs import ArraySpec
 from savegame.report.facts import RunFacts, Save
+from savegame.state import pytrees
 from savegame.store import reader
 
 T = TypeVar("T")
@@ -23,7 +24,9 @@ MOST_CHECKPOINTS = 40
 _BATCH_BYTES = 64 << 20  # three batches are in memory: the first checkpoint's, the previous one's and this one's
 _CHUNK = 1 << 20
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
-_NOT_WEIGHTS = re.compile(r"replay|buffer|storage|rollout|optim|(?<![a-z])(envs?|obs)(?![a-z])", re.IGNORECASE)
+_NOT_WEIGHTS = re.compile(
+    r"replay|buffer|storage|rollout|optim|opt_state|(?<![a-z])(envs?|obs)(?![a-z])", re.IGNORECASE
+)
 
 
 @dataclass
@@ -53,11 +56,12 @@ def spread(things: Sequence[T], most: int) -> list[T]:
 
 
 def _weights(items: dict[str, Item]) -> dict[str, tuple[str, int]]:
-    """The floats of torch modules. Where there is no module, those of all that looks like a model."""
+    """The floats of torch modules and of JAX's parameters. Without those, of all that looks like a model."""
     in_modules, others = {}, {}
     for name, item in items.items():
         objects = [node for node in nodes.walk(item.tree) if node["t"] == "object"]
         modules = {index for node in objects if node["kind"] == "module" for index in nodes.arrays_in(node)}
+        modules |= _jax_parameters(item, objects)
         slots = {index for node in objects if node["kind"] == "optimizer" for index in nodes.arrays_in(node)}
         for index, spec in enumerate(item.arrays):
             if name in RESERVED_ITEMS or spec.dtype not in _FLOATS or spec.same is not None or not spec.nbytes:
@@ -67,6 +71,18 @@ def _weights(items: dict[str, Item]) -> dict[str, tuple[str, int]]:
             elif not (index in slots or spec.rows or spec.nbytes > 4 * _BATCH_BYTES or _NOT_WEIGHTS.search(spec.name)):
                 others[spec.name] = name, index
     return in_modules or others
+
+
+def _jax_parameters(item: Item, objects: list[nodes.Node]) -> set[int]:
+    """Those of nnx are known by their class, and others by their path."""
+    variables = [node for node in objects if node["kind"] == "variable"]
+    found = {index for node in variables if node["class"].endswith("Param") for index in nodes.arrays_in(node)}
+    others = {index for node in variables for index in nodes.arrays_in(node)}
+    for index, spec in enumerate(item.arrays):
+        if spec.kind == "jax" and index not in others and (group := pytrees.weights_at(spec.name)):
+            if group[1] == "module":
+                found.add(index)
+    return found
 
 
 def _batches(source: _Source) -> Iterator[list[str]]:
@@ -133,7 +149,7 @@ def measure(facts: RunFacts, progress: Callable[[float], None]) -> Drift | None:
 
 def _compare(sources: list[_Source], progress: Callable[[float], None]) -> Drift | tuple[int, SavegameError]:
     newest = sources[-1]
-    layer_of = {name: re.sub(r"\.(weight|bias)$", "", name) for name in newest.weights}
+    layer_of = {name: re.sub(r"\.(weight|kernel|scale|bias)$", "", name) for name in newest.weights}
     rows = {layer: row for row, layer in enumerate(dict.fromkeys(layer_of.values()))}
     sums = np.zeros((2, len(rows), len(sources), 2))  # since the previous and the first; the change and the norm
     known = np.zeros(sums.shape[:3], bool)

@@ -48,6 +48,7 @@ nav:
       - docs/state.md
       - docs/environments.md
       - docs/loaders.md
+      - docs/jax.md
       - docs/gpu.md
       - docs/ranks.md
       - docs/checking.md

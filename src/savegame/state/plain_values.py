@@ -48,19 +48,17 @@ def spots(tree: Node, path: str) -> Iterator[tuple[str, Spot]]:
                 stack.append((path, Spot(node["v"], node.get("class", ""), "")))
         elif _is_one_value(node) and (spot.attribute or tag not in ("dict", "record")):
             yield path, spot
-        elif (children := nodes.children(node)) and (
-            len(children) <= _WIDEST or tag == "record" or _is_object(children)
-        ):
+        elif (children := nodes.children(node)) and not _is_data(spot, children):
             owner, attribute = (node["class"], "") if tag == "record" else spot[1:]
             for key, child in reversed(children):
                 if type(key) in (str, int) and key != "$loop" and not (key == "params" and ".param_groups." in path):
                     stack.append((join(path, key), Spot(child, owner, attribute or str(key))))
 
 
-def _is_object(children: list[tuple[Any, Node]]) -> bool:
-    """Whether a wide container lists envs or is the attributes of one object, and so is no data."""
-    key, first = children[0]
-    return nodes.tag_of(first) in ("object", "part") or (type(key) is str and key.isidentifier())
+def _is_data(spot: Spot, children: list[tuple[Any, Node]]) -> bool:
+    """A wide container is, unless it lists envs or is the attributes of one object."""
+    is_fields = nodes.tag_of(spot.node) == "record" or (bool(spot.owner) and not spot.attribute)
+    return len(children) > _WIDEST and not is_fields and nodes.tag_of(children[0][1]) not in ("object", "part")
 
 
 def _is_one_value(node: Node) -> bool:

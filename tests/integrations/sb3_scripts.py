@@ -7,7 +7,7 @@ import threading
 import gymnasium as gym
 import numpy as np
 import torch
-from sb3_contrib import ARS
+from sb3_contrib import ARS, RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -84,6 +84,9 @@ SETUPS = {
     "a2c": lambda: A2C("MlpPolicy", VecFrameStack(make_vec_env("CartPole-v1", 2), 2), n_steps=4, **small()),
     "ars": lambda: ARS(
         "MlpPolicy", VecNormalize(pendulums(length=4)), n_delta=2, delta_std=lambda left: left, **small()
+    ),
+    "recurrent": lambda: RecurrentPPO(
+        "MlpLstmPolicy", pendulums(2), **on(policy_kwargs={"net_arch": [], "lstm_hidden_size": 4})
     ),
     "dqn_opaque": lambda: DQN("MlpPolicy", Opaque(gym.make("CartPole-v1")), **off()),
 }

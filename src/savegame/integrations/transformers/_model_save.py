@@ -141,8 +141,9 @@ class ModelSaveCallback(Adapter, TrainerCallback):
             self._watch = model.policy.register_forward_pre_hook(self._note_input)
 
     def _note_input(self, policy: Any, inputs: tuple[Any, ...]) -> None:
-        self._seen = _first_rows(inputs[0]) if inputs else None
-        self._stop_watching()
+        if not torch.compiler.is_compiling():
+            self._seen = _first_rows(inputs[0]) if inputs else None
+            self._stop_watching()
 
     def _stop_watching(self) -> None:
         if self._watch is not None:

@@ -104,8 +104,8 @@ class Checkpointer:
         self._signals = SignalGuard(signals)
         self._state = state
         self._pid = os.getpid()
-        self._closed = False
-        self._started = False
+        self._always_scripts: tuple[str, ...] = ()
+        self._closed = self._started = False
         self._step = 0
         self._due_step: float = 0  # of the next step trigger; 0 sends every `step` down the slow path
         self._coordinator = coordinator_for(self._signals, distributed, timeout)
@@ -169,7 +169,7 @@ class Checkpointer:
         request = self._request(skip, allow_new, healthy_only=self._check_health)
         are_scripts = is_script(settings)
         self._prepare_restore()
-        self._pipeline.start.settings.are_scripts = are_scripts
+        self._pipeline.start.settings.choose(are_scripts, self._always_scripts)
         if candidates := resuming.on_offer(self._run, start_from, self._coordinator):
             return self._restore(candidates, request)
         if required:
@@ -199,6 +199,7 @@ class Checkpointer:
         self._prepare_restore()
         if latest := self._run.latest:
             items = [name for name in self._state if name in stored(latest).items]
+            self._pipeline.start.settings.carry_on(stored(latest).manifest.items_of(self._coordinator.rank))
             self._pipeline.start_from(report := ResumeReport(latest, items), self._state)
             self._pipeline.seeds, self._started = held_announcement(self).begin(report), True
         self._may_save = True
@@ -387,9 +388,9 @@ def continue_without_restoring(checkpointer: Checkpointer, step: int) -> None:
     checkpointer._carry_on(step)
 
 
-def watch_signals_within(checkpointer: Checkpointer, frame: FrameType | None) -> None:
-    """For an adapter whose framework's loop may end without a word: signals count only while `frame` runs."""
-    checkpointer._signals.within = frame
+def fit_to_framework(checkpointer: Checkpointer, frame: FrameType | None, from_script: Iterable[str]) -> None:
+    """For `Adapter.open`: signals count only while `frame` runs, and the settings in `from_script` are no edits."""
+    checkpointer._signals.within, checkpointer._always_scripts = frame, tuple(from_script)
 
 
 def held_announcement(checkpointer: Checkpointer) -> Announcement:

@@ -19,6 +19,7 @@ from ding.utils import deep_merge_dicts
 
 import savegame
 from savegame.integrations.ding import CkptSaver
+from tests.floor.ding_scripts import make_policy
 from tests.floor.frozen import frozen, states
 from tests.integrations.forking import KILLED, server_of
 from tests.support import assert_same, flip_bit
@@ -150,6 +151,23 @@ def test_numbers_that_training_changed_are_restored_and_configured_ones_are_not(
     run(tmp_path, 4, policy=first)
     assert run(tmp_path, 4, policy=second).resumed.exact
     assert (second.updates, second.temperature, second.extra) == (6, 2.0, "learnt")
+
+
+@pytest.mark.parametrize("settings", ["saved", "script"])
+def test_an_edited_learning_rate_follows_settings(tmp_path, settings):
+    def restart(rate):
+        cfg, policy = make_policy("ppo")
+        cfg.policy.learn.update(learning_rate=rate, lr_scheduler={"epoch_num": 4, "min_lr_lambda": 0})
+        policy = type(policy)(cfg.policy)
+        with task.start(ctx=OnlineRLContext()):
+            saver = CkptSaver(policy, tmp_path, settings=settings)
+            task.use(lambda ctx: (policy._optimizer.step(), policy._lr_scheduler.step()) and None).use(saver)
+            task.run(max_step=2)
+        return policy._optimizer.param_groups[0]["lr"], saver.resumed
+
+    restart(0.01)
+    rate, report = restart(0.04)
+    assert (rate, bool(report.overwritten)) == ((0.02, False) if settings == "script" else (0.005, True))
 
 
 def test_nan_and_damage_are_passed_over(tmp_path):

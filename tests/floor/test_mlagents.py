@@ -147,6 +147,15 @@ def test_a_finished_run_takes_no_further_step(server, copy):
     assert states(copy) == {} and run_of(copy).latest.step == 192
 
 
+@pytest.mark.parametrize("settings", ["saved", "script"])
+def test_an_edited_learning_rate_holds_as_under_the_stock_trainer(server, copy, settings):
+    tuned = {"learning_rate": 0.02, "learning_rate_schedule": "constant"}
+    edited = config("savegame_ppo", options={"settings": settings}, hyperparameters=tuned, max_steps=255)
+    printed = server.run("train", copy, edited)
+    assert states(copy)["end"]["Walker"]["optimizer.optimizer"]["param_groups"][0]["lr"] == 0.02
+    assert "Resumed step" in printed and "overwritten" not in printed  # the report is shown, as it is inexact
+
+
 def test_resume_beats_init_path_and_passes_over_damage(server, copy, finished):
     flip_bit(run_of(copy).at(192).path / "optimizer_value_optimizer.safetensors")
     server.run("train", copy, config("savegame_ppo", init_path=str(finished / "run/Walker/checkpoint.pt")))

@@ -55,8 +55,8 @@ class Handler(CallbackHandler):
 
 
 class RLTrainer:
-    def __init__(self, callback, steps=12, value=True, disc=True, checkpoint=None):
-        self.args = TrainingArguments(str(callback.save_dir), learning_rate=0.01, report_to=[], use_cpu=True)
+    def __init__(self, callback, steps=12, value=True, disc=True, checkpoint=None, rate=0.01):
+        self.args = TrainingArguments(str(callback.save_dir), learning_rate=rate, report_to=[], use_cpu=True)
         self.accelerator = Accelerator(cpu=True)
         torch.manual_seed(0)
         self.model = Model(value, disc)

@@ -108,6 +108,18 @@ def test_an_earlier_file_that_the_trainer_loads_stands(tmp_path, reference, keep
     assert torch.equal(trainer.env.position, reference["rest"][-1]) == exact  # the generators are in no .pt file
 
 
+@pytest.mark.parametrize("settings", ["saved", "script"])
+def test_an_edited_learning_rate_follows_settings(tmp_path, settings):
+    trainer_in(tmp_path, steps=2).train()
+    adapted = trainer_in(tmp_path, {"settings": settings}, steps=3).train().args.learning_rate  # and not edited
+    assert adapted == trainer_in(tmp_path / "whole", steps=3).train().args.learning_rate
+    callback = ModelSaveCallback(tmp_path, export=False, settings=settings)
+    trainer = RLTrainer(callback, steps=4, rate=0.5).train()
+    before = 0.5 if settings == "script" else adapted
+    assert trainer.optimizer.param_groups[0]["lr"] in (before * 0.9, before * 1.1)
+    assert bool(callback.resumed.overwritten) == (settings == "saved")
+
+
 def test_nothing_is_saved_while_the_env_is_evaluating(tmp_path):
     trainer = trainer_in(tmp_path, {"keep_last": None})
     trainer.train(lambda step: setattr(trainer.env, "is_evaluating", step in (4, 5, 12)))

@@ -126,6 +126,33 @@ def test_the_learning_rate_can_be_changed(tmp_path):
     assert learn("ppo", 2, tmp_path).alg.learning_rate != 1e-3
 
 
+@pytest.mark.parametrize("settings", ["saved", "script"])
+def test_an_edited_learning_rate_follows_settings(tmp_path, settings):
+    adapted = learn("ppo", 2, tmp_path).alg.learning_rate
+    runner = build("ppo")
+    runner.alg.learning_rate = runner.alg.optimizer.param_groups[0]["lr"] = 3e-4
+    saver = attach(runner, tmp_path, settings=settings)
+    runner.learn(2)
+    expected = 3e-4 if settings == "script" else adapted
+    assert runner.alg.learning_rate == runner.alg.optimizer.param_groups[0]["lr"] == expected
+    paths = ["algorithm.learning_rate", "optimizer.param_groups.0.lr"]
+    assert saver.resumed.overwritten == [(path, 3e-4, adapted) for path in paths if settings == "saved"]
+
+
+def test_an_adapted_rate_is_no_edit_after_several_learn_calls_and_restarts(tmp_path, caplog):
+    def run(calls, directory=None):
+        runner = build("ppo")
+        if directory:
+            attach(runner, directory, settings="script")
+        for count in calls:
+            runner.learn(count)
+        return outcome(runner)
+
+    for last in (1, 2, 3):
+        assert_same(run([1, 1, last], tmp_path), run([1, 1, last]))
+    assert not caplog.records
+
+
 def test_the_replay_buffer_is_saved_incrementally(tmp_path, tiny_parts, caplog):
     runner = build("sac", capacity=4 * 400)
     runner.cfg["num_steps_per_env"] = 70

@@ -184,6 +184,22 @@ def test_a_model_from_a_zip_file_resumes(tmp_path):
     assert_same(outcome(learn(48, SavegameCallback(tmp_path / "run"))), outcome(learn(48, None)))
 
 
+@pytest.mark.parametrize("settings", ["saved", "script"])
+def test_an_edited_learning_rate_holds_and_an_env_setting_follows_settings(tmp_path, caplog, settings):
+    def learn(total, rate, gravity):
+        env = make_vec_env("Pendulum-v1", env_kwargs={"g": gravity})
+        model = PPO("MlpPolicy", env, learning_rate=lambda left: rate * (1 + left), **on())
+        saver = SavegameCallback(tmp_path, settings=settings)
+        model.learn(total, callback=saver)
+        return model.policy.optimizer.param_groups[0]["lr"], env.get_attr("g")[0], saver.resumed
+
+    learn(8, 1e-2, 10.0)
+    assert not learn(16, 1e-2, 10.0)[2].overwritten and not caplog.records  # it has only decayed
+    rate, gravity, report = learn(24, 3e-3, 5.0)
+    assert (rate, gravity) == (3e-3, 5.0 if settings == "script" else 10.0)
+    assert [one[1:] for one in report.overwritten] == ([] if settings == "script" else [(5.0, 10.0)])
+
+
 class Annealing(PPO):
     def train(self):
         self.rounds = getattr(self, "rounds", 0) + 1

@@ -65,6 +65,20 @@ def test_a_finished_run_trains_no_further_unless_the_total_grows(tmp_path):
     assert_same(outcome(longer), straight(build("sac", 48)))
 
 
+@pytest.mark.parametrize("settings", ["saved", "script"])
+def test_an_edited_learning_rate_and_schedule_follow_settings(tmp_path, settings):
+    def run(total, **edits):
+        trainer, rates = build("ppo", total, **edits), []
+        trainer.register_op("post_optim", lambda: rates.append(trainer.optimizer.param_groups[0]["lr"]))
+        return train(trainer, tmp_path, settings=settings).resumed, rates
+
+    run(24)
+    report, rates = run(36, rate=0.04, decay=0.5)
+    assert rates[0] == (0.04 * 0.5 * 0.5 if settings == "script" else 1e-2 * 0.9 * 0.9)
+    overwritten = {path.rpartition(".")[2] for path, *_ in report.overwritten}
+    assert overwritten >= {"initial_lr", "gamma"} if settings == "saved" else not overwritten
+
+
 def test_a_collector_that_runs_out_gets_a_final_save(tmp_path):
     for _ in range(2):
         train(build("by_hand", 1000, collector_frames=24), tmp_path)

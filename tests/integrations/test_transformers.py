@@ -48,6 +48,24 @@ def test_killed_and_restarted_script_ends_in_the_same_weights(tmp_path, referenc
     assert_same(result["weights"], reference.model.state_dict())
 
 
+@pytest.mark.parametrize("settings", ["saved", "script"])
+@pytest.mark.parametrize("finished", [False, True])
+def test_an_edited_learning_rate_follows_settings(tmp_path, settings, finished):
+    common = {"eval_strategy": "no", "logging_steps": 1, "warmup_steps": 1}
+    if finished:
+        train(tmp_path, arguments={**common, "max_steps": 2})
+    else:
+        with pytest.raises(RuntimeError):
+            train(tmp_path, [At(3, fail)], {**common, "max_steps": 5}, every=2)
+    trainer, callback = train(tmp_path, arguments={**common, "max_steps": 5, "learning_rate": 0.04}, settings=settings)
+    rates = [entry["learning_rate"] for entry in trainer.state.log_history if "learning_rate" in entry][2:]
+    base = 0.04 if settings == "script" else 0.01
+    first = 0 if finished and settings == "saved" else base * 0.75  # the old schedule had come down to nothing
+    assert rates == [first, base * 0.5, base * 0.25]
+    overwritten = {path for path, *_ in callback.resumed.overwritten}
+    assert "optimizer.param_groups.0.initial_lr" in overwritten if settings == "saved" else not overwritten
+
+
 PERSISTENT = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}
 
 

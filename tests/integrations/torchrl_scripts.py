@@ -147,18 +147,18 @@ def sac(total, env=Drift, writer=None, **_):
     )
 
 
-def ppo(total, **_):
+def ppo(total, rate=1e-2, decay=0.9, **_):
     workers = envs.ParallelEnv(2, pendulum, mp_start_method="fork")
     env = envs.TransformedEnv(workers, envs.VecNormV2(["observation"], reduce_batch_dims=True))
     policy = actor(env)
     loss = objectives.ClipPPOLoss(policy, modules.ValueOperator(nn.Linear(3, 1), in_keys=["observation"]))
-    optimizer = torch.optim.Adam(loss.parameters(), 1e-2)
+    optimizer = torch.optim.Adam(loss.parameters(), rate)
     return PPOTrainer(
         collector=collect(env, policy),
         # Three steps use up the sampler, which the hook only finds out at the next batch.
         **{"total_frames": total, "optim_steps_per_batch": 3, "num_epochs": 1, "loss_module": loss, **QUIET},
         replay_buffer=buffer(data.LazyTensorStorage(BATCH), sampler=data.SamplerWithoutReplacement()),
-        **{"optimizer": optimizer, "lr_scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)},
+        **{"optimizer": optimizer, "lr_scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, decay)},
         enable_logging=False,
     )
 

@@ -179,3 +179,17 @@ def test_a_checkpoint_without_first_values_is_judged_by_its_own(tmp_path, monkey
 def test_an_unknown_choice_is_refused(tmp_path):
     with savegame.Checkpointer(tmp_path, {}) as ckpt, pytest.raises(ValueError, match='"saved" or "script"'):
         ckpt.resume(settings="mine")
+
+
+def test_objects_that_were_loaded_before_the_resume_do_not_become_the_first_start(tmp_path):
+    def build():
+        return torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1)
+
+    def run(optimizer, decay):
+        with savegame.Checkpointer(tmp_path, {"optimizer": optimizer}) as ckpt:
+            step = ckpt.resume(settings="script")
+            optimizer.param_groups[0]["lr"] *= decay
+            ckpt.save(step + 1)
+        return optimizer.param_groups[0]["lr"]
+
+    assert [run(used := build(), 0.5), run(used, 0.5), run(build(), 1)] == [0.05, 0.025, 0.025]

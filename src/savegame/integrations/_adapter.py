@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from savegame.check.plan import redirected
-from savegame.checkpointer import Checkpointer, continue_without_restoring, watch_signals_within
+from savegame.checkpointer import Checkpointer, continue_without_restoring, fit_to_framework
 from savegame.errors import SavegameError
 from savegame.format.manifest import Gap
 from savegame.loop import registry
@@ -105,14 +105,17 @@ class Adapter:
         *,
         at_step: int | None = None,
         within: FrameType | None = None,
+        from_script: Iterable[str] = (),
         **defaults: Any,
     ) -> int:
         """Take the run and its signals, restore the newest checkpoint, and return its step, or 0 on a new run.
 
         `items` maps names to the framework's live objects. With `at_step`, nothing is restored, and the run goes on
         from the live objects at that step, as in a second call of a training function. `within` is the frame of a loop
-        that may end without calling any hook: signals are only held back while it runs. `defaults` are options that
-        the user's override, except that `listeners` and `types` are added to the user's.
+        that may end without calling any hook: signals are only held back while it runs. `from_script` has the paths
+        of settings that the framework takes from the script at every step, so that an edit holds whatever `settings`
+        says. `defaults` are options that the user's override, except that `listeners` and `types` are added to the
+        user's.
         """
         self.close()
         _check_names(defaults)
@@ -124,7 +127,7 @@ class Adapter:
         of_resume = {name: options.pop(name) for name in _keywords(Checkpointer.resume) if name in options}
         self.__checkpointer = checkpointer = Checkpointer(self.directory, {**items, **self.state}, **options)
         with self.closed_on_error():
-            watch_signals_within(checkpointer, within)
+            fit_to_framework(checkpointer, within, from_script)
             checkpointer.__enter__()
             if at_step is not None:
                 continue_without_restoring(checkpointer, at_step)

@@ -15,7 +15,7 @@ import xxhash
 
 from savegame.arrays import is_tensor
 from savegame.format.nodes import matches
-from savegame.state.lineage import class_of, is_a, lineage
+from savegame.state.lineage import class_of, is_a, lineage, package
 
 _SCHEDULERS = {"torch.LRScheduler", "torch._LRScheduler", "torch.ReduceLROnPlateau"}
 _CLOSED_FORM = ("LambdaLR", "OneCycleLR", "CyclicLR")  # one step takes them to any epoch
@@ -24,9 +24,9 @@ _FUNCTIONS = ("lr_lambdas", "_scale_fn_custom")
 
 
 def scheduler_in(value: Any) -> Any:
-    """The value itself, the scheduler that accelerate has wrapped in it, or None."""
-    if is_a(value, "accelerate.AcceleratedScheduler"):
-        value = value.scheduler
+    """The value itself, the scheduler that accelerate or an adapter has wrapped in it, or None."""
+    if is_a(value, "accelerate.AcceleratedScheduler") or package(class_of(value)) == "savegame":
+        value = getattr(value, "scheduler", None)
     return None if _SCHEDULERS.isdisjoint(lineage(class_of(value))) else value
 
 

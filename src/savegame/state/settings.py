@@ -59,10 +59,14 @@ class Settings:
 
     def __init__(self) -> None:
         self.are_scripts = False  # whether edits hold
+        self.always_scripts: tuple[str, ...] = ()  # patterns of the settings that a framework sets anew at every step
         self.firsts: dict[str, str] = {}  # by item, for its checkpoints
         self.schedules: list[Schedule] = []
         self._values: dict[str, dict[str, Any]] = {}  # by item and path
         self._classes: dict[str, type] = {}
+
+    def choose(self, are_scripts: bool, always_scripts: tuple[str, ...]) -> None:
+        self.are_scripts, self.always_scripts = are_scripts, always_scripts
 
     def survey(self, encoded: Mapping[str, Encoded], classes: set[type], schedules: list[Schedule]) -> None:
         self.schedules, self._classes = schedules, {records.class_name(cls): cls for cls in classes}
@@ -99,6 +103,8 @@ class Settings:
             is_known = first.get(path, text) != text
             if not (is_known or item.firsts is None) or plain_values.tells_time(path, text):
                 continue
+            if any(matches(path, pattern) for pattern in self.always_scripts):
+                continue
             if path not in spots:
                 edits.others |= {path} if is_known else set()
                 continue
@@ -109,10 +115,16 @@ class Settings:
                 continue
             value = plain_values.value_of(spots[path].node, leaf_at)
             if repr(value) == text:
-                edits.others |= {path} if is_known else set()
+                if is_known:  # the objects may have been loaded or trained before this start, so the first value stands
+                    edits.others.add(path)
+                    edits.firsts.setdefault(name, {})[path] = first[path]
             elif value is not NOT_PLAIN and (role == "setting" or repr(value) == first[path]):
                 edits.replaced.append(Edit(path, self._values[name][path], value, first.get(path, repr(value))))
                 edits.firsts.setdefault(name, {})[path] = edits.replaced[-1].first
+
+    def carry_on(self, saved: Mapping[str, Item]) -> None:
+        """The live objects have been trained since the first start, so its values are those of a checkpoint."""
+        self.firsts.update((name, item.firsts) for name, item in saved.items() if item.firsts is not None)
 
     def restored(self, edits: Edits, holding: set[str]) -> None:
         """An edit that does not hold is still one at the next start."""

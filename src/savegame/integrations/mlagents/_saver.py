@@ -22,6 +22,8 @@ from savegame.listeners import TorchFile, pattern_in
 
 log = logging.getLogger("savegame")
 
+_SCHEDULED = ("optimizer_*.lr", "cloning.*lr")  # ML-Agents computes these from the config before each update
+
 
 class SavegameModelSaver(Adapter, BaseModelSaver):
     """Takes the place of ML-Agents' `TorchModelSaver`.
@@ -51,7 +53,7 @@ class SavegameModelSaver(Adapter, BaseModelSaver):
         self.load = load
         self.policy: Any = None
         self.modules: dict[str, Any] = {}
-        self._folder = self.directory.parent
+        self._folder = Path(os.path.abspath(os.path.expanduser(model_path)))
         self._behavior = self._folder.name
         self._keep = trainer_settings.keep_checkpoints if trainer_settings.keep_checkpoints > 0 else None
         self._strict = strict
@@ -115,7 +117,7 @@ class SavegameModelSaver(Adapter, BaseModelSaver):
         listeners = [*self._exporters, *self._listeners]
         # ML-Agents saves on Ctrl-C itself, and a saver has no safe point at which to act on a signal.
         items.update(self._items)
-        self.open(items, listeners=listeners, at_step=at_step, signals=(), distributed=False)
+        self.open(items, listeners=listeners, at_step=at_step, from_script=_SCHEDULED, signals=(), distributed=False)
 
     def _native(self, checkpoint: Checkpoint) -> dict[str, Any]:
         return _files.native(checkpoint, self.modules)

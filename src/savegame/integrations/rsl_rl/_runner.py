@@ -69,7 +69,7 @@ class Attachment(Adapter):
         self._total = start + num_learning_iterations
         state = RunnerState(runner, ring=self._ring)
         self._adjusted = self._adjusted or state.rest()
-        self.open(state.items(self._adjusted), at_step=start if caught_up else None)
+        self.open(state.items(self._adjusted), at_step=start if caught_up else None, from_script=state.scheduled())
         with self.closed_on_error():
             if not caught_up and self.resumed is not None:
                 state.after_resume(env_restored=self.restored("env"))

@@ -94,6 +94,11 @@ class RunnerState:
         """All of the algorithm that no other item has, such as the counters and buffers of a subclass."""
         return rest_of(self._runner.alg, *self.counters, *_LEFT_OUT, where=lambda _, value: not _is_elsewhere(value))
 
+    def scheduled(self) -> list[str]:
+        """The rates that SAC computes from the config before each update."""
+        is_constant = getattr(self._runner.alg, "learning_rate_schedule", "constant") == "constant"
+        return [] if is_constant else ["*_optimizer.param_groups.*.lr", "algorithm.learning_rate"]
+
     def _replay(self) -> Any:
         alg, storage = self._runner.alg, self._runner.alg.storage
         require(storage, *_ROWS, *_CURSOR, framework=FRAMEWORK)

@@ -111,7 +111,7 @@ class SavegameCallback(Adapter, BaseCallback):
             progress["offset"] += progress["ends"][-1][1] - model.num_timesteps
         from_zero, noise = model.num_timesteps == 0, _model.exploration_item(model)
         items = {**self._items(), **({"gsde": noise} if noise else {})}
-        defaults: dict[str, Any] = {}
+        defaults: dict[str, Any] = {"from_script": ["*optimizer.param_groups.*.lr"]}  # set before each update
         if _model.is_ars(model):
             self._drawn.clear()
             items["perturbations"], defaults["allow_new"] = self._drawn, ["perturbations"]  # format 1 has none

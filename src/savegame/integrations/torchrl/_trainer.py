@@ -131,6 +131,8 @@ class _Loose:
 
     def __init__(self, target: Any) -> None:
         self._target = target
+        # For `settings="script"`, which moves a scheduler onto an edited schedule.
+        self.scheduler = getattr(target, "__dict__", {}).get("scheduler", target)
 
     def state_dict(self) -> Any:
         return pack(self._target.state_dict())

@@ -135,7 +135,10 @@ class ModelSaveCallback(Adapter, TrainerCallback):
             ),
             self._exports,
         ]
+        rate = args.learning_rate
         self._open(items, listeners, state.global_step)
+        if self.resumed and any(path.startswith("optimizer.") and path.endswith("lr") for path in self.resumed.changed):
+            args.learning_rate = rate  # an edit of the optimizer's rate holds, and the trainer sets that from here
         self._stop_watching()
         if self._export and self._seen is None:
             self._watch = model.policy.register_forward_pre_hook(self._note_input)

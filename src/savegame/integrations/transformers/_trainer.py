@@ -94,7 +94,12 @@ class SavegameCallback(Adapter, TrainerCallback):
             return self._train_from(self._likely_step(), loop, batch_size, arguments)
         except _StartsElsewhere as correction:
             step = correction.step
-        return self._train_from(step, loop, batch_size, arguments)
+        first = self.resumed
+        try:
+            return self._train_from(step, loop, batch_size, arguments)
+        finally:
+            if first and self.resumed:  # the second restore found the optimizer restored, and so saw no edits in it
+                self.resumed.overwritten = first.overwritten
 
     def _likely_step(self) -> int:
         newest = next(reversed(self.checkpoints()), None)

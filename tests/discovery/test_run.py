@@ -204,6 +204,19 @@ def test_a_dry_run_shows_the_state_and_writes_nothing(run, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_the_check_passes_over_timings_unless_they_steer_the_weights(run, tmp_path):
+    script = (
+        "import time, numpy as np\nw, times = np.zeros(2), []\nfor i in range(8):\n    times.append(time.time_ns())\n"
+    )
+    write(tmp_path, train=script + "    w += 1")
+    output = run("train.py", options=["--check"]).stdout
+    assert output.startswith("Exact:") and "any two runs differ in them: loop.times." in output
+    write(tmp_path, train=script + "    w += 1 + (times[-2] if i > 5 else 0)")
+    output = run("train.py", options=["--check"], returncode=1).stdout
+    assert output.startswith("Not deterministic") and "\n  loop.w  " in output
+    assert "an option of --check" in run("train.py", options=["--at", 3], returncode=2).stderr
+
+
 def test_the_check_passes_an_exact_resume_and_fails_another(run, tmp_path):
     script = (
         "import numpy as np\nw, rng = np.zeros(2), np.random.default_rng(0)\nfor i in range(20):\n    w += rng.random()"

@@ -6,7 +6,7 @@ import math
 import struct
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ _CLOCKS = ("episode_start_time", "episode_start_times", "time_queue", "t_start",
 class Difference:
     path: str
     detail: str
+    is_number: bool = field(default=False, compare=False, repr=False)  # a plain int or float in both
 
     def __str__(self) -> str:
         return f"{self.path}: {self.detail}"
@@ -117,7 +118,7 @@ class _Comparison:
         elif is_tensor(one):  # sparse
             yield values.take_apart(one), values.take_apart(other), path
         elif _bits(one) != _bits(other):
-            self._note(path, f"{_brief(one)} vs {_brief(other)}")
+            self.found.append(Difference(path, f"{_brief(one)} vs {_brief(other)}", type(one) in (int, float)))
 
     def _note(self, path: str, detail: str) -> None:
         self.found.append(Difference(path, detail))

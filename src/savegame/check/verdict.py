@@ -6,6 +6,7 @@ second resume tell lost state from chance.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -43,6 +44,8 @@ class Experiment:
 
     def judge(self, interruptions: Sequence[int]) -> CheckResult:
         resumed = {at: self.resume(at) for at in interruptions}
+        timings = [path for at, trial in resumed.items() for path in self._saved_timings(at, trial)]
+        self.ignore = [*self.ignore, *timings]
         lost = {at: self._lost(at, trial) for at, trial in resumed.items()}
         inexact = list(dict.fromkeys(reason for trial in resumed.values() for reason in trial.inexact))
         for at, trial in resumed.items():
@@ -54,9 +57,25 @@ class Experiment:
             result = self._matched(resumed, lost, exact=not inexact)
             if result.verdict == "exact":
                 self._require_learning(result, interruptions)
+        if timings:
+            result.notes.append(f"Taken for timings, because any two runs differ in them: {', '.join(timings)}.")
         result.notes += (f"Compared only the written part of {path}, {ends}." for path, ends in self._unwritten.items())
         result.notes += (f"Inexact: {reason}" for reason in inexact)
         return result
+
+    def _saved_timings(self, at: int, resumed: Trial) -> list[str]:
+        """`resumable` saves a script's rates and durations too. Where one steers training, the weights differ."""
+        has_found_state = PROGRESS in resumed.last.checkpoint.items
+        if not (has_found_state and weights.paths_of(self.straight.start.weights, self.ignore)):
+            return []
+        found = self._first_difference(self.straight, resumed, after=at)
+        if not (found and all(one.is_number for one in found[1])):
+            return []
+        again = self._resumed_again(at)
+        counts = resumed.points.keys() & again.points.keys()
+        varying = (one for count in sorted(counts) for one in self._differences(resumed, again, count))
+        paths = (one.path for one in varying if one.is_number and one.path.startswith(f"{VARIABLES}."))
+        return list(dict.fromkeys(re.sub(r"\.\d+$", "", path) for path in paths))  # a list of them as a whole
 
     def _require_learning(self, result: CheckResult, interruptions: Sequence[int]) -> None:
         """State that only learning changes is still as the script sets it up, or is not read, until learning begins."""
@@ -156,16 +175,16 @@ class Experiment:
         suspects = suspects or lost
         # A global generator that nobody seeds is harmless as long as nobody draws from it.
         chance = self._first_difference(self.straight, self.again(), RANDOM_ITEM, after=-1)
-        if chance and self._first_difference(resumed, self._resumed_again(at), after=at):
+        if chance and (drift := self._first_difference(resumed, self._resumed_again(at), after=at)):
             summary = (
                 f"Not deterministic: two straight runs already differ at {self.name_point(chance[0])}, so a resume "
-                "cannot be judged."
+                f"cannot be judged. Two resumes from one checkpoint differ at {self.name_point(drift[0])}:"
             )
             # Of all that went its own way, these can be the cause.
             causes = self._untracked(
                 {p: seen for p, seen in suspects.items() if seen.outside or seen.type in _GENERATORS}
             )
-            return CheckResult("not deterministic", summary, chance[1], causes, [_CHANCE])
+            return CheckResult("not deterministic", summary, drift[1], causes, [_CHANCE])
         summary = (
             f"Loses state: resumed at {self.name_point(at)}, the run differs from the straight one at "
             f"{self.name_point(count)} (straight vs resumed):"

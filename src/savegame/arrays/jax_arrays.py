@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from savegame.arrays import jax_devices, jax_placement, memory
+from savegame.arrays import jax_devices, jax_placement, jax_versions, memory
 from savegame.arrays.leaf import Accelerator, Leaf
 from savegame.format import dtypes
 
@@ -39,10 +39,10 @@ def leaf_of(value: Any) -> Leaf:
     leaf.value = value
     traits = leaf.traits = dict[str, Any]()
     if is_key:
-        traits["key"] = _key_implementation(jax, value)
+        traits["key"] = _key_implementation(value)
     elif value.weak_type:
         traits["weak"] = True
-    if place := jax_placement.describe(value.sharding, value.committed):
+    if place := jax_placement.describe(value.sharding, jax_versions.is_committed(value)):
         traits["place"] = place
     return leaf
 
@@ -62,9 +62,9 @@ def _check_readable(jax: Any, value: Any) -> None:
         )
 
 
-def _key_implementation(jax: Any, key: Any) -> str:
-    name = jax.random.key_impl(key)
-    if not isinstance(name, str):
+def _key_implementation(key: Any) -> str:
+    name = jax_versions.key_implementation(key)
+    if name is None:
         raise TypeError("a key of a custom generator cannot be stored; keep jax.random.key_data(key) in its place")
     return name
 
@@ -211,7 +211,4 @@ def build(raw: np.ndarray, dtype: str, traits: dict[str, Any], home: jax_placeme
             return home.take(jax.random.wrap_key_data(host, impl=traits["key"]))
         if not traits.get("weak"):
             return home.take(host)
-        from jax.extend.core.primitives import convert_element_type_p  # nothing else makes every dtype weak
-
-        weak = convert_element_type_p.bind(jax.device_put(host), new_dtype=host.dtype, weak_type=True, sharding=None)
-        return home.take(weak)
+        return home.take(jax_versions.weakly_typed(jax.device_put(host)))

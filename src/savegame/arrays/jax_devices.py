@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from savegame.arrays import memory
+from savegame.arrays import jax_versions, memory
 from savegame.arrays.leaf import BLOCK_BYTES, Leaf, blocks
 
 log = logging.getLogger("savegame")
@@ -31,7 +31,7 @@ _SHARE = 4  # without a cap, copies take one part in so many of the memory that 
 def plain_settings() -> Iterator[None]:
     """Ends the script's settings that would reject our own small computations."""
     jax = sys.modules["jax"]
-    with jax.set_mesh(None), jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
+    with jax_versions.without_mesh(), jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
         yield
 
 
@@ -51,7 +51,7 @@ class Piece:
 
 def _shards(array: Any) -> list[Piece]:
     """One of each, where there are replicas."""
-    if array.sharding.num_devices == 1:
+    if len(array.sharding.device_set) == 1:
         return [Piece(tuple((0, size) for size in array.shape), array)]
     found = (shard for shard in array.addressable_shards if shard.replica_id == 0)
     return [

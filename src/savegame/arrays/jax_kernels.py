@@ -46,7 +46,7 @@ def _words(array: Any) -> Any:
         return array.astype(jnp.uint32)
     if jnp.iscomplexobj(array):
         return _words(jnp.stack([array.real, array.imag], -1))
-    bits = min(32, jax.dtypes.itemsize_bits(array.dtype))
+    bits = min(32, (jnp.iinfo if jnp.issubdtype(array.dtype, jnp.integer) else jnp.finfo)(array.dtype).bits)
     return lax.bitcast_convert_type(array, getattr(jnp, f"uint{bits}")).astype(jnp.uint32)
 
 

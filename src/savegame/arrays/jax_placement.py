@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from savegame.arrays import jax_versions
+
 Description = dict[str, Any]
 
 
@@ -21,7 +23,7 @@ class Home(NamedTuple):
         jax = sys.modules["jax"]
         if self.sharding is None:
             return jax.device_put(array)
-        if self.committed or self.sharding.num_devices > 1:
+        if self.committed or len(self.sharding.device_set) > 1:
             return jax.device_put(array, self.sharding)
         with jax.default_device(next(iter(self.sharding.device_set))):
             return jax.device_put(array)
@@ -29,12 +31,12 @@ class Home(NamedTuple):
 
 def home_of(array: Any) -> Home:
     """Also of one that was donated."""
-    return Home(array.sharding, array.committed)
+    return Home(array.sharding, jax_versions.is_committed(array))
 
 
 @lru_cache(maxsize=256)
 def is_on_host(sharding: Any) -> bool:
-    return bool(sharding.num_devices == 1 and next(iter(sharding.device_set)).platform == "cpu")
+    return bool(len(sharding.device_set) == 1 and next(iter(sharding.device_set)).platform == "cpu")
 
 
 @lru_cache(maxsize=256)
@@ -47,7 +49,7 @@ def name_of(sharding: Any) -> str:
 def describe(sharding: Any, committed: bool) -> Description | None:
     """None for an array that was put nowhere in particular."""
     jax = sys.modules["jax"]
-    if not committed and sharding.num_devices == 1:
+    if not committed and len(sharding.device_set) == 1:
         return None
     is_named = isinstance(sharding, jax.sharding.NamedSharding)
     devices = list(sharding.mesh.devices.flat) if is_named else sorted(sharding.device_set, key=lambda one: one.id)
@@ -55,12 +57,12 @@ def describe(sharding: Any, committed: bool) -> Description | None:
         "platform": devices[0].platform,
         "devices": [device.id for device in devices],
         "of": jax.device_count(devices[0].platform),
-        "memory": sharding.memory_kind,
+        "memory": getattr(sharding, "memory_kind", None),
     }
     if is_named and all(isinstance(name, str) for name in sharding.mesh.axis_names):
         mesh = sharding.mesh
-        axes = zip(mesh.axis_names, mesh.devices.shape, mesh.axis_types, strict=True)
-        found["mesh"] = [[name, size, kind.name] for name, size, kind in axes]
+        axes = zip(mesh.axis_names, mesh.devices.shape, jax_versions.axis_kinds(mesh), strict=True)
+        found["mesh"] = [list(axis) for axis in axes]
         found["spec"] = [list(entry) if isinstance(entry, tuple) else entry for entry in sharding.spec]
     return found
 
@@ -77,14 +79,14 @@ def described(place: Description | None) -> Home | None:
     if len(present) != place["of"] or not present.keys() >= set(place["devices"]):
         return None
     devices = [present[number] for number in place["devices"]]
+    memory = {"memory_kind": place["memory"]} if place["memory"] else {}
     if "mesh" not in place:
-        single = jax.sharding.SingleDeviceSharding(devices[0], memory_kind=place["memory"])
+        single = jax.sharding.SingleDeviceSharding(devices[0], **memory)
         return Home(single, True) if len(devices) == 1 else None
     names, sizes, kinds = ([axis[field] for axis in place["mesh"]] for field in range(3))
-    axis_types = tuple(jax.sharding.AxisType[kind] for kind in kinds)
-    mesh = jax.sharding.Mesh(np.array(devices).reshape(sizes), tuple(names), axis_types=axis_types)
+    mesh = jax_versions.make_mesh(np.array(devices).reshape(sizes), tuple(names), kinds)
     spec = jax.sharding.PartitionSpec(*(tuple(entry) if isinstance(entry, list) else entry for entry in place["spec"]))
-    return Home(jax.sharding.NamedSharding(mesh, spec, memory_kind=place["memory"]), True)
+    return Home(jax.sharding.NamedSharding(mesh, spec, **memory), True)
 
 
 def in_words(place: Description | None) -> str:

@@ -7,6 +7,7 @@ import sys
 from functools import lru_cache
 from typing import Any
 
+from savegame.arrays import jax_versions
 from savegame.state.lineage import class_of, lineage, package
 
 # A part of a path. `weights` and `weight` alone are too common in replay buffers.
@@ -18,8 +19,7 @@ _LAYER = re.compile(r"(?=\.(?:kernel|bias)$)")
 
 def is_node(cls: type) -> bool:
     """Whether some library or the script has told JAX how to take it apart."""
-    is_tree_node = getattr(sys.modules.get("jax.tree_util"), "is_tree_node", None)
-    return is_tree_node is not None and bool(is_tree_node(cls))
+    return jax_versions.is_tree_node(cls)
 
 
 def is_value(cls: Any) -> bool:

@@ -50,8 +50,13 @@ def _flatten(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
     named = []
     for path, leaf in leaves:
         is_variable = len(path) > 1 and path[-1] == util.GetAttrKey("value")
-        named.append((util.keystr(path[:-1] if is_variable else path, simple=True, separator="."), leaf))
+        named.append((".".join(map(_text, path[:-1] if is_variable else path)), leaf))
     return named, structure
+
+
+def _text(entry: Any) -> str:
+    """Of one entry of a key path."""
+    return str(next((getattr(entry, field) for field in ("key", "name", "idx") if hasattr(entry, field)), entry))
 
 
 class Tree:

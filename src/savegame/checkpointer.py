@@ -353,6 +353,8 @@ class Checkpointer:
             self._coordinator.close()
             registry.remove(self)
             self._signals.uninstall()
+        if self._step > pipeline.committed_step:
+            pipeline.start.settings.note_unsaved_training()
         if self._step > pipeline.committed_step and self._coordinator.is_leader:
             log.warning(
                 "Closing %s with %d steps unsaved, from step %d to %d.",
@@ -366,6 +368,8 @@ class Checkpointer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: Any) -> None:
+        if error is not None:
+            self._pipeline.start.settings.note_unsaved_training()
         try:
             self.close()
         except SaveFailedError:

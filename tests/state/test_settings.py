@@ -166,6 +166,26 @@ def test_a_rollback_keeps_the_edits_that_hold(tmp_path):
     assert loop == {"clip": 0.2}
 
 
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_a_retry_with_objects_that_trained_on_sees_only_real_edits(tmp_path, scheduled):
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1.0)
+    group, state = optimizer.param_groups[0], {"optimizer": optimizer}
+    if scheduled:
+        state["scheduler"] = S.StepLR(optimizer, 2, 0.5)
+    with pytest.raises(KeyError), savegame.Checkpointer(tmp_path, state) as ckpt:
+        for step in range(3):
+            optimizer.step()
+            state["scheduler"].step() if scheduled else group.update(lr=group["lr"] / 2)
+            if step == 0:
+                ckpt.save(1)
+                saved = group["lr"]
+        raise KeyError
+    group["weight_decay"] = 0.1
+    with savegame.Checkpointer(tmp_path, state) as ckpt:
+        ckpt.resume(settings="script")
+    assert group["lr"] == saved and ckpt.resumed.changed == {"optimizer.param_groups.0.weight_decay": (0, 0.1)}
+
+
 def test_a_checkpoint_without_first_values_is_judged_by_its_own(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("savegame.state.settings.Settings.survey", lambda *arguments: None)

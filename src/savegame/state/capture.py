@@ -135,6 +135,8 @@ class Capture:
             optimizers = {id(optimizer): path for path, optimizer, _ in self.found.optimizers}
             schedules = [Schedule(path, scheduler, optimizers) for path, scheduler in self.found.schedulers]
             start.settings.survey({} if self._scope.in_env else encoded, visits.classes, schedules)
+            roots = (one.value for one in visits.singles if one.path in encoded and one.handler is None)
+            start.settings.watch([*(optimizer for _, optimizer, _ in self.found.optimizers), *roots])
         else:
             for name, item in encoded.items():
                 item.firsts = start.settings.firsts.get(name)

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import base64
 import json
+import weakref
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +25,7 @@ from savegame.state.schedules import Schedule
 
 Texts = dict[str, str]  # the `repr` of each value, by path
 _SCHEDULED = {"lr": ("initial_lr",), "momentum": ("base_momentum",), "betas": ("base_momentum",)}
+_ahead: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by `id`: see `note_unsaved_training`
 
 
 class Edit(NamedTuple):
@@ -64,6 +67,8 @@ class Settings:
         self.schedules: list[Schedule] = []
         self._values: dict[str, dict[str, Any]] = {}  # by item and path
         self._classes: dict[str, type] = {}
+        self._learners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._is_ahead = False
 
     def choose(self, are_scripts: bool, always_scripts: tuple[str, ...]) -> None:
         self.are_scripts, self.always_scripts = are_scripts, always_scripts
@@ -75,6 +80,19 @@ class Settings:
                 found = self._values[name] = dict(_values_in(item, name))
                 found.update(pair for one in schedules if matches(one.path, name) for pair in one.functions.items())
                 self.firsts[name] = _packed(self._texts(name))
+
+    def watch(self, learners: Iterable[Any]) -> None:
+        """After `survey`: the optimizers and plain objects, by which a later start knows that it has these again."""
+        for learner in learners:
+            with suppress(TypeError):  # a dict cannot be referred to weakly
+                self._learners[id(learner)] = learner
+        self._is_ahead = any(key in _ahead for key in self._learners)
+        if self._is_ahead:
+            self.schedules = []  # they are no longer as the script made them
+
+    def note_unsaved_training(self) -> None:
+        """A retry in this process begins with values that training has changed since the checkpoint, and no edits."""
+        _ahead.update(self._learners)
 
     def _texts(self, item: str) -> Texts:
         return {path: repr(value) for path, value in self._values[item].items()}
@@ -118,6 +136,8 @@ class Settings:
                 if is_known:  # the objects may have been loaded or trained before this start, so the first value stands
                     edits.others.add(path)
                     edits.firsts.setdefault(name, {})[path] = first[path]
+            elif self._is_ahead and (repr(value) != first.get(path) or not _was_constant(path, "setting", spots)):
+                edits.firsts.setdefault(name, {})[path] = first.get(path, text)
             elif value is not NOT_PLAIN and (role == "setting" or repr(value) == first[path]):
                 edits.replaced.append(Edit(path, self._values[name][path], value, first.get(path, repr(value))))
                 edits.firsts.setdefault(name, {})[path] = edits.replaced[-1].first
@@ -128,6 +148,8 @@ class Settings:
 
     def restored(self, edits: Edits, holding: set[str]) -> None:
         """An edit that does not hold is still one at the next start."""
+        for key in self._learners:
+            _ahead.pop(key, None)
         for name in self._values:
             kept = {path: text for path, text in edits.firsts.get(name, {}).items() if path not in holding}
             self.firsts[name] = _packed(self._texts(name) | kept)
@@ -146,6 +168,6 @@ def _values_in(item: Encoded, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _was_constant(path: str, role: str, spots: Mapping[str, Spot]) -> bool:
-    """For a checkpoint that has no values of the first start: whether the saved one can stand for that."""
+    """Whether it is a setting that no scheduler changes."""
     group, _, key = path.rpartition(".")
     return role == "setting" and not any(f"{group}.{other}" in spots for other in _SCHEDULED.get(key, ()))

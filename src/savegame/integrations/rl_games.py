@@ -1,0 +1,195 @@
+"""rl_games: `attach(runner, directory)`, then `runner.run(...)` as before."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from rl_games.algos_torch.torch_ext import AverageMeter
+from rl_games.common.algo_observer import AlgoObserver
+
+from savegame import attrs, per_rank
+from savegame.integrations import Adapter, all_but, require
+
+__all__ = ["attach"]
+
+_FRAMEWORK = "rl_games"
+_EPISODES = ("vec_env", "obs", "dones", "rnn_states", "current_rewards", "current_shaped_rewards", "current_lengths")
+_LEFT_OUT = (
+    # What the script says at every start: its config, its limits, its paths and its devices.
+    *("config", "env_config", "env_info", "central_value_config", "self_play_config", "network"),
+    *("observation_space", "state_space", "max_epochs", "max_frames", "save_freq", "save_best_after", "print_stats"),
+    *("experiment_name", "experiment_dir", "train_dir", "nn_dir", "summaries_dir", "network_path", "log_path"),
+    *("ppo_device", "_device", "device_name", "multi_gpu", "local_rank", "global_rank", "world_size", "writer"),
+    # What each epoch fills before it reads it.
+    *("experience_buffer", "dataset", "mb_rnn_states", "diagnostics", "aux_loss_dict"),
+    "value_mean_std",  # another name for a part of a model
+)
+
+
+def attach(
+    runner: Any,
+    directory: str | os.PathLike[str],
+    *,
+    score: Callable[[Any], float | None] | None = None,
+    state: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Adapter:
+    """Make training resume from `directory`, run the epochs that are left, and save there. Steps are epochs.
+
+    `runner` is rl_games' `Runner`, or an agent whose `train()` you call yourself. `score(agent)` gives the score after
+    an epoch, or None. `state` holds further items. Other options are those of `Checkpointer` and of its `resume`.
+    """
+    if not hasattr(runner, "algo_factory") and not hasattr(runner, "train_epoch"):
+        raise TypeError(f"attach() takes a Runner or an agent, and then the directory, not a {type(runner).__name__}")
+    if score is not None and not callable(score):
+        raise TypeError(f"score must be a function of the agent, not {score!r}")
+    attachment = _Attachment(directory, state, **options)
+    attachment.score = score
+    if hasattr(runner, "algo_factory"):
+        factory = runner.algo_factory
+        factory.create = lambda *names, **more: attachment.take(type(factory).create(factory, *names, **more))
+    else:
+        attachment.take(runner)
+    return attachment
+
+
+class _Finished(Exception):
+    """Leaves the loop, which only looks at its limits after an epoch."""
+
+
+class _Attachment(Adapter):
+    score: Callable[[Any], float | None] | None
+
+    def take(self, agent: Any) -> Any:
+        needed = ("train_epoch", "epoch_num", "frame", "max_epochs", "max_frames", "obs", "last_mean_rewards")
+        require(agent, *needed, "vec_env", "algo_observer", "env_reset", framework=_FRAMEWORK)
+        agent.train = partial(self._train, agent)
+        return agent
+
+    def _train(self, agent: Any) -> Any:
+        with self.closed_on_error(), self._hook(agent):
+            try:
+                result = type(agent).train(agent)
+            except _Finished:
+                result = agent.last_mean_rewards, agent.epoch_num
+            else:
+                self.save(agent.epoch_num, score=self._score(agent), final=True)
+        self.close()
+        return result
+
+    def _hook(self, agent: Any) -> Any:
+        """PPO's loop has a method that counts the epoch. SAC's has counted it by the time that it calls any."""
+        name, ahead = ("update_epoch", 0) if hasattr(agent, "update_epoch") else ("train_epoch", 1)
+        method = getattr(agent, name)
+
+        def before_epoch() -> Any:
+            agent.epoch_num -= ahead
+            if self.is_open:
+                self.step(agent.epoch_num, score=self._score(agent))
+            else:
+                self._resume(agent)
+            agent.epoch_num += ahead
+            return method()
+
+        return patch.object(agent, name, before_epoch)
+
+    def _score(self, agent: Any) -> float | None:
+        return None if self.score is None else self.score(agent)
+
+    def _resume(self, agent: Any) -> None:
+        lasting = _EnvState(agent.vec_env)
+        items = {**_items(agent), "env_state": lasting}
+        self.open({name: per_rank(item) for name, item in items.items()} if _has_ranks(agent) else items)
+        if self.resumed is None:
+            return
+        if not self.restored("env"):
+            lasting.apply()
+            _start_episodes(agent)
+        if self.resumed.checkpoint.final and _is_at_a_limit(agent):
+            raise _Finished
+
+
+def _has_ranks(agent: Any) -> bool:
+    return bool(getattr(agent, "multi_gpu", False))
+
+
+def _items(agent: Any) -> dict[str, Any]:
+    named = {name: value for name, value in vars(agent).items() if _is_an_item(name, value)}
+    observers = list(_observers(agent.algo_observer))
+
+    def is_own(name: str, value: Any) -> bool:
+        return value is not agent and not isinstance(value, AverageMeter) and not any(_observers(value))
+
+    return {
+        **named,
+        "agent": all_but(agent, *named, *_EPISODES, *_LEFT_OUT, where=is_own),
+        "env": all_but(agent, where=lambda name, value: name in _EPISODES),
+        "observers": [all_but(observer, where=is_own) for observer in observers],
+        "statistics": [_meters(one) for one in (agent, *observers)],
+    }
+
+
+def _meters(owner: Any) -> dict[str, Any]:
+    """Not as modules, because the first update changes the shape of their buffer."""
+    found = vars(owner).items()
+    return {name: attrs(one, "mean", "current_size") for name, one in found if isinstance(one, AverageMeter)}
+
+
+def _is_an_item(name: str, value: Any) -> bool:
+    return name in ("model", "central_value_net", "replay_buffer") or isinstance(value, torch.optim.Optimizer)
+
+
+def _observers(value: Any) -> Iterator[Any]:
+    """An observer or a list of them, and those that they pass their calls on to."""
+    for one in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(one, AlgoObserver):
+            yield one
+            for inner in vars(one).values():
+                yield from _observers(inner)
+
+
+class _EnvState:
+    """What an env gives rl_games' own checkpoints, such as a curriculum. It counts if the env cannot be restored."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._saved: dict[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._env.get_env_state() if hasattr(self._env, "get_env_state") else None
+        return {} if state is None else {"state": state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved = state
+
+    def apply(self) -> None:
+        if self._saved:
+            self._env.set_env_state(self._saved["state"])
+
+
+def _start_episodes(agent: Any) -> None:
+    """What belongs to the episodes that were under way does not fit the new ones."""
+    agent.obs = agent.env_reset()
+    sums = [getattr(agent, name) for name in _EPISODES if name.startswith("current_") and hasattr(agent, name)]
+    critic = getattr(agent, "central_value_net", None)
+    for tensor in (*sums, *(agent.rnn_states or ()), *(getattr(critic, "rnn_states", None) or ())):
+        tensor.zero_()
+    agent.dones = torch.ones_like(agent.dones)
+
+
+def _is_at_a_limit(agent: Any) -> bool:
+    verdict = [
+        bool(
+            0 <= agent.max_epochs <= agent.epoch_num
+            or 0 <= agent.max_frames <= agent.frame
+            or agent.last_mean_rewards > agent.config.get("score_to_win", float("inf"))
+        )
+    ]
+    if _has_ranks(agent):  # only rank 0 counts frames and rewards
+        torch.distributed.broadcast_object_list(verdict, 0)
+    return verdict[0]

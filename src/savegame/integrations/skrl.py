@@ -1,0 +1,169 @@
+"""skrl on torch: `attach(trainer, directory)`, then `trainer.train()` as before."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import tqdm
+from skrl.trainers.torch import SequentialTrainer, Trainer, base, sequential
+
+from savegame import per_rank
+from savegame.integrations import Adapter, all_but, require
+
+__all__ = ["attach"]
+
+_FRAMEWORK = "skrl"
+_LEFT_OUT = (
+    # What the script says at every start.
+    *("cfg", "device", "_device_type", "experiment_dir", "writer", "write_interval", "checkpoint_interval"),
+    # Other names for what is saved as items.
+    *("models", "checkpoint_modules", "memory", "memories"),
+)
+
+
+def attach(
+    trainer: Any,
+    directory: str | os.PathLike[str],
+    *,
+    score: Callable[[Any], float | None] | None = None,
+    state: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Adapter:
+    """Make `trainer.train()` resume from `directory`, run the timesteps that are left, and save there.
+
+    `trainer` is a `SequentialTrainer`, or a `Runner` that has one. `score(trainer)` gives the score after a timestep,
+    or None. `state` holds further items. Other options are those of `Checkpointer` and of its `resume`.
+    """
+    trainer = getattr(trainer, "trainer", trainer)
+    if not isinstance(trainer, Trainer) or type(trainer).train not in (SequentialTrainer.train, Trainer.train):
+        raise TypeError(
+            f"attach() takes skrl's SequentialTrainer for torch, and then the directory, not a {type(trainer).__name__}"
+            ". For a loop of your own, as around a StepTrainer, use savegame.resumable()."
+        )
+    if score is not None and not callable(score):
+        raise TypeError(f"score must be a function of the trainer, not {score!r}")
+    require(trainer, "cfg.timesteps", "agents", "env.state", framework=_FRAMEWORK)
+    for module in (base, sequential):
+        require(module, "tqdm.tqdm", framework=_FRAMEWORK)
+    attachment = _Attachment(directory, state, **options)
+    attachment.take(trainer, score)
+    return attachment
+
+
+class _Attachment(Adapter):
+    """The loop counts from 0 and keeps its observations in local variables.
+
+    So it is given the restored observations when it resets the env, and the timesteps that are left by its progress bar.
+    """
+
+    def take(self, trainer: Any, score: Callable[[Any], float | None] | None) -> None:
+        self._trainer, self._score = trainer, score
+        self._start = 0  # the timesteps of earlier calls of `train`
+        self._reached = 0
+        self._caught_up = False  # the live objects are past every checkpoint
+        self._now = SimpleNamespace(wrapper=trainer.env, observations=None, states=None)
+        trainer.train = self._train
+
+    def _train(self) -> None:
+        trainer, self._owes_states = self._trainer, False
+        self._now.wrapper = trainer.env
+        with self.closed_on_error(), ExitStack() as hooks:
+            self._hook_env(trainer.env, hooks)
+            for module in (base, sequential):
+                hooks.enter_context(patch.object(module, "tqdm", SimpleNamespace(tqdm=self._bar)))
+            type(trainer).train(trainer)
+        self._start += trainer.cfg.timesteps
+        self._caught_up = self._reached <= self._start
+        self.close()
+
+    def _hook_env(self, env: Any, hooks: ExitStack) -> None:
+        now, real = self._now, SimpleNamespace(reset=env.reset, step=env.step, state=env.state)
+
+        def reset() -> Any:
+            now.observations, infos = real.reset()
+            if not self.is_open:
+                now.states = real.state()
+                self._resume()
+                self._owes_states = True
+            return now.observations, infos
+
+        def step(actions: Any) -> Any:
+            result = real.step(actions)
+            now.observations = result[0]
+            return result
+
+        def state() -> Any:
+            if not self._owes_states:
+                now.states = real.state()
+            self._owes_states = False
+            return now.states
+
+        for hook in (reset, step, state):
+            hooks.enter_context(patch.object(env, hook.__name__, hook))
+
+    def _resume(self) -> None:
+        agents = self._trainer.agents
+        agents = agents if isinstance(agents, list | tuple) else [agents]
+        items = {**_items(agents), "env": all_but(self._now)}
+        if torch.distributed.is_initialized():
+            items = {name: per_rank(item) for name, item in items.items()}
+        caught_up, self._caught_up = self._caught_up, False
+        self._reached = self.open(items, at_step=self._start if caught_up else None)
+        if not caught_up and self.resumed is not None and not self.restored("env"):
+            self._start_episodes(agents)
+
+    def _start_episodes(self, agents: Any) -> None:
+        """What belongs to the episodes that were under way does not fit the new ones."""
+        env = self._trainer.env
+        if "_reset_once" in vars(env):  # or it hands out its last observations again
+            env._reset_once = True
+        env.reset()
+        env.state()
+        for agent in agents:
+            agent._cumulative_rewards = agent._cumulative_timesteps = None
+            hidden = getattr(agent, "_rnn_initial_states", {})
+            hidden.update({role: [torch.zeros_like(one) for one in states] for role, states in hidden.items()})
+
+    def _bar(self, timesteps: range, **options: Any) -> Any:
+        done = min(self._reached - self._start, len(timesteps))
+        return tqdm.tqdm(self._counted(timesteps[done:]), initial=done, total=len(timesteps), **options)
+
+    def _counted(self, timesteps: range) -> Iterator[int]:
+        for timestep in timesteps:
+            yield timestep
+            self._reached = self._start + timestep + 1
+            score = None if self._score is None else self._score(self._trainer)
+            if timestep == timesteps[-1]:
+                self.save(self._reached, score=score, final=True)
+            else:
+                self.step(self._reached, score=score)
+
+
+def _items(agents: Any) -> dict[str, Any]:
+    """The modules and optimizers go by skrl's names. Those of a second agent end in `_2`, and so on."""
+    items: dict[str, Any] = {}
+    for number, agent in enumerate(agents, 1):
+        require(agent, "checkpoint_modules", "models", "_cumulative_rewards", framework=_FRAMEWORK)
+        suffix = f"_{number}" if number > 1 else ""
+        memory = agent.memories if hasattr(agent, "memories") else agent.memory
+        for name, value in (*_flat(agent.checkpoint_modules), *_flat(agent.models), *_flat({"memory": memory})):
+            if value is not None and not any(value is known for known in items.values()):
+                items[name + suffix] = value
+        others = [name for name, value in vars(agent).items() if any(value is known for known in items.values())]
+        items["agent" + suffix] = all_but(agent, *_LEFT_OUT, *others)
+    return items
+
+
+def _flat(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A multi-agent algorithm has a dict for each of its agents."""
+    for name, value in named.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}_{inner}", one) for inner, one in _flat(value))
+        else:
+            yield name, value

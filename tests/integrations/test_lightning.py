@@ -1,0 +1,173 @@
+import signal
+
+import pytest
+import torch
+
+import savegame
+from savegame.integrations.lightning import SavegameCallback
+from tests.integrations.forking import KILLED, assert_same_result, server_of
+from tests.integrations.lightning_scripts import build, callbacks, outcome, pl
+from tests.support import assert_same, run_code
+
+server = server_of("tests.integrations.lightning_scripts")
+TERMINATED = {"by": signal.SIGTERM, "returncode": 128 + signal.SIGTERM}
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what `seed_everything` leaves is undone
+
+
+@pytest.mark.parametrize("setup", ["plain", "accumulating", "workers"])
+def test_killed_three_times_it_ends_as_a_run_without_savegame(server, tmp_path, setup):
+    server.run("train", tmp_path, setup, saving=False)
+    server.run("train", tmp_path, setup, kill_at=3, returncode=KILLED)
+    server.run("train", tmp_path, setup, kill_at=8, **TERMINATED)  # within an accumulation
+    server.run("train", tmp_path, setup, kill_at=15, **TERMINATED)  # at an epoch's end
+    output = server.run("train", tmp_path, setup)
+    assert f"Resumed step {9 if setup == 'accumulating' else 15} exactly" in output, output
+    assert_same_result(tmp_path)
+    assert savegame.Run("run").latest.final
+
+
+class Crash(Exception):
+    pass
+
+
+def fit(setup, saving=True, crash_at=None, edits=None, ckpt_path=None, **options):
+    """Saves at every safe point."""
+    saver = SavegameCallback("run", **{"every": 1, **options}) if saving else None
+
+    def act(batches):
+        if batches == crash_at:
+            raise Crash
+
+    trainer, model = build(setup, saver, act, **edits or {})
+    trainer.saver = saver
+    if crash_at is None:
+        trainer.fit(model, ckpt_path=ckpt_path)
+        return trainer
+    with pytest.raises(Crash):
+        trainer.fit(model, ckpt_path=ckpt_path)
+    assert not saver.is_open
+    return trainer
+
+
+@pytest.mark.parametrize(
+    "setup", ["plain", "accumulating", "stream", "manual", "reloading", "finetuning", "swa", "workers"]
+)
+def test_it_resumes_at_every_batch(forked_workers, setup):
+    straight = outcome(fit(setup, saving=False))
+    for batch in range(2, 21):
+        fit(setup, crash_at=batch)
+    resumed = fit(setup)
+    assert resumed.saver.resumed.exact, resumed.saver.resumed
+    assert_same(outcome(resumed), straight)
+
+
+def test_two_ranks_resume_after_a_kill_and_after_a_signal_to_one(server, tmp_path):
+    server.run("train", tmp_path, "ranks", saving=False)
+    server.run("train", tmp_path, "ranks", kill_at=4, returncode=KILLED)
+    output = server.run("train", tmp_path, "ranks", kill_at=7, by=signal.SIGTERM, whole_job=False, returncode=1)
+    assert "exit code 143" in output
+    output = server.run("train", tmp_path, "ranks")
+    assert " exactly" in output, output
+    assert_same_result(tmp_path)
+    assert_same(torch.load("resumed1.pt"), torch.load("straight1.pt"))
+
+
+@pytest.mark.parametrize(
+    ("setup", "gap"),
+    [
+        ("reading_the_model", "dataset_reads_the_model"),
+        ("own_batches", "batch_read_ahead"),
+        ("iterator", "not_a_DataLoader"),
+        ("by_the_clock", "validation_by_the_clock"),
+    ],
+)
+def test_what_cannot_be_exact_is_named_and_training_goes_on(setup, gap):
+    fit(setup, crash_at=3)
+    trainer = fit(setup, edits={"max_epochs": 2})
+    assert [gap in text for text in trainer.saver.resumed.inexact] == [True]
+    assert trainer.current_epoch == 2
+
+
+def test_saving_only_between_epochs_is_exact_for_a_dataset_that_reads_the_model():
+    fit("reading_the_model", crash_at=8, mid_epoch=False)
+    trainer = fit("reading_the_model", mid_epoch=False)
+    assert (trainer.saver.resumed.step, trainer.saver.resumed.exact) == (5, True)
+    assert_same(outcome(trainer), outcome(fit("reading_the_model", saving=False)))
+
+
+def test_a_finished_run_trains_no_further_unless_the_limit_grows():
+    first = outcome(fit("plain", edits={"max_epochs": 2}, every=None))
+    assert_same(outcome(fit("plain", edits={"max_epochs": 2})), first)
+    assert len(savegame.Run("run").checkpoints) == 1
+    assert_same(outcome(fit("plain", every=None)), outcome(fit("plain", saving=False)))
+
+
+def test_a_run_that_stopped_early_stays_stopped_and_its_best_checkpoint_has_the_lowest_loss():
+    for _ in range(2):
+        stopping = callbacks.EarlyStopping("val_loss", min_delta=99, patience=2)
+        trainer = fit("plain", edits={"callbacks": [stopping]}, every=None, monitor="val_loss")
+        assert trainer.global_step == 15
+    losses = [metrics["val_loss"] for metrics, *_ in trainer.lightning_module.history]
+    assert savegame.Run("run").best.score == min(losses)
+    with pytest.raises(savegame.SavegameError, match=r"'val_los' was not logged.*val_loss"):
+        fit("plain", monitor="val_los", skip=["progress.trainer"])
+
+
+def test_a_run_that_began_from_lightnings_own_checkpoint_resumes_from_the_newer_one():
+    fit("plain", saving=False, edits={"max_epochs": 1}).save_checkpoint("own.ckpt")
+    straight = outcome(fit("plain", saving=False, ckpt_path="own.ckpt"))
+    for batch in (3, 6):
+        fit("plain", crash_at=batch, ckpt_path="own.ckpt")
+    assert_same(outcome(fit("plain", ckpt_path="own.ckpt")), straight)
+
+
+def test_lightnings_own_checkpoints_and_logs_go_on():
+    def edits():
+        own = callbacks.ModelCheckpoint("own", monitor="val_loss", save_top_k=2)
+        logging = {"logger": pl.loggers.CSVLogger("logs", version=0), "log_every_n_steps": 1}
+        return {"callbacks": [own, callbacks.LearningRateMonitor()], "enable_checkpointing": True, **logging}
+
+    fit("plain", crash_at=13, edits=edits())
+    trainer = fit("plain", edits=edits())
+    losses = sorted(metrics["val_loss"] for metrics, *_ in trainer.lightning_module.history)
+    assert sorted(map(float, trainer.checkpoint_callback.best_k_models.values())) == losses[:2]
+    assert trainer.saver.resumed.exact and trainer.validate(ckpt_path="best", verbose=False)
+
+
+def test_the_tuners_trials_are_not_saved():
+    saver = SavegameCallback("run", every=1)
+    trainer, model = build("stream", saver, max_epochs=1, callbacks=[callbacks.LearningRateFinder(num_training_steps=12, attr_name="rate")])
+    trainer.fit(model)
+    assert [one.step for one in savegame.Run("run").checkpoints] == [3, 4, 5]
+
+
+def test_another_batch_size_is_refused_until_the_data_is_skipped():
+    fit("plain", crash_at=8)
+    for skip in ([], ["train_data"]):
+        trainer, model = build("plain", SavegameCallback("run", skip=skip))
+        model.train_dataloader = lambda stock=model.train_dataloader: torch.utils.data.DataLoader(stock().dataset, 2, num_workers=1)
+        if skip:
+            trainer.fit(model)
+        else:
+            with pytest.raises(savegame.StateMismatchError, match="num_workers: saved 0, live 1"):
+                trainer.fit(model)
+    assert trainer.global_step == 20
+
+
+@pytest.mark.slow
+def test_it_serves_the_package_under_its_older_name(tmp_path):
+    code = """
+        import pytorch_lightning as pl
+        from pytorch_lightning.demos.boring_classes import BoringModel
+        from savegame.integrations.lightning import SavegameCallback
+        for epochs in (1, 2):
+            saver = SavegameCallback("run")
+            pl.Trainer(max_epochs=epochs, limit_train_batches=2, callbacks=[saver]).fit(BoringModel())
+        assert saver.resumed.exact and saver.resumed.step == 2
+    """
+    run_code(code, cwd=tmp_path)

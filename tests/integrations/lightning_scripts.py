@@ -42,13 +42,14 @@ class Net(pl.LightningModule):
 
     def __init__(self, setup, rate):
         super().__init__()
+        self.save_hyperparameters()
         self.kind, self.rate, self.automatic_optimization = setup, rate, setup != "manual"
         self.backbone = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.2))
         self.head, self.mean = torch.nn.Linear(4, 1), torchmetrics.MeanMetric()
         self.sign, self.seen, self.losses, self.history = 1, 0, [], []
 
     def loss(self, batch):
-        rows = torch.cat(list(batch.values())) if isinstance(batch, collections.abc.Mapping) else batch
+        rows = sum(batch.values()) if isinstance(batch, collections.abc.Mapping) else batch
         return (self.head(self.backbone(rows)) - self.sign * rows.sum(1, keepdim=True)).square().mean()
 
     def on_train_epoch_start(self):
@@ -104,7 +105,7 @@ class Net(pl.LightningModule):
             return (Noisy(2)[:] for _ in range(99))
         if self.kind == "manual":
             cycled = DataLoader(Noisy(4), 2, shuffle=True, generator=torch.Generator().manual_seed(1))
-            return CombinedLoader({"rows": list(Noisy(10).rows.split(2)), "cycled": cycled}, "max_size_cycle")
+            return CombinedLoader({"rows": range(5), "cycled": cycled}, "max_size_cycle")
         if self.kind == "reloading":
             return DataLoader(Noisy(10, self.current_epoch + random.random()), 2, shuffle=True)
         return DataLoader(Noisy(10 * self.trainer.world_size), 2, shuffle=True)

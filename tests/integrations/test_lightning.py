@@ -54,15 +54,25 @@ def fit(setup, saving=True, crash_at=None, edits=None, ckpt_path=None, **options
     return trainer
 
 
-@pytest.mark.parametrize(
-    "setup", ["plain", "accumulating", "stream", "manual", "reloading", "finetuning", "swa", "workers"]
-)
-def test_it_resumes_at_every_batch(forked_workers, setup):
+# The batch in which it crashes, each time. The checkpoint is from before that batch, and an epoch has five.
+CRASHES = {
+    "stream": (5, 8),
+    "manual": (6, 9),
+    "reloading": (13, 16),
+    "finetuning": (7, 13),
+    "swa": (8, 18),
+    "workers": (7,),
+}
+EVERYWHERE = [pytest.param(setup, range(2, 21), marks=pytest.mark.slow) for setup in ("plain", "accumulating", *CRASHES)]
+
+
+@pytest.mark.parametrize(("setup", "crashes"), [*CRASHES.items(), *EVERYWHERE])
+def test_it_resumes_at_any_batch(forked_workers, setup, crashes):
     straight = outcome(fit(setup, saving=False))
-    for batch in range(2, 21):
+    for batch in crashes:
         fit(setup, crash_at=batch)
     resumed = fit(setup)
-    assert resumed.saver.resumed.exact, resumed.saver.resumed
+    assert resumed.saver.resumed.inexact == []
     assert_same(outcome(resumed), straight)
 
 

@@ -54,6 +54,8 @@ class ByIndex(Epochs):
 
     def _open(self) -> None:
         keeps_workers = self._loader.persistent_workers and self._copy is not None
+        if keeps_workers:
+            self._drain()
         lasting = self._gaps & {"failed_batch"} if keeps_workers else set()
         self._start_log()
         self._gaps |= lasting
@@ -66,6 +68,18 @@ class ByIndex(Epochs):
         self._copy = self._new_copy()
         self._iterate()
         self._seed_source = self._feed.seed_source
+
+    def _drain(self) -> None:
+        """If the epoch is left early, the workers still make the batches that were asked for, and their draws last."""
+        self._feed.stop()
+        while True:
+            try:
+                self._next()
+            except StopIteration:
+                return
+            except Exception:  # the bare loader drops it unseen
+                self._gaps.add("failed_batch")
+                return
 
     def _next(self) -> Any:
         if not self._loader.num_workers:
@@ -147,6 +161,9 @@ class _Feed:
         self._log = log
         self._indices: Iterator[Any] | None = None
         self._is_repeated = False
+
+    def stop(self) -> None:
+        self._indices = None
 
     def __len__(self) -> int:
         return len(self._sampler)  # type: ignore[arg-type]

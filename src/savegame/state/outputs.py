@@ -28,6 +28,7 @@ _OUTPUTS = {
 _DESCRIPTIONS = {
     *("jax.BaseMesh", "jax.P", "jax.PartitionSpec", "jaxlib.Sharding", "jaxlib.Device", "jax.ShapeDtypeStruct"),
     *("jaxlib.PyTreeDef", "jax.Stage", "flax.GraphDef", "flax.JitWrapped"),
+    "inspect.Signature",  # each of torchmetrics' metrics has one
 }
 _OUTPUT_PACKAGES = {
     *("tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "loguru", "mlflow", "threading", "concurrent"),

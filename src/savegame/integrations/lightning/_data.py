@@ -82,11 +82,12 @@ class _Data:
         if not made or (self._made is not None and self._made["epoch"] == made["epoch"]):
             return False
         counter = self._trainer.fit_loop.epoch_progress.current
-        epoch, counter.processed = counter.processed, made["epoch"]
+        now = counter.state_dict()
+        counter.processed = counter.completed = made["epoch"]
         GlobalRandom().load_state_dict(made["random"])
         self._loop._combined_loader = None
         self._set_up_if_due()
-        counter.processed = epoch
+        counter.load_state_dict(now)
         return True
 
     def go_back(self, *, in_epoch: bool) -> None:

@@ -1,4 +1,4 @@
-"""Lightning's stock Trainer on a tiny module, in which every random number and every logged value reaches the result."""
+"""Lightning's stock Trainer on a tiny module, in which each random number and logged value reaches the result."""
 
 import collections
 import os
@@ -46,7 +46,7 @@ class Net(pl.LightningModule):
         self.kind, self.rate, self.automatic_optimization = setup, rate, setup != "manual"
         self.backbone = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.2))
         self.head, self.mean = torch.nn.Linear(4, 1), torchmetrics.MeanMetric()
-        self.sign, self.seen, self.losses, self.history = 1, 0, [], []
+        self.sign, self.seen, self.losses, self.history, self.rates = 1, 0, [], [], []
 
     def loss(self, batch):
         rows = sum(batch.values()) if isinstance(batch, collections.abc.Mapping) else batch
@@ -60,6 +60,7 @@ class Net(pl.LightningModule):
     def training_step(self, batch, batch_idx):
         loss, self.seen = self.loss(batch), self.seen + 1
         self.losses.append(loss.detach())
+        self.rates.append(self.trainer.optimizers[0].param_groups[0]["lr"])
         self.mean(loss)
         self.log("loss", loss, on_step=True, on_epoch=True, batch_size=2, sync_dist=True)
         self.log("mean", self.mean, on_step=False, on_epoch=True, batch_size=2)
@@ -145,7 +146,12 @@ def options_of(setup):
 
 def build(setup, saver=None, act=lambda batches: None, rate=0.05, **edits):
     pl.seed_everything(0, verbose=False)
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+    quiet = {
+        "logger": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "enable_checkpointing": False,
+    }
     options = {"accelerator": "cpu", "max_epochs": 4, "callbacks": [], **quiet, **options_of(setup), **edits}
     options["callbacks"] = [*([saver] if saver else []), Counter(act), *options["callbacks"]]
     return pl.Trainer(**options), Net(setup, rate)
@@ -156,7 +162,7 @@ def outcome(trainer):
     rates = [group["lr"] for optimizer in trainer.optimizers for group in optimizer.param_groups]
     counted = next(one.batches for one in trainer.callbacks if isinstance(one, Counter))
     drawn = [random.random(), np.random.random(), torch.rand(1)]
-    return [model.history, dict(model.state_dict()), rates, counted, trainer.global_step, drawn]
+    return [model.history, model.rates, dict(model.state_dict()), rates, counted, trainer.global_step, drawn]
 
 
 class Keeper(pl.Callback):

@@ -96,7 +96,13 @@ def parameters(setup, **edits):
         network = {"name": model, "separate": True, "mlp": mlp, "space": {"continuous": {}}, "log_std_bounds": [-5, 2]}
         config |= {"num_steps_per_episode": 5, "num_warmup_steps": 3, "replay_buffer_size": 36, "batch_size": 8}
         config["policy_frequency"] = 1
-        config |= {"init_alpha": 1, "learnable_temperature": True, "actor_lr": 1e-2, "critic_lr": 1e-2, "alpha_lr": 0.01}
+        config |= {
+            "init_alpha": 1,
+            "learnable_temperature": True,
+            "actor_lr": 1e-2,
+            "critic_lr": 1e-2,
+            "alpha_lr": 0.01,
+        }
     found = {"seed": 1, "torch_threads": 1, "algo": {"name": algo}, "model": {"name": model}, "network": network}
     return {"params": {**found, "config": config | edits}}
 

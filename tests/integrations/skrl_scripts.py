@@ -91,10 +91,16 @@ class Chase(ParallelEnv):
 
 def make_agent(kind, env, count, rate):
     spaces = {"observation_space": env.observation_space, "action_space": env.action_space, "device": "cpu"}
-    cfg = {"learning_rate": rate, "experiment": {"experiment_name": "own", "write_interval": 8, "checkpoint_interval": 8}}
+    cfg = {
+        "learning_rate": rate,
+        "experiment": {"experiment_name": "own", "write_interval": 8, "checkpoint_interval": 8},
+    }
     if kind.startswith("ppo"):
         more = {"memory_for": count if kind == "ppo_rnn" else 0}
-        cls, models = PPO_RNN if kind == "ppo_rnn" else PPO, {"policy": Policy(spaces, **more), "value": Value(spaces, **more)}
+        cls, models = (
+            PPO_RNN if kind == "ppo_rnn" else PPO,
+            {"policy": Policy(spaces, **more), "value": Value(spaces, **more)},
+        )
         cfg |= {"rollouts": 8, "learning_epochs": 2, "mini_batches": 2, "learning_rate_scheduler": KLAdaptiveLR}
         for name, size in (("observation", env.observation_space), ("value", 1)):
             cfg[f"{name}_preprocessor"] = RunningStandardScaler

@@ -27,6 +27,7 @@ def test_killed_three_times_it_ends_as_a_run_without_savegame(server, tmp_path, 
     server.run("train", tmp_path, setup, kill_at=15, **TERMINATED)  # at an epoch's end
     output = server.run("train", tmp_path, setup)
     assert f"Resumed step {9 if setup == 'accumulating' else 15} exactly" in output, output
+    assert "overwritten" not in output and "changed" not in output, output
     assert_same_result(tmp_path)
     assert savegame.Run("run").latest.final
 
@@ -63,7 +64,9 @@ CRASHES = {
     "swa": (8, 18),
     "workers": (7,),
 }
-EVERYWHERE = [pytest.param(setup, range(2, 21), marks=pytest.mark.slow) for setup in ("plain", "accumulating", *CRASHES)]
+EVERYWHERE = [
+    pytest.param(setup, range(2, 21), marks=pytest.mark.slow) for setup in ("plain", "accumulating", *CRASHES)
+]
 
 
 @pytest.mark.parametrize(("setup", "crashes"), [*CRASHES.items(), *EVERYWHERE])
@@ -149,18 +152,35 @@ def test_lightnings_own_checkpoints_and_logs_go_on():
     assert trainer.saver.resumed.exact and trainer.validate(ckpt_path="best", verbose=False)
 
 
+@pytest.mark.parametrize(("setup", "settings"), [("plain", "saved"), ("plain", "script"), ("accumulating", "script")])
+def test_an_edited_rate_and_length_follow_the_schedule_only_when_asked(setup, settings):
+    def last_rates(trainer):
+        return trainer.lightning_module.rates[-3:]
+
+    fit(setup, crash_at=8)
+    edits = {"rate": 0.02, "max_epochs": 2}
+    resumed = fit(setup, edits=edits, settings=settings)
+    straight = fit(setup, saving=False, edits=edits if settings == "script" else {"max_epochs": 2})
+    assert last_rates(resumed) == last_rates(straight)
+    assert bool(resumed.saver.resumed.overwritten) == (settings == "saved")
+
+
 def test_the_tuners_trials_are_not_saved():
     saver = SavegameCallback("run", every=1)
-    trainer, model = build("stream", saver, max_epochs=1, callbacks=[callbacks.LearningRateFinder(num_training_steps=12, attr_name="rate")])
+    trainer, model = build(
+        "stream", saver, max_epochs=1, callbacks=[callbacks.LearningRateFinder(num_training_steps=12, attr_name="rate")]
+    )
     trainer.fit(model)
     assert [one.step for one in savegame.Run("run").checkpoints] == [3, 4, 5]
 
 
-def test_another_batch_size_is_refused_until_the_data_is_skipped():
+def test_another_number_of_workers_is_refused_until_the_data_is_skipped(forked_workers):
     fit("plain", crash_at=8)
     for skip in ([], ["train_data"]):
         trainer, model = build("plain", SavegameCallback("run", skip=skip))
-        model.train_dataloader = lambda stock=model.train_dataloader: torch.utils.data.DataLoader(stock().dataset, 2, num_workers=1)
+        model.train_dataloader = lambda stock=model.train_dataloader: torch.utils.data.DataLoader(
+            stock().dataset, 2, num_workers=1
+        )
         if skip:
             trainer.fit(model)
         else:

@@ -18,7 +18,7 @@ def test_killed_twice_it_ends_as_a_run_without_savegame(server, tmp_path, setup)
     server.run("train", tmp_path, setup, kill_at=3, returncode=KILLED)  # SAC: the checkpoint is from the warm-up
     server.run("train", tmp_path, setup, kill_at=5, by=signal.SIGTERM, returncode=128 + signal.SIGTERM)
     output = server.run("train", tmp_path, setup)
-    assert "Resumed step 5 exactly" in output, output
+    assert "Resumed step 5 exactly" in output and "overwritten" not in output and "changed" not in output, output
     assert_same_result(tmp_path)
     latest = savegame.Run(tmp_path / "run").latest
     assert (latest.step, latest.final) == (EPOCHS, True)
@@ -50,6 +50,37 @@ def test_two_ranks_keep_their_own_normalisers_and_agree_that_the_run_is_finished
         server.run("train_on_two_ranks", tmp_path, **limit)
         assert_same_result(tmp_path)
         assert_same(torch.load(tmp_path / "resumed1.pt"), torch.load(tmp_path / "straight1.pt"))
+
+
+def rates_in_use(setup, folder, options, **edits):
+    """Those of the optimizer's steps, with the entropy coefficient and the clip range that each had."""
+    runner, seen = Runner(), []
+    runner.load(parameters(setup, train_dir=str(folder), torch_compile=False, **edits))
+    agent = runner.algo_factory.create(runner.algo_name, base_name="run", params=runner.params)
+    agent.optimizer.register_step_pre_hook(
+        lambda one, *_: seen.append((one.param_groups[0]["lr"], agent.entropy_coef, agent.e_clip))
+    )
+    saver = options is not None and attach(agent, folder / "run", **options)
+    agent.train()
+    return seen, saver and saver.resumed
+
+
+def test_an_edited_linear_schedule_holds_from_the_first_step_only_when_asked(tmp_path):
+    edits = {"learning_rate": 5e-3, "entropy_coef": 0.1, "e_clip": 0.3, "max_epochs": 5}
+    straight, _ = rates_in_use("discrete_linear", tmp_path, None, **edits)
+    for settings in ("saved", "script"):
+        rates_in_use("discrete_linear", tmp_path / settings, {}, max_epochs=2)
+        seen, report = rates_in_use("discrete_linear", tmp_path / settings, {"settings": settings}, **edits)
+        assert (seen == straight[8:]) == (settings == "script")
+        assert ("configured.learning_rate" in [path for path, *_ in report.overwritten]) == (settings == "saved")
+
+
+def test_an_adaptive_rate_begins_again_only_if_it_was_edited(tmp_path):
+    straight, _ = rates_in_use("adaptive", tmp_path, None, max_epochs=2)
+    script = ("adaptive", tmp_path, {"settings": "script"})
+    rates_in_use(*script, max_epochs=1)
+    assert rates_in_use(*script, max_epochs=2)[0] == straight[4:]
+    assert rates_in_use(*script, max_epochs=3, learning_rate=7e-4)[0][0][0] == 7e-4
 
 
 def test_it_takes_an_agent_too_and_an_error_gives_the_run_up(tmp_path):

@@ -24,7 +24,7 @@ def test_killed_twice_it_ends_as_a_run_without_savegame(server, tmp_path, setup)
     server.run("train", tmp_path, setup, kill_at=28, by=signal.SIGTERM, returncode=128 + signal.SIGTERM)  # at a reset
     output = server.run("train", tmp_path, setup)
     assert "Resumed step 28 exactly" in output, output
-    assert "28/40" in output
+    assert "28/40" in output and "overwritten" not in output and "changed" not in output, output
     assert_same_result(tmp_path)
     latest = savegame.Run(tmp_path / "run").latest
     assert (latest.step, latest.final, latest.healthy) == (TIMESTEPS, True, True)
@@ -60,6 +60,24 @@ def test_an_env_that_cannot_be_saved_is_a_gap_and_new_episodes_start():
     assert not trainer.agents._rnn_initial_states["policy"][0].any()
     angle = trainer.env._env.envs[0].unwrapped.state
     assert trainer.env.reset()[0][0, 2] == pytest.approx(angle[1])
+
+
+@pytest.mark.parametrize("settings", ["saved", "script"])
+def test_an_edited_rate_follows_its_schedule_only_when_asked(settings):
+    trained("sac", "run", timesteps=16)
+    resumed = trained("sac", "run", timesteps=20, rate=1e-3, options={"settings": settings})
+    straight = trained("sac", timesteps=20, rate=1e-3 if settings == "script" else 3e-3)
+    rates = [one.agents.policy_optimizer.param_groups[0]["lr"] for one in (resumed, straight)]
+    assert rates[0] == rates[1] and bool(resumed.saver.resumed.overwritten) == (settings == "saved")
+
+
+def test_an_adaptive_rate_begins_again_only_if_it_was_edited():
+    def rate(*arguments, **edits):
+        trainer = trained("ppo", *arguments, timesteps=10, options={"settings": "script"}, **edits)
+        return trainer.agents.optimizer.param_groups[0]["lr"]
+
+    assert rate("run") == rate("run") != 3e-3
+    assert rate("run", rate=7e-4) == 7e-4
 
 
 def test_another_trainer_is_refused():

@@ -5,11 +5,24 @@ from tests.integrations.forking import KILLED, assert_same_result, server_of
 server = server_of("tests.integrations.tianshou_scripts")
 
 
-@pytest.mark.parametrize(("kind", "workers"), [("dqn", False), ("ppo", False), ("sac", False), ("dqn", True)])
-def test_killed_twice_it_ends_as_the_trainers_own_run(server, tmp_path, kind, workers):
-    server.run("straight", tmp_path, kind, workers=workers)
-    for epoch in (1, 3):
-        server.run("train", tmp_path, kind, kill_at=epoch, workers=workers, returncode=KILLED)
-    output = server.run("train", tmp_path, kind, workers=workers)
-    assert "Resumed step 3 exactly" in output, output
+@pytest.mark.parametrize("kind", ["dqn", "ppo", "sac"])
+def test_killed_twice_it_ends_as_the_trainers_own_run(server, tmp_path, kind):
+    server.run("straight", tmp_path, kind)
+    for epoch in (1, 3):  # the second time, the buffer has wrapped
+        server.run("train", tmp_path, kind, kill_at=epoch, returncode=KILLED)
+    output = server.run("train", tmp_path, kind)
+    assert "Resumed step 3 exactly" in output and "overwritten" not in output, output
     assert_same_result(tmp_path)
+
+
+def test_envs_in_workers_are_a_gap_and_the_live_processes_stay(server, tmp_path):
+    server.run("train", tmp_path, "dqn", kill_at=3, workers=True, returncode=KILLED)
+    output = server.run("train", tmp_path, "dqn", workers=True)
+    assert "Resumed step 3 inexactly" in output and "env.workers.0" in output and "pids True" in output, output
+
+
+@pytest.mark.parametrize(("settings", "rate"), [("saved", 0.01), ("script", 0.002)])
+def test_an_edited_rate(server, tmp_path, settings, rate):
+    server.run("train", tmp_path, "dqn", kill_at=3, returncode=KILLED)
+    output = server.run("train", tmp_path, "dqn", rate=0.002, settings=settings)
+    assert f"rate {rate}\n" in output and ("overwritten" in output) == (settings == "saved"), output

@@ -2,6 +2,8 @@
 
 import os
 
+os.environ["NUMBA_DISABLE_JIT"] = "1"  # or each run compiles for twenty seconds
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -28,7 +30,9 @@ EPOCHS = 4
 def dqn(space, rate):
     net = Net(state_shape=4, action_shape=2, hidden_sizes=[8])
     policy = DiscreteQLearningPolicy(model=net, action_space=space, eps_training=0.3)
-    return algorithms.DQN(policy=policy, optim=AdamOptimizerFactory(lr=rate), target_update_freq=7, n_step_return_horizon=2)
+    return algorithms.DQN(
+        policy=policy, optim=AdamOptimizerFactory(lr=rate), target_update_freq=7, n_step_return_horizon=2
+    )
 
 
 def ppo(space, rate):
@@ -39,11 +43,15 @@ def ppo(space, rate):
 
 
 def sac(space, rate):
-    actor = ContinuousActorProbabilistic(preprocess_net=Net(state_shape=3, hidden_sizes=[8]), action_shape=1, unbounded=True)
+    actor = ContinuousActorProbabilistic(
+        preprocess_net=Net(state_shape=3, hidden_sizes=[8]), action_shape=1, unbounded=True
+    )
     critic = ContinuousCritic(preprocess_net=Net(state_shape=3, action_shape=1, hidden_sizes=[8], concat=True))
     optim = AdamOptimizerFactory(lr=rate)
     policy = SACPolicy(actor=actor, action_space=space)
-    return algorithms.SAC(policy=policy, policy_optim=optim, critic=critic, critic_optim=optim, alpha=AutoAlpha(-1, 0.0, optim))
+    return algorithms.SAC(
+        policy=policy, policy_optim=optim, critic=critic, critic_optim=optim, alpha=AutoAlpha(-1, 0.0, optim)
+    )
 
 
 def build(kind, rate, vector):
@@ -78,9 +86,9 @@ def keep(trainer, name):
     torch.save([weights, trainer.params.training_collector.collect_step, float(trainer._best_score)], name)
 
 
-def straight(folder, kind, workers=False):
+def straight(folder, kind):
     os.chdir(folder)
-    trainer = build(kind, 0.01, SubprocVectorEnv if workers else DummyVectorEnv)
+    trainer = build(kind, 0.01, DummyVectorEnv)
     trainer.run()
     keep(trainer, "straight.pt")
 
@@ -89,11 +97,17 @@ def train(folder, kind, kill_at=None, rate=0.01, workers=False, **options):
     os.chdir(folder)
     trainer = build(kind, rate, SubprocVectorEnv if workers else DummyVectorEnv)
     trainer.reset()
-    loop = savegame.resumable(range(trainer.params.max_epochs), "run", every=1, **options)
+    envs = trainer.params.training_collector.env
+    pids = workers and [worker.process.pid for worker in envs.workers]
+    algorithm = trainer.algorithm
+    state = {"algorithm": algorithm, "optimizers": [one._optim for one in algorithm._optimizers]}
+    loop = savegame.resumable(range(EPOCHS), "run", state=state, every=1, exclude=["pids"], **options)
     for epoch in loop:
         if epoch == kill_at:
             loop.checkpointer.wait()
             kill_self()
         trainer.execute_epoch()
     print(loop.resumed)
+    print("pids", [worker.process.pid for worker in envs.workers] == pids if workers else None)
+    print("rate", algorithm._optimizers[0]._optim.param_groups[0]["lr"])
     keep(trainer, "resumed.pt")

@@ -7,6 +7,7 @@ import logging
 import os
 import queue
 import types
+from multiprocessing import Process
 
 import numpy as np
 import pytest
@@ -176,8 +177,8 @@ def test_a_restarted_program_ends_as_a_straight_one(tmp_path, program, schedule)
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: iter(range(9)), lambda: (i for i in range(9)), queue.SimpleQueue, lambda: open(__file__)],
-    ids=["iterator", "generator", "queue", "reader"],
+    [lambda: iter(range(9)), lambda: (i for i in range(9)), queue.SimpleQueue, lambda: open(__file__), Process],
+    ids=["iterator", "generator", "queue", "reader", "process"],
 )
 def test_an_attribute_that_cannot_be_read_is_a_gap(tmp_path, make):
     def program():
@@ -187,7 +188,7 @@ def test_an_attribute_that_cannot_be_read_is_a_gap(tmp_path, make):
 
     run(program, tmp_path, 3)
     result, resumed = run(program, tmp_path, STEPS)
-    assert not resumed.exact and "agent.source" in str(resumed)
+    assert not resumed.exact and "agent.source is" in str(resumed)
     assert_same(result, straight(agent))
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from savegame.batches.by_index import ByIndex, can_skip
+from savegame.batches.by_replay import ByReplay
+from savegame.batches.epochs import Epochs
 from savegame.errors import UnsupportedValueError
 from savegame.state import generators, items
 from savegame.state.capture import Capture
@@ -32,13 +34,16 @@ def gaps_in(item: Any, name: str) -> list[str]:
         return [str(error)]
 
 
-def epochs_of(loader: Any) -> ByIndex | None:
+def epochs_of(loader: Any, *, replay: bool = False) -> Epochs | None:
     """Like `Batches` over `loader`, for a framework that begins each epoch, and calls `set_epoch`, by itself.
 
     The result has `begin()` for a new epoch, `fetch()` for its next batch or StopIteration, `state_dict()` and
-    `load_state_dict()`. It is None for a loader that does not read by index, such as one over a stream.
+    `load_state_dict()`. It is None for a loader that does not read by index, such as one over a stream. With
+    `replay`, such a loader goes back to its batch by loading the earlier ones again.
     """
-    return ByIndex(loader, lambda epoch: None) if can_skip(loader) else None
+    if can_skip(loader):
+        return ByIndex(loader, lambda epoch: None)
+    return ByReplay(loader, lambda epoch: None) if replay else None
 
 
 class Capsule:

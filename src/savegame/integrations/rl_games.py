@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from rl_games.algos_torch.torch_ext import AverageMeter
 from rl_games.common.algo_observer import AlgoObserver
+from rl_games.common.schedulers import LinearScheduler
 
 from savegame import attrs, per_rank
-from savegame.integrations import Adapter, all_but, require
+from savegame.integrations import Adapter, all_but, require, shadowed
 
 __all__ = ["attach"]
 
@@ -96,17 +96,19 @@ class _Attachment(Adapter):
             agent.epoch_num += ahead
             return method()
 
-        return patch.object(agent, name, before_epoch)
+        return shadowed(agent, name, before_epoch)
 
     def _score(self, agent: Any) -> float | None:
         return None if self.score is None else self.score(agent)
 
     def _resume(self, agent: Any) -> None:
-        lasting = _EnvState(agent.vec_env)
-        items = {**_items(agent), "env_state": lasting}
+        lasting, configured = _EnvState(agent.vec_env), _scheduled_values(agent)
+        items = {**_items(agent), "env_state": lasting, "configured": configured}
         self.open({name: per_rank(item) for name, item in items.items()} if _has_ranks(agent) else items)
         if self.resumed is None:
             return
+        if self.options.get("settings") == "script" and configured:
+            _follow_script(agent, configured, self.resumed.changed)
         if not self.restored("env"):
             lasting.apply()
             _start_episodes(agent)
@@ -120,6 +122,8 @@ def _has_ranks(agent: Any) -> bool:
 
 def _items(agent: Any) -> dict[str, Any]:
     named = {name: value for name, value in vars(agent).items() if _is_an_item(name, value)}
+    if "central_value_net" in named:
+        named["central_value_optimizer"] = agent.central_value_net.optimizer
     observers = list(_observers(agent.algo_observer))
 
     def is_own(name: str, value: Any) -> bool:
@@ -170,6 +174,29 @@ class _EnvState:
     def apply(self) -> None:
         if self._saved:
             self._env.set_env_state(self._saved["state"])
+
+
+def _scheduled_values(agent: Any) -> dict[str, float]:
+    """PPO overwrites these as it trains. As an item that stays as it began, they show what the script has edited."""
+    if not hasattr(agent, "last_lr"):
+        return {}
+    values = {"learning_rate": agent.last_lr, "entropy_coef": agent.entropy_coef}
+    critic = getattr(agent, "central_value_net", None)
+    return values if critic is None else {**values, "central_value_learning_rate": critic.lr}
+
+
+def _follow_script(agent: Any, configured: dict[str, float], edited: Collection[str]) -> None:
+    """A linear schedule gives what it would have by now. An adaptive rate begins again, if it was edited."""
+    if "configured.learning_rate" in edited:
+        agent.last_lr = configured["learning_rate"]
+    if "configured.entropy_coef" in edited:
+        agent.entropy_coef = configured["entropy_coef"]
+    if isinstance(agent.scheduler, LinearScheduler):
+        agent.last_lr, agent.entropy_coef = agent.scheduler.update(0, agent.entropy_coef, agent.epoch_num, 0, 0)
+    agent.update_lr(agent.last_lr)
+    if (critic := getattr(agent, "central_value_net", None)) is not None:
+        critic.lr = critic.scheduler.update(configured["central_value_learning_rate"], 0, critic.epoch_num, 0, 0)[0]
+        critic.update_lr(critic.lr)
 
 
 def _start_episodes(agent: Any) -> None:

@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import tqdm
 from skrl.trainers.torch import SequentialTrainer, Trainer, base, sequential
 
 from savegame import per_rank
-from savegame.integrations import Adapter, all_but, require
+from savegame.integrations import Adapter, all_but, require, shadowed
 
 __all__ = ["attach"]
 
@@ -59,7 +58,7 @@ def attach(
 class _Attachment(Adapter):
     """The loop counts from 0 and keeps its observations in local variables.
 
-    So it is given the restored observations when it resets the env, and the timesteps that are left by its progress bar.
+    So its first reset gives it the restored observations, and its progress bar the timesteps that are left.
     """
 
     def take(self, trainer: Any, score: Callable[[Any], float | None] | None) -> None:
@@ -73,10 +72,11 @@ class _Attachment(Adapter):
     def _train(self) -> None:
         trainer, self._owes_states = self._trainer, False
         self._now.wrapper = trainer.env
+        bars: Any = SimpleNamespace(tqdm=self._bar)
         with self.closed_on_error(), ExitStack() as hooks:
             self._hook_env(trainer.env, hooks)
             for module in (base, sequential):
-                hooks.enter_context(patch.object(module, "tqdm", SimpleNamespace(tqdm=self._bar)))
+                hooks.enter_context(shadowed(module, "tqdm", bars))
             type(trainer).train(trainer)
         self._start += trainer.cfg.timesteps
         self._caught_up = self._reached <= self._start
@@ -105,7 +105,7 @@ class _Attachment(Adapter):
             return now.states
 
         for hook in (reset, step, state):
-            hooks.enter_context(patch.object(env, hook.__name__, hook))
+            hooks.enter_context(shadowed(env, hook.__name__, hook))
 
     def _resume(self) -> None:
         agents = self._trainer.agents

@@ -124,4 +124,6 @@ def hidden_gap(value: Any, path: str) -> Gap:
 def is_plain_object(value: Any) -> bool:
     """Whether attributes are all there is to it. Bindings by SWIG and owners of a resource only look so."""
     cls = class_of(value)
+    if "multiprocessing.BaseProcess" in lineage(cls):  # a restored `pid` would have a stranger signalled
+        return False
     return records.is_pure_python(cls) and not hasattr(cls, "thisown") and not hasattr(cls, "__del__")

@@ -9,15 +9,12 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from unittest.mock import patch as _p
 
 from savegame import Checkpointer, SavegameError
-from savegame.integrations import Adapter, GlobalRandom, require
+from savegame.integrations import Adapter, GlobalRandom, require, shadowed
 from savegame.integrations.lightning._data import TrainingData, ValidationData
 from savegame.integrations.lightning._items import Position, add_saved_groups, items_of
 from savegame.integrations.lightning._package import FRAMEWORK, pl
-
-shadowed = _p.object
 
 _OF_THE_FIT_LOOP = (
     *("on_run_start", "on_advance_start", "on_run_end", "on_iteration_done", "epoch_progress", "setup_data"),

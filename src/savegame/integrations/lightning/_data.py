@@ -6,18 +6,13 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch as _p
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from savegame import StateMismatchError, inexact, per_rank
-from savegame.batches.by_index import ByIndex, can_skip
-from savegame.batches.by_replay import ByReplay
-from savegame.integrations import GlobalRandom
-
-shadowed = _p.object
+from savegame.integrations import GlobalRandom, epochs_of, shadowed
 
 
 class _Data:
@@ -140,7 +135,9 @@ class TrainingData(_Data):
         return {
             **state,
             "ahead": None if gaps["batch_read_ahead"] else ahead,
-            "combined": {name: one for name, one in vars(self._combined._iterator).items() if name in ("_idx", "_consumed")},
+            "combined": {
+                name: one for name, one in vars(self._combined._iterator).items() if name in ("_idx", "_consumed")
+            },
             "fetcher": {name: one for name, one in vars(fetcher).items() if name in ("fetched", "done", "_batch_idx")},
             "gaps": {name: inexact(True) for name, applies in gaps.items() if applies},
         }
@@ -180,10 +177,7 @@ def _reads_from(loader: Any, model: Any) -> bool:
 class _Reader:
     def __init__(self, loader: Any) -> None:
         self.loader = loader
-        if isinstance(loader, DataLoader):
-            self.position: Any = (ByIndex if can_skip(loader) else ByReplay)(loader, lambda epoch: None)
-        else:
-            self.position = _Counted(loader)
+        self.position: Any = epochs_of(loader, replay=True) if isinstance(loader, DataLoader) else _Counted(loader)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("loader"), name)

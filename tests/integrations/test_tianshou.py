@@ -21,8 +21,9 @@ def test_envs_in_workers_are_a_gap_and_the_live_processes_stay(server, tmp_path)
     assert "Resumed step 3 inexactly" in output and "env.workers.0" in output and "pids True" in output, output
 
 
-@pytest.mark.parametrize(("settings", "rate"), [("saved", 0.01), ("script", 0.002)])
-def test_an_edited_rate(server, tmp_path, settings, rate):
-    server.run("train", tmp_path, "dqn", kill_at=3, returncode=KILLED)
-    output = server.run("train", tmp_path, "dqn", rate=0.002, settings=settings)
-    assert f"rate {rate}\n" in output and ("overwritten" in output) == (settings == "saved"), output
+@pytest.mark.parametrize(("kind", "settings"), [("dqn", "saved"), ("dqn", "script"), ("ppo", "script")])
+def test_an_edited_rate_holds_only_when_asked(server, tmp_path, kind, settings):
+    rate = server.run("straight", tmp_path, kind, rate=0.002 if settings == "script" else 0.01).splitlines()[-1]
+    server.run("train", tmp_path, kind, kill_at=3, returncode=KILLED)
+    output = server.run("train", tmp_path, kind, rate=0.002, settings=settings)
+    assert output.endswith(f"{rate}\n") and ("overwritten" in output) == (settings == "saved"), output

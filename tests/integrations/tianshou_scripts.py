@@ -38,7 +38,7 @@ def dqn(space, rate):
 def ppo(space, rate):
     body = Net(state_shape=4, hidden_sizes=[8])
     policy = DiscreteActorPolicy(actor=DiscreteActor(preprocess_net=body, action_shape=2), action_space=space)
-    optim = AdamOptimizerFactory(lr=rate).with_lr_scheduler_factory(LRSchedulerFactoryLinear(EPOCHS, 40, 20))
+    optim = AdamOptimizerFactory(lr=rate).with_lr_scheduler_factory(LRSchedulerFactoryLinear(2 * EPOCHS, 40, 20))
     return algorithms.PPO(policy=policy, critic=DiscreteCritic(preprocess_net=body), optim=optim, return_scaling=True)
 
 
@@ -86,11 +86,12 @@ def keep(trainer, name):
     torch.save([weights, trainer.params.training_collector.collect_step, float(trainer._best_score)], name)
 
 
-def straight(folder, kind):
+def straight(folder, kind, rate=0.01):
     os.chdir(folder)
-    trainer = build(kind, 0.01, DummyVectorEnv)
+    trainer = build(kind, rate, DummyVectorEnv)
     trainer.run()
     keep(trainer, "straight.pt")
+    print("rate", trainer.algorithm._optimizers[0]._optim.param_groups[0]["lr"])
 
 
 def train(folder, kind, kill_at=None, rate=0.01, workers=False, **options):
@@ -100,13 +101,16 @@ def train(folder, kind, kill_at=None, rate=0.01, workers=False, **options):
     envs = trainer.params.training_collector.env
     pids = workers and [worker.process.pid for worker in envs.workers]
     algorithm = trainer.algorithm
-    state = {"algorithm": algorithm, "optimizers": [one._optim for one in algorithm._optimizers]}
+    optimizers = [one._optim for one in algorithm._optimizers]
+    state = {"algorithm": algorithm, "optimizers": optimizers, "schedulers": algorithm.lr_schedulers}
     loop = savegame.resumable(range(EPOCHS), "run", state=state, every=1, exclude=["pids"], **options)
     for epoch in loop:
         if epoch == kill_at:
             loop.checkpointer.wait()
             kill_self()
         trainer.execute_epoch()
+        if trainer._stop_fn_flag:
+            break
     print(loop.resumed)
     print("pids", [worker.process.pid for worker in envs.workers] == pids if workers else None)
     print("rate", algorithm._optimizers[0]._optim.param_groups[0]["lr"])

@@ -198,8 +198,11 @@ class Restore:
     def apply(self) -> None:
         context, actions = self._context, self._actions
         self._actions, self._passes, self._state = [], [], {}
+        kept = _kept_hyperparameters(context)
         try:
             planner.run(context, actions)
+            for optimizer, number, key, value in kept:
+                optimizer.param_groups[number][key] = value
         except Exception as error:
             kind = type(error) if isinstance(error, SavegameError) else StateMismatchError
             raise kind(
@@ -210,6 +213,17 @@ class Restore:
         for name, item in self._saved.items():
             if item.origins is not None and name in context.start.shapes:
                 context.start.shapes[name].restored(item.arrays)
+
+
+def _kept_hyperparameters(context: Context) -> list[tuple[Any, int, str, Any]]:
+    """Those that stay the script's. A wrapper or a module may restore the optimizer too, under another path."""
+    return [
+        (optimizer, number, key, value)
+        for path, optimizer, _ in context.optimizers
+        for number, group in enumerate(optimizer.param_groups)
+        for key, value in group.items()
+        if (own := f"{path}.param_groups.{number}.{key}") in context.held or (context.skip and context.skips(own))
+    ]
 
 
 def _explain(source: Source, findings: Findings, names: list[str], partial: bool) -> str:

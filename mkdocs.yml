@@ -63,9 +63,14 @@ nav:
       - docs/transfer.md
       - docs/export.md
   - Frameworks:
+      - docs/frameworks.md
       - docs/integrations/sb3.md
       - docs/integrations/torchrl.md
       - docs/integrations/rsl_rl.md
+      - docs/integrations/rl_games.md
+      - docs/integrations/skrl.md
+      - docs/integrations/tianshou.md
+      - docs/integrations/lightning.md
       - docs/integrations/transformers.md
       - docs/integrations/mlagents.md
       - docs/integrations/ding.md

@@ -5,11 +5,19 @@ import signal
 
 import torch
 
+from tests.support import run_code
+
 
 def stop(saver, by=signal.SIGKILL):
     """Signal the whole job, once the last save is on the disk. The test server gave it a process group of its own."""
     saver.checkpointer.wait()
     os.killpg(0, by)
+
+
+def train_in_a_new_interpreter(scripts, folder, setup):
+    """Unlike a fork of the test server, it has other addresses and another order of sets. Returns what it printed."""
+    result = run_code(f"from tests.integrations.{scripts} import train; train({str(folder)!r}, {setup!r})")
+    return result.stdout + result.stderr
 
 
 def run_two_ranks(folder, script):

@@ -7,6 +7,7 @@ import savegame
 from savegame.integrations.lightning import SavegameCallback
 from tests.integrations.forking import KILLED, assert_same_result, server_of
 from tests.integrations.lightning_scripts import build, callbacks, outcome, pl
+from tests.integrations.stopping import train_in_a_new_interpreter
 from tests.support import assert_same, run_code
 
 server = server_of("tests.integrations.lightning_scripts")
@@ -25,7 +26,10 @@ def test_killed_three_times_it_ends_as_a_run_without_savegame(server, tmp_path, 
     server.run("train", tmp_path, setup, kill_at=3, returncode=KILLED)
     server.run("train", tmp_path, setup, kill_at=8, **TERMINATED)  # within an accumulation
     server.run("train", tmp_path, setup, kill_at=15, **TERMINATED)  # at an epoch's end
-    output = server.run("train", tmp_path, setup)
+    if setup == "accumulating":
+        output = train_in_a_new_interpreter("lightning_scripts", tmp_path, setup)
+    else:
+        output = server.run("train", tmp_path, setup)
     assert f"Resumed step {9 if setup == 'accumulating' else 15} exactly" in output, output
     assert "overwritten" not in output and "changed" not in output, output
     assert_same_result(tmp_path)
@@ -74,7 +78,7 @@ def test_it_resumes_at_any_batch(forked_workers, setup, crashes):
     straight = outcome(fit(setup, saving=False))
     for batch in crashes:
         fit(setup, crash_at=batch)
-    resumed = fit(setup)
+    resumed = fit(setup, every=None)
     assert resumed.saver.resumed.inexact == []
     assert_same(outcome(resumed), straight)
 
@@ -163,6 +167,19 @@ def test_an_edited_rate_and_length_follow_the_schedule_only_when_asked(setup, se
     straight = fit(setup, saving=False, edits=edits if settings == "script" else {"max_epochs": 2})
     assert last_rates(resumed) == last_rates(straight)
     assert bool(resumed.saver.resumed.overwritten) == (settings == "saved")
+
+
+def test_a_run_that_stopped_early_goes_on_when_that_is_skipped():
+    fit("plain", edits={"callbacks": [callbacks.EarlyStopping("val_loss", min_delta=99, patience=1)]}, every=None)
+    trainer = fit("plain", edits={"callbacks": [], "max_epochs": 3}, every=None, skip=["progress.trainer"])
+    assert (trainer.saver.resumed.step, trainer.global_step) == (10, 15)
+
+
+def test_a_strategy_that_shards_is_refused(monkeypatch):
+    trainer, model = build("plain", saver := SavegameCallback("run"))
+    monkeypatch.setattr(trainer._accelerator_connector, "strategy", pl.strategies.FSDPStrategy())
+    with pytest.raises(savegame.SavegameError, match="cannot save what FSDPStrategy holds"):
+        saver.setup(trainer, model, "fit")
 
 
 def test_the_tuners_trials_are_not_saved():

@@ -7,6 +7,7 @@ import savegame
 from savegame.integrations.rl_games import attach
 from tests.integrations.forking import KILLED, assert_same_result, server_of
 from tests.integrations.rl_games_scripts import EPOCHS, SETUPS, Runner, parameters
+from tests.integrations.stopping import train_in_a_new_interpreter
 from tests.support import assert_same
 
 server = server_of("tests.integrations.rl_games_scripts")
@@ -17,14 +18,17 @@ def test_killed_twice_it_ends_as_a_run_without_savegame(server, tmp_path, setup)
     server.run("train", tmp_path, setup, saving=False)
     server.run("train", tmp_path, setup, kill_at=3, returncode=KILLED)  # SAC: the checkpoint is from the warm-up
     server.run("train", tmp_path, setup, kill_at=5, by=signal.SIGTERM, returncode=128 + signal.SIGTERM)
-    output = server.run("train", tmp_path, setup)
+    if setup == "lstm_central_value":
+        output = train_in_a_new_interpreter("rl_games_scripts", tmp_path, setup)
+    else:
+        output = server.run("train", tmp_path, setup)
     assert "Resumed step 5 exactly" in output and "overwritten" not in output and "changed" not in output, output
     assert_same_result(tmp_path)
     latest = savegame.Run(tmp_path / "run").latest
     assert (latest.step, latest.final) == (EPOCHS, True)
 
 
-@pytest.mark.parametrize("setup", ["adaptive", "sac"])
+@pytest.mark.parametrize("setup", [pytest.param("adaptive", marks=pytest.mark.slow), "sac"])
 def test_a_finished_run_trains_no_further_unless_the_limit_grows(server, tmp_path, setup):
     server.run("train", tmp_path, setup, saving=False)
     for _ in range(2):

@@ -7,6 +7,7 @@ import savegame
 from savegame.integrations.skrl import attach
 from tests.integrations.forking import KILLED, assert_same_result, server_of
 from tests.integrations.skrl_scripts import SETUPS, TIMESTEPS, build, outcome
+from tests.integrations.stopping import train_in_a_new_interpreter
 from tests.support import assert_same
 
 server = server_of("tests.integrations.skrl_scripts")
@@ -22,7 +23,10 @@ def test_killed_twice_it_ends_as_a_run_without_savegame(server, tmp_path, setup)
     server.run("train", tmp_path, setup, saving=False)
     server.run("train", tmp_path, setup, kill_at=13, returncode=KILLED)  # in a rollout, or before learning starts
     server.run("train", tmp_path, setup, kill_at=28, by=signal.SIGTERM, returncode=128 + signal.SIGTERM)  # at a reset
-    output = server.run("train", tmp_path, setup)
+    if setup == "ppo_rnn":
+        output = train_in_a_new_interpreter("skrl_scripts", tmp_path, setup)
+    else:
+        output = server.run("train", tmp_path, setup)
     assert "Resumed step 28 exactly" in output, output
     assert "28/40" in output and "overwritten" not in output and "changed" not in output, output
     assert_same_result(tmp_path)

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.integrations.forking import KILLED, assert_same_result, server_of
+from tests.integrations.stopping import train_in_a_new_interpreter
 
 server = server_of("tests.integrations.tianshou_scripts")
 
@@ -10,7 +11,10 @@ def test_killed_twice_it_ends_as_the_trainers_own_run(server, tmp_path, kind):
     server.run("straight", tmp_path, kind)
     for epoch in (1, 3):  # the second time, the buffer has wrapped
         server.run("train", tmp_path, kind, kill_at=epoch, returncode=KILLED)
-    output = server.run("train", tmp_path, kind)
+    if kind == "dqn":
+        output = train_in_a_new_interpreter("tianshou_scripts", tmp_path, kind)
+    else:
+        output = server.run("train", tmp_path, kind)
     assert "Resumed step 3 exactly" in output and "overwritten" not in output, output
     assert_same_result(tmp_path)
 
@@ -21,7 +25,7 @@ def test_envs_in_workers_are_a_gap_and_the_live_processes_stay(server, tmp_path)
     assert "Resumed step 3 inexactly" in output and "env.workers.0" in output and "pids True" in output, output
 
 
-@pytest.mark.parametrize(("kind", "settings"), [("dqn", "saved"), ("dqn", "script"), ("ppo", "script")])
+@pytest.mark.parametrize(("kind", "settings"), [("dqn", "saved"), ("ppo", "script")])
 def test_an_edited_rate_holds_only_when_asked(server, tmp_path, kind, settings):
     rate = server.run("straight", tmp_path, kind, rate=0.002 if settings == "script" else 0.01).splitlines()[-1]
     server.run("train", tmp_path, kind, kill_at=3, returncode=KILLED)

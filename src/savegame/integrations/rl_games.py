@@ -42,7 +42,7 @@ def attach(
     """Make training resume from `directory`, run the epochs that are left, and save there. Steps are epochs.
 
     `runner` is rl_games' `Runner`, or an agent whose `train()` you call yourself. `score(agent)` gives the score after
-    an epoch, or None. `state` holds further items. Other options are those of `Checkpointer` and of its `resume`.
+    an epoch, or None. `state` holds further items. `options` are those of `Checkpointer` and of its `resume`.
     """
     if not hasattr(runner, "algo_factory") and not hasattr(runner, "train_epoch"):
         raise TypeError(f"attach() takes a Runner or an agent, and then the directory, not a {type(runner).__name__}")

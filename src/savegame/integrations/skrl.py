@@ -37,7 +37,7 @@ def attach(
     """Make `trainer.train()` resume from `directory`, run the timesteps that are left, and save there.
 
     `trainer` is a `SequentialTrainer`, or a `Runner` that has one. `score(trainer)` gives the score after a timestep,
-    or None. `state` holds further items. Other options are those of `Checkpointer` and of its `resume`.
+    or None. `state` holds further items. `options` are those of `Checkpointer` and of its `resume`.
     """
     trainer = getattr(trainer, "trainer", trainer)
     if not isinstance(trainer, Trainer) or type(trainer).train not in (SequentialTrainer.train, Trainer.train):

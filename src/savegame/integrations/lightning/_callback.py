@@ -29,7 +29,7 @@ class SavegameCallback(Adapter, pl.Callback):  # type: ignore[name-defined]
 
     Steps are the trainer's `global_step`. `monitor` names a logged metric, whose value after each validation is the
     score; `mode` is "min" unless you give it. With `mid_epoch=False` it saves only between epochs, and a signal waits
-    for one to end. `state` holds further items. Other options are those of `Checkpointer` and of its `resume`.
+    for one to end. `state` holds further items. `options` are those of `Checkpointer` and of its `resume`.
     """
 
     def __init__(
@@ -135,7 +135,8 @@ class _Fit:
     def _finish_resume(self, *, again: bool) -> None:
         if again:
             names = inspect.signature(Checkpointer.resume).parameters
-            self._saver.checkpointer.resume(**{name: one for name, one in self._saver.options.items() if name in names})
+            options: dict[str, Any] = {name: one for name, one in self._saver.options.items() if name in names}
+            self._saver.checkpointer.resume(**options)
             self._trainer.lightning_module._metric_attributes = None
         random = GlobalRandom().state_dict()
         self._training.go_back(in_epoch=self._position.in_epoch)

@@ -48,7 +48,9 @@ class _Data:
             return
         self._combined = self._loop._combined_loader
         earlier = {id(reader.loader): reader for reader in self._readers}  # a reload may give the same loader again
-        self._readers = [earlier.pop(id(one), None) or _Reader(one) for one in self._combined.flattened]
+        self._readers = [
+            earlier.pop(id(one)) if id(one) in earlier else _Reader(one) for one in self._combined.flattened
+        ]
         self._combined._flattened = self._readers
 
     def _give_back(self) -> None:

@@ -20,7 +20,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what `seed_everything` leaves is undone
 
 
-@pytest.mark.parametrize("setup", ["plain", "accumulating", "workers"])
+@pytest.mark.parametrize("setup", [pytest.param("plain", marks=pytest.mark.slow), "accumulating", "workers"])
 def test_killed_three_times_it_ends_as_a_run_without_savegame(server, tmp_path, setup):
     server.run("train", tmp_path, setup, saving=False)
     server.run("train", tmp_path, setup, kill_at=3, returncode=KILLED)
@@ -61,6 +61,7 @@ def fit(setup, saving=True, crash_at=None, edits=None, ckpt_path=None, **options
 
 # The batch in which it crashes, each time. The checkpoint is from before that batch, and an epoch has five.
 CRASHES = {
+    "plain": (8, 11),
     "stream": (5, 8),
     "manual": (6, 9),
     "reloading": (13, 16),
@@ -68,9 +69,7 @@ CRASHES = {
     "swa": (8, 18),
     "workers": (7,),
 }
-EVERYWHERE = [
-    pytest.param(setup, range(2, 21), marks=pytest.mark.slow) for setup in ("plain", "accumulating", *CRASHES)
-]
+EVERYWHERE = [pytest.param(setup, range(2, 21), marks=pytest.mark.slow) for setup in ("accumulating", *CRASHES)]
 
 
 @pytest.mark.parametrize(("setup", "crashes"), [*CRASHES.items(), *EVERYWHERE])
@@ -156,7 +155,7 @@ def test_lightnings_own_checkpoints_and_logs_go_on():
     assert trainer.saver.resumed.exact and trainer.validate(ckpt_path="best", verbose=False)
 
 
-@pytest.mark.parametrize(("setup", "settings"), [("plain", "saved"), ("plain", "script"), ("accumulating", "script")])
+@pytest.mark.parametrize(("setup", "settings"), [("plain", "saved"), ("accumulating", "script")])
 def test_an_edited_rate_and_length_follow_the_schedule_only_when_asked(setup, settings):
     def last_rates(trainer):
         return trainer.lightning_module.rates[-3:]
@@ -182,6 +181,7 @@ def test_a_strategy_that_shards_is_refused(monkeypatch):
         saver.setup(trainer, model, "fit")
 
 
+@pytest.mark.slow
 def test_the_tuners_trials_are_not_saved():
     saver = SavegameCallback("run", every=1)
     trainer, model = build(

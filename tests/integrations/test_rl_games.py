@@ -13,7 +13,7 @@ from tests.support import assert_same
 server = server_of("tests.integrations.rl_games_scripts")
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("setup", [pytest.param("adaptive", marks=pytest.mark.slow), *SETUPS[1:]])
 def test_killed_twice_it_ends_as_a_run_without_savegame(server, tmp_path, setup):
     server.run("train", tmp_path, setup, saving=False)
     server.run("train", tmp_path, setup, kill_at=3, returncode=KILLED)  # SAC: the checkpoint is from the warm-up

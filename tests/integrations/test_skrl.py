@@ -34,7 +34,7 @@ def test_killed_twice_it_ends_as_a_run_without_savegame(server, tmp_path, setup)
     assert (latest.step, latest.final, latest.healthy) == (TIMESTEPS, True, True)
 
 
-@pytest.mark.parametrize("kill_at", [16, 23])
+@pytest.mark.parametrize("kill_at", [16, pytest.param(23, marks=pytest.mark.slow)])
 def test_a_script_that_trains_twice_resumes_in_the_right_call(server, tmp_path, kill_at):
     script = {"calls": 2, "edits": {"timesteps": 15}}
     server.run("train", tmp_path, "dqn", saving=False, **script)
@@ -82,6 +82,12 @@ def test_an_adaptive_rate_begins_again_only_if_it_was_edited():
 
     assert rate("run") == rate("run") != 3e-3
     assert rate("run", rate=7e-4) == 7e-4
+
+
+def test_the_score_may_come_from_another_trainers_evaluation():
+    judge, scores = build("dqn", timesteps=2), iter([1, 3, 2, 0])
+    trained("dqn", "run", timesteps=4, options={"score": lambda trainer: judge.eval() or next(scores)})
+    assert (savegame.Run("run").best.step, savegame.Run("run").latest.step) == (2, 4)
 
 
 def test_another_trainer_is_refused():

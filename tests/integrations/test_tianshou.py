@@ -6,7 +6,7 @@ from tests.integrations.stopping import train_in_a_new_interpreter
 server = server_of("tests.integrations.tianshou_scripts")
 
 
-@pytest.mark.parametrize("kind", ["dqn", "ppo", "sac"])
+@pytest.mark.parametrize("kind", ["dqn", "ppo", pytest.param("sac", marks=pytest.mark.slow)])
 def test_killed_twice_it_ends_as_the_trainers_own_run(server, tmp_path, kind):
     server.run("straight", tmp_path, kind)
     for epoch in (1, 3):  # the second time, the buffer has wrapped

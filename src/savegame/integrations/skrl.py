@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -72,11 +73,11 @@ class _Attachment(Adapter):
     def _train(self) -> None:
         trainer, self._owes_states = self._trainer, False
         self._now.wrapper = trainer.env
-        bars: Any = SimpleNamespace(tqdm=self._bar)
-        with self.closed_on_error(), ExitStack() as hooks:
+        with self.closed_on_error(), ExitStack() as hooks, ExitStack() as until_the_bar:
             self._hook_env(trainer.env, hooks)
+            bars: Any = SimpleNamespace(tqdm=partial(self._bar, until_the_bar))
             for module in (base, sequential):
-                hooks.enter_context(shadowed(module, "tqdm", bars))
+                until_the_bar.enter_context(shadowed(module, "tqdm", bars))
             type(trainer).train(trainer)
         self._start += trainer.cfg.timesteps
         self._caught_up = self._reached <= self._start
@@ -130,7 +131,8 @@ class _Attachment(Adapter):
             hidden = getattr(agent, "_rnn_initial_states", {})
             hidden.update({role: [torch.zeros_like(one) for one in states] for role, states in hidden.items()})
 
-    def _bar(self, timesteps: range, **options: Any) -> Any:
+    def _bar(self, hook: ExitStack, timesteps: range, **options: Any) -> Any:
+        hook.close()  # other trainers may run meanwhile, as for an evaluation
         done = min(self._reached - self._start, len(timesteps))
         return tqdm.tqdm(self._counted(timesteps[done:]), initial=done, total=len(timesteps), **options)
 

@@ -23,12 +23,12 @@ _OUTPUTS = {
     *("torch.CUDAGraph", "torch.Event", "stable_baselines3.Logger", "argparse.ArgumentParser", "weakref.ReferenceType"),
     # These only describe a model or its numbers.
     *("torch.Graph", "torch.qscheme", "torch.memory_format", "torch.layout", "torch.finfo", "torch.iinfo"),
+    "inspect.Signature",  # each of torchmetrics' metrics has one
 }
 # These describe a computation of JAX. They count as code, so it is noticed when training puts another in their place.
 _DESCRIPTIONS = {
     *("jax.BaseMesh", "jax.P", "jax.PartitionSpec", "jaxlib.Sharding", "jaxlib.Device", "jax.ShapeDtypeStruct"),
     *("jaxlib.PyTreeDef", "jax.Stage", "flax.GraphDef", "flax.JitWrapped"),
-    "inspect.Signature",  # each of torchmetrics' metrics has one
 }
 _OUTPUT_PACKAGES = {
     *("tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "loguru", "mlflow", "threading", "concurrent"),

@@ -47,7 +47,8 @@ class _Data:
         if self._combined is not None or self._loop._combined_loader is None:
             return
         self._combined = self._loop._combined_loader
-        earlier = {id(reader.loader): reader for reader in self._readers}  # a reload may give the same loader again
+        # A reload may give the same loader again, whose workers then go on.
+        earlier = {id(reader.loader): reader for reader in self._readers}
         self._readers = [
             earlier.pop(id(one)) if id(one) in earlier else _Reader(one) for one in self._combined.flattened
         ]

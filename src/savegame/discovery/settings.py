@@ -107,11 +107,12 @@ class Setting(NamedTuple):
 
 
 def describe(values: Mapping[str, Any], timers: set[str]) -> dict[str, Setting]:
-    """Each plain value in or below these, by path. What is new at every start is left out."""
+    """Each plain value in or below these, by path. Secrets, and what is new at every start, are left out."""
     seen, found = set[int](), dict[str, Setting]()
     for label, value in values.items():
         for path, setting in _leaves(label, value, _DEPTH, seen):
             found.setdefault(path, setting)
+    found = {path: one for path, one in found.items() if not plain_values.is_secret(path)}
     return {path: one for path, one in found.items() if not _tells_time(path, one.text, timers)}
 
 
@@ -125,6 +126,8 @@ def _leaves(path: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple
         for below, entry in entries.items():
             if _is_plain(one := entry.read()):
                 yield below, Setting(repr(one), entry, snapshot(one))
+    elif package(type(value)) == "multiprocessing":
+        return
     elif depth and id(value) not in seen and not is_array(value) and not is_wiring(value):
         seen.add(id(value))
         inner: dict[Any, Any] = dict(enumerate(value)) if isinstance(value, list | tuple) else attributes_of(value)

@@ -21,6 +21,7 @@ _OUTPUTS = {
     *("mujoco.Handle", "mujoco.MjSpec", "_thread.lock", "_thread.RLock", "re.Pattern", "logging.LoggerAdapter"),
     *("torch.SummaryWriter", "torch.RemovableHandle", "torch.ProcessGroup", "torch.DeviceMesh", "torch.Stream"),
     *("torch.CUDAGraph", "torch.Event", "stable_baselines3.Logger", "argparse.ArgumentParser", "weakref.ReferenceType"),
+    *("_csv.writer", "csv.DictWriter"),
     # These only describe a model or its numbers.
     *("torch.Graph", "torch.qscheme", "torch.memory_format", "torch.layout", "torch.finfo", "torch.iinfo"),
     "inspect.Signature",  # each of torchmetrics' metrics has one

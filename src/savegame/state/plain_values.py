@@ -24,6 +24,10 @@ _LONGEST_ARRAY = 16
 _OPAQUE_KINDS = ("module", "space", "transitions")  # a module's settings stay the script's anyway
 _GROUP = re.compile(r"\.param_groups\.\d+\.[^.]+$")
 _TIMER_NAME = re.compile(r"(.*_)?(time|t0|timestamp|pid)|t_start")
+_SECRET = re.compile(
+    r"(.*_)?(secret(_.*)?|passw(or)?d|authkey|credentials?|api_?key|access_key|(access|auth|api|hf|hub)_token)|token",
+    re.IGNORECASE,
+)
 _EPOCH = re.compile(r"(?<![\d.])(\d{10})(?:\d{3}){0,3}(?!\d)")
 _MANY_DIGITS = re.compile(r"[1-9]\d*\.\d{5,}|\.0*[1-9]\d{5,}")
 _DAY_SECONDS = 86_400
@@ -147,6 +151,11 @@ def _written_by(code: types.CodeType) -> Iterator[str]:
 def looks_drawn(text: str) -> bool:
     """Whether the `repr` of a value has more digits than anyone types."""
     return _MANY_DIGITS.search(text) is not None
+
+
+def is_secret(path: str) -> bool:
+    """Such a value is neither stored for comparison nor printed."""
+    return _SECRET.fullmatch(path.rpartition(".")[2].rstrip("'")) is not None
 
 
 def tells_time(path: str, text: str) -> bool:

@@ -163,7 +163,7 @@ def _values_in(item: Encoded, name: str) -> Iterator[tuple[str, Any]]:
         return array.leaf if is_small and not is_weight and not array.leaf.grad else None
 
     for path, spot in plain_values.spots(item.tree, name):
-        if (value := plain_values.value_of(spot.node, leaf_at)) is not NOT_PLAIN:
+        if (value := plain_values.value_of(spot.node, leaf_at)) is not NOT_PLAIN and not plain_values.is_secret(path):
             yield path, value
 
 

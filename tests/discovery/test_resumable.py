@@ -366,12 +366,12 @@ def test_an_object_in_a_functions_cache_is_a_gap(start, size):
 def test_secrets_are_neither_stored_nor_printed_and_a_csv_writer_stays_live(start, caplog):
     program = """
         import csv, sys
-        args, rows = argparse.Namespace(wandb_api_key=KEY, max_tokens=N), csv.writer(sys.stdout)
+        args, rows = argparse.Namespace(wandb_api_key=API_KEY, max_tokens=N), csv.writer(sys.stdout)
         for i in (loop := savegame.resumable(range(N), D)):
             rows.writerow([i, len(args.wandb_api_key)])
     """
-    start(program, KEY="hunter1", N=1)
-    report = start(program, KEY="hunter2", N=2)["loop"].resumed
+    start(program, API_KEY="hunter1", N=1)
+    report = start(program, API_KEY="hunter2", N=2)["loop"].resumed
     assert report.exact and "args.max_tokens" in report.changed and "hunter" not in caplog.text
     assert "hunter" not in (report.checkpoint.path / "manifest.json").read_text()
 

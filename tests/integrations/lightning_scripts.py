@@ -64,6 +64,8 @@ class Net(pl.LightningModule):
         self.mean(loss)
         self.log("loss", loss, on_step=True, on_epoch=True, batch_size=2, sync_dist=True)
         self.log("mean", self.mean, on_step=False, on_epoch=True, batch_size=2)
+        if self.kind == "grouped":
+            self.log("some", loss, on_epoch=True, batch_size=2, sync_dist_group="some ranks")
         if batch_idx == 0:
             self.log("first", loss, on_step=False, on_epoch=True, reduce_fx="max", batch_size=2)
         if self.kind == "manual":

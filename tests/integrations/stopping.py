@@ -2,10 +2,11 @@
 
 import os
 import signal
+import sys
 
 import torch
 
-from tests.support import run_code
+from tests.support import run_code, run_python
 
 
 def stop(saver, by=signal.SIGKILL):
@@ -18,6 +19,12 @@ def train_in_a_new_interpreter(scripts, folder, setup):
     """Unlike a fork of the test server, it has other addresses and another order of sets. Returns what it printed."""
     result = run_code(f"from tests.integrations.{scripts} import train; train({str(folder)!r}, {setup!r})")
     return result.stdout + result.stderr
+
+
+def assert_checks_as_exact(scripts, folder, setup, at):
+    (folder / "script.py").write_text(f"from tests.integrations.{scripts} import train\ntrain('.', {setup!r})")
+    result = run_python("-m", "savegame", "check", "--at", at, "--", sys.executable, "script.py", cwd=folder)
+    assert "Exact" in result.stdout + result.stderr
 
 
 def run_two_ranks(folder, script):

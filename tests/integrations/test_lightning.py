@@ -7,7 +7,7 @@ import savegame
 from savegame.integrations.lightning import SavegameCallback
 from tests.integrations.forking import KILLED, assert_same_result, server_of
 from tests.integrations.lightning_scripts import build, callbacks, outcome, pl
-from tests.integrations.stopping import train_in_a_new_interpreter
+from tests.integrations.stopping import assert_checks_as_exact, train_in_a_new_interpreter
 from tests.support import assert_same, run_code
 
 server = server_of("tests.integrations.lightning_scripts")
@@ -99,6 +99,7 @@ def test_two_ranks_resume_after_a_kill_and_after_a_signal_to_one(server, tmp_pat
         ("reading_the_model", "dataset_reads_the_model"),
         ("own_batches", "batch_read_ahead"),
         ("iterator", "not_a_DataLoader"),
+        ("grouped", "reduced_over_a_process_group"),
         ("by_the_clock", "validation_by_the_clock"),
     ],
 )
@@ -204,6 +205,11 @@ def test_another_number_of_workers_is_refused_until_the_data_is_skipped(forked_w
             with pytest.raises(savegame.StateMismatchError, match="num_workers: saved 0, live 1"):
                 trainer.fit(model)
     assert trainer.global_step == 20
+
+
+@pytest.mark.slow
+def test_savegame_check_finds_it_exact(tmp_path):
+    assert_checks_as_exact("lightning_scripts", tmp_path, "plain", at=8)
 
 
 @pytest.mark.slow

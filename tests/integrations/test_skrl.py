@@ -7,7 +7,7 @@ import savegame
 from savegame.integrations.skrl import attach
 from tests.integrations.forking import KILLED, assert_same_result, server_of
 from tests.integrations.skrl_scripts import SETUPS, TIMESTEPS, build, outcome
-from tests.integrations.stopping import train_in_a_new_interpreter
+from tests.integrations.stopping import assert_checks_as_exact, train_in_a_new_interpreter
 from tests.support import assert_same
 
 server = server_of("tests.integrations.skrl_scripts")
@@ -88,6 +88,11 @@ def test_the_score_may_come_from_another_trainers_evaluation():
     judge, scores = build("dqn", timesteps=2), iter([1, 3, 2, 0])
     trained("dqn", "run", timesteps=4, options={"score": lambda trainer: judge.eval() or next(scores)})
     assert (savegame.Run("run").best.step, savegame.Run("run").latest.step) == (2, 4)
+
+
+@pytest.mark.slow
+def test_savegame_check_finds_it_exact(tmp_path):
+    assert_checks_as_exact("skrl_scripts", tmp_path, "ppo", at=13)
 
 
 def test_another_trainer_is_refused():

@@ -151,15 +151,30 @@ def _items(agents: Any) -> dict[str, Any]:
     """The modules and optimizers go by skrl's names. Those of a second agent end in `_2`, and so on."""
     items: dict[str, Any] = {}
     for number, agent in enumerate(agents, 1):
-        require(agent, "checkpoint_modules", "models", "_cumulative_rewards", framework=_FRAMEWORK)
+        require(agent, "checkpoint_modules", "models", "tracking_data", "_cumulative_rewards", framework=_FRAMEWORK)
         suffix = f"_{number}" if number > 1 else ""
         memory = agent.memories if hasattr(agent, "memories") else agent.memory
         for name, value in (*_flat(agent.checkpoint_modules), *_flat(agent.models), *_flat({"memory": memory})):
             if value is not None and not any(value is known for known in items.values()):
                 items[name + suffix] = value
         others = [name for name, value in vars(agent).items() if any(value is known for known in items.values())]
-        items["agent" + suffix] = all_but(agent, *_LEFT_OUT, *others)
+        items["agent" + suffix] = all_but(agent, *_LEFT_OUT, *others, "tracking_data")
+        items["tracked" + suffix] = _Tracked(agent.tracking_data)
     return items
+
+
+class _Tracked:
+    """What waits to be logged, from which skrl also picks its best agent. Timings differ from run to run."""
+
+    def __init__(self, values: dict[str, list[Any]]) -> None:
+        self._values = values
+
+    def state_dict(self) -> dict[str, list[Any]]:
+        return {tag: values for tag, values in self._values.items() if not tag.endswith("time (ms)")}
+
+    def load_state_dict(self, state: dict[str, list[Any]]) -> None:
+        self._values.clear()
+        self._values.update(state)
 
 
 def _flat(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

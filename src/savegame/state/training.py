@@ -35,6 +35,7 @@ _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 _WIRING = {
     "_trainer",
     "_fabric",
+    "_metric_attributes",  # Lightning's, by `id`
     "_hf_hook",
     "_flat_weights",
     "_flat_weight_refs",

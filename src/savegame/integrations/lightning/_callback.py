@@ -123,7 +123,6 @@ class _Fit:
         saver.open({**items_of(trainer, position, saver), **data}, mode="min")
         if saver.resumed is None:
             return
-        trainer.lightning_module._metric_attributes = None  # a cache by `id`, which is another in each process
         for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop):
             loop.on_iteration_done()  # forget a restart from `ckpt_path`, which is older
         remade = [one.remake() for one in data.values()]
@@ -137,7 +136,6 @@ class _Fit:
             names = inspect.signature(Checkpointer.resume).parameters
             options: dict[str, Any] = {name: one for name, one in self._saver.options.items() if name in names}
             self._saver.checkpointer.resume(**options)
-            self._trainer.lightning_module._metric_attributes = None
         random = GlobalRandom().state_dict()
         self._training.go_back(in_epoch=self._position.in_epoch)
         self._validation.go_back(in_epoch=False)

@@ -63,8 +63,9 @@ class _Data:
         self._readers = []
 
     def state_dict(self) -> dict[str, Any]:
-        if not self.is_live:  # a restore would write into the arrays that this gave it
-            return {"made": per_rank(None)}
+        if not self.is_live:  # the loaders have yet to go back, and a restore must not write into a live batch
+            loaded = _with_gaps_declared(self._loaded or {"made": None})
+            return {**loaded, "made": per_rank(loaded["made"])}
         return {
             "made": per_rank(self._made),
             "reloaded": getattr(self._loop, f"_last_{self._KIND}_dl_reload_epoch"),
@@ -89,7 +90,7 @@ class _Data:
         return True
 
     def go_back(self, *, in_epoch: bool) -> None:
-        state, self._loaded = self._loaded, None
+        state = self._loaded
         if not state or not state["made"] or not self._readers:
             return
         if len(state["loaders"]) != len(self._readers):
@@ -159,6 +160,15 @@ class TrainingData(_Data):
             ahead = itertools.islice(fetcher.iterator, 1) if state["ahead"] is None else state["ahead"]
             fetcher.batches = list(ahead)
             fetcher.done |= state["ahead"] is None and not fetcher.batches
+
+
+def _with_gaps_declared(loaded: dict[str, Any]) -> dict[str, Any]:
+    state = dict(loaded)
+    if "gaps" in state:
+        state["gaps"] = {name: inexact(True) for name in state["gaps"]}
+    if "loaders" in state:
+        state["loaders"] = list(map(_with_gaps_declared, state["loaders"]))
+    return state
 
 
 def _is_plain(value: Any) -> bool:

@@ -15,7 +15,7 @@ from savegame import Run, SavegameError, attrs, inexact, per_rank
 from savegame.integrations import GlobalRandom, all_but
 from savegame.integrations.lightning._package import pl, result
 
-_DISPLAYS = (
+_WITHOUT_STATE = (
     *(pl.callbacks.ProgressBar, pl.callbacks.ModelSummary, pl.callbacks.LearningRateMonitor),
     *(pl.callbacks.DeviceStatsMonitor, pl.callbacks.ThroughputMonitor, pl.callbacks.OnExceptionCheckpoint),
     *(pl.callbacks.LearningRateFinder, pl.callbacks.BatchSizeFinder, pl.callbacks.GradientAccumulationScheduler),
@@ -27,7 +27,7 @@ _OF_THE_LOGGER = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics
 
 def items_of(trainer: Any, position: Position, saver: Any) -> dict[str, Any]:
     model, epochs = trainer.lightning_module, trainer.fit_loop.epoch_loop
-    callbacks = [one for one in trainer.callbacks if one is not saver and not isinstance(one, _DISPLAYS)]
+    callbacks = [one for one in trainer.callbacks if one is not saver and not isinstance(one, _WITHOUT_STATE)]
     own = {
         "position": position,
         "progress": {

@@ -225,3 +225,23 @@ def test_the_check_passes_an_exact_resume_and_fails_another(run, tmp_path):
     assert "Exact" in run("train.py", options=["--check"]).stdout
     assert "Exact" not in run("train.py", options=["--check", "--exclude", "rng"], returncode=1).stdout
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.frameworks
+def test_an_env_that_only_a_librarys_function_holds_is_found(run, tmp_path):
+    (library := tmp_path / "site-packages").mkdir()
+    stepper = """
+        import gymnasium as gym
+        def make():
+            env = gym.make("Pendulum-v1")
+            env.reset(seed=0)
+            return lambda: env.step([1.0])[1]
+    """
+    write(library, stepper=stepper)
+    script = (
+        "import sys, stepper\nstep, total = stepper.make(), 0\nfor i in range(int(sys.argv[1])):\n    total += step()"
+    )
+    write(tmp_path, train=script + "\nprint(total)")
+    expected = run_python("train.py", 6, cwd=tmp_path, PYTHONPATH=str(library)).stdout
+    run("train.py", 3, PYTHONPATH=str(library))
+    assert run("train.py", 6, PYTHONPATH=str(library)).stdout == expected

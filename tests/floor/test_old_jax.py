@@ -46,3 +46,23 @@ def test_a_resume_is_exact(tmp_path):
     resumed = run("stopped", 6)
     assert resumed.stdout == expected and "weak_type=True" in expected
     assert "from step 3\n" in resumed.stderr and "self-test" not in resumed.stderr
+
+
+def test_an_env_pool_behind_compiled_code_is_a_gap_and_keeps_its_handle(tmp_path):
+    code = """
+        import sys, envpool, jax, jax.numpy as jnp, savegame
+        envs = envpool.make("CartPole-v1", env_type="gymnasium", num_envs=2)
+        envs.reset()
+        handle, _, _, step = envs.xla()
+        own, earned = handle.tobytes(), 0.0
+        train = jax.jit(lambda handle: step(handle, jnp.zeros(2, jnp.int32)))
+        for _ in savegame.resumable(range(int(sys.argv[1])), "run"):
+            assert handle.tobytes() == own
+            handle, (_, reward, *_) = train(handle)
+            earned += reward.sum()
+        print(earned)
+    """
+    run_code(code, 2, cwd=tmp_path)
+    resumed = run_code(code, 4, cwd=tmp_path)
+    assert resumed.stdout == "8.0\n"
+    assert "from step 2, inexactly" in resumed.stderr and "loop.envs cannot be captured" in resumed.stderr

@@ -23,11 +23,14 @@ from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place
 from savegame.state import outputs, pytrees
 from savegame.state.frames import local_names
 from savegame.state.handlers.base import MISSING
+from savegame.state.lineage import is_a, lineage
 
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent.parent) + os.sep, "<frozen")
 _ROWS = 256  # of a longer sequence, the first so many stand for all
 _SEQUENCES = (list, tuple, collections.deque)
 _CACHED: Any = type(functools.cache(len))
+_ENV_POOL = "envpool.EnvPoolMixin"
+_ENVS = frozenset((_ENV_POOL, "gymnasium.Env", "gymnasium.VectorEnv"))
 _NOT_OF_A_CLASS = ("_abc_impl", "_is_protocol", "_field_defaults", "_fields")
 
 
@@ -38,6 +41,7 @@ class Reach:
         self.excluded: set[str] = set()
         self.owners: dict[str, Any] = {}  # the user's modules, classes and functions, which may gain attributes
         self.caches: dict[str, Any] = {}  # the user's functions under `functools.cache`
+        self.has_env_pool = False  # whether compiled code steps one
         self._frame, self._exclude = frame, exclude
         self._locals = local_names(frame)
         self._package = str(frame.f_globals.get("__name__")).partition(".")[0]
@@ -108,6 +112,14 @@ class Reach:
         else:
             self._held[label] = value
 
+    def _hold_env(self, label: str, env: Any) -> None:
+        """Under the name that the script has for it, if it has one."""
+        names = (name for name in (*self._locals, *self._frame.f_globals) if self.place_of(name).read() is env)
+        if name := next(names, None):
+            self.add(name, self.place_of(name))
+        else:
+            self._hold(self._unused(label), env)
+
     def _is_users(self, namespace: dict[str, Any]) -> bool:
         if namespace is self._frame.f_globals or str(namespace.get("__name__")).partition(".")[0] == self._package:
             return True
@@ -152,6 +164,9 @@ class Reach:
             for index, one in enumerate(held for cell in inner for held in (cell if type(cell) is tuple else [cell])):
                 if pytrees.is_mutable(one):  # as under `nnx.cached_partial`
                     self._hold(self._unused(f"{name}.{index}"), one)
+                elif not _ENVS.isdisjoint(lineage(type(one))):  # as in the functions of EnvPool's `xla()`
+                    self.has_env_pool |= is_a(one, _ENV_POOL)
+                    self._hold_env(f"{name}.env", one)
             return
         self._own(function)
         self._words |= _words_in(code)

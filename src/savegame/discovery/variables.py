@@ -77,6 +77,8 @@ class Variables(Facet):
                 reach.add(name, reach.place_of(name))
         reach.follow()
         for label, place in reach.places.items():
+            if reach.has_env_pool and _is_address(place.read()):
+                continue  # the pool's handle: with that of another process, the next step would crash
             self._take(label, place, is_rebound=label in loop.assigned or label in reach.rebound)
 
     def _take(self, label: str, place: Place, *, is_rebound: bool) -> None:
@@ -215,6 +217,10 @@ def _caches_objects(function: Any) -> bool:
     return not all(
         settings.is_constant(one) or settings.is_wiring(one) or type(one).__name__ in bookkeeping for one in results
     )
+
+
+def _is_address(value: Any) -> bool:
+    return is_array(value) and tuple(value.shape) == (8,) and str(value.dtype) == "uint8"
 
 
 def _is_trained(value: Any) -> bool:

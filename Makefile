@@ -33,7 +33,8 @@ PYTEST = pytest -q --dist loadgroup $(if $(UNWANTED),-m 'not $(subst $() , and n
 S3_SERVER = $(if $(filter s3,$(CHOSEN)),$(WEED))
 WORKERS ?= 2
 
-.PHONY: demo test test-all test-main test-floor test-jax test-lerobot test-pythons setup lint docs torture bench test-gpu bench-gpu
+.PHONY: demo test test-all test-main test-floor test-jax test-lerobot test-pythons setup lint docs torture bench
+.PHONY: test-gpu bench-gpu test-gpu-jax bench-gpu-jax
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -74,7 +75,7 @@ torture: .venv/.dev
 bench: .venv-bench/.dev
 	.venv-bench/bin/python -m benchmarks $(ONLY)
 
-# These two install nothing: they use $(PYTHON) with the packages that it has. DEVICE=cpu rehearses them.
+# These four install nothing: they use $(PYTHON) with the packages that it has. DEVICE=cpu rehearses them.
 DEVICE ?= cuda
 JOBS ?= 4
 OWN_PYTHON = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
@@ -84,6 +85,12 @@ test-gpu:
 
 bench-gpu:
 	$(OWN_PYTHON) -m benchmarks.gpu --device $(DEVICE) $(if $(BASELINE),--baseline '$(BASELINE)') $(ONLY)
+
+test-gpu-jax:
+	DEVICE=$(DEVICE) $(OWN_PYTHON) -m pytest -q -ra --confcutdir tests/gpu/with_jax tests/gpu/with_jax $(if $(ONLY),-k '$(ONLY)')
+
+bench-gpu-jax:
+	JAX_PLATFORMS=$(DEVICE) $(OWN_PYTHON) -m benchmarks.jax_arrays $(if $(filter cpu,$(DEVICE)),--scale 0.002 --repeats 1) $(ONLY)
 
 # torch goes in first and alone: a package that asks for any torch would fetch a build of several gigabytes.
 %/.torch:

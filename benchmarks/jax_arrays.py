@@ -196,12 +196,14 @@ def main():
     if unknown := set(arguments.only) - set(report.JAX_TITLES):
         parser.error(f"unknown: {', '.join(unknown)}")
     logging.disable(logging.WARNING)
+    on_gpu = jax.default_backend() == "gpu"
     workloads = {
         "small": Workload,
         "large": lambda: Workload(round(2048 * arguments.scale**0.5), 20),
-        "floats": lambda: Workload(replay_bytes=round(2e9 * arguments.scale)),
+        "floats": lambda: Workload(replay_bytes=round((4e9 if on_gpu else 2e9) * arguments.scale)),
     }
     results = {"device": f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, Orbax {ocp.__version__}"}
+    results["has_gpu_targets"] = on_gpu and arguments.scale == 1
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.only or workloads:
         with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as scratch:

@@ -1,5 +1,6 @@
 """Results as Markdown tables and a chart."""
 
+from benchmarks.gpu.report import STALL_TARGETS
 from benchmarks.machine import STAGING_BYTES
 from savegame.policy.quantities import format_size
 
@@ -12,6 +13,7 @@ TITLES = {
     "tensors": "10,000 small tensors",
 }
 JAX_TITLES = {name: f"JAX: {TITLES[name][0].lower()}{TITLES[name][1:]}" for name in ("small", "large", "floats")}
+_GPU_NAMES = {"small": "small", "large": "large", "floats": "buffer"}
 RING = "savegame, Ring"
 
 
@@ -109,6 +111,9 @@ def _jax_targets(results):
         for figure, bound in {"stall": 0.5, **({"durable": 0.1} if name == "floats" else {})}.items():
             best = min(one["later"][figure] for one in theirs)
             yield f"{title}: {figure} / Orbax's", ours["later"][figure] / best, bound
+        if results.get("has_gpu_targets"):
+            milliseconds = (ours["later"]["stall"] - results[name]["step"]) * 1000
+            yield f"{title}: stall less the step, in ms", milliseconds, STALL_TARGETS[_GPU_NAMES[name]][0]
         yield f"{title}: cold restore / Orbax's", ours["restore"] / min(one["restore"] for one in theirs), 1
 
 

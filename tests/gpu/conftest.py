@@ -6,6 +6,7 @@ import torch
 from tests.gpu.device import CUDA, DEVICE
 
 pytest.register_assert_rewrite("tests.gpu.support")
+collect_ignore = ["with_jax"]  # `make test-gpu-jax` runs those, since few machines have both torch and JAX
 
 
 def pytest_configure():

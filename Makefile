@@ -90,7 +90,7 @@ test-gpu-jax:
 	DEVICE=$(DEVICE) $(OWN_PYTHON) -m pytest -q -ra --confcutdir tests/gpu/with_jax tests/gpu/with_jax $(if $(ONLY),-k '$(ONLY)')
 
 bench-gpu-jax:
-	JAX_PLATFORMS=$(DEVICE) $(OWN_PYTHON) -m benchmarks.jax_arrays $(if $(filter cpu,$(DEVICE)),--scale 0.002 --repeats 1) $(ONLY)
+	$(OWN_PYTHON) -m benchmarks.jax_arrays --device $(DEVICE) $(if $(filter cpu,$(DEVICE)),--scale 0.002 --repeats 1) $(ONLY)
 
 # torch goes in first and alone: a package that asks for any torch would fetch a build of several gigabytes.
 %/.torch:

@@ -191,12 +191,17 @@ def main():
     parser.add_argument("--folder", type=Path, default=Path("runs/bench"), help="on the disk to measure")
     parser.add_argument("--repeats", type=int, default=3, help="timed saves; eight times as many of the small model")
     parser.add_argument("--scale", type=float, default=1, help="shrinks the large model and the buffer, to rehearse")
+    parser.add_argument("--device", choices=["cuda", "cpu"], help="by default, whichever JAX takes")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON, and not as tables")
     arguments = parser.parse_args()
     if unknown := set(arguments.only) - set(report.JAX_TITLES):
         parser.error(f"unknown: {', '.join(unknown)}")
     logging.disable(logging.WARNING)
+    if arguments.device == "cpu":
+        jax.config.update("jax_platforms", "cpu")
     on_gpu = jax.default_backend() == "gpu"
+    if arguments.device == "cuda" and not on_gpu:
+        parser.error(f"JAX {jax.__version__} finds no CUDA device. --device cpu rehearses without one.")
     workloads = {
         "small": Workload,
         "large": lambda: Workload(round(2048 * arguments.scale**0.5), 20),

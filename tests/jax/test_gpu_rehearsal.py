@@ -15,6 +15,6 @@ def test_the_gpu_tests_pass_on_the_cpu(only):
 
 
 def test_the_benchmark_restores_the_right_values(tmp_path):
-    options = ("--scale", 0.002, "--repeats", 1, "--folder", tmp_path)
+    options = ("--device", "cpu", "--scale", 0.002, "--repeats", 1, "--folder", tmp_path)
     output = run_python("-m", "benchmarks.jax_arrays", "floats", *options).stdout
     assert "| savegame |" in output and "| Orbax |" in output and "wrong values" not in output

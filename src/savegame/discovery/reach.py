@@ -23,7 +23,7 @@ from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place
 from savegame.state import outputs, pytrees
 from savegame.state.frames import local_names
 from savegame.state.handlers.base import MISSING
-from savegame.state.lineage import is_a, lineage
+from savegame.state.lineage import class_of, is_a, lineage
 
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent.parent) + os.sep, "<frozen")
 _ROWS = 256  # of a longer sequence, the first so many stand for all
@@ -164,7 +164,7 @@ class Reach:
             for index, one in enumerate(held for cell in inner for held in (cell if type(cell) is tuple else [cell])):
                 if pytrees.is_mutable(one):  # as under `nnx.cached_partial`
                     self._hold(self._unused(f"{name}.{index}"), one)
-                elif not _ENVS.isdisjoint(lineage(type(one))):  # as in the functions of EnvPool's `xla()`
+                elif not _ENVS.isdisjoint(lineage(class_of(one))):  # as in the functions of EnvPool's `xla()`
                     self.has_env_pool |= is_a(one, _ENV_POOL)
                     self._hold_env(f"{name}.env", one)
             return

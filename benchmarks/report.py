@@ -1,6 +1,6 @@
 """Results as Markdown tables and a chart."""
 
-from benchmarks.gpu.report import STALL_TARGETS
+from benchmarks.gpu.report import STALL_TARGETS, table
 from benchmarks.machine import STAGING_BYTES
 from savegame.policy.quantities import format_size
 
@@ -15,10 +15,6 @@ TITLES = {
 JAX_TITLES = {name: f"JAX: {TITLES[name][0].lower()}{TITLES[name][1:]}" for name in ("small", "large", "floats")}
 _GPU_NAMES = {"small": "small", "large": "large", "floats": "buffer"}
 RING = "savegame, Ring"
-
-
-def table(columns, rows):
-    return "\n".join(f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *rows)) + "\n"
 
 
 def ms(seconds):

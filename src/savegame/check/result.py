@@ -24,7 +24,7 @@ class CheckResult:
     """What a check found. It is true if the resumed runs matched the straight one and nothing was left out.
 
     Attributes:
-        verdict: "exact", "loses state" or "not deterministic".
+        verdict: "exact", "loses state", "not deterministic" or "inconclusive".
         summary: The first line of the text.
         differences: The saved values that differ, each with a `path` and a `detail`.
         untracked: The live values that a resume does not bring back, each with a `path` and a `why`.

@@ -153,7 +153,7 @@ def resumable(
     A step is an item completed. The loop saves as a `Checkpointer` does.
 
     Args:
-        iterable: A range, a sequence, `itertools.count()`, or a tqdm of one.
+        iterable: A range, a sequence, a dict or `itertools.count()`, bare or in `enumerate`, `zip`, `reversed` or tqdm.
         directory: The run's folder.
         state: Further items by name. One with a variable's name takes its place, as a `Ring` would.
         exclude: Variables that stay as the script sets them up.

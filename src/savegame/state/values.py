@@ -22,7 +22,6 @@ from savegame.format.nodes import Node
 
 _LONGEST_ARGUMENT = 1 << 16
 _NNX = "flax.nnx.pytreelib"
-SIMPLE_TAGS = ("int", "float", "str", "bytes", "scalar", "value")
 
 _Codec = tuple[type, Callable[[Any], Any], Callable[[Any], Any]]
 
@@ -102,7 +101,7 @@ def build(name: str, plain: Any) -> Any:
 
 
 def decode(node: Node, inner: Any) -> Any:
-    """The value of a node with one of the SIMPLE_TAGS, whose `v` has been decoded as `inner`."""
+    """The value of an int, float, str, bytes, scalar or value node, whose `v` has been decoded as `inner`."""
     tag = node["t"]
     if tag == "int":
         return int(inner, 16)

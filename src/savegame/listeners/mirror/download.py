@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError
@@ -19,8 +18,6 @@ from savegame.store.bucket import Bucket
 from savegame.store.catalog import Listing
 from savegame.store.draft import Draft
 from savegame.store.remote import Contents, Remote, Stored
-
-log = logging.getLogger("savegame")
 
 _GLANCE_SECONDS = 10  # that a resume which has local checkpoints waits for the store, and the least patience of any
 _KINDS = (marks.PIN, marks.SCORE, marks.RELEASED, marks.SUSPECT)

@@ -46,7 +46,7 @@ def settle(report: ResumeReport, saved: str, now: Settings, look: Callable[[], S
     if lines and not own_rank():
         log.warning(
             "The script's settings differ from those of the run that it continues:\n  %s\n"
-            "For a new run, use another directory.",
+            "The run goes on with the new values. If you meant to start a new one, use another directory.",
             "\n  ".join(lines),
         )
     return as_text(now)

@@ -155,6 +155,7 @@ class SavegameCallback(Adapter, TrainerCallback):
                 self.report_gap("process.batches", _OTHER_WORKERS)
             step = _PAST_THE_END if self._is_finished() else step
         if step != self._planned_step:
+            self.close()  # an error would mark the objects as trained past the checkpoint
             raise _StartsElsewhere(step)
         for name in ("_initial_global_step", "_globalstep_last_logged"):  # for the speed and loss that it reports
             setattr(trainer, name, state.global_step)

@@ -75,13 +75,13 @@ def test_an_edited_rate_follows_its_schedule_only_when_asked(settings):
     assert rates[0] == rates[1] and bool(resumed.saver.resumed.overwritten) == (settings == "saved")
 
 
-def test_an_adaptive_rate_begins_again_only_if_it_was_edited():
+def test_an_edited_adaptive_rate_keeps_its_factor():
     def rate(*arguments, **edits):
         trainer = trained("ppo", *arguments, timesteps=10, options={"settings": "script"}, **edits)
         return trainer.agents.optimizer.param_groups[0]["lr"]
 
-    assert rate("run") == rate("run") != 3e-3
-    assert rate("run", rate=7e-4) == 7e-4
+    assert (adapted := rate("run")) == rate("run") != 3e-3
+    assert rate("run", rate=7e-4) == pytest.approx(7e-4 * adapted / 3e-3)
 
 
 def test_the_score_may_come_from_another_trainers_evaluation():

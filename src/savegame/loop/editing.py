@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Mapping
+from contextlib import suppress
 
 from savegame.arrays import Leaf
 from savegame.errors import CorruptCheckpointError
@@ -48,6 +48,9 @@ def finish(settings: Settings, edits: Edits, report: ResumeReport) -> None:
         if path.endswith("()"):
             report.changed[path.removesuffix("()")] = "as at the last start", "as the script has it now"
     if settings.are_scripts:
-        rates = (edit for edit in edits.replaced if edit.path in holding and edit.path.endswith(".lr"))
-        reductions = {edit.path: (ast.literal_eval(edit.first), edit.saved) for edit in rates}
-        schedules.follow_script(settings.schedules, {*holding, *edits.others}, reductions)
+        factors = {}
+        for edit in edits.replaced:
+            if edit.path in holding and edit.path.endswith(".lr"):
+                with suppress(TypeError, ValueError, ZeroDivisionError):  # it was None or 0, or is no rate
+                    factors[edit.path] = edit.saved / float(edit.first)
+        schedules.follow_script(settings.schedules, {*holding, *edits.others}, factors)

@@ -21,9 +21,12 @@ from savegame.state.lineage import package
 
 _WIDEST = 100  # a container of more entries holds data
 _LONGEST_ARRAY = 16
+_MOST_BITS = 1024  # Python refuses to print a much larger integer
 _OPAQUE_KINDS = ("module", "space", "transitions")  # a module's settings stay the script's anyway
 _GROUP = re.compile(r"\.param_groups\.\d+\.[^.]+$")
-_TIMER_NAME = re.compile(r"(.*_)?(time|t0|timestamp|pid)|t_start")
+_INJECTED = re.compile(r"\.hyperparams\.[^.]+$")  # by optax
+_TIMER_NAME = re.compile(r"(.*_)?(time|t0|timestamp)|t_start")
+_PROCESS_NAME = re.compile(r"(.*_)?pid")
 _SECRET = re.compile(
     r"(.*_)?(secret(_.*)?|passw(or)?d|authkey|credentials?|api_?key|access_key|(access|auth|api|hf|hub)_token)|token",
     re.IGNORECASE,
@@ -70,6 +73,8 @@ def _is_one_value(node: Node) -> bool:
     if tag in ("plain", "int", "float", "str", "scalar", "enum", "value", "array"):
         return True
     children = nodes.children(node) if tag in ("list", "tuple", "dict") else None
+    if children == [] and (tag != "dict" or node.get("class") == "counter"):  # as a scheduler's milestones are
+        return True
     if not children or len(children) > _WIDEST or (tag == "dict" and type(children[0][0]) is str):
         return False
     return all(nodes.tag_of(child) in ("plain", "float", "scalar") for _, child in children)
@@ -90,10 +95,14 @@ def value_of(node: Node, leaf_at: Callable[[int], Leaf | None]) -> Any:
         return node["name"]
     if (children := nodes.children(node)) is not None:
         found = {str(key): value_of(child, leaf_at) for key, child in children}
+        if any(one is NOT_PLAIN for one in found.values()):
+            return NOT_PLAIN
         return found if tag == "dict" else (tuple if tag == "tuple" else list)(found.values())
     if tag == "value":
         return NOT_PLAIN if nodes.arrays_in(node) or node["class"] in ("torch.device", "datetime") else node["v"]
     decoded = values.decode(node, node["v"]) if tag != "scalar" or is_small(node["dtype"], ()) else NOT_PLAIN
+    if type(decoded) is int and decoded.bit_length() > _MOST_BITS:
+        return NOT_PLAIN
     return decoded.item() if isinstance(decoded, np.generic) else decoded
 
 
@@ -104,7 +113,7 @@ def is_small(dtype: str, shape: tuple[int, ...]) -> bool:
 
 
 def is_hyperparameter(path: str) -> bool:
-    return _GROUP.search(path) is not None
+    return bool(_GROUP.search(path) or _INJECTED.search(path))
 
 
 def role_of(path: str, spot: Spot, classes: Mapping[str, type]) -> str:
@@ -163,6 +172,7 @@ def tells_time(path: str, text: str) -> bool:
     name = path.rpartition(".")[2].rstrip("'")
     if "seed" in name.lower():
         return False
-    if _TIMER_NAME.fullmatch(name):
+    is_round = len(re.sub(r"\D", "", text).strip("0")) <= 4  # as in `max_time = 3600`
+    if _PROCESS_NAME.fullmatch(name) or (_TIMER_NAME.fullmatch(name) and not is_round):
         return True
     return any(abs(int(digits) - time.time()) < _DAY_SECONDS for digits in _EPOCH.findall(text))

@@ -129,9 +129,11 @@ class Settings:
             role = roles[path]
             if role == "state" or not (is_known or _was_constant(path, role, spots)):
                 continue
-            if role == "unknown" and not is_repeated and all(map(plain_values.looks_drawn, (text, first[path]))):
-                continue
             value = plain_values.value_of(spots[path].node, leaf_at)
+            if is_known and not is_repeated and all(map(plain_values.looks_drawn, (text, first[path]))):
+                is_trained = repr(value) != first[path] and not plain_values.is_hyperparameter(path)
+                if role == "unknown" or is_trained:  # as the first observation in `Runner(env, obs)` is
+                    continue
             if repr(value) == text:
                 if is_known:  # the objects may have been loaded or trained before this start, so the first value stands
                     edits.others.add(path)

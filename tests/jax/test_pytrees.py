@@ -257,3 +257,26 @@ def test_a_description_that_training_replaced_by_another_is_a_gap(tmp_path, make
 
     run(1)
     assert run(2).exact == (later == 1)
+
+
+@pytest.mark.parametrize(("first", "later"), [(jnp.add, jnp.multiply), (jax.nn.relu, jax.nn.relu6), (jnp.add, jnp.add)])
+def test_a_partial_that_training_gave_another_function_is_a_gap(tmp_path, first, later):
+    before = dict(vars(first))
+    for _ in range(2):
+        loop = {"f": jax.tree_util.Partial(first, jnp.ones(2))}
+        with savegame.Checkpointer(tmp_path, {"loop": loop}) as ckpt:
+            if not ckpt.resume():
+                loop["f"] = jax.tree_util.Partial(later, jnp.zeros(2))
+                ckpt.save(1)
+    assert [gap.path for gap in ckpt.resumed.gaps] == ["loop.f.func"] * (first is not later)
+    assert loop["f"].func is first and vars(first) == before and not loop["f"].args[0].any()
+
+
+@pytest.mark.parametrize("settings", ["saved", "script"])
+def test_an_injected_rate_is_a_setting(tmp_path, settings):
+    for rate in (0.25, 0.5):
+        loop = {"opt_state": optax.inject_hyperparams(optax.sgd)(rate).init(jnp.ones(2))}
+        with savegame.Checkpointer(tmp_path, {"loop": loop}) as ckpt:
+            ckpt.save(ckpt.resume(settings=settings) + 1)
+    expected = (0.5, []) if settings == "script" else (0.25, [("loop.opt_state.hyperparams.learning_rate", 0.5, 0.25)])
+    assert (loop["opt_state"].hyperparams["learning_rate"], ckpt.resumed.overwritten) == expected

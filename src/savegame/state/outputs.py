@@ -30,6 +30,7 @@ _OUTPUTS = {
 _DESCRIPTIONS = {
     *("jax.BaseMesh", "jax.P", "jax.PartitionSpec", "jaxlib.Sharding", "jaxlib.Device", "jax.ShapeDtypeStruct"),
     *("jaxlib.PyTreeDef", "jax.Stage", "flax.GraphDef", "flax.JitWrapped"),
+    *("jax.ufunc", "jax.custom_jvp", "jax.custom_vjp"),  # as `jnp.add` and `jax.nn.relu` are
 }
 _OUTPUT_PACKAGES = {
     *("tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "loguru", "mlflow", "threading", "concurrent"),

@@ -22,7 +22,7 @@ def handler_of(value: Any) -> Handler | None:
         return _BY_CLASS[name]
     is_opaque = pytrees.is_node(cls) and not records.is_pure_python(cls) and value is not None
     if is_opaque and not issubclass(cls, tuple(records.CONTAINERS.values())) and pytrees.has_arrays(value):
-        return _NODE
+        return _PARTIAL if "jax.Partial" in lineage(cls) else _NODE
     return None
 
 
@@ -105,7 +105,7 @@ class FrozenDictHandler(PytreeHandler):
 
 
 class NodeHandler(PytreeHandler):
-    """Any other node, such as `jax.tree_util.Partial`. Its children are saved, and the live one has the rest."""
+    """Any other node. Its children are saved, and the live one has the rest."""
 
     name = "pytree"
     immutable = True
@@ -120,6 +120,20 @@ class NodeHandler(PytreeHandler):
         if records.class_name(type(live)) != node["class"] or not pytrees.is_node(type(live)):
             return None
         return _one_level(live)[1].unflatten  # type: ignore[no-any-return]
+
+
+class PartialHandler(NodeHandler):
+    """`jax.tree_util.Partial`. Training may have given it another function."""
+
+    name = "jax.Partial"
+
+    def capture(self, obj: Any, path: str, scope: Scope) -> Captured:
+        return Captured({"func": obj.func, "args": obj.args, "keywords": dict(obj.keywords)})
+
+    def builder(self, node: Node, live: Any) -> Builder | None:
+        if records.class_name(type(live)) != node["class"]:
+            return None
+        return lambda state: type(live)(state["func"], *state["args"], **state["keywords"])
 
 
 def _one_level(node: Any) -> tuple[list[Any], Any]:
@@ -143,11 +157,11 @@ class RefHandler(PytreeHandler):
         return getattr(sys.modules.get("jax"), "new_ref", None)
 
 
-_NODE = NodeHandler()
+_NODE, _PARTIAL = NodeHandler(), PartialHandler()
 _BY_CLASS: dict[str, PytreeHandler] = {
     "flax.Variable": VariableHandler(),
     "flax.State": StateHandler(),
     "flax.FrozenDict": FrozenDictHandler(),
     "jax.Ref": RefHandler(),
 }
-_BY_KIND = {handler.name: handler for handler in (*_BY_CLASS.values(), _NODE)}
+_BY_KIND = {handler.name: handler for handler in (*_BY_CLASS.values(), _NODE, _PARTIAL)}

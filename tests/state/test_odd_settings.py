@@ -135,3 +135,29 @@ def test_a_random_first_observation_is_no_edit(tmp_path):
     with savegame.Checkpointer(tmp_path, {"runner": second}) as ckpt:
         ckpt.resume(settings="script")
     assert second.obs.tolist() == first.obs.tolist() and not ckpt.resumed.changed
+
+
+class Exploration:
+    def __init__(self, epsilon, decay):
+        self.epsilon, self.decay = epsilon, decay
+
+    def step(self):
+        self.epsilon *= self.decay
+
+    def state_dict(self):
+        return {"epsilon": self.epsilon, "decay": self.decay}
+
+    def load_state_dict(self, state):
+        self.epsilon, self.decay = state["epsilon"], state["decay"]
+
+
+def test_without_first_values_what_training_assigns_is_no_edit(tmp_path, monkeypatch):
+    first, second = Exploration(1.0, 0.5), Exploration(1.0, 0.25)
+    with monkeypatch.context() as patch:
+        patch.setattr("savegame.state.settings.Settings.survey", lambda *arguments: None)
+        with savegame.Checkpointer(tmp_path, {"exploration": first}) as ckpt:
+            first.step()
+            ckpt.save(1)
+    with savegame.Checkpointer(tmp_path, {"exploration": second}) as ckpt:
+        ckpt.resume(settings="script")
+    assert (second.epsilon, second.decay) == (0.5, 0.25)

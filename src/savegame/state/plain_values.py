@@ -23,6 +23,7 @@ _WIDEST = 100  # a container of more entries holds data
 _LONGEST_ARRAY = 16
 _MOST_BITS = 1024  # Python refuses to print a much larger integer
 _OPAQUE_KINDS = ("module", "space", "transitions")  # a module's settings stay the script's anyway
+_LOADERS = ("load_state_dict", "__setstate__")
 _GROUP = re.compile(r"\.param_groups\.\d+\.[^.]+$")
 _INJECTED = re.compile(r"\.hyperparams\.[^.]+$")  # by optax
 _TIMER_NAME = re.compile(r"(.*_)?(time|t0|timestamp)|t_start")
@@ -123,27 +124,34 @@ def role_of(path: str, spot: Spot, classes: Mapping[str, type]) -> str:
         return "setting"
     if not isinstance(cls, type) or package(cls) == "savegame":
         return "unknown"
-    parameters, assigned = _names_in(cls)  # type: ignore[arg-type]
+    parameters, assigned, _ = _names_in(cls)  # type: ignore[arg-type]
     is_passed = spot.attribute.lstrip("_") in parameters and not hasattr(cls, "_fields")
     if is_passed and spot.attribute != "last_epoch":  # where a scheduler starts from, and then its counter
         return "setting"
     return "state" if spot.attribute in assigned else "unknown"
 
 
+def may_be_trained(spot: Spot, classes: Mapping[str, type]) -> bool:
+    """Whether a method of its object writes to it, other than to load a state."""
+    cls = classes.get(spot.owner) or records.imported(spot.owner)
+    return isinstance(cls, type) and spot.attribute in _names_in(cls)[2]  # type: ignore[arg-type]
+
+
 @functools.lru_cache(maxsize=1024)
-def _names_in(cls: Any) -> tuple[frozenset[str], frozenset[str]]:
-    """The parameters of its constructors, and the attributes that its other methods write to."""
-    parameters, assigned = set[str](), set[str]()
+def _names_in(cls: Any) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
+    """Its constructors' parameters, the attributes that its other methods write to, and those but for loading."""
+    parameters, assigned, trained = set[str](), set[str](), set[str]()
     for base in cls.__mro__:
         for name, member in vars(base).items():
             function = inspect.unwrap(member) if type(member) is types.FunctionType else None
             if (code := getattr(function, "__code__", None)) is None:
                 continue
             if name not in ("__init__", "__post_init__"):
-                assigned.update(_written_by(code))
+                assigned.update(written := set(_written_by(code)))
+                trained.update(() if name in _LOADERS else written)
             elif "__dataclass_fields__" not in vars(base):  # whose constructor takes state as well
                 parameters.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
-    return frozenset(parameters), frozenset(assigned)
+    return frozenset(parameters), frozenset(assigned), frozenset(trained)
 
 
 def _written_by(code: types.CodeType) -> Iterator[str]:

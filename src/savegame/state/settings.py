@@ -129,6 +129,8 @@ class Settings:
             role = roles[path]
             if role == "state" or not (is_known or _was_constant(path, role, spots)):
                 continue
+            if not is_known and plain_values.may_be_trained(spots[path], self._classes):
+                continue
             value = plain_values.value_of(spots[path].node, leaf_at)
             if is_known and not is_repeated and all(map(plain_values.looks_drawn, (text, first[path]))):
                 is_trained = repr(value) != first[path] and not plain_values.is_hyperparameter(path)

@@ -41,6 +41,7 @@ def assortment(device):
 def test_a_save_holds_the_moment_of_the_call(tmp_path, device, cap):
     values = assortment(device)
     with savegame.Checkpointer(tmp_path, {"values": values}, device_staging_bytes=cap) as ckpt:
+        device.bytes_to_host["stall"] = 0  # the start has read a scalar, which may be a setting
         for step in (1, 2, 3):
             expected = copy.deepcopy(values)
             expected["large"].add_(1), expected["turned"].add_(1), expected["on the host"].add_(1)

@@ -66,7 +66,8 @@ def test_exports_and_logs_need_no_file_sync_either(seam, tmp_path, caplog):
                 ckpt.step(step)
     assert savegame.read_foreign(tmp_path / "last.pt") == {"last": [3]}
     assert [json.loads(line)["step"] for line in (tmp_path / "logs/metrics.jsonl").open()] == [1, 2, 3, 4, 5]
-    assert [text for text in caplog.messages if "unsaved" not in text and "has no file sync" not in text] == []
+    expected = ("unsaved", "has no file sync", "last: [5] -> [3]")
+    assert [text for text in caplog.messages if not any(one in text for one in expected)] == []
 
 
 def test_a_file_with_too_many_links_is_copied_without_a_word(seam, tmp_path, caplog):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import savegame
-from savegame.arrays import jax_devices, leaf_of
+from savegame.arrays import jax_clones, jax_devices, leaf_of
 from savegame.arrays.leaf import BLOCK_BYTES
 from savegame.snapshot import audit, writer
 from tests.jax.trees import facts, on_mesh, resume, save
@@ -31,7 +31,7 @@ def test_any_range_of_any_sharding_is_read(spec, axis, data):
     stop = data.draw(st.integers(start + 1, host.size))
     out = np.empty(2 * (stop - start), np.uint8)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax_devices, "_WHOLE_SHARD_BYTES", 0)
+        patch.setattr(jax_clones, "_WHOLE_SHARD_BYTES", 0)
         leaf.read(2 * start, out)
     assert out.view(np.int16).tolist() == np.moveaxis(host, axis, 0).ravel()[start:stop].tolist()
 
@@ -83,7 +83,7 @@ def test_only_what_changed_leaves_the_device(tmp_path, monkeypatch):
     monkeypatch.setattr(audit, "FULL_AUDITS", 1)
     monkeypatch.setattr(audit, "AUDIT_BYTES", 1)
     loop, read = {"buffer": on_mesh(jax.random.bits(jax.random.key(0), (1 << 16, 64)), ["d"])}, []
-    transfer = jax_devices.Clone.transfer
+    transfer = jax_clones.Clone.transfer
 
     def counted(self, start, data, *, store):
         read.append((threading.current_thread(), data.size))
@@ -92,7 +92,7 @@ def test_only_what_changed_leaves_the_device(tmp_path, monkeypatch):
     with savegame.Checkpointer(tmp_path, {"loop": loop}) as ckpt:
         ckpt.save(1)
         ckpt.wait()
-        monkeypatch.setattr(jax_devices.Clone, "transfer", counted)
+        monkeypatch.setattr(jax_clones.Clone, "transfer", counted)
         loop["buffer"] = loop["buffer"].at[40_000].add(1)
         ckpt.save(2)
     assert 0 < sum(size for _, size in read) <= loop["buffer"].nbytes / 16

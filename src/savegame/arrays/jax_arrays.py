@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from savegame.arrays import jax_devices, jax_placement, jax_versions, memory
+from savegame.arrays import jax_clones, jax_devices, jax_placement, jax_versions, memory
 from savegame.arrays.leaf import Accelerator, Leaf
 from savegame.format import dtypes
 
@@ -177,7 +177,7 @@ class DeviceLeaf(JaxLeaf):
         return jax_devices.DEVICES
 
     def transfer(self, start: int, data: np.ndarray, *, store: bool) -> None:
-        jax_devices.read(self, start, data)
+        jax_clones.read(self, start, data)
 
 
 def blank(dtype: str, shape: Sequence[int]) -> Leaf:
@@ -206,7 +206,7 @@ def is_representable(dtype: str) -> bool:
 def build(raw: np.ndarray, dtype: str, traits: dict[str, Any], home: jax_placement.Home) -> Any:
     """The array with these elements, which `blank` made the room for."""
     jax, host = sys.modules["jax"], raw.view(dtypes.numpy_dtype(dtype))
-    with jax_devices.plain_settings():
+    with jax_clones.plain_settings():
         if "key" in traits:
             return home.take(jax.random.wrap_key_data(host, impl=traits["key"]))
         if not traits.get("weak"):

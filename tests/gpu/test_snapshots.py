@@ -85,7 +85,7 @@ def test_dtypes_and_strides_with_little_host_memory(tmp_path, path_options, capl
     loaded = savegame.Run(tmp_path).latest.load("live", device=DEVICE)
     assert digests(loaded) == expected
     assert {tensor.device.type for tensor in (*live.values(), *loaded.values())} == {DEVICE}
-    assert not warnings_in(caplog)
+    assert ["live.scalar: 0.0 ->" in text for text in warnings_in(caplog)] == [True]  # zeroing it was an edit
 
 
 def extra_device_memory(directory, options):

@@ -1,6 +1,7 @@
 """A restart whose script has other settings than the run's first start."""
 
 import argparse
+import copy
 import logging
 import shutil
 import time
@@ -213,3 +214,114 @@ def test_objects_that_were_loaded_before_the_resume_do_not_become_the_first_star
         return optimizer.param_groups[0]["lr"]
 
     assert [run(used := build(), 0.5), run(used, 0.5), run(build(), 1)] == [0.05, 0.025, 0.025]
+
+
+class Greedy:
+    def __init__(self):
+        self.calls = 0
+
+
+class Softmax(Greedy):
+    pass
+
+
+def start(directory, loop, *, train=lambda loop: None, **resume):
+    with savegame.Checkpointer(directory, {"loop": loop}, types=[Greedy]) as ckpt:
+        step = ckpt.resume(**resume)
+        found = copy.deepcopy(loop)
+        train(loop)
+        ckpt.save(step + 1)
+    return found, ckpt.resumed
+
+
+ABSENT = "<absent>"
+RESHAPED = {
+    "set": ({"a", "b"}, {"a", "c"}, ("loop.x", {"a", "c"}, {"a", "b"})),
+    "emptied set": ({1}, set(), ("loop.x", set(), {1})),
+    "added key": ({"a": 1}, {"a": 1, "b": 2}, ("loop.x.b", 2, ABSENT)),
+    "first key": ({}, {"b": {"c": 2}}, ("loop.x.b", "<dict>", ABSENT)),
+    "dotted key": ({"a": 1}, {"a": 1, "b.c": 2}, ("loop.x.b.c", 2, ABSENT)),
+    "dropped key": ({"a": 1, "b": 2}, {"a": 1}, ("loop.x.b", ABSENT, 2)),
+    "added field": (argparse.Namespace(a=1), argparse.Namespace(a=1, b=2), ("loop.x.b", 2, ABSENT)),
+    "dropped field": (argparse.Namespace(a=1, b=2), argparse.Namespace(a=1), ("loop.x.b", ABSENT, 2)),
+    "longer list": ([{"a": 1}], [{"a": 1}, {"a": 2}], ("loop.x.1", "<dict>", ABSENT)),
+    "shorter tuple": (({"a": 1}, {"a": 2}), ({"a": 1},), ("loop.x.1", ABSENT, "<dict>")),
+    "None to dict": (None, {"a": 1}, ("loop.x", "<dict>", None)),
+    "dict to None": ({"a": 1}, None, ("loop.x", None, "<dict>")),
+    "added secret": ({"a": 1}, {"a": 1, "api_key": "k"}, ("loop.x.api_key", "<data>", ABSENT)),
+}
+
+
+@pytest.mark.parametrize("case", RESHAPED)
+def test_an_edit_of_a_containers_entries_is_listed_until_it_holds(tmp_path, case):
+    first, edited, listed = RESHAPED[case]
+
+    def restart(value, **resume):
+        found, report = start(tmp_path, {"x": copy.deepcopy(value), "count": 0}, train=count, **resume)
+        return found["x"], report
+
+    def count(loop):
+        loop["count"] += 1
+
+    restart(first)
+    for _ in range(2):
+        found, report = restart(edited)
+        assert (found, report.overwritten) == (first, [listed])
+    found, report = restart(edited, settings="script")
+    assert (found, report.overwritten, report.changed) == (edited, [], {listed[0]: (listed[2], listed[1])})
+    found, report = restart(edited)
+    assert (found, report.overwritten, report.changed) == (edited, [], {})
+    assert savegame.Run(tmp_path).latest.load()["loop"]["count"] == 5
+
+
+def test_an_added_key_holds_beside_those_that_training_added(tmp_path):
+    start(tmp_path, {"a": 1}, train=lambda loop: loop.update(best=7))
+    found, report = start(tmp_path, {"a": 1, "table": np.ones(100)}, settings="script")
+    assert (found["best"], found["table"].sum(), list(report.changed)) == (7, 100, ["loop.table"])
+
+
+def test_an_object_of_another_class_is_an_edit(tmp_path):
+    start(tmp_path, {"explore": Greedy()}, train=lambda loop: setattr(loop["explore"], "calls", 3))
+    found, report = start(tmp_path, {"explore": Softmax()})
+    assert type(found["explore"]) is Greedy
+    assert report.overwritten == [("loop.explore", "<Softmax instance>", "<Greedy instance>")]
+    assert type(start(tmp_path, {"explore": Softmax()}, settings="script")[0]["explore"]) is Softmax
+
+
+def test_a_population_keeps_its_trained_members_when_its_size_is_edited(tmp_path):
+    def train(loop):
+        for member in loop["members"]:
+            member.calls += 1
+
+    for size, calls in ((2, [0, 0]), (3, [1, 1, 0]), (1, [2])):
+        found, _ = start(tmp_path, {"members": [Greedy() for _ in range(size)]}, train=train, settings="script")
+        assert [member.calls for member in found["members"]] == calls
+
+
+@pytest.mark.parametrize(
+    ("filled", "skipped"),
+    [
+        ({"x": [{"obs": np.ones(50)}] * 3}, {"x": []}),
+        ({"x": [float(n) for n in range(500)]}, {"x": []}),
+        ({"x": np.ones(50)}, {"x": None}),
+        ({"x": np.ones(50)}, {}),
+        ({"x": {"a": 1, (0, 1): 2.0}}, {}),
+    ],
+)
+def test_what_a_restart_leaves_out_of_the_setup_is_restored(tmp_path, filled, skipped):
+    start(tmp_path, copy.deepcopy(filled))
+    for _ in range(2):
+        found, report = start(tmp_path, copy.deepcopy(skipped), settings="script")
+        assert repr(found) == repr(filled) and not report.changed and not report.overwritten
+
+
+def test_entries_that_training_changed_are_state(tmp_path):
+    def train(loop):
+        loop.update(seen={1, 2}, stats={"n": 5}, queue=[{"a": 1}], late=4)
+
+    start(tmp_path, {"seen": {0}, "stats": {"n": 0}, "queue": [{"a": 1}, {"a": 2}]}, train=train)
+    for _ in range(2):
+        loop = {"seen": {9}, "queue": [{"a": 1}, {"a": 2}, {"a": 3}], "late": 0}
+        found, report = start(tmp_path, loop, settings="script")
+        assert found == {"seen": {1, 2}, "stats": {"n": 5}, "queue": [{"a": 1}], "late": 4} and not report.changed
+    assert start(tmp_path, {}, settings="script")[0] == found

@@ -12,7 +12,9 @@ from savegame.format.nodes import matches
 from savegame.loop.report import ResumeReport
 from savegame.state import placement, schedules
 from savegame.state.context import Source
-from savegame.state.settings import Edits, Settings
+from savegame.state.edits import Edits, Held
+from savegame.state.plain_values import ABSENT
+from savegame.state.settings import Settings
 
 
 def find(settings: Settings, source: Source, saved: Mapping[str, Item], skip: tuple[str, ...]) -> Edits:
@@ -28,16 +30,17 @@ def find(settings: Settings, source: Source, saved: Mapping[str, Item], skip: tu
         raise CorruptCheckpointError(f"{source}: its settings are malformed: {error!r:.200}") from error
 
 
-def held(settings: Settings, edits: Edits) -> frozenset[str]:
-    """The paths that a restore is to leave as the script has them."""
-    return frozenset(edit.path for edit in edits.replaced if settings.are_scripts)
+def held(settings: Settings, edits: Edits) -> Held:
+    holding = edits.replaced if settings.are_scripts else []
+    dropped = frozenset(edit.path for edit in holding if edit.live is ABSENT)
+    return Held(frozenset(edit.path for edit in holding) - dropped, dropped)
 
 
 def finish(settings: Settings, edits: Edits, report: ResumeReport) -> None:
     """After the restore."""
     kept = (*report.skipped, *report.new)
     skipped = {edit.path for edit in edits.replaced if any(matches(edit.path, path) for path in kept)}
-    holding = held(settings, edits) - skipped
+    holding = {edit.path for edit in edits.replaced if settings.are_scripts} - skipped
     settings.restored(edits, skipped | holding)
     for path, live, saved, _ in edits.replaced:
         if path in holding:

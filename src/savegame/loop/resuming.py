@@ -18,10 +18,10 @@ from savegame.loop.peers import Peers
 from savegame.loop.report import ResumeReport
 from savegame.run import Checkpoint, Run, open_entry, open_source, stored
 from savegame.state.context import Source
+from savegame.state.edits import Edits
 from savegame.state.global_random import GlobalRandom
 from savegame.state.handlers.modules import unsettled_buckets
 from savegame.state.loading import Restore
-from savegame.state.settings import Edits
 from savegame.state.start import LoopStart
 from savegame.store import marks, search
 

@@ -13,6 +13,7 @@ from savegame.format.manifest import Gap, Item
 from savegame.format.nodes import Node, matches
 from savegame.format.specs import ArraySpec
 from savegame.state import items, records, sharded
+from savegame.state.edits import NOTHING_HELD, Held
 from savegame.state.handlers.base import MISSING, Place
 from savegame.state.parts import Part
 from savegame.state.placement import Placement
@@ -112,7 +113,7 @@ class Context:
         *,
         skip: tuple[str, ...] = (),
         allow_new: tuple[str, ...] = (),
-        held: frozenset[str] = frozenset(),
+        held: Held = NOTHING_HELD,
         device: Any = None,
     ) -> None:
         """Without a `start` there are no live objects: this is a `load`, in which an object is its state."""
@@ -123,7 +124,7 @@ class Context:
         self.start = start or LoopStart()
         self.skip = skip
         self.allow_new = allow_new
-        self.held = held  # the paths of edited settings that stay the script's
+        self.held = held
         self.keeps_parts = start is not None  # as `Part` values, for whoever can restore them
         self.sets_modes = True  # of modules: training or evaluation
         self.findings = Findings()

@@ -44,7 +44,7 @@ def children(
     context, actions, kept = planner.context, {}, {}
     for key, node in saved:
         inner = nodes.join(path, key)
-        stray = Stray.FOLLOW if key in live else only_saved(key)
+        stray = Stray.FOLLOW if key in live else Stray.LEAVE if inner in context.held.dropped else only_saved(key)
         if stray is Stray.REFUSE and not context.skips(inner):
             context.problem(inner, "saved, but not live")
         elif stray is not Stray.LEAVE:
@@ -55,7 +55,7 @@ def children(
     for key in (key for key in live if key not in actions):
         value, inner = live[key], nodes.join(path, key)
         stray = only_live(key, value) if only_live else Stray.FOLLOW
-        if stray is Stray.LEAVE or context.keeps(inner):
+        if stray is Stray.LEAVE or inner in context.held.kept or context.keeps(inner):
             kept[key] = value
         elif stray is Stray.REFUSE:
             context.unsaved(inner)

@@ -13,6 +13,7 @@ from savegame.format.manifest import RANDOM_ITEM, TRAINING_ITEM, Item
 from savegame.format.nodes import Node, matches
 from savegame.state import items, planner, records
 from savegame.state.context import Action, At, Context, Findings, Source
+from savegame.state.edits import NOTHING_HELD, Held
 from savegame.state.handlers.base import MISSING, Place
 from savegame.state.handlers.optimizers import ParameterNames
 from savegame.state.start import LoopStart
@@ -64,7 +65,7 @@ class Restore:
         types: Iterable[type] = (),
         skip: tuple[str, ...] = (),
         allow_new: tuple[str, ...] = (),
-        held: frozenset[str] = frozenset(),
+        held: Held = NOTHING_HELD,
         partial: bool = False,
         in_env: bool = False,
         alone: bool = False,
@@ -153,13 +154,17 @@ class Restore:
         for path, text in shapes.differences(self._saved[name].arrays) if shapes else ():
             if (
                 path not in known
-                and path not in context.held
+                and not context.held.covers(path)
                 and not context.is_skipped(path)
                 and not context.may_be_new(path)
             ):
                 context.problem(path, text)
         for path in shapes.firsts.unsaved(self._saved[name].arrays) if shapes else ():
-            if not any(matches(path, one) for one in known) and not context.keeps(path):
+            if (
+                not any(matches(path, one) for one in known)
+                and not context.held.covers(path)
+                and not context.keeps(path)
+            ):
                 context.unsaved(path)
 
     def check(self) -> None:
@@ -222,7 +227,7 @@ def _kept_hyperparameters(context: Context) -> list[tuple[Any, int, str, Any]]:
         for path, optimizer, _ in context.optimizers
         for number, group in enumerate(optimizer.param_groups)
         for key, value in group.items()
-        if (own := f"{path}.param_groups.{number}.{key}") in context.held or (context.skip and context.skips(own))
+        if (own := f"{path}.param_groups.{number}.{key}") in context.held.kept or (context.skip and context.skips(own))
     ]
 
 

@@ -1,4 +1,4 @@
-"""Finds the plain values in a tree that a script could have set: numbers, names, and short sequences of them."""
+"""Finds the plain values in a tree that a script could have set: numbers, names, and small collections of them."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _WIDEST = 100  # a container of more entries holds data
 _LONGEST_ARRAY = 16
 _MOST_BITS = 1024  # Python refuses to print a much larger integer
 _OPAQUE_KINDS = ("module", "space", "transitions")  # a module's settings stay the script's anyway
+_SETS = ("set", "frozenset")
 _LOADERS = ("load_state_dict", "__setstate__")
 _GROUP = re.compile(r"\.param_groups\.\d+\.[^.]+$")
 _INJECTED = re.compile(r"\.hyperparams\.[^.]+$")  # by optax
@@ -32,35 +33,63 @@ _SECRET = re.compile(
     r"(.*_)?(secret(_.*)?|passw(or)?d|authkey|credentials?|api_?key|access_key|(access|auth|api|hf|hub)_token)|token",
     re.IGNORECASE,
 )
-_EPOCH = re.compile(r"(?<![\d.])(\d{10})(?:\d{3}){0,3}(?!\d)")
+_EPOCH = re.compile(r"(?<!\d)(?<!\d\.)(\d{10})(?:\d{3}){0,3}(?!\d)")
 _MANY_DIGITS = re.compile(r"[1-9]\d*\.\d{5,}|\.0*[1-9]\d{5,}")
 _DAY_SECONDS = 86_400
 NOT_PLAIN: Any = object()
 
 
+class Outline(str):
+    """Stands for a value that is not plain. Its `repr` begins with "<", as that of no plain value does."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+ABSENT, DICT, LIST, TUPLE, NAMESPACE = map(Outline, ("<absent>", "<dict>", "<list>", "<tuple>", "<namespace>"))
+LIVE = Outline("<live object>")  # one that a handler saves
+DATA = Outline("<data>")  # whatever is not looked into, or not into all of it
+_OUTLINES = {"dict": DICT, "list": LIST, "tuple": TUPLE}
+
+
 class Spot(NamedTuple):
-    """A place in a tree that may hold a setting."""
+    """A place in a tree."""
 
     node: Node
     owner: str  # the class of the nearest object above it
     attribute: str  # of that object, in which it lies
+    outline: Outline | None = None  # None if it may be a setting
 
 
-def spots(tree: Node, path: str) -> Iterator[tuple[str, Spot]]:
-    stack = [(path, Spot(tree, "", ""))]
+def spots(tree: Node, path: str) -> dict[str, Spot]:
+    found, stack = dict[str, Spot](), [(path, Spot(tree, "", ""))]
     while stack:
         path, spot = stack.pop()
         node, tag = spot.node, nodes.tag_of(spot.node)
         if tag in ("object", "part"):
+            found[path] = spot._replace(outline=LIVE)
             if node.get("kind") not in _OPAQUE_KINDS:
                 stack.append((path, Spot(node["v"], node.get("class", ""), "")))
         elif _is_one_value(node) and (spot.attribute or tag not in ("dict", "record")):
-            yield path, spot
-        elif (children := nodes.children(node)) and not _is_data(spot, children):
-            owner, attribute = (node["class"], "") if tag == "record" else spot[1:]
-            for key, child in reversed(children):
-                if type(key) in (str, int) and key != "$loop" and not (key == "params" and ".param_groups." in path):
-                    stack.append((join(path, key), Spot(child, owner, attribute or str(key))))
+            found[path] = spot._replace(outline=None)
+        elif (children := nodes.children(node)) is None or _is_data(spot, children):
+            found.setdefault(path, spot._replace(outline=DATA))
+        else:
+            named = [(key, child) for key, child in children if _may_hold_settings(path, key)]
+            found.setdefault(path, spot._replace(outline=_outline_of(node) if len(named) == len(children) else DATA))
+            owner, attribute = (node["class"], "") if tag == "record" else (spot.owner, spot.attribute)
+            stack += ((join(path, key), Spot(child, owner, attribute or str(key))) for key, child in reversed(named))
+    return found
+
+
+def _may_hold_settings(path: str, key: Any) -> bool:
+    return type(key) in (str, int) and key != "$loop" and not (key == "params" and ".param_groups." in path)
+
+
+def _outline_of(node: Node) -> Outline:
+    if (tag := nodes.tag_of(node)) != "record":
+        return _OUTLINES.get(tag, DATA)
+    return NAMESPACE if node["kind"] == "namespace" else Outline(f"<{node['class'].partition(':')[2]} instance>")
 
 
 def _is_data(spot: Spot, children: list[tuple[Any, Node]]) -> bool:
@@ -73,12 +102,27 @@ def _is_one_value(node: Node) -> bool:
     tag = nodes.tag_of(node)
     if tag in ("plain", "int", "float", "str", "scalar", "enum", "value", "array"):
         return True
-    children = nodes.children(node) if tag in ("list", "tuple", "dict") else None
+    children = _members(node) if tag in ("list", "tuple", "dict", *_SETS) else None
     if children == [] and (tag != "dict" or node.get("class") == "counter"):  # as a scheduler's milestones are
         return True
     if not children or len(children) > _WIDEST or (tag == "dict" and type(children[0][0]) is str):
         return False
     return all(nodes.tag_of(child) in ("plain", "float", "scalar") for _, child in children)
+
+
+def _members(node: Node) -> list[tuple[Any, Node]] | None:
+    return nodes.children(node["v"] if nodes.tag_of(node) in _SETS else node)
+
+
+def text_of(value: Any) -> str:
+    """A `repr` that is the same in every process."""
+    return f"{{{', '.join(sorted(map(repr, value)))}}}" if type(value) is set and value else repr(value)
+
+
+def values_in(found: Mapping[str, Spot], leaf_at: Callable[[int], Leaf | None]) -> dict[str, Any]:
+    """The plain value or the outline at each of these spots."""
+    values = {path: one.outline or value_of(one.node, leaf_at) for path, one in found.items() if not is_secret(path)}
+    return {path: DATA if (value := values.get(path, NOT_PLAIN)) is NOT_PLAIN else value for path in found}
 
 
 def value_of(node: Node, leaf_at: Callable[[int], Leaf | None]) -> Any:
@@ -94,11 +138,11 @@ def value_of(node: Node, leaf_at: Callable[[int], Leaf | None]) -> Any:
         return (array.astype(str).astype(float) if array.dtype.kind == "f" else array).tolist()  # the shortest digits
     if tag == "enum":
         return node["name"]
-    if (children := nodes.children(node)) is not None:
+    if (children := _members(node)) is not None:
         found = {str(key): value_of(child, leaf_at) for key, child in children}
         if any(one is NOT_PLAIN for one in found.values()):
             return NOT_PLAIN
-        return found if tag == "dict" else (tuple if tag == "tuple" else list)(found.values())
+        return found if tag == "dict" else (set if tag in _SETS else tuple if tag == "tuple" else list)(found.values())
     if tag == "value":
         return NOT_PLAIN if nodes.arrays_in(node) or node["class"] in ("torch.device", "datetime") else node["v"]
     decoded = values.decode(node, node["v"]) if tag != "scalar" or is_small(node["dtype"], ()) else NOT_PLAIN
@@ -183,4 +227,9 @@ def tells_time(path: str, text: str) -> bool:
     is_round = len(re.sub(r"\D", "", text).strip("0")) <= 4  # as in `max_time = 3600`
     if _PROCESS_NAME.fullmatch(name) or (_TIMER_NAME.fullmatch(name) and not is_round):
         return True
+    return has_timestamp(text)
+
+
+def has_timestamp(text: str) -> bool:
+    """Whether it holds a time within a day of now, counted from 1970."""
     return any(abs(int(digits) - time.time()) < _DAY_SECONDS for digits in _EPOCH.findall(text))

@@ -1,7 +1,4 @@
-"""Finds the settings that the script has edited since the run's first start.
-
-Three values tell: that of the first start, which every checkpoint carries, the saved one, and that of this start.
-"""
+"""Keeps the plain values of a run's first start and of this one, which tell an edited setting from state."""
 
 from __future__ import annotations
 
@@ -9,10 +6,9 @@ import base64
 import json
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from savegame.arrays import Leaf
 from savegame.format import limits
@@ -20,28 +16,10 @@ from savegame.format.manifest import RESERVED_ITEMS, Item
 from savegame.format.nodes import matches
 from savegame.snapshot.sources import Encoded
 from savegame.state import plain_values, records
-from savegame.state.plain_values import NOT_PLAIN, Spot
+from savegame.state.edits import Comparison, Edits, Texts, top_of
 from savegame.state.schedules import Schedule
 
-Texts = dict[str, str]  # the `repr` of each value, by path
-_SCHEDULED = {"lr": ("initial_lr",), "momentum": ("base_momentum",), "betas": ("base_momentum",)}
 _ahead: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by `id`: see `note_unsaved_training`
-
-
-class Edit(NamedTuple):
-    path: str
-    live: Any
-    saved: Any
-    first: str
-
-
-@dataclass
-class Edits:
-    """What one restore finds."""
-
-    replaced: list[Edit] = field(default_factory=list)  # the checkpoint has another value for these
-    others: set[str] = field(default_factory=set)  # the paths of the edits that it has the script's value for, or none
-    firsts: dict[str, Texts] = field(default_factory=dict)  # by item: those that no longer are the script's
 
 
 def _packed(texts: Texts) -> str:
@@ -77,7 +55,7 @@ class Settings:
         self.schedules, self._classes = schedules, {records.class_name(cls): cls for cls in classes}
         for name, item in encoded.items():
             if name not in RESERVED_ITEMS:
-                found = self._values[name] = dict(_values_in(item, name))
+                found = self._values[name] = _values_in(item, name)
                 found.update(pair for one in schedules if matches(one.path, name) for pair in one.functions.items())
                 self.firsts[name] = _packed(self._texts(name))
 
@@ -95,56 +73,20 @@ class Settings:
         _ahead.update(self._learners)
 
     def _texts(self, item: str) -> Texts:
-        return {path: repr(value) for path, value in self._values[item].items()}
+        return {path: plain_values.text_of(value) for path, value in self._values[item].items()}
 
     def compare(self, saved: Mapping[str, Item], read: Callable[[str, int], Leaf]) -> Edits:
         """`read` gives one array of a saved item."""
         edits = Edits()
         for name in self._values.keys() & saved.keys():
-            item, now = saved[name], self._texts(name)
-            if item.firsts != _packed(now):
-                self._compare(name, item, now, read, edits)
-        edits.replaced.sort()
+            item, live = saved[name], self._values[name]
+            if item.firsts != _packed(self._texts(name)):
+                first = _unpacked(item.firsts or "")
+                Comparison(
+                    name, item, first, live, read, self._classes, self._is_ahead, self.always_scripts, edits
+                ).run()
+        edits.replaced.sort(key=lambda edit: edit.path)
         return edits
-
-    def _compare(self, name: str, item: Item, now: Texts, read: Callable[[str, int], Leaf], edits: Edits) -> None:
-        def leaf_at(index: int) -> Leaf | None:
-            spec = item.arrays[index]
-            return read(name, index) if plain_values.is_small(spec.dtype, spec.shape) else None
-
-        spots, first = dict(plain_values.spots(item.tree, name)), _unpacked(item.firsts or "")
-        # Where the starts differ in their state, random draws may have made other values differ too.
-        roles = {path: plain_values.role_of(path, spots[path], self._classes) for path in now.keys() & spots.keys()}
-        alike = [first.get(path) == now[path] for path, role in roles.items() if role == "state"]
-        is_repeated = bool(alike) and all(alike)
-        for path, text in now.items():
-            is_known = first.get(path, text) != text
-            if not (is_known or item.firsts is None) or plain_values.tells_time(path, text):
-                continue
-            if any(matches(path, pattern) for pattern in self.always_scripts):
-                continue
-            if path not in spots:
-                edits.others |= {path} if is_known else set()
-                continue
-            role = roles[path]
-            if role == "state" or not (is_known or _was_constant(path, role, spots)):
-                continue
-            if not is_known and plain_values.may_be_trained(spots[path], self._classes):
-                continue
-            value = plain_values.value_of(spots[path].node, leaf_at)
-            if is_known and not is_repeated and all(map(plain_values.looks_drawn, (text, first[path]))):
-                is_trained = repr(value) != first[path] and not plain_values.is_hyperparameter(path)
-                if role == "unknown" or is_trained:  # as the first observation in `Runner(env, obs)` is
-                    continue
-            if repr(value) == text:
-                if is_known:  # the objects may have been loaded or trained before this start, so the first value stands
-                    edits.others.add(path)
-                    edits.firsts.setdefault(name, {})[path] = first[path]
-            elif self._is_ahead and (repr(value) != first.get(path) or not _was_constant(path, "setting", spots)):
-                edits.firsts.setdefault(name, {})[path] = first.get(path, text)
-            elif value is not NOT_PLAIN and (role == "setting" or repr(value) == first[path]):
-                edits.replaced.append(Edit(path, self._values[name][path], value, first.get(path, repr(value))))
-                edits.firsts.setdefault(name, {})[path] = edits.replaced[-1].first
 
     def carry_on(self, saved: Mapping[str, Item]) -> None:
         """The live objects have been trained since the first start, so its values are those of a checkpoint."""
@@ -155,23 +97,16 @@ class Settings:
         for key in self._learners:
             _ahead.pop(key, None)
         for name in self._values:
-            kept = {path: text for path, text in edits.firsts.get(name, {}).items() if path not in holding}
-            self.firsts[name] = _packed(self._texts(name) | kept)
+            kept = {path: text for path, text in edits.firsts.get(name, {}).items() if not top_of(path, holding)}
+            texts = self._texts(name) | kept
+            self.firsts[name] = _packed({path: text for path, text in texts.items() if text != plain_values.ABSENT})
 
 
-def _values_in(item: Encoded, name: str) -> Iterator[tuple[str, Any]]:
+def _values_in(item: Encoded, name: str) -> dict[str, Any]:
     def leaf_at(index: int) -> Leaf | None:
         array = item.arrays[index]
         is_weight = array.group.health and not plain_values.is_hyperparameter(array.name)
         is_small = plain_values.is_small(array.leaf.dtype, array.leaf.shape)
         return array.leaf if is_small and not is_weight and not array.leaf.grad else None
 
-    for path, spot in plain_values.spots(item.tree, name):
-        if (value := plain_values.value_of(spot.node, leaf_at)) is not NOT_PLAIN and not plain_values.is_secret(path):
-            yield path, value
-
-
-def _was_constant(path: str, role: str, spots: Mapping[str, Spot]) -> bool:
-    """Whether it is a setting that no scheduler changes."""
-    group, _, key = path.rpartition(".")
-    return role == "setting" and not any(f"{group}.{other}" in spots for other in _SCHEDULED.get(key, ()))
+    return plain_values.values_in(plain_values.spots(item.tree, name), leaf_at)

@@ -35,7 +35,7 @@ class TreePlanner(Planner):
 
     def plan(self, node: Node, live: Any, path: str, at: At) -> Action:
         context = self.context
-        if (context.skip and context.skips(path)) or (path in context.held and live is not MISSING):
+        if (context.skip and context.skips(path)) or (path in context.held.kept and live is not MISSING):
             return self._kept(node, live)
         if isinstance(live, items.Wrapper):
             return self._wrapped(node, live, path, at)

@@ -107,6 +107,8 @@ def test_a_functions_variables_are_saved_and_assigned_through_locals(tmp_path):
     assert main(5) == (10, 5) and main(10) == (45, 10)
     with pytest.raises(TypeError, match="needs the names"):
         savegame.attrs(locals())
+    with pytest.raises(savegame.UnsupportedValueError, match=r"only a copy.*attrs\(locals\(\)"):
+        savegame.Checkpointer(tmp_path, {"loop": locals()})
 
 
 def test_signals_outside_a_with_block_are_warned_of_once(tmp_path, caplog):

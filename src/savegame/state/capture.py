@@ -11,7 +11,7 @@ from savegame.arrays import is_array, is_immutable, is_tensor, leaf_of, wait_for
 from savegame.errors import unsupported
 from savegame.format.manifest import META_ITEM, RESERVED_ITEMS, TRAINING_ITEM, Gap
 from savegame.snapshot.sources import Encoded, Group
-from savegame.state import generators, handlers, items, outputs, overlaps, pytrees, records, sharded, training
+from savegame.state import frames, generators, handlers, items, outputs, overlaps, pytrees, records, sharded, training
 from savegame.state.handlers.base import RegisteredHandler, Scope
 from savegame.state.handlers.optimizers import ParameterNames
 from savegame.state.lineage import class_of
@@ -198,6 +198,12 @@ def check_in_place(value: Any, path: str) -> None:
             f"a bare {'JAX array' if is_immutable(value) else type(value).__name__} is immutable, so it cannot be "
             'restored in place. Keep it in a dict that the loop reads and assigns, as in `loop = {"x": x}` and '
             '`loop["x"] = update(loop["x"])`, and give that dict. Or let savegame.resumable() find it.',
+        )
+    if frames.function_of(value):
+        raise unsupported(
+            path,
+            "locals() is only a copy of a function's variables, so a restore would not reach them. Name them, as in "
+            'savegame.attrs(locals(), "obs", "total"). Or let savegame.resumable() find them.',
         )
     if is_array(value):
         if not leaf_of(value).writable():

@@ -56,13 +56,15 @@ def test_an_env_pool_behind_compiled_code_is_a_gap_and_keeps_its_handle(tmp_path
         handle, _, _, step = envs.xla()
         own, earned = handle.tobytes(), 0.0
         train = jax.jit(lambda handle: step(handle, jnp.zeros(2, jnp.int32)))
+        carry = (0, {"handle": handle})
         for _ in savegame.resumable(range(int(sys.argv[1])), "run"):
-            assert handle.tobytes() == own
+            assert handle.tobytes() == own == carry[1]["handle"].tobytes()
             handle, (_, reward, *_) = train(handle)
+            carry = (carry[0] + 1, {"handle": jnp.array(handle)})
             earned += reward.sum()
-        print(earned)
+        print(earned, carry[0])
     """
     run_code(code, 2, cwd=tmp_path)
     resumed = run_code(code, 4, cwd=tmp_path)
-    assert resumed.stdout == "8.0\n"
+    assert resumed.stdout == "8.0 4\n"
     assert "from step 2, inexactly" in resumed.stderr and "loop.envs cannot be captured" in resumed.stderr

@@ -25,7 +25,7 @@ from savegame.policy import quantities
 from savegame.state import items
 
 T = TypeVar("T")
-_OF_RESUME = ("start_from", "required", "skip", "allow_new", "settings")
+_OF_RESUME = tuple(Checkpointer.resume.__kwdefaults__ or ())
 
 
 class Resumable(Generic[T]):
@@ -86,7 +86,8 @@ class Resumable(Generic[T]):
         announcement, is_left = held_announcement(checkpointer), False
         try:
             with checkpointer:
-                done = saved = checkpointer.resume(**self._resume_options)
+                skip = (*quantities.names(self._resume_options.pop("skip", ()), "skip"), *variables.handles)
+                done = saved = checkpointer.resume(skip=skip, **self._resume_options)
                 if report := checkpointer.resumed:
                     look = partial(self._describe, variables, loop)
                     before, changed = self._progress["settings"], dict(report.changed)

@@ -23,6 +23,7 @@ from savegame.state.handlers.base import MISSING, Captured, Facet, Scope, Stray
 from savegame.state.sharded import is_sharded
 
 VARIABLES, PROGRESS = "loop", "resumable"  # the names of the two items that every such run has
+_HANDLE_DEPTH = 4  # how far inside a variable an EnvPool's handle is looked for
 
 
 class Variables(Facet):
@@ -40,6 +41,7 @@ class Variables(Facet):
         """`given` are the user's own items, and `over` holds what the loop goes over."""
         self.own_items: dict[str, Any] = {}
         self.settings: dict[str, Any] = {}  # their values at this start, by label
+        self.handles: list[str] = []  # the paths of an EnvPool's: with those of another process, a step would crash
         self._frame, self._loop = frame, loop
         self._places: dict[str, Place] = {}
         self._gaps: list[Gap] = []
@@ -77,8 +79,8 @@ class Variables(Facet):
                 reach.add(name, reach.place_of(name))
         reach.follow()
         for label, place in reach.places.items():
-            if reach.has_env_pool and _is_address(place.read()):
-                continue  # the pool's handle: with that of another process, the next step would crash
+            if reach.has_env_pool:
+                self.handles += _addresses_in(place.read(), f"{VARIABLES}.{label}", _HANDLE_DEPTH)
             self._take(label, place, is_rebound=label in loop.assigned or label in reach.rebound)
 
     def _take(self, label: str, place: Place, *, is_rebound: bool) -> None:
@@ -219,8 +221,18 @@ def _caches_objects(function: Any) -> bool:
     )
 
 
-def _is_address(value: Any) -> bool:
-    return is_array(value) and tuple(value.shape) == (8,) and str(value.dtype) == "uint8"
+def _addresses_in(value: Any, path: str, depth: int) -> list[str]:
+    if is_array(value):
+        return [path] if tuple(value.shape) == (8,) and str(value.dtype) == "uint8" else []
+    inner: dict[Any, Any] = value if isinstance(value, dict) else {}
+    if records.record_kind(type(value)) in ("namedtuple", "namespace", "object"):
+        inner = records.fields_of(value)
+    elif isinstance(value, list | tuple):
+        inner = dict(enumerate(value))
+    elif not inner and not settings.is_wiring(value):
+        inner = settings.attributes_of(value)
+    below = inner.items() if depth else ()
+    return [found for key, one in below for found in _addresses_in(one, nodes.join(path, key), depth - 1)]
 
 
 def _is_trained(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """What the tests run in other processes, which are forks of a server that has imported LeRobot."""
 
+import errno
 import functools
 import itertools
 import os
@@ -116,6 +117,14 @@ def train_killed_in_export(arguments, export):
             os.kill(os.getpid(), signal.SIGKILL)
 
     PreTrainedPolicy._save_pretrained = save
+    train(arguments)
+
+
+def train_without_fsync(arguments):
+    def refuse(descriptor):
+        raise OSError(errno.EINVAL, "this filesystem cannot sync")
+
+    os.fsync = savegame.store.fs.fsync = refuse
     train(arguments)
 
 

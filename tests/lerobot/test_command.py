@@ -74,6 +74,11 @@ def test_a_last_export_that_fails_is_an_error_and_the_same_command_mends_it(serv
     assert models(run).items() <= models(plain).items()
 
 
+def test_models_are_written_on_a_filesystem_that_cannot_sync(server, arguments, run, plain):
+    assert "has no file sync" in server.run("train_without_fsync", arguments)
+    assert exports(run)[-2:] == ["000014", "last"] and models(run).items() <= models(plain).items()
+
+
 def test_a_damaged_checkpoint_is_passed_over(server, arguments, run, plain):
     flip_bit(savegame.Run(run).latest.path / "policy.safetensors")
     assert "Resumed step 5 exactly" in server.run("train", arguments)

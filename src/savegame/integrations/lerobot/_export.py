@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import copy
+import errno
 import os
 import queue
 import shutil
@@ -176,5 +177,8 @@ def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:  # any other means that the filesystem cannot sync, which the checkpoints warn of
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise
     finally:
         os.close(descriptor)

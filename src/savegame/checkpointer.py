@@ -355,11 +355,11 @@ class Checkpointer:
             self._signals.uninstall()
         if self._step > pipeline.committed_step:
             pipeline.start.settings.note_unsaved_training()
-        if self._step > pipeline.committed_step and self._coordinator.is_leader:
-            log.warning(
-                "Closing %s with %d steps unsaved, from step %d to %d.",
-                *(self.directory, self._step - pipeline.committed_step, pipeline.committed_step, self._step),
-            )
+            if self._coordinator.is_leader:
+                log.warning(
+                    "Closing %s with %d steps unsaved, from step %d to %d.",
+                    *(self.directory, self._step - pipeline.committed_step, pipeline.committed_step, self._step),
+                )
         self._failures.raise_pending()
 
     def __enter__(self) -> Checkpointer:

@@ -21,7 +21,6 @@ from savegame.arrays.leaf import Leaf, blocks
 Box = tuple[tuple[int, int], ...]  # the start and stop along each axis
 _WHOLE_SHARD_BYTES = 1 << 20  # a smaller shard is copied whole, which needs no compilation for each size of piece
 _SIZE_BITS = 3  # the size of a piece is rounded up to so many significant bits, for the same reason
-_SHARE = 4  # without a cap, copies take one part in so many of the memory that is to spare
 
 
 @contextmanager
@@ -166,7 +165,7 @@ class Cloning:
             for cut in its:
                 needed[_device_of(cut.shard.data)] += volume(cut.box) * leaf.itemsize
         for device in needed.keys() - self._room.keys():
-            self._room[device] = _spare_bytes(device) // _SHARE if self._cap_bytes is None else self._cap_bytes
+            self._room[device] = _spare_bytes(device) // memory.SHARE if self._cap_bytes is None else self._cap_bytes
         if any(nbytes > self._room[device] for device, nbytes in needed.items()):
             return None
         for device, nbytes in needed.items():

@@ -5,12 +5,10 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from savegame.arrays import memory
 from savegame.arrays.jax_clones import Box, Cloning, kernels, plain_settings, shards_of, volume
 from savegame.arrays.leaf import BLOCK_BYTES
 
@@ -56,9 +54,6 @@ class JaxDevices:
 
     def pin(self, memory: np.ndarray) -> Callable[[], object]:
         return lambda: None
-
-    def scratch(self) -> AbstractContextManager[np.ndarray]:
-        return memory.scratch()
 
     def cloning(self, cap_bytes: int | None) -> Cloning:
         return Cloning(cap_bytes)

@@ -221,16 +221,13 @@ class Leaf:
 class Accelerator(Protocol):
     """What a snapshot asks of a device with memory of its own.
 
-    It is a `SlabDevice` or a `CloningDevice`. Only `scratch` may be called from another thread than training's.
+    It is a `SlabDevice` or a `CloningDevice`. Only training's thread calls it, unless a method says otherwise.
     """
 
     name: str
 
     def works(self) -> bool:
         """Whether snapshots and fingerprints on the device have passed their self-test, which the first call runs."""
-
-    def scratch(self) -> AbstractContextManager[np.ndarray]:
-        """A page-locked host buffer on loan."""
 
     def pin(self, memory: np.ndarray) -> Callable[[], object]:
         """Page-lock host memory, and return what undoes it. Where that is refused, copies are only slower."""
@@ -249,6 +246,9 @@ class Accelerator(Protocol):
 
 class SlabDevice(Accelerator, Protocol):
     """An accelerator for mutable arrays. They are copied into memory that is kept from save to save."""
+
+    def scratch(self) -> AbstractContextManager[np.ndarray]:
+        """A page-locked host buffer on loan, to any thread."""
 
     def spare_bytes(self) -> int:
         """Free memory that training has not needed so far."""

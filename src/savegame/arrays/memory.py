@@ -14,6 +14,7 @@ import numpy as np
 from savegame.format import limits
 
 PAGE_BYTES = 4096
+SHARE = 4  # without a cap, a snapshot takes one part in so many of the memory that is to spare, on any device
 SCRATCH_BYTES = limits.PART_BYTES + PAGE_BYTES  # any one part, with its header
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import cuda, torch_devices
-from savegame.arrays.leaf import Accelerator, Leaf
+from savegame.arrays.leaf import Leaf, SlabDevice
 from savegame.arrays.torch_devices import import_torch
 from savegame.errors import UnsupportedValueError
 from savegame.format import dtypes
@@ -133,7 +133,7 @@ class RemoteTensorLeaf(TensorLeaf):
     def order(self) -> list[int] | None:
         return None if self.value.is_contiguous() else super().order()
 
-    def accelerator(self) -> Accelerator | None:
+    def accelerator(self) -> SlabDevice | None:
         return cuda.device(self.device)
 
     def scratch(self) -> AbstractContextManager[np.ndarray]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from savegame.arrays import Leaf, leaf_of
-from savegame.format import dtypes
+from savegame.format import dtypes, narrow
 
 _CHUNK_BYTES = 4 << 20
 Index = tuple[np.ndarray, ...]  # an array for each axis
@@ -38,8 +38,8 @@ def unequal(one: Leaf, other: Leaf) -> Iterator[Index]:
 def text_of(leaf: Leaf, index: list[int]) -> str:
     data = np.empty(leaf.itemsize, np.uint8)
     leaf.read(int(np.ravel_multi_index(index, leaf.shape or (1,))) * leaf.itemsize, data)
-    if leaf.dtype == "bfloat16":  # the upper half of a float32
-        return str((data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)[0])
+    if leaf.dtype == "bfloat16":
+        return str(narrow.as_numpy(data, leaf.dtype)[0])
     try:
         return str(data.view(dtypes.numpy_dtype(leaf.dtype))[0])
     except TypeError:  # NumPy has no such type

@@ -22,6 +22,7 @@ from savegame.check.verdict import Experiment
 from savegame.check.walk import Seen
 from savegame.errors import SavegameError
 from savegame.run import Checkpoint
+from savegame.state.plain_values import has_timestamp
 
 # These start the script somewhere else, or without our environment, where it would train in its real directory.
 _DETACHING = ("sbatch", "qsub", "bsub", "ssh", "docker", "podman", "kubectl", "sudo")
@@ -74,9 +75,7 @@ def _judge_directory(result: CheckResult, directories: list[str], command: Seque
 
 def _names_today(text: str) -> bool:
     """As a date, or in seconds since 1970."""
-    if any(abs(int(digits) - time.time()) < 86_400 for digits in re.findall(r"(?<!\d)\d{10}(?!\d)", text)):
-        return True
-    return re.search(time.strftime(r"(%y\D?%m\D?%d|%b%d)"), text) is not None
+    return has_timestamp(text) or re.search(time.strftime(r"(%y\D?%m\D?%d|%b%d)"), text) is not None
 
 
 def _choose_interruption(straight: Trial, wanted: Plan, ignore: Sequence[str]) -> int:

@@ -137,7 +137,7 @@ def numbers(data: np.ndarray, dtype: str) -> Iterator[np.ndarray]:
 
 def as_numpy(data: np.ndarray, dtype: str) -> np.ndarray | None:
     """Bytes as their NumPy type. A type that NumPy lacks is widened to one that holds its values exactly."""
-    if dtype == "bfloat16" or dtype in narrow.ONE_BYTE:
+    if dtype in narrow.DTYPES:
         return narrow.as_numpy(data, dtype)
     try:
         return data.view(dtypes.numpy_dtype(dtype))

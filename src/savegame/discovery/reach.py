@@ -21,6 +21,7 @@ from savegame.arrays import is_array
 from savegame.discovery import settings
 from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place
 from savegame.state import outputs, pytrees
+from savegame.state.formulas import words_in
 from savegame.state.frames import local_names
 from savegame.state.handlers.base import MISSING
 from savegame.state.lineage import class_of, is_a, lineage
@@ -47,7 +48,7 @@ class Reach:
         self._package = str(frame.f_globals.get("__name__")).partition(".")[0]
         self._seen: dict[int, Any] = {}
         self._namespaces: list[dict[str, Any]] = []  # of each, the variables count that some code has a word for
-        self._words = _words_in(frame.f_code)
+        self._words = set(words_in(frame.f_code))
         self._held: dict[str, Any] = {}
         self._unvisited: collections.deque[tuple[str, Any]] = collections.deque()
 
@@ -169,7 +170,7 @@ class Reach:
                     self._hold_env(f"{name}.env", one)
             return
         self._own(function)
-        self._words |= _words_in(code)
+        self._words.update(words_in(code))
         cells.pop("__class__", None)  # for super()
         labels = {variable: self._cell(function, variable, cell) for variable, cell in cells.items()}
         for instruction in (one for inner in _codes(code) for one in dis.get_instructions(inner)):
@@ -212,11 +213,6 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _codes(constant)
-
-
-def _words_in(code: types.CodeType) -> set[str]:
-    """The names and attributes that it mentions, and the strings that it may pass to `getattr`."""
-    return {word for one in _codes(code) for word in (*one.co_names, *one.co_consts) if type(word) is str}
 
 
 @functools.cache

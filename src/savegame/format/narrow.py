@@ -29,6 +29,7 @@ _FLOATS = {
 }
 _INTEGERS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (1, 2, 4)}
 ONE_BYTE = (*_FLOATS, *_INTEGERS, "float8_e8m0fnu")  # each element takes the low bits of a byte
+DTYPES = ("bfloat16", *ONE_BYTE)
 
 
 def as_numpy(raw: np.ndarray, dtype: str) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 
 from savegame.arrays import leaf_of
 from savegame.errors import SavegameError
-from savegame.format import nodes
+from savegame.format import narrow, nodes
 from savegame.format.manifest import RESERVED_ITEMS, Item
 from savegame.format.specs import ArraySpec
 from savegame.report.facts import RunFacts, Save
@@ -114,7 +114,7 @@ def _read(source: _Source, names: list[str], like: _Source) -> dict[str, np.ndar
 
 def _wide(values: np.ndarray) -> np.ndarray:
     if values.dtype == np.uint16:
-        values = (values.astype(np.uint32) << 16).view(np.float32)
+        values = narrow.as_numpy(values, "bfloat16")
     return values.astype(np.float64)
 
 

@@ -13,7 +13,6 @@ from savegame.arrays.leaf import Accelerator, SlabDevice
 
 _SLAB_BYTES = 64 << 20
 _IDLE_SAVES = 3  # a slab that this many saves did not need goes back to the system
-_SHARE = 4  # without a cap, staging takes one part in so many of the memory that is to spare
 
 
 class Slab:
@@ -48,7 +47,7 @@ class Pool:
     def _grow(self, nbytes: int) -> Slab | None:
         held = sum(slab.size for slab in self.slabs)
         if self._cap_now is None:
-            self._cap_now = (held + self._spare()) // _SHARE
+            self._cap_now = (held + self._spare()) // memory.SHARE
         room = self._cap_now - held
         if room < nbytes:
             return None

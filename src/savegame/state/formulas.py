@@ -31,9 +31,9 @@ def fingerprint(value: Any) -> str:
         elif depth < _DEEPEST and (id(value), words) not in seen:
             seen[id(value), words] = value
             if type(value) is types.FunctionType:
-                words, calls = tuple(_words(value.__code__)), calls + 1
+                words, calls = tuple(words_in(value.__code__)), calls + 1
             elif type(value) is types.MethodType and type(value.__func__) is types.FunctionType:
-                words = tuple(_words(value.__func__.__code__))
+                words = tuple(words_in(value.__func__.__code__))
             if calls <= _MOST_CALLS:
                 stack += ((one, words, depth + 1, calls) for one in _parts(value, words))
     return found.hexdigest()
@@ -48,14 +48,14 @@ def _as_bytes(value: Any) -> bytes | None:
     return value if cls is bytes else None
 
 
-def _words(code: types.CodeType) -> Iterator[str]:
-    """The globals, attributes and keys that it mentions."""
+def words_in(code: types.CodeType) -> Iterator[str]:
+    """The globals and attributes that it mentions, and the strings that it may use as keys or pass to `getattr`."""
     yield from code.co_names
     for constant in code.co_consts:
         if type(constant) is str:
             yield constant
         elif type(constant) is types.CodeType:
-            yield from _words(constant)
+            yield from words_in(constant)
 
 
 def _parts(value: Any, words: tuple[str, ...]) -> list[Any]:

@@ -76,11 +76,7 @@ def take_apart(value: Any) -> tuple[str, Any] | None:
 def build(name: str, plain: Any) -> Any:
     if name in _CODECS:
         return _CODECS[name][2](plain)
-    if (
-        name in ("numpy.dtype", "numpy.type")
-        and plain in ("bfloat16", *narrow.ONE_BYTE)
-        and "ml_dtypes" not in sys.modules
-    ):
+    if name in ("numpy.dtype", "numpy.type") and plain in narrow.DTYPES and "ml_dtypes" not in sys.modules:
         return plain  # NumPy alone has no such type
     if name == "numpy.dtype":
         return dtypes.numpy_dtype(plain)

@@ -42,6 +42,9 @@ class PytreeHandler(Handler):
     place = Place.LOOSE
     builds = True
 
+    def identity(self, obj: Any) -> Any:
+        return None if self.immutable else super().identity(obj)
+
     def scope(self, outer: Scope) -> Scope:
         return outer._replace(keeps_code=True, in_value=outer.in_value or self.immutable)
 
@@ -94,9 +97,6 @@ class FrozenDictHandler(PytreeHandler):
     name = "FrozenDict"
     immutable = True
 
-    def identity(self, obj: Any) -> None:
-        return None
-
     def capture(self, obj: Any, path: str, scope: Scope) -> Captured:
         return Captured(dict(obj.items()))
 
@@ -109,9 +109,6 @@ class NodeHandler(PytreeHandler):
 
     name = "pytree"
     immutable = True
-
-    def identity(self, obj: Any) -> None:
-        return None
 
     def capture(self, obj: Any, path: str, scope: Scope) -> Captured:
         return Captured(_one_level(obj)[0])

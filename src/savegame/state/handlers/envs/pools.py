@@ -5,7 +5,6 @@ Both Gymnasium's and Stable-Baselines3's workers can set an attribute of their e
 
 from __future__ import annotations
 
-import ctypes
 import os
 import pickle
 import pkgutil
@@ -17,6 +16,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from savegame.state.frames import assign_local
 from savegame.state.handlers.envs import layers
 from savegame.state.lineage import is_a
 
@@ -122,8 +122,5 @@ def loop_state(frame: FrameType) -> dict[str, Any]:
 
 
 def set_loop_state(frame: FrameType, state: dict[str, Any]) -> None:
-    own = frame.f_locals
     for name in state.keys() & _LOOP_STATE:
-        own[name] = state[name]
-    if sys.version_info < (3, 13):  # later, `f_locals` writes through
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        assign_local(frame, name, state[name])

@@ -102,14 +102,15 @@ def main():
     optimizer = torch.optim.Adam(policy.parameters(), lr=1e-3)
     collector = Collector(seed=rank)
 
-    state = {"policy": policy, "optimizer": optimizer, "collector": savegame.per_rank(savegame.attrs(collector))}
-    with savegame.Checkpointer(args.directory, state, every=[args.every, "1min"], total=args.updates) as ckpt:
-        for done in range(ckpt.resume(), args.updates):
-            update(policy, optimizer, collector.collect(policy.module))
-            # Every rank passes its own score at the same step, and the checkpoint gets their mean.
-            ckpt.step(done + 1, score=np.mean(collector.returns) if (done + 1) % args.every == 0 else None)
-            if rank == 0:
-                print(f"update {done + 1}: return {np.mean(collector.returns):.1f}", flush=True)
+    # What the loop finds, such as the collector, is saved for each rank. These are the same on all, and written once.
+    replicated = {"policy": policy, "optimizer": optimizer}
+    loop = savegame.resumable(range(args.updates), args.directory, state=replicated, every=[args.every, "1min"])
+    for done in loop:
+        update(policy, optimizer, collector.collect(policy.module))
+        if (done + 1) % args.every == 0:
+            loop.score(np.mean(collector.returns))  # each rank gives its own, and the checkpoint gets their mean
+        if rank == 0:
+            print(f"update {done + 1}: return {np.mean(collector.returns):.1f}", flush=True)
 
     if rank == 0:
         weights = nn.utils.parameters_to_vector(policy.parameters()).detach().numpy()

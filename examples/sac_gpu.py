@@ -141,15 +141,13 @@ def main(args):
     # A resume fills the live tensors in place, so a graph that was captured before it stays valid.
     advance = as_cuda_graph(act_and_learn) if on_gpu else act_and_learn
 
-    state = {"agent": agent, "optimizer": optimizer, "envs": savegame.attrs(envs), "replay": savegame.attrs(replay)}
-    state["mean_reward"] = mean_reward
-    with savegame.Checkpointer(args.directory, state, every=args.every, total=args.steps) as ckpt:
-        for step in range(ckpt.resume(), args.steps):
-            rate.fill_(RATE * (1 - step / args.steps))
-            advance()
-            ckpt.step(step + 1)
-            if (step + 1) % args.every == 0:
-                print(f"step {step + 1}: mean return {EPISODE_STEPS * mean_reward.item():.0f}", flush=True)
+    # resumable finds modules, optimizers and what the loop names. It cannot see into a graph, so it is told the rest.
+    behind_graph = {"envs": savegame.attrs(envs), "replay": savegame.attrs(replay)}
+    for step in savegame.resumable(range(args.steps), args.directory, state=behind_graph, every=args.every):
+        rate.fill_(RATE * (1 - step / args.steps))
+        advance()
+        if (step + 1) % args.every == 0:
+            print(f"step {step + 1}: mean return {EPISODE_STEPS * mean_reward.item():.0f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,11 +18,11 @@ OPTIONS = f"--device {DEVICE} {SIZES} --capacity 100 --steps 120 --every 10".spl
 def example(directory, kill):
     real_step, checkpointers = savegame.Checkpointer.step, set()
 
-    def step(ckpt, number):
+    def step(ckpt, number, **options):
         checkpointers.add(ckpt)
         if kill and number == 75:
             kill_after_saves(ckpt)
-        return real_step(ckpt, number)
+        return real_step(ckpt, number, **options)
 
     savegame.Checkpointer.step = step
     torch.use_deterministic_algorithms(False)  # the example must do without

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import savegame
-from benchmarks import common, discovery, machine, objects, shifting, slow, workloads
+from benchmarks import common, discovery, machine, objects, report, shifting, slow, workloads
 from benchmarks.machine import STAGING_BYTES
 from savegame.snapshot.audit import FULL_AUDITS
 
@@ -173,7 +173,7 @@ def training(folder, periods=60):
 
 def jax_arrays(folder):
     """In a new interpreter, which has no torch, and in which JAX takes a GPU if it has one."""
-    command = [sys.executable, "-m", "benchmarks.jax_arrays", "--json", "--folder", folder]
+    command = [sys.executable, "-m", "benchmarks.jax_arrays", "--json", "--folder", folder, *report.BESIDE_ORBAX]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 

@@ -2,82 +2,31 @@
 
 A stall lasts until a training step that donates the state has run, so it includes all that a save left queued on the
 device, and any copy that a save forces on the step. That step changes one element of each array.
+
+The cases after the first three are for a GPU's targets, and measure savegame alone. The largest takes 20 GB on the
+disk, and twice that on the device to restore. This fails if a case does, or if savegame restores wrong values. A target
+that is missed is only reported.
 """
 
 import argparse
-import functools
 import gc
 import json
 import logging
 import statistics
+import sys
 import tempfile
 import time
+import traceback
+from contextlib import closing
 from pathlib import Path
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
 
 import savegame
-from benchmarks import common, machine, report
+from benchmarks import common, jax_workloads, machine, report
+from benchmarks.jax_workloads import size_of
 from savegame.snapshot.audit import FULL_AUDITS
-
-WIDTHS = {"obs": 376, "next_obs": 376, "action": 17, "reward": 1}  # a humanoid's transitions
-donating = functools.partial(jax.jit, donate_argnums=0)
-
-
-@donating
-def flip(tree):
-    """The shortest training step. Done twice, it changes nothing."""
-    return jax.tree.map(lambda array: array.at[(0,) * array.ndim].multiply(-1), tree)
-
-
-@donating
-def train(model):
-    return jax.tree.map(lambda array: array * 0.999 + 0.001, model)
-
-
-@donating
-def add(replay, rows, at):
-    return jax.tree.map(lambda array, new: jax.lax.dynamic_update_slice_in_dim(array, new, at, 0), replay, rows)
-
-
-def size_of(tree):
-    return sum(array.nbytes for array in jax.tree.leaves(tree))
-
-
-class Workload:
-    """Weights and Adam's two moments, and a full replay buffer if it has bytes. All of it is incompressible noise."""
-
-    def __init__(self, width=540, layers=4, replay_bytes=0):
-        self.rng, self.added = np.random.default_rng(0), 0
-        self.new_rows = replay_bytes // (100 * 4 * sum(WIDTHS.values()))
-        self.state = {"model": {part: self._layers(width, layers) for part in ("params", "mu", "nu")}}
-        if replay_bytes:
-            self.state["replay"] = self._rows(100 * self.new_rows)
-
-    def _noise(self, *shape):
-        return jax.numpy.array(self.rng.random(shape, np.float32))
-
-    def _layers(self, width, count):
-        return {f"dense{n}": {"kernel": self._noise(width, width), "bias": self._noise(width)} for n in range(count)}
-
-    def _rows(self, count):
-        return {name: self._noise(count, width) for name, width in WIDTHS.items()}
-
-    def advance(self):
-        """Returns the number of bytes that changed."""
-        state, rows = self.state, {}
-        state["model"] = train(state["model"])
-        if "replay" in state:
-            rows = self._rows(self.new_rows)
-            state["replay"] = add(state["replay"], rows, self.added % 100 * self.new_rows)
-            self.added += 1
-        jax.block_until_ready(state)
-        return size_of(state["model"]) + size_of(rows)
-
-    def step(self):
-        self.state.update(jax.block_until_ready(flip(self.state)))
 
 
 class Savegame(common.Saving, common.Tool):
@@ -156,33 +105,108 @@ def one_restore(tool, expected):
     return seconds, bool(jax.tree.all(same))
 
 
-def compare(workload, folder, repeats):
-    tools = [cls(workload.state, folder / cls.__name__) for cls in (Savegame, Orbax, OrbaxUncompressed)]
+@jax.jit
+def checksums(state):
+    """One for each row. They stand for a state that is too large to keep beside a blank one and the restored one."""
+    words = jax.tree.map(lambda array: jax.numpy.atleast_1d(array).view("uint32"), state)
+    return jax.tree.map(lambda array: array.sum(-1), words)
+
+
+def last_restore(tool, workload):
+    """As `one_restore`, of a save after which training went on at once. This ends the tool and the workload."""
+    expected = jax.device_get(checksums(workload.state))
+    with closing(tool):
+        tool.prepare()
+        tool.save()
+        workload.advance()
+    shapes = jax.eval_shape(lambda state: state, workload.state)
+    workload.state.clear()
+    blank = jax.tree.map(lambda one: jax.numpy.zeros(one.shape, one.dtype, device=workload.device), shapes)
+    common.evict(tool.folder)
+    seconds, found = tool.restore(jax.block_until_ready(blank))
+    same = jax.tree.map(lambda one, other: (one == other).all(), jax.device_get(checksums(found)), expected)
+    return seconds, bool(jax.tree.all(same))
+
+
+def timed_saves(tools, workload, warm_up_saves, repeats):
     step = statistics.median(machine.timed(workload.step) for _ in range(6))
-    saves, restores = {tool: [] for tool in tools}, {tool: [] for tool in tools}
+    saves = {tool.name: [] for tool in tools}
     gc.collect()
     gc.freeze()  # or whichever tool sets off a collection pays for all the libraries that are imported here
-    for number in range(FULL_AUDITS + repeats):
+    for number in range(warm_up_saves + repeats):
         changed = workload.advance()
         for tool in common.in_turn(tools, number):
-            if isinstance(tool, Savegame) or not 0 < number < FULL_AUDITS:  # only savegame has more to warm up
-                saves[tool].append(one_save(tool, workload))
-    for tool in tools:
-        tool.close()
-    for number in range(repeats):
-        for tool in common.in_turn(tools, number):
-            restores[tool].append(one_restore(tool, workload.state))
-    gc.unfreeze()
-    results = {
-        tool.name: {
+            if isinstance(tool, Savegame) or not 0 < number < warm_up_saves:  # only savegame has more to warm up
+                saves[tool.name].append(one_save(tool, workload))
+    figures = {
+        tool: {
             "first": rows[0],
-            "later": {name: statistics.median(row[name] for row in rows[-repeats:]) for name in rows[0]},
-            "restore": statistics.median(seconds for seconds, _ in restores[tool]),
-            "correct": all(correct for _, correct in restores[tool]),
+            "later": {key: statistics.median(row[key] for row in rows[-repeats:]) for key in rows[0]},
         }
         for tool, rows in saves.items()
     }
-    return {"bytes": size_of(workload.state), "changed": changed, "step": step, "tools": results}
+    return {"bytes": size_of(workload.state), "changed": changed, "step": step, "tools": figures}
+
+
+def compare(workload, folder, repeats):
+    tools = [cls(workload.state, folder / cls.__name__) for cls in (Savegame, Orbax, OrbaxUncompressed)]
+    result = timed_saves(tools, workload, FULL_AUDITS, repeats)
+    for tool in tools:
+        tool.close()
+    restores = {tool.name: [] for tool in tools}
+    for number in range(repeats):
+        for tool in common.in_turn(tools, number):
+            restores[tool.name].append(one_restore(tool, workload.state))
+    for name, rows in restores.items():
+        result["tools"][name]["restore"] = statistics.median(seconds for seconds, _ in rows)
+        result["tools"][name]["correct"] = all(correct for _, correct in rows)
+    return result
+
+
+def alone(workload, folder, repeats, period):
+    tool = Savegame(workload.state, folder)
+    if isinstance(workload, jax_workloads.Loop):
+        workload.step()  # compiles it
+        figures = common.slowdown(tool, workload.step, period, repeats)
+        result = {"bytes": size_of(workload.state), "period": period, "tools": {tool.name: figures}}
+    else:
+        result = timed_saves([tool], workload, tool.warm_up_saves, repeats)
+    seconds, correct = last_restore(tool, workload)
+    result["tools"][tool.name] |= {"restore": seconds, "correct": correct}
+    return result
+
+
+def measure(name, arguments, *, on_gpu):
+    workload = jax_workloads.build(name, arguments.scale, on_gpu=on_gpu)
+    with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as scratch:
+        try:
+            if name in report.BESIDE_ORBAX:
+                return compare(workload, Path(scratch), arguments.repeats * (8 if name == "small" else 1))
+            return alone(workload, Path(scratch), arguments.repeats, period=1 if on_gpu else 0.05)
+        finally:
+            gc.unfreeze()
+
+
+def print_targets(results, names, arguments, *, on_gpu):
+    """Measures these cases into `results`, and prints them beside a GPU's targets."""
+    notes, broken, warnings = [], [], common.Warnings()
+    logging.getLogger("savegame").addHandler(warnings)
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    for name in names:
+        print(f"Measuring {name}", file=sys.stderr)
+        try:
+            results[name] = measure(name, arguments, on_gpu=on_gpu)
+        except Exception as error:  # a card that is too small for one case must not cost the other figures
+            traceback.print_exc()
+            notes.append(f"{report.JAX_TITLES[name]} failed: {type(error).__name__}: {error}")
+        if name not in results or not results[name]["tools"]["savegame"]["correct"]:
+            broken.append(name)
+        notes += (f"{report.JAX_TITLES[name]} warned: {message}" for message in dict.fromkeys(warnings.messages))
+        warnings.messages.clear()
+        gc.collect()
+    print(report.jax_gpu_markdown(results, notes, judged=on_gpu and arguments.scale == 1))
+    if broken:
+        sys.exit(f"These failed or restored wrong values: {', '.join(broken)}")
 
 
 def main():
@@ -190,31 +214,26 @@ def main():
     parser.add_argument("only", nargs="*", help=f"some of: {', '.join(report.JAX_TITLES)}")
     parser.add_argument("--folder", type=Path, default=Path("runs/bench"), help="on the disk to measure")
     parser.add_argument("--repeats", type=int, default=3, help="timed saves; eight times as many of the small model")
-    parser.add_argument("--scale", type=float, default=1, help="shrinks the large model and the buffer, to rehearse")
+    parser.add_argument("--scale", type=float, default=1, help="shrinks the large model and the buffers, to rehearse")
     parser.add_argument("--device", choices=["cuda", "cpu"], help="by default, whichever JAX takes")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON, and not as tables")
     arguments = parser.parse_args()
     if unknown := set(arguments.only) - set(report.JAX_TITLES):
         parser.error(f"unknown: {', '.join(unknown)}")
-    logging.disable(logging.WARNING)
     if arguments.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
     on_gpu = jax.default_backend() == "gpu"
     if arguments.device == "cuda" and not on_gpu:
         parser.error(f"JAX {jax.__version__} finds no CUDA device. --device cpu rehearses without one.")
-    workloads = {
-        "small": Workload,
-        "large": lambda: Workload(round(2048 * arguments.scale**0.5), 20),
-        "floats": lambda: Workload(replay_bytes=round((4e9 if on_gpu else 2e9) * arguments.scale)),
-    }
     results = {"device": f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, Orbax {ocp.__version__}"}
-    results["has_gpu_targets"] = on_gpu and arguments.scale == 1
+    # In this order, which has the largest last: savegame's copies get less room once the device has been fuller.
+    names = [name for name in report.JAX_TITLES if name in arguments.only or not arguments.only]
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    for name in arguments.only or workloads:
-        with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as scratch:
-            results[name] = compare(workloads[name](), Path(scratch), arguments.repeats * (8 if name == "small" else 1))
-    text = f"{report.target_table({'jax': results})}\n{report.jax_tables(results)}"
-    print(json.dumps(results) if arguments.json else text)
+    if arguments.json:
+        logging.disable(logging.WARNING)
+        print(json.dumps(results | {name: measure(name, arguments, on_gpu=on_gpu) for name in names}))
+    else:
+        print_targets(results, names, arguments, on_gpu=on_gpu)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Results as Markdown tables and a chart."""
 
-from benchmarks.gpu.report import STALL_TARGETS, table
+from benchmarks.gpu import report as gpu
+from benchmarks.gpu.report import table
 from benchmarks.machine import STAGING_BYTES
 from savegame.policy.quantities import format_size
 
@@ -12,8 +13,12 @@ TITLES = {
     "floats": "Float replay, 1% new",
     "tensors": "10,000 small tensors",
 }
-JAX_TITLES = {name: f"JAX: {TITLES[name][0].lower()}{TITLES[name][1:]}" for name in ("small", "large", "floats")}
-_GPU_NAMES = {"small": "small", "large": "large", "floats": "buffer"}
+BESIDE_ORBAX = ("small", "large", "floats")  # the JAX cases of `make bench`. A GPU's benchmark has the others too.
+_JAX_CASES = {name: TITLES[name] for name in BESIDE_ORBAX} | {
+    name: gpu.TITLES[name] for name in ("env-major", "host", "loop", "env-major-loop", "huge")
+}
+JAX_TITLES = {name: f"JAX: {title[0].lower()}{title[1:]}" for name, title in _JAX_CASES.items()}
+_GPU_NAMES = {"small": "small", "large": "large", "floats": "buffer", "huge": "huge"}
 RING = "savegame, Ring"
 
 
@@ -101,30 +106,60 @@ def targets(results):
 
 def _jax_targets(results):
     """Orbax's figure is the better one of its two settings."""
-    for name in (name for name in JAX_TITLES if name in results):
+    for name in (name for name in BESIDE_ORBAX if name in results):
         title, tools = JAX_TITLES[name], results[name]["tools"]
         ours, theirs = tools["savegame"], [one for tool, one in tools.items() if tool != "savegame"]
         for figure, bound in {"stall": 0.5, **({"durable": 0.1} if name == "floats" else {})}.items():
             best = min(one["later"][figure] for one in theirs)
             yield f"{title}: {figure} / Orbax's", ours["later"][figure] / best, bound
-        if results.get("has_gpu_targets"):
-            milliseconds = (ours["later"]["stall"] - results[name]["step"]) * 1000
-            yield f"{title}: stall less the step, in ms", milliseconds, STALL_TARGETS[_GPU_NAMES[name]][0]
         yield f"{title}: cold restore / Orbax's", ours["restore"] / min(one["restore"] for one in theirs), 1
+
+
+def _jax_gpu_targets(results):
+    for name in (name for name in JAX_TITLES if name in results):
+        title, result = JAX_TITLES[name], results[name]
+        ours = result["tools"]["savegame"]
+        if name in _GPU_NAMES:
+            milliseconds = (ours["later"]["stall"] - result["step"]) * 1000
+            yield f"{title}: stall less the step, in ms", milliseconds, gpu.STALL_TARGETS[_GPU_NAMES[name]][0]
+        if name in gpu.ENV_MAJOR:
+            yield f"{title}: bytes written / changed", ours["later"]["bytes"] / result["changed"], gpu.WRITTEN_TARGET
+        if "slower" in ours:
+            yield f"{title}: slower by, in %", ours["slower"] * 100, gpu.SLOWER_TARGET
+
+
+def jax_gpu_markdown(results, notes, *, judged):
+    """What `make bench-gpu-jax` prints. A case that restored wrong values meets no target."""
+    right = {name: one for name, one in results.items() if name in JAX_TITLES and one["tools"]["savegame"]["correct"]}
+    parts = [f"{results['device']}. Times are in ms; those of saves and restores are medians.\n"]
+    parts += gpu.verdicts([*_jax_gpu_targets(right), *_jax_targets(right)], judged=judged)
+    return "\n".join([*parts, *(f"{note}\n" for note in notes), jax_tables(results)])
+
+
+def _jax_loop_table(result):
+    ours = result["tools"]["savegame"]
+    row = ["savegame" + ("" if ours["correct"] else " (wrong values)"), gpu.ms(ours["step"])]
+    row += [gpu.percent(ours["slower"]), gpu.percent(ours["error"])]
+    about = f"{format_size(result['bytes'])}, saved every {result['period']} s.\n"
+    return [about, table(["tool", "step", "slower", "error"], [row])]
 
 
 def jax_tables(results):
     parts = []
     for name in (name for name in JAX_TITLES if name in results):
         result, rows = results[name], []
+        parts.append(f"### {JAX_TITLES[name]}\n")
+        if "period" in result:
+            parts += _jax_loop_table(result)
+            continue
+        device = "the host" if name == "host" else results["device"]
         for tool, one in result["tools"].items():
             later, first = one["later"], one["first"]
             cells = [tool + ("" if one["correct"] else " (wrong values)")]
             cells += [ms(later["call"]), ms(later["stall"]), ms(later["durable"]), format_size(later["bytes"])]
             rows.append([*cells, ms(one["restore"]), f"{ms(first['stall'])} / {ms(first['durable'])}"])
         parts += [
-            f"### {JAX_TITLES[name]}\n",
-            f"{format_size(result['bytes'])} on {results['device']}, of which {format_size(result['changed'])} changes "
+            f"{format_size(result['bytes'])} on {device}, of which {format_size(result['changed'])} changes "
             f"between saves. Each stall includes a donating step, which alone takes {ms(result['step'])} ms.\n",
             table(["tool", "call", "stall", "durable", "written", "restore", "first save: stall / durable"], rows),
         ]

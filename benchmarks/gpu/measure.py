@@ -78,34 +78,8 @@ def saves(tool, name, settings):
     return result
 
 
-def seconds_per_step(tool, settings, *, saving):
-    """Over two periods. When saving, each begins with a save, and waiting for the last one counts too."""
-    start, steps = time.perf_counter(), 0
-    for _ in range(2):
-        deadline = time.perf_counter() + settings.period
-        if saving:
-            tool.prepare()
-            tool.save()
-        while True:
-            tool.workload.step()
-            steps += 1
-            if time.perf_counter() >= deadline:
-                break
-    tool.finish()
-    return (time.perf_counter() - start) / steps
-
-
 def loop(tool, settings):
-    """Each window with saves is set against the two around it that have none, which cancels drift."""
-    for _ in range(tool.warm_up_saves // 2):
-        seconds_per_step(tool, settings, saving=True)
-    plain, losses = [seconds_per_step(tool, settings, saving=False)], []
-    for _ in range(max(2, settings.repeats)):
-        saving = seconds_per_step(tool, settings, saving=True)
-        plain.append(seconds_per_step(tool, settings, saving=False))
-        losses.append(saving / statistics.mean(plain[-2:]) - 1)
-    error = statistics.stdev(losses) / len(losses) ** 0.5
-    result = {"step": statistics.mean(plain), "slower": statistics.mean(losses), "error": error}
+    result = common.slowdown(tool, tool.workload.step, settings.period, settings.repeats)
     return {**result, "correct": restores_what_it_saved(tool)}
 
 
@@ -119,21 +93,10 @@ def measure(name, settings):
     return {**result, "bytes": sum(tensor.nbytes for tensor in workload.tensors().values())}
 
 
-class Warnings(logging.Handler):
-    """savegame warns when it falls back to a slower path, and that belongs beside the figures."""
-
-    def __init__(self):
-        super().__init__(logging.WARNING)
-        self.messages = []
-
-    def emit(self, record):
-        self.messages.append(record.getMessage())
-
-
 def main(settings, path):
     if settings.device == "cpu":
         torch.set_num_threads(1)  # a rehearsal shares its cores with the writer
-    results, warnings = {}, Warnings()
+    results, warnings = {}, common.Warnings()
     logging.getLogger("savegame").addHandler(warnings)
     for name in settings.names:
         print(f"Measuring {settings.tool}: {name}", file=sys.stderr)

@@ -12,6 +12,8 @@ TITLES = {
 }
 # The target in ms on an H100, and what stands for it on a slower host: a fraction of the first release's stall.
 STALL_TARGETS = {"small": (1.5, 0.86), "large": (3, 0.14), "buffer": (5, 0.068), "huge": (15, None)}
+ENV_MAJOR = ("env-major", "host")
+WRITTEN_TARGET, SLOWER_TARGET = 3, 2  # times the bytes that changed, and percent
 
 
 def table(columns, rows):
@@ -55,10 +57,10 @@ def targets(measured):
             yield f"{title}: stall in ms", ours["stall"] * 1000, target
             if fraction and "baseline" in tools:
                 yield f"{title}: stall / baseline's", ours["stall"] / tools["baseline"]["stall"], fraction
-        if name in ("env-major", "host"):
-            yield f"{title}: bytes written / changed", ours["written"] / ours["changed"], 3
+        if name in ENV_MAJOR:
+            yield f"{title}: bytes written / changed", ours["written"] / ours["changed"], WRITTEN_TARGET
         if "slower" in ours:
-            yield f"{title}: slower by, in %", ours["slower"] * 100, 2
+            yield f"{title}: slower by, in %", ours["slower"] * 100, SLOWER_TARGET
         if name == "large" and "torch.save" in tools:
             for figure in ("cold restore", "warm restore"):
                 yield f"{title}: {figure} / `torch.load`'s", ours[figure] / tools["torch.save"][figure], 1
@@ -80,22 +82,27 @@ def comparison(tools):
     return parts
 
 
-def markdown(results):
-    judged = results["device"] == "cuda" and results["scale"] == 1
+def verdicts(found, *, judged):
+    """The section on targets, from what `targets` yields."""
 
     def verdict(value, bound):
         if not judged:
             return "not judged"
         return "yes" if value <= bound else "**no**"
 
-    parts = [f"{results['machine']}. Times are in ms; those of saves and restores are medians.\n"]
+    parts = []
     if not judged:
         parts.append(
             "**A rehearsal.** The targets are for a GPU at full size, and these figures say nothing of that.\n"
         )
+    rows = [[what, f"{value:.3g}", f"≤ {bound:.2g}", verdict(value, bound)] for what, value, bound in found]
+    return [*parts, "### Targets\n", table(["measure", "result", "target", "met"], rows)]
+
+
+def markdown(results):
     measured = results["measured"]
-    rows = [[what, f"{value:.3g}", f"≤ {bound:.2g}", verdict(value, bound)] for what, value, bound in targets(measured)]
-    parts += ["### Targets\n", table(["measure", "result", "target", "met"], rows)]
+    parts = [f"{results['machine']}. Times are in ms; those of saves and restores are medians.\n"]
+    parts += verdicts(targets(measured), judged=results["device"] == "cuda" and results["scale"] == 1)
     for name, title in TITLES.items():
         if name in measured:
             parts += [f"### {title}\n", *comparison(measured[name])]

@@ -22,8 +22,6 @@ class Tool(common.Tool):
 
 
 class Savegame(common.Saving, Tool):
-    warm_up_saves = 6  # it has a few saves to find the axis along which a buffer is written
-
     def __init__(self, workload, folder, **options):
         super().__init__(workload, folder)
         self.ckpt = savegame.Checkpointer(folder, workload.state, every=None, keep_last=2, **options)

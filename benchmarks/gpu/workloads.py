@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-ENVS, FEATURES, BATCH = 128, 64, 4096
+from benchmarks.common import BATCH, ENVS, FEATURES
 
 
 class Model:

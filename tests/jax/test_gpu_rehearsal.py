@@ -18,3 +18,14 @@ def test_the_benchmark_restores_the_right_values(tmp_path):
     options = ("--device", "cpu", "--scale", 0.002, "--repeats", 1, "--folder", tmp_path)
     output = run_python("-m", "benchmarks.jax_arrays", "floats", *options).stdout
     assert "| savegame |" in output and "| Orbax |" in output and "wrong values" not in output
+
+
+def test_the_benchmark_reports_the_targets_of_a_gpu_and_judges_none_on_the_cpu(tmp_path):
+    options = ("--device", "cpu", "--scale", 0.0005, "--repeats", 1, "--folder", tmp_path)
+    output = run_python("-m", "benchmarks.jax_arrays", "huge", "host", "env-major-loop", *options).stdout
+    assert re.findall(r": ([^:|]+) \| \S+ \| ≤ (\S+) \| not judged", output) == [
+        ("bytes written / changed", "3"),
+        ("slower by, in %", "2"),
+        ("stall less the step, in ms", "15"),
+    ]
+    assert "A rehearsal" in output and "warned" not in output

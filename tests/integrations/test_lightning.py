@@ -1,7 +1,9 @@
 import signal
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import savegame
 from savegame.integrations.lightning import SavegameCallback
@@ -224,3 +226,69 @@ def test_it_serves_the_package_under_its_older_name(tmp_path):
         assert saver.resumed.exact and saver.resumed.step == 2
     """
     run_code(code, cwd=tmp_path)
+
+
+class Data(pl.LightningDataModule):
+    def __init__(self):
+        super().__init__()
+        self.rng, self.noise, self.batches = np.random.default_rng(0), torch.Generator().manual_seed(0), 0
+
+    def setup(self, stage):
+        self.rows = torch.randn(20, 3)
+
+    def train_dataloader(self):
+        return DataLoader(self.rows[self.rng.choice(20, 10)], 2, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(self.rows[:2])
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        self.batches += 1
+        return batch + torch.randn(batch.shape, generator=self.noise) / self.batches
+
+
+class AtEpoch1(callbacks.ModelSummary):
+    def __init__(self, change):
+        super().__init__(0)
+        self.change = change
+
+    def on_train_epoch_start(self, trainer, _):
+        if trainer.current_epoch == 1:
+            self.change(trainer)
+
+
+def fit_twice(saver, crash_at=None):
+    def act(batches):
+        if batches == crash_at:
+            raise Crash
+
+    accumulate = AtEpoch1(lambda trainer: setattr(trainer, "accumulate_grad_batches", 2))
+    edits = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1, "callbacks": [accumulate]}
+    (trainer, model), data = build("with_a_module", saver, act, **edits), Data()
+    trainer.fit(model, data)
+    trainer.fit_loop.max_epochs = 5
+    trainer.fit(model, data)
+    return outcome(trainer)
+
+
+def test_a_data_modules_state_and_an_option_set_by_a_hook_come_back_in_either_of_two_fits():
+    for batch in (13, 18, 23):
+        with pytest.raises(Crash):
+            fit_twice(SavegameCallback("run", every=1), batch)
+    resumed = fit_twice(saver := SavegameCallback("run", every=1))
+    assert saver.resumed.exact and saver.directory.name == "run-fit2"
+    assert_same(resumed, fit_twice(None))
+
+
+def test_an_optimizer_that_a_hook_replaced_is_a_gap():
+    def replace(trainer):
+        trainer.optimizers = [torch.optim.SGD(trainer.lightning_module.parameters(), 0.1, momentum=0.9)]
+
+    fit("plain", crash_at=8, edits={"callbacks": [AtEpoch1(replace)]})
+    trainer = fit("plain", edits={"callbacks": [AtEpoch1(replace)], "max_epochs": 2})
+    assert ["optimizer_replaced" in text for text in trainer.saver.resumed.inexact] == [True]
+
+
+def test_pruning_during_the_fit_is_refused_before_it_trains():
+    with pytest.raises(savegame.SavegameError, match="ModelPruning"):
+        fit("plain", edits={"callbacks": [callbacks.ModelPruning("l1_unstructured")]})

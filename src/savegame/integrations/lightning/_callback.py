@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import signal
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -46,6 +47,7 @@ class SavegameCallback(Adapter, pl.Callback):  # type: ignore[name-defined]
             raise TypeError(f'monitor must be the name of a logged metric, such as "val_loss", not {monitor!r}')
         self._monitor, self._mid_epoch = monitor, mid_epoch
         self._fit: _Fit | None = None
+        self._first_directory, self._fits = self.directory, weakref.WeakKeyDictionary[Any, int]()  # ended, by model
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit" or trainer.fast_dev_run:
@@ -58,7 +60,19 @@ class SavegameCallback(Adapter, pl.Callback):  # type: ignore[name-defined]
                 f"SavegameCallback cannot save what {type(trainer.strategy).__name__} holds. Use one device or DDP, or "
                 "Lightning's ModelCheckpoint."
             )
+        if any(isinstance(one, pl.callbacks.ModelPruning) for one in trainer.callbacks):
+            raise SavegameError(
+                "SavegameCallback cannot resume a model whose parameters ModelPruning replaces as it trains. Prune "
+                "before `fit` with torch.nn.utils.prune, or use Lightning's ModelCheckpoint."
+            )
+        # A further fit makes new optimizers. As a run of its own, it leaves the last one for a restart to pass through.
+        first, ended = self._first_directory, self._fits.get(pl_module, 0)
+        self.directory = first.with_name(f"{first.name}-fit{ended + 1}") if ended else first
         self._fit = _Fit(self, trainer, self._mid_epoch)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fits[pl_module] = self._fits.get(pl_module, 0) + 1
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is None or self._monitor is None or not self.is_open:
@@ -97,7 +111,7 @@ class _Fit:
         self._training, self._validation = TrainingData(trainer, self.hooks), ValidationData(trainer, self.hooks)
         self._position = Position(trainer)
         self._has_trained = False  # since the run was opened
-        self._held_groups: list[list[Any]] | None = None  # of the optimizers, while an epoch begins once more
+        self._held_groups: list[tuple[Any, list[Any]]] | None = None  # by optimizer, while an epoch begins once more
         loop = trainer.fit_loop
         self._wrap(loop, "on_run_start", self._begin_training)
         self._wrap(loop, "on_advance_start", self._begin_epoch)
@@ -149,7 +163,7 @@ class _Fit:
 
     def _train_batch(self, method: Callable[[Any], None], fetcher: Any) -> None:
         if self._held_groups is not None:
-            for optimizer, groups in zip(self._trainer.optimizers, self._held_groups, strict=True):
+            for optimizer, groups in self._held_groups:
                 optimizer.param_groups[:] = groups
             self._held_groups = None
             self._finish_resume(again=True)

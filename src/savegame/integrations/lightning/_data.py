@@ -12,7 +12,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from savegame import StateMismatchError, inexact, per_rank
-from savegame.integrations import GlobalRandom, epochs_of, shadowed
+from savegame.integrations import epochs_of, shadowed
+from savegame.integrations.lightning import _draws
 
 
 class _Data:
@@ -38,7 +39,7 @@ class _Data:
         loop = self._loop
         if loop._combined_loader is not None and not getattr(loop, f"_should_reload_{self._KIND}_dl"):
             return
-        self._made = {"epoch": self._trainer.current_epoch, "random": GlobalRandom().state_dict()}
+        self._made = {"epoch": self._trainer.current_epoch, "random": _draws.take(self._trainer)}
         self._give_back()
         self._set_up()
         self._take_over()
@@ -83,7 +84,7 @@ class _Data:
         counter = self._trainer.fit_loop.epoch_progress.current
         now = counter.state_dict()
         counter.processed = counter.completed = made["epoch"]
-        GlobalRandom().load_state_dict(made["random"])
+        _draws.put(self._trainer, made["random"])
         self._loop._combined_loader = None
         self._set_up_if_due()
         counter.load_state_dict(now)

@@ -12,7 +12,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from savegame import Run, SavegameError, attrs, inexact, per_rank
-from savegame.integrations import GlobalRandom, all_but
+from savegame.integrations import all_but, how_saved, rest_of
+from savegame.integrations.lightning import _draws
 from savegame.integrations.lightning._package import pl, result
 
 _WITHOUT_STATE = (
@@ -22,6 +23,7 @@ _WITHOUT_STATE = (
 )
 _WIRING = (pl.Trainer, pl.LightningModule, pl.LightningDataModule, pl.loggers.Logger, DataLoader, Dataset)
 _OF_A_METRIC = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_computed", "_update_count")
+_SET_BY_HOOKS = ("accumulate_grad_batches", "gradient_clip_val", "check_val_every_n_epoch")
 _OF_THE_LOGGER = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
@@ -32,6 +34,7 @@ def items_of(trainer: Any, position: Position, saver: Any) -> dict[str, Any]:
         "position": position,
         "progress": {
             "trainer": attrs(trainer, "should_stop"),
+            "options": rest_of(trainer, where=lambda name, value: name in _SET_BY_HOOKS),
             "epochs": trainer.fit_loop.epoch_progress,
             "batches": attrs(epochs, "batch_progress", "scheduler_progress", "_batches_that_stepped"),
             "steps": [epochs.automatic_optimization.optim_progress, epochs.manual_optimization.optim_step_progress],
@@ -42,6 +45,8 @@ def items_of(trainer: Any, position: Position, saver: Any) -> dict[str, Any]:
         "plugins": _Declared({"precision": trainer.precision_plugin, "datamodule": trainer.datamodule}),
         **_numbered("scheduler", (config.scheduler for config in trainer.lr_scheduler_configs)),
     }
+    if trainer.datamodule is not None:
+        own["datamodule"] = rest_of(trainer.datamodule, where=_is_number_or_generator)
     others = [one for one in callbacks if not _declares_its_state(one)]
     for name in dict.fromkeys(type(one).__name__ for one in others):
         alike = (all_but(one, where=_is_not_wiring) for one in others if type(one).__name__ == name)
@@ -69,6 +74,11 @@ def _is_not_wiring(name: str, value: Any) -> bool:
     return not isinstance(value, _WIRING)
 
 
+def _is_number_or_generator(name: str, value: Any) -> bool:
+    """Whatever else a data module holds may be data."""
+    return isinstance(value, int | float) or how_saved(value) == "generator"
+
+
 class _Declared:
     """Objects with a `state_dict`, which may come and go between starts, as in Lightning's own checkpoints."""
 
@@ -92,18 +102,18 @@ class Position:
         self._epoch_start: dict[str, Any] = {}
 
     def note_start(self) -> None:
-        self._first_sizes = self._sizes()
+        self._first_sizes, self._firsts = self._sizes(), _steppers(self._trainer)
 
     def note_epoch(self) -> None:
-        self._epoch_start = {"random": GlobalRandom().state_dict(), "groups": self._sizes()}
+        self._epoch_start = {"random": _draws.take(self._trainer), "groups": self._sizes()}
 
     def _sizes(self) -> list[int]:
         return [len(optimizer.param_groups) for optimizer in self._trainer.optimizers]
 
-    def rewind(self) -> list[list[Any]]:
-        """Returns the optimizers' groups. Those that the epoch added are taken out, so that it can add them again."""
-        GlobalRandom().load_state_dict(self._epoch_start["random"])
-        held = [list(optimizer.param_groups) for optimizer in self._trainer.optimizers]
+    def rewind(self) -> list[tuple[Any, list[Any]]]:
+        """Returns each optimizer with its groups. Those that the epoch added are taken out, for it to add again."""
+        _draws.put(self._trainer, self._epoch_start["random"])
+        held = [(optimizer, list(optimizer.param_groups)) for optimizer in self._trainer.optimizers]
         for optimizer, size in zip(self._trainer.optimizers, self._epoch_start["groups"], strict=False):
             del optimizer.param_groups[size:]
         return held
@@ -115,16 +125,26 @@ class Position:
             [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups[size:]]
             for optimizer, size in zip(trainer.optimizers, self._first_sizes, strict=False)
         ]
-        by_clock = getattr(trainer, "_val_check_time_interval", None) is not None
+        gaps = {
+            "validation_by_the_clock": getattr(trainer, "_val_check_time_interval", None) is not None,
+            "optimizer_replaced": not set(map(id, _steppers(trainer))) <= set(map(id, self._firsts)),
+        }
         return {
             "in_epoch": self.in_epoch,
             "epoch_start": self._epoch_start,
             "added_groups": added,
-            "gaps": {"validation_by_the_clock": inexact(True)} if by_clock else {},
+            "gaps": {name: inexact(True) for name, applies in gaps.items() if applies},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.in_epoch, self._epoch_start = state["in_epoch"], state["epoch_start"]
+
+
+def _steppers(trainer: Any) -> list[Any]:
+    """The optimizers and schedulers, but for the one that `StochasticWeightAveraging` makes and saves."""
+    averaging = [getattr(one, "_swa_scheduler", None) for one in trainer.callbacks]
+    schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
+    return [*trainer.optimizers, *(one for one in schedulers if one not in averaging)]
 
 
 def add_saved_groups(trainer: Any, directory: Path) -> None:

@@ -75,6 +75,21 @@ class Stream(data.IterableDataset):
         noise()
 
 
+class Jitter:
+    __slots__ = ("rng",)
+
+    def __init__(self):
+        self.rng = np.random.default_rng(1)
+
+
+class Wrapping(data.IterableDataset):
+    def __init__(self):
+        self.inner, self.jitter = data.ChainDataset([Stream()]), Jitter()
+
+    def __iter__(self):
+        return ([*sample, self.jitter.rng.random()] for sample in self.inner)
+
+
 class InPlace(data.Sampler):
     def __init__(self):
         self.order, self.passes = list(range(14)), 0
@@ -135,6 +150,7 @@ KINDS = {
     "walk": lambda **o: DataLoader(Noisy(), batch_sampler=data.BatchSampler(Walk(), 3, False), **o),
     "own_generators": lambda **o: DataLoader(OwnGenerators(), 3, shuffle=True, worker_init_fn=seed_dataset, **o),
     "stream": lambda **o: DataLoader(Stream(), 3, **o),
+    "wrapped_stream": lambda **o: DataLoader(Wrapping(), 3, **o),
     "subclass": lambda **o: ReadsAhead(Noisy(), 3, shuffle=True, **o),
     "accelerate": accelerated,
     "torchdata": stateful,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import import_torch
-from savegame.batches.generators import is_generator
+from savegame.batches.generators import is_generator, may_hold_code
 
 _SCALARS = {int, float, bool, str, type(None)}
 _OTHER = object()  # in place of the copy of a value that is not stored
@@ -30,14 +30,26 @@ def samplers_of(loader: Any) -> dict[str, Any]:
     return found
 
 
+def _streams_of(loader: Any) -> dict[str, Any]:
+    """The loader's stream and those that it wraps or chains, by path."""
+    found: dict[str, Any] = {}
+    candidates, seen = [("dataset", loader.dataset)], set()
+    for path, one in candidates:
+        if isinstance(one, import_torch().utils.data.IterableDataset) and id(one) not in seen:
+            found[path] = one
+            seen.add(id(one))
+            for name, inner in getattr(one, "__dict__", {}).items():
+                members = enumerate(inner) if type(inner) in (list, tuple) and may_hold_code(inner) else ()
+                candidates += [(f"{path}.{name}", inner), *((f"{path}.{name}.{at}", its) for at, its in members)]
+    return found
+
+
 class Attributes:
     """Only what has changed since this was made is stored: of a sampler any plain data, and of a stream its numbers."""
 
     def __init__(self, loader: Any) -> None:
         self._dataset = loader.dataset
-        holders = samplers_of(loader)
-        if isinstance(loader.dataset, import_torch().utils.data.IterableDataset):
-            holders["dataset"] = loader.dataset
+        holders = samplers_of(loader) | _streams_of(loader)
         self._fields = {path: vars(holder) for path, holder in holders.items() if hasattr(holder, "__dict__")}
         self._first = {path: self._copy(path, value) for path, value in self._live().items()}
         self._others = {path: _shallow(value) for path, value in self._live().items() if self._first[path] is _OTHER}

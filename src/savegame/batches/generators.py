@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import import_torch
+from savegame.state import records
 
 States = dict[str, bytes]
 
@@ -123,9 +124,9 @@ def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
     """What a value refers to. This runs none of its code, so no sample is loaded."""
     cls = type(value)
     if cls in (list, tuple):
-        yield from enumerate(value) if _may_hold_code(value) else ()
+        yield from enumerate(value) if may_hold_code(value) else ()
     elif issubclass(cls, dict):
-        entries = dict.items(value) if _may_hold_code(dict.values(value)) else ()
+        entries = dict.items(value) if may_hold_code(dict.values(value)) else ()
         yield from ((key, inner) for key, inner in entries if isinstance(key, str | int))
     elif cls is types.FunctionType:
         yield from _named_by(value)
@@ -136,13 +137,19 @@ def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
     elif cls is functools.partial:
         yield from (("function", value.func), ("args", value.args), ("keywords", value.keywords))
     elif not issubclass(cls, type | types.ModuleType) and _package(cls) not in ("savegame", "logging"):
-        yield from vars(value).items() if cls.__dictoffset__ else ()
+        yield from records.fields_of(value).items() if _has_fields(value) else ()
         for base in (base for base in cls.__mro__ if _package(base) not in _LIBRARIES):
             methods = ((name, one) for name, one in vars(base).items() if not name.startswith("__") or callable(one))
             yield from ((f"{base.__name__}.{name}", one) for name, one in methods if name != "__init__")
 
 
-def _may_hold_code(values: Any) -> bool:
+def _has_fields(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return hasattr(type(value), "_fields")
+    return bool(type(value).__dictoffset__) or records.is_pure_python(value.__class__)
+
+
+def may_hold_code(values: Any) -> bool:
     return len(values) <= MAX_ENTRIES or isinstance(next(iter(values)), import_torch().utils.data.Dataset)
 
 

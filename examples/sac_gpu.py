@@ -141,9 +141,7 @@ def main(args):
     # A resume fills the live tensors in place, so a graph that was captured before it stays valid.
     advance = as_cuda_graph(act_and_learn) if on_gpu else act_and_learn
 
-    # resumable finds modules, optimizers and what the loop names. It cannot see into a graph, so it is told the rest.
-    behind_graph = {"envs": savegame.attrs(envs), "replay": savegame.attrs(replay)}
-    for step in savegame.resumable(range(args.steps), args.directory, state=behind_graph, every=args.every):
+    for step in savegame.resumable(range(args.steps), args.directory, every=args.every):
         rate.fill_(RATE * (1 - step / args.steps))
         advance()
         if (step + 1) % args.every == 0:

@@ -253,6 +253,109 @@ PROGRAMS = {
             tick()
             result += i * n
     """,
+    "a state_dict that leaves things out": """
+        class Agent:
+            def __init__(self):
+                self.w, self.replay, self.eps = np.zeros(2), [], 1.0
+            def state_dict(self):
+                return {"w": self.w}
+            def load_state_dict(self, state):
+                self.w, self.replay = state["w"], []
+            def update(self):
+                self.replay.append(self.eps)
+                self.eps, self.late = self.eps * 0.9, getattr(self, "late", 0) + 1
+                self.w += sum(self.replay) + self.late
+        agent = Agent()
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            agent.update()
+        result = agent.w
+    """,
+    "functions and methods that the loop swaps": """
+        class Counter:
+            def __init__(self, count):
+                self.count = count
+            def next(self):
+                self.count += 1
+                return self.count
+        def dense(x): return x
+        def sparse(x): return -2 * x
+        first, second = Counter(0), Counter(100)
+        rngs = random.Random(0), random.Random(1)
+        count, reward, draw, result = first.next, dense, rngs[0].random, 0
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            result += reward(count()) + draw()
+            if i == 1:
+                count, reward, draw = second.next, sparse, rngs[1].random
+    """,
+    "an import in the body": """
+        __import__("helpers")
+        result = 0
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            from helpers import draw
+            result += draw()
+    """,
+    "singledispatch": """
+        rng, noise, result = random.Random(0), functools.singledispatch(lambda x: x), 0.0
+        noise.register(float, lambda x: x + rng.random())
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            result = noise(result)
+    """,
+    "a list that grows": """
+        tasks, result = [0, 1, 2], 0
+        for task in (loop := savegame.resumable(tasks, D, every=2)):
+            tick()
+            result += task
+            if task < 7:
+                tasks.append(task + 3)
+    """,
+    "a global that only the caller reads": """
+        def main():
+            global result
+            for i in (loop := savegame.resumable(range(10), D, every=2)):
+                tick()
+                result = i
+            return loop
+        loop = main()
+    """,
+    "a hook on a tensor": """
+        import torch
+        def noisy():
+            rng = random.Random(0)
+            return lambda gradient: gradient + rng.random()
+        w = torch.zeros(2, requires_grad=True)
+        w.register_hook(noisy())
+        optimizer = torch.optim.SGD([w], 0.1)
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            optimizer.zero_grad()
+            loss = w.square().sum()
+            loss.backward()
+            optimizer.step()
+        result = w.tolist(), loss.item()
+    """,
+    "a graph, which no CPU build of torch can make": """
+        class Graph:
+            def replay(self):
+                globals()["hidden"]["total"] += random.random()
+        Graph.__module__, Graph.__name__, Graph.__qualname__ = "torch.cuda", "CUDAGraph", "CUDAGraph"
+        hidden, advance = {"total": 0.0}, Graph().replay
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            advance()
+        result = hidden
+    """,
+    "tqdm by hand": """
+        from tqdm import tqdm
+        result, bar = 0, tqdm(total=10)
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            bar.update(2)
+            result += bar.n
+    """,
     "tqdm inside": """
         from tqdm import tqdm
         total, bar = 0, tqdm(range(10))
@@ -350,6 +453,89 @@ def test_what_cannot_be_saved_is_named_unless_it_is_excluded(start, caplog, caps
     assert start(program, "other", EXCLUDE=["batches"])["loop"].resumed.exact
     with pytest.raises(ValueError, match="exclude names 'batchs'"):
         start(program, EXCLUDE=["batchs"])
+
+
+LEARNER = """
+import copy, torch
+net = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+"""
+GAPS = {
+    "loop.pending.0 has a graph": """
+pending = []
+for i in (loop := savegame.resumable(range(2), D)):
+    pending.append(net(torch.ones(2)).square())
+""",
+    "loop.schedule has another function": """
+schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: t)
+for i in (loop := savegame.resumable(range(2), D)):
+    optimizer.step(), schedule.step()
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: 0.9**t)
+""",
+    "loop.agent.target is left out": """
+class Agent:
+    def state_dict(self):
+        return self.net.state_dict()
+    def load_state_dict(self, state):
+        self.net.load_state_dict(state), self.target.load_state_dict(state)
+agent = Agent()
+agent.net, agent.target = net, copy.deepcopy(net)
+for i in (loop := savegame.resumable(range(2), D)):
+    agent.net.eval()
+""",
+    "loop.ahead is a Future": """
+from concurrent.futures import ThreadPoolExecutor
+with ThreadPoolExecutor() as pool:
+    ahead = pool.submit(int)
+    for i in (loop := savegame.resumable(range(2), D)):
+        ahead = pool.submit(abs, ahead.result())
+""",
+    "loop.sample is a method of an object": """
+sample = random.Random(0).random
+for i in (loop := savegame.resumable(range(2), D)):
+    sample = random.Random(sample()).random
+""",
+    "loop yields": """
+def train():
+    global loop
+    for i in (loop := savegame.resumable(range(2), D)):
+        yield i
+seen = list(train())
+""",
+}
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("gap", GAPS)
+def test_what_training_does_beyond_a_restore_is_warned_of_once_and_is_a_gap(start, caplog, gap):
+    start(LEARNER + GAPS[gap])
+    assert caplog.text.count(gap) == 1
+    assert [text.startswith(gap) for text in start(LEARNER + GAPS[gap])["loop"].resumed.inexact] == [True]
+
+
+@pytest.mark.frameworks
+def test_an_optimizer_that_a_restart_will_lack_is_warned_of_at_the_save(start, caplog):
+    program = """
+for i in savegame.resumable(range(2), D):
+    optimizer.step()
+    optimizer = torch.optim.Adam(net.parameters())
+"""
+    start(LEARNER + program)
+    assert "loop.optimizer is a new Adam that the loop has made" in caplog.text
+
+
+def test_a_relative_import_in_a_helper_is_followed(tmp_path):
+    (package := tmp_path / "agent").mkdir()
+    (package / "noise.py").write_text("import random\nrng = random.Random(0)")
+    (package / "act.py").write_text("def act():\n    from .noise import rng\n    return rng.random()")
+    code = """
+        import sys, agent.noise, savegame
+        from agent.act import act
+        for i in savegame.resumable(range(int(sys.argv[1])), "run"):
+            print(act())
+    """
+    rng = random.Random(0)
+    assert [float(run_code(code, count, cwd=tmp_path).stdout) for count in (1, 2)] == [rng.random(), rng.random()]
 
 
 @pytest.mark.parametrize("size", [None, 4])

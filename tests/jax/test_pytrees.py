@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import gc
 import weakref
 
@@ -280,3 +281,14 @@ def test_an_injected_rate_is_a_setting(tmp_path, settings):
             ckpt.save(ckpt.resume(settings=settings) + 1)
     expected = (0.5, []) if settings == "script" else (0.25, [("loop.opt_state.hyperparams.learning_rate", 0.5, 0.25)])
     assert (loop["opt_state"].hyperparams["learning_rate"], ckpt.resumed.overwritten) == expected
+
+
+def test_an_array_that_a_partial_holds_is_a_gap_only_if_the_script_makes_another(tmp_path):
+    def train(steps, amount):
+        add, total = functools.partial(jnp.add, jnp.full(2, amount)), 0
+        for _ in (loop := savegame.resumable(range(steps), tmp_path)):
+            total = add(total)
+        return loop.resumed
+
+    train(1, 1.0)
+    assert train(2, 1.0).exact and not train(3, 2.0).exact

@@ -442,7 +442,34 @@ def parameter_only_in_an_optimizer():
     return {"net": net, "optimizer": optimizer}, step, lambda: weights(net)
 
 
+def averages_keyed_by_parameters():
+    net = nn.Linear(2, 1)
+    shadow = {one: one.detach().clone() for one in net.parameters()}
+    state, step, _ = trained(net, lambda i: [shadow[one].lerp_(one.detach(), 0.1) for one in net.parameters()])
+    return {**state, "shadow": shadow}, step, lambda: list(shadow.values())
+
+
+class Member:
+    def __init__(self, rate):
+        self.net = nn.Sequential(nn.Linear(2, 2), nn.Dropout(rate))
+        self.optimizer = torch.optim.Adam(self.net.parameters(), rate)
+
+
+def population_of_clones():
+    members = [Member(rate) for rate in (0.1, 0.2, 0.3)]
+
+    def step(i):
+        for member in members:
+            learn(member.net, member.optimizer)
+        if i % 2:
+            members[:] = members[2], members[0], copy.deepcopy(members[2])
+            members[2].optimizer.param_groups[0]["lr"] *= 1.2
+
+    return {"members": members}, step, lambda: weights(*(member.net for member in members))
+
+
 PROGRAMS = [
+    *(averages_keyed_by_parameters, population_of_clones),
     *(unfreezes, freezes_for_a_while, anneals_dropout, keeps_state_in_attributes, changes_an_attribute_back),
     *(rebinds_a_constant_attribute, holds_an_output_with_a_graph, recurrent, swaps_an_activation, accumulates),
     *(accumulates_into_zeroed_gradients, steps_an_unused_head_on_zeroed_gradients, actor_and_critic),

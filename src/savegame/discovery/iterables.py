@@ -20,7 +20,11 @@ class Items:
         self._bar = iterable if _is_bar(iterable) else None
         self._items = iterable if self._bar is None else iterable.iterable
         self._sources = _sources(self._items)
-        self.total = min((len(one) for one in self._sources if not isinstance(one, itertools.count)), default=None)
+
+    @property
+    def total(self) -> int | None:
+        """As of now: a pass, or a restore, may add to a list."""
+        return min((len(one) for one in self._sources if not isinstance(one, itertools.count)), default=None)
 
     def describe(self) -> str:
         """Differs if the items do."""

@@ -47,7 +47,7 @@ class _Hook:
         items = itertools.count() if iterable is None else iterable
         resumable = Resumable(items, orders.directory, None, orders.exclude, orders.options)
         if orders.dry_run:
-            print(preview.describe(Variables(frame, self.loop, {}, tuple(orders.exclude), Items(items).changeable())))
+            print(preview.describe(Variables(frame, self.loop, None, tuple(orders.exclude), Items(items).changeable())))
             raise SystemExit(0)
         return resumable.run_in(frame, self.loop)
 

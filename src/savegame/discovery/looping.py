@@ -42,7 +42,7 @@ class Resumable(Generic[T]):
         self.checkpointer: Checkpointer | None = None
         self._items = Items(iterable)
         self._directory = directory
-        self._given = dict(state or {})
+        self._given, self._has_given = dict(state or {}), state is not None
         self._exclude = quantities.names(exclude, "exclude")
         self._options = {name: value for name, value in options.items() if name not in _OF_RESUME}
         self._resume_options = {name: value for name, value in options.items() if name in _OF_RESUME}
@@ -77,7 +77,8 @@ class Resumable(Generic[T]):
         """The `for` statement holds the only reference to this generator, so it is closed as the loop is left."""
         if self.checkpointer is not None:
             raise SavegameError("This resumable() has been looped over already. Call resumable() again.")
-        variables = Variables(frame, loop, self._given, self._exclude, self._items.changeable())
+        given = self._given if self._has_given else None
+        variables = Variables(frame, loop, given, self._exclude, self._items.changeable())
         state = {**self._given, **variables.items(), PROGRESS: items.per_rank(self._progress)}
         described = self._describe(variables, loop)
         self._progress["settings"] = edits.as_text(described)

@@ -9,21 +9,24 @@ import collections
 import dis
 import enum
 import functools
+import importlib.util
 import os
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from savegame.arrays import is_array
 from savegame.discovery import settings
+from savegame.discovery.omissions import omissions_of
 from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place
 from savegame.state import outputs, pytrees
 from savegame.state.formulas import words_in
 from savegame.state.frames import local_names
-from savegame.state.handlers.base import MISSING
+from savegame.state.handlers.base import MISSING, has_state_dict
 from savegame.state.lineage import class_of, is_a, lineage
 
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent.parent) + os.sep, "<frozen")
@@ -32,6 +35,11 @@ _SEQUENCES = (list, tuple, collections.deque)
 _CACHED: Any = type(functools.cache(len))
 _ENV_POOL = "envpool.EnvPoolMixin"
 _ENVS = frozenset((_ENV_POOL, "gymnasium.Env", "gymnasium.VectorEnv"))
+_STATELESS_BASES = ("builtins", "abc", "typing")
+_OVERWRITTEN = (
+    "is left out of its object's state_dict(), and load_state_dict() may write to it. Add it to both, or pass the "
+    "object as state={name: savegame.attrs(obj)}"
+)
 _NOT_OF_A_CLASS = ("_abc_impl", "_is_protocol", "_field_defaults", "_fields")
 
 
@@ -40,8 +48,10 @@ class Reach:
         self.places: dict[str, Place] = {}  # by label
         self.rebound: set[str] = set()  # the labels that some function assigns to
         self.excluded: set[str] = set()
-        self.owners: dict[str, Any] = {}  # the user's modules, classes and functions, which may gain attributes
+        self.owners: dict[str, Any] = {}  # the user's modules, classes and the like, which may gain attributes
         self.caches: dict[str, Any] = {}  # the user's functions under `functools.cache`
+        self.gaps: dict[str, str] = {}  # by label: why it cannot be restored
+        self.has_graph = False  # whether it replays a CUDA graph, which may use any variable
         self.has_env_pool = False  # whether compiled code steps one
         self._frame, self._exclude = frame, exclude
         self._locals = local_names(frame)
@@ -63,6 +73,12 @@ class Reach:
             self.places[label] = place
             self._unvisited.append((label, place.read()))
 
+    def add_import(self, name: str, namespace: dict[str, Any]) -> None:
+        """`name` begins with a dot for each level of a relative import, which code in `namespace` makes."""
+        with suppress(ImportError):
+            module = sys.modules.get(importlib.util.resolve_name(name, namespace.get("__package__")))
+            self._unvisited.append((name, module))
+
     def follow(self) -> None:
         while self._unvisited or self._held:
             while self._unvisited:
@@ -79,6 +95,7 @@ class Reach:
         if value is MISSING or id(value) in self._seen or settings.is_constant(value):
             return
         self._seen[id(value)] = value
+        self.has_graph |= is_a(value, "torch.CUDAGraph")
         if type(value) is _CACHED and self._is_users(getattr(value.__wrapped__, "__globals__", {})):
             self.caches[label] = value
         if isinstance(value, types.ModuleType):
@@ -97,9 +114,28 @@ class Reach:
             self._unvisited += ((label, value.fget), (label, value.fset))
         elif isinstance(value, staticmethod | classmethod):
             self._unvisited.append((label, value.__func__))
-        elif not is_array(value) and (outputs.is_code(value) or not settings.is_wiring(value)):
+        elif is_a(value, "tqdm.tqdm") and getattr(value, "iterable", MISSING) is None:
+            self.add(f"{label}.n", Attribute(value, "n"))  # the loop moves this bar itself, and may read it
+        elif is_array(value):
+            self._unvisited += ((label, hook) for hook in (getattr(value, "_backward_hooks", None) or {}).values())
+        elif outputs.is_code(value) or not settings.is_wiring(value):
             self._unvisited.append((label, type(value)))
             self._unvisited += ((f"{label}.{key}", inner) for key, inner in _contents(value))
+            if has_state_dict(value) and all(map(self._is_users_class, type(value).__mro__)):
+                self._beside_state_dict(label, value)
+
+    def _beside_state_dict(self, label: str, value: Any) -> None:
+        apart, lost = omissions_of(value)
+        for name in apart:
+            self.add(f"{label}.{name}", Attribute(value, name))
+        self.excluded.update(f"{label}.{name}" for name in lost if f"{label}.{name}" in self._exclude)
+        self.gaps |= {f"{label}.{name}": _OVERWRITTEN for name in lost if f"{label}.{name}" not in self._exclude}
+        if hasattr(value, "__dict__"):
+            self.owners[label] = value
+
+    def _is_users_class(self, cls: type) -> bool:
+        module = sys.modules.get(cls.__module__)
+        return cls.__module__ in _STATELESS_BASES or (module is not None and self._is_users(vars(module)))
 
     def _own(self, owner: Any) -> None:
         label = owner.__name__
@@ -160,7 +196,9 @@ class Reach:
         code, name = function.__code__, function.__name__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if not self._is_users(function.__globals__):  # it may be a decorator around a function that is
-            inner = (*(Cell(cell).read() for cell in cells.values()), vars(function).get("__wrapped__"))
+            inner = [*(Cell(cell).read() for cell in cells.values()), vars(function).get("__wrapped__")]
+            if isinstance(registry := vars(function).get("registry"), types.MappingProxyType):  # of `singledispatch`
+                inner += registry.values()
             self._unvisited += ((name, one) for one in inner if isinstance(one, types.FunctionType | types.MethodType))
             for index, one in enumerate(held for cell in inner for held in (cell if type(cell) is tuple else [cell])):
                 if pytrees.is_mutable(one):  # as under `nnx.cached_partial`
@@ -173,7 +211,8 @@ class Reach:
         self._words.update(words_in(code))
         cells.pop("__class__", None)  # for super()
         labels = {variable: self._cell(function, variable, cell) for variable, cell in cells.items()}
-        for instruction in (one for inner in _codes(code) for one in dis.get_instructions(inner)):
+        steps = [one for inner in _codes(code) for one in dis.get_instructions(inner) if one.opcode != dis.EXTENDED_ARG]
+        for index, instruction in enumerate(steps):
             operation, argument = instruction.opname, instruction.argval
             if operation in ("LOAD_GLOBAL", "LOAD_NAME"):
                 self._global(function.__globals__, argument)
@@ -181,8 +220,8 @@ class Reach:
                 self.rebound.add(self._global(function.__globals__, argument))
             elif operation == "STORE_DEREF" and argument in labels:
                 self.rebound.add(labels[argument])
-            elif operation == "IMPORT_NAME":
-                self._unvisited.append((argument, sys.modules.get(argument)))
+            elif operation == "IMPORT_NAME":  # the two steps before it load its level and its names
+                self.add_import("." * steps[index - 2].argval + argument, function.__globals__)
         for key, value in (*enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()):
             self._hold(self._unused(f"{name}.default.{key}"), value)
         for key, value in vars(function).items():

@@ -36,6 +36,8 @@ class Exit(enum.Enum):
 class Loop:
     carried: set[str]  # the names whose values may matter to a later pass, or to what follows the loop
     assigned: set[str]
+    imports: list[str]  # the modules that its own lines import, with the dots of a relative import
+    yields: bool  # to some code that then runs within each pass
     reads_any: bool  # it may read variables without naming them
     exits: dict[int, Exit]  # by line. Any other way out is reached again from the last checkpoint.
     last_test: ast.expr | None
@@ -82,6 +84,8 @@ def describe(tree: ast.Module, node: ast.For | ast.While) -> Loop:
     return Loop(
         carried=carried,
         assigned=bound,
+        imports=[name for one in ast.walk(node) for name in _imported_by(one)],
+        yields=any(isinstance(one, ast.Yield | ast.YieldFrom) for one in in_scope(node)),
         reads_any=not _BY_TEXT.isdisjoint(reads(node)),
         exits=exits,
         last_test=last_test,
@@ -92,14 +96,22 @@ def describe(tree: ast.Module, node: ast.For | ast.While) -> Loop:
     )
 
 
+def _imported_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.ImportFrom):
+        return ["." * node.level + (node.module or "")]
+    return [one.name for one in node.names] if isinstance(node, ast.Import) else []
+
+
 def _read_later(tree: ast.Module, loop: ast.For | ast.While) -> set[str]:
-    """What the loop's function or module may read once the loop is over."""
+    """What may be read once the loop is over: by its function or module, or by any code if it is declared global."""
     scopes = (one for one in ast.walk(tree) if isinstance(one, ast.FunctionDef | ast.AsyncFunctionDef))
     body = next((one.body for one in scopes if any(loop in in_scope(line) for line in one.body)), tree.body)
     inside, found = set(ast.walk(loop)), read_first(loop.orelse, set())
     for node in (inner for line in body for inner in in_scope(line) if inner not in inside):
         is_later = isinstance(node, ast.stmt | ast.ExceptHandler) and node.lineno > loop.lineno
-        if isinstance(node, ast.For | ast.While) and loop in in_scope(node):
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            found.update(node.names)
+        elif isinstance(node, ast.For | ast.While) and loop in in_scope(node):
             found |= read_first([node], set())
         elif is_later or isinstance(node, (*FUNCTIONS, ast.ClassDef)):
             found |= reads(node)

@@ -8,7 +8,9 @@ import sys
 from types import FrameType
 from typing import Any
 
-from savegame.arrays import is_array
+import numpy as np
+
+from savegame.arrays import is_array, is_immutable, leaf_of
 from savegame.discovery import settings
 from savegame.discovery.places import Attribute, Held, Place
 from savegame.discovery.reach import Reach
@@ -16,13 +18,17 @@ from savegame.discovery.syntax import Loop
 from savegame.format import nodes
 from savegame.format.manifest import RESERVED_ITEMS, Gap
 from savegame.format.nodes import Node
-from savegame.state import items, pytrees, records
+from savegame.state import items, outputs, pytrees, records
 from savegame.state.frames import forget_copy_of_locals, local_names
 from savegame.state.handlers import base, modules, optimizers
 from savegame.state.handlers.base import MISSING, Captured, Facet, Scope, Stray
 from savegame.state.sharded import is_sharded
 
 VARIABLES, PROGRESS = "loop", "resumable"  # the names of the two items that every such run has
+_YIELDS = (
+    "yields, and the variables of the code that takes its values are not found. Pass those in state=, or state={} if "
+    "none of them matters"
+)
 _HANDLE_DEPTH = 4  # how far inside a variable an EnvPool's handle is looked for
 
 
@@ -36,7 +42,7 @@ class Variables(Facet):
     place = base.Place.FIELDS
 
     def __init__(
-        self, frame: FrameType, loop: Loop, given: dict[str, Any], exclude: tuple[str, ...], over: Any = None
+        self, frame: FrameType, loop: Loop, given: dict[str, Any] | None, exclude: tuple[str, ...], over: Any = None
     ) -> None:
         """`given` are the user's own items, and `over` holds what the loop goes over."""
         self.own_items: dict[str, Any] = {}
@@ -49,12 +55,14 @@ class Variables(Facet):
         self._stand_ins: dict[str, Any] = {}
         self._in_notebook = "get_ipython" in frame.f_globals and not local_names(frame)
         self._results: set[str] = set()  # saved only for what a later cell may want with them
-        reach = Reach(frame, (*exclude, *given))
+        reach = Reach(frame, (*exclude, *(given or ())))
         if over is not None:
             reach.add("(items)", Held(over))
         self._sort(reach)
         self._owners = {label: (owner, set(vars(owner))) for label, owner in reach.owners.items()}
         self._caches = reach.caches
+        self._lost = [Gap(f"{VARIABLES}.{label}", reason) for label, reason in reach.gaps.items()]
+        self._lost += [Gap(VARIABLES, _YIELDS)] if loop.yields and given is None else []
         if unknown := [name for name in exclude if name not in reach.excluded and name not in self._names()]:
             raise ValueError(f"exclude names {unknown[0]!r}, which is not a variable of this loop or of its helpers")
         forget_copy_of_locals(frame)
@@ -77,7 +85,13 @@ class Variables(Facet):
                     reach.add(name, reach.place_of(name))
             elif loop.reads_any or (name not in loop.assigned and _matters_unnamed(name, value)):
                 reach.add(name, reach.place_of(name))
+        for name in loop.imports:
+            reach.add_import(name, self._frame.f_globals)
         reach.follow()
+        if reach.has_graph:
+            for name in sorted(set(self._names()) - loop.assigned):
+                reach.add(name, reach.place_of(name))
+            reach.follow()
         for label, place in reach.places.items():
             if reach.has_env_pool:
                 self.handles += _addresses_in(place.read(), f"{VARIABLES}.{label}", _HANDLE_DEPTH)
@@ -142,7 +156,8 @@ class Variables(Facet):
     def capture(self, obj: Any, path: str, scope: Scope) -> Captured:
         hiding = (label for label, function in self._caches.items() if _caches_objects(function))
         gaps = [Gap(f"{path}.{label}", "has objects in its cache, which cannot be saved") for label in hiding]
-        return Captured(self.state(), gaps=gaps)
+        code = {label: one for label, one in self.settings.items() if scope.starts and outputs.is_code(one)}
+        return Captured(self.state(), gaps=[*self._lost, *gaps], code=code)
 
     def live_state(self, obj: Any, path: str, planner: Any) -> Any:
         return {**self.values(), **self._stand_ins}
@@ -184,7 +199,7 @@ class Variables(Facet):
         for label, value in state.items():
             if value is not current.get(label, MISSING):
                 self._places[label].write(value)
-                if isinstance(self._places[label], Held):
+                if isinstance(self._places[label], Held) and not _are_equal_trees(value, current[label]):
                     self._gaps.append(Gap(f"{VARIABLES}.{label}", "could not be restored in place"))
         forget_copy_of_locals(self._frame)
         return obj
@@ -233,6 +248,20 @@ def _addresses_in(value: Any, path: str, depth: int) -> list[str]:
         inner = settings.attributes_of(value)
     below = inner.items() if depth else ()
     return [found for key, one in below for found in _addresses_in(one, nodes.join(path, key), depth - 1)]
+
+
+def _are_equal_trees(one: Any, other: Any) -> bool:
+    """Whether two of JAX's values are alike. A restore builds them anew, though they cannot have changed."""
+    if "jax" not in sys.modules or not pytrees.has_arrays(other):
+        return False
+    ours, theirs = map(sys.modules["jax"].tree_util.tree_leaves, (one, other))
+    return len(ours) == len(theirs) and all(map(_are_equal_leaves, ours, theirs))
+
+
+def _are_equal_leaves(one: Any, other: Any) -> bool:
+    if is_immutable(one) and is_immutable(other):
+        return np.array_equal(leaf_of(one).tobytes(), leaf_of(other).tobytes())
+    return settings.is_unchanged(one, other)
 
 
 def _is_trained(value: Any) -> bool:

@@ -30,7 +30,7 @@ from savegame.snapshot.sources import Encoded
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.taking import Snapshot
 from savegame.snapshot.writer import Writer, failure, stats_of
-from savegame.state import health
+from savegame.state import doubts, health
 from savegame.state.capture import Capture
 from savegame.state.global_random import GlobalRandom
 from savegame.state.gradients import StepWatch
@@ -259,6 +259,8 @@ class Pipeline:
                     "rows ever written, and not be the cursor, which wraps around."
                 )
         self._written = capture.found.written
+        if self._peers.is_leader:
+            doubts.warn(self.start, encoded)
         return encoded
 
     def _fail(self, error: BaseException, step: int, encoded: Mapping[str, Encoded]) -> None:

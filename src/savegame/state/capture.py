@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-import logging
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 from savegame.arrays import is_array, is_immutable, is_tensor, leaf_of, wait_for_devices
 from savegame.errors import unsupported
-from savegame.format.manifest import META_ITEM, RESERVED_ITEMS, TRAINING_ITEM, Gap
+from savegame.format.manifest import META_ITEM, RESERVED_ITEMS, TRAINING_ITEM
 from savegame.snapshot.sources import Encoded, Group
-from savegame.state import frames, generators, handlers, items, outputs, overlaps, pytrees, records, sharded, training
+from savegame.state import (
+    doubts,
+    frames,
+    generators,
+    handlers,
+    items,
+    outputs,
+    overlaps,
+    pytrees,
+    records,
+    sharded,
+    training,
+)
 from savegame.state.handlers.base import RegisteredHandler, Scope
 from savegame.state.handlers.optimizers import ParameterNames
 from savegame.state.lineage import class_of
@@ -20,13 +31,6 @@ from savegame.state.schedules import Schedule
 from savegame.state.shapes import Shapes
 from savegame.state.start import LoopStart
 from savegame.state.visits import ID_BITS, Visits
-
-log = logging.getLogger("savegame")
-
-_REBOUND = (
-    "still has its first JAX arrays, and the script no longer holds it. Keep a tree that training replaces in a dict, "
-    'as in `loop["params"] = update(loop["params"])`, and give that dict. Or use savegame.resumable()'
-)
 
 
 class Capture:
@@ -60,7 +64,7 @@ class Capture:
             overlaps.link(encoded, visits, self.found.own)
             if start is not None:
                 self._remember(start, encoded, visits)
-                _note_rebound(start, encoded)
+                doubts.note(start, encoded, visits, starts=self._scope.starts)
             for name, item in encoded.items() if not self._scope.starts else ():
                 (start.shapes[name] if start and name in start.shapes else Shapes([])).mark(item.arrays)
         finally:
@@ -151,16 +155,6 @@ class Capture:
                 f"holds sharded tensors, which belong to all ranks, and {self.found.own[name][0].path}, which each "
                 "rank has for itself. Make them separate items, and leave the sharded one without per_rank().",
             )
-
-
-def _note_rebound(start: LoopStart, encoded: Mapping[str, Encoded]) -> None:
-    """After `params = update(params)`, an item `params` is still the first tree, which nobody uses any more."""
-    for name in start.let_go:
-        if name in encoded and start.shapes[name].firsts.are_all(encoded[name].arrays):
-            encoded[name].gaps.append(gap := Gap(name, _REBOUND))
-            if gap not in start.told:
-                start.told.add(gap)
-                log.warning("%s", gap)
 
 
 def survey(state: Mapping[str, Any], *, paths: Mapping[str, str] | None = None) -> LoopStart:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import copy
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -204,6 +206,8 @@ def _record(planner: Planner, node: Node, live: Any, path: str, at: At) -> Actio
         return lambda: same_or(live, records.build(cls, {**fields, **parts()}), at)
     if at.place is not Place.FIXED and planner.item.origins is not None and cls and pytrees.is_value(cls):
         at = at._replace(own=False)
+    if type(live) is cls and at.place is not Place.FIXED and _lacks_optimizer(planner, node, live, path):
+        live = _copy_of(live, node)
     twin = planner.twin(node, live, path, at, lambda one: type(one) is cls)
     basis = twin if twin is not MISSING else live
     target = twin if twin is not MISSING else shell(cls, node)
@@ -220,6 +224,28 @@ def _record(planner: Planner, node: Node, live: Any, path: str, at: At) -> Actio
 
     found = children(planner, pairs, fields, path, at.below(twin is not MISSING), only_live=only_live)
     return planner.define(node, lambda: set_fields(target, found()), target)
+
+
+def _lacks_optimizer(planner: Planner, node: Node, live: Any, path: str) -> bool:
+    """Whether no live optimizer is left for this object, as for an agent that training has cloned."""
+    twins, fields = planner.context.twins, records.fields_of(live)
+    for name, one in zip(node["k"], node["v"], strict=True):
+        if nodes.tag_of(one) == "object" and one["kind"] == "optimizer" and name in fields:
+            inner, is_named = nodes.join(path, name), (planner.name, one.get("id")) in twins.reserved
+            if not is_named and twins.began_at(inner) is MISSING and not twins.is_free(fields[name], inner):
+                return (planner.name, node.get("id")) not in twins.reserved
+    return False
+
+
+def _copy_of(live: Any, node: Node) -> Any:
+    """Only in a copy of the whole does the optimizer step the copied module."""
+    saved = dict(zip(node["k"], node["v"], strict=True))
+    fields = ((name, one) for name, one in records.fields_of(live).items() if type(one) is not types.MethodType)
+    shared = {id(one): one for name, one in fields if nodes.tag_of(saved.get(name)) in ("ref", "keep")}
+    try:
+        return copy.deepcopy(live, shared)
+    except Exception:  # whatever its attributes have against being copied. The plan then names the optimizer.
+        return live
 
 
 def shell(cls: type | None, node: Node) -> Any:

@@ -25,7 +25,7 @@ from savegame.format.nodes import Node
 from savegame.snapshot.sources import Group
 from savegame.state import generators, outputs, pytrees, records, values
 from savegame.state.encoder import Encoder
-from savegame.state.lineage import class_of, package
+from savegame.state.lineage import class_of, is_a, package
 from savegame.state.records import CONTAINERS, DICTS, FACTORIES
 from savegame.state.visits import path_in
 
@@ -33,6 +33,7 @@ _INLINE_BYTES = 1024
 # A dict of arrays gets a file of its own from this size on, so that it is linked while its neighbours change.
 _OWN_FILE_BYTES, _OWN_FILES = 16 << 10, 64
 _NAMED_ARRAYS = 100_000  # a dict of fewer is no table, so that its values can be loaded by their paths
+_FUTURE = "is a Future, whose result cannot be saved. Keep the result in its place, or exclude it if that is not used"
 
 
 class DataEncoder(Encoder):
@@ -108,6 +109,8 @@ class DataEncoder(Encoder):
 
     def _unknown(self, value: Any, path: str) -> Node:
         cls, scope = class_of(value), self.scope
+        if scope.complete and is_a(value, "concurrent.Future"):
+            return self.cannot(path, "a Future cannot be stored", _FUTURE)
         if outputs.stays_live(value):
             is_wiring = outputs.is_description(cls) or not (outputs.is_code(value) or hasattr(value, "fileno"))
             if scope.keeps_code or (self.takes_objects and is_wiring):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +41,7 @@ class Encoder:
         self._weights: dict[tuple[str, str], Group] = {}  # of JAX arrays, by name and role
         self._depth = 0
         self._aside: list[tuple[Encode, Any, int, Scope, Group]] = []
+        self._methods: list[tuple[dict[str, Any], Any, str]] = []  # with their nodes and paths
         self._root: Any = None
 
     def item(self, value: Any, root: Any) -> Encoded:
@@ -56,6 +56,12 @@ class Encoder:
             node = self.within(scope, encode, value, join(self._path, f"$far.{index}"))
             self.result.far.append({**node, "id": number - self.first_number})
         self._aside.clear()
+        for node, method, path in self._methods:  # by now their objects are met, if they are saved
+            if (owner := self.visits.numbers.get(id(method.__self__))) is not None:
+                node["v"] = self.reference(owner)
+            else:
+                self.unsaved_owner(method, path)
+        self._methods.clear()
 
     def encode(self, value: Any, path: str) -> Node:
         raise NotImplementedError
@@ -125,13 +131,13 @@ class Encoder:
 
     def mark(self) -> tuple[Any, ...]:
         lengths = len(self.result.arrays), len(self.result.gaps), len(self._aside), len(self._array_at)
-        return self.visits.mark(), self.next_number, *lengths
+        return self.visits.mark(), self.next_number, len(self._methods), *lengths
 
     def rewind(self, mark: tuple[Any, ...]) -> None:
         """Forget all that was encoded since `mark`."""
-        visits, self.next_number, arrays, gaps, aside, known = mark
+        visits, self.next_number, methods, arrays, gaps, aside, known = mark
         self.visits.rewind(visits)
-        del self.result.arrays[arrays:], self.result.gaps[gaps:], self._aside[aside:]
+        del self.result.arrays[arrays:], self.result.gaps[gaps:], self._aside[aside:], self._methods[methods:]
         while len(self._array_at) > known:
             self._array_at.popitem()
 
@@ -205,6 +211,9 @@ class Encoder:
         """Whether objects like this one are saved as records of their attributes, with no more to it."""
         return False
 
+    def unsaved_owner(self, method: Any, path: str) -> None:
+        """For a bound method whose object the capture has not met."""
+
     def cannot(self, path: str, refusal: str, reason: str) -> Node:
         """For a value that cannot be saved: an error, or a gap and a node that keeps the live value."""
         if self.scope.in_columns or not self.scope.lenient:
@@ -218,6 +227,6 @@ class Encoder:
         name = outputs.name_of(value)
         self.visits.code.append((path, name, value))
         node: dict[str, Any] = {"t": "keep", "code" if outputs.is_code(value) else "output": name}
-        if type(value) is types.MethodType and (owner := self.visits.numbers.get(id(value.__self__))) is not None:
-            node["v"] = self.reference(owner)
+        if outputs.is_method(value):
+            self._methods.append((node, value, path))
         return node

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import sys
 from typing import Any
 
 _SPENT_AT = "_savegame_spent_at"  # on a gradient: its version when a step used it. Any backward pass raises that.
+_GRAPH_NODES = 256  # how many are looked at
 
 
 class StepWatch:
@@ -37,6 +40,28 @@ class StepWatch:
 
 def is_spent(gradient: Any) -> bool:
     return bool(getattr(gradient, _SPENT_AT, None) == gradient._version)
+
+
+def awaits_backward(tensor: Any) -> bool:
+    """Whether it comes from a forward pass whose graph a backward pass could still use."""
+    unread, seen, has_saved = collections.deque([tensor.grad_fn]), {None, tensor.grad_fn}, False
+    while unread and len(seen) < _GRAPH_NODES:
+        node = unread.popleft()
+        for name in _saved_by(node.__class__):
+            try:
+                if getattr(getattr(node, name), "unpack_hook", None) is None:  # a hook might run the forward pass again
+                    getattr(node, name.removeprefix("_raw"), None)
+            except RuntimeError:  # a backward pass has freed it, or a step has changed it
+                return False
+            has_saved = True
+        unread += (inputs := {one for one, _ in node.next_functions} - seen)
+        seen |= inputs
+    return has_saved
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_by(cls: Any) -> list[str]:
+    return [name for name in dir(cls) if name.startswith("_raw_saved_")]
 
 
 def zero(parameter: Any) -> None:

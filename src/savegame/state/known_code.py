@@ -13,10 +13,13 @@ class KnownCode:
         self.by_name: dict[str, Any] = {}  # None for a name that two of them have
         self._at: dict[str, tuple[str, Any]] = {}  # by path: the name, and the value unless it is a bound method
         self._homes: dict[int, str] = {}  # by `id`: a name that has the path in it
+        self._owners: dict[str, int] = {}  # by the path of a bound method: the `id` of its object
 
     def add(self, path: str, name: str, value: Any) -> None:
         is_method = isinstance(value, types.MethodType)  # it would keep its object alive
         self._at[path] = name, None if is_method else value
+        if outputs.is_method(value):
+            self._owners[path] = id(value.__self__)
         if not is_method:
             first = self.by_name.get(name, value)
             self.by_name[name] = first if outputs.is_same_code(first, value) else None
@@ -26,6 +29,10 @@ class KnownCode:
     def began_at(self, path: str) -> Any:
         """None if there was no code, or a bound method."""
         return self._at.get(path, ("", None))[1]
+
+    def has_other_owner(self, path: str, method: types.MethodType) -> bool:
+        owner = method.__self__
+        return self._owners.get(path, id(owner)) != id(owner) and not outputs.stays_live(owner)
 
     def is_replaced(self, path: str, value: Any) -> bool:
         return path in self._at and not self.is_unchanged(path, outputs.name_of(value), value)

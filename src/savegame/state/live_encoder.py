@@ -23,6 +23,12 @@ from savegame.state.lineage import class_of
 from savegame.state.parts import Part
 from savegame.state.visits import Visits
 
+_OTHER_FUNCTION = (
+    "has another function than at the start, which a restore cannot put back. Build one schedule for the whole run, as "
+    "with SequentialLR"
+)
+_OTHER_OWNER = "is a method of an object that training chose, and that is not saved. Keep that object in the state too"
+
 
 class OwnPlace(NamedTuple):
     """Something that each rank has for itself: a generator, an env, or what is marked `per_rank`."""
@@ -66,6 +72,10 @@ class LiveEncoder(DataEncoder):
         if first is not None and "code" in node and not first.is_unchanged(path, node["code"], value):
             node.update(code=first.name_for(node["code"], value), new=True)
         return node
+
+    def unsaved_owner(self, method: Any, path: str) -> None:
+        if self._found.code is not None and self._found.code.has_other_owner(path, method):
+            self.result.gaps.append(Gap(path, _OTHER_OWNER))
 
     def columns(self, rows: list[Any], path: str, label: packing.Label) -> Node:
         return packing.pack(self, rows, path, label)
@@ -132,8 +142,11 @@ class LiveEncoder(DataEncoder):
             self._found.modules.append((path, value))
         elif isinstance(handler, OptimizerHandler) and captured.info is not None:
             self._found.optimizers.append((path, value, captured.info))
-        elif scope.starts and (scheduler := schedules.scheduler_in(value)) is not None:
-            self._found.schedulers.append((path, scheduler))
+        elif (scheduler := schedules.scheduler_in(value)) is not None:
+            self._found.schedulers += [(path, scheduler)] if scope.starts else []
+            captured.code |= schedules.functions_of(scheduler)
+        for name, function in captured.code.items():
+            self._note_code(function, path, f"{path}.{name}")
         stands_for_fields = handler.place is Place.FIELDS and isinstance(captured.state, dict)
         encode = self.fields if stands_for_fields else self.encode
         state = self.within(
@@ -141,6 +154,13 @@ class LiveEncoder(DataEncoder):
         )
         node = {"t": "object", "kind": handler.name, "class": records.class_name(cls), "v": state}
         return node if captured.info is None else {**node, "info": captured.info}
+
+    def _note_code(self, function: Any, owner: str, path: str) -> None:
+        """Code that no node stands for. A restore can find it by name, and cannot put another in its place."""
+        if self._found.code is None:
+            self.visits.code.append((path, outputs.name_of(function), function))
+        elif self._found.code.is_replaced(path, function):
+            self.result.gaps.append(Gap(owner, _OTHER_FUNCTION))
 
     def _shard(self, value: Any, path: str) -> Node:
         if self.scope.in_columns:

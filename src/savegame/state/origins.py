@@ -56,6 +56,7 @@ class Origins:
         self.by_home: dict[str, Origin] = {}
         self.by_landmark: dict[str, Origin] = {}
         self.code = KnownCode()
+        self.classes: dict[str, type] = {}  # of the objects that have handlers, by path
         self._gone: dict[str, str] = {}  # the items of live objects that are no more, by home
         self._holders: dict[int, int] = {}
         self._alive: list[Any] = []
@@ -69,6 +70,7 @@ class Origins:
                 for index in np.flatnonzero(counts > _ROW_HOLDERS).tolist():
                     self._add(row.rows[index], row.label(index), names[split(int(row.numbers[index]))[0]])
         objects = [visit for visit in visits.singles if visit.handler and visit.defines]
+        self.classes = {visit.path: type(visit.value) for visit in visits.singles if visit.handler}
         followed = [visit for visit in visits.singles if _is_followed(visit)]
         for visit in followed:  # holders come before what they hold, so that `prune` needs few passes
             self._add(visit.value, None, "", is_live=visit.handler is not None and not visit.handler.builds)

@@ -49,6 +49,13 @@ def stays_live(value: Any) -> bool:
     return is_code(value) or _is_output_class(class_of(value))
 
 
+def is_method(value: Any) -> bool:
+    """Whether it is bound to an object that may have state, as `rng.random` is."""
+    if type(value) is types.BuiltinMethodType:
+        return value.__self__ is not None and not stays_live(value.__self__)
+    return type(value) is types.MethodType
+
+
 def is_code(value: Any) -> bool:
     if type(value) in weakref.ProxyTypes:
         return False

@@ -44,6 +44,13 @@ def _family(scheduler: Any) -> Iterator[Any]:
         yield from _family(inner)
 
 
+def functions_of(scheduler: Any) -> dict[str, Any]:
+    """Those that its `state_dict` leaves out, by a path below it."""
+    found = (vars(one).get(name) for one in _family(scheduler) for name in _FUNCTIONS)
+    functions = (one for held in found if held for one in (held if type(held) is list else [held]))
+    return {f"lr_lambdas.{index}()": one for index, one in enumerate(functions) if inspect.isroutine(one)}
+
+
 def _copied(value: Any) -> Any:
     if type(value) is list:
         return list(map(_copied, value))

@@ -23,7 +23,8 @@ class LoopStart:
     classes: set[type] = field(default_factory=set)  # that the live values have shown, then or since
     scripts_items: set[str] = field(default_factory=set)  # that the script had a variable for
     let_go: set[str] = field(default_factory=set)  # of those, the ones that it no longer holds
-    told: set[Gap] = field(default_factory=set)  # that were warned of since
+    told: set[str] = field(default_factory=set)  # the reasons of the gaps that were warned of
+    unbuilt: list[Gap] = field(default_factory=list)  # what the last capture met, and a restart will lack
     has_shards: bool = False
     has_weights: bool = False  # a module, an optimizer, or JAX arrays that are named like theirs
     is_now: bool = True  # nothing was saved or restored since

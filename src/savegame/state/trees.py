@@ -184,7 +184,11 @@ class TreePlanner(Planner):
             if is_kept and type(live) is types.MethodType:
                 return live if live.__self__ is target else types.MethodType(live.__func__, target)
             if is_kept:
-                return live
+                is_other = type(live) is types.BuiltinMethodType and type(live.__self__) is type(target)
+                return getattr(target, live.__name__) if is_other else live
+            native = getattr(type(target), node["code"].rpartition(".")[2], None)
+            if type(native) is types.MethodDescriptorType:
+                return native.__get__(target)
             members = (one for base in type(target).__mro__ for one in vars(base).values())
             for function in members:
                 if type(function) is types.FunctionType and outputs.name_of(function) == node["code"]:
@@ -217,7 +221,7 @@ class TreePlanner(Planner):
         ):
             context.tensors.append((path, lambda: want.value))
         # A further live array that had to be filled stays where it is.
-        is_fixed = bool(want.offers) and want.offers[-1].path == path and want.offers[-1].fixed
+        is_fixed = bool(want.offers) and want.offers[-1].leaf.value is live and want.offers[-1].fixed
         return lambda: live if is_fixed else want.value
 
     def _immutable_array(self, node: Node, want: Want, live: Any, path: str, at: At) -> Action:

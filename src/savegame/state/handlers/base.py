@@ -59,6 +59,7 @@ class Captured:
     info: dict[str, Any] | None = None  # JSON that the handler needs beside the state; `Checkpoint.load` omits it
     group: Group | None = None
     gaps: list[Gap] = field(default_factory=list)
+    code: dict[str, Any] = field(default_factory=dict)  # functions that it holds beside its state, by path below it
 
 
 class Handler:

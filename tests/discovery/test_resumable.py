@@ -483,6 +483,19 @@ agent.net, agent.target = net, copy.deepcopy(net)
 for i in (loop := savegame.resumable(range(2), D)):
     agent.net.eval()
 """,
+    "loop.agent was replaced": """
+class Agent:
+    def __init__(self):
+        self.count, self.replay = 0, []
+    def state_dict(self):
+        return {"count": self.count}
+    def load_state_dict(self, state):
+        self.count = state["count"]
+agent = Agent()
+for i in (loop := savegame.resumable(range(2), D)):
+    agent = Agent() if agent.count == 0 else agent
+    agent.count += 1
+""",
     "loop.ahead is a Future": """
 from concurrent.futures import ThreadPoolExecutor
 with ThreadPoolExecutor() as pool:
@@ -494,6 +507,11 @@ with ThreadPoolExecutor() as pool:
 sample = random.Random(0).random
 for i in (loop := savegame.resumable(range(2), D)):
     sample = random.Random(sample()).random
+""",
+    "loop.momentum has the id() of objects": """
+momentum = {}
+for i in (loop := savegame.resumable(range(2), D)):
+    momentum[id(net.weight)] = momentum.get(id(net.weight), 0) + 1
 """,
     "loop yields": """
 def train():
@@ -522,6 +540,8 @@ for i in savegame.resumable(range(2), D):
 """
     start(LEARNER + program)
     assert "loop.optimizer is a new Adam that the loop has made" in caplog.text
+    with pytest.raises(savegame.StateMismatchError, match=r'skip=\["loop.optimizer"\]'):
+        start(LEARNER + program)
 
 
 def test_a_relative_import_in_a_helper_is_followed(tmp_path):

@@ -96,7 +96,8 @@ def test_ls_shows_state_step_best_size_and_the_settings_that_differ(three):
     assert rows[0]["bytes"] == sum({file.st_ino: file.st_size for file in files}.values())
     text = command("ls", three).output
     head, *_, last, total = text.splitlines()
-    assert head.split()[:8] == ["run", "state", "step", "best", "size", "lr", "seed", "run_name"] and " >net." in head
+    assert head.split()[:7] == ["run", "state", "step", "best", "size", "lr", "seed"] and " >net." in head
+    assert "run_name" not in head
     assert last.split()[:4] == ["c", "finished", "20", "9"] and " 1e-05 " in last and total.startswith("3 runs in ")
     assert "\x1b" not in text and "Ant" not in text
 

@@ -52,12 +52,12 @@ def command(run: str, as_json: bool) -> None:
 
 
 def _list_runs(folder: Path, runs: list[Run], as_json: bool) -> None:
-    from savegame.report import sweep  # listing one run starts sooner without it
+    from savegame.report import groups, sweep  # listing one run starts sooner without them
 
     summaries = [sweep.summarise(run, folder) for run in runs]
     for problem in (problem for one in summaries for problem in one.problems):
         log.warning("%s", problem)
-    differing = sweep.differing(summaries)
+    differing = sweep.differing(summaries) if as_json else groups.shown(summaries)
     if as_json:
         for one in summaries:
             one.settings = {name: one.settings[name] for name in differing if name in one.settings}

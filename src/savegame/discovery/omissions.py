@@ -9,6 +9,7 @@ from savegame.arrays import is_array
 from savegame.discovery import settings
 from savegame.state.formulas import words_in
 from savegame.state.handlers import modules
+from savegame.state.plain_values import assigned_by
 
 _TAKES_ALL = frozenset(("__dict__", "vars", "getattr", "asdict"))
 
@@ -21,7 +22,8 @@ class Omissions(NamedTuple):
 def omissions_of(value: Any) -> Omissions:
     saved, loaded = (_words_from(type(value), name) for name in ("state_dict", "load_state_dict"))
     found = Omissions([], [])
-    for name, inner in settings.attributes_of(value).items() if _TAKES_ALL.isdisjoint(saved) else ():
+    later = dict.fromkeys(sorted(assigned_by(type(value))))
+    for name, inner in (later | settings.attributes_of(value)).items() if _TAKES_ALL.isdisjoint(saved) else ():
         if name in saved:
             continue
         if name not in loaded or settings.is_constant(inner) or isinstance(inner, list | dict | set):

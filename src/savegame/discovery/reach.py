@@ -22,7 +22,7 @@ from typing import Any
 from savegame.arrays import is_array
 from savegame.discovery import settings
 from savegame.discovery.omissions import omissions_of
-from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place
+from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place, WeakAttribute
 from savegame.state import outputs, pytrees
 from savegame.state.formulas import words_in
 from savegame.state.frames import local_names
@@ -48,7 +48,7 @@ class Reach:
         self.places: dict[str, Place] = {}  # by label
         self.rebound: set[str] = set()  # the labels that some function assigns to
         self.excluded: set[str] = set()
-        self.owners: dict[str, Any] = {}  # the user's modules, classes and the like, which may gain attributes
+        self.owners: dict[str, Any] = {}  # the user's modules, classes and functions, which may gain attributes
         self.caches: dict[str, Any] = {}  # the user's functions under `functools.cache`
         self.gaps: dict[str, str] = {}  # by label: why it cannot be restored
         self.has_graph = False  # whether it replays a CUDA graph, which may use any variable
@@ -127,11 +127,9 @@ class Reach:
     def _beside_state_dict(self, label: str, value: Any) -> None:
         apart, lost = omissions_of(value)
         for name in apart:
-            self.add(f"{label}.{name}", Attribute(value, name))
+            self.add(f"{label}.{name}", WeakAttribute(value, name))
         self.excluded.update(f"{label}.{name}" for name in lost if f"{label}.{name}" in self._exclude)
         self.gaps |= {f"{label}.{name}": _OVERWRITTEN for name in lost if f"{label}.{name}" not in self._exclude}
-        if hasattr(value, "__dict__"):
-            self.owners[label] = value
 
     def _is_users_class(self, cls: type) -> bool:
         module = sys.modules.get(cls.__module__)

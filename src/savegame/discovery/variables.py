@@ -12,7 +12,7 @@ import numpy as np
 
 from savegame.arrays import is_array, is_immutable, leaf_of
 from savegame.discovery import settings
-from savegame.discovery.places import Attribute, Held, Place
+from savegame.discovery.places import Attribute, Held, Place, WeakAttribute
 from savegame.discovery.reach import Reach
 from savegame.discovery.syntax import Loop
 from savegame.format import nodes
@@ -29,6 +29,7 @@ _YIELDS = (
     "yields, and the variables of the code that takes its values are not found. Pass those in state=, or state={} if "
     "none of them matters"
 )
+_REPLACED = "was replaced by the loop, and its state_dict() leaves attributes out. Add them to it, or exclude them"
 _HANDLE_DEPTH = 4  # how far inside a variable an EnvPool's handle is looked for
 
 
@@ -156,6 +157,9 @@ class Variables(Facet):
     def capture(self, obj: Any, path: str, scope: Scope) -> Captured:
         hiding = (label for label, function in self._caches.items() if _caches_objects(function))
         gaps = [Gap(f"{path}.{label}", "has objects in its cache, which cannot be saved") for label in hiding]
+        weak = ((label, place) for label, place in self._places.items() if isinstance(place, WeakAttribute))
+        replaced = dict.fromkeys(label.rpartition(".")[0] for label, place in weak if place.owner() is None)
+        gaps += (Gap(f"{path}.{label}", _REPLACED) for label in replaced)
         code = {label: one for label, one in self.settings.items() if scope.starts and outputs.is_code(one)}
         return Captured(self.state(), gaps=[*self._lost, *gaps], code=code)
 

@@ -41,16 +41,19 @@ class Band(NamedTuple):
     runs: np.ndarray
 
 
-def compared(runs: Sequence[RunSummary]) -> list[str]:
-    """The settings that differ, without seeds and without those that only name a run or say where it ran."""
+def shown(runs: Sequence[RunSummary]) -> list[str]:
+    """The settings that differ, without those that only name a run."""
     configured = [run for run in runs if run.settings]
 
     def only_names_the_run(name: str) -> bool:
         return bool(_LABEL.search(name)) and len({identity(run, name) for run in configured}) == len(configured)
 
-    return [
-        name for name in differing(runs) if not (_SEED.search(name) or _PLACE.search(name) or only_names_the_run(name))
-    ]
+    return [name for name in differing(runs) if not only_names_the_run(name)]
+
+
+def compared(runs: Sequence[RunSummary]) -> list[str]:
+    """Those of them that are no seed, and do not say where a run ran."""
+    return [name for name in shown(runs) if not (_SEED.search(name) or _PLACE.search(name))]
 
 
 def by_settings(runs: Sequence[RunSummary], settings: Sequence[str]) -> list[Group]:

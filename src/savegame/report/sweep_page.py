@@ -105,7 +105,7 @@ def _body(found: SweepFacts, document: markup.Document) -> str:
         markup.tiles(_tiles(found)),
         markup.section("Groups", [_group_table(found)], note=of_groups),
         markup.section("Curves", _plots(found, document), 2, of_curves),
-        markup.section("Runs", [_run_table(found, differing)], note="click a heading to sort"),
+        markup.section("Runs", [_run_table(found, groups.shown(found.runs))], note="click a heading to sort"),
         markup.section("Settings that all share", [markup.table(("setting", "value"), shared, most=math.inf)]),
         markup.footer(),
     ]

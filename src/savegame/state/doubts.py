@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from savegame.arrays import is_tensor
 from savegame.format.manifest import Gap
@@ -24,6 +25,7 @@ _GRAPH = (
     "has a graph that no backward pass has used, and a graph cannot be saved. Save after the backward pass, or "
     "detach() the tensor if none follows"
 )
+_BY_ID = "has the id() of objects as keys, and those differ at each start. Key it by name or by position"
 _MADE = "is a new %s that the loop has made. A resume fails unless the script makes one there before the loop"
 
 
@@ -38,6 +40,9 @@ def note(start: LoopStart, encoded: Mapping[str, Encoded], visits: Visits, *, st
     made = [visit for visit in visits.singles if id(visit.value) not in start.origins.by_id]
     if (visit := next(filter(_awaits_backward, made), None)) is not None:
         list(encoded.values())[split(visit.number)[0]].gaps.append(Gap(str(visit.path), _GRAPH))
+    for visit in visits.singles:
+        if isinstance(visit.value, dict) and visit.scope.complete and _is_keyed_by_id(visit.value, start):
+            list(encoded.values())[split(visit.number)[0]].gaps.append(Gap(str(visit.path), _BY_ID))
     start.unbuilt = list(_unbuilt(start, made))
 
 
@@ -52,6 +57,11 @@ def warn(start: LoopStart, encoded: Mapping[str, Encoded]) -> None:
 def _awaits_backward(visit: Visit) -> bool:
     tensor = visit.value
     return is_tensor(tensor) and tensor.grad_fn is not None and gradients.awaits_backward(tensor)
+
+
+def _is_keyed_by_id(found: dict[Any, Any], start: LoopStart) -> bool:
+    key = next(iter(dict.keys(found)), None)
+    return type(key) is int and key in start.origins.by_id
 
 
 def _unbuilt(start: LoopStart, made: list[Visit]) -> Iterator[Gap]:

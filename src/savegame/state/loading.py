@@ -9,6 +9,7 @@ from typing import Any
 
 from savegame.arrays import Leaf
 from savegame.errors import CorruptCheckpointError, SavegameError, StateMismatchError
+from savegame.format import nodes
 from savegame.format.manifest import RANDOM_ITEM, TRAINING_ITEM, Item
 from savegame.format.nodes import Node, matches
 from savegame.state import items, planner, records
@@ -237,12 +238,21 @@ def _explain(source: Source, findings: Findings, names: list[str], partial: bool
     lines = [f"{source} does not fit the live objects:", *(f"  {path:{width}}  {text}" for path, text in problems)]
     new = [path for path, _ in problems if path in findings.unsaved]
     changed = [path for path, _ in problems if path not in new]
-    owners = [next((name for name in names if f"{path}.".startswith(f"{name}.")), path) for path in changed]
+    owners = [_owner(path, names, source) for path in changed]
     remedies = ["savegame.warm_start() to load what fits"] if changed or partial else []
     if not partial:
         remedies += [f"resume(skip={_listed(owners)}) to keep the live values"] if changed else []
         remedies += [f"resume(allow_new={_listed(new)}) for what was added since"] if new else []
     return "\n".join([*lines, f"Use {', or '.join(remedies)}."])
+
+
+def _owner(path: str, names: list[str], source: Source) -> str:
+    """What to skip for a problem at this path: its item, or only its variable in an item of variables."""
+    name = next((name for name in names if f"{path}.".startswith(f"{name}.")), path)
+    tree: Any = source.items[name].tree if name in source.items else None
+    if name != path and nodes.tag_of(tree) == "object" and tree["kind"] == "attrs":
+        return nodes.join(name, path[len(name) + 1 :].partition(".")[0])
+    return name
 
 
 def _listed(names: list[str]) -> str:

@@ -178,7 +178,12 @@ def role_of(path: str, spot: Spot, classes: Mapping[str, type]) -> str:
 def may_be_trained(spot: Spot, classes: Mapping[str, type]) -> bool:
     """Whether a method of its object writes to it, other than to load a state."""
     cls = classes.get(spot.owner) or records.imported(spot.owner)
-    return isinstance(cls, type) and spot.attribute in _names_in(cls)[2]  # type: ignore[arg-type]
+    return isinstance(cls, type) and spot.attribute in assigned_by(cls)
+
+
+def assigned_by(cls: Any) -> frozenset[str]:
+    """The attributes that its methods write to, apart from constructors and loaders."""
+    return _names_in(cls)[2]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -408,3 +408,14 @@ def test_a_rollback_takes_an_array_in_meta(tmp_path):
         ckpt.save(1, meta=np.ones(2))
     with savegame.Checkpointer(tmp_path, {"x": {}}) as ckpt:
         assert ckpt.rollback(1) == 1
+
+
+def test_views_that_a_restore_has_built_can_go_through_torch_save(tmp_path):
+    whole = torch.arange(3.0)
+    with savegame.Checkpointer(tmp_path / "run", {"loop": (loop := {})}) as ckpt:
+        loop.update(whole=whole, part=whole[1:])
+        ckpt.save(1)
+    with savegame.Checkpointer(tmp_path / "run", {"loop": (loop := {})}) as ckpt:
+        ckpt.resume()
+    torch.save(loop, tmp_path / "loop.pt")
+    assert torch.load(tmp_path / "loop.pt")["part"].tolist() == [1, 2]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dis
+import inspect
 import os
 import signal
 import sys
@@ -25,7 +26,7 @@ from savegame.policy import quantities
 from savegame.state import items
 
 T = TypeVar("T")
-_OF_RESUME = tuple(Checkpointer.resume.__kwdefaults__ or ())
+_OF_RESUME = tuple(inspect.signature(Checkpointer.resume).parameters)[1:]
 
 
 class Resumable(Generic[T]):

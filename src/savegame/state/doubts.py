@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from savegame.arrays import is_tensor
-from savegame.format.manifest import Gap
+from savegame.format.manifest import TRAINING_ITEM, Gap
 from savegame.snapshot.sources import Encoded
-from savegame.state import gradients
+from savegame.state import gradients, records
+from savegame.state.edits import top_of
 from savegame.state.handlers.base import Facet
 from savegame.state.handlers.modules import ModuleHandler
 from savegame.state.start import LoopStart
@@ -38,7 +39,8 @@ def note(start: LoopStart, encoded: Mapping[str, Encoded], visits: Visits, *, st
         if name in encoded and start.shapes[name].firsts.are_all(encoded[name].arrays):
             encoded[name].gaps.append(Gap(name, _REBOUND))
     made = [visit for visit in visits.singles if id(visit.value) not in start.origins.by_id]
-    if (visit := next(filter(_awaits_backward, made), None)) is not None:
+    of_modules = list(encoded).index(TRAINING_ITEM) if TRAINING_ITEM in encoded else -1
+    if (visit := next(_awaiting_backward(made, visits, of_modules), None)) is not None:
         list(encoded.values())[split(visit.number)[0]].gaps.append(Gap(str(visit.path), _GRAPH))
     for visit in visits.singles:
         if isinstance(visit.value, dict) and visit.scope.complete and _is_keyed_by_id(visit.value, start):
@@ -54,9 +56,12 @@ def warn(start: LoopStart, encoded: Mapping[str, Encoded]) -> None:
             log.warning("%s", gap)
 
 
-def _awaits_backward(visit: Visit) -> bool:
-    tensor = visit.value
-    return is_tensor(tensor) and tensor.grad_fn is not None and gradients.awaits_backward(tensor)
+def _awaiting_backward(made: list[Visit], visits: Visits, of_modules: int) -> Iterator[Visit]:
+    """`of_modules` is the position of the item of their attributes. An object there only caches a forward pass."""
+    results = [visit for visit in made if is_tensor(visit.value) and visit.value.grad_fn is not None]
+    attributes = (visit for visit in visits.singles if split(visit.number)[0] == of_modules) if results else ()
+    caches = {visit.path for visit in attributes if records.is_pure_python(visit.value.__class__)}
+    return (visit for visit in results if not top_of(visit.path, caches) and gradients.awaits_backward(visit.value))
 
 
 def _is_keyed_by_id(found: dict[Any, Any], start: LoopStart) -> bool:

@@ -53,14 +53,16 @@ class FunctionVariables(MutableMapping[str, Any]):
         return len(self._frame.f_locals)
 
 
-def function_of(mapping: Any) -> FrameType | None:
-    """The running function whose `locals()` this is."""
-    frame: FrameType | None = sys._getframe()
-    while type(mapping) is dict and (frame := frame and frame.f_back):
+def function_of(mapping: Any, calls: tuple[str, ...] = ("locals", "vars")) -> FrameType | None:
+    """The running function whose `locals()` this is. Reading a frame's variables leaves a copy, so few are read."""
+    frame: FrameType | None = sys._getframe(1)  # its own frame would hold itself, and all its callers' variables
+    while type(mapping) is dict and frame is not None:
         code = frame.f_code
-        if code.co_flags & inspect.CO_OPTIMIZED and not {"locals", "vars"}.isdisjoint(code.co_names):
+        is_function = code.co_flags & inspect.CO_OPTIMIZED and any(name in code.co_names for name in calls)
+        if is_function and mapping.keys() <= set(local_names(frame)):
             found = frame.f_locals
             bound = {name: id(value) for name, value in found.items() if value is not mapping}
             if found is mapping or (bound and bound == {name: id(value) for name, value in mapping.items()}):
                 return frame
+        frame = frame.f_back
     return None

@@ -208,7 +208,8 @@ class Placement:
             for want, _, _ in members:
                 want.taken, want.doubted = None, False
             kind = "numpy" if all(want.spec.kind == "numpy" for want, _, _ in members) else "tensor"
-            spec = ArraySpec(members[0][0].spec.name, kind, "uint8", (high - low + 15,))
+            size = high - low + low % 16  # torch.load refuses a storage that is no whole number of elements
+            spec = ArraySpec(members[0][0].spec.name, kind, "uint8", (size + -size % 16,))
             memory, zero = new_leaf(spec, self._device_of(members[0][0])), -low + low % 16
         self._make_views(members, memory, zero)
 

@@ -269,7 +269,25 @@ PROGRAMS = {
         for i in (loop := savegame.resumable(range(10), D, every=2)):
             tick()
             agent.update()
-        result = agent.w
+            if i == 1:
+                first, agent = agent, __import__("copy").deepcopy(agent)
+        result = agent.w, first.w
+    """,
+    "a state_dict that stands for an iterator": """
+        class Cursor:
+            def __init__(self):
+                self.count, self.stride, self.items = 0, 2, itertools.count()
+            def state_dict(self):
+                return {"count": self.count}
+            def load_state_dict(self, state):
+                self.count, self.items = state["count"], itertools.count(state["count"])
+            def next(self):
+                self.count += 1
+                return next(self.items) * self.stride
+        cursor, result = Cursor(), 0
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            result += cursor.next()
     """,
     "functions and methods that the loop swaps": """
         class Counter:
@@ -472,29 +490,16 @@ for i in (loop := savegame.resumable(range(2), D)):
     optimizer.step(), schedule.step()
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: 0.9**t)
 """,
-    "loop.agent.target is left out": """
+    "loop.agent has a state_dict() that leaves out replay": """
 class Agent:
     def state_dict(self):
-        return self.net.state_dict()
+        return {"of a simulator": time.time()}
     def load_state_dict(self, state):
-        self.net.load_state_dict(state), self.target.load_state_dict(state)
+        pass
 agent = Agent()
-agent.net, agent.target = net, copy.deepcopy(net)
+agent.replay = []
 for i in (loop := savegame.resumable(range(2), D)):
-    agent.net.eval()
-""",
-    "loop.agent was replaced": """
-class Agent:
-    def __init__(self):
-        self.count, self.replay = 0, []
-    def state_dict(self):
-        return {"count": self.count}
-    def load_state_dict(self, state):
-        self.count = state["count"]
-agent = Agent()
-for i in (loop := savegame.resumable(range(2), D)):
-    agent = Agent() if agent.count == 0 else agent
-    agent.count += 1
+    agent.replay.append(i)
 """,
     "loop.ahead is a Future": """
 from concurrent.futures import ThreadPoolExecutor
@@ -542,6 +547,23 @@ for i in savegame.resumable(range(2), D):
     assert "loop.optimizer is a new Adam that the loop has made" in caplog.text
     with pytest.raises(savegame.StateMismatchError, match=r'skip=\["loop.optimizer"\]'):
         start(LEARNER + program)
+
+
+@pytest.mark.frameworks
+def test_the_advice_for_a_scratch_object_keeps_the_rest_of_its_owner(start):
+    program = """
+class Agent:
+    def update(self):
+        self.count, self.inner = self.count + 1, torch.optim.SGD(net.parameters(), 0.1)
+agent = Agent()
+agent.count = 0
+for i in savegame.resumable(range(N), D, skip=SKIP):
+    agent.update()
+"""
+    start(LEARNER + program, N=2, SKIP=())
+    with pytest.raises(savegame.StateMismatchError, match=r'skip=\["loop.agent.inner"\]'):
+        start(LEARNER + program, N=3, SKIP=())
+    assert start(LEARNER + program, N=3, SKIP=["loop.agent.inner"])["agent"].count == 3
 
 
 def test_a_relative_import_in_a_helper_is_followed(tmp_path):

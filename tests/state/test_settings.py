@@ -285,17 +285,23 @@ def test_an_object_of_another_class_is_an_edit(tmp_path):
     found, report = start(tmp_path, {"explore": Softmax()})
     assert type(found["explore"]) is Greedy
     assert report.overwritten == [("loop.explore", "<Softmax instance>", "<Greedy instance>")]
-    assert type(start(tmp_path, {"explore": Softmax()}, settings="script")[0]["explore"]) is Softmax
+    found, report = start(tmp_path, {"explore": Softmax()}, settings="script")
+    assert found["explore"].calls == 3 and len(report.overwritten) == 1  # the script may have chosen it at random
+    assert type(start(tmp_path, {"explore": Softmax()}, skip=["loop.explore"])[0]["explore"]) is Softmax
 
 
-def test_a_population_keeps_its_trained_members_when_its_size_is_edited(tmp_path):
+def test_a_larger_population_is_listed_and_skip_keeps_the_new_member(tmp_path):
     def train(loop):
         for member in loop["members"]:
             member.calls += 1
 
-    for size, calls in ((2, [0, 0]), (3, [1, 1, 0]), (1, [2])):
-        found, _ = start(tmp_path, {"members": [Greedy() for _ in range(size)]}, train=train, settings="script")
-        assert [member.calls for member in found["members"]] == calls
+    def members(size, **resume):
+        found, report = start(tmp_path, {"members": [Greedy() for _ in range(size)]}, train=train, **resume)
+        return [member.calls for member in found["members"]], report and report.overwritten
+
+    members(2)
+    assert members(3) == ([1, 1], [("loop.members.2", "<Greedy instance>", ABSENT)])
+    assert members(3, skip=["loop.members.2"]) == ([2, 2, 0], [])
 
 
 @pytest.mark.parametrize(
@@ -305,10 +311,12 @@ def test_a_population_keeps_its_trained_members_when_its_size_is_edited(tmp_path
         ({"x": [float(n) for n in range(500)]}, {"x": []}),
         ({"x": np.ones(50)}, {"x": None}),
         ({"x": np.ones(50)}, {}),
+        ({"x": {"mean": 0.123456789}}, {"x": {}}),
+        ({"x": [[0.123456789], [0.987654321]]}, {"x": [[0.192837465], [0.564738291], [0.918273645]]}),
         ({"x": {"a": 1, (0, 1): 2.0}}, {}),
     ],
 )
-def test_what_a_restart_leaves_out_of_the_setup_is_restored(tmp_path, filled, skipped):
+def test_a_setup_that_is_random_or_skipped_at_a_restart_is_restored(tmp_path, filled, skipped):
     start(tmp_path, copy.deepcopy(filled))
     for _ in range(2):
         found, report = start(tmp_path, copy.deepcopy(skipped), settings="script")

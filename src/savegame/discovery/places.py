@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 from types import CellType, FrameType
@@ -45,22 +44,6 @@ class Attribute:
     def write(self, value: Any) -> None:
         assign = setattr if isinstance(self.owner, type) else records.set_field  # which a frozen dataclass allows
         assign(self.owner, self.name, value)
-
-
-class WeakAttribute:
-    """Of an object that the loop may replace. Kept alive, that could not be the twin of its successor."""
-
-    def __init__(self, owner: Any, name: str) -> None:
-        self.owner = weakref.ref(owner) if type(owner).__weakrefoffset__ else lambda: owner
-        self._name = name
-
-    def read(self) -> Any:
-        owner = self.owner()
-        return MISSING if owner is None else records.fields_of(owner).get(self._name, MISSING)
-
-    def write(self, value: Any) -> None:
-        if (owner := self.owner()) is not None:
-            records.set_field(owner, self._name, value)
 
 
 @dataclass

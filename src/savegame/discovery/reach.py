@@ -21,8 +21,7 @@ from typing import Any
 
 from savegame.arrays import is_array
 from savegame.discovery import settings
-from savegame.discovery.omissions import omissions_of
-from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place, WeakAttribute
+from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place
 from savegame.state import outputs, pytrees
 from savegame.state.formulas import words_in
 from savegame.state.frames import local_names
@@ -36,10 +35,7 @@ _CACHED: Any = type(functools.cache(len))
 _ENV_POOL = "envpool.EnvPoolMixin"
 _ENVS = frozenset((_ENV_POOL, "gymnasium.Env", "gymnasium.VectorEnv"))
 _STATELESS_BASES = ("builtins", "abc", "typing")
-_OVERWRITTEN = (
-    "is left out of its object's state_dict(), and load_state_dict() may write to it. Add it to both, or pass the "
-    "object as state={name: savegame.attrs(obj)}"
-)
+_SETTING_UP = ("__init__", "__post_init__", "load_state_dict")
 _NOT_OF_A_CLASS = ("_abc_impl", "_is_protocol", "_field_defaults", "_fields")
 
 
@@ -50,7 +46,8 @@ class Reach:
         self.excluded: set[str] = set()
         self.owners: dict[str, Any] = {}  # the user's modules, classes and functions, which may gain attributes
         self.caches: dict[str, Any] = {}  # the user's functions under `functools.cache`
-        self.gaps: dict[str, str] = {}  # by label: why it cannot be restored
+        self.declaring: dict[str, Any] = {}  # the objects of the user's classes that have a `state_dict`
+        self.stored = _stored_by(frame.f_code)  # the names of the attributes that the user's code assigns
         self.has_graph = False  # whether it replays a CUDA graph, which may use any variable
         self.has_env_pool = False  # whether compiled code steps one
         self._frame, self._exclude = frame, exclude
@@ -122,14 +119,7 @@ class Reach:
             self._unvisited.append((label, type(value)))
             self._unvisited += ((f"{label}.{key}", inner) for key, inner in _contents(value))
             if has_state_dict(value) and all(map(self._is_users_class, type(value).__mro__)):
-                self._beside_state_dict(label, value)
-
-    def _beside_state_dict(self, label: str, value: Any) -> None:
-        apart, lost = omissions_of(value)
-        for name in apart:
-            self.add(f"{label}.{name}", WeakAttribute(value, name))
-        self.excluded.update(f"{label}.{name}" for name in lost if f"{label}.{name}" in self._exclude)
-        self.gaps |= {f"{label}.{name}": _OVERWRITTEN for name in lost if f"{label}.{name}" not in self._exclude}
+                self.declaring[label] = value
 
     def _is_users_class(self, cls: type) -> bool:
         module = sys.modules.get(cls.__module__)
@@ -207,6 +197,7 @@ class Reach:
             return
         self._own(function)
         self._words.update(words_in(code))
+        self.stored |= set() if name in _SETTING_UP else _stored_by(code)
         cells.pop("__class__", None)  # for super()
         labels = {variable: self._cell(function, variable, cell) for variable, cell in cells.items()}
         steps = [one for inner in _codes(code) for one in dis.get_instructions(inner) if one.opcode != dis.EXTENDED_ARG]
@@ -250,6 +241,11 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _codes(constant)
+
+
+def _stored_by(code: types.CodeType) -> set[str]:
+    """Not by the functions and classes that it defines."""
+    return {one.argval for one in dis.get_instructions(code) if one.opname == "STORE_ATTR"}
 
 
 @functools.cache

@@ -5,14 +5,15 @@ from __future__ import annotations
 import copy
 import gc
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from savegame.arrays import is_array, is_immutable, leaf_of
-from savegame.discovery import settings
-from savegame.discovery.places import Attribute, Held, Place, WeakAttribute
+from savegame.discovery import omissions, settings
+from savegame.discovery.places import Attribute, Held, Place
 from savegame.discovery.reach import Reach
 from savegame.discovery.syntax import Loop
 from savegame.format import nodes
@@ -29,7 +30,7 @@ _YIELDS = (
     "yields, and the variables of the code that takes its values are not found. Pass those in state=, or state={} if "
     "none of them matters"
 )
-_REPLACED = "was replaced by the loop, and its state_dict() leaves attributes out. Add them to it, or exclude them"
+_LEFT_OUT = "has a state_dict() that leaves out %s. Add that, or pass the object in state= if it does not matter"
 _HANDLE_DEPTH = 4  # how far inside a variable an EnvPool's handle is looked for
 
 
@@ -62,11 +63,20 @@ class Variables(Facet):
         self._sort(reach)
         self._owners = {label: (owner, set(vars(owner))) for label, owner in reach.owners.items()}
         self._caches = reach.caches
-        self._lost = [Gap(f"{VARIABLES}.{label}", reason) for label, reason in reach.gaps.items()]
-        self._lost += [Gap(VARIABLES, _YIELDS)] if loop.yields and given is None else []
+        self._lost = [Gap(VARIABLES, _YIELDS)] if loop.yields and given is None else []
+        self._by_attributes = frozenset(self._incomplete_classes(reach))
         if unknown := [name for name in exclude if name not in reach.excluded and name not in self._names()]:
             raise ValueError(f"exclude names {unknown[0]!r}, which is not a variable of this loop or of its helpers")
         forget_copy_of_locals(frame)
+
+    def _incomplete_classes(self, reach: Reach) -> Iterator[type]:
+        """Those whose `state_dict` is passed over. One that cannot be is noted as a gap."""
+        for label, value in reach.declaring.items():
+            if names := omissions.left_out(value, reach.stored):
+                if omissions.is_replaceable(value):
+                    yield type(value)
+                else:
+                    self._lost.append(Gap(f"{VARIABLES}.{label}", _LEFT_OUT % ", ".join(names)))
 
     def _names(self) -> list[str]:
         names = {*local_names(self._frame), *self._frame.f_globals, *self._loop.assigned}
@@ -152,14 +162,11 @@ class Variables(Facet):
         )
 
     def scope(self, outer: Scope) -> Scope:
-        return outer._replace(keeps_code=True, lenient=True, private=False, complete=True)
+        return outer._replace(keeps_code=True, lenient=True, private=False, complete=True, plain=self._by_attributes)
 
     def capture(self, obj: Any, path: str, scope: Scope) -> Captured:
         hiding = (label for label, function in self._caches.items() if _caches_objects(function))
         gaps = [Gap(f"{path}.{label}", "has objects in its cache, which cannot be saved") for label in hiding]
-        weak = ((label, place) for label, place in self._places.items() if isinstance(place, WeakAttribute))
-        replaced = dict.fromkeys(label.rpartition(".")[0] for label, place in weak if place.owner() is None)
-        gaps += (Gap(f"{path}.{label}", _REPLACED) for label in replaced)
         code = {label: one for label, one in self.settings.items() if scope.starts and outputs.is_code(one)}
         return Captured(self.state(), gaps=[*self._lost, *gaps], code=code)
 

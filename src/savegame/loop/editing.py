@@ -31,7 +31,7 @@ def find(settings: Settings, source: Source, saved: Mapping[str, Item], skip: tu
 
 
 def held(settings: Settings, edits: Edits) -> Held:
-    holding = edits.replaced if settings.are_scripts else []
+    holding = [edit for edit in edits.replaced if settings.are_scripts and edit.is_certain]
     dropped = frozenset(edit.path for edit in holding if edit.live is ABSENT)
     return Held(frozenset(edit.path for edit in holding) - dropped, dropped)
 
@@ -40,9 +40,9 @@ def finish(settings: Settings, edits: Edits, report: ResumeReport) -> None:
     """After the restore."""
     kept = (*report.skipped, *report.new)
     skipped = {edit.path for edit in edits.replaced if any(matches(edit.path, path) for path in kept)}
-    holding = {edit.path for edit in edits.replaced if settings.are_scripts} - skipped
+    holding = set[str]().union(*held(settings, edits)) - skipped
     settings.restored(edits, skipped | holding)
-    for path, live, saved, _ in edits.replaced:
+    for path, live, saved, *_ in edits.replaced:
         if path in holding:
             report.changed[path] = saved, live
         elif path not in skipped:

@@ -92,6 +92,9 @@ class Findings:
 
     problems: list[tuple[str, str]] = field(default_factory=list)  # a path, and why it does not fit
     unsaved: list[str] = field(default_factory=list)  # the paths of those problems that `allow_new` would end
+    absent: list[str] = field(
+        default_factory=list
+    )  # the paths of the saved objects for which the script has made nothing
     skipped: list[str] = field(default_factory=list)
     new: list[str] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)

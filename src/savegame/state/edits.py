@@ -5,8 +5,10 @@ Three values tell: that of the first start, which every checkpoint carries, the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from savegame.arrays import Leaf
@@ -24,6 +26,7 @@ class Edit(NamedTuple):
     live: Any
     saved: Any
     first: str
+    is_certain: bool = True  # if not, a set-up that is random or skipped would look the same, so it never holds
 
 
 @dataclass
@@ -133,60 +136,75 @@ class Comparison:
         first, now, edited = self.first, self._now, set[str]()
         pairs = ((path, first.get(path, ABSENT), now.get(path, ABSENT)) for path in first.keys() | now.keys())
         differing = {path for path, then, text in pairs if then != text and (_is_outline(then) or _is_outline(text))}
-        trees = [_by_top(paths, differing) for paths in (first, now, self._spots)] if differing else [{}, {}, {}]
-        for top in trees[0].keys() | trees[1].keys():
-            in_first, in_now, in_saved = (tree.get(top, []) for tree in trees)
-            if (edit := self._reshaping(top, in_first, in_now, in_saved)) is not None:
+        for top in (path for path in differing if top_of(path, differing) == path):
+            paths = self._below(top)
+            if (edit := self._reshaping(top)) is not None:
                 self.edits.replaced.append(edit)
                 edited.add(top)
-                self._firsts.update((path, first.get(path, ABSENT)) for path in (*in_first, *in_now))
-            elif in_saved or self.is_ahead:  # training may have made the difference, so the first start stands
-                self._firsts.update(
-                    (path, first.get(path, ABSENT)) for path in (*in_first, *in_now) if path in differing
-                )
+                self._firsts.update((path, first.get(path, ABSENT)) for path in paths)
+            elif top in self._spots or self.is_ahead:  # training may have made the difference, so the first stands
+                self._firsts.update((path, first.get(path, ABSENT)) for path in paths if path in differing)
         return edited
 
-    def _reshaping(self, top: str, in_first: list[str], in_now: list[str], in_saved: list[str]) -> Edit | None:
-        """The edit at `top`, if it is one. The lists have the paths at and below it."""
+    @cached_property
+    def _paths(self) -> list[str]:
+        return sorted({*self.first, *self._now, *self._spots})
+
+    def _below(self, top: str) -> list[str]:
+        """The paths at and below this one, at either start or in the checkpoint."""
+        low, high = (bisect_left(self._paths, top + mark) for mark in "./")  # "/" is the character after "."
+        return [top, *self._paths[low:high]]
+
+    def _saved(self, path: str) -> Any:
+        found = {path: self._spots[path]} if path in self._spots else {}
+        return plain_values.values_in(found, self._leaf_at).get(path, ABSENT)
+
+    def _is_config(self, top: str) -> bool:
+        """Whether all that was there at the first start could have been typed, and training has left it alone."""
+        texts = ((self.first.get(path, ABSENT), path) for path in self._below(top))
+        return all(
+            then != DATA and not plain_values.looks_drawn(then) and then == text_of(self._saved(path))
+            for then, path in texts
+        )
+
+    def _reshaping(self, top: str) -> Edit | None:
+        """The edit at `top`, if it is one."""
         then, text = self.first.get(top, ABSENT), self._now.get(top, ABSENT)
-        parent = next((path for path in _above(top) if path in self.first), None)
-        if self.is_ahead or self._is_always_scripts(top) or parent not in self._spots or parent is None:
+        parent = next((path for path in _above(top) if path in self.first), "")
+        if self.is_ahead or self._is_always_scripts(top) or parent not in self._spots:
             return None
-        if LIVE in (*map(self.first.get, in_first), *map(self._now.get, in_now)):
+        if self._role(top if top in self._spots else parent) == "state" or text_of(saved := self._saved(top)) != then:
+            return None
+        if any(LIVE in (self.first.get(path), self._now.get(path)) for path in self._below(top)):
             return None  # a restore refuses these, with its own advice
-        if self._role(top if top in self._spots else parent) == "state":
-            return None
-        if ABSENT in (then, text) and not self._may_come_or_go(parent):
-            return None
-        saved = plain_values.values_in({path: self._spots[path] for path in in_saved}, self._leaf_at)
-        texts = {path: text_of(value) for path, value in saved.items()}
-        # A script may leave out at a restart what only a new run needs, such as the filling of a buffer.
-        is_untrained = DATA not in texts.values() and texts == {path: self.first[path] for path in in_first}
-        is_shortened = text == ABSENT and self.first[parent] in (LIST, TUPLE)
-        is_other_class = then.endswith(" instance>") and text.endswith(" instance>")
-        if texts.get(top, ABSENT) == then and (is_untrained or is_shortened or is_other_class):
-            return Edit(top, self.live.get(top, ABSENT), saved.get(top, ABSENT), then)
+        edit = Edit(top, self.live.get(top, ABSENT), saved, then)
+        if ABSENT in (then, text):
+            return self._of_entry(edit, parent, then if text == ABSENT else text)
+        if self._is_config(top):
+            return edit
+        return edit._replace(is_certain=False) if _is_instance(then) and _is_instance(text) else None
+
+    def _of_entry(self, edit: Edit, parent: str, text: str) -> Edit | None:
+        """For an entry that only one of the starts has, with this text."""
+        outline = self.first[parent]
+        if outline not in (DICT, NAMESPACE, LIST, TUPLE) or self._spots[parent].outline != outline:
+            return None  # the attributes of an object are its class's
+        if self._is_config(parent):
+            return edit
+        if outline in (LIST, TUPLE):  # a population, and not episodes
+            return edit._replace(is_certain=False) if _is_instance(text) else None
+        if edit.first == ABSENT and edit.path[len(parent) + 1 :].isidentifier():
+            has_all_firsts = all(path in self._now for path in self._below(parent) if path in self.first)
+            return edit._replace(is_certain=has_all_firsts)
         return None
 
-    def _may_come_or_go(self, parent: str) -> bool:
-        """Whether its entries are the script's choice. The attributes of an object are its class's."""
-        outline, spot = self.first[parent], self._spots[parent]
-        if spot.outline != outline or outline not in (LIST, TUPLE):
-            return spot.outline == outline and outline in (DICT, NAMESPACE)
-        length = len(nodes.children(spot.node) or ())  # which training must not have changed
-        return nodes.join(parent, length - 1) in self.first and nodes.join(parent, length) not in self.first
+
+def _is_instance(text: str) -> bool:
+    return _is_outline(text) and text.endswith(" instance>")
 
 
 def _is_outline(text: str) -> bool:
     return text.startswith("<")
-
-
-def _by_top(paths: Iterable[str], tops: Container[str]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
-    for path in paths:
-        if (top := top_of(path, tops)) is not None:
-            found.setdefault(top, []).append(path)
-    return found
 
 
 def _is_unscheduled(path: str, spots: Mapping[str, Spot]) -> bool:

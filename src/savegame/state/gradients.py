@@ -44,7 +44,7 @@ def is_spent(gradient: Any) -> bool:
 
 def awaits_backward(tensor: Any) -> bool:
     """Whether it comes from a forward pass whose graph a backward pass could still use."""
-    unread, seen, has_saved = collections.deque([tensor.grad_fn]), {None, tensor.grad_fn}, False
+    unread, seen, steps = collections.deque([tensor.grad_fn]), {None, tensor.grad_fn}, 0
     while unread and len(seen) < _GRAPH_NODES:
         node = unread.popleft()
         for name in _saved_by(node.__class__):
@@ -53,10 +53,10 @@ def awaits_backward(tensor: Any) -> bool:
                     getattr(node, name.removeprefix("_raw"), None)
             except RuntimeError:  # a backward pass has freed it, or a step has changed it
                 return False
-            has_saved = True
+        steps += bool(_saved_by(node.__class__))
         unread += (inputs := {one for one, _ in node.next_functions} - seen)
         seen |= inputs
-    return has_saved
+    return steps > (1 if tensor.numel() == 1 else 0)  # `alpha = log_alpha.exp()` is no forward pass
 
 
 @functools.lru_cache(maxsize=1024)

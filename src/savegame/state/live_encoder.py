@@ -97,6 +97,8 @@ class LiveEncoder(DataEncoder):
         if sharded.is_sharded(value):
             return self._shard(value, path)
         handler = None if isinstance(value, items.Wrapper) else handlers.handler_of(value, in_env=self.scope.in_env)
+        if type(handler) is Handler and type(value) in self.scope.plain and not self.scope.private:
+            handler = None
         if self._found.among_ranks and not self.scope.in_columns:
             self._note_own(value, handler, path)
         if handler is None and not isinstance(value, items.Wrapper | Part):

@@ -238,7 +238,7 @@ def _explain(source: Source, findings: Findings, names: list[str], partial: bool
     lines = [f"{source} does not fit the live objects:", *(f"  {path:{width}}  {text}" for path, text in problems)]
     new = [path for path, _ in problems if path in findings.unsaved]
     changed = [path for path, _ in problems if path not in new]
-    owners = [_owner(path, names, source) for path in changed]
+    owners = [path if path in findings.absent else _owner(path, names, source) for path in changed]
     remedies = ["savegame.warm_start() to load what fits"] if changed or partial else []
     if not partial:
         remedies += [f"resume(skip={_listed(owners)}) to keep the live values"] if changed else []

@@ -39,6 +39,7 @@ def plan(planner: Planner, node: Node, live: Any, path: str, at: At) -> Action:
             return _into(planner, handler, node, obj, path, at)
         is_absent = live is MISSING or live is None
         if builder is None or at.place is Place.FIXED:
+            context.findings.absent += [path] if is_absent else []
             name = node["class"].partition(":")[2]
             absent = f"saved {name}, but no live one to restore into; build it before resume()"
             return context.problem(

@@ -64,6 +64,8 @@ class TreePlanner(Planner):
         """Whether plain data must not take the place of this live value."""
         if not at.own or self.context.twins.is_accounted_for(live):
             return False
+        if nodes.tag_of(node) == "record" and node["class"] == records.class_name(type(live)):
+            return False  # it was saved by its attributes
         return needs_grad(live) or handlers.is_live_object(live, in_env=at.in_env)
 
     def _immutable(self, node: Node, live: Any, path: str) -> Action:

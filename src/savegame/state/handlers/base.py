@@ -41,6 +41,7 @@ class Scope(NamedTuple):
     lasting: bool = False  # of an env, only what still holds when the episode under way is lost
     in_value: bool = False  # below an immutable object, which a restore builds anew
     complete: bool = False  # the capture sees all variables of the loop, so an unreadable one stands for no other
+    plain: frozenset[type] = frozenset()  # their objects are saved by their attributes, though they have a `state_dict`
     role: str | None = None  # `Group.health` of the JAX arrays here
     starts: bool = False  # this capture is the start of the loop
 

@@ -29,7 +29,8 @@ def example(directory, kill):
     sys.argv = ["sac_gpu.py", "--directory", str(directory), *OPTIONS]
     runpy.run_path(str(ROOT / "examples/sac_gpu.py"), run_name="__main__")
     last = savegame.Run(directory).latest
-    return Outcome.of({**last.load("agent"), **last.load("replay"), **last.load("envs")}, checkpointers.pop().resumed)
+    replay, envs = (vars(last.load(f"loop.{name}")) for name in ("replay", "envs"))
+    return Outcome.of({**last.load("agent"), **replay, **envs}, checkpointers.pop().resumed)
 
 
 def test_killed_and_resumed_it_ends_as_a_straight_run(tmp_path):

@@ -17,6 +17,7 @@ from lerobot.datasets import LeRobotDataset
 from lerobot.scripts import lerobot_train as script
 
 import savegame
+from savegame.store import fs
 
 # Collecting the help texts is most of what a short run costs, so the server does it once.
 docstring.get_attribute_docstring = functools.cache(docstring.get_attribute_docstring)
@@ -124,7 +125,7 @@ def train_without_fsync(arguments):
     def refuse(descriptor):
         raise OSError(errno.EINVAL, "this filesystem cannot sync")
 
-    os.fsync = savegame.store.fs.fsync = refuse
+    os.fsync = fs.fsync = refuse
     train(arguments)
 
 

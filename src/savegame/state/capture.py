@@ -193,7 +193,7 @@ def check_in_place(value: Any, path: str) -> None:
             'restored in place. Keep it in a dict that the loop reads and assigns, as in `loop = {"x": x}` and '
             '`loop["x"] = update(loop["x"])`, and give that dict. Or let savegame.resumable() find it.',
         )
-    if frames.function_of(value, ("locals",)):
+    if frames.function_of(value, is_unlikely=True):
         raise unsupported(
             path,
             "locals() is only a copy of a function's variables, so a restore would not reach them. Name them, as in "

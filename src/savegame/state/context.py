@@ -92,9 +92,7 @@ class Findings:
 
     problems: list[tuple[str, str]] = field(default_factory=list)  # a path, and why it does not fit
     unsaved: list[str] = field(default_factory=list)  # the paths of those problems that `allow_new` would end
-    absent: list[str] = field(
-        default_factory=list
-    )  # the paths of the saved objects for which the script has made nothing
+    absent: list[str] = field(default_factory=list)  # the paths of saved objects that the script has not made
     skipped: list[str] = field(default_factory=list)
     new: list[str] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)

@@ -53,13 +53,18 @@ class FunctionVariables(MutableMapping[str, Any]):
         return len(self._frame.f_locals)
 
 
-def function_of(mapping: Any, calls: tuple[str, ...] = ("locals", "vars")) -> FrameType | None:
-    """The running function whose `locals()` this is. Reading a frame's variables leaves a copy, so few are read."""
+def function_of(mapping: Any, *, is_unlikely: bool = False) -> FrameType | None:
+    """The running function whose `locals()` this is.
+
+    Reading a frame's variables leaves a copy, which then counts as a holder of each. So with `is_unlikely`, a frame is
+    only read if the mapping has all its arguments, or else its first variable.
+    """
     frame: FrameType | None = sys._getframe(1)  # its own frame would hold itself, and all its callers' variables
     while type(mapping) is dict and frame is not None:
         code = frame.f_code
-        is_function = code.co_flags & inspect.CO_OPTIMIZED and any(name in code.co_names for name in calls)
-        if is_function and mapping.keys() <= set(local_names(frame)):
+        is_function = code.co_flags & inspect.CO_OPTIMIZED and not {"locals", "vars"}.isdisjoint(code.co_names)
+        needed = code.co_varnames[: code.co_argcount or 1] if is_unlikely else ()
+        if is_function and set(needed) <= mapping.keys() <= set(local_names(frame)):
             found = frame.f_locals
             bound = {name: id(value) for name, value in found.items() if value is not mapping}
             if found is mapping or (bound and bound == {name: id(value) for name, value in mapping.items()}):

@@ -66,7 +66,7 @@ def test_everything_that_a_resume_did_is_in_the_entry(tmp_path, caplog):
     assert sections == {
         "items": "net, optimizer, robot",
         "overwritten": "optimizer.param_groups.0.lr: 0.5 -> 0.1",
-        "remedy": 'to have the edits hold, resume with settings="script", or with the flag of that name',
+        "remedy": 'to have the edits hold, resume with settings="script" or the flag of that name, or skip their paths',
         "kept live": "replay",
         "new": "ema",
         "inexact": "robot: declared inexact",

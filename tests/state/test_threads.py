@@ -91,3 +91,37 @@ def test_rows_that_change_their_fields_stay_whole(tmp_path, cls):
     for saved in saves_under(change, rows, tmp_path):
         found = [row if cls is list else (row if cls is dict else vars(row)).values() for row in saved]
         assert [set(values) for values in found] == [{n} for n in range(1000)]
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_class_that_another_thread_adds_to_is_saved_and_resumed(tmp_path, slots):
+    """The first pickle of an instance adds `__slotnames__` to its class, and listeners pickle in the background."""
+
+    def count(self):
+        self.total += 1
+
+    members = {f"method_{number}": count for number in range(3000)}
+    cls = type("Tally", (), {**members, **({"__slots__": ("total",)} if slots else {})})
+
+    def change(number):
+        if number % 100:
+            setattr(cls, f"__note_{number % 100}__", None)
+        else:
+            for name in [name for name in vars(cls).copy() if name.startswith("__note_")]:
+                delattr(cls, name)
+
+    def start(total):
+        tally = cls()
+        tally.total = total
+        return tally, savegame.Checkpointer(tmp_path, {"tally": tally})
+
+    with changing(change):
+        tally, ckpt = start(0)
+        with ckpt:
+            ckpt.resume()
+            tally.total = 7
+            ckpt.save(1)
+        tally, ckpt = start(1)  # another start, so that the resume reads the methods to tell settings from state
+        with ckpt:
+            ckpt.resume()
+    assert tally.total == 7

@@ -139,7 +139,8 @@ def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
     elif not issubclass(cls, type | types.ModuleType) and _package(cls) not in ("savegame", "logging"):
         yield from records.fields_of(value).items() if _has_fields(value) else ()
         for base in (base for base in cls.__mro__ if _package(base) not in _LIBRARIES):
-            methods = ((name, one) for name, one in vars(base).items() if not name.startswith("__") or callable(one))
+            members = records.members_of(base).items()
+            methods = ((name, one) for name, one in members if not name.startswith("__") or callable(one))
             yield from ((f"{base.__name__}.{name}", one) for name, one in methods if name != "__init__")
 
 

@@ -87,7 +87,7 @@ def variables_used_by(function: Any) -> list[Variable]:
         for name, value in {**used, **dict(_cells(one))}.items():
             if name not in found:
                 found[name] = Variable(name, value, OUTSIDE)
-                functions += vars(value).values() if isinstance(value, type) else [value]
+                functions += records.members_of(value).values() if isinstance(value, type) else [value]
     return list(found.values())
 
 

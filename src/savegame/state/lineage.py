@@ -60,7 +60,8 @@ def find_class(name: str, live: Iterable[type]) -> type | None:
             return found
     own = own_classes(live)
     packages = {"gymnasium", "__main__", "__mp_main__", *map(package, own)}
-    named = {id(value) for cls in own for value in vars(sys.modules.get(cls.__module__, cls)).values()}
+    homes = (sys.modules.get(cls.__module__, cls) for cls in own)
+    named = {id(value) for home in homes for value in records.members_of(home).values()}
     seen: dict[int, type] = {}
     stack: list[type] = [object]
     while stack:

@@ -191,7 +191,7 @@ def _names_in(cls: Any) -> tuple[frozenset[str], frozenset[str], frozenset[str]]
     """Its constructors' parameters, the attributes that its other methods write to, and those but for loading."""
     parameters, assigned, trained = set[str](), set[str](), set[str]()
     for base in cls.__mro__:
-        for name, member in vars(base).items():
+        for name, member in records.members_of(base).items():
             function = inspect.unwrap(member) if type(member) is types.FunctionType else None
             if (code := getattr(function, "__code__", None)) is None:
                 continue

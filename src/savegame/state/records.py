@@ -87,13 +87,22 @@ def is_pure_python(cls: Any) -> bool:
     return bool(cls.__basicsize__ <= object.__basicsize__ + pointers * tuple.__itemsize__)
 
 
+def members_of(owner: Any) -> dict[str, Any]:
+    """A copy of a class's or a module's own namespace, which another thread may add to at any time.
+
+    The first pickle of an instance does so, and listeners pickle in the background.
+    """
+    members: dict[str, Any] = vars(owner).copy()
+    return members
+
+
 @lru_cache(maxsize=1024)
 def _slots(cls: Any) -> tuple[str, ...]:
     return tuple(
         name
         for base in reversed(cls.__mro__)
         if "__slots__" in vars(base)
-        for name, member in vars(base).items()
+        for name, member in members_of(base).items()
         if isinstance(member, types.MemberDescriptorType)
     )
 

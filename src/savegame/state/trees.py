@@ -191,7 +191,7 @@ class TreePlanner(Planner):
             native = getattr(type(target), node["code"].rpartition(".")[2], None)
             if type(native) is types.MethodDescriptorType:
                 return native.__get__(target)
-            members = (one for base in type(target).__mro__ for one in vars(base).values())
+            members = (one for base in type(target).__mro__ for one in records.members_of(base).values())
             for function in members:
                 if type(function) is types.FunctionType and outputs.name_of(function) == node["code"]:
                     return types.MethodType(function, target)

@@ -33,7 +33,7 @@ class Landmarks:
             return
         for cls in own_classes([type(layer)]):
             # Not sys.modules: a class that was sent to a worker by value has globals of its own.
-            functions = [one for one in vars(cls).values() if hasattr(one, "__globals__")]
+            functions = [one for one in records.members_of(cls).values() if hasattr(one, "__globals__")]
             self._search(cls.__qualname__, vars(cls), cls)
             for function in functions:
                 module = str(function.__globals__.get("__name__")).replace("__mp_main__", "__main__")

@@ -44,6 +44,7 @@ def test_the_ordinary_run_leaves_the_gpu_tests_out(request):
     assert hook.pytest_ignore_collect(collection_path=ROOT / "tests/gpu", config=request.config)
 
 
+@pytest.mark.slow
 def test_the_benchmark_measures_and_judges_nothing_on_the_cpu(tmp_path):
     options = ("--device", "cpu", "--scale", 0.0005, "--folder", tmp_path, "--tool", "savegame", "--tool", "torch.save")
     output = run_python("-m", "benchmarks.gpu", "large", "env-major", "loop", *options).stdout

@@ -54,6 +54,7 @@ def check(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_advice_names_the_rebound_variables_and_mends_the_script(check):
     output = check(LISTED.replace("MORE", ""), "check", returncode=1)
     line = output.partition("Add to `state`:")[2].split("\n")[1].strip()

@@ -51,6 +51,7 @@ def error_of(output):
     return output.partition("error: ")[2]
 
 
+@pytest.mark.slow
 def test_a_kill_during_an_export_leaves_whole_models_and_the_restart_makes_up_for_it(
     server, arguments, plain, tmp_path
 ):

@@ -68,6 +68,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.parent.name == "mirror" and "server" in item.fixturenames:
             item.add_marker("s3")
+        if config.getoption("env") == "floor" and item.get_closest_marker("slow_on_floor"):
+            item.add_marker("slow")
         if item.path.parent.name in ("integrations", "ranks"):  # each worker would start a file's processes anew
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
     items[:] = [item for item in items if (config.getoption("env") or home(item.path)) in environments(item)]

@@ -71,6 +71,7 @@ def test_random_edits_between_saves(tmp_path, tiny_parts, script, staging_bytes)
     assert_same([one.load("replay.obs") for one in savegame.Run(directory).checkpoints], history)
 
 
+@pytest.mark.slow_on_floor
 @settings(max_examples=15)
 @given(st.lists(st.one_of(st.integers(0, 40), st.integers(390, 900), st.none()), min_size=5, max_size=12))
 def test_a_ring_under_random_writes_and_restarts(tmp_path, tiny_parts, caplog, script):

@@ -141,6 +141,7 @@ places = st.integers(0, 299)
 edits = st.tuples(st.sampled_from(["add", "drop", "edit", "zero", "repeat", "save", "save", "restart"]), places, places)
 
 
+@pytest.mark.slow_on_floor
 @settings(max_examples=20)
 @given(st.lists(edits, max_size=10), st.booleans(), st.sampled_from([None, 0, 9000]))
 def test_random_edits_between_saves(tmp_path, monkeypatch, tiny_parts, script, ragged, staging_bytes):

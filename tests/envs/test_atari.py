@@ -27,6 +27,7 @@ if not OLD:
     }
 
 
+@pytest.mark.slow_on_floor
 @pytest.mark.floor
 def test_continues_byte_for_byte_in_a_new_process(tmp_path):
     assert_exact("tests.envs.test_atari", "GAMES", tmp_path, also=(20,))

@@ -40,12 +40,13 @@ LAUNCH = """
     ("script", "options", "kill_at", "saved", "items"),
     [
         ("ppo_mujoco.py", "--updates 5 --rollout 24 --every 2", 3, 2, ["agent", "optimizer", "loop.next_obs"]),
-        (
+        pytest.param(
             "dqn_atari.py",
             "--steps 130 --capacity 64 --warmup 60 --batch 4 --target-every 30 --every 40",
             95,
             80,
             ["q", "target", "optimizer", "replay", "loop.obs"],
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["ppo", "dqn"],

@@ -19,6 +19,7 @@ def played(env, count=5, seed=1):
     return env
 
 
+@pytest.mark.slow_on_floor
 def test_continues_byte_for_byte_in_a_new_process(tmp_path):
     assert_exact("tests.envs.homemade", "HOMEMADE", tmp_path)
 

@@ -1,16 +1,13 @@
-import gymnasium
 import pytest
 
 from tests.envs import standard
 from tests.envs.harness import OLD, assert_exact
 
 pytestmark = [pytest.mark.floor, pytest.mark.filterwarnings("ignore")]
-SLOW_IF_OLD = [pytest.mark.slow] if gymnasium.__version__.startswith("0.") else []
+COSTLY = [pytest.param(name, marks=pytest.mark.slow_on_floor) for name in ("CLASSIC", "MUJOCO", "ASYNC")]
 
 
-@pytest.mark.parametrize(
-    "family", ["CLASSIC", "WRAPPERS", "SYNC", *(pytest.param(name, marks=SLOW_IF_OLD) for name in ("MUJOCO", "ASYNC"))]
-)
+@pytest.mark.parametrize("family", ["WRAPPERS", "SYNC", *COSTLY])
 def test_continues_byte_for_byte_in_a_new_process(family, tmp_path):
     assert_exact("tests.envs.standard", family, tmp_path)
 

@@ -41,6 +41,7 @@ def files_read(proxy):
     return [path for method, path in proxy.passed if method == "GET" and "/objects/" in path]
 
 
+@pytest.mark.slow_on_floor
 @pytest.mark.parametrize("after_files", [0, 10])
 def test_a_download_rides_out_503s_and_shows_its_progress(
     tmp_path, url, proxy, quick, caplog, monkeypatch, after_files

@@ -47,6 +47,7 @@ TRAINING = """
 """
 
 
+@pytest.mark.slow_on_floor
 @pytest.mark.parametrize(
     ("context", "made", "number"),
     [

@@ -25,7 +25,7 @@ $(foreach group,$(filter-out all $(OPTIONAL),$(WITH)),$(error There is no group 
 
 # A group is either a marker or an environment. The longest environments come first, for `make -j2`.
 MARKERS = browser s3 install
-VERSIONS = 3.10 3.12 3.13
+VERSIONS = 3.10 3.12 3.13 3.14
 ENVIRONMENTS = main $(filter floor,$(CHOSEN)) jax $(filter lerobot,$(CHOSEN)) \
 	$(if $(filter pythons,$(CHOSEN)),$(VERSIONS:%=py%))
 UNWANTED = slow $(filter $(MARKERS),$(LEFT_OUT))

@@ -80,6 +80,7 @@ nav:
       - docs/api.md
       - docs/benchmarks.md
       - docs/format.md
+      - docs/old-formats.md
       - docs/architecture.md
       - CONTRIBUTING.md
       - CHANGELOG.md

@@ -17,6 +17,7 @@ LAYERS = [
     ["checkpointer", "single", "sweeps", "loop"],
     ["run", "remote_run"],
     ["state"],
+    ["saved"],
     ["snapshot"],
     ["store"],
     ["arrays"],
@@ -24,6 +25,7 @@ LAYERS = [
     ["errors", "_version"],
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row}
+ENGINE = ["restoring", "start", "capturing", "kinds", "objects"]  # the folders of `state`, from the top down
 PUBLIC_MODULES = ["savegame", "savegame.listeners", "savegame.integrations"]
 # LeRobot's Logger is a second front of savegame's own, and shares its insides.
 BUILT_ON_THE_LOGGER = {"savegame.integrations.lerobot", "savegame.integrations.lerobot._logger"}
@@ -185,6 +187,14 @@ def test_every_package_has_a_layer(source):
 
 def test_imports_point_down(source):
     assert upward_imports(source) == []
+
+
+def test_the_engines_imports_point_down(source):
+    """So no handler calls back up into a capture or a restore."""
+    depths = {name: at for name in source for at, one in enumerate(ENGINE) if is_within(name, f"savegame.state.{one}")}
+    pairs = ((name, used) for name, all_used in imports(source).items() for used in all_used & depths.keys())
+    assert set(depths.values()) == set(range(len(ENGINE)))
+    assert [(name, used) for name, used in pairs if depths[used] < depths.get(name, 0)] == []
 
 
 def test_imports_make_no_circle(source):

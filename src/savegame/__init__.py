@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from savegame.run import Checkpoint, Run
     from savegame.single import load, save
     from savegame.state.items import Ring, attrs, inexact, per_rank, register
-    from savegame.state.records import Record
+    from savegame.state.objects.records import Record
     from savegame.sweeps import find_runs
     from savegame.transfer.foreign import read_foreign
     from savegame.transfer.onnx_export import export_onnx

@@ -29,8 +29,8 @@ from savegame.policy.retention import Retention
 from savegame.policy.triggers import Triggers
 from savegame.run import Checkpoint, Run, stored
 from savegame.snapshot.staging import Staging
-from savegame.state.capture import Capture, are_same_items, check_items, survey
-from savegame.state.start import LoopStart
+from savegame.state.checks import are_same_items, check_items
+from savegame.state.tracker import Tracker
 from savegame.store import collector, durable, search
 
 log = logging.getLogger("savegame")
@@ -123,16 +123,14 @@ class Checkpointer:
         self._listeners.open(self._run, Deadline(grace_seconds, self._signals.signalled_at), self._pipeline.clock)
 
     def _open(self, retention: Retention, staging: Staging, undo: ExitStack) -> None:
-        with self._coordinator.together("to check its items"):
+        self._tracker = Tracker(self._state, among_ranks=self._coordinator.count > 1)
+        with self._coordinator.together("to check its items"), collector.paused():
             check_items(self._state)
-            start = LoopStart()
-            capture = Capture(start, starts=True, among_ranks=self._coordinator.count > 1)
-            encoded = capture.items(self._state)
-            capture.check_separate()
+            encoded = self._tracker.begin()
         self._announcement.inspect(encoded)
         earlier = registry.holder_of(self.directory)
         if isinstance(earlier, Checkpointer) and are_same_items(earlier._state, self._state):
-            start = earlier._pipeline.start  # the objects have been trained since
+            self._tracker.baseline = earlier._tracker.baseline  # the objects have been trained since
         registry.close_holder_of(self.directory)
         listeners = self._listeners if self._coordinator.is_leader else Listeners(())
         options = PipelineOptions(
@@ -141,7 +139,7 @@ class Checkpointer:
         with self._coordinator.together("to open the run"):
             self._pipeline: Pipeline = self._coordinator.open_pipeline(options)
             undo.callback(self._pipeline.close)
-        self._pipeline.begin(start)
+        self._pipeline.begin(self._tracker)
         self._coordinator.check_run(self.directory, self._triggers, retention, self._failures.raises)
         self._pipeline.sync()
         self._may_save = self._pipeline.empty
@@ -169,7 +167,7 @@ class Checkpointer:
         request = self._request(skip, allow_new, healthy_only=self._check_health)
         are_scripts = is_script(settings)
         self._prepare_restore()
-        self._pipeline.start.settings.choose(are_scripts, self._always_scripts)
+        self._tracker.baseline.settings.choose(are_scripts, self._always_scripts)
         if candidates := resuming.on_offer(self._run, start_from, self._coordinator):
             return self._restore(candidates, request)
         if required:
@@ -199,15 +197,15 @@ class Checkpointer:
         self._prepare_restore()
         if latest := self._run.latest:
             items = [name for name in self._state if name in stored(latest).items]
-            self._pipeline.start.settings.carry_on(stored(latest).manifest.items_of(self._coordinator.rank))
-            self._pipeline.start_from(report := ResumeReport(latest, items), self._state)
+            self._tracker.carry_on(stored(latest).manifest.items_of(self._coordinator.rank))
+            self._pipeline.start_from(report := ResumeReport(latest, items))
             self._pipeline.seeds, self._started = held_announcement(self).begin(report), True
         self._may_save = True
         self._start(step)
 
     def _request(self, skip: Iterable[str], allow_new: Iterable[str], *, healthy_only: bool) -> resuming.Request:
         patterns = quantities.names(skip, "skip"), quantities.names(allow_new, "allow_new")
-        return resuming.Request(self._state, self._types, *patterns, healthy_only)
+        return resuming.Request(self._tracker, self.directory, self._types, *patterns, healthy_only)
 
     def _prepare_restore(self) -> None:
         self._check_open()
@@ -218,15 +216,16 @@ class Checkpointer:
             if self._listeners.fetch(self.directory):
                 self._pipeline.rescan()
         self._pipeline.sync()
-        if not self._started and self._pipeline.start.is_now:  # the script may have set more up since
+        if not self._started and self._tracker.baseline.is_now:  # the script may have set more up since
             with self._coordinator.together("to check its items"), collector.paused():
-                self._pipeline.begin(survey(self._state))
-        self._announcement.read_seeds(self._pipeline.start)
+                self._tracker.begin()
+                self._pipeline.begin(self._tracker)
+        self._announcement.read_seeds(self._tracker.baseline)
 
     def _restore(self, candidates: Sequence[resuming.Candidate], request: resuming.Request) -> int:
         with collector.paused():
-            report = resuming.restore_first(candidates, request, self._pipeline.start, self._coordinator)
-            self._pipeline.start_from(report, self._state)
+            report = resuming.restore_first(candidates, request, self._coordinator)
+            self._pipeline.start_from(report)
         self.resumed, self._may_save = report, True
         if self._started or not self._announcement.is_held:
             self._announcement.log(report)
@@ -235,7 +234,7 @@ class Checkpointer:
 
     def _start(self, step: int) -> None:
         if not self._started:
-            self._announcement.read_seeds(self._pipeline.start)
+            self._announcement.read_seeds(self._tracker.baseline)
             self._pipeline.seeds = self._announcement.begin(self.resumed)
         self._started = True
         self._pipeline.record_run_id()
@@ -330,7 +329,7 @@ class Checkpointer:
         started = monotonic()
         self._wait_for_last_save()
         with collector.paused():
-            self._pipeline.submit(save, self._state, started)
+            self._pipeline.submit(save, started)
         self._arm(save.step, monotonic() - started)
 
     def wait(self) -> None:
@@ -346,6 +345,8 @@ class Checkpointer:
         pipeline = self._pipeline
         pipeline.wait()
         self._closed, self._due_step = True, 0
+        if self._step > pipeline.committed_step:
+            self._tracker.baseline.settings.note_unsaved_training()
         try:
             pipeline.finish()
         finally:
@@ -353,13 +354,11 @@ class Checkpointer:
             self._coordinator.close()
             registry.remove(self)
             self._signals.uninstall()
-        if self._step > pipeline.committed_step:
-            pipeline.start.settings.note_unsaved_training()
-            if self._coordinator.is_leader:
-                log.warning(
-                    "Closing %s with %d steps unsaved, from step %d to %d.",
-                    *(self.directory, self._step - pipeline.committed_step, pipeline.committed_step, self._step),
-                )
+        if self._step > pipeline.committed_step and self._coordinator.is_leader:
+            log.warning(
+                "Closing %s with %d steps unsaved, from step %d to %d.",
+                *(self.directory, self._step - pipeline.committed_step, pipeline.committed_step, self._step),
+            )
         self._failures.raise_pending()
 
     def __enter__(self) -> Checkpointer:
@@ -369,7 +368,7 @@ class Checkpointer:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: Any) -> None:
         if error is not None:
-            self._pipeline.start.settings.note_unsaved_training()
+            self._tracker.baseline.settings.note_unsaved_training()
         try:
             self.close()
         except SaveFailedError:

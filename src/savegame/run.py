@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SavegameError
 from savegame.format import names
@@ -22,6 +22,9 @@ from savegame.store import catalog, collector, durable, logs, marks, reader, sea
 from savegame.store.bucket import is_url
 from savegame.store.catalog import Entry
 from savegame.store.stored import StoredCheckpoint, StoredRun
+
+if TYPE_CHECKING:
+    from savegame.saved.source import Source
 
 _leases: Counter[Path] = Counter()
 _leases_lock = threading.Lock()
@@ -109,14 +112,18 @@ class Checkpoint:
             types: Classes that may be built. An object whose class is not available becomes a `Record`.
             rank: Whose own items to read, in a checkpoint of several ranks.
         """
-        from savegame.state import loading  # listing and verifying start sooner without it
+        from savegame.state.objects import lookup  # listing and verifying start sooner without them
+        from savegame.state.restoring import restore
 
-        saved = self._stored.items_of(rank)
-        if item is not None or ROOT_ITEM in saved:
-            name, node = self._stored.find(item or ROOT_ITEM, rank)
-            return loading.load(self._stored.folder, saved, {name: node}, device=device, types=types)[name]
-        wanted = {name: one.tree for name, one in saved.items() if name not in RESERVED_ITEMS}
-        return loading.load(self._stored.folder, saved, wanted, device=device, types=types)
+        source, classes = source_of(self, rank), lookup.Classes(types)
+        if item is not None or ROOT_ITEM in source.items:
+            if (node := source.find(item or ROOT_ITEM)) is None:
+                known = ", ".join(self.items) or "none"
+                raise CheckpointNotFoundError(f"{self._stored.folder} has no {item!r}. Its items are: {known}.")
+            return restore.load(source.of(node), [node], device=device, classes=classes)[0]
+        names = [name for name in source.items if name not in RESERVED_ITEMS]
+        nodes = list(map(source.open(names).root, names))
+        return dict(zip(names, restore.load(source, nodes, device=device, classes=classes), strict=True))
 
     @collector.paused()
     def restore(self, state: Mapping[str, Any], *, types: Iterable[type] = (), rank: int = 0) -> None:
@@ -124,12 +131,13 @@ class Checkpoint:
 
         `state` has the live objects under the names of their items. `types` and `rank` are as for `load`.
         """
-        from savegame.state import capture, context, loading
+        from savegame.state import checks, tracker
 
         for name, value in state.items():
-            capture.check_in_place(value, name)
-        source = context.Source(self._stored.folder, self._stored.items_of(rank))
-        restore = loading.Restore(source, state, capture.survey(state), types=types, partial=True)
+            checks.check_in_place(value, name)
+        owner = tracker.Tracker(state)
+        owner.begin()
+        restore = owner.plan(source_of(self, rank), types=types, partial=True)
         restore.check()
         try:
             restore.read()
@@ -310,6 +318,13 @@ def stored(public: Run) -> StoredRun: ...
 def stored(public: Checkpoint | Run) -> StoredCheckpoint | StoredRun:
     """The way in for savegame's own packages: manifests, files, listings and marks."""
     return public._stored
+
+
+def source_of(checkpoint: Checkpoint, rank: int = 0) -> Source:
+    """Return the items of one rank, for the engine to read."""
+    from savegame.saved.source import Source
+
+    return Source(stored(checkpoint).folder, stored(checkpoint).items_of(rank))
 
 
 def checkpoint_of(found: StoredCheckpoint) -> Checkpoint:

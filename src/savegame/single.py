@@ -19,8 +19,8 @@ from savegame.loop.environment import describe_environment
 from savegame.run import Checkpoint, checkpoint_of, open_checkpoint, replaced_copy
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.writer import Writer, failure, stats_of
-from savegame.state.capture import Capture
-from savegame.store import durable, fs, reader
+from savegame.state.tracker import for_load
+from savegame.store import collector, durable, fs, reader
 from savegame.store.stored import StoredCheckpoint
 from savegame.store.workspace import workspace
 
@@ -38,9 +38,8 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) ->
     """
     target = durable.absolute(path)
     start, began = time.time(), time.monotonic()
-    encoded = (
-        Capture().items(tree) if _is_items(tree) else Capture().items({ROOT_ITEM: tree}, paths={ROOT_ITEM: "tree"})
-    )
+    with collector.paused():
+        encoded = for_load(tree) if _is_items(tree) else for_load({ROOT_ITEM: tree}, {ROOT_ITEM: "tree"})
     writer = Writer(Staging(0))
     try:
         if not os.path.lexists(target) and os.path.isdir(replaced_copy(target)):  # a save was killed half-way

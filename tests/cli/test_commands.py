@@ -85,9 +85,9 @@ def test_show_and_diff_take_any_tree(tmp_path):
 
     savegame.save(tmp_path / "a", tree(0)), savegame.save(tmp_path / "b", tree(2))
     values = {row["path"]: row for row in answer("show", tmp_path / "a")["values"]}
-    assert (values["tree.rows.length"]["value"], values["tree.rows.0"]["shape"]) == (300, [300, 2])
+    assert (values["tree.rows.length"]["value"], values["tree.rows.*.0"]["shape"]) == (300, [300, 2])
     changes = answer("diff", tmp_path / "a", tmp_path / "b")
-    assert [row["path"] for row in changes["arrays"]] == ["tree.rows.2"]
+    assert [row["path"] for row in changes["values"]] == ["tree.rows.digest"]
     assert "same values" in command("diff", tmp_path / "a", tmp_path / "a", "--exit-code")
 
 

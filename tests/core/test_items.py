@@ -129,13 +129,27 @@ def test_registered_types(tmp_path):
     assert [(type(one), one.level) for one in live] == [(Filled, 1), (Built, 2), (Built, 3)]
 
 
-def test_a_class_that_no_live_value_shows_comes_from_types(tmp_path):
+def test_a_class_that_no_live_value_shows_is_found_if_the_program_has_defined_it(tmp_path):
     Local = collections.namedtuple("Local", "a")
     live = []
-    with pytest.raises(savegame.StateMismatchError, match=r"Local.*types="):
-        carry(tmp_path / "a", [Local(1)], live)
-    carry(tmp_path / "b", [Local(1)], live, types=[Local])
+    carry(tmp_path / "a", [Local(1)], live)
     assert_same(live, [Local(1)])
+
+
+def test_a_class_that_the_program_has_not_defined_is_refused_by_name(tmp_path):
+    code = """
+        import dataclasses, savegame
+        with savegame.Checkpointer("run", {"rows": [dataclasses.make_dataclass("Elsewhere", ["a"])(1)]}) as ckpt:
+            ckpt.save(1)
+    """
+    run_code(code, cwd=tmp_path)
+    refused = pytest.raises(savegame.StateMismatchError, match=r"Elsewhere.*types=")
+    with savegame.Checkpointer(tmp_path / "run", {"rows": []}) as ckpt, refused:
+        ckpt.resume()
+    Elsewhere = dataclasses.make_dataclass("Elsewhere", ["a"])
+    with savegame.Checkpointer(tmp_path / "run", {"rows": (rows := [])}, types=[Elsewhere]) as ckpt:
+        ckpt.resume()
+    assert rows == [Elsewhere(1)]
 
 
 def test_a_load_state_dict_that_clears_first_gets_the_saved_values(tmp_path, tiny_parts):

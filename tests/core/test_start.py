@@ -9,7 +9,7 @@ import pytest
 
 import savegame
 from savegame.loop import seeds
-from savegame.state.start import LoopStart
+from savegame.state.start.baseline import Baseline
 
 pytestmark = pytest.mark.pythons
 
@@ -89,7 +89,7 @@ def test_no_seed_and_a_skipped_generator_are_not_another_seed(tmp_path, capsys):
 def test_a_seed_is_read_after_numbers_were_drawn(seed, draws):
     np.random.seed(seed), random.seed(seed)
     np.random.rand(draws), random.getrandbits(64 * draws)
-    found = seeds.read(LoopStart())
+    found = seeds.read(Baseline())
     assert found["numpy"] == found["random"] == seed
 
 

@@ -1,58 +1,18 @@
 """Each program runs straight through, and again with a stop and a fresh start, and must end the same."""
 
-import itertools
 import logging
 import random
 import re
-import runpy
 import signal
-import sys
-import textwrap
 
 import numpy as np
 import pytest
 
 import savegame
+from tests.discovery.support import CrashError, assert_resumes_exactly
 from tests.support import assert_same, run_code
 
 pytestmark = pytest.mark.pythons
-
-HEAD = """
-import argparse, collections, dataclasses, functools, itertools, random, time
-import numpy as np
-import savegame
-random.seed(0), np.random.seed(0)
-"""
-
-
-class CrashError(Exception):
-    pass
-
-
-@pytest.fixture
-def start(tmp_path, monkeypatch):
-    """Runs a program as a new process would. Its `tick()` raises at call number `crash`."""
-    monkeypatch.syspath_prepend(tmp_path)
-    numbers = itertools.count()
-
-    def run(source, directory="run", crash=None, **names):
-        script = tmp_path / f"script{next(numbers)}.py"
-        script.write_text(HEAD + textwrap.dedent(source))
-        ticks = itertools.count(1)
-
-        def tick():
-            if next(ticks) == crash:
-                raise CrashError
-
-        monkeypatch.setattr("builtins.tick", tick, raising=False)
-        try:
-            found = runpy.run_path(str(script), {"D": tmp_path / directory, **names}, "program")
-        finally:
-            sys.modules.pop("helpers", None)
-        return {**found, "passes": next(ticks) - 1}
-
-    return run
-
 
 PROGRAMS = {
     "module level": """
@@ -473,6 +433,7 @@ def test_what_cannot_be_saved_is_named_unless_it_is_excluded(start, caplog, caps
         start(program, EXCLUDE=["batchs"])
 
 
+SEEDED = "import torch\ntorch.manual_seed(0)"
 LEARNER = """
 import copy, torch
 net = torch.nn.Linear(2, 1)
@@ -537,33 +498,35 @@ def test_what_training_does_beyond_a_restore_is_warned_of_once_and_is_a_gap(star
 
 
 @pytest.mark.frameworks
-def test_an_optimizer_that_a_restart_will_lack_is_warned_of_at_the_save(start, caplog):
+def test_an_optimizer_that_the_loop_makes_in_place_of_another_is_built_again(start, caplog):
     program = """
-for i in savegame.resumable(range(2), D):
-    optimizer.step()
-    optimizer = torch.optim.Adam(net.parameters())
+for i in (loop := savegame.resumable(range(10), D, every=2)):
+    tick()
+    optimizer.zero_grad(), net(torch.rand(2)).square().sum().backward(), optimizer.step()
+    if i == 1:
+        optimizer = torch.optim.Adam(net.parameters())
+result = net.state_dict(), optimizer.state_dict()
 """
-    start(LEARNER + program)
-    assert "loop.optimizer is a new Adam that the loop has made" in caplog.text
-    with pytest.raises(savegame.StateMismatchError, match=r'skip=\["loop.optimizer"\]'):
-        start(LEARNER + program)
+    assert_resumes_exactly(start, SEEDED + LEARNER + program, caplog)
 
 
 @pytest.mark.frameworks
-def test_the_advice_for_a_scratch_object_keeps_the_rest_of_its_owner(start):
+def test_an_optimizer_that_an_object_gains_is_built_again(start, caplog):
     program = """
 class Agent:
     def update(self):
-        self.count, self.inner = self.count + 1, torch.optim.SGD(net.parameters(), 0.1)
+        if self.count % 3 == 0:
+            self.inner = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
+        self.inner.zero_grad(), net(torch.rand(2)).square().sum().backward(), self.inner.step()
+        self.count += 1
 agent = Agent()
 agent.count = 0
-for i in savegame.resumable(range(N), D, skip=SKIP):
+for i in (loop := savegame.resumable(range(10), D, every=2)):
+    tick()
     agent.update()
+result = agent.count, net.state_dict(), agent.inner.state_dict()
 """
-    start(LEARNER + program, N=2, SKIP=())
-    with pytest.raises(savegame.StateMismatchError, match=r'skip=\["loop.agent.inner"\]'):
-        start(LEARNER + program, N=3, SKIP=())
-    assert start(LEARNER + program, N=3, SKIP=["loop.agent.inner"])["agent"].count == 3
+    assert_resumes_exactly(start, SEEDED + LEARNER + program, caplog)
 
 
 def test_a_relative_import_in_a_helper_is_followed(tmp_path):

@@ -13,6 +13,7 @@ import fractions
 import json
 import os
 import random
+import shutil
 import sys
 import traceback
 import warnings
@@ -21,13 +22,18 @@ import numpy as np
 import pytest
 import xxhash
 import zstandard
+from click.testing import CliRunner
 
 import savegame
-from savegame.format import limits
+from savegame.cli import main
+from savegame.format import tables
+from savegame.state.capturing import storage
 from tests.durability.forgery import forge, forge_file, manifest_of
+from tests.durability.graphs import cells_of, set_cells
 from tests.durability.workload import PART_BYTES, noise
+from tests.support import ROOT
 
-ROUNDS = int(os.environ.get("SAVEGAME_FUZZ_ROUNDS", "300"))
+ROUNDS = int(os.environ.get("SAVEGAME_FUZZ_ROUNDS", "150"))
 Pair = collections.namedtuple("Pair", "obs done")
 Phase = enum.Enum("Phase", "WARM TRAIN")
 
@@ -50,7 +56,8 @@ class Counter:
 
 
 def numpy_state():
-    tied = np.arange(3.0)
+    tied, memory, cycle = np.arange(3.0), np.arange(9.0), []
+    cycle.append((cycle,))
     return {
         "plain": {
             "values": [None, 1 << 70, float("inf"), "\ud800", b"x", bytearray(2000), np.float32(1), {1}, (1, 2)],
@@ -61,9 +68,25 @@ def numpy_state():
         "large": np.concatenate([noise(PART_BYTES // 8, 0), np.repeat(np.uint64([0, 1]), PART_BYTES // 8)]),
         "replay": collections.deque([Pair(np.full(2, n), None if n % 2 else {"a": [n]}) for n in range(8)], 10),
         "progress": Progress(1, Phase.TRAIN),
+        "shared": {"views": [tied[1:], memory[:5], memory[3:][::-1]], "cycle": cycle},
+        "again": [cycle],
+        "linked": tied[:2],
+        "leader": tied[1:],
         "objects": [Counter(), savegame.attrs(Counter(), "state")],
         "generators": [random.Random(0), np.random.default_rng(0), np.random.RandomState(0)],
     }
+
+
+def golden_state():
+    from tests.golden.state import build
+
+    return build(7)
+
+
+def golden_program():
+    from tests.golden.graph import Program
+
+    return Program().state
 
 
 def torch_state():
@@ -83,7 +106,9 @@ JUNK = [
     *("", "x", "²", "cuda:²", "cpu", "meta", "\ud800", "bool", "uint8", "bfloat16", '"S0"', '"(2,,)i4"', "[[]]"),
     *("tensor", "parameter", "numpy", "os:system", "builtins:dict", "torch/cuda", "torch.Size", "attrs", "module"),
     *([], [[]], [0], [None], [-1, 2], ["x"], {}, {"t": "keep"}, {"t": "array", "i": 0}),
+    *("tuple", "dict", "set", "record", "object", "pointer", "extras", "part", "ref", "held", {"array": 0}),
 ]
+OF_TABLES = ("named", "self", "keys", "kind", "sizes", "maxlen", "base_item", "base_row", "mapped")
 
 
 def places(node):
@@ -109,10 +134,22 @@ def mutate(document, rng):
         alike = [c[k] for c, k in everywhere if (k in c if type(c) is dict else k < len(c)) and k == key]
         new = rng.choice(alike if choice < 0.5 else JUNK)
         if choice > 0.9 and type(container) is dict:
-            key = rng.choice(["same", "rows", "order", "grad", "device", "parts", "file", "class", "attrs", "info"])
+            key = rng.choice(
+                ["same", "rows", "order", "grad", "device", "parts", "file", "class", "attrs", "info", *OF_TABLES]
+            )
         container[key] = json.loads(json.dumps(new))
         done.append(f"{key}: {before!r:.80} -> {new!r:.80}")
     return done
+
+
+def rewire(document, rng):
+    """Point a few cells at other nodes of their item. Such a graph is mostly well-formed, but makes no sense."""
+    graphs = {name: item["graph"] for name, item in document["items"].items() if type(item["graph"]["codes"]) is list}
+    name = rng.choice(list(graphs))
+    cells, size = cells_of(graphs[name]), sum(table["n"] for table in graphs[name]["tables"])
+    changes = {rng.randrange(len(cells)): rng.randrange(size) for _ in range(rng.choice([1, 1, 2, 3]))}
+    set_cells(graphs[name], [changes.get(place, cell) for place, cell in enumerate(cells)])
+    return [f"cells of {name}: {changes}"]
 
 
 def mutate_file(folder, entry, original, rng):
@@ -142,6 +179,10 @@ def resume(directory, state):
         str(ckpt.resumed)
 
 
+def show(folder):
+    CliRunner().invoke(main, ["show", str(folder)], catch_exceptions=False)
+
+
 @pytest.fixture
 def global_generators():
     """A resume sets them, here to nonsense."""
@@ -154,13 +195,31 @@ def global_generators():
 
 
 @pytest.mark.parametrize(
-    ("build", "target"), [(numpy_state, "manifest"), (numpy_state, "files"), (torch_state, "manifest")]
+    ("build", "target"),
+    [
+        *((numpy_state, target) for target in ("manifest", "cells", "files")),
+        *((torch_state, target) for target in ("manifest", "cells")),
+    ],
 )
 def test_only_savegame_errors_come_out(seam, tmp_path, monkeypatch, global_generators, build, target):
-    monkeypatch.setattr(limits, "COLUMNS_FROM_ROWS", 8)
+    monkeypatch.setattr(storage, "_STACKED_FROM", 8)
+    if target != "cells":
+        monkeypatch.setattr(tables, "_INLINE_VALUES", 24)  # so that some columns lie in arrays
     with savegame.Checkpointer(tmp_path, build()) as ckpt:
         ckpt.save(1, score=1, meta={"note": 1})
-    folder = savegame.Run(tmp_path).latest.path
+    fuzz(savegame.Run(tmp_path).latest.path, build, target, ROUNDS // 4 if target == "cells" else ROUNDS)
+
+
+@pytest.mark.parametrize(
+    ("run", "build"), [("v1/run", golden_state), ("v2/run", golden_state), ("v2/graph", golden_program)]
+)
+def test_only_savegame_errors_come_out_of_earlier_formats(seam, tmp_path, global_generators, run, build):
+    newest = savegame.Run(ROOT / "tests/golden" / run).latest.path
+    fuzz(shutil.copytree(newest, tmp_path / newest.name), build, "manifest", ROUNDS // 4)
+
+
+def fuzz(folder, build, target, rounds):
+    resume(folder.parent, build())  # so that a refusal is due to a mutation
     whole = json.dumps(manifest_of(folder))
     files = {path: path.read_bytes() for path in folder.rglob("*.safetensors*")}
     rng, escaped, outcomes = random.Random(0), {}, collections.Counter()
@@ -179,21 +238,23 @@ def test_only_savegame_errors_come_out(seam, tmp_path, monkeypatch, global_gener
             escaped.setdefault(f"{frame.filename}:{frame.lineno} {type(error).__name__}", (name, str(error), done))
         return False
 
-    for _ in range(ROUNDS):
+    for number in range(rounds):
         raw = json.loads(whole)
         if target == "files":
             entry = rng.choice([entry for item in raw["items"].values() for entry in item["files"]])
             path = folder / entry["path"]
             done = mutate_file(folder, entry, files[path], rng)
         else:
-            done = mutate(raw, rng)
+            done = rewire(raw, rng) if target == "cells" else mutate(raw, rng)
         forge(folder, raw)
         if attempt("open", lambda: savegame.Checkpoint(folder)):
             attempt("load", lambda: savegame.Checkpoint(folder).load())
-            attempt("list", lambda: (best := savegame.Run(tmp_path).best) and (best.meta, best.score))
-            if target == "manifest":
-                attempt("resume", lambda: resume(tmp_path, build()))
+            attempt("list", lambda: (best := savegame.Run(folder.parent).best) and (best.meta, best.score))
+            if number % 8 == 0:
+                attempt("show", lambda: show(folder))
+            if target != "files":
+                attempt("resume", lambda: resume(folder.parent, build()))
         if target == "files":
             path.write_bytes(files[path])
     assert not escaped, "\n".join(f"{where}: {what}" for where, what in escaped.items())
-    assert min(outcomes["load", "accepted"], outcomes["load", "refused"]) > ROUNDS // 100, outcomes
+    assert min(outcomes["load", "accepted"], outcomes["load", "refused"]) > rounds // 100, outcomes

@@ -1,21 +1,27 @@
 """Checkpoints that are malformed on purpose, and names that would make bad paths."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
+import sys
+import tempfile
 
 import numpy as np
 import pytest
-import zstandard
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import savegame
-from savegame.format import limits, names, nodes
-from tests.durability.forgery import forge, forge_file, manifest_of, replace
+from savegame.cli import main
+from savegame.format import limits, names, trees
+from tests.durability.forgery import forge, manifest_of, replace
+from tests.durability.graphs import named_entries
+from tests.durability.malformed import BOMBS, GRAPHS, mapped, places_for
 from tests.durability.workload import PART_BYTES, noise, resumed
-from tests.support import assert_same, run_code
+from tests.support import ROOT, assert_same, run_code
 
 
 @pytest.fixture
@@ -23,122 +29,85 @@ def model(seam, tmp_path):
     return savegame.save(tmp_path / "model", {"a": np.arange(4), "b": np.ones(2 * PART_BYTES, np.uint8)}).path
 
 
-def nested(depth):
-    return b"[" * depth + b"]" * depth
-
-
-def tree(node):
-    return lambda folder, raw: raw["items"]["a"].update(tree=node)
-
-
-def array(item="a", **fields):
-    return lambda folder, raw: raw["items"][item]["arrays"][0].update(fields)
-
-
-def uneven(*sizes, **fields):
-    def change(folder, raw):
-        array("b", part_sizes=sizes, **fields)(folder, raw)
-        del raw["items"]["b"]["arrays"][0]["part_bytes"]
-
-    return change
-
-
-def text_for_tree(text):
-    def change(folder, raw):
-        raw["items"]["a"]["tree"] = "here"
-        return json.dumps(raw).encode().replace(b'"here"', text())
-
-    return change
-
-
-def header(text, claimed=None):
-    def change(folder, raw):
-        data = text()
-        forge_file(folder, raw["items"]["a"]["files"][0], (claimed or len(data)).to_bytes(8, "little") + data)
-
-    return change
-
-
-def zstd_bomb(folder, raw):
-    entry = raw["items"]["b"]["files"][0]
-    packer = zstandard.ZstdCompressor(level=1).compressobj()
-    whole, zeros = zstandard.decompress((folder / entry["path"]).read_bytes()), bytes(1 << 24)
-    forge_file(folder, entry, b"".join([*map(packer.compress, [whole, *[zeros] * 64]), packer.flush()]))
-
-
-def huge_manifest(folder, raw):
-    forge(folder, raw)
-    os.truncate(folder / "manifest.json", 1 << 36)
-    return False
-
-
-def columns(of, count, inner):
-    return {"t": "columns", "of": of, "n": count, "v": inner}
-
-
-def value(name, inner):
-    return {"t": "value", "class": name, "v": inner}
-
-
-ENDLESS = value("range", [0, 10**12, 1])
-TERABYTES = {"shape": [1 << 41], "part_bytes": limits.PART_BYTES}
-BOMBS = {
-    "a manifest of 64 GiB": (huge_manifest, "at most 128 MiB"),
-    "ten million lists": (text_for_tree(lambda: b"[" + b"[]," * limits.JSON_TOKENS + b"0]"), "more than 10,000,000"),
-    "deep nesting": (text_for_tree(lambda: nested(200)), "nests deeper than 64"),
-    "bottomless nesting": (text_for_tree(lambda: nested(10**6)), "manifest.json is damaged"),
-    "an array larger than its file": (array(shape=[1 << 30]), "larger than its file"),
-    "an array past the limit": (array(shape=[1 << 40, 1 << 40]), "declares"),
-    "an element of gigabytes": (array(dtype='"V2000000000"'), "larger than its file"),
-    "pickled elements": (array(dtype='"O"'), "unknown kind or dtype"),
-    "too many dimensions": (array(shape=[1] * 100), "impossible shape"),
-    "a part past the limit": (array("b", shape=[1 << 41], part_bytes=1 << 40), "impossible part size"),
-    "an uneven part past the limit": (
-        uneven(1 << 40, PART_BYTES, shape=[(1 << 40) + PART_BYTES]),
-        "impossible part size",
-    ),
-    "a part of less than nothing": (uneven(3 * PART_BYTES, -PART_BYTES), "impossible part size"),
-    "parts that leave a gap": (uneven(PART_BYTES, 1), "do not fill it exactly"),
-    "more sizes than parts": (uneven(PART_BYTES, 1, PART_BYTES - 1), "wrong number of parts"),
-    "terabytes of zeros": (array("b", **TERABYTES, parts=[None] * (1 << 18)), "needs .* of memory"),
-    "terabytes from one file": (array("b", **TERABYTES, parts=[0] * (1 << 18)), "needs .* of memory"),
-    "a part that unpacks to a gigabyte": (zstd_bomb, "longer than its tensor"),
-    "a header that claims an exabyte": (header(lambda: b" " * 64, 1 << 60), "header claims"),
-    "a header of ten million lists": (header(lambda: b"[" + b"[]," * limits.JSON_TOKENS + b"0]"), "more than"),
-    "a bottomless header": (header(lambda: nested(10**6)), "not JSON"),
-    "a trillion rows": (tree(columns("none", 10**12, None)), "the limit is 100,000,000"),
-    "many long columns": (tree(columns("list", 10**8, [columns("none", 10**8, None)] * 20_000)), "machine's memory"),
-    "a range as a list": (tree({"t": "list", "v": ENDLESS}), "contradicts"),
-    "a range as a column": (tree(columns("scalars", 5, ENDLESS)), "contradicts"),
-    "a range as arguments": (tree(value("complex", ENDLESS)), "a range is in the place"),
-    "a step past the limit": (lambda folder, raw: raw.update(step=10**400), "out of range"),
-    "a newer version": (lambda folder, raw: raw.update(version=99, items=None), "version 99.*Upgrade savegame"),
-}
 UNDER_A_CAP = """
-import json, resource, sys, time
+import faulthandler, json, resource, sys
+import numpy as np
+from click.testing import CliRunner
 import savegame
+from savegame.cli import main
+from savegame.format import limits
+
+def resume(path):
+    with savegame.Checkpointer(path, {"a": [np.arange(4)], "b": np.zeros(8, np.uint8)}) as ckpt:
+        ckpt.resume()
+
+def show(path):
+    error = CliRunner().invoke(main, ["show", path]).exception
+    return None if error is None or type(error) is SystemExit else f"`savegame show` raised {error!r}"
+
+limits.memory_bytes = lambda: 16 << 30  # so that the reasons are the same on every machine
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + (256 << 20),) * 2)
-for path in sys.argv[1:]:
+read = {"load": savegame.load, "resume": resume}[sys.argv[1]]
+for path in sys.argv[2:]:
+    print(path, file=sys.stderr)
+    faulthandler.dump_traceback_later(30, exit=True)
     try:
-        savegame.load(path)
-        print("null")
+        read(path)
+        message = None
     except savegame.SavegameError as error:
-        print(json.dumps(str(error)))
+        message = str(error)
+    print(json.dumps([message, show(path) if read is savegame.load else None]))
 """
+
+
+def spoil(folder, change):
+    raw = manifest_of(folder)
+    if (text := change(folder, raw)) is not False:
+        forge(folder, text or raw)
+
+
+def wrongly_refused(cases, paths, how):
+    """Read each in a process that has little memory and time, and return the errors that are not as expected."""
+    lines = run_code(UNDER_A_CAP, how, *paths, MALLOC_ARENA_MAX="1").stdout.splitlines()
+    return [
+        f"{name}: {escaped or message}"
+        for (name, (_, reason)), (message, escaped) in zip(cases.items(), map(json.loads, lines), strict=True)
+        if escaped or not re.search(reason, message or "")
+    ]
 
 
 def test_bombs_are_refused_for_the_right_reason_within_256_mib(model, tmp_path):
     folders = [shutil.copytree(model, tmp_path / str(number)) for number in range(len(BOMBS))]
     for folder, (change, _) in zip(folders, BOMBS.values(), strict=True):
-        raw = manifest_of(folder)
-        if (text := change(folder, raw)) is not False:
-            forge(folder, text or raw)
-    messages = map(json.loads, run_code(UNDER_A_CAP, *folders, MALLOC_ARENA_MAX="1").stdout.splitlines())
-    found = dict(zip(BOMBS, messages, strict=True))
+        spoil(folder, change)
+    wrong = wrongly_refused(BOMBS, folders, "load")
     for folder in folders:
         shutil.rmtree(folder)
-    assert {name: text for name, text in found.items() if not re.search(BOMBS[name][1], text or "")} == {}
+    assert not wrong, "\n".join(wrong)
+
+
+def saved_run(directory, state):
+    """Returns the folder of its one checkpoint."""
+    with savegame.Checkpointer(directory, state) as ckpt:
+        ckpt.save(1)
+    return savegame.Run(directory).latest.path
+
+
+def resume(directory, state, **options):
+    with savegame.Checkpointer(directory, state) as ckpt:
+        ckpt.resume(**options)
+        return ckpt.resumed
+
+
+@pytest.mark.parametrize("how", ["load", "resume"])
+def test_malformed_graphs_are_refused_for_the_right_reason_within_256_mib(seam, tmp_path, how):
+    folder = saved_run(tmp_path / "run", {"a": [np.arange(4)], "b": np.ones(8, np.uint8)})
+    runs = [shutil.copytree(folder.parent, tmp_path / str(number)) for number in range(len(GRAPHS))]
+    for run, (change, _) in zip(runs, GRAPHS.values(), strict=True):
+        spoil(run / folder.name, change)
+    wrong = wrongly_refused(GRAPHS, runs, how)
+    assert not wrong, "\n".join(wrong)
 
 
 def test_what_passes_a_limit_is_not_written_either(tmp_path, monkeypatch):
@@ -228,16 +197,154 @@ def test_a_run_whose_checkpoint_is_a_link_does_not_start_afresh(seam, tmp_path):
 def test_a_generator_position_out_of_range(tmp_path, item):
     """NumPy would take it, and read memory there at the next draw."""
     state = {"legacy": np.random.RandomState(0), "twister": np.random.MT19937(0), "philox": np.random.Philox(0)}
-    with savegame.Checkpointer(tmp_path, state) as ckpt:
-        ckpt.save(1)
-    folder = savegame.Run(tmp_path).latest.path
+    folder = saved_run(tmp_path, state)
     raw = manifest_of(folder)
-    for node in nodes.walk(raw["items"][item]["tree"]):
-        for key in {"pos", "buffer_pos"} & set(node.get("k", ())):
-            node["v"][node["k"].index(key)] = 700
+    for name, table, row in named_entries(raw["items"][item]["graph"]):
+        if name in ("pos", "buffer_pos"):
+            table["v"][row] = 700
     forge(folder, raw)
-    with pytest.raises(savegame.SavegameError, match="out of range"), savegame.Checkpointer(tmp_path, state) as ckpt:
+    with pytest.raises(savegame.SavegameError, match="out of range"):
+        resume(tmp_path, state)
+
+
+def test_a_generator_position_out_of_range_in_format_2(tmp_path):
+    run = shutil.copytree(ROOT / "tests/golden/v2/graph", tmp_path / "run")
+    folder = savegame.Run(run).latest.path
+    raw = manifest_of(folder)
+    raw["items"] = {"savegame.random": raw["items"]["savegame.random"]}
+    for node in trees.walk(raw["items"]["savegame.random"]["tree"]):
+        if "pos" in node.get("k", ()):
+            node["v"][node["k"].index("pos")] = 700
+    forge(folder, raw)
+    with pytest.raises(savegame.SavegameError, match="out of range"):
+        resume(run, {})
+
+
+@pytest.fixture
+def precious(tmp_path):
+    """A file outside the run, as large as the saved array. It must stay as it is."""
+    file = tmp_path / "precious"
+    file.write_bytes(b"precious" * 4)
+    yield file
+    assert file.read_bytes() == b"precious" * 4
+
+
+def run_with_a_map(directory, file):
+    """Training maps the file, so a restart has no live array to restore into."""
+    state = {"a": []}
+    with savegame.Checkpointer(directory, state) as ckpt:
         ckpt.resume()
+        state["a"].append(np.memmap(file, np.int64, "w+", shape=4))
+        state["a"][0][:] = range(4)
+        ckpt.save(1)
+    return savegame.Run(directory).latest.path
+
+
+def test_the_file_that_a_run_mapped_is_written_again(tmp_path):
+    run_with_a_map(tmp_path / "run", tmp_path / "rows")
+    if not hasattr(os, "listxattr") or not os.listxattr(tmp_path / "rows"):
+        pytest.skip("this filesystem keeps no extended attributes")
+    np.memmap(tmp_path / "rows", np.int64, "r+")[:] = 9
+    assert resume(tmp_path / "run", {"a": []}).exact
+    assert np.fromfile(tmp_path / "rows", np.int64).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("how", ["named", "named without a mark", "linked", "mapped by another run"])
+def test_a_writable_map_leads_no_write_to_another_file(tmp_path, precious, how):
+    folder = run_with_a_map(tmp_path / "run", tmp_path / "rows")
+    if how == "mapped by another run":
+        saved_run(tmp_path / "other", {"a": [np.memmap(precious, np.int64, "r+")]})
+    raw = manifest_of(folder)
+    note = raw["items"]["a"]["arrays"][0]["mapped"]
+    note.update(inode=precious.stat().st_ino, size=precious.stat().st_size)  # whoever can list a file knows these
+    if how == "linked":
+        (tmp_path / "rows").unlink()
+        (tmp_path / "rows").symlink_to(precious)
+    else:
+        note.update(file=str(precious), mark=None if how == "named without a mark" else note["mark"])
+    forge(folder, raw)
+    state = {"a": []}
+    assert "maps a temporary file now" in str(resume(tmp_path / "run", state).gaps[0])
+    for (found,) in (state["a"], savegame.load(folder)["a"]):
+        assert found.tolist() == [0, 1, 2, 3]
+        found[:] = 9
+
+
+def test_a_run_that_starts_from_another_does_not_write_to_its_file(tmp_path):
+    run_with_a_map(tmp_path / "theirs", tmp_path / "rows")
+    np.memmap(tmp_path / "rows", np.int64, "r+")[:] = 9
+    assert not resume(tmp_path / "ours", {"a": []}, start_from=tmp_path / "theirs").exact
+    assert np.fromfile(tmp_path / "rows", np.int64).tolist() == [9] * 4
+
+
+def test_a_read_only_map_cannot_be_written_through(tmp_path, precious):
+    folder, state = saved_run(tmp_path / "run", {"a": [np.arange(4)]}), {"a": [np.arange(4)]}
+    spoil(folder, mapped(file=str(precious), size=32, dtype="int64", shape=[4], strides=[8], mode="r+"))
+    assert "contents have changed" in str(resume(tmp_path / "run", state).gaps[0])
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        state["a"][0].flags.writeable = True
+
+
+def test_a_map_of_terabytes_does_not_fill_the_disk(tmp_path, monkeypatch):
+    folder = run_with_a_map(tmp_path / "run", tmp_path / "rows")
+    raw = manifest_of(folder)
+    spec = raw["items"]["a"]["arrays"][0]
+    del spec["file"], spec["key"]
+    spec.update(shape=[1 << 38], part_bytes=limits.PART_BYTES, parts=[None] * (1 << 18))
+    spec["mapped"]["size"] = 1 << 41
+    forge(folder, raw)
+    usage = shutil.disk_usage(tmp_path)._replace(free=1 << 30)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: pytest.fail("it made the file"))
+    with pytest.raises(savegame.SavegameError, match="no room for it"):
+        resume(tmp_path / "run", {"a": []})
+
+
+CALLED = []
+
+
+def trap(*arguments, **options):
+    CALLED.append(arguments)
+
+
+class Trap:
+    __new__ = __init__ = __call__ = __setattr__ = __setstate__ = load_state_dict = trap
+
+
+class TrapDict(dict):
+    __new__ = __init__ = __setitem__ = __setattr__ = update = trap
+
+
+class Finalized:
+    __del__ = trap
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["planted:Thing", "os:mkdir", "tempfile:TemporaryDirectory"]
+    + [f"{__name__}:{one.__name__}" for one in (trap, Trap, TrapDict, Finalized)],
+    ids=lambda name: name.partition(":")[2],
+)
+def test_what_a_checkpoint_names_is_neither_imported_nor_called(seam, tmp_path, monkeypatch, name):
+    (tmp_path / "here").mkdir()
+    (tmp_path / "planted.py").write_text("class Thing: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path / "here")
+    folder = saved_run(tmp_path / "run", {"a": [np.arange(4)]})
+    whole, state = manifest_of(folder), {}
+    del whole["items"]["savegame.random"]
+    for change in places_for(name):
+        forge(folder, whole)
+        spoil(folder, change)
+        savegame.Checkpoint(folder).verify()  # so it is not for its form that it is refused
+        CliRunner().invoke(main, ["show", str(folder)], catch_exceptions=False)
+        with contextlib.suppress(savegame.SavegameError):
+            savegame.load(folder)
+        state["a"] = []
+        with contextlib.suppress(savegame.SavegameError):
+            resume(tmp_path / "run", state)
+        assert not any(type(one) in (Finalized, tempfile.TemporaryDirectory) or one is os.mkdir for one in state["a"])
+    assert not CALLED and "planted" not in sys.modules and not os.listdir()
 
 
 AWKWARD = [

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import savegame
-from savegame.state.capture import Capture
-from savegame.state.handlers.envs import atari
+from savegame.state.kinds.envs import atari
 from savegame.state.remote import Keeper
 from tests.envs.harness import OLD, assert_exact, play, resumed, start
 from tests.envs.standard import short, stack, wrapped
@@ -54,14 +53,14 @@ def test_the_sticky_action_is_right_at_every_frame(watched):
     assert len(held) > 2
 
 
-def test_a_capture_leaves_the_screen_alone():
+def test_a_capture_leaves_the_screen_alone(tmp_path):
     env = start(raw("Boxing", 100, repeat_action_probability=0.9)(), 1)
-    Capture().items({"env": env})
-    for _ in range(30):
-        play(env, 1)
-        screen = env.unwrapped.ale.getScreenRGB()
-        Capture().items({"env": env})
-        assert np.array_equal(env.unwrapped.ale.getScreenRGB(), screen)
+    with savegame.Checkpointer(tmp_path, {"env": env}) as ckpt:
+        for step in range(ckpt.resume(), 30):
+            play(env, 1)
+            screen = env.unwrapped.ale.getScreenRGB()
+            ckpt.save(step + 1)
+            assert np.array_equal(env.unwrapped.ale.getScreenRGB(), screen)
 
 
 def test_another_game_is_refused(tmp_path):
@@ -74,5 +73,5 @@ def test_the_native_vector_env_is_inexact(tmp_path):
     assert "ALEVectorInterface" in resumed(tmp_path, saved, live).inexact[0]
 
 
-def test_sound_is_inexact():
-    assert "sound_obs" in Capture().items({"env": raw(sound_obs=True)()})["env"].gaps[0].reason
+def test_sound_is_inexact(tmp_path):
+    assert "sound_obs" in resumed(tmp_path, raw(sound_obs=True)(), raw(sound_obs=True)()).inexact[0]

@@ -26,5 +26,10 @@ def test_it_resumes_and_goes_on(tmp_path, version):
 
 def test_it_has_what_it_is_kept_for(version):
     text = (savegame.Run(FOLDER / version / "graph").latest.path / "manifest.json").read_text()
-    for word in ('"axis"', '"part_sizes"', '"refs"', '"far":[{', '"held"', '"links":[[', '"steady"', "net.weight.grad"):
+    own = (
+        ('"refs"', '"far":[{', '"links":[[', "net.weight.grad")
+        if version == "v2"
+        else ('"t":"ref"', '"views":[{', '"gradients"')
+    )
+    for word in ('"axis"', '"part_sizes"', '"held"', '"steady"', *own):
         assert word in text

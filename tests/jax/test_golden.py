@@ -1,4 +1,4 @@
-"""A run of format 2 with JAX's values, which every later release must resume. `write` made it, and is not run again."""
+"""A run of each format since 2 with JAX's values, which every later release must resume. `write` made each once."""
 
 import shutil
 
@@ -6,15 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 from flax.core import FrozenDict
 from flax.training.train_state import TrainState
 
 import savegame
+from savegame.format.manifest import VERSION
 from tests.jax.trees import facts, on_mesh, resume, save
 from tests.support import ROOT
 
-GOLDEN = ROOT / "tests/golden/v2/jax"
+GOLDENS = {f"v{number}": ROOT / f"tests/golden/v{number}/jax" for number in range(2, VERSION + 1)}
 ADAM = optax.adam(0.1)
 
 
@@ -31,11 +33,12 @@ def values(n):
 
 def write():
     loop = values(0)
-    save(GOLDEN, {"loop": loop}, lambda: loop.update(values(1)))
+    save(GOLDENS[f"v{VERSION}"], {"loop": loop}, lambda: loop.update(values(1)))
 
 
-def test_it_resumes_and_loads(tmp_path):
-    run, loop = shutil.copytree(GOLDEN, tmp_path / "run"), values(0) | {"gamma": 0.9}
+@pytest.mark.parametrize("version", GOLDENS)
+def test_it_resumes_and_loads(tmp_path, version):
+    run, loop = shutil.copytree(GOLDENS[version], tmp_path / "run"), values(0) | {"gamma": 0.9}
     report = resume(run, {"loop": loop})
     assert report.exact and report.overwritten == [("loop.gamma", 0.9, 0.99)]
     assert facts(loop) == facts(values(1))

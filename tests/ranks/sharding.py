@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import savegame
 from savegame import Checkpointer, Run, per_rank
-from savegame.format import limits
 from tests.ranks.rigs import learner, train, whole
 from tests.support import assert_same, flip_bit
 
@@ -113,10 +112,7 @@ def dtensors_restore_in_every_kind_of_item(directory, rank):
             self.tensor.zero_().add_(state["tensor"])
 
     def build(fill):
-        tensors = [
-            distribute_tensor(base * fill + n, mesh, [Shard(0)], src_data_rank=None)
-            for n in range(3 + limits.COLUMNS_FROM_ROWS)
-        ]
+        tensors = [distribute_tensor(base * fill + n, mesh, [Shard(0)], src_data_rank=None) for n in range(3 + 256)]
         items = {"bare": tensors[0], "twin": tensors[0], "object": Clearing(tensors[1]), "late": tensors[2]}
         return tensors, {**items, "averages": tensors[3:]}
 

@@ -7,8 +7,7 @@ import random
 import numpy as np
 import torch
 
-from savegame.arrays import is_array, leaf_of
-from savegame.format import limits
+from savegame.arrays import bulk, is_array, leaf_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -154,7 +153,7 @@ class Program:
         return rng.choice(simple + nested * 2 * (depth > 0))()
 
     def long(self):
-        rng, count = self.rng, limits.COLUMNS_FROM_ROWS + self.rng.choice([-1, 0, 1])
+        rng, count = self.rng, bulk.MANY + self.rng.choice([-1, 0, 1])
         frames, table = [np.full(4, float(n)) for n in range(count + 1)], np.zeros((count, 4))
         row = rng.choice(
             [

@@ -509,21 +509,22 @@ def ties_a_target():
     return {**state, "target": target}, step, show
 
 
-@cases([replaces_an_activation, ties_two_layers, ties_a_target])
+@cases([ties_two_layers, ties_a_target])
 def test_a_structure_that_training_changed_is_a_gap(tmp_path, program):
     run(program, tmp_path, 3)
     _, resumed = run(program, tmp_path, STEPS)
     assert not resumed.exact and "before resume()" in str(resumed)
 
 
-@cases([head_is_replaced, swapped_submodules, target_submodule_begins_as_the_trained_one, league_of_copies])
-def test_modules_that_the_script_does_not_build_are_refused_before_anything_is_touched(tmp_path, program):
-    run(program, tmp_path, 3)
-    state, _, show = program()
-    before = copy.deepcopy(show())
-    with savegame.Checkpointer(tmp_path, state) as ckpt, pytest.raises(savegame.StateMismatchError):
-        ckpt.resume()
-    assert_same(show(), before)
+@each_schedule
+@cases(
+    [
+        *(head_is_replaced, replaces_an_activation, swapped_submodules),
+        *(target_submodule_begins_as_the_trained_one, league_of_copies),
+    ]
+)
+def test_modules_that_the_script_does_not_build_are_built_again(tmp_path, program, schedule):
+    assert_resumes_exactly(program, tmp_path, schedule)
 
 
 def configured(rate, *, anneals=False):

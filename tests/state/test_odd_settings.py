@@ -154,7 +154,7 @@ class Exploration:
 def test_without_first_values_what_training_assigns_is_no_edit(tmp_path, monkeypatch):
     first, second = Exploration(1.0, 0.5), Exploration(1.0, 0.25)
     with monkeypatch.context() as patch:
-        patch.setattr("savegame.state.settings.Settings.survey", lambda *arguments: None)
+        patch.setattr("savegame.state.start.settings.Settings.survey", lambda *arguments: None)
         with savegame.Checkpointer(tmp_path, {"exploration": first}) as ckpt:
             first.step()
             ckpt.save(1)

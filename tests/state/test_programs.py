@@ -6,7 +6,8 @@ import random
 import pytest
 
 import savegame
-from savegame.format import limits
+from savegame.arrays import bulk
+from savegame.state.capturing import storage
 from tests.state.programs import Program
 
 STEPS = 8
@@ -32,7 +33,8 @@ def run(seed, directory, stop, *, rolls_back=False):
 @pytest.mark.parametrize("seed", range(COUNT))
 def test_a_program_that_is_restarted_ends_as_a_straight_one(tmp_path, tiny_parts, monkeypatch, seed):
     if seed % 10:  # the others have sequences on both sides of the real threshold, and take longer
-        monkeypatch.setattr(limits, "COLUMNS_FROM_ROWS", 5)
+        monkeypatch.setattr(bulk, "MANY", 5)
+        monkeypatch.setattr(storage, "_STACKED_FROM", 5)
     straight = Program(seed)
     straight.start()
     for step in range(STEPS):

@@ -189,7 +189,7 @@ def test_a_retry_with_objects_that_trained_on_sees_only_real_edits(tmp_path, sch
 
 def test_a_checkpoint_without_first_values_is_judged_by_its_own(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("savegame.state.settings.Settings.survey", lambda *arguments: None)
+        patch.setattr("savegame.state.start.settings.Settings.survey", lambda *arguments: None)
         train(tmp_path / "run", "cosine", 0.1, 10, 3)
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
     assert not train(tmp_path / "copy", "cosine", 0.1, 10, 5)[1].overwritten

@@ -329,7 +329,7 @@ def test_a_defaultdict_whose_factory_cannot_be_found_is_a_gap(tmp_path):
 def test_a_defaultdict_that_a_factory_made_inside_a_dict_is_a_gap(tmp_path):
     run(defaultdicts_inside_a_factorys_dicts, tmp_path, 2)
     _, resumed = run(defaultdicts_inside_a_factorys_dicts, tmp_path, 2)
-    assert not resumed.exact and "q.0.values had the default_factory" in str(resumed)
+    assert not resumed.exact and "q.0.values.default_factory was " in str(resumed)
 
 
 def two_items_share():

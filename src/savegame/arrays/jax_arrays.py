@@ -24,9 +24,12 @@ class DonatedError(TypeError):
 
 
 def is_plain(value: Any) -> bool:
+    return is_plain_class(type(value))
+
+
+def is_plain_class(cls: type) -> bool:
     """Tracers count, so that they get an error of their own."""
-    cls = type(value)
-    name = cls.__name__
+    name = type.__dict__["__name__"].__get__(cls)  # a metaclass may answer anything
     return (name in ("ArrayImpl", "PRNGKeyArray") or name.endswith("Tracer")) and cls.__module__.startswith("jax")
 
 

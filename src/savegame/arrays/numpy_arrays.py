@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from savegame.arrays import torch_tensors
+from savegame.arrays import bulk, torch_tensors
 from savegame.arrays.leaf import Leaf, Memory
 from savegame.errors import UnsupportedValueError
 from savegame.format import dtypes
@@ -17,7 +16,7 @@ KINDS = ("numpy",)
 
 
 def owns(value: Any) -> bool:
-    return isinstance(value, np.ndarray)
+    return issubclass(type(value), np.ndarray)
 
 
 def is_plain(value: Any) -> bool:
@@ -31,6 +30,25 @@ def allocate(dtype: str, shape: Sequence[int], permutation: Sequence[int] | None
     except TypeError:
         raise UnsupportedValueError(f"NumPy arrays of dtype {dtype} need `import ml_dtypes` first") from None
     return array.transpose(permutation) if permutation else array
+
+
+def group_by_layout(arrays: list[Any]) -> list[bulk.Picks]:
+    """Return the positions of the arrays of each dtype, shape and strides, read from NumPy's C structure."""
+    objects = bulk.boxed(arrays, len(arrays))
+    ids, word = bulk.ids_of(objects), objects.itemsize
+    counts, shapes, strides, dtype = (
+        bulk.words_at(objects, ids, object.__basicsize__ + n * word) for n in (1, 2, 3, 5)
+    )
+    counts = counts.view(np.intc)[:: word // np.dtype(np.intc).itemsize]  # the rest of that word is padding
+    _, firsts, dtype = np.unique(dtype, True, True) if (dtype != dtype[0]).any() else (0, [0], dtype * 0)
+    numbers: dict[Any, int] = {}  # equal dtypes may be different objects
+    columns = [counts, np.array([numbers.setdefault(arrays[at].dtype, len(numbers)) for at in firsts])[dtype]]
+    for axis in range(int(counts.max())):
+        has_axis = slice(None) if axis < counts.min() else counts > axis
+        for pointers in (shapes, strides):
+            columns.append(np.zeros(len(arrays), np.intp))
+            columns[-1][has_axis] = bulk.words_at(objects, pointers[has_axis], axis * word)
+    return bulk.group_rows(columns)
 
 
 class NumpyLeaf(Leaf):
@@ -61,13 +79,14 @@ class NumpyLeaf(Leaf):
         return not self.value.flags.writeable
 
     def has_other_viewers(self) -> bool:
-        base = self.value.base
-        while base is not None:
-            if sys.getrefcount(base) > 3:  # the array above it, the variable and the argument
+        holder = np.empty(1, object)  # no variable holds the base, so that only the array above it should
+        holder[0] = self.value.base
+        while holder[0] is not None:
+            if bulk.count_holders(holder)[0] > 1:
                 return True
-            if torch_tensors.is_plain(base):
-                return torch_tensors.leaf_of(base).has_other_viewers()
-            base = getattr(base, "base", None)
+            if torch_tensors.is_plain(holder[0]):
+                return torch_tensors.leaf_of(holder[0]).has_other_viewers()
+            holder[0] = getattr(holder[0], "base", None)
         return False
 
     def whole_memory(self) -> Leaf:
@@ -80,10 +99,7 @@ class NumpyLeaf(Leaf):
 
     def addresses(self, rows: list[Any], ids: np.ndarray) -> np.ndarray:
         # NumPy's C interface fixes the pointer as the first field. Asking each array takes a hundred times as long.
-        first = int(ids.min())
-        words = np.asarray(Memory(rows, first + object.__basicsize__, ((int(ids.max()) - first) // 8 + 1,), 8))
-        found: np.ndarray = words[(ids - first) >> 3].view(np.int64)
-        return found
+        return bulk.words_at(rows, ids, object.__basicsize__)
 
     def stack(self, rows: list[Any], out: np.ndarray) -> None:
         elements = out.view(self.value.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from savegame.arrays import cuda, torch_devices
+from savegame.arrays import bulk, cuda, torch_devices
 from savegame.arrays.leaf import Leaf, SlabDevice
 from savegame.arrays.torch_devices import import_torch
 from savegame.errors import UnsupportedValueError
@@ -21,7 +21,7 @@ _NAMES: dict[Any, str] = {}
 
 def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return torch is not None and issubclass(type(value), torch.Tensor)
 
 
 def is_plain(value: Any) -> bool:
@@ -66,10 +66,8 @@ def _name(dtype: Any) -> str:
 
 def _users(tensor: Any) -> tuple[int, int]:
     """How many tensors have this one's storage, and how many references there are to the tensor that it views."""
-    storage = tensor.untyped_storage()
-    return import_torch()._C._storage_Use_Count(storage._cdata), tensor._base is not None and sys.getrefcount(
-        tensor._base
-    )
+    storage, base = tensor.untyped_storage(), bulk.boxed([tensor._base], 1)
+    return import_torch()._C._storage_Use_Count(storage._cdata), 0 if base[0] is None else bulk.count_holders(base)[0]
 
 
 class TensorLeaf(Leaf):

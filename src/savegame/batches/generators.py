@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import import_torch
-from savegame.state import records
+from savegame.state.objects import records
 
 States = dict[str, bytes]
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from savegame.check.result import Untracked
 from savegame.check.trial import Trial
 from savegame.check.walk import CALLER, GLOBAL, LOCAL, OUTSIDE, Live, Seen, containers_of
-from savegame.format import nodes
 from savegame.run import stored
 
 
@@ -32,7 +31,7 @@ def untracked(lost: Live, straight: Trial, has_changed: Callable[[str], bool]) -
 def _as_wholes(lost: Live, straight: Trial, has_changed: Callable[[str], bool]) -> tuple[Live, set[str]]:
     """A container stands for what is in it, and a forgotten scheduler, say, for its attributes."""
     live, items = straight.last.live, stored(straight.last.checkpoint).items.values()
-    saved = {node.get("class") for item in items for node in nodes.walk(item.tree)}
+    saved = {table.get("class") for item in items if isinstance(item.graph, dict) for table in item.graph["tables"]}
     partly_saved = {seen.owner for path, seen in live.items() if path not in lost and has_changed(path)}
     whole, changed = {}, set()
     for path, seen in lost.items():

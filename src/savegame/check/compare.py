@@ -13,13 +13,13 @@ import numpy as np
 
 from savegame.arrays import Leaf, is_array, is_tensor, leaf_of
 from savegame.check import elements
-from savegame.format import nodes
 from savegame.format.manifest import META_ITEM, Item
-from savegame.format.nodes import matches
+from savegame.format.paths import join, matches
 from savegame.run import Checkpoint, stored
-from savegame.state import generators, items, records, values
+from savegame.state import items
+from savegame.state.objects import generators, records, values
 
-CACHES = ("_flags_cache",)  # OmegaConf fills it as values are read
+CACHES = ("_flags_cache", "_mutation_revision_value")  # OmegaConf fills one, and TorchRL empties its own by the other
 _CLOCKS = ("episode_start_time", "episode_start_times", "time_queue", "t_start", "episode_times")
 
 
@@ -59,7 +59,7 @@ def between(
 
 def _contents(item: Item) -> str:
     """Equal for items that need not be read. As text, because 0.0 == -0.0 and 1 == True."""
-    return repr((item.tree, item.arrays, [file.content_hash for file in item.files]))
+    return repr((item.graph, item.views, item.arrays, [file.content_hash for file in item.files]))
 
 
 def changed_items(one: Checkpoint, other: Checkpoint) -> list[str]:
@@ -130,7 +130,7 @@ class _Comparison:
 
     def _fields(self, fields: Mapping[Any, Any], others: Mapping[Any, Any], path: str) -> Iterator[Pair]:
         for key in {**fields, **others}:
-            inner = nodes.join(path, key)
+            inner = join(path, key)
             if is_clock(key, fields) or key in CACHES:
                 continue
             if key in fields and key in others:
@@ -146,7 +146,7 @@ class _Comparison:
             return
         before = len(self.found)
         for index, (left, right) in enumerate(zip(one, other, strict=True)):
-            yield left, right, nodes.join(path, index)
+            yield left, right, join(path, index)
             if len(self.found) > before:
                 return
 

@@ -18,11 +18,11 @@ from savegame.arrays.jax_arrays import DonatedError
 from savegame.check.compare import is_clock
 from savegame.check.elements import canonical
 from savegame.errors import UnsupportedValueError
-from savegame.format import limits
-from savegame.state import generators, items, outputs, records, values
-from savegame.state.capture import Capture
-from savegame.state.digest import digest as digest_of_node
-from savegame.state.handlers import handler_of
+from savegame.saved import digest as engine
+from savegame.state import items
+from savegame.state.capturing.capture import Capture
+from savegame.state.kinds import handler_of, outputs
+from savegame.state.objects import generators, records, values
 
 # Objects of these packages change all the time, and are no part of what is learnt.
 _PLUMBING = (
@@ -31,6 +31,7 @@ _PLUMBING = (
 )
 _STANDARD = sysconfig.get_path("stdlib")
 _DEPTH = 24
+_MANY, _MOST_SINGLY = 256, 20_000  # entries
 DONATED = "donated"  # the digest of what holds an array that JAX has deleted
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic, enum.Enum)
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
@@ -50,7 +51,7 @@ def is_plumbing(value: Any) -> bool:
 def is_opaque(value: Any) -> bool:
     """Whether only a capture can tell what it holds: a module's tensors, an optimizer's slots, a simulator."""
     handler = None if isinstance(value, SCALARS) else handler_of(value)
-    return handler is not None and handler.name != "state_dict"
+    return handler is not None and handler.name not in ("state_dict", "generator")
 
 
 def is_plain_object(value: Any) -> bool:
@@ -68,7 +69,7 @@ def digest(value: Any, *, objects: bool = True) -> str:
 
 
 def digest_of_leaf(leaf: Leaf) -> str:
-    return digest_of_node({"t": "array", "i": 0}, lambda _: canonical(leaf))
+    return engine.digest_of_leaf(canonical(leaf))
 
 
 class _Hasher:
@@ -104,8 +105,8 @@ class _Hasher:
             self.add(generators.state_of(value))
         elif isinstance(value, set | frozenset):
             self._text(sorted(map(digest, value)))
-        elif isinstance(value, CONTAINERS) and len(value) >= limits.COLUMNS_FROM_ROWS and self._captured(value):
-            pass  # as columns, which is many times faster than row by row
+        elif isinstance(value, CONTAINERS) and len(value) >= _MANY and self._captured(value):
+            pass  # in bulk, which is many times faster than row by row
         elif isinstance(value, dict):
             self._mapping(value)
         elif isinstance(value, list | tuple | deque | np.ndarray):
@@ -131,11 +132,15 @@ class _Hasher:
 
     def _captured(self, value: Any) -> bool:
         try:
-            encoded = Capture().items({"value": value})["value"]
+            capture = Capture({"value": value})
         except UnsupportedValueError:
             return False
-        tree, arrays = [encoded.tree, encoded.far], encoded.arrays
-        self._text(digest_of_node(tree, lambda index: canonical(arrays[index].leaf), is_clock))
+        root, source = capture.graph.root("value"), capture.source()
+        found = engine.digest(root, source, of_array=digest_of_leaf, omits=is_clock, most=_MOST_SINGLY)
+        if not found:  # its stored form tells as much, apart from clocks and the order of sets, and far sooner
+            item = capture.encode()["value"]
+            found = ascii((item.graph, item.views, [digest_of_leaf(array.leaf) for array in item.arrays]))
+        self._text(found)
         return True
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> None:

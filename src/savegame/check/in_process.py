@@ -24,7 +24,7 @@ from savegame.policy import quantities
 from savegame.run import Checkpoint, Run
 from savegame.state import items
 from savegame.state.global_random import GlobalRandom
-from savegame.state.handlers.base import has_state_dict
+from savegame.state.kinds.base import has_state_dict
 
 
 def check_resume(

@@ -22,7 +22,7 @@ from savegame.check.verdict import Experiment
 from savegame.check.walk import Seen
 from savegame.errors import SavegameError
 from savegame.run import Checkpoint
-from savegame.state.plain_values import has_timestamp
+from savegame.state.start.plain_values import has_timestamp
 
 # These start the script somewhere else, or without our environment, where it would train in its real directory.
 _DETACHING = ("sbatch", "qsub", "bsub", "ssh", "docker", "podman", "kubectl", "sudo")

@@ -16,9 +16,12 @@ from typing import Any, NamedTuple
 
 from savegame.check.compare import CACHES, is_clock
 from savegame.check.digest import CONTAINERS, DONATED, SCALARS, digest, is_opaque, is_plain_object
-from savegame.state import items, outputs, records
-from savegame.state.capture import check_in_place
-from savegame.state.handlers.base import has_state_dict
+from savegame.state import items
+from savegame.state.checks import check_in_place
+from savegame.state.kinds import outputs
+from savegame.state.kinds.base import has_state_dict
+from savegame.state.objects import records
+from savegame.state.objects.lineage import class_name
 
 _MOST_ELEMENTS = 64  # a longer container is data, and has one fingerprint
 _MOST_DEPTH = 16
@@ -177,7 +180,7 @@ class _Walker:
             own = {name: inner for name, inner in fields.items() if name not in _module_internals(torch)}
             fields = {**own, **{name: value._buffers.get(name) for name in value._non_persistent_buffers_set}}
         elif place.depth or not place.root.holder:
-            self._note(place, "", records.class_name(type(value)) if has_state_dict(value) else "")
+            self._note(place, "", class_name(type(value)) if has_state_dict(value) else "")
         for name, inner in fields.items():
             self._attribute(place, name, inner)
 

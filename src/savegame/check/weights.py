@@ -8,10 +8,9 @@ from typing import Any
 
 from savegame.check.compare import is_ignored
 from savegame.check.digest import digest, digest_of_leaf
-from savegame.state.capture import Capture
-from savegame.state.handlers.optimizers import parameters_of
-from savegame.state.sharded import local_of
-from savegame.state.start import LoopStart
+from savegame.state.kinds.optimizers import parameters_of
+from savegame.state.objects.sharded import local_of
+from savegame.state.tracker import look_once
 
 _NAME = re.compile(r"(^|[._])(w|theta|q|weights?|params|parameters|kernel)\d*($|[._])", re.I)
 
@@ -20,12 +19,10 @@ Weights = list[dict[str, str]]
 
 
 def fingerprints(state: Mapping[str, Any]) -> Weights:
-    capture = Capture(LoopStart(), among_ranks=True)
-    encoded = capture.items(state)
-    parameters = {
-        id(one): (f"{path}.{name}", one) for path, module in capture.found.modules for name, one in _named(module)
-    }
-    for path, optimizer, _ in capture.found.optimizers:
+    capture = look_once(state)
+    encoded = capture.items
+    parameters = {id(one): (f"{path}.{name}", one) for path, module in capture.modules for name, one in _named(module)}
+    for path, optimizer in capture.optimizers:
         for number, one in enumerate(parameters_of(optimizer)):
             parameters.setdefault(id(one), (f"{path}.{number}", one))
     trained = {path: digest(local_of(one).detach()) for path, one in parameters.values() if one.requires_grad}

@@ -7,19 +7,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 
-from savegame.arrays import leaf_of
 from savegame.errors import CheckpointNotFoundError, SavegameError
-from savegame.format import dtypes, narrow, nodes
+from savegame.format import dtypes, narrow
+from savegame.format.graph import SCALARS, Node
 from savegame.format.manifest import META_ITEM, RANDOM_ITEM, ROOT_ITEM, TRAINING_ITEM
-from savegame.format.nodes import Node, matches
+from savegame.format.paths import join, matches
 from savegame.format.specs import ArraySpec
-from savegame.run import Checkpoint, stored
-from savegame.store import reader
+from savegame.run import Checkpoint, source_of, stored
+from savegame.saved.digest import digest
+from savegame.saved.source import Source
 
 _TITLES = {ROOT_ITEM: "tree", META_ITEM: "(meta)", RANDOM_ITEM: "(generators)", TRAINING_ITEM: "(training)"}
 _EMPTY = {"list": "[]", "tuple": "()", "dict": "{}"}
 _NNX_BOOKKEEPING = ("_pytree__nodes", "_pytree__state")  # in every layer, and longer than the layer
+_WIDEST = 255  # a longer container without names is shown by its length and a digest, and its arrays as stacks
+_MOST_DIGESTED = 20_000
 _CHUNK = 1 << 16  # elements that are widened at a time, which then fit in the cache
 _BATCH_BYTES = 256 << 20
 
@@ -29,25 +33,20 @@ class Value:
     path: str
     item: str
     rank: int | None = None  # for an item that each rank has its own of
-    index: int | None = None  # among the item's arrays
+    index: int | None = None  # among the item's arrays, unless it is a view or a row
     spec: ArraySpec | None = None
     plain: Any = None  # if it is no array: itself where JSON has it, and otherwise as text
+    node: tuple[Source, Node] | None = None  # of an array
 
 
 def values(checkpoint: Checkpoint, patterns: Iterable[str] = (), *, generators: bool = False) -> list[Value]:
     contents, patterns = stored(checkpoint).manifest, tuple(patterns)
     found: list[Value] = []
     for rank, items in ((None, contents.items), *enumerate(contents.ranks)):
-        for name, item in items.items():
-            title = _TITLES.get(name, name) + ("" if rank is None else f".rank{rank}")
-            trees = [(item.tree, title), *((node, f"{title}.$far.{index}") for index, node in enumerate(item.far))]
-            for path, node in (
-                (leaf for tree in trees for leaf in _leaves(*tree)) if generators or name != RANDOM_ITEM else ()
-            ):
-                if nodes.tag_of(node) == "array":
-                    found.append(Value(path, name, rank, node["i"], item.arrays[node["i"]]))
-                else:
-                    found.append(Value(path, name, rank, plain=_plain(node)))
+        for name in (name for name in items if generators or name != RANDOM_ITEM):
+            source = source_of(checkpoint, rank or 0)
+            with source.blamed(name):
+                found += _values_of(source, name, rank)
     for pattern in patterns:
         if not any(matches(value.path, pattern) for value in found):
             items_are = ", ".join(_TITLES.get(name, name) for name in stored(checkpoint).items if name != RANDOM_ITEM)
@@ -55,73 +54,85 @@ def values(checkpoint: Checkpoint, patterns: Iterable[str] = (), *, generators: 
     return [value for value in found if not patterns or any(matches(value.path, one) for one in patterns)]
 
 
-def _leaves(node: Node, path: str) -> Iterator[tuple[str, Node]]:
-    tag, pairs = nodes.tag_of(node), nodes.children(node)
-    if pairs:
-        for key, child in pairs:
-            if key not in _NNX_BOOKKEEPING:
-                yield from _leaves(child, nodes.join(path, _plain(key)))
-    elif tag == "columns":
-        yield f"{path}.length", node["n"]
-        fields = node["v"] if type(node["v"]) is list else [] if node["v"] is None else None
-        keys = node["k"] if type(node.get("k")) is list else range(len(fields or ()))
-        if node["of"] == "union":
-            yield from _leaves(node.get("k"), f"{path}.variant")
-        for key, child in [("", node["v"])] if fields is None else zip(keys, fields, strict=False):
-            inner = _leaves(child, nodes.join(path, key) if key != "" else path)
-            yield from (pair for pair in inner if node["of"] == "nodes" or not pair[0].endswith(".length"))
-    elif tag == "dict" and pairs is None:
-        yield from _leaves(node["k"], f"{path}.keys")
-        yield from _leaves(node["v"], f"{path}.values")
-    elif tag in ("object", "generator", "part") or (type(node) is dict and tag != "array" and nodes.arrays_in(node)):
-        yield from _leaves(node["v"], path)
-    elif tag != "keep":
-        yield path, node
+def _values_of(source: Source, name: str, rank: int | None) -> Iterator[Value]:
+    graph, title = source.open([name]), _TITLES.get(name, name) + ("" if rank is None else f".rank{rank}")
+    tops = [] if name == TRAINING_ITEM else [(title, graph.root(name))]
+    for extra in graph.nodes_of("extras", item=name):
+        if extra.head["kind"] != "blueprint":
+            tops.append((f"{title}.{extra.head['kind']}.{extra.path}", graph[graph.children(extra.number)[1]]))
+    shown, has_long, containers = set[int](), False, set[Any]()
+    for path, node in (pair for top, start in tops for pair in source.below(start, top, widest=_WIDEST)):
+        inner = source.of(node)
+        if any(f".{key}." in f"{path}." for key in _NNX_BOOKKEEPING) or node.type in ("keep", "pointer"):
+            continue
+        if node.type == "array":
+            item, index, row = inner.address(node)
+            is_stored = inner is source and item == name and row is None
+            shown.update([index] if is_stored else [])
+            yield Value(path, name, rank, index if is_stored else None, inner.spec(node), node=(inner, node))
+        elif node.type not in ("list", "tuple", "deque", "dict", "record") or not len(node):
+            yield Value(path, name, rank, plain=_plain(inner, node))
+        elif (node.graph, node.number) in containers:
+            yield Value(path, name, rank, plain="(shared with an earlier value)")
+        elif len(node) > _WIDEST and node.type != "record" and not node.head.get("named"):
+            has_long = True
+            yield Value(f"{path}.length", name, rank, plain=len(node))
+            found = digest(node, inner, of_array=None, most=_MOST_DIGESTED).partition(":")[2]
+            # Of a larger one, the long columns are listed below, and the short ones lie in its item's graph.
+            found = found or xxhash.xxh3_64_hexdigest(ascii(source.items[name].graph).encode())
+            yield Value(join(path, "digest"), name, rank, plain=found)
+        containers.add((node.graph, node.number))
+    for index, spec in enumerate(source.items[name].arrays) if has_long else ():
+        if index not in shown:
+            yield Value(title + spec.name.removeprefix("tree" if name == ROOT_ITEM else name), name, rank, index, spec)
 
 
-def _plain(node: Node) -> Any:
-    if nodes.tag_of(node) == "plain":
-        return node
-    if nodes.tag_of(node) == "ref":
-        return f"(shared with {node.get('item', 'an earlier value')})"
-    if nodes.tag_of(node) == "value" and node["class"].startswith("torch."):
-        return f"{node['class']}({node['v']})"
-    if nodes.tag_of(node) in _EMPTY and nodes.children(node) == []:
-        return _EMPTY[nodes.tag_of(node)]
-    if nodes.tag_of(node) == "record" and nodes.children(node) == []:
-        return f"{node['class'].rpartition(':')[2]}()"
-    from savegame.state import loading  # most checkpoints are shown sooner without it
+def _plain(source: Source, node: Node) -> Any:
+    if node.type in _EMPTY:
+        return _EMPTY[node.type]
+    if node.type == "record":
+        return f"{node.class_name.rpartition(':')[2]}()"
+    if node.type == "value" and node.class_name.startswith("torch."):
+        arguments = [node.graph[child].plain() for child in node.values()]
+        return f"{node.class_name}({arguments if node.class_name == 'torch.Size' else arguments[0]})"
+    if node.type == "mapped":
+        return f"(a map of {node.info.get('file')})"
+    if node.type in SCALARS:
+        value = node.plain()
+    else:
+        from savegame.state.restoring import restore  # most checkpoints are shown sooner without it
 
-    try:
-        value = loading.plain_value(node)
-    except SavegameError:
-        return f"({nodes.tag_of(node)})"
+        try:
+            (value,) = restore.load(source, [node])
+        except SavegameError:
+            return f"({node.type})"
     value = value.item() if isinstance(value, np.number | np.bool_) else value
-    return value if type(value) in (bool, int, float) else repr(value)
+    return value if value is None or type(value) in (bool, int, float, str) else repr(value)
 
 
 def read(checkpoint: Checkpoint, wanted: list[Value]) -> Iterator[np.ndarray]:
     """The bytes of each of these arrays, verified. They are read in batches, since many may share a file."""
-    contents, start = stored(checkpoint).manifest, 0
+    start = 0
     while start < len(wanted):
         first, batch, size = wanted[start], list[Value](), 0
         for value in wanted[start : start + 10_000]:
             assert value.spec
             size += value.spec.nbytes
-            if batch and ((value.item, value.rank) != (first.item, first.rank) or size > _BATCH_BYTES):
+            if batch and (_origin(value) != _origin(first) or size > _BATCH_BYTES):
                 break
             batch.append(value)
-        items = contents.items if first.rank is None else contents.ranks[first.rank]
-        indexes = {value.index: value.spec for value in batch if value.index is not None and value.spec}
-        reader.check_sizes(stored(checkpoint).folder, items, {first.item: indexes})
-        reader.check_memory(stored(checkpoint).folder, items, {first.item: indexes})
-        raw = {index: np.zeros(spec.shape, f"V{dtypes.item_bytes(spec.dtype)}") for index, spec in indexes.items()}
-        reader.read(stored(checkpoint).folder, items, {first.item: {index: leaf_of(one) for index, one in raw.items()}})
-        for value in batch:
-            assert value.index is not None
-            array = raw[value.index].reshape(-1)
-            yield array.view(np.uint8) if array.nbytes else np.zeros(0, np.uint8)
+        if first.node is not None:
+            with first.node[0].blamed(first.item):
+                arrays = first.node[0].elements([value.node[1] for value in batch if value.node])
+        else:
+            keys = [(value.item, value.index or 0) for value in batch]
+            arrays = list(map(source_of(checkpoint, first.rank or 0).raw(keys).__getitem__, keys))
+        yield from (array.reshape(-1).view(np.uint8) if array.nbytes else np.zeros(0, np.uint8) for array in arrays)
         start += len(batch)
+
+
+def _origin(value: Value) -> tuple[Any, ...]:
+    return value.item, value.rank, value.node and value.node[0]
 
 
 def numbers(data: np.ndarray, dtype: str) -> Iterator[np.ndarray]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import os
 import re
 from collections.abc import Iterator
@@ -24,7 +25,9 @@ class Candidate:
     node: ast.For | ast.While
 
     def __str__(self) -> str:
-        head = ast.unparse(self.node).partition("\n")[0]
+        bare = copy.copy(self.node)
+        bare.body = bare.orelse = []
+        head = ast.unparse(bare)
         return f"{os.path.relpath(self.file)}:{self.node.lineno}  {head}"
 
 

@@ -8,10 +8,13 @@ import logging
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
+from savegame.discovery import constants, labels
 from savegame.discovery.settings import Setting
 from savegame.discovery.variables import VARIABLES
+from savegame.format import paths
 from savegame.loop.peers import own_rank
 from savegame.loop.report import ResumeReport
+from savegame.state.start.merge import Change, merge
 
 log = logging.getLogger("savegame")
 
@@ -24,17 +27,21 @@ def as_text(settings: Settings) -> str:
     return json.dumps({path: one.text for path, one in settings.items()})
 
 
-def settle(report: ResumeReport, saved: str, now: Settings, look: Callable[[], Settings], live: Container[str]) -> str:
+def settle(
+    report: ResumeReport, saved: str, now: Settings, look: Callable[[set[str]], Settings], live: Container[str]
+) -> str:
     """After a restore. Returns what the next start is to compare with.
 
-    `saved` is the earlier start's, `now` is this one's, and `look` gives what holds at the moment.
+    `saved` is the earlier start's, `now` is this one's, and `look` gives what holds at the moment at some paths.
     `live` are the labels of the variables that a restore leaves alone.
     """
-    before: dict[str, str] = json.loads(saved)
+    before: dict[str, str] = {labels.upgraded(path): text for path, text in json.loads(saved).items()}
     edited = {path: one.text for path, one in now.items() if before.get(path, one.text) != one.text}
-    for path, one in look().items() if edited else ():
-        if path in edited and one.entry and one.text == before[path]:  # a saved object holds the config
-            one.entry.write(now[path].value)
+    entries = {path for path in edited if now[path].entry}
+    for path, restored in look(entries.union(*map(paths.above, entries))).items():
+        is_undone = path in entries and merge(before[path], restored.text, edited[path]) is Change.EDITED
+        if is_undone and restored.entry:  # a saved object holds the config, and brought the old value back
+            restored.entry.write(now[path].value)
     lines = []
     for path, text in edited.items():
         name, old = path.removeprefix(f"{VARIABLES}."), before[path]
@@ -55,7 +62,7 @@ def settle(report: ResumeReport, saved: str, now: Settings, look: Callable[[], S
 def _is_entry(path: str, live: Any, held: Container[tuple[str, str]], edited: Container[str]) -> bool:
     """Whether this is a config's entry, which has the script's value again. OmegaConf keeps each in a node."""
     names = path.removesuffix("._val").replace("._content.", ".")
-    return (names.rpartition(".")[2], repr(live)) in held and (names in edited or names != path)
+    return (names.rpartition(".")[2], constants.repr_of(live)) in held and (names in edited or names != path)
 
 
 def _value(text: str) -> Any:

@@ -11,8 +11,8 @@ from typing import Any, cast
 import xxhash
 
 from savegame.arrays import is_array, is_tensor
-from savegame.discovery import settings
-from savegame.state.lineage import class_of, lineage
+from savegame.discovery import constants
+from savegame.state.objects.lineage import lineage
 
 
 class Items:
@@ -48,7 +48,7 @@ class Items:
 
 
 def _is_bar(value: Any) -> bool:
-    return "tqdm.tqdm" in lineage(class_of(value))
+    return "tqdm.tqdm" in lineage(type(value))
 
 
 def _sources(value: Any) -> list[Any]:
@@ -99,14 +99,26 @@ def _describe(source: Any) -> str:
     if isinstance(source, range | itertools.count):
         return repr(source)
     digest = xxhash.xxh3_64()
-    for one in source:
-        digest.update(ascii(one.tolist() if is_array(one) else one if settings.is_constant(one) else None).encode())
+    for text in _texts(list(source)):
+        digest.update(text.encode("ascii", "backslashreplace"))
     return f"{len(source)} items with the hash {digest.hexdigest()}"
+
+
+def _texts(items: list[Any]) -> Iterable[str]:
+    if not constants.are_constant(items):
+        return map(_text, items)
+    return map(constants.repr_of, items) if constants.can_be_shown(items) else [constants.text_of(items)]
+
+
+def _text(item: Any) -> str:
+    if is_array(item):
+        return repr(item.tolist())
+    return constants.text_of(item if constants.is_constant(item) else None)
 
 
 def _changeable(source: Any) -> Any:
     if is_array(source):
         return source if source.ndim > 1 or is_tensor(source) else None
-    if isinstance(source, range | itertools.count):
+    if isinstance(source, range | itertools.count) or constants.are_constant(list(source)):
         return None
-    return {str(index): one for index, one in enumerate(source) if not settings.is_constant(one)} or None
+    return {str(index): one for index, one in enumerate(source) if not constants.is_constant(one)} or None

@@ -57,7 +57,8 @@ class _Hook:
         if node is None:
             raise SavegameError(f"{file} has changed: no loop begins at line {self.orders.line}. Start again.")
         self.loop = syntax.describe(tree, node)
-        return compile(ast.fix_missing_locations(_Rewrite(node).visit(tree)), file, "exec", dont_inherit=True)
+        _rewrite(tree, node)
+        return compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
 
     def is_for(self, file: str | None) -> bool:
         return file is not None and os.path.realpath(file) == self.orders.file
@@ -79,20 +80,17 @@ class _Loader(importlib.machinery.SourceFileLoader):
         return hook.compile(self.path)
 
 
-class _Rewrite(ast.NodeTransformer):
-    def __init__(self, loop: ast.For | ast.While) -> None:
-        self._loop = loop
-
-    def visit(self, node: ast.AST) -> Any:
-        if node is not self._loop:
-            return self.generic_visit(node)
-        loop, hook = self._loop, ast.Name(HOOK, ast.Load())
-        if isinstance(loop, ast.For):
-            loop.iter = ast.copy_location(ast.Call(hook, [loop.iter], []), loop.iter)
-            return loop
-        leave = ast.If(ast.UnaryOp(ast.Not(), loop.test), [ast.Break()], [])
-        target = ast.Name("__savegame_pass__", ast.Store())
-        return ast.copy_location(ast.For(target, ast.Call(hook, [], []), [leave, *loop.body], []), loop)
+def _rewrite(tree: ast.Module, loop: ast.For | ast.While) -> None:
+    """Put the hook into the loop's head. A `while` becomes a `for`."""
+    hook = ast.Name(HOOK, ast.Load())
+    if isinstance(loop, ast.For):
+        loop.iter = ast.copy_location(ast.Call(hook, [loop.iter], []), loop.iter)
+        return
+    leave = ast.If(ast.UnaryOp(ast.Not(), loop.test), [ast.Break()], [])
+    target = ast.Name("__savegame_pass__", ast.Store())
+    fields = (value for node in ast.walk(tree) for _, value in ast.iter_fields(node))
+    block = next(value for value in fields if isinstance(value, list) and loop in value)
+    block[block.index(loop)] = ast.copy_location(ast.For(target, ast.Call(hook, [], []), [leave, *loop.body], []), loop)
 
 
 def _run_script(hook: _Hook, arguments: list[str]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -12,26 +13,37 @@ _JUMPS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
 
 def in_scope(node: ast.AST) -> Iterator[ast.AST]:
     """The node and all below it, but for the insides of functions and classes."""
-    yield node
-    if not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
-        for child in ast.iter_child_nodes(node):
-            yield from in_scope(child)
+    stack = [node]
+    while stack:
+        yield (node := stack.pop())
+        if not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+            stack += reversed(list(ast.iter_child_nodes(node)))
 
 
 def reads(node: ast.AST) -> set[str]:
     """The names that it reads from the scope it stands in, now or when the functions in it are called."""
-    if isinstance(node, ast.Name):
-        return set() if isinstance(node.ctx, ast.Store) else {node.id}
-    found = set[str]().union(*map(reads, ast.iter_child_nodes(node)))
-    if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
-        return found | {node.target.id}
-    if isinstance(node, _COMPREHENSIONS):
-        return found - assigned(one.target for one in node.generators) | reads(node.generators[0].iter)
-    if isinstance(node, FUNCTIONS):
-        own = {one.arg for one in ast.walk(node.args) if isinstance(one, ast.arg)}
-        own |= assigned(node.body) if isinstance(node.body, list) else set()
-        return found - own | declared(node) | reads(node.args)
+    found, stack = set[str](), [node]
+    while stack:  # a sum of many variables is as deep as it is long
+        node = stack.pop()
+        if isinstance(node, (*_COMPREHENSIONS, *FUNCTIONS)):
+            found |= _read_from_outside(node)
+        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
+            found.add(node.id)
+        else:
+            stack += ast.iter_child_nodes(node)
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            found.add(node.target.id)
     return found
+
+
+def _read_from_outside(scope: Any) -> set[str]:
+    """Return what a comprehension or a function reads, other than its own variables."""
+    found = set[str]().union(*map(reads, ast.iter_child_nodes(scope)))
+    if isinstance(scope, _COMPREHENSIONS):
+        return found - assigned(one.target for one in scope.generators) | reads(scope.generators[0].iter)
+    own = {one.arg for one in ast.walk(scope.args) if isinstance(one, ast.arg)}
+    own |= assigned(scope.body) if isinstance(scope.body, list) else set()
+    return found - own | declared(scope) | reads(scope.args)
 
 
 def declared(node: ast.AST) -> set[str]:

@@ -135,11 +135,11 @@ class Resumable(Generic[T]):
         test = compile(ast.Expression(loop.last_test), frame.f_code.co_filename, "eval")
         return bool(eval(test, {**frame.f_globals, **frame.f_locals}))
 
-    def _describe(self, variables: Variables, loop: Loop) -> dict[str, Setting]:
+    def _describe(self, variables: Variables, loop: Loop, within: set[str] | None = None) -> dict[str, Setting]:
         """By the paths that `skip` takes."""
         values = {name: items.unwrap(item) for name, item in {**self._given, **variables.own_items}.items()}
         values |= {f"{VARIABLES}.{label}": value for label, value in variables.values().items()}
-        found = settings.describe(values, loop.timers)
+        found = settings.describe(values, loop.timers, within)
         return {**found, edits.ITEMS: Setting(self._items.describe()), edits.SEEDING: Setting(", ".join(loop.seeding))}
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from typing import Any
 
-from savegame.discovery import settings
-from savegame.state import outputs
-from savegame.state.formulas import words_in
-from savegame.state.plain_values import assigned_by
+from savegame.discovery import constants, settings
+from savegame.state.kinds import outputs
+from savegame.state.kinds.base import PROTOCOL
+from savegame.state.objects import records
+from savegame.state.objects.lineage import bases, member, per_class
+from savegame.state.start.formulas import words_in
+from savegame.state.start.plain_values import assigned_by
 
 _TAKES_ALL = frozenset(("__dict__", "vars", "asdict"))
 _OF_DATA = {"torch", "numpy", "jax", "flax", "optax", "copy", "collections", "dataclasses", "random", "pickle", "json"}
@@ -18,36 +20,54 @@ _OF_DATA = {"torch", "numpy", "jax", "flax", "optax", "copy", "collections", "da
 
 def left_out(value: Any, stored: Container[str]) -> list[str]:
     """The attributes that may change, and that its `state_dict` does not name. The script assigns `stored`."""
-    saved, loaded = (_words(_used_by(type(value), name)) for name in ("state_dict", "load_state_dict"))
+    saved, loaded = _words_of(type(value))
     assigned = assigned_by(type(value))
 
     def may_be_state(name: str, inner: Any) -> bool:
-        if settings.is_constant(inner):
+        if constants.is_constant(inner):
             return name in assigned or name in stored
-        return not settings.is_wiring(inner) and not (isinstance(inner, Iterator) and name in loaded)
+        return not settings.is_wiring(inner) and not (member(type(inner), "__next__") and name in loaded)
 
     fields = dict.fromkeys(sorted(assigned)) | settings.attributes_of(value) if _TAKES_ALL.isdisjoint(saved) else {}
     return [name for name, inner in fields.items() if name not in saved and may_be_state(name, inner)]
 
 
-def is_replaceable(value: Any) -> bool:
+@per_class
+def is_replaceable(cls: type) -> bool:
     """Whether its attributes have all that its `state_dict` has. That may ask a simulator's library instead."""
-    functions = _used_by(type(value), "state_dict")
+    functions = _used_by(cls, "state_dict")
     named = (function.__globals__.get(word) for function in functions for word in function.__code__.co_names)
-    libraries = {one.__name__.partition(".")[0] for one in named if isinstance(one, types.ModuleType)}
-    return libraries <= _OF_DATA and outputs.is_plain_object(value)
+    modules = (one for one in named if issubclass(type(one), types.ModuleType))
+    libraries = {str(records.dict_of(module).get("__name__")).partition(".")[0] for module in modules}
+    return libraries <= _OF_DATA and outputs.is_plain_class(cls)
 
 
-def _used_by(cls: type, method: str) -> list[Any]:
+@per_class
+def _words_of(cls: type) -> list[set[str]]:
+    """Return the words that its `state_dict` may use, and those of its `load_state_dict`."""
+    used = (_used_by(cls, method) for method in PROTOCOL)
+    return [{word for function in functions for word in words_in(function.__code__)} for functions in used]
+
+
+def _used_by(cls: type, method: str) -> list[types.FunctionType]:
     """A method, and the methods and properties that it may use."""
-    functions, names = [], [method]
+    functions, names, namespaces = [], [method], list(map(records.members_of, bases(cls)))
     for name in names:
-        members = (vars(base)[name] for base in cls.__mro__ if name in vars(base))
-        for function in filter(inspect.isfunction, (inspect.unwrap(getattr(one, "fget", one)) for one in members)):
+        for function in filter(None, (_function_in(namespace.get(name)) for namespace in namespaces)):
             functions.append(function)
             names += set(words_in(function.__code__)).difference(names)
     return functions
 
 
-def _words(functions: list[Any]) -> set[str]:
-    return {word for function in functions for word in words_in(function.__code__)}
+def _function_in(method: Any) -> types.FunctionType | None:
+    """Return the function behind a property and any decorators."""
+    seen = set()
+    while id(method) not in seen:
+        seen.add(id(method))
+        if issubclass(type(method), property):
+            method = member(property, "fget").__get__(method)
+        elif type(method) is staticmethod or type(method) is classmethod:
+            method = method.__func__
+        elif not issubclass(type(method), type):
+            method = records.dict_of(method).get("__wrapped__", method)
+    return method if type(method) is types.FunctionType else None

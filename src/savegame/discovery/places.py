@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from types import CellType, FrameType
 from typing import Any, Protocol
 
-from savegame.state import records
-from savegame.state.frames import assign_local
-from savegame.state.handlers.base import MISSING
+from savegame.state.kinds.base import MISSING
+from savegame.state.objects import records
+from savegame.state.objects.frames import assign_local
 
 
 class Place(Protocol):
@@ -23,14 +23,14 @@ class Place(Protocol):
 class Key:
     """A global, or an entry of a config."""
 
-    mapping: MutableMapping[Any, Any]
+    owner: MutableMapping[Any, Any]
     name: Any
 
     def read(self) -> Any:
-        return self.mapping.get(self.name, MISSING)
+        return self.owner.get(self.name, MISSING)
 
     def write(self, value: Any) -> None:
-        self.mapping[self.name] = value
+        self.owner[self.name] = value
 
 
 @dataclass
@@ -39,10 +39,15 @@ class Attribute:
     name: str
 
     def read(self) -> Any:
-        return getattr(self.owner, self.name, MISSING)
+        base: Any = type if issubclass(type(self.owner), type) else object
+        try:
+            return base.__getattribute__(self.owner, self.name)  # the owner's own may do anything
+        except Exception:  # it is unbound, or a property hides it
+            return MISSING
 
     def write(self, value: Any) -> None:
-        assign = setattr if isinstance(self.owner, type) else records.set_field  # which a frozen dataclass allows
+        is_class = issubclass(type(self.owner), type)
+        assign = setattr if is_class else records.set_field  # which a frozen dataclass allows
         assign(self.owner, self.name, value)
 
 

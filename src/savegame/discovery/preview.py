@@ -6,16 +6,16 @@ import textwrap
 
 from savegame.discovery import settings
 from savegame.discovery.variables import Variables
-from savegame.state.capture import Capture
-from savegame.state.start import LoopStart
+from savegame.state.objects.lineage import short_name
+from savegame.state.tracker import look_once
 
 
 def describe(variables: Variables) -> str:
     values, saved = variables.values(), {**variables.own_items, **variables.state()}
     live = {label: value for label, value in values.items() if label not in saved}
-    encoded = Capture(LoopStart(), starts=True, among_ranks=True).items(variables.items())
+    encoded = look_once(variables.items()).items
     sections = {
-        "Saved": [f"{label} ({type(value).__name__})" for label, value in saved.items()],
+        "Saved": [f"{label} ({short_name(type(value)).partition('.')[2]})" for label, value in saved.items()],
         "Saved once the loop assigns them": variables.unbound(),
         "Settings, which stay the script's": [label for label in live if not settings.is_wiring(live[label])],
         "Code and outputs, which stay live": [one for one in live if settings.is_wiring(live[one]) and "." not in one],

@@ -16,27 +16,45 @@ import sysconfig
 import types
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import repeat
+from operator import attrgetter, contains
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from savegame.arrays import is_array
-from savegame.discovery import settings
+import numpy as np
+
+from savegame.arrays import is_immutable
+from savegame.discovery import constants, search, settings
+from savegame.discovery.labels import Numbering
 from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place
-from savegame.state import outputs, pytrees
-from savegame.state.formulas import words_in
-from savegame.state.frames import local_names
-from savegame.state.handlers.base import MISSING, has_state_dict
-from savegame.state.lineage import class_of, is_a, lineage
+from savegame.discovery.search import Below, Picked
+from savegame.state.kinds import outputs
+from savegame.state.kinds.base import MISSING, PROTOCOL, has_state_dict, is_method_of
+from savegame.state.objects import pytrees, records
+from savegame.state.objects.frames import local_names
+from savegame.state.objects.lineage import bases, inherits, is_a, lineage, member, module_of, per_class, short_name
+from savegame.state.start.formulas import words_in
 
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent.parent) + os.sep, "<frozen")
-_ROWS = 256  # of a longer sequence, the first so many stand for all
-_SEQUENCES = (list, tuple, collections.deque)
 _CACHED: Any = type(functools.cache(len))
+_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+# Each of these leads on in a way of its own, and not by its attributes.
+_FOLLOWED = (
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    *_METHODS,
+    functools.partial,
+    property,
+    staticmethod,
+    classmethod,
+)
 _ENV_POOL = "envpool.EnvPoolMixin"
 _ENVS = frozenset((_ENV_POOL, "gymnasium.Env", "gymnasium.VectorEnv"))
 _STATELESS_BASES = ("builtins", "abc", "typing")
 _SETTING_UP = ("__init__", "__post_init__", "load_state_dict")
 _NOT_OF_A_CLASS = ("_abc_impl", "_is_protocol", "_field_defaults", "_fields")
+_ALL = repeat(True)
 
 
 class Reach:
@@ -46,18 +64,22 @@ class Reach:
         self.excluded: set[str] = set()
         self.owners: dict[str, Any] = {}  # the user's modules, classes and functions, which may gain attributes
         self.caches: dict[str, Any] = {}  # the user's functions under `functools.cache`
-        self.declaring: dict[str, Any] = {}  # the objects of the user's classes that have a `state_dict`
+        self.declaring: list[tuple[search.Path, Any]] = []  # the objects of the user's classes with a `state_dict`
         self.stored = _stored_by(frame.f_code)  # the names of the attributes that the user's code assigns
         self.has_graph = False  # whether it replays a CUDA graph, which may use any variable
         self.has_env_pool = False  # whether compiled code steps one
         self._frame, self._exclude = frame, exclude
-        self._locals = local_names(frame)
+        self._locals = dict.fromkeys(local_names(frame))
+        self._nested = set(map(id, _codes(frame.f_code)))
         self._package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        self._seen: dict[int, Any] = {}
+        self._search = search.Search()
         self._namespaces: list[dict[str, Any]] = []  # of each, the variables count that some code has a word for
         self._words = set(words_in(frame.f_code))
-        self._held: dict[str, Any] = {}
-        self._unvisited: collections.deque[tuple[str, Any]] = collections.deque()
+        self._steps: dict[int, list[_Step]] = {}  # by the `id` of a code
+        self._cells: dict[int, str] = {}  # their labels, by `id`
+        self._held = collections.deque[tuple[search.Path, Any]]()  # each is a variable, unless another leads to it
+        self._reserved: set[str] = set()  # the labels of those
+        self._labels, self._owner_labels = Numbering(), Numbering()
 
     def place_of(self, name: str) -> Place:
         """Of a name in the loop."""
@@ -68,74 +90,103 @@ class Reach:
             self.excluded.add(label)
         elif label not in self.places:
             self.places[label] = place
-            self._unvisited.append((label, place.read()))
+            self._search.add(label, place.read())
 
     def add_import(self, name: str, namespace: dict[str, Any]) -> None:
         """`name` begins with a dot for each level of a relative import, which code in `namespace` makes."""
         with suppress(ImportError):
-            module = sys.modules.get(importlib.util.resolve_name(name, namespace.get("__package__")))
-            self._unvisited.append((name, module))
+            self._search.add(name, sys.modules.get(importlib.util.resolve_name(name, namespace.get("__package__"))))
 
     def follow(self) -> None:
-        while self._unvisited or self._held:
-            while self._unvisited:
-                self._visit(*self._unvisited.popleft())
-            for namespace in self._namespaces:
-                for name in sorted(self._words & namespace.keys()):
-                    self._global(namespace, name)
-            while self._held and not self._unvisited:
-                label = next(iter(self._held))
-                if id(value := self._held.pop(label)) not in self._seen:  # no variable leads to it
-                    self.add(label, Held(value))
+        looked_up = 0
+        while not self._search.is_done or self._held:
+            self._search.run(constants.is_scalar_class, self._pick, self._visit)
+            if (known := len(self._words) + len(self._namespaces)) > looked_up:
+                looked_up = known
+                for namespace in self._namespaces:
+                    for name in sorted(self._words & namespace.keys()):
+                        self._global(namespace, name)
+            while self._held and self._search.is_done:
+                path, value = self._held.popleft()
+                if not self._search.has_met(value):
+                    label = search.text_of(path)
+                    self.add(self._unused(label) if label in self.places else label, Held(value))
 
-    def _visit(self, label: str, value: Any) -> None:
-        if value is MISSING or id(value) in self._seen or settings.is_constant(value):
-            return
-        self._seen[id(value)] = value
+    def _pick(self, cls: type, values: list[Any]) -> Picked:
+        """Choose among objects of one class, without running Python for each unless it is code or an output."""
+        if inherits(cls, _FOLLOWED):
+            return Picked(visited=_ALL)
+        if outputs.is_code_class(cls):
+            return Picked(visited=_ALL, opened=_ALL)
+        if _is_tensor_class(cls):
+            return Picked(visited=map(attrgetter("_backward_hooks"), values))
+        if cls is np.ndarray or cls is np.memmap or values[0] is MISSING or is_immutable(values[0]):
+            return Picked()
+        if outputs.is_file_class(cls) or settings.is_wiring(values[0]):
+            return Picked(visited=_ALL, opened=[not settings.is_wiring(value) for value in values])
+        if search.container_of(cls) is cls or not all(map(self._is_users_class, bases(cls))):
+            return Picked(opened=_ALL)
+        if is_method_of(cls, PROTOCOL[0]):
+            return Picked(visited=_ALL, opened=_ALL)
+        return Picked(visited=map(contains, map(records.dict_reader(cls), values), repeat(PROTOCOL[0])), opened=_ALL)
+
+    def _visit(self, path: search.Path, value: Any) -> None:
+        cls = type(value)
         self.has_graph |= is_a(value, "torch.CUDAGraph")
-        if type(value) is _CACHED and self._is_users(getattr(value.__wrapped__, "__globals__", {})):
-            self.caches[label] = value
-        if isinstance(value, types.ModuleType):
+        if issubclass(cls, types.ModuleType):
             self._module(value)
-        elif isinstance(value, type):
+        elif issubclass(cls, type):
             self._class(value)
-        elif isinstance(value, types.FunctionType):
+        elif cls is types.FunctionType:
             self._function(value)
-        elif isinstance(value, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
-            self._hold(f"{label}.__self__", value.__self__)
-            self._unvisited.append((label, getattr(value, "__func__", None)))
-        elif isinstance(value, functools.partial):
-            for key, inner in (("func", value.func), *enumerate(value.args), *value.keywords.items()):
-                self._hold(f"{label}.{key}", inner)
-        elif isinstance(value, property):
-            self._unvisited += ((label, value.fget), (label, value.fset))
-        elif isinstance(value, staticmethod | classmethod):
-            self._unvisited.append((label, value.__func__))
-        elif is_a(value, "tqdm.tqdm") and getattr(value, "iterable", MISSING) is None:
-            self.add(f"{label}.n", Attribute(value, "n"))  # the loop moves this bar itself, and may read it
-        elif is_array(value):
-            self._unvisited += ((label, hook) for hook in (getattr(value, "_backward_hooks", None) or {}).values())
-        elif outputs.is_code(value) or not settings.is_wiring(value):
-            self._unvisited.append((label, type(value)))
-            self._unvisited += ((f"{label}.{key}", inner) for key, inner in _contents(value))
-            if has_state_dict(value) and all(map(self._is_users_class, type(value).__mro__)):
-                self.declaring[label] = value
+        elif inherits(cls, _METHODS):
+            self._hold(Below(path, "__self__"), value.__self__)
+            self._search.add(path, value.__func__ if cls is types.MethodType else None)
+        elif issubclass(cls, functools.partial):
+            function, args, keywords = _native_fields(functools.partial, value, "func", "args", "keywords")
+            for key, inner in (("func", function), *enumerate(args), *keywords.items()):
+                self._hold(Below(path, key), inner)
+        elif inherits(cls, (property, staticmethod, classmethod)):
+            for function in _functions_of(value):
+                self._search.add(path, function)
+        elif _is_tensor_class(cls):
+            for hook in value._backward_hooks.values():
+                self._search.add(path, hook)
+        else:
+            self._object(path, value)
+
+    def _object(self, path: search.Path, value: Any) -> None:
+        if type(value) is _CACHED and self._is_users_function(vars(value).get("__wrapped__")):
+            self.caches[search.text_of(path)] = value
+        elif is_a(value, "tqdm.tqdm") and records.dict_of(value).get("iterable", MISSING) is None:
+            self.add(
+                search.text_of(Below(path, "n")), Attribute(value, "n")
+            )  # the loop moves this bar, and may read it
+        elif has_state_dict(value) and all(map(self._is_users_class, bases(type(value)))):
+            if outputs.is_code(value) or not settings.is_wiring(value):
+                self.declaring.append((path, value))
 
     def _is_users_class(self, cls: type) -> bool:
-        module = sys.modules.get(cls.__module__)
-        return cls.__module__ in _STATELESS_BASES or (module is not None and self._is_users(vars(module)))
+        return module_of(cls) in _STATELESS_BASES or self._is_users_module(module_of(cls))
 
-    def _own(self, owner: Any) -> None:
-        label = owner.__name__
-        while label in self.owners:
-            label += "'"
-        self.owners[label] = owner
+    def _is_users_module(self, name: str) -> bool:
+        module = sys.modules.get(name)
+        return module is not None and self._is_users(records.dict_of(module))
 
-    def _hold(self, label: str, value: Any) -> None:
-        if settings.is_constant(value) or settings.is_wiring(value):
-            self._unvisited.append((label, value))
-        else:
-            self._held[label] = value
+    def _is_users_function(self, value: Any) -> bool:
+        function = value.__func__ if type(value) is types.MethodType else value
+        return type(function) is types.FunctionType and self._is_users(function.__globals__)
+
+    def _own(self, name: str, owner: Any) -> None:
+        self.owners[self._owner_labels.unused(name, self.owners.__contains__)] = owner
+
+    def _hold(self, path: search.Path, value: Any) -> None:
+        if constants.is_constant(value) or settings.is_wiring(value):
+            self._search.add(path, value)
+            return
+        self._held.append((path, value))
+        if isinstance(path, str):
+            self._reserved.add(path)
 
     def _hold_env(self, label: str, env: Any) -> None:
         """Under the name that the script has for it, if it has one."""
@@ -161,79 +212,103 @@ class Reach:
         return label
 
     def _module(self, module: types.ModuleType) -> None:
-        namespace = vars(module)
+        namespace = records.dict_of(module)
         is_folder = namespace.get("__file__") is None and "__path__" in namespace
         if self._is_users(namespace) or is_folder:
             self._namespaces.append(namespace)
             if namespace is not self._frame.f_globals:
-                self._own(module)
+                self._own(str(namespace.get("__name__")), module)
 
     def _class(self, cls: type) -> None:
-        self._unvisited += (("", base) for base in cls.__bases__)
-        module = sys.modules.get(cls.__module__)
-        if module is None or not self._is_users(vars(module)) or issubclass(cls, enum.Enum):
+        class_name, direct_bases = _native_fields(type, cls, "__name__", "__bases__")
+        for base in direct_bases:
+            self._search.add("", base)
+        if not self._is_users_module(module_of(cls)) or inherits(cls, [enum.Enum]):
             return
-        self._own(cls)
-        for name, value in list(vars(cls).items()):
-            if hasattr(type(value), "__get__"):
-                self._unvisited.append((name, value))
+        self._own(class_name, cls)
+        for name, value in _named(records.members_of(cls)):
+            if member(type(value), "__get__") is not None:
+                self._search.add(name, value)
             elif not name.startswith("__") and name not in _NOT_OF_A_CLASS:
-                self.add(self._unused(f"{cls.__name__}.{name}"), Attribute(cls, name))
+                self.add(self._unused(f"{class_name}.{name}"), Attribute(cls, name))
 
     def _function(self, function: types.FunctionType) -> None:
-        code, name = function.__code__, function.__name__
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        if not self._is_users(function.__globals__):  # it may be a decorator around a function that is
-            inner = [*(Cell(cell).read() for cell in cells.values()), vars(function).get("__wrapped__")]
-            if isinstance(registry := vars(function).get("registry"), types.MappingProxyType):  # of `singledispatch`
-                inner += registry.values()
-            self._unvisited += ((name, one) for one in inner if isinstance(one, types.FunctionType | types.MethodType))
-            for index, one in enumerate(held for cell in inner for held in (cell if type(cell) is tuple else [cell])):
-                if pytrees.is_mutable(one):  # as under `nnx.cached_partial`
-                    self._hold(self._unused(f"{name}.{index}"), one)
-                elif not _ENVS.isdisjoint(lineage(class_of(one))):  # as in the functions of EnvPool's `xla()`
-                    self.has_env_pool |= is_a(one, _ENV_POOL)
-                    self._hold_env(f"{name}.env", one)
+        name = function.__name__
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        if not self._is_users(function.__globals__):
+            self._library_function(function, [Cell(cell).read() for cell in cells.values()])
             return
-        self._own(function)
-        self._words.update(words_in(code))
-        self.stored |= set() if name in _SETTING_UP else _stored_by(code)
+        self._own(name, function)
         cells.pop("__class__", None)  # for super()
+        cells.pop("__classdict__", None)  # for the annotations, which Python 3.14 evaluates late
         labels = {variable: self._cell(function, variable, cell) for variable, cell in cells.items()}
-        steps = [one for inner in _codes(code) for one in dis.get_instructions(inner) if one.opcode != dis.EXTENDED_ARG]
-        for index, instruction in enumerate(steps):
-            operation, argument = instruction.opname, instruction.argval
+        for operation, argument in self._read(function):
             if operation in ("LOAD_GLOBAL", "LOAD_NAME"):
                 self._global(function.__globals__, argument)
             elif operation == "STORE_GLOBAL":
                 self.rebound.add(self._global(function.__globals__, argument))
             elif operation == "STORE_DEREF" and argument in labels:
                 self.rebound.add(labels[argument])
-            elif operation == "IMPORT_NAME":  # the two steps before it load its level and its names
-                self.add_import("." * steps[index - 2].argval + argument, function.__globals__)
+            elif operation == "IMPORT_NAME":
+                self.add_import(argument, function.__globals__)
         for key, value in (*enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items()):
             self._hold(self._unused(f"{name}.default.{key}"), value)
-        for key, value in vars(function).items():
+        for key, value in _named(vars(function)):
             if key.startswith("__"):
-                self._unvisited.append((name, value))
+                self._search.add(name, value)
             else:
                 self.add(self._unused(f"{name}.{key}"), Key(vars(function), key))
 
+    def _library_function(self, function: types.FunctionType, closed_over: list[Any]) -> None:
+        """It may be a decorator around a function of the user's."""
+        name, inner = function.__name__, [*closed_over, vars(function).get("__wrapped__")]
+        if type(registry := vars(function).get("registry")) is types.MappingProxyType:  # of `singledispatch`
+            inner += registry.values()
+        for one in inner:
+            if inherits(type(one), (types.FunctionType, types.MethodType)):
+                self._search.add(name, one)
+        for index, one in enumerate(held for cell in inner for held in (cell if type(cell) is tuple else [cell])):
+            if pytrees.is_mutable(one):  # as under `nnx.cached_partial`
+                self._hold(self._unused(f"{name}.{index}"), one)
+            elif not _ENVS.isdisjoint(lineage(type(one))):  # as in the functions of EnvPool's `xla()`
+                self.has_env_pool |= is_a(one, _ENV_POOL)
+                self._hold_env(f"{name}.env", one)
+
+    def _read(self, function: types.FunctionType) -> list[_Step]:
+        """Note the words of its code, and return the steps that name a variable. Many closures share one code."""
+        code = function.__code__
+        if id(code) not in self._steps:
+            self._steps[id(code)] = list(_steps_of(code))
+            self._words.update(words_in(code))
+            self.stored |= set() if function.__name__ in _SETTING_UP else _stored_by(code)
+        return self._steps[id(code)]
+
     def _cell(self, function: types.FunctionType, name: str, cell: types.CellType) -> str:
-        is_nested = any(code is function.__code__ for code in _codes(self._frame.f_code))
+        is_nested = id(function.__code__) in self._nested
         if is_nested and name in self._locals and self.place_of(name).read() is Cell(cell).read():
             self.add(name, self.place_of(name))
             return name
-        for label, place in self.places.items():
-            if isinstance(place, Cell) and place.cell is cell:
-                return label
-        self.add(label := self._unused(f"{function.__name__}.{name}"), Cell(cell))
-        return label
+        if id(cell) not in self._cells:
+            self._cells[id(cell)] = self._unused(f"{function.__name__}.{name}")
+            self.add(self._cells[id(cell)], Cell(cell))
+        return self._cells[id(cell)]
 
     def _unused(self, label: str) -> str:
-        while label in self.places or label in self._held:
-            label += "'"
-        return label
+        return self._labels.unused(label, lambda one: one in self.places or one in self._reserved)
+
+
+class _Step(NamedTuple):
+    operation: str
+    name: str
+
+
+def _steps_of(code: types.CodeType) -> Iterator[_Step]:
+    steps = [one for inner in _codes(code) for one in dis.get_instructions(inner) if one.opcode != dis.EXTENDED_ARG]
+    for index, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME":  # the two steps before it load its level and its names
+            yield _Step(step.opname, "." * steps[index - 2].argval + step.argval)
+        elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "STORE_DEREF"):
+            yield _Step(step.opname, step.argval)
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -248,18 +323,32 @@ def _stored_by(code: types.CodeType) -> set[str]:
     return {one.argval for one in dis.get_instructions(code) if one.opname == "STORE_ATTR"}
 
 
+@per_class
+def _is_tensor_class(cls: type) -> bool:
+    """Return False for a subclass, which may have attributes that matter."""
+    return short_name(cls) in ("torch.Tensor", "torch.Parameter") and "torch.Tensor" in lineage(cls)
+
+
+def _native_fields(base: type, value: Any, *names: str) -> list[Any]:
+    """Return what a built-in class keeps under these names, whatever the value's own class puts in front of that."""
+    return [member(base, name).__get__(value) for name in names]
+
+
+def _functions_of(descriptor: Any) -> list[Any]:
+    if issubclass(type(descriptor), property):
+        return _native_fields(property, descriptor, "fget", "fset")
+    return _native_fields(
+        staticmethod if issubclass(type(descriptor), staticmethod) else classmethod, descriptor, "__func__"
+    )
+
+
+def _named(namespace: dict[Any, Any]) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value in namespace.items() if type(name) is str]
+
+
 @functools.cache
 def _is_installed(file: str, module: str) -> bool:
     """Whether pip put it there, as `pip install --target` does outside site-packages."""
     top, parents = module.partition(".")[0], Path(file).parents
     root = next((folder.parent for folder in parents if folder.name == top), parents[0])
     return any(root.glob(f"{top}-*.dist-info"))
-
-
-def _contents(value: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, dict):
-        pairs = enumerate(list(dict.items(value)))
-        yield from ((key if type(key) is str else index, inner) for index, (key, inner) in pairs)
-    elif isinstance(value, _SEQUENCES):
-        yield from zip(range(_ROWS), value, strict=False)
-    yield from settings.attributes_of(value).items()

@@ -3,40 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import copy
-import datetime
-import enum
 import os
 import re
 import sys
-import weakref
-from collections.abc import Iterator, Mapping, MutableMapping
-from pathlib import PurePath
+from collections.abc import Container, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from savegame.arrays import is_array
+from savegame.discovery import constants, labels
 from savegame.discovery.places import Attribute, Key, Place
-from savegame.state import outputs, plain_values, records
-from savegame.state.lineage import class_of, lineage, package
+from savegame.discovery.search import container_of
+from savegame.state.kinds import outputs
+from savegame.state.objects import records
+from savegame.state.objects.lineage import inherits, package, per_class, short_name
+from savegame.state.start import plain_values
 
-_CONSTANTS = (
-    *(type(None), int, float, complex, str, bytes, range, slice, enum.Enum, PurePath, np.number, np.bool_, np.dtype),
-    *(datetime.date, datetime.timedelta),
-)
 _CONFIG_NAME = re.compile(r"(.*[._])?(args|cfg|conf|config|flags|hparams|hyperparameters|options|settings)", re.I)
 _CONFIG_CLASS = re.compile(r".*(Args|Arguments|Cfg|Config|Settings|Hyperparameters)")
-_DEPTH, _WIDTH = 8, 100  # how far settings are looked for inside objects, and in containers of which size
-
-
-def is_constant(value: Any) -> bool:
-    """Whether it can only change by being replaced."""
-    if type(value) in (tuple, frozenset):
-        return all(map(is_constant, value))
-    return issubclass(type(value), _CONSTANTS) or not lineage(class_of(value)).isdisjoint(
-        ("torch.device", "torch.dtype")
-    )
+_DEPTH, _WIDTH = 8, 100  # how far edits are looked for inside objects, and in containers of which size
 
 
 def is_wiring(value: Any) -> bool:
@@ -45,59 +29,69 @@ def is_wiring(value: Any) -> bool:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    if type(value) in weakref.ProxyTypes or isinstance(value, tuple):
-        return {}
-    return records.fields_of(value) if type(value).__dictoffset__ or records.is_pure_python(class_of(value)) else {}
+    fields = {} if container_of(type(value)) is tuple else records.fields_of(value)
+    return {name: inner for name, inner in fields.items() if type(name) is str}
 
 
-def config_entries(label: str, value: Any) -> dict[str, Place] | None:
-    """The entries of a script's arguments or config. None for anything else, or if it holds more than plain values."""
-    is_config = isinstance(value, argparse.Namespace) or package(type(value)) == "omegaconf"
-    if not (is_config or _CONFIG_NAME.fullmatch(label) or _CONFIG_CLASS.fullmatch(type(value).__name__)):
+def config_entries(label: str, value: Any) -> dict[str, Key | Attribute] | None:
+    """Return the entries of a script's arguments or config by path.
+
+    Returns None for anything else, or if it holds more than plain values. A part that it holds twice is listed once.
+    """
+    if not (_is_config_class(type(value)) or _CONFIG_NAME.fullmatch(label)):
         return None
-    return _entries(label, value, _DEPTH)
-
-
-def _entries(label: str, value: Any, depth: int) -> dict[str, Place] | None:
-    places: dict[str, Place]
-    if package(type(value)) == "omegaconf" and isinstance(value, MutableMapping):
-        kept = (key for key in value if not value._get_node(key)._is_interpolation())  # type: ignore[attr-defined]
-        places = {f"{label}.{key}": _OmegaKey(value, key) for key in kept if key in value}  # "???" is not
-    elif type(value) is dict:
-        places = {f"{label}.{key}": Key(value, key) for key in value}
-    elif records.record_kind(type(value)) in ("object", "namespace"):
-        places = {f"{label}.{name}": Attribute(value, name) for name in records.fields_of(value)}
-    else:
-        return None
-    found: dict[str, Place] = {}
-    for path, place in places.items():
-        if _is_plain(inner := place.read()) or outputs.is_code(inner):
-            found[path] = place
-        elif depth and (below := _entries(path, inner, depth - 1)) is not None:
-            found |= below
-        else:
+    found, seen, stack = dict[str, Key | Attribute](), dict[int, Any](), [(label, value, _DEPTH)]
+    while stack:
+        path, part, depth = stack.pop()
+        if id(part) in seen:
+            continue
+        seen[id(part)], below = part, []
+        if depth < 0 or (places := _places_in(part)) is None:
             return None
+        for key, place in places.items():
+            if constants.is_plain(inner := place.read()) or outputs.is_code(inner):
+                found[f"{path}.{key}"] = place
+            else:
+                below.append((f"{path}.{key}", inner, depth - 1))
+        stack += reversed(below)
     return found
+
+
+@per_class
+def _is_config_class(cls: type) -> bool:
+    is_named_so = _CONFIG_CLASS.fullmatch(short_name(cls)) is not None
+    return is_named_so or inherits(cls, [argparse.Namespace]) or package(cls) == "omegaconf"
+
+
+def _places_in(part: Any) -> dict[Any, Key | Attribute] | None:
+    if package(type(part)) == "omegaconf" and isinstance(part, MutableMapping):
+        kept = (key for key in part if not part._get_node(key)._is_interpolation())  # type: ignore[attr-defined]
+        return {key: _OmegaKey(part, key) for key in kept if key in part}  # "???" is not
+    if type(part) is dict:
+        keys = list(part)
+        has_names = constants.are_constant(keys) and constants.can_be_shown(keys)
+        return {key: Key(part, key) for key in keys} if has_names else None
+    if records.record_kind(type(part)) in ("object", "namespace"):
+        return {name: Attribute(part, name) for name in attributes_of(part)}
+    return None
 
 
 class _OmegaKey(Key):
     def write(self, value: Any) -> None:
-        with sys.modules["omegaconf"].read_write(self.mapping):
+        with sys.modules["omegaconf"].read_write(self.owner):
             super().write(value)
-
-
-def _is_plain(value: Any) -> bool:
-    is_list = type(value) is list or type(value).__name__ == "ListConfig"
-    return is_constant(value) or (is_list and all(map(_is_plain, value)))
 
 
 def snapshot(value: Any) -> Any:
     """Of a setting, for `is_unchanged`."""
-    return value if is_constant(value) or is_wiring(value) else copy.deepcopy(value)
+    return value if is_wiring(value) else constants.copy_of(value)
 
 
 def is_unchanged(value: Any, before: Any) -> bool:
-    return value is before or (type(value) is type(before) and _is_plain(value) and repr(value) == repr(before))
+    if value is before:
+        return True
+    are_plain = type(value) is type(before) and constants.is_plain(value) and constants.is_plain(before)
+    return are_plain and constants.text_of(value) == constants.text_of(before)
 
 
 class Setting(NamedTuple):
@@ -106,36 +100,62 @@ class Setting(NamedTuple):
     value: Any = None  # of such an entry
 
 
-def describe(values: Mapping[str, Any], timers: set[str]) -> dict[str, Setting]:
-    """Each plain value in or below these, by path. Secrets, and what is new at every start, are left out."""
+def describe(values: Mapping[str, Any], timers: set[str], within: Container[str] | None = None) -> dict[str, Setting]:
+    """Return each plain value in or below these, by path. Secrets, and what is new at every start, are left out.
+
+    If `within` is given, only those paths are looked into.
+    """
     seen, found = set[int](), dict[str, Setting]()
-    for label, value in values.items():
-        for path, setting in _leaves(label, value, _DEPTH, seen):
-            found.setdefault(path, setting)
-    found = {path: one for path, one in found.items() if not plain_values.is_secret(path)}
-    return {path: one for path, one in found.items() if not _tells_time(path, one.text, timers)}
+    stack = [(label, value, _DEPTH) for label, value in reversed(list(values.items()))]
+    while stack:
+        path, value, depth = stack.pop()
+        if (within is not None and path not in within) or _is_data(path, value):
+            continue
+        if (settings := _settings_at(path, value)) is not None:
+            for below, setting in settings.items():
+                found.setdefault(below, setting)
+        elif depth and id(value) not in seen and _may_hold_settings(value):
+            seen.add(id(value))
+            stack += reversed([(f"{path}.{key}", inner, depth - 1) for key, inner in _named_in(value)])
+    return {path: setting for path, setting in found.items() if _is_compared(path, setting.text, timers)}
 
 
-def _leaves(path: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, Setting]]:
-    if isinstance(value, dict | list | tuple) and len(value) > _WIDTH and not _CONFIG_NAME.fullmatch(path):
+def _is_data(path: str, value: Any) -> bool:
+    base = container_of(type(value))
+    return base is not None and base.__len__(value) > _WIDTH and not _CONFIG_NAME.fullmatch(path)
+
+
+def _settings_at(path: str, value: Any) -> dict[str, Setting] | None:
+    """Return None if it is neither a plain value nor a config."""
+    if type(value) is frozenset:  # whose order differs between processes
+        return {}
+    if constants.is_plain(value):
+        return {path: Setting(constants.text_of(value))}
+    if (entries := config_entries(path, value)) is None:
+        return None
+    return {
+        below: Setting(constants.text_of(inner), entry, snapshot(inner))
+        for below, entry in entries.items()
+        if constants.is_plain(inner := entry.read())
+    }
+
+
+def _may_hold_settings(value: Any) -> bool:
+    return package(type(value)) != "multiprocessing" and not is_array(value) and not is_wiring(value)
+
+
+def _named_in(value: Any) -> Iterator[tuple[Any, Any]]:
+    base = container_of(type(value))
+    if base is list or base is tuple:
+        yield from enumerate(base.__iter__(value))
         return
-    if _is_plain(value):
-        if not isinstance(value, frozenset):  # whose order differs between processes
-            yield path, Setting(repr(value))
-    elif (entries := config_entries(path, value)) is not None:
-        for below, entry in entries.items():
-            if _is_plain(one := entry.read()):
-                yield below, Setting(repr(one), entry, snapshot(one))
-    elif package(type(value)) == "multiprocessing":
-        return
-    elif depth and id(value) not in seen and not is_array(value) and not is_wiring(value):
-        seen.add(id(value))
-        inner: dict[Any, Any] = dict(enumerate(value)) if isinstance(value, list | tuple) else attributes_of(value)
-        for key, one in (inner | dict(dict.items(value)) if isinstance(value, dict) else inner).items():
-            if type(key) is str or not isinstance(value, dict):
-                yield from _leaves(f"{path}.{key}", one, depth - 1, seen)
+    yield from attributes_of(value).items()
+    if base is dict:
+        yield from ((key, inner) for key, inner in list(dict.items(value)) if type(key) is str)
 
 
-def _tells_time(path: str, text: str, timers: set[str]) -> bool:
-    name = path.rpartition(".")[2].rstrip("'")
-    return (name in timers and "seed" not in name.lower()) or plain_values.tells_time(path, text)
+def _is_compared(path: str, text: str, timers: set[str]) -> bool:
+    path = labels.without_number(path)
+    name = path.rpartition(".")[2]
+    tells_time = (name in timers and "seed" not in name.lower()) or plain_values.tells_time(path, text)
+    return not tells_time and not plain_values.is_secret(path)

@@ -140,7 +140,7 @@ def _breaks(node: ast.AST, tests: list[ast.expr]) -> Iterator[tuple[ast.Break, l
     """Those of the loop that `node` is in, each with the conditions that lead to it."""
     if isinstance(node, ast.Break):
         yield node, tests
-    elif not isinstance(node, ast.ExceptHandler):  # an error or a Ctrl-C does not finish a run
+    elif not isinstance(node, ast.ExceptHandler | ast.expr):  # an error or a Ctrl-C does not finish a run
         children = node.orelse if isinstance(node, ast.For | ast.While) else ast.iter_child_nodes(node)
         for child in children:
             yield from _breaks(child, [*tests, node.test] if isinstance(node, ast.If) else tests)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 import sys
 from collections.abc import Iterator
@@ -12,18 +11,21 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import is_array, is_immutable, leaf_of
-from savegame.discovery import omissions, settings
+from savegame.discovery import constants, labels, omissions, search, settings
 from savegame.discovery.places import Attribute, Held, Place
 from savegame.discovery.reach import Reach
 from savegame.discovery.syntax import Loop
-from savegame.format import nodes
 from savegame.format.manifest import RESERVED_ITEMS, Gap
-from savegame.format.nodes import Node
-from savegame.state import items, outputs, pytrees, records
-from savegame.state.frames import forget_copy_of_locals, local_names
-from savegame.state.handlers import base, modules, optimizers
-from savegame.state.handlers.base import MISSING, Captured, Facet, Scope, Stray
-from savegame.state.sharded import is_sharded
+from savegame.format.paths import join
+from savegame.state import items
+from savegame.state.findings import Findings
+from savegame.state.kinds import base, modules, optimizers, outputs
+from savegame.state.kinds.base import MISSING, Captured, Facet, Saved, Scope, Stray
+from savegame.state.objects import pytrees, records
+from savegame.state.objects.frames import forget_copy_of_locals, local_names
+from savegame.state.objects.lineage import short_name
+from savegame.state.objects.sharded import is_sharded
+from savegame.store import collector
 
 VARIABLES, PROGRESS = "loop", "resumable"  # the names of the two items that every such run has
 _YIELDS = (
@@ -42,6 +44,8 @@ class Variables(Facet):
 
     name = "attrs"
     place = base.Place.FIELDS
+    accepts = base.Accepts.GAPS
+    complete = True
 
     def __init__(
         self, frame: FrameType, loop: Loop, given: dict[str, Any] | None, exclude: tuple[str, ...], over: Any = None
@@ -52,31 +56,32 @@ class Variables(Facet):
         self.handles: list[str] = []  # the paths of an EnvPool's: with those of another process, a step would crash
         self._frame, self._loop = frame, loop
         self._places: dict[str, Place] = {}
+        self._config_of: dict[str, str] = {}  # the label of each entry's config
         self._gaps: list[Gap] = []
-        self._saved: set[str] = set()  # the labels in the checkpoint that is being restored
-        self._stand_ins: dict[str, Any] = {}
+        self._saved: dict[str, str] = {}  # each label in the checkpoint that is being restored, with its present form
         self._in_notebook = "get_ipython" in frame.f_globals and not local_names(frame)
         self._results: set[str] = set()  # saved only for what a later cell may want with them
         reach = Reach(frame, (*exclude, *(given or ())))
         if over is not None:
             reach.add("(items)", Held(over))
-        self._sort(reach)
-        self._owners = {label: (owner, set(vars(owner))) for label, owner in reach.owners.items()}
+        with collector.paused():
+            self._sort(reach)
+        self._owners = {label: (owner, set(records.members_of(owner))) for label, owner in reach.owners.items()}
         self._caches = reach.caches
-        self._lost = [Gap(VARIABLES, _YIELDS)] if loop.yields and given is None else []
-        self._by_attributes = frozenset(self._incomplete_classes(reach))
+        self._lost = [Gap("", _YIELDS)] if loop.yields and given is None else []
+        self._by_attributes = frozenset(map(id, self._incomplete_classes(reach)))
         if unknown := [name for name in exclude if name not in reach.excluded and name not in self._names()]:
             raise ValueError(f"exclude names {unknown[0]!r}, which is not a variable of this loop or of its helpers")
         forget_copy_of_locals(frame)
 
     def _incomplete_classes(self, reach: Reach) -> Iterator[type]:
         """Those whose `state_dict` is passed over. One that cannot be is noted as a gap."""
-        for label, value in reach.declaring.items():
+        for path, value in reach.declaring:
             if names := omissions.left_out(value, reach.stored):
-                if omissions.is_replaceable(value):
+                if omissions.is_replaceable(type(value)):
                     yield type(value)
                 else:
-                    self._lost.append(Gap(f"{VARIABLES}.{label}", _LEFT_OUT % ", ".join(names)))
+                    self._lost.append(Gap(search.text_of(path), _LEFT_OUT % ", ".join(names)))
 
     def _names(self) -> list[str]:
         names = {*local_names(self._frame), *self._frame.f_globals, *self._loop.assigned}
@@ -118,13 +123,14 @@ class Variables(Facet):
         if _is_trained(value) and label.isidentifier() and label not in (VARIABLES, PROGRESS, *RESERVED_ITEMS):
             self.own_items[label] = value
             del self._places[label]
-        elif settings.is_constant(value):
+        elif constants.is_constant(value):
             if label not in self._loop.drawn or label not in self._loop.carried or "seed" in label.lower():
                 self.settings[label] = value
         elif settings.is_wiring(value):
             self.settings[label] = value
         elif (entries := settings.config_entries(label, value)) is not None:
             self._places |= entries
+            self._config_of |= dict.fromkeys(entries, label)
             self.settings |= {path: settings.snapshot(entry.read()) for path, entry in entries.items()}
             self.settings[label] = _Config(value)
 
@@ -136,8 +142,9 @@ class Variables(Facet):
     def values(self) -> dict[str, Any]:
         """Of the variables that are bound, the settings included."""
         for label, (owner, known) in self._owners.items():
-            for name in vars(owner).keys() - known:
-                if not name.startswith("__") and not settings.is_wiring(vars(owner)[name]):
+            members = records.members_of(owner)
+            for name in members.keys() - known:
+                if type(name) is str and not name.startswith("__") and not settings.is_wiring(members[name]):
                     self._places.setdefault(f"{label}.{name}", Attribute(owner, name))
         found = {label: value for label, place in self._places.items() if (value := place.read()) is not MISSING}
         forget_copy_of_locals(self._frame)
@@ -148,84 +155,76 @@ class Variables(Facet):
         return sorted(self._places.keys() & self._loop.assigned - self.values().keys())
 
     def state(self) -> dict[str, Any]:
-        """Those that are to be saved now."""
-        return {label: value for label, value in self.values().items() if self._is_state(label, value)}
+        """Those that are to be saved now. A config that is saved whole stands for its entries, which may be stale."""
+        found = {label: value for label, value in self.values().items() if self._is_state(label, value)}
+        return {label: value for label, value in found.items() if self._config_of.get(label) not in found}
 
     def _is_state(self, label: str, value: Any) -> bool:
         if label in self._results:
-            return settings.is_constant(value) or is_array(value)
+            return constants.is_constant(value) or is_array(value)
         if label not in self.settings:
             return True
         before = self.settings[label]
-        return (
-            before.has_grown(label, value) if isinstance(before, _Config) else not settings.is_unchanged(value, before)
-        )
+        return before.is_rearranged(value) if type(before) is _Config else not settings.is_unchanged(value, before)
 
     def scope(self, outer: Scope) -> Scope:
-        return outer._replace(keeps_code=True, lenient=True, private=False, complete=True, plain=self._by_attributes)
+        return outer._replace(private=False, plain=self._by_attributes)
 
-    def capture(self, obj: Any, path: str, scope: Scope) -> Captured:
+    def capture(self, obj: Any, scope: Scope) -> Captured:
         hiding = (label for label, function in self._caches.items() if _caches_objects(function))
-        gaps = [Gap(f"{path}.{label}", "has objects in its cache, which cannot be saved") for label in hiding]
+        gaps = [Gap(label, "has objects in its cache, which cannot be saved") for label in hiding]
         code = {label: one for label, one in self.settings.items() if scope.starts and outputs.is_code(one)}
         return Captured(self.state(), gaps=[*self._lost, *gaps], code=code)
 
-    def live_state(self, obj: Any, path: str, planner: Any) -> Any:
-        return {**self.values(), **self._stand_ins}
+    def live_state(self, obj: Any, saved: Saved) -> Any:
+        saved_as = {labels.upgraded(label): label for label in saved.node.state.keys()}
+        return {saved_as.get(label, label): value for label, value in self.values().items()}
 
-    def differences(self, obj: Any, node: Node, path: str, planner: Any) -> list[tuple[str, str]]:
-        saved = dict(nodes.children(node) or ())
-        for label in saved:  # an attribute that training gave to a class, a function or a module
+    def check(self, obj: Any, saved: Saved) -> Findings | None:
+        self._saved = {label: labels.upgraded(label) for label in saved.node.state.keys()}
+        for label in self._saved.values():  # an attribute that training gave to a class, a function or a module
             owner, _, name = label.rpartition(".")
             if owner in self._owners and name not in self._owners[owner][1] and not name.startswith("__"):
                 self._places.setdefault(label, Attribute(self._owners[owner][0], name))
-        self._saved = set(saved)
-        self._stand_ins = self._copies_for(saved)
-        self._gaps = planner.context.findings.gaps
-        for label in self.state():
-            if label not in saved and label not in self._results and not planner.context.is_skipped(f"{path}.{label}"):
-                planner.context.findings.new.append(f"{path}.{label}")
-        return []
+        known = self._results.union(self._saved.values())
+        unsaved = (f"{saved.path}.{label}" for label in self.state() if label not in known)
+        return Findings(new=[path for path in unsaved if not saved.rules.skips(path)])
 
-    def _copies_for(self, saved: dict[str, Node]) -> dict[str, Any]:
-        """A module to restore into, for each that the loop made, as by `best = copy.deepcopy(policy)`."""
-        values, found = self.values(), {}
-        for label, node in saved.items():
-            if nodes.tag_of(node) == "object" and node["kind"] == "module" and values.get(label) is None:
-                alike = [one for one in self.own_items.values() if records.class_name(type(one)) == node["class"]]
-                if alike and len(set(map(repr, alike))) == 1:  # of two architectures, either could be meant
-                    found[label] = copy.deepcopy(alike[0])
-        return found
+    def omissions(self, obj: Any) -> list[Gap]:
+        gaps, self._gaps = self._gaps, []
+        return gaps
 
     def only_saved(self, obj: Any, name: Any) -> Stray:
-        return Stray.FOLLOW if name in self._places else Stray.LEAVE
+        return Stray.FOLLOW if labels.upgraded(name) in self._places else Stray.LEAVE
 
     def only_live(self, obj: Any, name: Any, value: Any, info: dict[str, Any]) -> Stray:
         return Stray.LEAVE
 
     def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
-        current, self._stand_ins = self.values(), {}
-        for label in self._saved:
+        current, saved = self.values(), set(self._saved.values())
+        for label in saved:
             self.settings.pop(label, None)  # training has changed it, so it is state from now on
-        for label, value in state.items():
-            if value is not current.get(label, MISSING):
+        for label, value in zip(map(labels.upgraded, state), state.values(), strict=True):
+            if label in saved and value is not current.get(label, MISSING):
                 self._places[label].write(value)
                 if isinstance(self._places[label], Held) and not _are_equal_trees(value, current[label]):
-                    self._gaps.append(Gap(f"{VARIABLES}.{label}", "could not be restored in place"))
+                    self._gaps.append(Gap(label, "could not be restored in place"))
         forget_copy_of_locals(self._frame)
         return obj
 
 
 class _Config:
-    """Stands for a config whose entries are settings. It is saved whole once training gives it other entries."""
+    """Stands for a config whose entries are settings. It is saved whole once training rearranges it."""
 
     def __init__(self, value: Any) -> None:
         self._value = value
-        self._paths = set(settings.config_entries("config", value) or ())
+        self._entries = settings.config_entries("config", value) or {}
 
-    def has_grown(self, label: str, value: Any) -> bool:
-        entries = settings.config_entries("config", value)
-        return value is not self._value or entries is None or entries.keys() != self._paths
+    def is_rearranged(self, value: Any) -> bool:
+        entries = settings.config_entries("config", value) if value is self._value else None
+        if entries is None or entries.keys() != self._entries.keys():
+            return True
+        return any(entry.owner is not self._entries[path].owner for path, entry in entries.items())
 
 
 def _matters_unnamed(name: str, value: Any) -> bool:
@@ -234,31 +233,32 @@ def _matters_unnamed(name: str, value: Any) -> bool:
         return False
     if _is_trained(value) or pytrees.is_mutable(value):
         return True
-    return settings.is_constant(value) or settings.config_entries(name, value) is not None
+    return constants.is_constant(value) or settings.config_entries(name, value) is not None
 
 
 def _caches_objects(function: Any) -> bool:
     """Whether a function under `functools.cache` holds a result that could have changed since it was made."""
     held = (one for one in gc.get_referents(function) if one is not vars(function))
     results = (inner for one in held for inner in (one.values() if type(one) is dict else [one]))
-    bookkeeping = ("object", "_lru_list_elem")
+    bookkeeping = ("builtins.object", "functools._lru_list_elem")
     return not all(
-        settings.is_constant(one) or settings.is_wiring(one) or type(one).__name__ in bookkeeping for one in results
+        constants.is_constant(one) or settings.is_wiring(one) or short_name(type(one)) in bookkeeping for one in results
     )
 
 
 def _addresses_in(value: Any, path: str, depth: int) -> list[str]:
     if is_array(value):
         return [path] if tuple(value.shape) == (8,) and str(value.dtype) == "uint8" else []
-    inner: dict[Any, Any] = value if isinstance(value, dict) else {}
+    base = search.container_of(type(value))
+    inner: dict[Any, Any] = dict(dict.items(value)) if base is dict else {}
     if records.record_kind(type(value)) in ("namedtuple", "namespace", "object"):
         inner = records.fields_of(value)
-    elif isinstance(value, list | tuple):
-        inner = dict(enumerate(value))
+    elif base is list or base is tuple:
+        inner = dict(enumerate(base.__iter__(value)))
     elif not inner and not settings.is_wiring(value):
         inner = settings.attributes_of(value)
     below = inner.items() if depth else ()
-    return [found for key, one in below for found in _addresses_in(one, nodes.join(path, key), depth - 1)]
+    return [found for key, one in below for found in _addresses_in(one, join(path, key), depth - 1)]
 
 
 def _are_equal_trees(one: Any, other: Any) -> bool:
@@ -276,7 +276,7 @@ def _are_equal_leaves(one: Any, other: Any) -> bool:
 
 
 def _is_trained(value: Any) -> bool:
-    return modules.handler_of(value) is not None or optimizers.handler_of(value) is not None
+    return modules.is_module_class(type(value)) or optimizers.is_optimizer(value)
 
 
 def _has_shards(value: Any) -> bool:

@@ -5,15 +5,17 @@ from functools import cache
 
 MANIFEST_BYTES = 128 << 20
 HEADER_BYTES = 100_000_000  # the stock safetensors reader's own limit
-DEPTH = 64
+DEPTH = 64  # of a tree of format 1 or 2
+KEY_DEPTH = 10_000  # of the tuples in a key of a dict or a member of a set
 DIMENSIONS = 32
 ARRAY_BYTES = 1 << 44
 PART_BYTES = 8 << 20
 PATH_CHARS = 512
 JSON_TOKENS = 10_000_000  # parsing takes up to about 90 bytes of memory for each, however short its text is
-ROWS = 100_000_000  # of a sequence that is stored as columns
+ROWS = 100_000_000  # of a stack of arrays, or of a column of format 1 or 2
+VALUES = 1_000_000_000  # in one item, counting each place that holds one
 COUNTER = (1 << 63) - 1  # the highest step or commit number
-COLUMNS_FROM_ROWS = 256  # a shorter sequence is a list of nodes
+NODE_BYTES, CELL_BYTES = 64, 32  # about the least memory that reading takes for each
 ROW_BYTES = 48  # about the least that a Python object in a list takes
 
 

@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from savegame.errors import CorruptCheckpointError, FormatVersionError, UnsupportedValueError
-from savegame.format import envelope, limits, names, nodes
-from savegame.format.nodes import Node
+from savegame.format import envelope, limits, names, sharing, tables, trees
+from savegame.format.sharing import Link, View
 from savegame.format.specs import ArraySpec, File, field_of, list_of, parse_arrays, parse_file
 
-VERSION = 2
+VERSION = 3
 RANDOM_ITEM = "savegame.random"  # the global generators
 META_ITEM = "savegame.meta"
 ROOT_ITEM = "savegame.tree"  # what `savegame.save` was given, if that was not a dict of items
-TRAINING_ITEM = "savegame.training"  # what training left in modules and parameters outside their state dicts
+TRAINING_ITEM = "savegame.training"  # what training did to objects that their own states do not show
 RESERVED_ITEMS = (RANDOM_ITEM, META_ITEM, ROOT_ITEM, TRAINING_ITEM)
 _LISTED = re.compile(rb'\{"path":"([\w./~-]+)","size":')  # cannot match inside a string, where quotes are escaped
 _NUMBER = (int, float)
@@ -41,14 +41,24 @@ class Gap:
 
 
 @dataclass
+class OldTree:
+    """An item's value in format 1 or 2."""
+
+    tree: Any
+    far: list[Any] = field(default_factory=list)
+    origins: dict[str, int | str] | None = None  # None in format 1, which knows nothing of sharing
+    links: list[list[Any]] = field(default_factory=list)
+
+
+@dataclass
 class Item:
-    tree: Node
+    graph: tables.Stored | OldTree
     arrays: list[ArraySpec]
     files: list[File]
     gaps: list[Gap] = field(default_factory=list)
-    far: list[Node] = field(default_factory=list)  # objects that lie too deep to nest, and are referred to
-    origins: dict[str, int | str] | None = None  # None in version 1, which knows nothing of sharing
-    links: list[list[Any]] = field(default_factory=list)  # between arrays that share memory
+    origins: dict[str, int | str] = field(default_factory=dict)  # what became of the objects of the loop's start
+    links: list[Link] = field(default_factory=list)
+    views: list[View] = field(default_factory=list)
     firsts: str | None = None  # its plain values at the run's first start, packed
 
 
@@ -83,15 +93,15 @@ class Manifest:
 
 def _plain(value: Any) -> dict[str, Any]:
     if isinstance(value, Item):
-        if value.origins is None:  # a copy of a checkpoint of version 1 stays one
-            return {
-                "tree": value.tree,
-                "arrays": value.arrays,
-                "files": value.files,
-                "inexact": [*map(str, value.gaps)],
-            }
-        return vars(value)
+        return _as_it_was(value, value.graph) if isinstance(value.graph, OldTree) else vars(value)
     return {name: inner for name in value.__slots__ if (inner := getattr(value, name)) is not None}
+
+
+def _as_it_was(item: Item, old: OldTree) -> dict[str, Any]:
+    """Return the fields of an item of an earlier format. A copy of a checkpoint keeps its items as they are."""
+    if old.origins is None:
+        return {"tree": old.tree, "arrays": item.arrays, "files": item.files, "inexact": [*map(str, item.gaps)]}
+    return {**vars(old), "arrays": item.arrays, "files": item.files, "gaps": item.gaps, "firsts": item.firsts}
 
 
 def to_json(value: Any) -> bytes:
@@ -108,7 +118,7 @@ def dumps(manifest: Manifest) -> bytes:
         largest = max(manifest.items_of().items(), key=lambda pair: len(to_json(pair[1])))[0]
         raise UnsupportedValueError(
             f"{largest}: too many separate values; the manifest would pass {limits.MANIFEST_BYTES >> 20} MiB or "
-            f"{limits.JSON_TOKENS:,} values. Keep bulk data in arrays, or in sequences of like records."
+            f"{limits.JSON_TOKENS:,} values. Keep bulk data in arrays and in plain objects."
         )
     if max(manifest.step, manifest.commit) > limits.COUNTER:
         raise UnsupportedValueError(f"a step or commit number must be at most {limits.COUNTER}.")
@@ -183,30 +193,59 @@ def _manifest(raw: dict[str, Any], with_items: bool) -> Manifest:
         paths = [names.MANIFEST, *(file.path.lower() for _, file in manifest.files())]
         if len(set(paths)) != len(paths):
             raise ValueError("it lists a file twice")
+        for items in (manifest.items, *manifest.ranks):
+            _check_across(items, manifest.items)
     return manifest
+
+
+def _check_across(items: dict[str, Item], shared: dict[str, Item]) -> None:
+    """Check the links and views that lead from these items to each other, or to those that all ranks share."""
+    for item in items.values():
+        named = {link.leader_item for link in item.links} | {view.base_item for view in item.views}
+        others = {name: items.get(name) or shared.get(name) for name in named if name is not None}
+        sharing.check_places(item.links, item.views, {name: one.arrays for name, one in others.items() if one})
 
 
 def parse_items(raw: dict[str, Any]) -> dict[str, Item]:
     """Validate items in their JSON form. Raises ValueError or TypeError."""
-    items = {}
-    for name, entry in raw.items():
-        files = [parse_file(inner) for inner in field_of(entry, "files", list)]
-        arrays = parse_arrays(field_of(entry, "arrays", list), files)
-        nodes.check(entry.get("tree"), arrays)
-        item = items[name] = Item(entry.get("tree"), arrays, files)
-        if "origins" not in entry:
-            item.gaps = [_gap_of_version_1(text) for text in list_of(entry, "inexact", str)]
-            continue
-        item.gaps = [
-            Gap(field_of(gap, "path", str), field_of(gap, "reason", str), field_of(gap, "declared", bool))
-            for gap in field_of(entry, "gaps", list)
-        ]
-        item.far, item.links = field_of(entry, "far", list), field_of(entry, "links", list)
-        item.origins, item.firsts = field_of(entry, "origins", dict), field_of(entry, "firsts", str, optional=True)
-        for node in item.far:
-            nodes.check(node, arrays)
-        nodes.check_sharing(entry["origins"], item.links)
-    return items
+    return {name: _item(entry) for name, entry in raw.items()}
+
+
+def _item(entry: Any) -> Item:
+    files = [parse_file(inner) for inner in field_of(entry, "files", list)]
+    arrays = parse_arrays(field_of(entry, "arrays", list), files)
+    item = parse_graph(entry, arrays, files) if "graph" in entry else Item(_old_tree(entry, arrays), arrays, files)
+    if "origins" not in entry:
+        item.gaps = [_gap_of_version_1(text) for text in list_of(entry, "inexact", str)]
+        return item
+    item.gaps = [
+        Gap(field_of(gap, "path", str), field_of(gap, "reason", str), field_of(gap, "declared", bool))
+        for gap in field_of(entry, "gaps", list)
+    ]
+    item.firsts = field_of(entry, "firsts", str, optional=True)
+    return item
+
+
+def parse_graph(entry: Any, arrays: list[ArraySpec], files: list[File]) -> Item:
+    """Validate the fields that an item and a part of one share. Raises ValueError or TypeError."""
+    tables.check(field_of(entry, "graph", dict), arrays)
+    sharing.check_origins(field_of(entry, "origins", dict))
+    sharing.check_marked_nodes(entry["origins"], tables.size_of(entry["graph"]))
+    links = [sharing.parse_link(raw) for raw in field_of(entry, "links", list)]
+    views = [sharing.parse_view(raw) for raw in field_of(entry, "views", list)]
+    sharing.check_places(links, views, {None: arrays})
+    return Item(entry["graph"], arrays, files, [], entry["origins"], links, views)
+
+
+def _old_tree(entry: dict[str, Any], arrays: list[ArraySpec]) -> OldTree:
+    old = OldTree(entry.get("tree"))
+    if "origins" in entry:
+        old.far, old.links = field_of(entry, "far", list), field_of(entry, "links", list)
+        old.origins = field_of(entry, "origins", dict)
+        trees.check_sharing(entry["origins"], old.links)
+    for tree in (old.tree, *old.far):
+        trees.check(tree, arrays)
+    return old
 
 
 def _gap_of_version_1(text: str) -> Gap:

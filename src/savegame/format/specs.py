@@ -43,6 +43,7 @@ class ArraySpec:
     rows: bool | None = None
     steady: bool | None = None  # it has had this shape since the loop started
     traits: dict[str, Any] | None = None  # of a JAX array: what it has beside its elements
+    mapped: dict[str, Any] | None = None  # of a memory map: its `file`, and the `offset`, `size` and `mark` of that
     file: int | None = None
     key: str | None = None
     part_bytes: int | None = None
@@ -166,6 +167,7 @@ _OPTIONAL = {
     "rows": bool,
     "steady": bool,
     "traits": dict,
+    "mapped": dict,
     "file": int,
     "key": str,
     "part_bytes": int,
@@ -176,7 +178,8 @@ _OPTIONAL = {
 _TRAITS = {"key": str, "weak": bool, "place": dict, "as_at_start": str, "weights": int}
 
 
-def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec]) -> str | None:
+def description_problem(spec: ArraySpec) -> str | None:
+    """Return why no array can be as described, wherever its bytes lie."""
     if spec.kind != "numpy" and (spec.kind not in ("tensor", "parameter", "jax") or not dtypes.is_known(spec.dtype)):
         return "is of an unknown kind or dtype"
     if any(type(value) is not _TRAITS.get(name) for name, value in (spec.traits or {}).items()):
@@ -191,8 +194,13 @@ def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec])
         return "is of an unknown kind or dtype"
     if spec.device is not None and not _DEVICE.fullmatch(spec.device):
         return "is on an impossible device"
-    if nbytes > limits.ARRAY_BYTES:
-        return f"declares {nbytes} bytes"
+    return f"declares {nbytes} bytes" if nbytes > limits.ARRAY_BYTES else None
+
+
+def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec]) -> str | None:
+    if problem := description_problem(spec):
+        return problem
+    nbytes = spec.nbytes
     if spec.order is not None and (
         any(type(dim) is not int for dim in spec.order) or sorted(spec.order) != list(range(len(spec.shape)))
     ):
@@ -201,6 +209,8 @@ def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec])
         return "is cut along an impossible axis"
     if spec.rows and not (spec.shape and nbytes and spec.shape[0] <= limits.ROWS):
         return "is a column without rows, or with too many"
+    if spec.mapped is not None and (spec.kind != "numpy" or spec.rows or not _lies_in_its_file(spec, spec.mapped)):
+        return "does not lie within the file that it maps"
     if spec.same is not None:
         first = earlier[spec.same] if 0 <= spec.same < len(earlier) else None
         like = (spec.kind, spec.dtype, spec.shape, spec.rows, None)
@@ -214,6 +224,13 @@ def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec])
             return "is in no file"
         return "is larger than its file" if nbytes > files[spec.file].size else None
     return _parts_problem(spec, spec.parts, files)
+
+
+def _lies_in_its_file(spec: ArraySpec, note: dict[str, Any]) -> bool:
+    field_of(note, "file", str)
+    field_of(note, "mark", str, optional=True)
+    offset, size = field_of(note, "offset", int), field_of(note, "size", int)
+    return bool(0 <= offset < offset + spec.nbytes <= size)
 
 
 def _parts_problem(spec: ArraySpec, parts: list[int | None], files: list[File]) -> str | None:

@@ -21,6 +21,7 @@ from savegame.format.manifest import Gap
 from savegame.loop import registry
 from savegame.loop.report import ResumeReport
 from savegame.run import Checkpoint, Run
+from savegame.state.kinds.outputs import give_own_run
 from savegame.store import durable, locks
 
 log = logging.getLogger("savegame")
@@ -106,6 +107,7 @@ class Adapter:
         at_step: int | None = None,
         within: FrameType | None = None,
         from_script: Iterable[str] = (),
+        learner: Any = None,
         **defaults: Any,
     ) -> int:
         """Take the run and its signals, restore the newest checkpoint, and return its step, or 0 on a new run.
@@ -114,11 +116,14 @@ class Adapter:
         from the live objects at that step, as in a second call of a training function. `within` is the frame of a loop
         that may end without calling any hook: signals are only held back while it runs. `from_script` has the paths
         of settings that the framework takes from the script at every step, so that an edit holds whatever `settings`
-        says. `defaults` are options that the user's override, except that `listeners` and `types` are added to the
+        says. `learner` is the object that the items are parts of: an env that holds it as an opponent is saved without
+        it. `defaults` are options that the user's override, except that `listeners` and `types` are added to the
         user's.
         """
         self.close()
         _check_names(defaults)
+        if learner is not None:
+            give_own_run(learner)
         if taken := [name for name in self.state if name in items]:
             raise ValueError(f"state has an item {taken[0]!r}, and so has the adapter. Give yours another name.")
         options = {**defaults, **self.options}

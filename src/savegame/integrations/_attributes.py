@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from savegame.state import records
-from savegame.state.handlers.base import MISSING, AttrsHandler, Captured, Scope, Stray
 from savegame.state.items import Attrs, is_configuration
+from savegame.state.kinds.base import MISSING, Accepts, AttrsHandler, Captured, Saved, Scope, Stray
+from savegame.state.objects import records
 
 _DEEPEST_SETTING = 8  # of nested containers; this also ends the walk of one that holds itself
 
@@ -37,6 +37,8 @@ def rest_of(obj: Any, *names: str, where: Callable[[str, Any], bool] | None = No
 
 
 class _AllBut(Attrs, AttrsHandler):
+    accepts = Accepts.GAPS
+
     def __init__(self, target: Any, names: tuple[str, ...], where: Callable[[str, Any], bool] | None) -> None:
         if not all(isinstance(name, str) for name in names):
             raise TypeError(f'Give each name as a string, as in all_but(agent, "config", "env"), not {names!r}')
@@ -45,7 +47,7 @@ class _AllBut(Attrs, AttrsHandler):
         super().__init__(target, ())
         self._left_out, self._where = frozenset(names), where
 
-    def read(self, path: str) -> dict[str, Any]:
+    def read(self) -> dict[str, Any]:
         fields = records.fields_of(self.target).items()
         return {name: value for name, value in fields if self._is_wanted(name, value)}
 
@@ -54,11 +56,8 @@ class _AllBut(Attrs, AttrsHandler):
             return False
         return self._where is None or self._where(name, value)
 
-    def scope(self, outer: Scope) -> Scope:
-        return super().scope(outer)._replace(lenient=True)
-
-    def capture(self, obj: Attrs, path: str, scope: Scope) -> Captured:
-        return Captured(self.read(path), {"complete": True})
+    def capture(self, obj: Attrs, scope: Scope) -> Captured:
+        return Captured(self.read(), {"complete": True})
 
     def only_saved(self, obj: Attrs, name: Any) -> Stray:
         return Stray.LEAVE if name in self._left_out else Stray.FOLLOW
@@ -74,20 +73,20 @@ class _RestOf(_AllBut):
 
     def __init__(self, target: Any, names: tuple[str, ...], where: Callable[[str, Any], bool] | None) -> None:
         super().__init__(target, names, where)
-        self._first = {name: copy.deepcopy(value) for name, value in self.read("").items() if _is_plain(value)}
+        self._first = {name: copy.deepcopy(value) for name, value in self.read().items() if _is_plain(value)}
 
-    def capture(self, obj: Attrs, path: str, scope: Scope) -> Captured:
+    def capture(self, obj: Attrs, scope: Scope) -> Captured:
         if scope.starts:
-            return super().capture(obj, path, scope)
-        changed = {name: value for name, value in self.read(path).items() if not self._is_unchanged(name, value)}
+            return super().capture(obj, scope)
+        changed = {name: value for name, value in self.read().items() if not self._is_unchanged(name, value)}
         return Captured(changed, {"complete": True})
 
     def _is_unchanged(self, name: str, value: Any) -> bool:
         first = self._first.get(name, MISSING)
         return type(first) is type(value) and _is_plain(value) and bool(first == value)
 
-    def live_state(self, obj: Attrs, path: str, planner: Any) -> Any:
-        return self.read(path)
+    def live_state(self, obj: Attrs, saved: Saved) -> Any:
+        return self.read()
 
     def only_live(self, obj: Attrs, name: Any, value: Any, info: dict[str, Any]) -> Stray:
         return Stray.LEAVE if _is_plain(value) else super().only_live(obj, name, value, info)

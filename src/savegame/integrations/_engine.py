@@ -8,12 +8,12 @@ from savegame.batches.by_index import ByIndex, can_skip
 from savegame.batches.by_replay import ByReplay
 from savegame.batches.epochs import Epochs
 from savegame.errors import UnsupportedValueError
-from savegame.state import generators, items
-from savegame.state.capture import Capture
-from savegame.state.format1 import OldEnv
-from savegame.state.handlers import handler_of
-from savegame.state.parts import Part
-from savegame.state.remote import AS_ENV, Keeper
+from savegame.saved.parts import Part
+from savegame.state import items
+from savegame.state.capturing.capture import Capture
+from savegame.state.kinds import handler_of
+from savegame.state.old_envs import OldEnv
+from savegame.state.remote import Keeper
 
 
 def how_saved(value: Any) -> str | None:
@@ -21,15 +21,14 @@ def how_saved(value: Any) -> str | None:
 
     It is "registered" if `savegame.register` was called for its class, and None for data and for plain objects.
     """
-    if (handler := handler_of(value)) is not None:
-        return handler.name
-    return "generator" if generators.kind_of(value) else None
+    handler = handler_of(value)
+    return None if handler is None else handler.name
 
 
 def gaps_in(item: Any, name: str) -> list[str]:
     """Why `item` could not be saved in full now, with paths that begin with `name`. Empty if it could."""
     try:
-        return [str(gap) for gap in Capture().items({name: item})[name].gaps]
+        return [str(gap) for gap in Capture({name: item}).items[name].gaps]
     except UnsupportedValueError as error:
         return [str(error)]
 
@@ -54,7 +53,7 @@ class Capsule:
     """
 
     def __init__(self, name: str, *, as_env: bool = False) -> None:
-        self._keeper = Keeper(name, AS_ENV if as_env else None)
+        self._keeper = Keeper(name, in_env=as_env)
         self._as_env = as_env
 
     def take(self, item: Any) -> tuple[Any, list[str]]:

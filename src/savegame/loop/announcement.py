@@ -10,12 +10,12 @@ from pathlib import Path
 from savegame.arrays import is_array, leaf_of
 from savegame.errors import CheckpointNotFoundError
 from savegame.format.manifest import RANDOM_ITEM
-from savegame.format.nodes import matches
+from savegame.format.paths import matches
 from savegame.loop import seeds
 from savegame.loop.report import ResumeReport
 from savegame.run import stored
 from savegame.snapshot.sources import Encoded
-from savegame.state.start import LoopStart
+from savegame.state.start.baseline import Baseline
 
 log = logging.getLogger("savegame")
 
@@ -39,7 +39,7 @@ class Announcement:
             for gap in (gap for item in encoded.values() for gap in item.gaps):
                 log.log(logging.INFO if gap.declared else logging.WARNING, "%s", gap)
 
-    def read_seeds(self, start: LoopStart) -> None:
+    def read_seeds(self, start: Baseline) -> None:
         """Before the first restore."""
         if self._seeds is None:
             self._seeds = seeds.read(start) if self._is_leader else {}

@@ -13,9 +13,8 @@ import xxhash
 from savegame.format import manifest
 from savegame.format.manifest import RANDOM_ITEM, TRAINING_ITEM, Gap, Item, Manifest
 from savegame.loop.report import ResumeReport
-from savegame.state import generators
-from savegame.state.capture import Capture
-from savegame.state.start import LoopStart
+from savegame.state.objects import generators
+from savegame.state.tracker import look_once
 
 
 class Newcomer:
@@ -26,18 +25,17 @@ class Newcomer:
     """
 
     def __init__(self, contents: Manifest, state: Mapping[str, Any], rank: int) -> None:
-        capture = Capture(LoopStart(), starts=True, among_ranks=True)
-        capture.items(state)
+        capture = look_once(state)
         first = contents.ranks[0] if contents.ranks else {}
         self.saved = {
             name: item
             for name, item in contents.items_of(0).items()
             if name not in first or name in (*state, TRAINING_ITEM)
         }
-        own = {name: places for name, places in capture.found.own.items() if not _same_everywhere(contents, name)}
+        own = {name: places for name, places in capture.own.items() if not _same_everywhere(contents, name)}
         self.fresh = [place.path for places in own.values() for place in places if not place.trained]
         self._copied = [place.path for places in own.values() for place in places if place.trained]
-        self._generators = [pair for name in own for pair in capture.found.generators.get(name, ())]
+        self._generators = [pair for name in own for pair in capture.generators.get(name, ())]
         self._globals = not _same_everywhere(contents, RANDOM_ITEM)
         if self._globals:
             self.saved.pop(RANDOM_ITEM, None)
@@ -81,4 +79,10 @@ def _same_everywhere(contents: Manifest, name: str) -> bool:
 
 
 def _fingerprint(item: Item) -> bytes:
-    return manifest.to_json([item.tree, [spec.shape for spec in item.arrays], [f.content_hash for f in item.files]])
+    return manifest.to_json(
+        [
+            getattr(item.graph, "tree", item.graph),
+            [spec.shape for spec in item.arrays],
+            [f.content_hash for f in item.files],
+        ]
+    )

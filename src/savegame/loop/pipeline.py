@@ -30,11 +30,11 @@ from savegame.snapshot.sources import Encoded
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.taking import Snapshot
 from savegame.snapshot.writer import Writer, failure, stats_of
-from savegame.state import doubts, health
-from savegame.state.capture import Capture
+from savegame.state import health
 from savegame.state.global_random import GlobalRandom
-from savegame.state.gradients import StepWatch
-from savegame.state.start import LoopStart
+from savegame.state.objects.gradients import StepWatch
+from savegame.state.start import doubts
+from savegame.state.tracker import Taken, Tracker, for_load
 from savegame.store import catalog, durable, keeper, locks, marks
 from savegame.store.catalog import Entry
 from savegame.store.draft import Draft
@@ -92,7 +92,7 @@ class Pipeline:
         self._written: dict[str, int] = {}
         self._alerted: set[str] = set()
         self._staging = options.staging
-        self.start = LoopStart()
+        self._tracker = Tracker({})
         self._steps = StepWatch()
         self._writer = Writer(self._staging, on_damage=lambda message: listeners.alert("damage", message))
         self._lock: locks.FileLock | None = None
@@ -122,13 +122,9 @@ class Pipeline:
         known = [self.run_id, self.empty, self._last_commit] if self._peers.is_leader else None
         self.run_id, self.empty, self._last_commit = self._peers.from_first(known, "to list the run")
 
-    def begin(self, start: LoopStart) -> None:
-        self.start = start
-        start.note_holders()
+    def begin(self, tracker: Tracker) -> None:
+        self._tracker = tracker
         self._steps.open()
-
-    def new_capture(self) -> Capture:
-        return Capture(self.start, among_ranks=self._peers.count > 1)
 
     def start_new(self, encoded: Mapping[str, Encoded]) -> None:
         """Take the live state as the healthy starting point."""
@@ -140,7 +136,7 @@ class Pipeline:
             with suppress(OSError):  # every manifest has it too
                 durable.replace_file(self.directory / catalog.RUN_ID, self.run_id.encode())
 
-    def start_from(self, report: ResumeReport, state: Mapping[str, Any]) -> None:
+    def start_from(self, report: ResumeReport) -> None:
         """Carry on from a checkpoint that was just restored."""
         checkpoint = report.checkpoint
         self.committed_step = self._milestone_step = checkpoint.step
@@ -154,7 +150,7 @@ class Pipeline:
         if self._peers.is_leader:
             self._note_damaged({path for path, _ in report.passed_over})
         if self._health:
-            encoded = self.new_capture().items(state) if self.start.has_weights else {}
+            encoded = self._tracker.look().items if self._tracker.baseline.has_weights else {}
             normal = self._always_nonfinite(checkpoint, encoded, whole) - set(head.unhealthy)
             self._health.accept(health.health_roles(encoded), normal)
 
@@ -182,9 +178,9 @@ class Pipeline:
         """Whether a checkpoint with this score would be kept for it. May be called while a save is in flight."""
         return self._score_trigger.fires(score, self.keeper)
 
-    def submit(self, save: Save, state: Mapping[str, Any], started: float) -> None:
+    def submit(self, save: Save, started: float) -> None:
         """Take the snapshot, and leave the rest to the background. The stall began at the monotonic time `started`."""
-        encoded = self._capture(save, state, self.new_capture())
+        encoded = self._capture(save).items
         contents = self._next_manifest(save)
         folder = durable.hidden_sibling(self.directory / "new", "writing")
         try:
@@ -246,22 +242,23 @@ class Pipeline:
         contents.environment = {**describe_environment(), "ranks": self._peers.count, **self.seeds}
         return contents
 
-    def _capture(self, save: Save, state: Mapping[str, Any], capture: Capture) -> dict[str, Encoded]:
+    def _capture(self, save: Save) -> Taken:
         self._staging.recycle()
-        self.start.note_holders()
-        encoded = capture.items(
-            {RANDOM_ITEM: GlobalRandom(), **state, **({} if save.meta is None else {META_ITEM: save.meta})}
-        )
-        for path, written in capture.found.written.items():
+        taken = self._tracker.capture({RANDOM_ITEM: GlobalRandom()})
+        if save.meta is not None:  # it is read by itself, and never restored
+            taken.items.update(for_load({META_ITEM: save.meta}))
+        for path, written in taken.capture.written.items():
             if written < self._written.get(path, 0):
                 raise ValueError(
                     f"{path}: the Ring's written() fell from {self._written[path]} to {written}. It must count all "
                     "rows ever written, and not be the cursor, which wraps around."
                 )
-        self._written = capture.found.written
+        self._written = taken.capture.written
         if self._peers.is_leader:
-            doubts.warn(self.start, encoded)
-        return encoded
+            doubts.warn(
+                self._tracker.baseline, [*taken.doubts, *(gap for item in taken.items.values() for gap in item.gaps)]
+            )
+        return taken
 
     def _fail(self, error: BaseException, step: int, encoded: Mapping[str, Encoded]) -> None:
         self._report(self._failure_of(error, step, encoded))
@@ -379,7 +376,7 @@ class Pipeline:
         self._background.stop()
         self._staging.release()
         self._steps.close()
-        self.start = LoopStart()  # it holds the objects of the start
+        self._tracker.forget()
         if self._lock:
             self._lock.release()
 

@@ -6,23 +6,23 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SavegameError, StateMismatchError
 from savegame.format import names
 from savegame.format.manifest import META_ITEM, RANDOM_ITEM, RESERVED_ITEMS, Gap, Item
-from savegame.loop import editing
 from savegame.loop.environment import describe_environment
 from savegame.loop.newcomer import Newcomer
 from savegame.loop.peers import Peers
 from savegame.loop.report import ResumeReport
 from savegame.run import Checkpoint, Run, open_entry, open_source, stored
-from savegame.state.context import Source
-from savegame.state.edits import Edits
+from savegame.saved.source import Source
+from savegame.state.findings import Rules
 from savegame.state.global_random import GlobalRandom
-from savegame.state.handlers.modules import unsettled_buckets
-from savegame.state.loading import Restore
-from savegame.state.start import LoopStart
+from savegame.state.kinds.modules import unsettled_buckets
+from savegame.state.restoring.restore import Restore
+from savegame.state.tracker import Tracker
 from savegame.store import marks, search
 
 log = logging.getLogger("savegame")
@@ -33,7 +33,8 @@ Candidate = Checkpoint | tuple[str, CorruptCheckpointError]
 
 @dataclass(frozen=True)
 class Request:
-    state: Mapping[str, Any]
+    tracker: Tracker
+    directory: Path  # of the run
     types: tuple[type, ...] = ()
     skip: tuple[str, ...] = ()
     allow_new: tuple[str, ...] = ()
@@ -88,7 +89,7 @@ def agreed(peers: Peers, find: Callable[[], Sequence[Candidate]]) -> Sequence[Ca
     return [ours[digest] if digest else (path, CorruptCheckpointError(why)) for path, digest, why in theirs]
 
 
-def restore_first(candidates: Sequence[Candidate], request: Request, start: LoopStart, peers: Peers) -> ResumeReport:
+def restore_first(candidates: Sequence[Candidate], request: Request, peers: Peers) -> ResumeReport:
     """With several ranks, a checkpoint that one of them cannot use is passed over by all."""
     passed_over: list[tuple[str, str]] = []
     errors: list[SavegameError] = []
@@ -106,7 +107,7 @@ def restore_first(candidates: Sequence[Candidate], request: Request, start: Loop
             try:
                 with peers.together("to check the checkpoint"):
                     saved, newcomer = _items_for(candidate, request, peers)
-                    restore, edits = _plan(candidate, saved, request, start, generators, newcomer)
+                    restore = _plan(candidate, saved, request, generators, newcomer)
                 touched = True
                 with peers.together("to read the checkpoint"):
                     restore.read()
@@ -121,7 +122,6 @@ def restore_first(candidates: Sequence[Candidate], request: Request, start: Loop
                 with peers.together("to restore its objects"):
                     restore.apply()
                     report = _report(candidate, saved, restore, request, passed_over, generators, peers)
-                    editing.finish(start.settings, edits, report)
                     if newcomer:
                         newcomer.finish(report)
                 return _across_ranks(report, peers)
@@ -139,25 +139,25 @@ def _plan(
     checkpoint: Checkpoint,
     saved: Mapping[str, Item],
     request: Request,
-    start: LoopStart,
     generators: GlobalRandom,
     newcomer: Newcomer | None,
-) -> tuple[Restore, Edits]:
-    state = {**request.state, **({RANDOM_ITEM: generators} if RANDOM_ITEM in saved else {})}
-    skip = (*request.skip, *(newcomer.fresh if newcomer else ()))
-    source = Source(stored(checkpoint).folder, dict(saved))
-    edits = editing.find(start.settings, source, saved, skip)
-    held = editing.held(start.settings, edits)
-    restore = Restore(source, state, start, types=request.types, skip=skip, allow_new=request.allow_new, held=held)
+) -> Restore:
+    restore = request.tracker.plan(
+        Source(stored(checkpoint).folder, saved),
+        Rules((*request.skip, *(newcomer.fresh if newcomer else ())), request.allow_new),
+        after={RANDOM_ITEM: generators} if RANDOM_ITEM in saved else {},
+        types=request.types,
+        is_own_run=Path(checkpoint.path).parent == request.directory,
+    )
     restore.check()
     restore.warn_of_idle_skips()
-    return restore, edits
+    return restore
 
 
 def _items_for(checkpoint: Checkpoint, request: Request, peers: Peers) -> tuple[dict[str, Item], Newcomer | None]:
     contents, newcomer = stored(checkpoint).manifest, None
     if peers.rank >= max(1, len(contents.ranks)):
-        newcomer = Newcomer(contents, request.state, peers.rank)
+        newcomer = Newcomer(contents, request.tracker.state, peers.rank)
     saved = newcomer.saved if newcomer else contents.items_of(peers.rank)
     if peers.rank and (cuda := sys.modules["torch"].cuda).is_initialized():
         saved = {name: _moved(item, f"cuda:{cuda.current_device()}") for name, item in saved.items()}
@@ -207,7 +207,7 @@ def _report(
     peers: Peers,
 ) -> ResumeReport:
     found = restore.findings
-    restored = [name for name in request.state if name in saved and name not in found.skipped]
+    restored = [name for name in request.tracker.state if name in saved and name not in found.skipped]
     gaps = [gap for name in restored for gap in saved[name].gaps] + found.gaps + generators.gaps
     if peers.count > 2:
         gaps += unsettled_buckets(restore.modules)
@@ -225,4 +225,6 @@ def _report(
         changed["devices"] = ", ".join(sorted({a for a, _ in moved})), ", ".join(sorted({b for _, b in moved}))
     items = [name for name in restored if name not in RESERVED_ITEMS]
     skipped, new = list(dict.fromkeys(found.skipped)), list(dict.fromkeys(found.new))
-    return ResumeReport(checkpoint, items, passed_over, [], skipped, new, gaps, changed)
+    return ResumeReport(
+        checkpoint, items, passed_over, restore.overwritten, skipped, new, gaps, changed | restore.changed
+    )

@@ -12,8 +12,8 @@ import numpy as np
 
 from savegame.arrays import Leaf
 from savegame.snapshot.sources import Array, Encoded
-from savegame.state import generators
-from savegame.state.start import LoopStart
+from savegame.state.objects import generators
+from savegame.state.start.baseline import Baseline
 
 _CHOSEN_BELOW = 1 << 32  # a seed that a library takes from the system is longer
 _KEY_NAME = re.compile("key|rng", re.I)
@@ -21,19 +21,18 @@ _TOP = np.uint32(1 << 31)
 _MOST_BLOCKS = 128  # of 624 words each. A Mersenne Twister that has given more no longer tells its seed.
 
 
-def read(start: LoopStart) -> dict[str, int]:
+def read(start: Baseline) -> dict[str, int]:
     """Those of the global generators, and of the first seeded generator in each item, by its path."""
     found = {"random": _python_seed(random), "numpy": _numpy_seed(np.random.get_state(legacy=False))}
     if torch := sys.modules.get("torch"):
         found["torch"] = torch.initial_seed()
     seeds = {name: seed for name, seed in found.items() if seed is not None and seed < _CHOSEN_BELOW}
     items = set()
-    for path, origin in start.origins.by_home.items():
-        if origin.item not in items and generators.kind_of(origin.value):
-            seed = _seed_of(origin.value)
-            if isinstance(seed, int | np.integer) and seed < _CHOSEN_BELOW:
-                seeds[path] = int(seed)
-                items.add(origin.item)
+    for item, path, generator in start.generators:
+        seed = None if item in items else _seed_of(generator)
+        if isinstance(seed, int | np.integer) and seed < _CHOSEN_BELOW:
+            seeds[path] = int(seed)
+            items.add(item)
     return seeds
 
 

@@ -53,7 +53,7 @@ def _instances(cls: type) -> list[Any]:
     """Also those that are no items: an evaluation env with dead workers breaks the loop just as well."""
     if not sys.modules["multiprocessing"].active_children():
         return []
-    return [found for found in gc.get_objects() if cls in type(found).__mro__]
+    return [found for found in gc.get_objects() if type.__subclasscheck__(cls, type(found))]  # runs no code of theirs
 
 
 def _wrap_constructor(cls: Any, pipes: str) -> None:

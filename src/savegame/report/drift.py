@@ -11,11 +11,12 @@ import numpy as np
 
 from savegame.arrays import leaf_of
 from savegame.errors import SavegameError
-from savegame.format import narrow, nodes
+from savegame.format import narrow
 from savegame.format.manifest import RESERVED_ITEMS, Item
 from savegame.format.specs import ArraySpec
 from savegame.report.facts import RunFacts, Save
-from savegame.state import pytrees
+from savegame.saved.source import Source
+from savegame.state.objects import pytrees
 from savegame.store import reader
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ T = TypeVar("T")
 MOST_CHECKPOINTS = 40
 _BATCH_BYTES = 64 << 20  # three batches are in memory: the first checkpoint's, the previous one's and this one's
 _CHUNK = 1 << 20
+_HOLDERS = ("module", "optimizer", "variable")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _NOT_WEIGHTS = re.compile(
     r"replay|buffer|storage|rollout|optim|opt_state|(?<![a-z])(envs?|obs)(?![a-z])", re.IGNORECASE
@@ -55,34 +57,33 @@ def spread(things: Sequence[T], most: int) -> list[T]:
     return [things[place] for place in places[::-1]]
 
 
-def _weights(items: dict[str, Item]) -> dict[str, tuple[str, int]]:
+def _weights(source: Source) -> dict[str, tuple[str, int]]:
     """The floats of torch modules and of JAX's parameters. Without those, of all that looks like a model."""
     in_modules, others = {}, {}
-    for name, item in items.items():
-        objects = [node for node in nodes.walk(item.tree) if node["t"] == "object"]
-        modules = {index for node in objects if node["kind"] == "module" for index in nodes.arrays_in(node)}
-        modules |= _jax_parameters(item, objects)
-        slots = {index for node in objects if node["kind"] == "optimizer" for index in nodes.arrays_in(node)}
+    for name, item in source.items.items():
+        held = _held_by_objects(source, name)
         for index, spec in enumerate(item.arrays):
             if name in RESERVED_ITEMS or spec.dtype not in _FLOATS or spec.same is not None or not spec.nbytes:
                 continue
-            if index in modules:
+            kind, cls = held.get(index, ("", ""))
+            named = pytrees.weights_at(spec.name) if spec.kind == "jax" and not kind else None
+            if kind == "module" or cls.endswith("Param") or (named and named[1] == "module"):
                 in_modules[spec.name] = name, index
-            elif not (index in slots or spec.rows or spec.nbytes > 4 * _BATCH_BYTES or _NOT_WEIGHTS.search(spec.name)):
+            elif not (
+                kind == "optimizer" or spec.rows or spec.nbytes > 4 * _BATCH_BYTES or _NOT_WEIGHTS.search(spec.name)
+            ):
                 others[spec.name] = name, index
     return in_modules or others
 
 
-def _jax_parameters(item: Item, objects: list[nodes.Node]) -> set[int]:
-    """Those of nnx are known by their class, and others by their path."""
-    variables = [node for node in objects if node["kind"] == "variable"]
-    found = {index for node in variables if node["class"].endswith("Param") for index in nodes.arrays_in(node)}
-    others = {index for node in variables for index in nodes.arrays_in(node)}
-    for index, spec in enumerate(item.arrays):
-        if spec.kind == "jax" and index not in others and (group := pytrees.weights_at(spec.name)):
-            if group[1] == "module":
-                found.add(index)
-    return found
+def _held_by_objects(source: Source, name: str) -> dict[int, tuple[str, str]]:
+    """Return the kind and class of the module, optimizer or nnx variable that holds an array, by the array's index."""
+    form = source.items[name].graph
+    if isinstance(form, dict) and not any(table.get("kind") in _HOLDERS for table in form["tables"]):
+        return {}  # a buffer's structure would take long to read
+    holders = [node for node in source.open([name]).nodes_of("object", item=name) if node.kind in _HOLDERS]
+    below = ((holder, node) for holder in holders for _, node in source.below(holder, ""))
+    return {int(node.data): (str(holder.kind), holder.class_name) for holder, node in below if node.type == "array"}
 
 
 def _batches(source: _Source) -> Iterator[list[str]]:
@@ -134,7 +135,11 @@ def measure(facts: RunFacts, progress: Callable[[float], None]) -> Drift | None:
         assert save.path
         try:
             items = reader.read_manifest(save.path).items_of()
-            sources.append(_Source(save, reader.LocalFolder(save.path), items, _weights(items)))
+            sources.append(
+                _Source(
+                    save, reader.LocalFolder(save.path), items, _weights(Source(reader.LocalFolder(save.path), items))
+                )
+            )
         except SavegameError as error:
             facts.problems.append(str(error))
     while len(sources) > 1 and sources[-1].weights:

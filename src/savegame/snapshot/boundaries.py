@@ -32,15 +32,23 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 _WEIGHTS = np.array([xxhash.xxh3_64_intdigest(bytes([number])) | 1 for number in range(_WORDS)], np.uint64)
 
 
+def _mixed(sums: np.ndarray) -> np.ndarray:
+    mixed: np.ndarray = ((sums ^ sums >> np.uint64(32)) * _ODD) >> np.uint64(32)
+    return mixed
+
+
+_OF_BYTES = _mixed(np.arange(256, dtype=np.uint64) * _WEIGHTS[:1]).astype(np.uint32)  # the marks of one-byte rows
+
+
 def of_rows(leaf: Leaf, piece_bytes: int) -> list[int]:
     """The byte at which each piece of an array begins, and then its size. Pieces are whole rows."""
     if leaf.nbytes <= piece_bytes:
         return [0, leaf.nbytes]
     row_bytes = leaf.nbytes // leaf.shape[0]
     marks = _row_marks(leaf, row_bytes)
-    window = 1
+    window, earlier = 1, np.empty_like(marks)
     while window < _WINDOW_ROWS and window * row_bytes * 16 <= piece_bytes:
-        marks[window:] += marks[:-window] * np.uint32(0x85EBCA6B + 2 * window)
+        marks[window:] += np.multiply(marks[:-window], np.uint32(0x85EBCA6B + 2 * window), out=earlier[window:])
         window *= 2
     marks[: window - 1] = 0  # these covered other rows before the shift
     offsets = range(0, leaf.nbytes + 1, row_bytes)
@@ -68,9 +76,12 @@ def _row_marks(leaf: Leaf, row_bytes: int) -> np.ndarray:
         with leaf.scratch() as buffer:
             leaf.read(first * row_bytes, buffer[: count * row_bytes])
             words = np.ndarray((count, weights.size), f"<u{word}", buffer.data, strides=(row_bytes, word * stride))
-            sums = words @ weights
-        sums ^= sums >> np.uint64(32)
-        marks[first : first + count] = (sums * _ODD) >> np.uint64(32)
+            if row_bytes == 1:
+                _OF_BYTES.take(words[:, 0], out=marks[first : first + count], mode="wrap")
+            else:
+                marks[first : first + count] = _mixed(
+                    words @ weights if weights.size > 1 else words[:, 0] * weights[:1]
+                )
 
     # A device is read on the training thread only, and stacking short rows holds the GIL.
     threads = parallel.CPU_THREADS if leaf.device == "cpu" and row_bytes >= 4096 else 1

@@ -76,15 +76,14 @@ class Planner:
         return self._names.prefix + self._names.folders.take("data" if self._item == ROOT_ITEM else self._item)
 
     def _columns(self) -> set[int]:
-        """The arrays to cut by content: stacked rows, the numbers beside them, and numbers that were seen to shift."""
-        most_rows = shifting.rows_in(self._arrays)
+        """The arrays to cut by content: stacked rows, a graph's columns, and numbers that were seen to shift."""
 
         def is_column(array: Array) -> bool:
             if isinstance(array.leaf, Rows):
                 return True
             if not shifting.may_be_column(array) or array.leaf.grain > shifting.least_piece_bytes():
                 return False
-            if array.leaf.shape[0] <= most_rows:
+            if array.is_column:
                 return True
             previous = self._tracks.get(cut_key(self._item, array.name))
             if previous is None:

@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Sequence
 
-from savegame.arrays import Rows
 from savegame.snapshot import boundaries, units
 from savegame.snapshot.sources import Array
 
@@ -73,11 +72,6 @@ def least_piece_bytes() -> int:
 
 
 def may_be_column(array: Array) -> bool:
-    """Whether it looks like a column of numbers, which reaches the snapshot as an ordinary array."""
+    """Whether it looks like a column of numbers."""
     leaf = array.leaf
     return leaf.kind == "numpy" and len(leaf.shape) == 1 and bool(leaf.address) and array.ring is None
-
-
-def rows_in(arrays: Sequence[Array]) -> int:
-    """No column of numbers beside these arrays' stacked rows is longer than this."""
-    return sum(array.leaf.shape[0] for array in arrays if isinstance(array.leaf, Rows))

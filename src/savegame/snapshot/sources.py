@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from savegame.arrays import Leaf, Rows
 from savegame.format.manifest import Gap, Item
-from savegame.format.nodes import Node
+from savegame.format.sharing import Link, View
 from savegame.format.specs import ArraySpec, File
 
 
@@ -40,6 +41,8 @@ class Array:
     order: list[int] | None = None
     ring: RingHint | None = None
     steady: bool = False
+    is_column: bool = False  # it has a value for each of many objects, and shifts when they do
+    mapped: dict[str, Any] | None = None
 
     def spec(self) -> ArraySpec:
         """Its description in the manifest, but for where it lies."""
@@ -56,18 +59,25 @@ class Array:
             rows=isinstance(leaf, Rows) or None,
             steady=self.steady or None,
             traits=(leaf.traits or None) if leaf.immutable else None,
+            mapped=self.mapped,
         )
 
 
 @dataclass
 class Encoded:
-    tree: Node
+    """An item as a capture leaves it. The fields are those of `Item`."""
+
+    encode: Callable[[], Any]  # gives `graph`. For a small item that is left to the background.
     arrays: list[Array]
     gaps: list[Gap] = field(default_factory=list)
-    far: list[Node] = field(default_factory=list)
     origins: dict[str, int | str] = field(default_factory=dict)
-    links: list[list[Any]] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
+    views: list[View] = field(default_factory=list)
     firsts: str | None = None
 
+    @cached_property
+    def graph(self) -> Any:
+        return self.encode()
+
     def item(self, specs: list[ArraySpec], files: list[File]) -> Item:
-        return Item(self.tree, specs, files, self.gaps, self.far, self.origins, self.links, self.firsts)
+        return Item(self.graph, specs, files, self.gaps, self.origins, self.links, self.views, self.firsts)

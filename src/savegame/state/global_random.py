@@ -13,7 +13,7 @@ import numpy as np
 
 from savegame.arrays import import_torch, torch_devices
 from savegame.format.manifest import Gap
-from savegame.state import generators
+from savegame.state.objects import generators
 
 
 class GlobalRandom:

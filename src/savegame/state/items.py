@@ -10,12 +10,32 @@ from typing import Any
 
 from savegame.errors import UnsupportedValueError
 from savegame.policy import quantities
-from savegame.state import frames, records
+from savegame.state.objects import frames, records
+from savegame.state.objects.lineage import bases, class_name, inherits, member, per_class, short_name
+
+_ROUTINES = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.MethodWrapperType)
+
+
+class AbsentError(UnsupportedValueError):
+    """`attrs` names something that is not there. The capture puts the path in front of the message."""
+
+    def __init__(self, name: str, target: Any) -> None:
+        self.name = name
+        super().__init__(
+            f"{type(target).__name__} has no {name!r}. Check the spelling, or give it a first value (None will do) "
+            "before the Checkpointer is made."
+        )
 
 
 def is_configuration(value: Any) -> bool:
-    """Code is set up by the script at every start, and is not state."""
-    return inspect.isroutine(value) or isinstance(value, type | types.ModuleType) or type(value).__name__ == "partial"
+    """Return True for functions, methods, partials, classes and modules, which a script sets up at every start."""
+    return is_routine_class(type(value))
+
+
+@per_class
+def is_routine_class(cls: type) -> bool:
+    is_descriptor = member(cls, "__get__") is not None and member(cls, "__set__") is None
+    return inherits(cls, (*_ROUTINES, type, types.ModuleType)) or is_descriptor or short_name(cls).endswith(".partial")
 
 
 class Attrs:
@@ -23,7 +43,7 @@ class Attrs:
         self.target = target
         self.names = names
 
-    def read(self, path: str) -> dict[str, Any]:
+    def read(self) -> dict[str, Any]:
         if not self.names:
             found = self.target if isinstance(self.target, Mapping) else records.fields_of(self.target)
             return {
@@ -36,10 +56,7 @@ class Attrs:
             try:
                 values[name] = self.target[name] if isinstance(self.target, Mapping) else getattr(self.target, name)
             except (KeyError, AttributeError):
-                raise UnsupportedValueError(
-                    f"{path}.{name}: {type(self.target).__name__} has no {name!r}. Check the spelling, or give it a "
-                    "first value (None will do) before the Checkpointer is made."
-                ) from None
+                raise AbsentError(name, self.target) from None
         return values
 
     def write(self, name: str, value: Any) -> None:
@@ -84,7 +101,7 @@ class Wrapper:
 
 
 def unwrap(value: Any) -> Any:
-    while isinstance(value, Wrapper):
+    while issubclass(type(value), Wrapper):
         value = value.item
     return value
 
@@ -171,13 +188,13 @@ def register(cls: type, *, save: Callable[[Any], Any], load: Callable[..., Any])
         in_place = True
     except ValueError:  # native functions may have no signature
         in_place = False
-    REGISTRY[records.class_name(cls)] = Registered(cls, save, load, in_place)
+    REGISTRY[class_name(cls)] = Registered(cls, save, load, in_place)
 
 
 def registered(cls: type) -> Registered | None:
     """A subclass can be restored in place by its base's functions, but not built by them."""
-    for base in cls.__mro__ if REGISTRY else ():
-        found = REGISTRY.get(records.class_name(base))
+    for base in bases(cls) if REGISTRY else ():
+        found = REGISTRY.get(class_name(base))
         if found and (found.in_place or base is cls):
             return found
     return None

@@ -14,65 +14,59 @@ from typing import Any
 import numpy as np
 
 from savegame.format.manifest import Gap
-from savegame.state import format1
-from savegame.state.capture import Capture
-from savegame.state.context import Findings, Source
+from savegame.saved.parts import Part
+from savegame.saved.source import Source
+from savegame.state import old_envs
+from savegame.state.capturing.capture import Capture
+from savegame.state.findings import Findings, Rules
 from savegame.state.global_random import GlobalRandom
-from savegame.state.handlers.base import Scope
-from savegame.state.handlers.envs import pools
-from savegame.state.handlers.envs.chains import LOOP
-from savegame.state.loading import Restore
-from savegame.state.parts import Part
-from savegame.state.start import LoopStart
-
-AS_ENV = Scope(keeps_code=True, lenient=True, in_env=True)
+from savegame.state.kinds.base import Scope
+from savegame.state.kinds.envs import pools
+from savegame.state.kinds.envs.chains import LOOP
+from savegame.state.kinds.envs.workers import ENV
+from savegame.state.restoring.restore import Restore
+from savegame.state.tracker import Tracker, encoded_for_load
 
 
 class Keeper:
     """Saves and restores one item, and remembers its start: the first capture, unless a later one `starts`."""
 
-    def __init__(self, name: str, scope: Scope | None = None) -> None:
+    def __init__(self, name: str, *, in_env: bool = False) -> None:
         self.name = name
-        self._scope = scope or Scope()
-        self._start: LoopStart | None = None
+        self._tracker, self._has_begun = Tracker({}, in_env=in_env, is_alone=True), False
+
+    @contextmanager
+    def _tracking(self, item: Any, *, starts: bool = False) -> Iterator[Tracker]:
+        self._tracker.state = {self.name: item}
+        try:
+            if starts or not self._has_begun:
+                self._tracker.begin()
+                self._has_begun = True
+            yield self._tracker
+        finally:
+            self._tracker.state = {}
 
     def take(self, item: Any, *, starts: bool = False) -> Part:
-        if starts or self._start is None:
-            self._start = LoopStart()
-            Capture(self._start, starts=True, scope=self._scope).items({self.name: item})
-        return Part.of(Capture(self._start, scope=self._scope).items({self.name: item})[self.name], self.name)
+        with self._tracking(item, starts=starts) as tracker:
+            return Part.of(tracker.capture().items[self.name], self.name)
 
-    def plan(self, item: Any, saved: Part | format1.OldEnv, *, bare: bool = False, **patterns: Any) -> Restore:
-        if self._start is None:
-            self.take(item)
-        assert self._start
-        part = saved if isinstance(saved, Part) else format1.as_part(saved, self.name, self._start, bare=bare)
-        specs = [replace(spec, name=f"{self.name}.{spec.name}".rstrip(".")) for spec in part.item.arrays]
-        source = Source(None, {self.name: replace(part.item, arrays=specs)}, {self.name: part})
-        return Restore(source, {self.name: item}, self._start, in_env=self._scope.in_env, alone=True, **patterns)
+    def plan(self, item: Any, saved: Part | old_envs.OldEnv, rules: Rules = Rules(), *, bare: bool = False) -> Restore:  # noqa: B008
+        with self._tracking(item) as tracker:
+            if not isinstance(saved, Part):
+                saved = old_envs.as_part(saved, self.name, tracker.baseline.origins, bare=bare)
+            return tracker.plan(Source.of_part(saved, self.name), rules)
 
-    def put(self, item: Any, saved: Part | format1.OldEnv, *, bare: bool = False) -> None:
-        _carry_out(self.plan(item, saved, bare=bare))
-
-
-def _carry_out(restore: Restore) -> None:
-    restore.check()
-    restore.read()
-    restore.apply()
+    def put(self, item: Any, saved: Part | old_envs.OldEnv, *, bare: bool = False) -> None:
+        self.plan(item, saved, bare=bare).carry_out()
 
 
 @dataclass
 class _Worker:
-    keeper: Keeper | None = None
+    keeper: Keeper
     planned: Restore | None = None
 
-    def keeper_for(self, path: str) -> Keeper:
-        if self.keeper is None or self.keeper.name != path:
-            self.keeper = Keeper(path, AS_ENV)
-        return self.keeper
 
-
-_worker = _Worker()
+_worker = _Worker(Keeper(ENV, in_env=True))
 
 
 @contextmanager
@@ -85,26 +79,25 @@ def _with_loop(frame: FrameType) -> Iterator[Any]:
         vars(env).pop(LOOP)
 
 
-def capture_env(frame: FrameType, request: tuple[str, bool]) -> tuple[Part, Any, list[Gap], bytes]:
+def capture_env(frame: FrameType, starts: bool) -> tuple[Part, Any, list[Gap], bytes]:
     """All of its env, its global generators, the gaps, and the pickled part and generators that outlast an episode."""
-    path, starts = request
     with _with_loop(frame) as env:
-        whole = _worker.keeper_for(path).take(env, starts=starts)
-    lasting = Part.of(Capture(scope=AS_ENV._replace(lasting=True)).items({path: env})[path], path)
-    gaps = [replace(gap, path=gap.path.removeprefix(f"{path}.")) for gap in whole.item.gaps]
+        whole = _worker.keeper.take(env, starts=starts)
+    lasting = Part.of(encoded_for_load(Capture({ENV: env}, scope=Scope(in_env=True, lasting=True)))[ENV], ENV)
+    gaps = [replace(gap, path=gap.path.removeprefix(f"{ENV}.")) for gap in whole.item.gaps]
     whole.item.gaps = lasting.item.gaps = []
     generators = _as_json(GlobalRandom().state_dict())
     return whole, generators, gaps, pickle.dumps((lasting, generators))
 
 
-def plan_env(frame: FrameType, request: tuple[Any, str, dict[str, Any]]) -> Findings:
-    saved, path, patterns = request
+def plan_env(frame: FrameType, request: tuple[Any, Rules]) -> Findings:
+    saved, rules = request
     _worker.planned = None
     if saved is None:
         return Findings()
     with _with_loop(frame) as env:
-        saved = saved if isinstance(saved, Part) else format1.OldEnv(*saved)
-        _worker.planned = _worker.keeper_for(path).plan(env, saved, **patterns)
+        saved = saved if isinstance(saved, Part) else old_envs.OldEnv(*saved)
+        _worker.planned = _worker.keeper.plan(env, saved, rules)
     return _worker.planned.findings
 
 
@@ -113,7 +106,7 @@ def restore_env(frame: FrameType, generators: Any) -> None:
     if restore is None:
         return
     with _with_loop(frame) as env:
-        _carry_out(restore)
+        restore.carry_out()
         pools.set_loop_state(frame, vars(env)[LOOP])
     GlobalRandom().load_state_dict(_from_json(generators))
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from savegame.errors import CheckpointNotFoundError, SavegameError
-from savegame.format import graph, names, nodes
-from savegame.format.manifest import RESERVED_ITEMS, ROOT_ITEM, Item, Manifest
+from savegame.format import names
+from savegame.format.manifest import Item, Manifest
 from savegame.policy import quantities
 from savegame.policy.retention import Facts
 from savegame.store import catalog, keeper, marks, reader, search
@@ -63,18 +63,6 @@ class StoredCheckpoint:
         if (rank := quantities.count(rank, "rank", least=0)) >= count:
             raise CheckpointNotFoundError(f"Step {self.head.step} has no rank {rank}: its ranks are 0 to {count - 1}.")
         return self.manifest.items_of(rank)
-
-    def find(self, path: str, rank: int = 0) -> tuple[str, nodes.Node]:
-        """The item and the node at a dotted path. A shared object may lie in another item than the path names."""
-        saved = self.items_of(rank)
-        if path in saved:
-            return path, saved[path].tree
-        for name, item in saved.items():
-            inner = path if name == ROOT_ITEM else path[len(name) + 1 :] if path.startswith(f"{name}.") else None
-            if inner is not None and (found := graph.find(saved, name, item.tree, inner)):
-                return found
-        known = ", ".join(name for name in self.items if name not in RESERVED_ITEMS) or "none"
-        raise CheckpointNotFoundError(f"{self.folder} has no {path!r}. Its items are: {known}.")
 
     def mark(self, kind: str) -> str | None:
         """The text of its mark of this kind, or None if it has none."""

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from savegame.arrays import leaf_of
 from savegame.errors import CheckpointNotFoundError
-from savegame.format import dtypes, graph, narrow, nodes
-from savegame.format.manifest import ROOT_ITEM
-from savegame.run import Checkpoint, stored
-from savegame.store import reader
+from savegame.format import dtypes, limits, narrow
+from savegame.format.graph import Node
+from savegame.format.manifest import RESERVED_ITEMS, ROOT_ITEM
+from savegame.format.paths import join
+from savegame.run import Checkpoint, source_of
+from savegame.saved.source import Source
 from savegame.transfer import naming, sources
 
 # These repeat a model's names, and are taken only if `item` asks for them.
@@ -27,7 +28,8 @@ def find_weights(source: Any, item: str | None, live: Collection[str], rename: n
     """`live` has the model's names. Of a checkpoint, only the weights that are chosen are read."""
     opened = sources.open_any(source, item)
     if isinstance(opened, Checkpoint):
-        origin, hint, arrays = str(stored(opened).folder), "", dict(_in_checkpoint(opened))
+        saved = source_of(opened)
+        origin, hint, arrays = str(saved), "", dict(_in_checkpoint(saved))
     else:
         origin, hint, arrays = opened.origin, opened.hint, sources.arrays_under(opened.tree, "")
     arrays = {name: array for name, array in arrays.items() if not _GENERATORS.search(name)}
@@ -38,7 +40,7 @@ def find_weights(source: Any, item: str | None, live: Collection[str], rename: n
     chosen = _below(arrays, path)
     if all(name.endswith(".value") for name in chosen) and not chosen.keys() & live:  # Orbax on nnx's variables
         chosen = {name.removesuffix(".value"): array for name, array in chosen.items()}
-    values = _read(opened, chosen) if isinstance(opened, Checkpoint) else chosen
+    values = _read(saved, chosen) if isinstance(opened, Checkpoint) else chosen
     return sources.Weights(origin, path, values, list(places), hint)
 
 
@@ -91,43 +93,31 @@ def _owner(name: str) -> str:
     return found[1] if found else name.partition(".")[0]
 
 
-def _in_checkpoint(checkpoint: Checkpoint) -> Iterator[tuple[str, tuple[str, int]]]:
-    """Each array's path, with its item and its index there. One that is shared comes under each of its paths."""
-    items = stored(checkpoint).items
+def _in_checkpoint(source: Source) -> Iterator[tuple[str, Node]]:
+    """Yield each array's path and node. One that is shared comes under each of its paths."""
 
-    def walk(name: str, node: nodes.Node, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, tuple[str, int]]]:
-        name, node = graph.follow(items, name, node)
-        tag = nodes.tag_of(node)
-        if id(node) in above or tag == "part":
+    def walk(node: Node, path: str, above: tuple[int, ...]) -> Iterator[tuple[str, Node]]:
+        if node.number in above or len(above) > limits.DEPTH or sources.is_bulk(node):
             return
-        if tag == "object":
-            yield from walk(name, node["v"], path, (*above, id(node)))
-        elif tag == "array":
-            spec = items[name].arrays[node["i"]]
+        if node.type == "object":
+            yield from walk(node.state, path, (*above, node.number))
+        elif node.type == "array":
+            spec = source.spec(node)
             if dtypes.is_known(spec.dtype) and "key" not in (spec.traits or {}):
-                yield path, (name, node["i"])
-        else:
-            for key, child in nodes.children(node) or ():
-                yield from walk(name, child, nodes.join(path, key), (*above, id(node)))
+                yield path, node
+        for key, child in (node.type != "object" and node.entries()) or ():
+            yield from walk(child, join(path, key), (*above, node.number))
 
-    for name in [ROOT_ITEM] if ROOT_ITEM in items else checkpoint.items:
-        yield from walk(name, items[name].tree, "" if name == ROOT_ITEM else name, ())
+    names = [ROOT_ITEM] if ROOT_ITEM in source.items else [name for name in source.items if name not in RESERVED_ITEMS]
+    graph = source.open(names)
+    for name in names:
+        yield from walk(graph.root(name), "" if name == ROOT_ITEM else name, ())
 
 
-def _read(checkpoint: Checkpoint, wanted: dict[str, tuple[str, int]]) -> dict[str, np.ndarray]:
-    """Into host memory, since a device may have no room for a second model."""
-    folder, items = stored(checkpoint).folder, stored(checkpoint).items
-    specs: dict[str, dict[int, Any]] = {}
-    for name, index in wanted.values():
-        specs.setdefault(name, {})[index] = items[name].arrays[index]
-    reader.check_sizes(folder, items, specs)
-    reader.check_memory(folder, items, specs)
-    leaves = {
-        name: {index: leaf_of(np.zeros(spec.shape, f"V{dtypes.item_bytes(spec.dtype)}")) for index, spec in own.items()}
-        for name, own in specs.items()
-    }
-    reader.read(folder, items, leaves)
+def _read(source: Source, wanted: dict[str, Node]) -> dict[str, np.ndarray]:
+    """Read into host memory, since a device may have no room for a second model."""
+    elements = source.elements(list(wanted.values()))
     return {
-        path: narrow.as_numpy(leaves[name][index].value, specs[name][index].dtype)
-        for path, (name, index) in wanted.items()
+        path: narrow.as_numpy(raw, source.spec(node).dtype)
+        for (path, node), raw in zip(wanted.items(), elements, strict=True)
     }

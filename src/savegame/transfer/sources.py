@@ -13,12 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from savegame.arrays import is_immutable, is_tensor
+from savegame.arrays import bulk, is_immutable, is_tensor
 from savegame.errors import CheckpointNotFoundError
-from savegame.format import dtypes, graph, limits, nodes
-from savegame.format.manifest import ROOT_ITEM, Item
-from savegame.run import Checkpoint, Run, open_checkpoint, open_source, replaced_copy, stored
-from savegame.state.records import Record
+from savegame.format import dtypes, limits
+from savegame.format.graph import Node
+from savegame.format.manifest import ROOT_ITEM
+from savegame.format.paths import join
+from savegame.run import Checkpoint, Run, open_checkpoint, open_source, replaced_copy, source_of, stored
+from savegame.saved.source import Source
+from savegame.state.objects.records import Record
 from savegame.store import durable, search
 from savegame.transfer.foreign import containers, orbax_folders, read_path
 from savegame.transfer.foreign.reading import LeftOut
@@ -31,6 +34,7 @@ EXTRA_STATE = "_extra_state"
 _MODEL_FILES = ("pretrained_model", "model", "pytorch_model")
 _LEROBOT_MODEL = "pretrained_model.model"
 _MOST_FILES = 12
+_MOST_UNNAMED = 256
 
 
 @dataclass(frozen=True)
@@ -126,34 +130,36 @@ def _newest_healthy(source: Any) -> Checkpoint:
 
 def _in_checkpoint(checkpoint: Checkpoint, item: str | None, wanted: Callable[[str], bool]) -> Weights:
     """Chooses from the manifest, and then reads nothing but the choice."""
-    origin, items = str(stored(checkpoint).folder), stored(checkpoint).items
-    if ROOT_ITEM in items:
-        outline = _outline(items, ROOT_ITEM, items[ROOT_ITEM].tree)
-    else:
-        outline = {name: _outline(items, name, items[name].tree) for name in checkpoint.items}
+    source = source_of(checkpoint)
+    origin, names = str(source), [ROOT_ITEM] if ROOT_ITEM in source.items else checkpoint.items
+    with source.blamed("its outline"):
+        outline = {name: _outline(source, source.open([name]).root(name), set()) for name in names}
+    outline = outline.get(ROOT_ITEM, outline)
     path, candidates = _choose(origin, outline, item, wanted)
     holder = path  # the path may end inside a state dict's dotted keys
-    while holder:
-        try:
-            stored(checkpoint).find(holder)
-            break
-        except CheckpointNotFoundError:
-            holder = holder.rpartition(".")[0]
+    while holder and source.find(holder) is None:
+        holder = holder.rpartition(".")[0]
     values = arrays_under(checkpoint.load(holder or None), path[len(holder) :].removeprefix("."))
     return Weights(origin, path, values, candidates)
 
 
-def _outline(items: Mapping[str, Item], name: str, node: nodes.Node) -> Any:
-    if (found := graph.follow(items, name, node))[1] is not node and found[1].get("kind") == "module":
-        name, node = found
-    tag, item = nodes.tag_of(node), items[name]
-    if tag == "array":
-        spec = item.arrays[node["i"]]
+def _outline(source: Source, node: Node, seen: set[Any], depth: int = 0) -> Any:
+    """Return the names and arrays below a node. What is held twice is outlined once, unless it is a module."""
+    is_repeated = (node.graph, node.number) in seen and node.kind != "module"
+    seen.add((node.graph, node.number))
+    node = source.enter(node)
+    if node.type == "array":
+        spec = source.of(node).spec(node)
         return _Stub(spec.kind != "numpy", "float" in spec.dtype)
-    if (children := nodes.children(node)) is None:
+    if is_repeated or depth > limits.DEPTH or is_bulk(node) or (entries := node.entries()) is None:
         return None
-    inner = {str(key): _outline(items, name, child) for key, child in children}
-    return Record(node["class"], inner) if tag == "record" else inner
+    inner = {str(key): _outline(source, child, seen, depth + 1) for key, child in entries}
+    return Record(node.class_name, inner) if node.type == "record" else inner
+
+
+def is_bulk(node: Node) -> bool:
+    """Return True for a long container that has no names for its entries, as a replay buffer."""
+    return node.type in ("list", "tuple", "deque", "dict") and not node.head.get("named") and len(node) >= _MOST_UNNAMED
 
 
 def _choose(
@@ -223,7 +229,7 @@ def _children(value: Any) -> dict[str, Any]:
         return _children(value.item())
     if isinstance(value, Mapping):
         return {str(key): inner for key, inner in value.items()}
-    if isinstance(value, list | tuple) and len(value) < limits.COLUMNS_FROM_ROWS:  # a longer one is experience
+    if isinstance(value, list | tuple) and len(value) < bulk.MANY:  # a longer one is experience
         return {str(index): inner for index, inner in enumerate(value)}
     return {}
 
@@ -237,7 +243,7 @@ def _state_dicts(value: Any, path: str) -> Iterator[tuple[str, list[_Stub]]]:
             found
             for key, child in children.items()
             if not key.endswith(EXTRA_STATE) and not _stub(child)
-            for found in _state_dicts(child, nodes.join(path, key))
+            for found in _state_dicts(child, join(path, key))
         ]
         own = [stub for key, child in children.items() if not key.isdigit() and (stub := _stub(child))]
         if inner:

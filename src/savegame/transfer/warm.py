@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from savegame.errors import StateMismatchError
-from savegame.format.nodes import matches
+from savegame.format.paths import matches
 from savegame.policy import quantities
 from savegame.transfer import naming, normalisers, sources, suggesting, warm_envs, warm_jax
 from savegame.transfer.warm_modules import TorchModule, shape_of

@@ -10,7 +10,7 @@ import numpy as np
 
 from savegame.arrays import is_immutable, is_tensor, jax_arrays, jax_placement, leaf_of
 from savegame.format import narrow
-from savegame.state import pytrees
+from savegame.state.objects import pytrees
 from savegame.transfer import jax_sources, naming, sources
 
 IMMUTABLE = (

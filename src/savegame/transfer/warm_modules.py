@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import import_torch, is_tensor
-from savegame.state.handlers.modules import ModuleHandler, Submodules, is_lazy
-from savegame.state.sharded import is_sharded
+from savegame.state.kinds.modules import ModuleHandler, Submodules, is_lazy
+from savegame.state.objects.sharded import is_sharded
 from savegame.transfer import naming, resizing, sources
 
 

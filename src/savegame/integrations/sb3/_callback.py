@@ -118,7 +118,8 @@ class SavegameCallback(Adapter, BaseCallback):
             if self.locals.get("async_eval") is not None:
                 items["async_eval"] = inexact({})  # its envs are in processes that we cannot reach
                 defaults["allow_new"].append("async_eval")
-        self.open(items, at_step=self._step() if caught_up else None, within=_frame_of("learn", model), **defaults)
+        at_step = self._step() if caught_up else None
+        self.open(items, at_step=at_step, within=_frame_of("learn", model), learner=model, **defaults)
         if caught_up or self.resumed is None:
             return
         progress.pop("unfinished_rollout", None)

@@ -15,15 +15,19 @@ import numpy as np
 import xxhash
 
 from savegame.arrays import Leaf, memory
-from savegame.format import manifest, nodes
+from savegame.errors import SavegameError
+from savegame.format import manifest, tables
+from savegame.format.graph import Node
 from savegame.format.manifest import META_ITEM, RANDOM_ITEM, TRAINING_ITEM, Item
-from savegame.format.nodes import Node
+from savegame.format.paths import join
 from savegame.format.specs import ArraySpec, File, shards_fill
 from savegame.loop.peers import RanksDisagreeError
+from savegame.saved.digest import digest as digest_of
+from savegame.saved.source import Source
 from savegame.snapshot.sources import Array, Encoded
 from savegame.snapshot.taking import Snapshot, threads_for
-from savegame.state.capture import Capture
-from savegame.state.sharded import Placement
+from savegame.state.capturing.capture import Capture
+from savegame.state.objects.sharded import Placement
 from savegame.store import blobs, parallel
 
 
@@ -55,19 +59,19 @@ class Share:
         self.own: dict[str, Encoded] = {}  # these go into the rank's folder
         self.indexes: dict[str, list[int]] = {}
         self._common: dict[str, Encoded] = {}
-        self._shards = capture.found.shards
+        self._shards = capture.shards
         self._hashes: dict[int, str] = {}  # by the id of an Array's leaf
         self._staged: dict[int, Any] = {}
         for name, item in encoded.items():
-            if name in (RANDOM_ITEM, TRAINING_ITEM) or (name in capture.found.own and name != META_ITEM):
+            if name in (RANDOM_ITEM, TRAINING_ITEM) or (name in capture.own and name != META_ITEM):
                 self.own[name] = item
                 continue
             if name != META_ITEM:
                 self._common[name] = item
-            if (shards := capture.found.shards.get(name)) is not None:
+            if (shards := capture.shards.get(name)) is not None:
                 mine = [i for i in range(len(item.arrays)) if (shards[i].writes if i in shards else rank == 0)]
                 self.indexes[name] = mine
-                self.own[name] = Encoded(None, [replace(item.arrays[index], same=None) for index in mine])
+                self.own[name] = Encoded(lambda: tables.NOTHING, [replace(item.arrays[at], same=None) for at in mine])
             elif rank == 0:
                 self.top[name] = item
 
@@ -102,7 +106,7 @@ class Share:
 
         return {
             name: [
-                [item.tree, *item.far] if item.far else item.tree,
+                item.graph,
                 [row(name, *pair) for pair in enumerate(item.arrays)],
             ]
             for name, item in self._common.items()
@@ -190,7 +194,7 @@ def _difference(name: str, parts: Sequence[Part]) -> str | None:
     text, seen = json.dumps(tree), dict[Any, tuple[int, str]]()
     for rank, part in enumerate(parts):
         other_tree, other_rows = part.prints[name]
-        if rank and json.dumps(other_tree) != text and (path := _first_difference(tree, other_tree, name)):
+        if rank and json.dumps(other_tree) != text and (path := _first_difference(parts[0], part, name)):
             return f"{path} differs between ranks 0 and {rank}"
         for index, (row, other) in enumerate(zip(rows, other_rows, strict=True)):
             if row[1:3] != other[1:3] or (row[3] is None) != (other[3] is None):
@@ -202,23 +206,23 @@ def _difference(name: str, parts: Sequence[Part]) -> str | None:
     return None
 
 
-def _first_difference(one: Node, other: Node, path: str) -> str | None:
-    if _text(one) == _text(other):
-        return None
-    for (key, child), (other_key, other_child) in zip(
-        nodes.children(one) or (), nodes.children(other) or (), strict=False
-    ):
-        if key == other_key and (found := _first_difference(child, other_child, nodes.join(path, key))):
-            return found
-    return path
+def _first_difference(one: Part, other: Part, name: str) -> str | None:
+    """Return the path of a value that differs. Equal sets of strings have another order in every process."""
+    sources = [
+        Source(None, {item: Item(its[0], [], []) for item, its in part.prints.items()}, {}) for part in (one, other)
+    ]
+    try:
+        pair, path = [source.open([name]).root(name) for source in sources], name
+        while _differ(pair, sources):
+            entries = zip(*(node.entries() or () for node in pair), strict=False)
+            alike = ((key, [ours, theirs]) for (key, ours), (other_key, theirs) in entries if key == other_key)
+            if (found := next((entry for entry in alike if _differ(entry[1], sources)), None)) is None:
+                return path
+            path, pair = join(path, found[0]), found[1]
+    except (SavegameError, LookupError):  # its columns lie in arrays, which the ranks have not exchanged
+        return name
+    return None
 
 
-def _text(node: Node) -> str:
-    """Equal for equal values. A set of strings has another order in every process."""
-
-    def in_order(inner: dict[str, Any]) -> dict[str, Any]:
-        if inner.get("t") in ("set", "frozenset") and type(inner.get("v")) is list:
-            inner["v"].sort(key=json.dumps)
-        return inner
-
-    return json.dumps(json.loads(json.dumps(node), object_hook=in_order))
+def _differ(pair: list[Node], sources: list[Source]) -> bool:
+    return len({digest_of(node, source, of_array=None) for node, source in zip(pair, sources, strict=True)}) > 1

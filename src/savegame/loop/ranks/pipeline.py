@@ -77,7 +77,7 @@ class RankPipeline(Pipeline):
     def _folder(self, commit: int, rank: int) -> Path:
         return self.directory / f".writing-{self._channel.session}-{commit}-{rank}"
 
-    def submit(self, save: Save, state: Mapping[str, Any], started: float) -> None:
+    def submit(self, save: Save, started: float) -> None:
         """Raises nothing of its own: a failure on one rank must reach all of them, at the same call."""
         job = _Job(self._next_manifest(save), Part(save.step, save.score))
         try:
@@ -85,15 +85,14 @@ class RankPipeline(Pipeline):
         except SaveFailedError as error:
             job.part.error = str(error)
         else:
-            self._begin(job, save, state)
+            self._begin(job, save)
         job.part.stall_seconds = time.monotonic() - started
         self._background.submit(partial(self._lead if self._peers.is_leader else self._follow, job))
 
-    def _begin(self, job: _Job, save: Save, state: Mapping[str, Any]) -> None:
+    def _begin(self, job: _Job, save: Save) -> None:
         commit, rank, encoded = job.contents.commit, self._peers.rank, dict[str, Encoded]()
         try:
-            found = self.new_capture()
-            encoded = self._capture(save if self._peers.is_leader else replace(save, meta=None), state, found)
+            encoded, found, _ = self._capture(save if self._peers.is_leader else replace(save, meta=None))
             share = job.share = Share(encoded, found, rank)
             writes = [(self._own_writer, share.own)]
             if self._peers.is_leader:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from savegame.errors import UnsupportedValueError
-from savegame.state.records import Record
+from savegame.state.objects.records import Record
 from savegame.transfer.foreign import pickles, readers
 from savegame.transfer.foreign.reading import Reading
 from savegame.transfer.foreign.torch_values import StorageId

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from savegame.state.records import Record
+from savegame.state.objects.records import Record
 from savegame.transfer.foreign.numpy_values import Convert, NotBuilt
 from savegame.transfer.foreign.pickles import Call
 

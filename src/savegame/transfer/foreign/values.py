@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from savegame.state.records import FACTORIES, Record
+from savegame.state.objects.records import FACTORIES, Record
 from savegame.transfer.foreign import jax_values, numpy_values, torch_values
 from savegame.transfer.foreign.numpy_values import Convert, NotBuilt
 from savegame.transfer.foreign.pickles import Call, Name, Persistent

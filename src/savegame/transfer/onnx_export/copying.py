@@ -10,7 +10,7 @@ from typing import Any
 
 from savegame.arrays import import_torch
 from savegame.errors import UnsupportedValueError
-from savegame.state.handlers.modules import Submodules, is_lazy
+from savegame.state.kinds.modules import Submodules, is_lazy
 
 
 def cpu_copy(value: Any, modules: list[Any], memo: dict[int, Any]) -> Any:

@@ -1,0 +1,124 @@
+"""Operations on long lists of Python objects that run no Python for each object."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from savegame.arrays.leaf import Memory
+
+MANY = 256  # below this length, plain Python is quicker than the calls into NumPy. The results are the same.
+
+Picks = list[int] | np.ndarray | None  # ascending positions in a list. None stands for all.
+
+
+def boxed(values: Iterable[Any], size: int) -> np.ndarray:
+    """Return an array of these objects. Unlike `np.array`, it never looks inside them."""
+    return np.fromiter(values, object, size)
+
+
+def drain(calls: Iterable[Any]) -> None:
+    """Run a `map` for its effects."""
+    deque(calls, 0)
+
+
+def ids_of(objects: np.ndarray) -> np.ndarray:
+    """Return the `id` of each object in a contiguous array, as a view of it."""
+    address = objects.__array_interface__["data"][0]
+    return np.asarray(Memory(objects, address, objects.shape, objects.itemsize)).view(np.intp)
+
+
+def words_at(owner: Any, addresses: np.ndarray, offset: int = 0) -> np.ndarray:
+    """Return the machine word at this offset from each address. They must lie in memory that `owner` keeps alive."""
+    lowest, size = int(addresses.min()), np.dtype(np.intp).itemsize
+    words = np.asarray(Memory(owner, lowest + offset, ((int(addresses.max()) - lowest) // size + 1,), size))
+    places = addresses - lowest
+    places >>= size.bit_length() - 1
+    found: np.ndarray = words[places].view(np.intp)
+    return found
+
+
+def take(values: Sequence[Any], picks: Picks) -> Any:
+    if picks is None:
+        return values
+    return list(map(values.__getitem__, picks if isinstance(picks, list) else picks.tolist()))
+
+
+def group(keys: list[Any]) -> list[tuple[Any, Picks]]:
+    """Return each distinct key with its positions, in the order of first occurrence."""
+    if keys.count(keys[0]) == len(keys):
+        return [(keys[0], None)]
+    firsts: dict[Any, Any] = {}
+    if len(keys) < MANY:
+        for position, key in enumerate(keys):
+            firsts.setdefault(key, []).append(position)
+        return list(firsts.items())
+    codes = np.fromiter(map(firsts.setdefault, keys, count()), np.int64, len(keys))
+    return [(keys[picks[0]], picks) for picks in _alike(codes)]
+
+
+def group_rows(columns: list[np.ndarray]) -> list[Picks]:
+    """Return the positions at which all of these columns of integers agree, in the order of first occurrence."""
+    varying = [column for column in columns if (column != column[0]).any()]
+    if not varying:
+        return [None]
+    found = _alike(varying[0])
+    for column in varying[1:]:
+        found = [picks[some] for picks in found for some in _alike(column[picks])]
+    found.sort(key=lambda picks: int(picks[0]))
+    return list(found)
+
+
+def by_class(values: list[Any]) -> list[tuple[type, Picks, list[Any]]]:
+    """Return each class with the positions of its objects, and those objects. No code of a class runs."""
+    if len(values) < MANY:
+        groups = group(list(map(id, map(type, values))))
+        return [(type(values[picks[0] if picks else 0]), picks, take(values, picks)) for _, picks in groups]  # type: ignore[truthy-bool]
+    objects = boxed(values, len(values))
+    # An object's header ends with the address of its class. Asking each object takes ten times as long.
+    found = _alike(words_at(objects, ids_of(objects), object.__basicsize__ - objects.itemsize))
+    if len(found) == 1:
+        return [(type(values[0]), None, values)]
+    return [(type(values[picks[0]]), picks, objects[picks].tolist()) for picks in found]
+
+
+def _alike(codes: np.ndarray) -> list[np.ndarray]:
+    """Return the positions of each distinct code. A pass for each code beats sorting while they are few."""
+    found: list[np.ndarray] = []
+    left = np.ones(len(codes), bool)
+    while left[first := int(left.argmax())]:
+        if len(found) == 16:
+            rest = np.flatnonzero(left)
+            rest = rest[np.argsort(codes[rest], kind="stable")]
+            return found + sorted(np.split(rest, np.flatnonzero(np.diff(codes[rest])) + 1), key=lambda some: some[0])
+        same = codes == codes[first]
+        found.append(np.flatnonzero(same))
+        left ^= same
+    return found
+
+
+def count_holders(objects: np.ndarray) -> np.ndarray:
+    """Return how many references there are to each object, apart from the one in this array.
+
+    This is the only place that reads reference counts. What the counting itself adds differs between versions of
+    Python, so that is measured on an object which nothing else holds.
+    """
+    holders: np.ndarray = _reference_counts(objects) - _own_references()
+    return holders
+
+
+def _reference_counts(objects: np.ndarray) -> np.ndarray:
+    return np.fromiter(map(sys.getrefcount, objects.tolist()), np.int64, len(objects))
+
+
+@cache
+def _own_references() -> int:
+    alone = np.empty(1, object)
+    alone[0] = []
+    return int(_reference_counts(alone)[0])

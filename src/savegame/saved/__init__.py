@@ -1,0 +1,1 @@
+"""Reads saved items as a graph, whichever format they have. Nothing here knows of live objects."""

@@ -1,0 +1,236 @@
+"""*Extras*: what training has done to an object that the object's own state does not show. They are each rank's own.
+
+Each is a node with two children, the object and a dict by paths below it. Its kind says what the dict holds:
+
+    attributes  plain attributes, non-persistent buffers and `requires_grad`, of a module, an optimizer or a tensor
+    members     the submodules, parameters and buffers that training added, replaced or resized
+    gradients   those that no step has used yet
+    parameters  those that only this optimizer holds
+    blueprint   all attributes of an object that training made, from which it is built anew
+
+Attributes are settings as often as state, so they are compared with the start. What training changed is restored, and
+the rest stays the script's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from savegame.arrays import is_array
+from savegame.format.paths import join, top_of
+from savegame.saved.digest import digest
+from savegame.saved.source import Source
+from savegame.state.capturing.batches import Flaw, Literal
+from savegame.state.capturing.holders import (
+    FLAG,
+    SCALAR_CLASSES,
+    First,
+    Firsts,
+    attributes_of,
+    changed_members,
+    class_of,
+    first_of,
+    holders_of,
+    in_slots,
+    is_module,
+    is_output,
+    is_same_value,
+    parameters_in,
+)
+from savegame.state.capturing.walked import Met, Notes, Walked
+from savegame.state.kinds import modules, optimizers
+from savegame.state.kinds.base import MISSING, Facet, Scope
+from savegame.state.objects import gradients
+from savegame.state.objects.sharded import is_sharded
+
+_SHARDED_GRADIENT = Flaw("is a sharded gradient that no step has used. Save after the step")
+
+
+class Known(Protocol):
+    """The objects of the start."""
+
+    def has(self, value: Any) -> bool: ...
+
+    def is_member(self, value: Any) -> bool: ...
+
+
+class Recorder:
+    """Finds the extras of the objects that a walk meets. With `starts`, it fills in `firsts` instead."""
+
+    def __init__(self, firsts: Firsts, origins: Known, item: str, *, starts: bool) -> None:
+        self.item = item  # that the extras are saved in
+        self._firsts, self._is_known, self.is_member, self._starts = firsts, origins.has, origins.is_member, starts
+        self._undigested: list[tuple[Literal, list[tuple[First, str]]]] = []
+
+    def is_made(self, value: Any) -> bool:
+        return not self._starts and not self._is_known(value)
+
+    def extras(self, notes: Notes) -> Iterator[list[Literal]]:
+        """Yield, for as long as it is asked, the extras of what the walk has met since it was last asked."""
+        self._undigested, covered = [], set[int]()  # the `id` of each tensor whose gradient is looked after
+        objects = tensors = 0
+        stepping: list[Any] = []
+        while True:
+            new, objects = notes.objects[objects:], len(notes.objects)
+            found = [extra for met in new for extra in self._of_object(met, covered)]
+            stepping += (met.value for met in new if met.handler is optimizers.OPTIMIZER)
+            if not found:  # every module has been seen
+                bare, tensors = notes.tensors[tensors:], len(notes.tensors)
+                bare = [
+                    one
+                    for one in bare
+                    if one.requires_grad or id(one) in self._firsts or type(one).__name__ == "Parameter"
+                ]
+                found += (extra for one in bare if id(one) not in covered for extra in self._of_tensor(one, covered))
+            if not found:
+                found += filter(None, (_strays(optimizer, covered, notes) for optimizer in stepping))
+                stepping.clear()
+            yield found
+
+    def _of_object(self, met: Met, covered: set[int]) -> Iterator[Literal]:
+        value, handler = met.value, met.handler
+        if handler.builds or isinstance(handler, Facet) or met.scope.lasting:
+            return
+        is_torchs = handler is modules.MODULE or handler is optimizers.OPTIMIZER
+        is_made = self.is_made(value) and not self.is_member(value)
+        if handler is optimizers.OPTIMIZER and not is_made:
+            is_made = bool(changed_members(value, self._firsts.of(value)))
+        blueprint = handler.blueprint(value) if is_made else None
+        if blueprint is not None:
+            scope = Scope(in_env=met.scope.in_env, notes_files=True, in_blueprint=True, opaque=bool(handler.turn))
+            yield _extra("blueprint", value, blueprint, {"optional": not is_torchs}, scope)
+        if is_torchs and not (met.is_part_of_module and self._is_known(value)):
+            holders = holders_of(value)
+            if blueprint is None:
+                yield from self._changes(value, holders)
+            yield from _gradients(value, holders, covered)
+
+    def _of_tensor(self, tensor: Any, covered: set[int]) -> Iterator[Literal]:
+        if tensor.is_leaf:
+            yield from _gradients(tensor, {"": tensor}, covered)
+            first = self._firsts.get(id(tensor))
+            if self._starts:
+                self._firsts[id(tensor)] = first_of(tensor)
+            elif first is None or first.trained or first.fixed[FLAG] != tensor.requires_grad:
+                yield _extra("attributes", tensor, {FLAG: tensor.requires_grad}, None)
+
+    def _changes(self, root: Any, holders: dict[str, Any]) -> Iterator[Literal]:
+        if self._starts:
+            yield from self._note_start(root, holders)
+            return
+        attributes, members = dict[str, Any](), dict[str, Any]()
+        info: dict[str, Any] = {"first": {}, "buffers": [], "deleted": [], "classes": {}}
+        layout: dict[str, Any] = {"slots": {}, "orders": {}}
+        for prefix, holder in holders.items():
+            if members and top_of(prefix, members):
+                continue
+            first = self._firsts.get(id(holder))
+            _compare_attributes(holder, first, prefix, attributes, info)
+            if first is not None and is_module(holder):
+                _compare_members(holder, first, prefix, members, layout)
+        if layout["orders"]:
+            yield _extra("members", root, members, layout, Scope(notes_files=True, in_blueprint=True))
+        if attributes or any(info.values()):
+            yield _extra("attributes", root, attributes, info)
+
+    def _note_start(self, root: Any, holders: dict[str, Any]) -> Iterator[Literal]:
+        """Have the walk meet each attribute that needs a digest, or that may hold code."""
+        attributes, places = {}, []
+        for prefix, holder in holders.items():
+            first = self._firsts[id(holder)] = self._firsts.get(id(holder)) or first_of(holder)
+            for name, value in attributes_of(holder).items():
+                is_plain = type(value) in SCALAR_CLASSES or (
+                    type(value) is tuple and SCALAR_CLASSES.issuperset(map(type, value))
+                )
+                if not is_plain:
+                    attributes[join(prefix, name)] = value
+                    places.append((first, name))
+        if attributes:
+            self._undigested.append((_extra("attributes", root, attributes, None), places))
+            yield self._undigested[-1][0]
+
+    def take_digests(self, walked: Walked, source: Source) -> None:
+        """Complete `firsts`, once the capture of the start is finished."""
+        for extra, places in self._undigested:
+            entries = walked.graph[walked.graph.children(int(walked.nodes_of([id(extra)])[0]))[1]]
+            for (first, name), node in zip(places, entries.values(), strict=True):
+                if name in first.ids:
+                    first.digests[name] = digest_of_attribute(walked.graph[node], self.item, source)
+        self._undigested = []
+
+
+def digest_of_attribute(node: Any, item: str, source: Source, most: int | None = None) -> str:
+    """An object that an item holds is restored with that item, so only being rebound changes the attribute."""
+    return "0:elsewhere" if node.table.item != item and node.type != "array" else digest(node, source, most=most)
+
+
+def _extra(kind: str, owner: Any, entries: dict[str, Any], info: Any, scope: Scope | None = None) -> Literal:
+    return Literal("extras", {"kind": kind}, [owner, entries], info, scope)
+
+
+def _compare_attributes(holder: Any, first: First | None, prefix: str, found: dict[str, Any], info: Any) -> None:
+    """Add the attributes that changed or may have. `info["first"]` has a digest for each that only may have."""
+    now = attributes_of(holder)
+    for name, value in now.items():
+        if first is not None and name not in first.trained:
+            before = first.fixed.get(name, MISSING)
+            if before is value or (before is not MISSING and is_same_value(before, value)):
+                continue
+            if name in first.digests:
+                info["first"][join(prefix, name)] = [first.digests[name], first.ids[name] == id(value)]
+        found[join(prefix, name)] = value
+        if is_module(holder) and name in holder._non_persistent_buffers_set:
+            info["buffers"].append(join(prefix, name))
+    if first is None:
+        return
+    if class_of(holder) is not first.cls:
+        info["classes"][prefix] = class_of(holder).__qualname__
+    if gone := (first.fixed.keys() | first.ids.keys()) - now.keys():
+        wanted = (name for name in gone if not name.endswith(f".{FLAG}") and not is_output(first.fixed.get(name)))
+        info["deleted"] += sorted(join(prefix, name) for name in wanted)
+
+
+def _compare_members(module: Any, first: First, prefix: str, found: dict[str, Any], layout: Any) -> None:
+    changed = changed_members(module, first)
+    if not changed and list(module._modules.keys()) == [n for n, one in first.members.items() if one[0] == "_modules"]:
+        return
+    now = {name: (slot, value) for slot, name, value in in_slots(module)}
+    layout["orders"][prefix] = list(now)
+    for name in changed:
+        layout["slots"][join(prefix, name)] = now[name][0] if name in now else None
+        if name in now:
+            found[join(prefix, name)] = now[name][1]
+
+
+def _gradients(root: Any, holders: dict[str, Any], covered: set[int]) -> Iterator[Literal]:
+    """`spent` says that a step has used the others, and `unused` names the parameters that had none then."""
+    pending, unused, spent = dict[str, Any](), [], False
+    for prefix, holder in holders.items():
+        for name, parameter in parameters_in(holder).items():
+            covered.add(id(parameter))
+            gradient = parameter.grad
+            if gradient is None or (gradient.is_sparse and gradients.is_spent(gradient)):
+                unused += [(prefix, name)] if parameter.requires_grad else []
+            elif gradients.is_spent(gradient):
+                spent = True
+            else:
+                flawed = Literal("keep", info={"flaw": _SHARDED_GRADIENT})
+                pending[gradient_path(prefix, name)] = flawed if is_sharded(gradient) else gradient.detach()
+    if pending or spent:
+        info = {"spent": spent, "unused": [gradient_path(*place) for place in unused] if spent else []}
+        yield _extra("gradients", root, pending, info, Scope(private=True, opaque=True))
+
+
+def gradient_path(prefix: str, name: str) -> str:
+    return join(join(prefix, name), "grad")
+
+
+def _strays(optimizer: Any, covered: set[int], notes: Notes) -> Literal | None:
+    """A frozen parameter is never stepped. Modules that rebind a counter leave such parameters behind."""
+    stepped = enumerate(optimizers.parameters_of(optimizer))
+    found = {
+        f"parameters.{number}": one for number, one in stepped if id(one) not in covered and id(one) not in notes.seen
+    }
+    found = {name: one for name, one in found.items() if is_array(one) and one.requires_grad}
+    return _extra("parameters", optimizer, found, None) if found else None

@@ -1,0 +1,297 @@
+"""How the objects of each kind become the rows of a table. Every function here takes a whole list of one class.
+
+Another thread may change a container meanwhile, so each is first copied by one call, which the GIL makes atomic.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+
+from savegame.arrays import bulk, is_tensor
+from savegame.format import dtypes
+from savegame.snapshot.sources import Group
+from savegame.state import kinds
+from savegame.state.capturing.array_forms import store_arrays, store_shards
+from savegame.state.capturing.batches import (
+    Batch,
+    Flaw,
+    Redirect,
+    Results,
+    flawed,
+    parents_of,
+    unstorable,
+)
+from savegame.state.kinds import outputs
+from savegame.state.kinds.base import PROTOCOL, Kind, Scope, has_state_dict
+from savegame.state.kinds.envs import layers
+from savegame.state.objects import records, values
+from savegame.state.objects.lineage import class_name, inherits, member, per_class
+from savegame.state.objects.records import CONTAINERS, DICTS, FACTORIES
+
+
+def _as_they_are(name: str) -> Callable[[list[Any], Kind, Scope], Results]:
+    return lambda found, kind, scope: iter([Batch(name, data=found)])
+
+
+def _numbers(name: str, dtype: Any) -> Callable[[list[Any], Kind, Scope], Results]:
+    return lambda found, kind, scope: iter([Batch(name, data=np.fromiter(found, dtype, len(found)))])
+
+
+def _integers(found: list[Any], kind: Kind, scope: Scope) -> Results:
+    try:
+        yield Batch("int", data=np.fromiter(found, np.int64, len(found)))
+    except OverflowError:
+        for is_small, picks in bulk.group([-(1 << 63) <= number < 1 << 63 for number in found]):
+            chosen = bulk.take(found, picks)
+            yield (
+                Batch("int", picks, data=np.array(chosen, np.int64))
+                if is_small
+                else Batch("bigint", picks, data=chosen)
+            )
+
+
+def _scalars(found: list[Any], kind: Kind, scope: Scope) -> Results:
+    """NumPy's. An empty string has a dtype of no size, so each is asked as an array."""
+    is_number = found[0].dtype.kind in "biufc"
+    for dtype, picks in [(found[0].dtype, None)] if is_number else bulk.group([np.asarray(one).dtype for one in found]):
+        try:
+            head = {"dtype": dtypes.numpy_name(dtype)}
+        except TypeError as error:
+            yield flawed(picks, len(found), unstorable(error))
+        else:
+            yield Batch("scalar", picks, head, data=np.array(bulk.take(found, picks), dtype))
+
+
+@per_class
+def _container_of(cls: type) -> tuple[str, Any]:
+    return next((name, base) for name, base in CONTAINERS.items() if inherits(cls, [base]))
+
+
+def _sequences(found: list[Any], kind: Kind, scope: Scope) -> Results:
+    cls = type(found[0])
+    name, base = _container_of(cls)
+    if cls is base:
+        rows = found if base is tuple else list(map(tuple, found))
+    else:
+        rows = list(map(tuple, map(base.__iter__, found)))
+    lengths = list(map(collections.deque.maxlen.__get__, found)) if name == "deque" else [None]  # type: ignore[attr-defined]
+    for maxlen, picks in bulk.group(lengths):
+        head = {} if maxlen is None else {"maxlen": maxlen}
+        if cls is base:
+            yield parents_of(name, picks, head, bulk.take(rows, picks))
+        else:
+            positions = range(len(found)) if picks is None else picks
+            head["class"] = class_name(cls)
+            yield from (_with_attributes(name, int(at), head, rows[at], _attributes(found[at])) for at in positions)
+
+
+def _attributes(container: Any) -> dict[str, Any]:
+    """Return those of an instance of a container's subclass."""
+    slots = records.slots_of(type(container))
+    return (
+        records.fields_of(container) if slots and not isinstance(container, tuple) else dict(records.dict_of(container))
+    )
+
+
+def _with_attributes(name: str, at: int, head: dict[str, Any], row: Any, fields: dict[str, Any], **more: Any) -> Batch:
+    if not fields:
+        return parents_of(name, [at], head, [row], **more)
+    return parents_of(name, [at], {**head, "attrs": True}, [(*row, fields)], made_up=[fields], **more)
+
+
+def _entries(copies: list[dict[Any, Any]]) -> tuple[dict[str, Any], list[Any], Iterable[int]]:
+    """Return the head, the children and their counts. Dicts whose keys are all text share the tuples of their keys."""
+    if set(map(id, map(type, copies[0]))) <= {id(str)}:
+        keys = list(map(tuple, copies))
+        distinct: dict[Any, Any] = {}
+        if _are_texts(list(chain.from_iterable(keys))):
+            names = zip(map(distinct.setdefault, keys, keys))
+            children = list(chain.from_iterable(chain.from_iterable(zip(names, map(dict.values, copies), strict=True))))
+            return {"named": True}, children, map((1).__add__, map(len, keys))
+    children = [None] * (2 * sum(map(len, copies)))
+    children[::2], children[1::2] = chain.from_iterable(copies), chain.from_iterable(map(dict.values, copies))
+    return {}, children, map((2).__mul__, map(len, copies))
+
+
+def _are_texts(keys: list[Any]) -> bool:
+    return list(map(type, keys)).count(str) == len(keys)
+
+
+def _dicts(found: list[Any], kind: Kind, scope: Scope) -> Results:
+    cls = type(found[0])
+    if cls is dict:
+        yield Batch("dict", None, *_entries(list(map(dict.copy, found))))
+        return
+    head = {"class": next((name for name, known in DICTS.items() if known is cls), None) or class_name(cls)}
+    copies = _copies(cls, found)
+    usual = []
+    for at, value in enumerate(found):
+        if cls not in DICTS.values() and has_state_dict(value):
+            yield Redirect(kinds.STATE_DICT, [at])
+        elif records.dict_of(value) or records.slots_of(cls) or isinstance(value, collections.defaultdict):
+            yield _unusual_dict(value, at, head, copies[at], scope)
+        else:
+            usual.append(at)
+    if usual:
+        named, children, counts = _entries(bulk.take(copies, usual))
+        yield Batch("dict", usual, head | named, children, counts)
+
+
+def _copies(cls: type, found: list[Any]) -> list[dict[Any, Any]]:
+    """Return plain dicts with the entries of these, without running any code of their class."""
+    if member(cls, "__iter__") is dict.__iter__:
+        return list(map(dict.copy, found))
+    base: Any = collections.OrderedDict if inherits(cls, [collections.OrderedDict]) else dict
+    return list(map(dict, map(list, map(base.items, found))))
+
+
+def _unusual_dict(value: Any, at: int, head: dict[str, Any], copy: dict[Any, Any], scope: Scope) -> Batch:
+    """Return the batch of one dict that has attributes or a factory."""
+    named, children, _ = _entries([copy])
+    head, fields = head | named, {}
+    if records.dict_of(value) is value:
+        head["self"] = True
+    else:
+        fields = _attributes(value)
+    if factory := getattr(value, "default_factory", None) if isinstance(value, collections.defaultdict) else None:
+        if name := next((name for name, known in FACTORIES.items() if known is factory), None):
+            head["factory"] = name
+        else:
+            fields["default_factory"] = factory
+    if scope.group is None and not scope.in_blueprint and _is_state_dict(fields.get("_metadata"), copy):
+        scope = scope._replace(group=Group("", whole=True))
+    return _with_attributes("dict", at, head, children, fields, scope=scope)
+
+
+def _is_state_dict(metadata: Any, entries: dict[Any, Any]) -> bool:
+    """Return True for what a module's `state_dict()` gave. It gets a file that other tools can load into the module."""
+    has_version = isinstance(metadata, dict) and isinstance(metadata.get(""), dict) and "version" in metadata[""]
+    return has_version and bool(entries) and all(map(is_tensor, entries.values()))
+
+
+def _records(found: list[Any], kind: Kind, scope: Scope) -> Results:
+    cls: Any = type(found[0])
+    head = {"class": class_name(cls), "kind": records.record_kind(cls) or "object"}
+    if head["kind"] == "namedtuple":
+        yield parents_of("record", None, {**head, "keys": tuple(cls._fields)}, found)
+        return
+    if records.slots_of(cls):
+        fields = list(map(records.fields_of, found))
+    else:
+        fields = list(map(dict.copy, map(records.dict_reader(cls), found)))
+    if scope.in_blueprint and layers.is_env_class(cls) and layers.holds_envs(found[0]):
+        fields = list(map(layers.without_constructors, fields))
+    for keys, picks in bulk.group(list(map(tuple, fields))):
+        chosen = bulk.take(fields, picks)
+        if "__orig_class__" in keys:
+            chosen = list(map(records.fields_of, bulk.take(found, picks)))
+            keys = tuple(chosen[0])
+        if not _are_texts(list(keys)):
+            yield Redirect(kinds.unknown(cls), picks)
+        elif (
+            not set(PROTOCOL).isdisjoint(keys)
+            and id(cls) not in scope.plain
+            and has_state_dict(bulk.take(found, picks)[0])
+        ):
+            yield Redirect(kinds.STATE_DICT, picks)
+        else:
+            children = list(chain.from_iterable(map(dict.values, chosen)))
+            yield Batch("record", picks, {**head, "keys": keys}, children, repeat(len(keys), len(chosen)))
+
+
+def _stand_ins(found: list[Any], kind: Kind, scope: Scope) -> Results:
+    """What `load` gave for objects whose class was not at hand. They are stored as those objects were."""
+    for at, record in enumerate(found):
+        fields = records.fields_of(record)
+        if record._kind == "enum":
+            yield parents_of("enum", [at], {"class": record.type_name}, [[record[1]]], data=[{"name": record[0]}])
+        else:
+            head = {"class": record.type_name, "kind": record._kind, "keys": tuple(fields)}
+            yield parents_of("record", [at], head, [fields.values()])
+
+
+def _enums(found: list[Any], kind: Kind, scope: Scope) -> Results:
+    rows = [[member.value if isinstance(member.value, int | float | str) else None] for member in found]
+    names = [{"name": member.name} for member in found]
+    yield parents_of("enum", None, {"class": class_name(type(found[0]))}, rows, data=names)
+
+
+def _values(found: list[Any], kind: Kind, scope: Scope) -> Results:
+    apart = list(map(_taken_apart, found))
+    for name, picks in bulk.group([name for name, _ in apart]):
+        if isinstance(name, Flaw):
+            yield flawed(picks, len(found), name)
+        else:
+            rows = [arguments for _, arguments in bulk.take(apart, picks)]
+            yield parents_of("value", picks, {"class": name}, rows, scope=Scope(private=True, opaque=True))
+
+
+def _taken_apart(value: Any) -> tuple[str | Flaw, list[Any]]:
+    try:
+        return values.take_apart(value) or (_unknown_flaw(type(value), kinds.unknown(type(value))), [])
+    except TypeError as error:
+        return unstorable(error), []
+
+
+def _unknown_flaw(cls: type, kind: Kind) -> Flaw:
+    name = class_name(cls).partition(":")[2]
+    return Flaw(
+        str(kind.reason),
+        f"a value of type {name} cannot be stored. Give it state_dict() and load_state_dict(), wrap it in "
+        f"savegame.attrs(), or call savegame.register({name}, save=..., load=...).",
+    )
+
+
+def _unknowns(found: list[Any], kind: Kind, scope: Scope) -> Results:
+    for has_protocol, picks in bulk.group(list(map(has_state_dict, found))):
+        yield Redirect(kinds.STATE_DICT, picks) if has_protocol else flawed(picks, len(found), refusal(found[0], kind))
+
+
+def refusal(value: Any, kind: Kind | None = None) -> Flaw:
+    """Return the flaw of a value that nothing can save."""
+    return _unknown_flaw(type(value), kind or kinds.unknown(type(value)))
+
+
+def _loaders(found: list[Any], kind: Kind, scope: Scope) -> Results:
+    yield flawed(None, len(found), Flaw(outputs.loader_reason(type(found[0]))))
+
+
+def _kept(found: list[Any], kind: Kind, scope: Scope) -> Results:
+    """Code, outputs and lazy parameters. The capture names them, once it knows their paths."""
+    yield Batch("keep", data=[None] * len(found))
+
+
+def _literals(found: list[Any], kind: Kind, scope: Scope) -> Results:
+    for at, node in enumerate(found):
+        made_up = node.children[1:] if node.type == "extras" else ()
+        yield parents_of(
+            node.type, [at], node.head, [node.children], data=[node.info], scope=node.scope, made_up=made_up
+        )
+
+
+FORMS: dict[str, Callable[[list[Any], Kind, Scope], Results]] = {
+    **{name: _as_they_are(name) for name in ("str", "bytes", "part")},
+    "none": lambda found, kind, scope: iter([Batch("none")]),
+    "bytearray": lambda found, kind, scope: iter([Batch("bytearray", data=list(map(bytes, found)))]),
+    "bool": _numbers("bool", np.bool_),
+    "float": _numbers("float", np.float64),
+    "int": _integers,
+    "scalar": _scalars,
+    "sequence": _sequences,
+    "dict": _dicts,
+    "record": _records,
+    "stand-in": _stand_ins,
+    "enum": _enums,
+    "value": _values,
+    "array": store_arrays,
+    "shard": store_shards,
+    "literal": _literals,
+    "unknown": _unknowns,
+    "loader": _loaders,
+    **dict.fromkeys(("code", "output", "lazy"), _kept),
+}

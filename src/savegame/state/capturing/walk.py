@@ -1,0 +1,380 @@
+"""The one walk over live objects. It sorts what it meets by class, and handles each class a list at a time.
+
+Nothing recurses, and for plain data no Python runs for a single object. Each place that holds a value is a *cell*,
+numbered in the order of the walk. An object belongs to the first cell that it is met in.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from savegame.arrays import bulk, is_immutable, is_tensor
+from savegame.arrays.bulk import Picks
+from savegame.errors import unsupported
+from savegame.format import limits
+from savegame.format.graph import Graph, Table
+from savegame.format.manifest import Gap
+from savegame.state import items, kinds
+from savegame.state.capturing import forms
+from savegame.state.capturing.batches import Batch, Flaw, Literal, Redirect
+from savegame.state.capturing.walked import Cells, Homes, Met, Notes, Rows, Walked
+from savegame.state.kinds import envs, modules, outputs
+from savegame.state.kinds.base import Captured, Facet, Handler, Kind, Place, Scope
+from savegame.state.kinds.envs import closures
+from savegame.state.objects.lineage import package
+
+_SCALAR_FORMS = frozenset(("none", "bool", "int", "float", "str", "scalar"))
+_SHARED_FORMS = frozenset(("sequence", "dict", "record", "stand-in", "enum", "value", "bytes", "bytearray", "literal"))
+_LITERAL = Kind("literal")
+
+
+@dataclass(eq=False, slots=True)
+class _Queue:
+    item: str
+    scope: Scope
+    kind: Kind
+    values: list[Any]
+    cells: Cells
+
+
+class Walk:
+    """Call `add` for each item, and `finish` for the graph.
+
+    Args:
+        roots: The items. Each is saved under its own name, and referred to from wherever else it is met.
+        is_made: Tells the objects that training made.
+        is_member: Tells those that are saved as parts of others, as a submodule is.
+        lasting: The `id` of each env that cannot be captured exactly.
+        shallow: Stop at objects that have handlers, and call none.
+    """
+
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        is_made: Callable[[Any], bool] = lambda value: False,
+        is_member: Callable[[Any], bool] = lambda value: False,
+        lasting: Iterable[int] = (),
+        *,
+        shallow: bool = False,
+    ) -> None:
+        self.notes = Notes()
+        self._roots, self._is_made, self._lasting, self._shallow = dict(roots), is_made, set(lasting), shallow
+        self._is_member = is_member
+        self._rows: dict[str, dict[Any, Rows]] = {name: {} for name in roots}
+        self._texts: dict[str, dict[str, int]] = {name: {} for name in roots}
+        self._queues: dict[Any, _Queue] = {}
+        self._waiting: deque[_Queue] = deque()
+        self._scalars: list[_Queue] = []  # they lead nowhere, so they wait until the end
+        self._pointers: list[tuple[_Queue, Any, int]] = []
+        self._repeats, self._firsts = array("i"), array("i")  # cells, and the cells that their objects belong to
+        self._size, self._extras_from = len(roots), sys.maxsize  # cells
+        for cell, value in enumerate(roots.values()):
+            if (key := _key_of(items.unwrap(value))) is not None:
+                self.notes.seen.setdefault(key, cell)
+
+    def add(self, item: str, scope: Scope) -> None:
+        """Walk all that an item reaches, and no earlier one has."""
+        self._meet(item, [self._roots[item]], scope, list(self._roots).index(item))
+        self._run()
+
+    def add_extras(self, item: str, extras: list[Literal], scope: Scope) -> None:
+        """Walk extras, which are saved in this item though its root does not lead to them. They come last."""
+        self._extras_from = min(self._extras_from, self._size)
+        self._meet(item, extras, scope)
+        self._run()
+
+    def _meet(self, item: str, values: list[Any], scope: Scope, first: int | None = None) -> None:
+        """Give each value a cell, and queue it with the others of its class."""
+        if first is None:
+            first, self._size = self._size, self._size + len(values)
+        if self._size > limits.VALUES:
+            raise unsupported(
+                item, f"a state of more than {limits.VALUES:,} values cannot be stored. Keep them in arrays."
+            )
+        for cls, picks, alike in bulk.by_class(values) if values else ():
+            queue = self._queues.get((item, scope, id(cls))) or self._new_queue(item, scope, cls)
+            if not queue.values and queue.kind.form not in _SCALAR_FORMS:
+                self._waiting.append(queue)
+            queue.values += alike
+            if isinstance(picks, list):
+                queue.cells.extend([first + position for position in picks])
+            elif len(values) < bulk.MANY:
+                queue.cells.extend(range(first, first + len(values)))
+            else:
+                cells = np.arange(len(values), dtype=np.int32) if picks is None else picks.astype(np.int32)
+                cells += first
+                queue.cells.frombytes(cells.data.cast("B"))
+
+    def _new_queue(self, item: str, scope: Scope, cls: type) -> _Queue:
+        kind = _LITERAL if cls is Literal else _kind_in(scope, cls)
+        is_scalar = kind.form in _SCALAR_FORMS
+        if not is_scalar or (queue := self._queues.get((item, None, id(cls)))) is None:
+            queue = _Queue(item, scope, kind, [], array("i"))
+            if is_scalar:
+                self._scalars.append(self._queues.setdefault((item, None, id(cls)), queue))
+        if kind.form in ("record", "enum", "sequence", "dict"):
+            self.notes.classes[id(cls)] = cls
+        return self._queues.setdefault((item, scope, id(cls)), queue)
+
+    def _run(self) -> None:
+        while self._waiting:
+            self._empty(self._waiting.popleft())
+
+    def _empty(self, queue: _Queue) -> None:
+        values, cells, queue.values, queue.cells = queue.values, queue.cells, [], array("i")
+        if (refine := queue.kind.refine) is None:
+            return self._store(queue, queue.kind, values, cells)
+        for kind, picks in bulk.group(list(map(refine, values))):
+            self._store(queue, kind, bulk.take(values, picks), _take(cells, picks))
+
+    def _store(self, queue: _Queue, kind: Kind, values: list[Any], cells: Cells) -> None:
+        """Make rows of objects of one kind, and meet their children."""
+        scope, form = queue.scope, kind.form
+        if scope.in_blueprint and _may_be_rebuilt(kind, type(values[0])):
+            for is_made, picks in bulk.group(list(map(self._is_made, values))):
+                self._store_as(
+                    queue, kinds.PLAIN_OBJECT if is_made else kind, bulk.take(values, picks), _take(cells, picks)
+                )
+        elif scope.in_blueprint and kind is kinds.CODE:
+            for is_closure, picks in bulk.group(list(map(closures.is_closure, values))):
+                self._store_as(
+                    queue, closures.CLOSURE if is_closure else kind, bulk.take(values, picks), _take(cells, picks)
+                )
+        elif form == "wrapper":
+            for wrapper, cell in zip(values, cells, strict=True):
+                self.notes.wrappers.append((cell, wrapper))
+                self._meet(queue.item, [wrapper.item], scope, cell)
+        elif form == "pointer":
+            self._pointers += ((queue, value, cell) for value, cell in zip(values, cells, strict=True))
+        else:
+            self._store_as(queue, kind, values, cells)
+
+    def _store_as(self, queue: _Queue, kind: Kind, values: list[Any], cells: Cells, *, are_new: bool = False) -> None:
+        if isinstance(kind, Handler):
+            for value, cell in zip(values, cells, strict=True):
+                self._object(queue, kind, value, cell)
+            return
+        if kind.form == "str":
+            values, cells = self._new_among(values, cells, values, self._texts[queue.item])
+        elif not are_new and (kind.form in _SHARED_FORMS or (kind.form == "array" and _is_shared(values[0], queue))):
+            values, cells = self._new_objects(values, cells)
+        if kind is kinds.PLAIN_OBJECT and values:
+            self.notes.classes[id(type(values[0]))] = type(values[0])
+        for batch in forms.FORMS[kind.form](values, kind, queue.scope) if values else ():
+            chosen = bulk.take(values, batch.picks), _take(cells, batch.picks)
+            if isinstance(batch, Redirect):
+                self._store_as(queue, batch.kind, *chosen, are_new=True)
+            else:
+                self._add_rows(queue, kind, batch, *chosen)
+
+    def _new_objects(self, values: list[Any], cells: Cells) -> tuple[list[Any], Cells]:
+        """Do as `_new_among` does. An object that only its container holds needs no looking up."""
+        if len(values) < bulk.MANY or is_tensor(values[0]):  # extras refer to tensors
+            return self._new_among(values, cells, map(id, values), self.notes.seen)
+        is_shared = bulk.count_holders(bulk.boxed(values, len(values))) > 2  # `values` holds it too
+        if is_shared.all():
+            return self._new_among(values, cells, map(id, values), self.notes.seen)
+        if type.__dict__["__weakrefoffset__"].__get__(type(values[0])):
+            is_shared |= np.fromiter(map(weakref.getweakrefcount, values), bool, len(values))
+        if not is_shared.any():
+            return values, cells
+        (shared, its_cells), (single, their_cells) = (
+            (bulk.take(values, picks), _take(cells, picks)) for picks in map(np.flatnonzero, (is_shared, ~is_shared))
+        )
+        shared, its_cells = self._new_among(shared, its_cells, map(id, shared), self.notes.seen)
+        order = np.argsort(np.frombuffer(cells := its_cells + their_cells, np.int32), kind="stable")
+        return bulk.take(shared + single, order), _take(cells, order)
+
+    def _new_among(self, values: list[Any], cells: Cells, keys: Any, seen: dict[Any, int]) -> tuple[list[Any], Cells]:
+        """Return those that are met for the first time, and note where the others belong."""
+        known = len(seen)
+        firsts = list(map(seen.setdefault, keys, cells))
+        if len(seen) - known == len(values):
+            return values, cells
+        if len(values) < bulk.MANY:
+            repeats = [(cell, first) for cell, first in zip(cells, firsts, strict=True) if cell != first]
+            self._repeats.extend(cell for cell, _ in repeats)
+            self._firsts.extend(first for _, first in repeats)
+            new: Picks = [position for position, cell in enumerate(cells) if cell == firsts[position]]
+        else:
+            ours, theirs = np.frombuffer(cells, np.int32), np.fromiter(firsts, np.int32, len(firsts))
+            is_repeat = ours != theirs
+            self._repeats.frombytes(ours[is_repeat].tobytes())
+            self._firsts.frombytes(theirs[is_repeat].tobytes())
+            new = np.flatnonzero(~is_repeat)
+        return bulk.take(values, new), _take(cells, new)
+
+    def _add_rows(self, queue: _Queue, kind: Kind, batch: Batch, values: list[Any], cells: Cells) -> None:
+        cls = id(type(values[0])) if batch.type in ("record", "enum") else None  # two classes may have one name
+        key = (batch.type, type(kind) if isinstance(kind, Handler) else kind, cls, *batch.head.items())
+        tables = self._rows[queue.item]
+        rows = tables.get(_ARRAYS if batch.type == "array" else key)
+        if rows is None:
+            rows = Rows(Table(batch.type, queue.item, batch.head), kind)
+            tables[_ARRAYS if batch.type == "array" else key] = rows
+        rows.cells += cells
+        if kind.form not in _SCALAR_FORMS:
+            rows.values += values
+        if batch.data is not None:
+            rows.data.append(batch.data)
+        if batch.type == "array" and not queue.scope.private and not queue.scope.in_blueprint:
+            leaves = batch.data.leaves
+            if leaves[0].kind in ("tensor", "parameter") and (len(leaves) == len(values) or leaves[0].grad):
+                self.notes.tensors += values
+        if batch.children is None:
+            return
+        scope = batch.scope or queue.scope
+        if scope.group is not queue.scope.group and scope.group is not None:
+            self.notes.groups.append((cells[0], scope.group))
+        self.notes.made_up.update(map(id, batch.made_up))
+        rows.counts.extend(batch.counts)
+        rows.spans.append((self._size, len(batch.children), scope.private))
+        self._meet(queue.item, batch.children, scope)
+
+    def _object(self, queue: _Queue, handler: Handler, value: Any, cell: int) -> None:
+        key, outer = handler.identity(value), queue.scope
+        if key is not None and (first := self.notes.seen.setdefault(key, cell)) != cell:
+            self._repeats.append(cell)
+            self._firsts.append(first)
+            return
+        if key is not None and not isinstance(handler, Facet):
+            self.notes.seen.setdefault(id(value), cell)
+        scope = handler.scope(outer._replace(lasting=True) if id(value) in self._lasting else outer)
+        try:
+            captured = Captured(None) if self._shallow else handler.capture(value, scope)
+        except items.AbsentError as error:
+            absent = Literal("keep", info={"flaw": Flaw("", str(error), is_fatal=True)})
+            captured = Captured({error.name: absent})
+        target = value.target if isinstance(value, items.Attrs) else value
+        if outputs.hides_state(target) and not items.registered(type(target)):
+            captured = captured._replace(gaps=[*captured.gaps, Gap("", outputs.loader_reason(type(target)))])
+        is_part = handler is modules.MODULE and cell >= self._extras_from and self._is_member(value)
+        if captured.group is not None and not (scope.in_blueprint or is_part):
+            scope = scope._replace(group=captured.group)
+        self.notes.objects.append(Met(cell, value, handler, captured, outer._replace(lasting=scope.lasting), is_part))
+        cls = handler.class_of(value)
+        self.notes.classes[id(cls)] = cls
+        head = {"kind": handler.name, "class": handler.class_name(value)}
+        made_up = [captured.state] if handler.place is Place.FIELDS else []
+        batch = Batch("object", None, head, [captured.state], [1], [captured.info], scope, made_up)
+        self._add_rows(queue, handler, batch, [value], array("i", [cell]))
+
+    def follow_pointers(self) -> bool:
+        """Store bound methods and weak references, now that it is known which of their objects are saved.
+
+        Returns False if there were none.
+        """
+        pointers, self._pointers = self._pointers, []
+        for queue, pointer, cell in pointers:
+            name, target = _pointing(pointer)
+            is_followed = id(target) in self.notes.seen or (
+                name != "method" and (target is None or self._is_member(target))
+            )
+            if is_followed:
+                batch = Batch(
+                    "pointer", None, {"kind": name}, [target], [1], [None], queue.scope._replace(private=True)
+                )
+                self._add_rows(queue, kinds.POINTER, batch, [pointer], array("i", [cell]))
+            else:
+                kind = (
+                    kinds.OUTPUT
+                    if name == "proxy" or (name == "weakref" and outputs.stays_live(target))
+                    else kinds.CODE
+                )
+                self._store_as(queue, kind, [pointer], array("i", [cell]))
+        self._run()
+        return bool(pointers)
+
+    def finish(self) -> Walked:
+        """Number the nodes table by table, and return the graph."""
+        for queue in self._scalars:
+            if queue.values:
+                self._empty(queue)
+        found = [rows for tables in self._rows.values() for rows in tables.values()]
+        size = 0
+        for rows in found:
+            rows.table.start, rows.table.size = size, len(rows.cells)
+            size += len(rows.cells)
+            _give_data(rows)
+        node_at = np.empty(self._size, np.int32)
+        node_at[np.frombuffer(b"".join(rows.cells for rows in found), np.int32)] = np.arange(size, dtype=np.int32)
+        node_at[np.frombuffer(self._repeats, np.int32)] = node_at[np.frombuffer(self._firsts, np.int32)]
+        first = np.zeros(size + 1, np.int32)
+        for rows in found:
+            if rows.counts:
+                first[1:][rows.table.span] = np.frombuffer(rows.counts, np.int32)
+        spans = [span for rows in found for span in rows.spans]
+        cells = np.concatenate([node_at[:0], *(node_at[start : start + length] for start, length, _ in spans)])
+        roots = dict(zip(self._roots, node_at[: len(self._roots)].tolist(), strict=True))
+        graph = Graph([rows.table for rows in found], np.cumsum(first, out=first), cells, roots)
+        graph.homes = Homes(found, spans)
+        starts, lengths, is_private = np.array(spans, np.int64).reshape(-1, 3).T
+        return Walked(self.notes, graph, found, node_at, (lengths, is_private == 1, starts >= self._extras_from))
+
+
+_ARRAYS = ("array",)  # an item has one table of arrays, whatever their classes
+
+
+def _give_data(rows: Rows) -> None:
+    batches, table = rows.data, rows.table
+    if table.type != "array":  # whose data says where each is stored
+        is_numeric = bool(batches) and isinstance(batches[0], np.ndarray)
+        table.data = np.concatenate(batches) if is_numeric else list(chain.from_iterable(batches))
+
+
+def _take(cells: Cells, picks: Picks) -> Cells:
+    if isinstance(picks, np.ndarray):
+        return array("i", np.frombuffer(cells, np.int32)[picks].tobytes())
+    return cells if picks is None else array("i", map(cells.__getitem__, picks))
+
+
+def _kind_in(scope: Scope, cls: type) -> Kind:
+    kind = kinds.kind_of_class(cls)
+    if kind is kinds.STATE_DICT and not scope.private and id(cls) in scope.plain:
+        return kinds.data_kind(cls)
+    if kind is kinds.PLAIN_OBJECT and scope.in_env and outputs.may_have_own_run(cls):
+        return kinds.LEARNER
+    return kinds.data_kind(cls) if kind is envs.SPACE and (scope.in_env or scope.in_blueprint) else kind
+
+
+def _may_be_rebuilt(kind: Kind, cls: type) -> bool:
+    """Return True if, inside a blueprint, one that training made is no more than its attributes."""
+    if kind is modules.MODULE or kind is envs.ENV:
+        return outputs.is_plain_class(cls)
+    return kind is kinds.OUTPUT and package(cls) == "gymnasium" and outputs.is_plain_class(cls)
+
+
+def _is_shared(sample: Any, queue: _Queue) -> bool:
+    """A module's file has every tensor of it, and nothing can tell a JAX array from its equal."""
+    scope = queue.scope
+    return not (is_immutable(sample) or (scope.private and scope.group is not None and scope.group.whole))
+
+
+def _key_of(value: Any) -> Any:
+    """Return the key under which an item's own object is seen."""
+    kind = kinds.kind_of(value)
+    if isinstance(kind, Handler):
+        return kind.identity(value)
+    is_shared = kind.form in _SHARED_FORMS or (kind.form == "array" and not is_immutable(value))
+    return id(value) if is_shared else None
+
+
+def _pointing(pointer: Any) -> tuple[str, Any]:
+    """Return what sort of pointer it is, and to which object."""
+    if type(pointer) is weakref.ref:
+        return "weakref", pointer()
+    if type(pointer) not in weakref.ProxyTypes:
+        return "method", pointer.__self__
+    try:
+        return "proxy", pointer.__init__.__self__  # a method of the object itself, which the proxy hands on
+    except (ReferenceError, AttributeError):
+        return "proxy", pointer

@@ -1,0 +1,278 @@
+"""An env as the engine sees it: its layers by name, and each layer as its attributes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from savegame.format.manifest import Gap
+from savegame.format.paths import join
+from savegame.state import items
+from savegame.state.findings import Findings, problem
+from savegame.state.kinds import outputs
+from savegame.state.kinds.base import (
+    MISSING,
+    Accepts,
+    Captured,
+    Facet,
+    Handler,
+    Place,
+    Saved,
+    Scope,
+    Stray,
+    has_state_dict,
+)
+from savegame.state.kinds.envs import atari, layers, workers
+from savegame.state.kinds.envs.surroundings import Constants
+from savegame.state.objects import generators, records
+from savegame.state.objects.lineage import set_by_constructor
+
+_NAMED_GAPS = 3
+LOOP = "$loop"  # on a worker's env while it is captured or restored: the variables of the worker's loop
+LAST_TURN = 3  # `load_state_dict` may read the simulator
+
+
+class EnvHandler(Handler):
+    name = "env"
+    place = Place.FIELDS
+    per_rank = True
+    accepts = Accepts.GAPS
+
+    def scope(self, outer: Scope) -> Scope:
+        return outer._replace(private=False, in_env=True)
+
+    def members(self, obj: Any) -> Iterator[tuple[str, Any]]:
+        return iter(list(layers.chain(obj).items())[:-1])
+
+    def constants(self, obj: Any, path: str) -> Iterator[tuple[str, Any]]:
+        found = Constants()
+        for name, layer in layers.chain(obj).items():
+            found.add_layer(layer, join(path, name))
+        return iter(found.values.items())
+
+    def capture(self, obj: Any, scope: Scope) -> Captured:
+        named = layers.chain(obj)
+        state = {
+            name: Layer(one) for name, one in named.items() if not layers.only_watches(one) or layers.state_of(one)
+        }
+        return Captured(state | _loop_of(obj), {"layout": layers.describe(named)})
+
+    def blueprint(self, obj: Any) -> dict[str, Any] | None:
+        fields = super().blueprint(obj)
+        return layers.without_constructors(fields) if fields and layers.holds_envs(obj) else fields
+
+    def live_state(self, obj: Any, saved: Saved) -> Any:
+        return {name: Layer(layer) for name, layer in layers.chain(obj).items()} | _loop_of(obj)
+
+    def check(self, obj: Any, saved: Saved) -> Findings | None:
+        live = layers.describe(layers.chain(obj))
+        then = saved.node.info.get("layout", live)
+        return None if then == live else problem(saved.path, f"saved {then}, live {live}")
+
+    def only_saved(self, obj: Any, name: Any) -> Stray:
+        return Stray.LEAVE if name == LOOP or layers.is_watcher_name(name) else Stray.REFUSE
+
+    def only_live(self, obj: Any, name: Any, value: Any, info: dict[str, Any]) -> Stray:
+        return Stray.LEAVE if name == LOOP or layers.is_watcher_name(name) else Stray.REFUSE
+
+    def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
+        for layer in layers.chain(obj).values():
+            layers.settle(layer)
+        if LOOP in state:
+            vars(obj)[LOOP] = state[LOOP]
+        return obj
+
+
+def summary(path: str, gaps: list[Gap]) -> Gap:
+    """Return the one gap of an env that has these, and that is therefore captured with `Scope.lasting`.
+
+    Counters of the episode under way would not fit a simulator that starts anew.
+    """
+    reasons = list(dict.fromkeys(str(gap).removeprefix(f"{path}.") for gap in gaps))
+    more = [f"and {len(reasons) - _NAMED_GAPS} more"] if len(reasons) > _NAMED_GAPS else []
+    return Gap(
+        path,
+        f"cannot be captured exactly: {'; '.join([*reasons[:_NAMED_GAPS], *more])}. Its normaliser statistics and "
+        "generators are kept, and the episode under way is not: reset it after a resume.",
+    )
+
+
+def _loop_of(env: Any) -> dict[str, Any]:
+    return {LOOP: vars(env)[LOOP]} if LOOP in vars(env) else {}
+
+
+class Layer(Facet):
+    """The simulator or one wrapper. Readings of clocks go into `info`, so that equal runs have equal states."""
+
+    name = "layer"
+    place = Place.FIELDS
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+        self._is_declared = bool(items.registered(type(layer))) or has_state_dict(layer)
+
+    def scope(self, outer: Scope) -> Scope:
+        return outer
+
+    def identity(self, obj: Any) -> Any:
+        return "layer", id(self._layer)
+
+    def class_of(self, obj: Any) -> type:
+        return type(self._layer)
+
+    def _fields(self, *, lasting: bool = False) -> dict[str, Any]:
+        layer = self._layer
+        if layers.is_atari(layer):
+            atari.watch(layer)
+        fields = layers.state_of(layer)
+        fields.pop(LOOP, None)
+        if self._is_declared:
+            fields = {k: v for k, v in fields.items() if k == "_np_random" or layers.is_declared_space(k, v)}
+        if lasting:
+            fields = layers.lasting(layer, fields)
+        for name, value in fields.items():
+            if layers.is_declared_space(name, value):
+                fields[name] = Seeds(value)
+            elif name == "P" and type(layer).__module__.startswith("gymnasium.envs.toy_text"):
+                fields[name] = Transitions(layer)
+        if self._is_declared:
+            fields["$state"] = Declared(layer)
+        elif workers.has_pool(layer):
+            fields["$workers"] = workers.Workers(layer)
+        return fields
+
+    def capture(self, obj: Any, scope: Scope) -> Captured:
+        layer, own = self._layer, vars(self._layer)
+        fields = {k: v for k, v in self._fields(lasting=scope.lasting).items() if not isinstance(v, Seeds) or v.any()}
+        info: dict[str, Any] = {"whole": not scope.lasting and not self._is_declared}
+        for name, clock in () if scope.lasting else layers.clocks(layer).items():
+            if own.get(name) is not None:
+                info.setdefault("elapsed", {})[name] = (getattr(time, clock)() - np.asarray(own[name], float)).tolist()
+        for name in own.keys() & layers.durations(layer):
+            info.setdefault("durations", {})[name] = np.fromiter(own[name], float).tobytes().hex()
+        is_native = not self._is_declared and not records.is_pure_python(type(layer))
+        return Captured(fields, info, gaps=[Gap("", "has a base class that keeps native state")] if is_native else [])
+
+    def live_state(self, obj: Any, saved: Saved) -> Any:
+        return self._fields()
+
+    def only_live(self, obj: Any, name: Any, value: Any, info: dict[str, Any]) -> Stray:
+        """One that the constructor sets is new in the code. Any other was made later than the saved moment."""
+        is_state = not (isinstance(value, Facet) or layers.is_space(value) or outputs.stays_live(value))
+        is_later = info.get("whole") and is_state and name not in set_by_constructor(type(self._layer))
+        return Stray.FOLLOW if is_later else Stray.LEAVE
+
+    def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
+        layer = self._layer
+        for name in self._fields().keys() - state.keys():
+            object.__delattr__(layer, name)
+        for name, value in state.items():
+            if not isinstance(value, Facet):
+                records.set_field(layer, name, value)
+        for name, clock in layers.clocks(layer).items():
+            if (elapsed := info.get("elapsed", {}).get(name)) is not None:
+                started = getattr(time, clock)() - np.array(elapsed)
+                setattr(layer, name, started if started.ndim else float(started))
+        for name in vars(layer).keys() & layers.durations(layer) & info.get("durations", {}).keys():
+            vars(layer)[name].clear()
+            vars(layer)[name].extend(np.frombuffer(bytes.fromhex(info["durations"][name])).tolist())
+        return obj
+
+
+class SpaceHandler(Handler):
+    """Of a space only the generators are state: its own, and those of the spaces inside it."""
+
+    name = "space"
+    place = Place.FIELDS
+    per_rank = True
+
+    def scope(self, outer: Scope) -> Scope:
+        return outer._replace(private=False)
+
+    def _spaces(self, obj: Any) -> list[Any]:
+        return layers.subspaces(obj)
+
+    def capture(self, obj: Any, scope: Scope) -> Captured:
+        return Captured(tuple(space._np_random for space in self._spaces(obj)))
+
+    def check(self, obj: Any, saved: Saved) -> Findings | None:
+        then, live = len(saved.node.state), len(self._spaces(obj))
+        if then == live or isinstance(self, Facet):
+            return None
+        return problem(saved.path, f"saved with {then - 1} spaces inside, live with {live - 1}")
+
+    def only_live(self, obj: Any, name: Any, value: Any, info: dict[str, Any]) -> Stray:
+        return Stray.LEAVE
+
+    def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
+        for space, generator in zip(self._spaces(obj), state, strict=False):
+            if generators.kind_of(generator) or items.registered(type(generator)):
+                space._np_random = generator
+        return obj
+
+
+class Seeds(Facet, SpaceHandler):
+    """A layer's space of observations or actions."""
+
+    def __init__(self, space: Any) -> None:
+        self._space = space
+
+    def _spaces(self, obj: Any) -> list[Any]:
+        return layers.subspaces(self._space)
+
+    def class_of(self, obj: Any) -> type:
+        return type(self._space)
+
+    def any(self) -> bool:
+        return any(space._np_random is not None for space in self._spaces(None))
+
+
+class Declared(Facet):
+    """What a layer says its state is."""
+
+    name = "declared"
+    turn = LAST_TURN
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+        self._entry = items.registered(type(layer))
+
+    def capture(self, obj: Any, scope: Scope) -> Captured:
+        return Captured(self._entry.save(self._layer) if self._entry else self._layer.state_dict())
+
+    def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
+        if self._entry is None:
+            self._layer.load_state_dict(state)
+        elif self._entry.in_place:
+            self._entry.load(self._layer, state)
+        else:
+            vars(self._layer).update(vars(self._entry.load(state)))
+        return obj
+
+
+class Transitions(Facet):
+    """The table of a toy text env. As rows it is stored in a few columns, and not as 15,000 nodes."""
+
+    name = "transitions"
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+
+    def capture(self, obj: Any, scope: Scope) -> Captured:
+        table = self._layer.P
+        return Captured(
+            [(s, a, *one) for s, by_action in table.items() for a, all_ in by_action.items() for one in all_]
+        )
+
+    def live_state(self, obj: Any, saved: Saved) -> Any:
+        return MISSING
+
+    def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
+        table: dict[Any, dict[Any, list[Any]]] = {}
+        for place, action, *outcome in state:
+            table.setdefault(place, {}).setdefault(action, []).append(tuple(outcome))
+        self._layer.P = table
+        return obj

@@ -1,0 +1,1 @@
+"""Takes single live objects apart and puts them together, whatever holds them."""

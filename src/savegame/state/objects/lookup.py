@@ -1,0 +1,164 @@
+"""Finds the classes and functions that a checkpoint names. A file never has a module imported or a function called."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import sys
+import sysconfig
+import threading
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from savegame.state.objects import records
+from savegame.state.objects.lineage import bases, class_name, imported, member, module_of, package
+
+_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
+_STANDARD_DATA = ("collections", "queue")  # the other classes of the standard library act on the process
+_OPERATIONS = ("torch.nn.functional", "torch._C._nn", "torch._C._VariableFunctions")
+_NAME, _QUALIFIED_NAME = (vars(type)[name].__get__ for name in ("__name__", "__qualname__"))  # past any metaclass
+_FRESH: dict[str, Callable[[], Any]] = {
+    "_thread:lock": threading.Lock,
+    "_thread:RLock": threading.RLock,
+    "threading:Event": threading.Event,
+    "threading:Condition": threading.Condition,
+    "multiprocessing.synchronize:Lock": multiprocessing.Lock,
+    "multiprocessing.synchronize:RLock": multiprocessing.RLock,
+    "logging:RootLogger": logging.getLogger,
+    "contextlib:nullcontext": contextlib.nullcontext,
+}
+
+
+class Classes:
+    """The classes that saved objects may be built as.
+
+    `given` are those that the program has shown. With `loaded`, so is any other that it has imported or defined, apart
+    from the standard library's. Without it only classes that are data by declaration are looked for.
+    """
+
+    def __init__(self, given: Iterable[type] = (), *, loaded: bool = False) -> None:
+        self._given = {class_name(cls): cls for cls in (*records.NAMESPACES, *given)}
+        self._loaded = loaded
+
+    def find(self, name: str, kind: str, fields: Iterable[str] = ()) -> type | None:
+        """Return the class called `name`, if it is at hand and still has this kind and these fields."""
+        cls = self._given.get(name) or self._imported(name) or self._moved(name) or self._unnamed(name)
+        if cls is None or not records.is_of_kind(cls, kind):
+            return None
+        return None if kind == "namedtuple" and tuple(fields) != member(cls, "_fields") else cls
+
+    def _imported(self, name: str) -> type | None:
+        if self._loaded:
+            _load_env_module(name.partition(":")[0])
+        found = imported(name)
+        return found if issubclass(type(found), type) and self.is_trusted(found) else None
+
+    def is_trusted(self, cls: type) -> bool:
+        if member(cls, "__del__") is not None and package(cls) != "gymnasium":
+            return False
+        return bool(records.record_kind(cls)) or (
+            self._loaded and (not _is_standard(cls) or package(cls) in _STANDARD_DATA)
+        )
+
+    def _moved(self, name: str) -> type | None:
+        alike = [cls for known, cls in self._given.items() if known.partition(":")[2] == name.partition(":")[2]]
+        return alike[0] if len(alike) == 1 else None
+
+    def _unnamed(self, name: str) -> type | None:
+        """Search all classes for one that no module has a name for, such as a function's own."""
+        ending = name.rpartition(".")[2].rpartition(":")[2]
+        alike = (cls for cls in (all_classes() if self._loaded else ()) if _NAME(cls) == ending)
+        # A notebook cell that was run again has left older ones.
+        return next((cls for cls in reversed(list(alike)) if class_name(cls) == name and self.is_trusted(cls)), None)
+
+
+def all_classes() -> list[type]:
+    found, unsearched = dict[int, type](), [object]
+    while unsearched:
+        new = [cls for cls in type.__subclasses__(unsearched.pop()) if id(cls) not in found]
+        found.update((id(cls), cls) for cls in new)
+        unsearched += new
+    return list(found.values())
+
+
+def qualified_names() -> set[str]:
+    """Return the `__qualname__` of every class that exists now."""
+    return set(map(_QUALIFIED_NAME, all_classes()))
+
+
+def _is_standard(cls: type) -> bool:
+    return package(cls) in sys.stdlib_module_names and not is_users(module_of(cls))
+
+
+def is_users(module: str) -> bool:
+    """Return True for a module that is neither installed nor part of Python."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if module == "__main__" or not isinstance(file, str):
+        return module == "__main__"
+    return not file.startswith(_LIBRARIES) and f"-packages{os.sep}" not in file
+
+
+def env_modules() -> set[str]:
+    """Return the modules that Gymnasium imports when one of its registered envs is made."""
+    specs = getattr(sys.modules.get("gymnasium"), "registry", {}).values()
+    points = (point for spec in specs for point in (spec.entry_point, spec.vector_entry_point))
+    return {point.partition(":")[0] for point in points if isinstance(point, str)}
+
+
+def is_env_module(module: str) -> bool:
+    """Return True if a restore imports it when needed: that of a registered env, or one of Gymnasium's beside that."""
+    known = env_modules()
+    homes = {one.rpartition(".")[0] for one in known if one.startswith("gymnasium.envs.")}
+    return module.rpartition(".")[0] in homes or any(f"{module}.".startswith(f"{one}.") for one in known)
+
+
+def _load_env_module(module: str) -> None:
+    """An env that the loop made may be of a class that is not loaded yet. It is the registry that names the module."""
+    if module not in sys.modules:
+        for known in sorted(env_modules()):
+            if module == known or module.startswith(f"{known}."):
+                __import__(known)
+    if module not in sys.modules and module.startswith("gymnasium.envs.") and is_env_module(module):
+        with contextlib.suppress(ImportError):
+            __import__(module)
+
+
+def code_named(name: str, holders: Iterable[type]) -> Any:
+    """Return the class or function of this name if a restore may put it into an object, or else None.
+
+    That is any class outside the standard library, a function of the user's, one of torch's operations, or a function
+    that the module of one of the `holders`, or of a base of one, has a name for.
+    """
+    module, _, qualified = name.partition(":")
+    found = imported(name)
+    if issubclass(type(found), type):
+        return found if not _is_standard(found) or package(found) in ("builtins", *_STANDARD_DATA) else None
+    if module in ("torch", *_OPERATIONS):
+        return _operation_named(qualified)
+    if type(found) is not types.FunctionType or module.partition(".")[0] in sys.stdlib_module_names:
+        return found if type(found) is types.FunctionType and is_users(module) else None
+    homes = {module_of(base) for cls in holders for base in bases(cls)} & sys.modules.keys()
+    is_named = any(found is value for home in homes for value in records.members_of(sys.modules[home]).values())
+    return found if is_users(module) or is_named else None
+
+
+def _operation_named(qualified: str) -> Any:
+    torch, ending = sys.modules.get("torch"), qualified.rpartition(".")[2]
+    if torch is None or ending.startswith("_"):
+        return None
+    operations = (
+        getattr(home, ending, None) for home in (torch.nn.functional, torch._C._nn, torch._C._VariableFunctions)
+    )
+    return next((one for one in operations if getattr(one, "__qualname__", None) == qualified), None)
+
+
+def fresh_output(name: str) -> Any:
+    """Return a new lock or the like for an object that is built anew, or None if `name` is of no such class."""
+    return _FRESH[name]() if name in _FRESH else None
+
+
+def has_fresh_output(name: str | None) -> bool:
+    return name in _FRESH

@@ -1,0 +1,365 @@
+"""The two ways of reading items: into new values, and into live objects."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from savegame.arrays import Leaf
+from savegame.errors import SavegameError, StateMismatchError
+from savegame.format.graph import Node
+from savegame.format.manifest import RANDOM_ITEM, TRAINING_ITEM, Gap
+from savegame.format.paths import join, matches
+from savegame.saved.digest import digest_of_leaf
+from savegame.saved.source import Source
+from savegame.state import items, old_envs
+from savegame.state.findings import Findings, Rules
+from savegame.state.kinds.base import Place
+from savegame.state.kinds.optimizers import ParameterNames, is_optimizer
+from savegame.state.objects import mapped
+from savegame.state.objects.lookup import Classes
+from savegame.state.restoring.building import Building
+from savegame.state.restoring.pairing import Pairing
+from savegame.state.restoring.pairing_extras import Extras
+from savegame.state.restoring.pairing_leaves import Leaves
+from savegame.state.restoring.pairing_objects import Objects
+from savegame.state.restoring.plan import At, Plan
+from savegame.state.restoring.wants import Want
+from savegame.state.start.baseline import Baseline
+from savegame.state.start.edits import Edits
+
+log = logging.getLogger("savegame")
+
+_NO_DTENSOR = "saved sharded, but there is no live DTensor; build it first, or give its optimizer as an item"
+_OTHER_FILE = "maps the file %s, whose contents have changed since the save"
+_NO_BASELINE = Baseline()
+
+
+def load(
+    source: Source, nodes: list[Node], *, device: Any = None, classes: Classes | None = None, as_parts: bool = False
+) -> list[Any]:
+    """Return the values of some nodes, reading only the arrays that they reach. An object comes back as its state.
+
+    With `as_parts`, a part stays one, for whoever can restore it.
+    """
+    plan, classes = Plan(source, device or "cpu", loads=True), classes or Classes()
+
+    def read_part(inner: Source, root: Node) -> Any:
+        return inner.as_part() if as_parts else load(inner, [root], device=device, classes=classes)[0]
+
+    with source.blamed(", ".join(dict.fromkeys(node.table.item for node in nodes))):
+        planners = _Planners(
+            Pairing(plan, _NO_BASELINE, classes, Rules()), read_part, _not_while_loading, is_whole=False
+        )
+        try:
+            planners.pairing.need([node.number for node in nodes])
+            planners.pairing.run()
+            planners.leaves.finish()
+            wanted: dict[str, list[int]] = {}
+            for want in (want for want in plan.placement.wants.values() if want.view is None):
+                wanted.setdefault(want.item, []).append(want.index)
+            source.check(wanted, wanted if plan.placement.is_on_host else {})
+            planners.settle()
+            if problems := planners.pairing.findings.problems:
+                raise StateMismatchError(f"{source}: {' '.join(problems[0])}.")
+            source.read(plan.placement.targets())
+            building = planners.building = Building(plan)
+            found = [building.value(node.number) for node in nodes]
+            if gap := next(planners.changed_files(), None):
+                raise StateMismatchError(f"{source}: {gap}.")
+            return found
+        finally:
+            planners.close()
+
+
+def _not_while_loading(*arguments: Any) -> Any:
+    raise AssertionError("`load` has no live objects")
+
+
+class _Planners:
+    """The parts that make one plan."""
+
+    def __init__(
+        self,
+        pairing: Pairing,
+        read_part: Callable[[Source, Node], Any],
+        plan_old_env: Callable[[Node, Any, str], tuple[Findings, Callable[[], object]]],
+        *,
+        is_whole: bool,
+    ) -> None:
+        source, classes = pairing.plan.source, pairing.classes
+
+        def read(node: Node) -> Any:
+            return load(source, [node], classes=classes, as_parts=True)[0]
+
+        self.pairing, self.plan = pairing, pairing.plan
+        self.leaves, self.extras = Leaves(pairing, read_part), Extras(pairing, is_whole=is_whole)
+        self.objects = Objects(pairing, self.extras, read, plan_old_env, sets_modes=is_whole)
+        self.building: Building | None = None
+
+    def settle(self) -> None:
+        """Decide where each array goes."""
+        source, placement, findings = self.plan.source, self.plan.placement, self.pairing.findings
+
+        def are_equal(*wants: Want) -> bool:
+            if any(want.column for want in wants):
+                return True  # they are compared once they are read
+            return len({digest_of_leaf(source.array(want.item, want.index)) for want in wants}) == 1
+
+        placement.settle(lambda want: not source.is_matched_by_path(want.item), are_equal)
+        findings.problems += placement.problems
+
+    def changed_files(self) -> Iterator[Gap]:
+        """Yield the read-only maps whose files no longer have the noted contents."""
+        for path, node in self.leaves.mapped:
+            if not mapped.is_intact(node.info, self.plan.values[node.number]):
+                yield Gap(path or node.path, _OTHER_FILE % node.info["file"])
+
+    def close(self) -> None:
+        """Let go of the live objects now. Left to the garbage collector, the plan would count as their holder."""
+        for part in (self.plan, self.building, self.pairing, self.leaves, self.extras, self.objects, self):
+            if part is not None:
+                vars(part).clear()
+
+
+class Restore:
+    """A restore in three stages: making it checks the structure, `read` fills arrays, and `apply` does the rest.
+
+    `source` must be open. Making it raises nothing for what does not fit: `check` does. `Tracker.plan` explains the
+    options, apart from `is_inner`, which is for a restore that another one carries out.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        state: Mapping[str, Any],
+        baseline: Baseline,
+        rules: Rules,
+        edits: Edits | None = None,
+        *,
+        types: Iterable[type] = (),
+        partial: bool = False,
+        in_env: bool = False,
+        is_own_run: bool = False,
+        is_inner: bool = False,
+    ) -> None:
+        self._source, self._state, self._baseline, self._rules = source, state, baseline, rules
+        self._partial, self._is_inner, self._edits = partial, is_inner, edits
+        self._classes = Classes((*baseline.classes.values(), *types), loaded=True)
+        self._passes: list[dict[str, dict[int, Leaf]]] = []
+        self.overwritten: list[tuple[str, Any, Any]] = []  # the path, the script's and the saved value of edits
+        self.changed: dict[str, tuple[Any, Any]] = {}
+        self._names = sorted((name for name in state if name in source.items), key=lambda name: name == RANDOM_ITEM)
+        with self._planning():
+            pairing = Pairing(Plan(source), baseline, self._classes, rules)
+            self._planners = _Planners(
+                pairing, lambda inner, root: inner.as_part(), self._old_env, is_whole=not partial
+            )
+            self._planners.plan.placement.may_write_files = is_own_run
+            self.findings = pairing.findings
+            self._plan(At(Place.FIXED, in_env=in_env))
+        placement = self._planners.plan.placement
+        self.modules = self._planners.extras.modules()
+        # The devices that tensors were saved from and are restored to, where those differ.
+        pairs = {
+            (want.spec.device or "cpu", want.offers[0].leaf.device) for want in placement.wants.values() if want.offers
+        }
+        self.moved = {pair for pair in pairs if pair[0] != pair[1]} | placement.arrivals.changes
+
+    @contextmanager
+    def _planning(self) -> Iterator[None]:
+        try:
+            yield
+        except SavegameError:
+            raise
+        except Exception as error:  # a manifest can hold anything in an object's `info` or class name
+            raise StateMismatchError(
+                f"{self._source}: {', '.join(self._names)} is malformed, or does not fit the live objects: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+    def _plan(self, at: At) -> None:
+        planners, graph = self._planners, self._source.graph
+        pairing = planners.pairing
+        for name in [name for name in self._names if pairing.skips(name)]:
+            self._names.remove(name)
+            pairing.twins.take(items.unwrap(self._state[name]))
+            if name in graph.roots:
+                pairing.leave_alone(graph.root(name), self._state[name])
+        for name in reversed(self._names):
+            pairing.twins.take(items.unwrap(self._state[name]), graph.roots[name])
+        for name in self._names:
+            pairing.pair(graph.root(name), self._state[name], name, at)
+        pairing.run()
+        planners.extras.plan(planners.leaves.tensors)
+        planners.leaves.finish()
+        for check in pairing.last_checks:
+            check()
+        self._compare()
+        if not self.findings.problems:
+            planners.settle()
+
+    def _old_env(self, node: Node, env: Any, path: str) -> tuple[Findings, Callable[[], object]]:
+        (state,) = load(self._source, [node.state], classes=self._classes, as_parts=True)
+        old = old_envs.OldEnv(state, node.info["notes"], node.info["exact"])
+        source = Source.of_part(old_envs.as_part(old, path, self._baseline.origins), path)
+        source.open([path])
+        inner = Restore(source, {path: env}, self._baseline, self._rules, is_inner=True)
+        return inner.findings, inner.carry_out
+
+    def _compare(self) -> None:
+        """Find what does not fit but only shows in the items as a whole."""
+        planners, saved, findings = self._planners, self._source.items, self.findings
+        stepping = [
+            one for one in planners.extras.owners if is_optimizer(one.value) and one.is_checked and not one.is_rebuilt
+        ]
+        names = ParameterNames(planners.extras.modules() if stepping else ())
+        for owner in stepping:
+            findings.problems += names.differences(
+                owner.value, self._source.graph[owner.node].info["parameters"], owner.path
+            )
+        for name in self._names:
+            self._compare_shapes(name)
+        for name in self._state:
+            if name not in saved and not planners.pairing.keeps(name):
+                findings.not_saved(name, "in `state`, but not saved")
+        if self._baseline.has_shards:  # a whole tensor in a DTensor's place would only fail later, at its first use
+            wants = (want for want in planners.plan.placement.wants.values() if not want.offers)
+            findings.problems += ((want.spec.name, _NO_DTENSOR) for want in wants if want.spec.shards is not None)
+        for name in () if self._partial else saved:
+            if name not in self._state and name != TRAINING_ITEM and not planners.pairing.skips(name):
+                findings.problems.append((name, "saved, but not in `state`"))
+        if TRAINING_ITEM in saved and not self._partial:
+            findings.gaps += (gap for gap in saved[TRAINING_ITEM].gaps if not self._rules.skips(gap.path))
+
+    def _compare_shapes(self, name: str) -> None:
+        """An array that training never resized has its shape from the script, and must have it still."""
+        shapes, specs, rules = self._baseline.shapes.get(name), self._source.items[name].arrays, self._rules
+        if shapes is None:
+            return
+        known = {path for path, _ in self.findings.problems}
+        for path, text in shapes.differences(specs):
+            if not (path in known or rules.is_edited(path) or rules.skips(path) or rules.may_be_new(path)):
+                self.findings.problems.append((path, text))
+        for path in shapes.firsts.unsaved(specs):
+            is_known = any(matches(path, other) for other in known)
+            if not (is_known or rules.is_edited(path) or self._planners.pairing.keeps(path)):
+                self.findings.not_saved(path)
+
+    def check(self) -> None:
+        """Raise unless the checkpoint fits the live objects, and its files are there."""
+        if self.findings.problems:
+            self._planners.close()
+            raise StateMismatchError(
+                _explain(self._source, self.findings, [*self._state, *self._source.items], self._partial)
+            )
+        plan = self._planners.plan
+        self._passes = [plan.placement.targets()]
+        for name, index, region in plan.shards.targets:
+            self._add_target(name, index, region)
+        on_host: dict[str, list[int]] = {}
+        for want in plan.placement.wants.values():
+            if want.read_into is not None and want.read_into.device == "cpu" and want.read_into is not want.home:
+                on_host.setdefault(want.item, []).append(want.index)
+        for targets in self._passes:
+            self._source.check(targets, on_host)
+        with self._source.blamed(", ".join(self._names)):
+            plan.read_columns()
+
+    def warn_of_idle_skips(self) -> None:
+        for pattern in self._rules.skip:
+            if not any(matches(path, pattern) for path in self.findings.skipped):
+                log.warning("skip=%r names nothing in %s.", pattern, self._source)
+
+    def _add_target(self, name: str, index: int, leaf: Leaf) -> None:
+        """An array that is wanted in two places is read twice."""
+        if index in self._passes[-1].get(name, ()):
+            self._passes.append({})
+        next(one for one in self._passes if index not in one.get(name, ())).setdefault(name, {})[index] = leaf
+
+    def read(self) -> None:
+        """Write to live arrays only, and only to those that a restore from an older checkpoint would write too."""
+        for targets in self._passes:
+            self._source.read(targets)
+
+    def apply(self) -> None:
+        self._passes, self._state = [], {}
+        try:
+            self._build()
+        except Exception as error:
+            kind = type(error) if isinstance(error, SavegameError) else StateMismatchError
+            raise kind(
+                f"Restoring {self._source} failed part-way, so the live objects are now undefined. "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        finally:
+            self._planners.close()
+        if self._is_inner:
+            return
+        self._baseline.is_now = False
+        for name, item in self._source.items.items():
+            if name in self._baseline.shapes and not self._source.is_matched_by_path(name):
+                self._baseline.shapes[name].restored(item.arrays)
+        if self._edits is not None:
+            left_alone = (*self.findings.skipped, *self.findings.new)
+            self.overwritten, self.changed = self._baseline.settings.restored(self._edits, left_alone)
+
+    def carry_out(self) -> None:
+        self.check()
+        self.read()
+        self.apply()
+
+    def _build(self) -> None:
+        planners, roots = self._planners, self._source.graph.roots
+        kept = list(self._kept_hyperparameters())
+        building = planners.building = Building(planners.plan)
+        for name in (name for name in self._names if name != RANDOM_ITEM):
+            building.value(roots[name])
+            building.take_turns()
+        planners.extras.apply(planners.leaves.tensors)
+        for wrapper, node in planners.plan.wrappers:
+            wrapper.item = building.value(node)
+        building.take_turns()
+        if RANDOM_ITEM in self._names:  # it comes last, since the others may draw numbers
+            building.value(roots[RANDOM_ITEM])
+        for optimizer, number, key, value in kept:
+            optimizer.param_groups[number][key] = value
+        self.findings.gaps += (*planners.plan.placement.gaps, *building.gaps)
+        self.findings.gaps += planners.changed_files()
+
+    def _kept_hyperparameters(self) -> Iterator[tuple[Any, int, str, Any]]:
+        """Yield those that stay the script's. A wrapper may restore the optimizer too, under another path."""
+        for owner in self._planners.extras.owners if self._rules.skip or self._rules.kept else ():
+            for number, group in enumerate(owner.value.param_groups if is_optimizer(owner.value) else ()):
+                for key, value in group.items():
+                    path = f"{owner.path}.param_groups.{number}.{key}"
+                    if self._rules.keeps(path) or self._planners.pairing.skips(path):
+                        yield owner.value, number, key, value
+
+
+def _explain(source: Source, findings: Findings, names: list[str], partial: bool) -> str:
+    problems = list(dict.fromkeys(findings.problems))
+    width = min(60, max(len(path) for path, _ in problems))
+    lines = [f"{source} does not fit the live objects:", *(f"  {path:{width}}  {text}" for path, text in problems)]
+    new = [path for path, _ in problems if path in findings.unsaved]
+    changed = [path for path, _ in problems if path not in new]
+    owners = [path if path in findings.absent else _owner(path, names, source) for path in changed]
+    remedies = ["savegame.warm_start() to load what fits"] if changed or partial else []
+    if not partial:
+        remedies += [f"resume(skip={_listed(owners)}) to keep the live values"] if changed else []
+        remedies += [f"resume(allow_new={_listed(new)}) for what was added since"] if new else []
+    return "\n".join([*lines, f"Use {', or '.join(remedies)}."])
+
+
+def _owner(path: str, names: list[str], source: Source) -> str:
+    """What to skip for a problem at this path: its item, or only its variable in an item of variables."""
+    name = next((name for name in names if f"{path}.".startswith(f"{name}.")), path)
+    if name != path and name in source.graph.roots and source.graph.root(name).kind == "attrs":
+        return join(name, path[len(name) + 1 :].partition(".")[0])
+    return name
+
+
+def _listed(names: list[str]) -> str:
+    return "[" + ", ".join(f'"{name}"' for name in dict.fromkeys(names)) + "]"

@@ -1,0 +1,58 @@
+"""The *baseline*: what is remembered from the moment when the loop starts, and that every save is compared with."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from savegame.format.manifest import TRAINING_ITEM
+from savegame.format.paths import matches
+from savegame.saved.source import Source
+from savegame.state.capturing.holders import Firsts
+from savegame.state.capturing.known_code import KnownCode
+from savegame.state.start.origins import Origins
+from savegame.state.start.settings import Settings
+from savegame.state.start.shapes import Shapes
+
+
+def _globals_of_script() -> set[str]:
+    return set(getattr(sys.modules.get("__main__"), "__dict__", ()))
+
+
+@dataclass
+class Baseline:
+    origins: Origins = field(default_factory=Origins)  # which objects there were
+    code: KnownCode = field(default_factory=KnownCode)
+    settings: Settings = field(default_factory=Settings)  # the plain values, by path
+    firsts: Firsts = field(default_factory=Firsts)  # the attributes and members of modules and optimizers
+    shapes: dict[str, Shapes] = field(default_factory=dict)  # of the arrays, by item
+    classes: dict[int, type] = field(default_factory=dict)  # that the live values have shown, then or since
+    handled: dict[str, Any] = field(default_factory=dict)  # the class of each object with a handler, by path
+    layouts: dict[str, str] = field(default_factory=dict)  # of each env, by path
+    generators: list[tuple[str, str, Any]] = field(default_factory=list)  # copies, each with its item and path
+    modules: set[str] = field(default_factory=lambda: set(sys.modules))
+    names: set[str] = field(default_factory=_globals_of_script)
+    class_names: set[str] = field(default_factory=set)  # of all that existed, which tells a function's own classes
+    scripts_items: set[str] = field(default_factory=set)  # that the script had a variable for
+    told: set[str] = field(default_factory=set)  # the reasons of the gaps that were warned of
+    has_shards: bool = False
+    has_weights: bool = False  # a module, an optimizer, or JAX arrays that are named like theirs
+    is_now: bool = True  # nothing was saved or restored since
+
+    def prune(self) -> None:
+        """Let go of the objects that training has dropped. Call it while no capture holds the others."""
+        for number in self.origins.prune():
+            self.firsts.pop(number, None)
+
+    def items_let_go(self) -> set[str]:
+        """Return the items that the script once had a variable for. Call it while no copy of `state` holds them."""
+        held = {name for name in self.shapes if self.origins.is_scripts(name)}
+        self.scripts_items |= held
+        return self.scripts_items - held
+
+    def shapes_differ(self, source: Source, path: str) -> str | None:
+        """Return how an attribute's array, which training changed but never resized, now begins with another shape."""
+        shapes = self.shapes.get(TRAINING_ITEM)
+        found = shapes.differences(source.items[TRAINING_ITEM].arrays) if shapes else ()
+        return next((text for name, text in found if matches(name, path)), None)

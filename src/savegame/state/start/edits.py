@@ -1,0 +1,192 @@
+"""Finds the settings of one item that the script has edited since the run's first start.
+
+Three values tell: that of the first start, which every checkpoint carries, the saved one, and that of this start.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from savegame.format.graph import NOT_PLAIN
+from savegame.format.paths import above, matches, top_of
+from savegame.saved.source import Source
+from savegame.state.start import plain_values
+from savegame.state.start.merge import Change, merge
+from savegame.state.start.plain_values import ABSENT, DATA, DICT, LIST, LIVE, NAMESPACE, TUPLE, Spot, text_of
+
+Texts = dict[str, str]  # the `text_of` each value, by path
+_SCHEDULED = {"lr": ("initial_lr",), "momentum": ("base_momentum",), "betas": ("base_momentum",)}
+
+
+class Edit(NamedTuple):
+    path: str
+    live: Any
+    saved: Any
+    first: str
+    is_certain: bool = True  # if not, a set-up that is random or skipped would look the same, so it never holds
+
+
+@dataclass
+class Edits:
+    """What one restore finds."""
+
+    replaced: list[Edit] = field(default_factory=list)  # the checkpoint has another value for these
+    others: set[str] = field(default_factory=set)  # the paths of the edits that it has the script's value for, or none
+    firsts: dict[str, Texts] = field(default_factory=dict)  # by item: those that no longer are the script's
+    kept: frozenset[str] = frozenset()  # the paths of those that hold
+    dropped: frozenset[str] = frozenset()  # and of those that hold by being absent
+
+
+@dataclass
+class Comparison:
+    """Adds the edits of one item to `edits`."""
+
+    name: str
+    source: Source
+    first: Texts
+    live: Mapping[str, Any]  # the plain values and outlines of this start
+    classes: Mapping[str, type]
+    is_ahead: bool  # the live objects have trained past the checkpoint
+    always_scripts: tuple[str, ...]
+    edits: Edits
+
+    def __post_init__(self) -> None:
+        self._now = {path: text_of(value) for path, value in self.live.items()}
+        self._has_firsts = self.source.items[self.name].firsts is not None
+        self._spots = plain_values.spots(self.source.graph.root(self.name), self.source, self.name)
+        self._firsts = self.edits.firsts.setdefault(self.name, {})
+
+    def run(self) -> None:
+        reshaped = self._compare_outlines() if self._has_firsts else set()
+        paths = [path for path, text in self._now.items() if not _is_outline(text)]
+        plain = {path for path, spot in self._spots.items() if spot.outline is None}
+        roles = {path: self._role(path) for path in plain.intersection(paths)}
+        # Where the starts differ in their state, random draws may have made other values differ too.
+        alike = [self.first.get(path) == self._now[path] for path, role in roles.items() if role == "state"]
+        is_repeated = bool(alike) and all(alike)
+        for path in paths:
+            is_known = self.first.get(path, self._now[path]) != self._now[path] and not _is_outline(self.first[path])
+            if not (is_known or not self._has_firsts) or plain_values.tells_time(path, self._now[path]):
+                continue
+            if self._is_always_scripts(path) or top_of(path, reshaped):
+                continue
+            if path not in roles:
+                self.edits.others |= {path} if is_known else set()
+            elif roles[path] != "state":
+                self._compare_value(path, roles[path], is_known=is_known, is_repeated=is_repeated)
+
+    def _role(self, path: str) -> str:
+        return plain_values.role_of(path, self._spots[path], self.classes)
+
+    def _is_always_scripts(self, path: str) -> bool:
+        return any(matches(path, pattern) for pattern in self.always_scripts)
+
+    def _compare_value(self, path: str, role: str, *, is_known: bool, is_repeated: bool) -> None:
+        """Without `is_known` the checkpoint has no first values."""
+        spot, text, first = self._spots[path], self._now[path], self.first.get(path)
+        is_constant = _is_unscheduled(path, self._spots)
+        if not is_known and (role != "setting" or not is_constant or plain_values.may_be_trained(spot, self.classes)):
+            return
+        value = plain_values.value_of(spot.node, spot.source)
+        saved = text_of(value)
+        is_trained = Change.TRAINED in merge(first, saved, text)
+        if first is not None and not is_repeated and all(map(plain_values.looks_drawn, (text, first))):
+            # Such as the first observation in `Runner(env, obs)`.
+            if role == "unknown" or (is_trained and not plain_values.is_hyperparameter(path)):
+                return
+        if saved == text:
+            if first is not None:  # the objects may have been loaded or trained before this start, so the first stands
+                self.edits.others.add(path)
+                self._firsts[path] = first
+        elif self.is_ahead and (is_trained or not is_constant):
+            self._firsts[path] = first or text
+        elif value is not NOT_PLAIN and (role == "setting" or not is_trained):
+            self.edits.replaced.append(Edit(path, self.live[path], value, first or saved))
+            self._firsts[path] = first or saved
+
+    def _compare_outlines(self) -> set[str]:
+        """Finds entries that came or went, and values of another kind. Returns the paths of those edits."""
+        first, now, edited = self.first, self._now, set[str]()
+        pairs = ((path, first.get(path, ABSENT), now.get(path, ABSENT)) for path in first.keys() | now.keys())
+        differing = {path for path, then, text in pairs if then != text and (_is_outline(then) or _is_outline(text))}
+        for top in (path for path in differing if top_of(path, differing) == path):
+            paths = self._below(top)
+            if (edit := self._reshaping(top)) is not None:
+                self.edits.replaced.append(edit)
+                edited.add(top)
+                self._firsts.update((path, first.get(path, ABSENT)) for path in paths)
+            elif top in self._spots or self.is_ahead:  # training may have made the difference, so the first stands
+                self._firsts.update((path, first.get(path, ABSENT)) for path in paths if path in differing)
+        return edited
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        return sorted({*self.first, *self._now, *self._spots})
+
+    def _below(self, top: str) -> list[str]:
+        """The paths at and below this one, at either start or in the checkpoint."""
+        low, high = (bisect_left(self._paths, top + mark) for mark in "./")  # "/" is the character after "."
+        return [top, *self._paths[low:high]]
+
+    def _saved(self, path: str) -> Any:
+        found = {path: self._spots[path]} if path in self._spots else {}
+        return plain_values.values_in(found).get(path, ABSENT)
+
+    def _is_config(self, top: str) -> bool:
+        """Whether all that was there at the first start could have been typed, and training has left it alone."""
+        texts = ((self.first.get(path, ABSENT), path) for path in self._below(top))
+        return all(
+            then != DATA and not plain_values.looks_drawn(then) and then == text_of(self._saved(path))
+            for then, path in texts
+        )
+
+    def _reshaping(self, top: str) -> Edit | None:
+        """The edit at `top`, if it is one."""
+        then, text = self.first.get(top, ABSENT), self._now.get(top, ABSENT)
+        parent = next((path for path in above(top) if path in self.first), "")
+        if self.is_ahead or self._is_always_scripts(top) or parent not in self._spots:
+            return None
+        if self._role(top if top in self._spots else parent) == "state" or Change.TRAINED in merge(
+            then, text_of(saved := self._saved(top)), text
+        ):
+            return None
+        if any(LIVE in (self.first.get(path), self._now.get(path)) for path in self._below(top)):
+            return None  # a restore refuses these, with its own advice
+        edit = Edit(top, self.live.get(top, ABSENT), saved, then)
+        if ABSENT in (then, text):
+            return self._of_entry(edit, parent, then if text == ABSENT else text)
+        if self._is_config(top):
+            return edit
+        return edit._replace(is_certain=False) if _is_instance(then) and _is_instance(text) else None
+
+    def _of_entry(self, edit: Edit, parent: str, text: str) -> Edit | None:
+        """For an entry that only one of the starts has, with this text."""
+        outline = self.first[parent]
+        if outline not in (DICT, NAMESPACE, LIST, TUPLE) or self._spots[parent].outline != outline:
+            return None  # the attributes of an object are its class's
+        if self._is_config(parent):
+            return edit
+        if outline in (LIST, TUPLE):  # a population, and not episodes
+            return edit._replace(is_certain=False) if _is_instance(text) else None
+        if edit.first == ABSENT and edit.path[len(parent) + 1 :].isidentifier():
+            has_all_firsts = all(path in self._now for path in self._below(parent) if path in self.first)
+            return edit._replace(is_certain=has_all_firsts)
+        return None
+
+
+def _is_instance(text: str) -> bool:
+    return _is_outline(text) and text.endswith(" instance>")
+
+
+def _is_outline(text: str) -> bool:
+    return text.startswith("<")
+
+
+def _is_unscheduled(path: str, spots: Mapping[str, Spot]) -> bool:
+    """Whether no scheduler changes it."""
+    group, _, key = path.rpartition(".")
+    return not any(f"{group}.{other}" in spots for other in _SCHEDULED.get(key, ()))

@@ -1,0 +1,40 @@
+import itertools
+import runpy
+import sys
+import textwrap
+
+import pytest
+
+from tests.discovery.support import CrashError
+
+HEAD = """
+import argparse, collections, dataclasses, functools, itertools, random, time
+import numpy as np
+import savegame
+random.seed(0), np.random.seed(0)
+"""
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Runs a program as a new process would. Its `tick()` raises at call number `crash`."""
+    monkeypatch.syspath_prepend(tmp_path)
+    numbers = itertools.count()
+
+    def run(source, directory="run", crash=None, **names):
+        script = tmp_path / f"script{next(numbers)}.py"
+        script.write_text(HEAD + textwrap.dedent(source))
+        ticks = itertools.count(1)
+
+        def tick():
+            if next(ticks) == crash:
+                raise CrashError
+
+        monkeypatch.setattr("builtins.tick", tick, raising=False)
+        try:
+            found = runpy.run_path(str(script), {"D": tmp_path / directory, **names}, "program")
+        finally:
+            sys.modules.pop("helpers", None)
+        return {**found, "passes": next(ticks) - 1}
+
+    return run

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import savegame
-from benchmarks import common, discovery, machine, objects, report, shifting, slow, workloads
+from benchmarks import common, discovery, machine, objects, report, shapes, shifting, slow, workloads
 from benchmarks.machine import STAGING_BYTES
 from savegame.snapshot.audit import FULL_AUDITS
 
@@ -183,6 +183,7 @@ CASES = {
     "discovery": discovery.discovery,
     "deque": transitions,
     "objects": objects.many_objects,
+    "shapes": shapes.shapes,
     "scaling": ring_scaling,
     "shifting": shifting.shifting_buffers,
     "slow": slow.slow_filesystem,

@@ -87,6 +87,9 @@ def targets(results):
         theirs = results["objects"]["Q-table, pickle"][stage]
         yield f"Q-table: {stage} / pickle's", ours["seconds"] / theirs["seconds"], 1
         yield f"Q-table: memory of a {stage} / pickle's", ours["memory"] / theirs["memory"], 2
+    for name, one in results.get("shapes", {}).items():
+        if one["is_whole"]:
+            yield f"{name}: resume / `pickle.loads`", one["resume"] / one["loads"], 3
     for name, one in results.get("shifting", {}).items():
         yield f"Shifting {name}: bytes written / new", one["mean"], 3
     if times := results.get("slow"):
@@ -221,6 +224,13 @@ def markdown(results):
             for name, stages in results["objects"].items()
         ]
         parts += ["### Many small objects\n", table(["state", "durable", "memory", "resume", "memory"], rows)]
+    if "shapes" in results:
+        rows = [
+            [name, *(ms(one[key]) for key in ("stall", "dumps", "resume", "loads")), format_size(one["memory"])]
+            for name, one in results["shapes"].items()
+        ]
+        titles = ["state", "stall", "`pickle.dumps`", "resume", "`pickle.loads`", "memory of a save"]
+        parts += ["### Shapes of plain data\n", table(titles, rows)]
     if "shifting" in results:
         rows = [
             [name, format_size(one["bytes"]), str(one["files"]), ms(one["stall"]), f"{one['most']:.2f}"]

@@ -208,10 +208,10 @@ def _stand_ins(found: list[Any], kind: Kind, scope: Scope) -> Results:
     """What `load` gave for objects whose class was not at hand. They are stored as those objects were."""
     for at, record in enumerate(found):
         fields = records.fields_of(record)
-        if record._kind == "enum":
+        if records.stored_as(record) == "enum":
             yield parents_of("enum", [at], {"class": record.type_name}, [[record[1]]], data=[{"name": record[0]}])
         else:
-            head = {"class": record.type_name, "kind": record._kind, "keys": tuple(fields)}
+            head = {"class": record.type_name, "kind": records.stored_as(record), "keys": tuple(fields)}
             yield parents_of("record", [at], head, [fields.values()])
 
 

@@ -60,6 +60,11 @@ class Record:
         return f"Record[{self.type_name}]({fields})"
 
 
+def stored_as(record: Record) -> str:
+    """Return the `kind` that it was made with. A public attribute could hide one of its fields."""
+    return record._kind
+
+
 def _field_of_type(cls: type, name: str) -> Any:
     return type.__dict__[name].__get__(cls)
 

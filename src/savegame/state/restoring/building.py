@@ -350,4 +350,5 @@ class Building:
 
 
 def _rows(needed: np.ndarray, table: Table) -> np.ndarray:
-    return np.arange(table.start, table.span.stop, dtype=np.int32)[needed[table.span]]
+    nodes: np.ndarray = np.arange(table.start, table.span.stop, dtype=np.int32)[needed[table.span]]
+    return nodes

@@ -72,7 +72,7 @@ __all__ = [
 _HOMES = {
     "Batches": "batches",
     "Checkpointer": "checkpointer",
-    "Record": "state.records",
+    "Record": "state.objects.records",
     "check_resume": "check",
     "export_onnx": "transfer.onnx_export",
     "find_runs": "sweeps",

@@ -46,6 +46,7 @@ nav:
       - docs/resumable.md
       - docs/guide.md
       - docs/state.md
+      - docs/files.md
       - docs/environments.md
       - docs/loaders.md
       - docs/jax.md

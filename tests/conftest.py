@@ -1,3 +1,4 @@
+import atexit
 import gc
 import multiprocessing
 import os
@@ -73,6 +74,13 @@ def pytest_collection_modifyitems(config, items):
         if item.path.parent.name in ("integrations", "ranks"):  # each worker would start a file's processes anew
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
     items[:] = [item for item in items if (config.getoption("env") or home(item.path)) in environments(item)]
+
+
+def pytest_sessionfinish():
+    """Tests make last saves fail in this process, and that must not decide its exit status."""
+    from savegame.loop import exit_status
+
+    atexit.unregister(exit_status._exit_last)
 
 
 @pytest.fixture

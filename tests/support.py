@@ -53,7 +53,7 @@ def _tensor_bytes(tensor):
 
 def script_environment(**extra):
     """Scripts can import from `tests`, and keep to one thread so that parallel tests do not starve each other."""
-    path = f"{ROOT}{os.pathsep}{ROOT / 'tests/startup'}"
+    path = os.pathsep.join(map(str, (ROOT, ROOT / "src", ROOT / "tests/startup")))
     return {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **extra}
 
 

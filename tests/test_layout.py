@@ -25,7 +25,7 @@ LAYERS = [
     ["errors", "_version"],
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row}
-ENGINE = ["restoring", "start", "capturing", "kinds", "objects"]  # the folders of `state`, from the top down
+ENGINE = ["restoring", "start", "census", "capturing", "kinds", "objects"]  # the folders of `state`, from the top down
 PUBLIC_MODULES = ["savegame", "savegame.listeners", "savegame.integrations"]
 # LeRobot's Logger is a second front of savegame's own, and shares its insides.
 BUILT_ON_THE_LOGGER = {"savegame.integrations.lerobot", "savegame.integrations.lerobot._logger"}

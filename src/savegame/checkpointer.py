@@ -14,22 +14,25 @@ from typing import Any, Literal
 
 from savegame.errors import CheckpointNotFoundError, SaveFailedError, SavegameError
 from savegame.format.manifest import META_ITEM
-from savegame.loop import registry, resuming
+from savegame.loop import exit_status, registry, resuming
 from savegame.loop.announcement import Announcement
-from savegame.loop.arguments import cap, classes, coordinator_for, finite_score, is_script
+from savegame.loop.arguments import cap, check_settings, classes, coordinator_for, finite_score
 from savegame.loop.coordinator import FAIL, SAVE, STOP, Orders
 from savegame.loop.deadline import Deadline
 from savegame.loop.events import Listeners, Start
+from savegame.loop.experiment import Experiment
 from savegame.loop.failures import Failures
 from savegame.loop.pipeline import Pipeline, PipelineOptions, Save
 from savegame.loop.report import ResumeReport
 from savegame.loop.signals import SignalGuard
 from savegame.policy import quantities
-from savegame.policy.retention import Retention
+from savegame.policy.retention import STORED, Retention, Stored, given_rules
 from savegame.policy.triggers import Triggers
-from savegame.run import Checkpoint, Run, stored
+from savegame.run import Checkpoint, Run, source_of, stored
 from savegame.snapshot.staging import Staging
+from savegame.state.census.entrances import Surrounded
 from savegame.state.checks import are_same_items, check_items
+from savegame.state.start.givens import Since
 from savegame.state.tracker import Tracker
 from savegame.store import collector, durable, search
 
@@ -46,7 +49,8 @@ class Checkpointer:
         state: The live objects to save, by name.
         every: When `step` saves: a number of steps, a duration such as "30s", "auto", a list of these, or None.
         total: The last step. The call of `step` that reaches it takes the final checkpoint.
-        keep_last: How many of the newest checkpoints to keep. None keeps all.
+        keep_last: How many of the newest checkpoints to keep, or None for all. This rule and the next four stay
+            as the run has them until you give another. A new run keeps the last 3 and the best, by "max".
         keep_best: How many of the best-scoring checkpoints to keep.
         mode: Whether the highest or the lowest score is the best.
         keep_every: Save at each multiple of this step, and keep that checkpoint for good.
@@ -73,11 +77,11 @@ class Checkpointer:
         *,
         every: Every | Sequence[Every] | None = "10min",
         total: int | None = None,
-        keep_last: int | None = 3,
-        keep_best: int = 1,
-        mode: Literal["max", "min"] = "max",
-        keep_every: int | None = None,
-        max_bytes: int | str | None = None,
+        keep_last: int | Stored | None = STORED,
+        keep_best: int | Stored = STORED,
+        mode: Literal["max", "min"] | Stored = STORED,
+        keep_every: int | Stored | None = STORED,
+        max_bytes: int | str | Stored | None = STORED,
         staging_bytes: int | str | None = None,
         device_staging_bytes: int | str | None = None,
         on_error: Literal["raise", "warn"] = "raise",
@@ -91,8 +95,9 @@ class Checkpointer:
     ) -> None:
         self.directory = durable.absolute(directory)
         self.resumed: ResumeReport | None = None
-        retention = Retention.parse(keep_last, keep_best, mode, keep_every, max_bytes)
-        self._triggers = Triggers.parse(every, total, retention.keep_every)
+        rules = given_rules(keep_last, keep_best, mode, keep_every, max_bytes)
+        self._given_triggers = Triggers.parse(every, total)
+        self._triggers = self._given_triggers.and_every(Retention().but(rules).keep_every)
         staging = Staging(cap(staging_bytes, "staging_bytes"), cap(device_staging_bytes, "device_staging_bytes"))
         if on_error not in ("raise", "warn"):
             raise ValueError(f'on_error must be "raise" or "warn", not {on_error!r}')
@@ -105,6 +110,7 @@ class Checkpointer:
         self._state = state
         self._pid = os.getpid()
         self._always_scripts: tuple[str, ...] = ()
+        self._whole_items: tuple[str, ...] = ()
         self._closed = self._started = False
         self._step = 0
         self._due_step: float = 0  # of the next step trigger; 0 sends every `step` down the slow path
@@ -113,7 +119,7 @@ class Checkpointer:
         self._announcement = Announcement(self.directory, self._triggers.total, self._coordinator.is_leader)
         with ExitStack() as undo:
             undo.callback(self._coordinator.close)
-            self._open(retention, staging, undo)
+            self._open(rules, staging, undo)
             undo.pop_all()
         registry.add(self.directory, self)
         self._run = Run(self.directory)
@@ -122,29 +128,34 @@ class Checkpointer:
         self._listeners = self._pipeline.listeners
         self._listeners.open(self._run, Deadline(grace_seconds, self._signals.signalled_at), self._pipeline.clock)
 
-    def _open(self, retention: Retention, staging: Staging, undo: ExitStack) -> None:
-        self._tracker = Tracker(self._state, among_ranks=self._coordinator.count > 1)
+    def _open(self, rules: Mapping[str, Any], staging: Staging, undo: ExitStack) -> None:
+        self._tracker = Tracker(self._state, among_ranks=self._coordinator.count > 1, watches=True)
         with self._coordinator.together("to check its items"), collector.paused():
             check_items(self._state)
-            encoded = self._tracker.begin()
+            encoded = self._tracker.begin(is_trial=isinstance(self._state, Surrounded))
         self._announcement.inspect(encoded)
         earlier = registry.holder_of(self.directory)
         if isinstance(earlier, Checkpointer) and are_same_items(earlier._state, self._state):
             self._tracker.baseline = earlier._tracker.baseline  # the objects have been trained since
         registry.close_holder_of(self.directory)
         listeners = self._listeners if self._coordinator.is_leader else Listeners(())
-        options = PipelineOptions(
-            self.directory, retention, staging, listeners, self._check_health, self._failures.note
-        )
+        options = PipelineOptions(self.directory, rules, staging, listeners, self._check_health, self._failures.note)
         with self._coordinator.together("to open the run"):
             self._pipeline: Pipeline = self._coordinator.open_pipeline(options)
             undo.callback(self._pipeline.close)
         self._pipeline.begin(self._tracker)
-        self._coordinator.check_run(self.directory, self._triggers, retention, self._failures.raises)
-        self._pipeline.sync()
+        self._coordinator.check_run(self.directory, self._triggers, Retention().but(rules), self._failures.raises)
+        self._sync()
         self._may_save = self._pipeline.empty
         if self._may_save:
             self._pipeline.start_new(encoded)
+            self._announcement.warn_of_gaps()
+
+    def _sync(self) -> None:
+        """Learn what the run holds, and the rules that it has stored."""
+        self._pipeline.sync()
+        self._triggers = self._given_triggers.and_every(self._pipeline.retention.keep_every)
+        self._coordinator.keeps_best = self._pipeline.retention.keep_best > 0
 
     def resume(
         self,
@@ -153,7 +164,7 @@ class Checkpointer:
         required: bool = False,
         skip: Iterable[str] = (),
         allow_new: Iterable[str] = (),
-        settings: Literal["saved", "script"] = "saved",
+        settings: Literal["saved", "script"] | None = None,
     ) -> int:
         """Restore the newest usable checkpoint into the live objects and return its step, or 0 on a new run.
 
@@ -161,18 +172,24 @@ class Checkpointer:
             start_from: Another run or checkpoint, which is used only while this run is empty.
             required: Raise `CheckpointNotFoundError` if there is nothing to resume.
             skip: Items or dotted paths that keep their live values. `*` matches anything.
-            allow_new: Items or dotted paths that may be absent from the checkpoint.
-            settings: Whose value a setting gets that the script has edited since the run began, such as a rate.
+            allow_new: Items or dotted paths that may be absent from the checkpoint. With "seed" or "program", a start
+                goes on that would be refused as another experiment.
+            settings: By default an edited setting holds, such as a rate. With "saved" it does not. With "script",
+                so does any that differs from the run's first start, even if nothing shows that it was edited.
         """
         request = self._request(skip, allow_new, healthy_only=self._check_health)
-        are_scripts = is_script(settings)
-        self._prepare_restore()
-        self._tracker.baseline.settings.choose(are_scripts, self._always_scripts)
+        check_settings(settings)
+        self._prepare_restore(rewinds_logs=True)
+        self._tracker.baseline.settings.choose(settings, self._always_scripts)
         if candidates := resuming.on_offer(self._run, start_from, self._coordinator):
+            with self._coordinator.together("to check its experiment"):
+                if self._coordinator.is_leader and not self._started:
+                    resuming.check_experiment(self._experiment(), candidates, request)
             return self._restore(candidates, request)
         if required:
             hint = search.runs_hint(self.directory)
             raise CheckpointNotFoundError(f"{self.directory} holds no checkpoint, and required=True.{hint}")
+        self._pipeline.files.found_no_checkpoint()
         self._may_save = True
         self._start(0)
         return 0
@@ -182,7 +199,7 @@ class Checkpointer:
 
         `to` is a step or "best". `skip` and `allow_new` are as for `resume`.
         """
-        request = self._request(skip, allow_new, healthy_only=False)
+        request = replace(self._request(skip, allow_new, healthy_only=False), method=None)
         if isinstance(to, str) and to != "best":
             raise ValueError(f'rollback takes a step or "best", not {to!r}')
         self._prepare_restore()
@@ -197,17 +214,20 @@ class Checkpointer:
         self._prepare_restore()
         if latest := self._run.latest:
             items = [name for name in self._state if name in stored(latest).items]
-            self._tracker.carry_on(stored(latest).manifest.items_of(self._coordinator.rank))
-            self._pipeline.start_from(report := ResumeReport(latest, items))
+            self._tracker.carry_on(source_of(latest, self._coordinator.rank))
+            self._pipeline.files.carry_on(source_of(latest, self._coordinator.rank), self._tracker)
+            self._pipeline.start_from(report := ResumeReport(latest, items), self._tracker.look().items)
             self._pipeline.seeds, self._started = held_announcement(self).begin(report), True
         self._may_save = True
         self._start(step)
 
     def _request(self, skip: Iterable[str], allow_new: Iterable[str], *, healthy_only: bool) -> resuming.Request:
         patterns = quantities.names(skip, "skip"), quantities.names(allow_new, "allow_new")
-        return resuming.Request(self._tracker, self.directory, self._types, *patterns, healthy_only)
+        return resuming.Request(
+            self._tracker, self.directory, self._pipeline.files, self._types, *patterns, healthy_only, self._whole_items
+        )
 
-    def _prepare_restore(self) -> None:
+    def _prepare_restore(self, *, rewinds_logs: bool = False) -> None:
         self._check_open()
         check_items(self._state)
         self.wait()
@@ -215,17 +235,19 @@ class Checkpointer:
         with self._coordinator.together("to fetch the run"):
             if self._listeners.fetch(self.directory):
                 self._pipeline.rescan()
-        self._pipeline.sync()
+        self._sync()
         if not self._started and self._tracker.baseline.is_now:  # the script may have set more up since
             with self._coordinator.together("to check its items"), collector.paused():
                 self._tracker.begin()
                 self._pipeline.begin(self._tracker)
+        self._pipeline.files.prepare(self._tracker, rewinds=rewinds_logs)
         self._announcement.read_seeds(self._tracker.baseline)
 
     def _restore(self, candidates: Sequence[resuming.Candidate], request: resuming.Request) -> int:
         with collector.paused():
-            report = resuming.restore_first(candidates, request, self._coordinator)
-            self._pipeline.start_from(report)
+            report, weights = resuming.restore_first(candidates, request, self._coordinator)
+            self._pipeline.start_from(report, weights, request.skip)
+            del weights
         self.resumed, self._may_save = report, True
         if self._started or not self._announcement.is_held:
             self._announcement.log(report)
@@ -236,10 +258,14 @@ class Checkpointer:
         if not self._started:
             self._announcement.read_seeds(self._tracker.baseline)
             self._pipeline.seeds = self._announcement.begin(self.resumed)
-        self._started = True
+        self._started, self._pipeline.givens = True, self._experiment().record()
         self._pipeline.record_run_id()
+        self._pipeline.files.start()
         self._listeners.tell("resumed", Start(self._run, self._pipeline.run_id, step, self.resumed))
         self._arm(step)
+
+    def _experiment(self) -> Experiment:
+        return self._announcement.experiment(self._tracker.baseline, getattr(self._state, "program", None))
 
     def _arm(self, step: int, stall_seconds: float = 0) -> None:
         self._step, self._due_step = step, self._triggers.due_step(step)
@@ -371,9 +397,11 @@ class Checkpointer:
             self._tracker.baseline.settings.note_unsaved_training()
         try:
             self.close()
-        except SaveFailedError:
-            if error is None:  # otherwise the alert must do: the error in flight is the one to see
+        except SaveFailedError as failure:
+            if error is None or (isinstance(error, SystemExit) and not error.code):
                 raise
+            if not isinstance(error, SystemExit):  # the error in flight is the one to see, but it may be caught
+                exit_status.fail(self.directory, failure)
         finally:
             self._signals.uninstall()
         if self._signals.pending is not None and not isinstance(error, SystemExit | KeyboardInterrupt):
@@ -394,9 +422,21 @@ def continue_without_restoring(checkpointer: Checkpointer, step: int) -> None:
 def fit_to_framework(checkpointer: Checkpointer, frame: FrameType | None, from_script: Iterable[str]) -> None:
     """For `Adapter.open`: signals count only while `frame` runs, and the settings in `from_script` are no edits."""
     checkpointer._signals.within, checkpointer._always_scripts = frame, tuple(from_script)
+    checkpointer._pipeline.files.may_go_on = True
+
+
+def advise_on_whole_items(checkpointer: Checkpointer, patterns: Iterable[str]) -> None:
+    """For `Adapter.open`: the remedy in a refusal skips all of such an item, or nothing of it."""
+    checkpointer._whole_items = tuple(patterns)
 
 
 def held_announcement(checkpointer: Checkpointer) -> Announcement:
     """For a loop that can only tell after `resume` whether its run has finished, and then shows the line itself."""
     checkpointer._announcement.is_held = True
     return checkpointer._announcement
+
+
+def since_last_start(checkpointer: Checkpointer) -> Since:
+    """Return how this start differs from the one whose checkpoint it has restored."""
+    assert checkpointer.resumed
+    return checkpointer._tracker.baseline.since(stored(checkpointer.resumed.checkpoint).head.givens)

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import errno
+
+# torch, JAX and zstandard have no class for it, or not on every device.
+_OUT_OF_MEMORY = ("out of memory", "allocate memory", "not enough memory", "RESOURCE_EXHAUSTED", "ALLOC_FAILED")
+
 
 class SavegameError(Exception):
     """Base class of savegame's errors."""
@@ -69,6 +74,31 @@ def missing_extra(purpose: str, extra: str, *packages: str) -> ImportError:
     return ImportError(
         f"{purpose} needs {' and '.join(packages)}, from savegame's extra {extra!r}: pip install {' '.join(packages)}"
     )
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Return True if this error, or one that caused it, says that memory has run out on the host or on a device."""
+    while error is not None:
+        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+            return True
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            return True
+        is_worded = isinstance(error, RuntimeError) or type(error).__name__ == "ZstdError"
+        if is_worded and any(words in str(error) for words in _OUT_OF_MEMORY):
+            return True
+        error = error.__cause__
+    return False
+
+
+def raise_if_out_of_memory(error: BaseException, what: str) -> None:
+    """Keep a lack of memory from being taken for damage or a misfit. `what` names what was being read."""
+    if is_out_of_memory(error):
+        while error.__cause__ is not None and isinstance(error, SavegameError):
+            error = error.__cause__
+        raise SavegameError(
+            f"{what} cannot be allocated now: {type(error).__name__}: {error!s:.400}\n"
+            "This is no sign of damage, and nothing was deleted. Free some memory, and start again."
+        ) from error
 
 
 def unsupported(path: str, problem: str) -> UnsupportedValueError:

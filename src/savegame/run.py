@@ -162,7 +162,10 @@ class Checkpoint:
         """Take away its pin, and its hold if it is still waiting for a score."""
         with self._stored.marking() as notes:
             notes.remove(self._stored.key, marks.PIN)
-            if self._stored.head.hold:
+            newest = catalog.scan(notes.path.parent).entries[-1:]
+            if any(one.commit == self.commit for entry in newest for one in entry.head.fallbacks):
+                notes.put(self._stored.key, marks.RELEASED, marks.AS_FALLBACK)
+            elif self._stored.head.hold:
                 notes.put(self._stored.key, marks.RELEASED)
 
     def set_score(self, score: float) -> None:

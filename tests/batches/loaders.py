@@ -29,13 +29,10 @@ def as_list(samples):
 
 
 class Noisy(data.Dataset):
-    loaded = 0
-
     def __len__(self):
         return 14
 
     def __getitem__(self, index):
-        Noisy.loaded += 1
         worker = data.get_worker_info()
         return [int(index), *noise(), worker and worker.id, worker and worker.seed]
 

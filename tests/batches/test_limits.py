@@ -10,7 +10,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import savegame
-from savegame.batches import draws
+from savegame.batches import draws, gaps
 from tests.batches.loaders import Noisy, as_list, bare, make, noise, train
 
 pytestmark = [
@@ -20,26 +20,29 @@ pytestmark = [
 
 
 class Counted(data.Dataset):
-    def __init__(self):
-        self.loaded = multiprocessing.Value("i", 0)
-        self.rows = torch.rand(1000, 1000)
+    """Counts in a file, which is no state of the run."""
+
+    def __init__(self, tally=None):
+        self.tally, self.rows = tally, torch.rand(1000, 1000, generator=torch.Generator().manual_seed(0))
 
     def __len__(self):
         return len(self.rows)
 
     def __getitem__(self, index):
-        with self.loaded.get_lock():
-            self.loaded.value += 1
+        if self.tally:
+            with open(self.tally, "a") as file:
+                file.write(".")
         return random.random() + self.rows[index, 0].item()
 
 
 @pytest.mark.parametrize(("workers", "most"), [(0, 1), (2, 8)])  # two to warm up, and four or five fetched ahead
 def test_skips_by_index_and_does_not_store_the_dataset(tmp_path, capsys, workers, most):
     for steps in (40, 41):
-        dataset = Counted()
-        train(tmp_path, DataLoader(dataset, 1, shuffle=True, num_workers=workers, collate_fn=as_list), steps)
-    assert 1 <= dataset.loaded.value <= most
-    assert sum(file.stat().st_size for file in savegame.Run(tmp_path).latest.path.rglob("*")) < 200_000
+        dataset = Counted(tmp_path / "tally")
+        dataset.tally.write_text("")
+        train(tmp_path / "run", DataLoader(dataset, 1, shuffle=True, num_workers=workers, collate_fn=as_list), steps)
+    assert 1 <= len(dataset.tally.read_text()) <= most
+    assert sum(file.stat().st_size for file in savegame.Run(tmp_path / "run").latest.path.rglob("*")) < 200_000
     assert "replaying" not in capsys.readouterr().err
 
 
@@ -86,12 +89,11 @@ def gaps_after(directory, loader, steps=7, after_step=None):
     train(directory, loader(), steps, after_step)
     seen, resumed = train(directory, loader(), steps + 2)
     assert len(seen) == steps + 2 and not resumed.exact
-    return [line.partition(":")[0].removeprefix("batches.gaps.") for line in resumed.inexact]
+    return [line.split()[0].removeprefix("batches.gaps.") for line in resumed.inexact]
 
 
 def test_what_cannot_be_repeated_is_a_named_gap(tmp_path, monkeypatch):
     assert gaps_after(tmp_path / "a", lambda: make("shuffled-workers", in_order=False)) == ["out_of_order"]
-    assert gaps_after(tmp_path / "b", lambda: DataLoader(Shards(), 2)) == ["dataset_files_changed"]
     rows = list(range(30))
     growing = lambda: DataLoader(rows, 2, shuffle=True)  # noqa: E731
     assert gaps_after(tmp_path / "c", growing, after_step=rows.append) == ["dataset_resized"]
@@ -113,7 +115,7 @@ def test_a_batch_that_fails_is_passed_over_as_by_the_bare_loader(tmp_path):
         with savegame.Checkpointer(tmp_path, {"batches": batches}) as ckpt:
             ckpt.save(ckpt.resume() + 1)
         assert next(batches) == 2
-    assert ckpt.resumed.inexact == ["batches.gaps.failed_batch: declared inexact"]
+    assert ckpt.resumed.inexact == [f"batches.gaps.failed_batch {gaps.FAILED_BATCH}"]
 
 
 @pytest.mark.parametrize(
@@ -148,15 +150,14 @@ class Agent:
 @pytest.mark.parametrize(
     ("item", "path", "workers"),
     [
-        (lambda loader: loader, "data", 1),
         (iter, "data", 0),
         (lambda loader: {"train": iter(loader)}, "data.train", 1),
         (lambda loader: Agent(iter(loader)), "data.batches", 1),
-        (lambda loader: savegame.attrs(Agent(loader), "batches"), "data.batches", 0),
+        (lambda loader: savegame.attrs(Agent(iter(loader)), "batches"), "data.batches", 0),
     ],
-    ids=["loader", "iterator", "in a dict", "in an object", "by name"],
+    ids=["iterator", "in a dict", "in an object", "by name"],
 )
-def test_a_bare_loader_or_iterator_is_a_gap_that_names_batches(tmp_path, item, path, workers):
+def test_a_bare_iterator_is_a_gap_that_names_batches(tmp_path, item, path, workers):
     for _ in range(2):
         loader = DataLoader(Counted(), 2, shuffle=True, num_workers=workers)
         with savegame.Checkpointer(tmp_path, {"data": item(loader)}) as ckpt:

@@ -122,13 +122,17 @@ class Walker:
         self.steps += 1
 
 
-def test_a_load_state_dict_that_drops_a_value():
+def listed(walker):
+    """With `attrs`, the walker's other attributes are not saved."""
+    return {"walker": savegame.attrs(walker, "x", "steps", "rng")}
+
+
+def test_a_value_that_a_load_state_dict_drops_is_made_good():
     class Careless(Walker):
         def load_state_dict(self, state):
             self.x, self.rng = state["x"], state["rng"]
 
-    result = savegame.check_resume(Careless, Careless.walk)
-    assert "Saved, but different right after the restore: careless.steps: 1 vs 0" in result.notes
+    assert savegame.check_resume(Careless, Careless.walk)
 
 
 @pytest.mark.parametrize("changes_in_round", [1, 3])
@@ -138,10 +142,10 @@ def test_a_value_that_has_made_no_difference_yet_is_still_reported(changes_in_ro
         if walker.steps == changes_in_round:
             walker.best = walker.x.copy()
 
-    result = savegame.check_resume(Walker, advance)
+    result = savegame.check_resume(Walker, advance, state=listed)
     assert (result.verdict, bool(result), paths(result.untracked)) == ("exact", False, ["walker.best"])
     assert "first value" in result.untracked[0].why
-    assert savegame.check_resume(Walker, advance, ignore=["walker.best"])
+    assert savegame.check_resume(Walker, advance, state=listed, ignore=["walker.best"])
 
 
 def test_scratch_space_and_start_times_are_not_reported():
@@ -177,7 +181,7 @@ def test_an_unseeded_start_is_no_obstacle():
         walker.x += walker.speed * walker.rng.random(3)
 
     assert savegame.check_resume(build, Walker.walk)
-    result = savegame.check_resume(build, accelerate)
+    result = savegame.check_resume(build, accelerate, state=listed)
     assert (result.verdict, paths(result.untracked)) == ("loses state", ["walker.speed"])
 
 
@@ -235,7 +239,8 @@ def test_an_object_that_is_replaced_is_named_and_not_its_attributes():
         walker.episode = SimpleNamespace(length=walker.episode.length + 1)
         walker.x += walker.episode.length
 
-    assert savegame.check_resume(build, advance).lines == ['"walker_attrs": savegame.attrs(walker, "episode"),']
+    lines = savegame.check_resume(build, advance, state=listed).lines
+    assert lines == ['"walker_attrs": savegame.attrs(walker, "episode"),']
 
 
 def test_a_long_buffer_of_transitions():
@@ -248,7 +253,7 @@ def test_a_long_buffer_of_transitions():
         walker.walk()
         walker.replay.append((walker.x.copy(), walker.steps, True))
 
-    assert paths(savegame.check_resume(build, advance).untracked) == ["walker.replay"]
+    assert paths(savegame.check_resume(build, advance, state=listed).untracked) == ["walker.replay"]
     assert savegame.check_resume(build, advance, state=lambda walker: {"walker": walker, "replay": walker.replay})
 
 
@@ -257,7 +262,7 @@ def test_a_growing_pool_is_one_entry():
         walker.walk()
         walker.pool = [*getattr(walker, "pool", []), SimpleNamespace(x=walker.x.copy())]
 
-    assert paths(savegame.check_resume(Walker, advance).untracked) == ["walker.pool"]
+    assert paths(savegame.check_resume(Walker, advance, state=listed).untracked) == ["walker.pool"]
 
 
 def test_a_saved_clock_can_be_ignored_and_idle_items_are_pointed_out():

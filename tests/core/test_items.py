@@ -107,7 +107,9 @@ def test_a_misspelt_attribute_is_refused_at_construction(tmp_path):
         savegame.Checkpointer(tmp_path, {"agent": savegame.attrs(Agent(1), "rat")})
 
 
-@pytest.mark.parametrize("item", [3, "text", None, (1, 2), np.float32(1), np.broadcast_to(1, 3), iter([])], ids=type)
+@pytest.mark.parametrize(
+    "item", [3, "text", None, (1, 2), np.float32(1), np.broadcast_to(1, 3), (n for n in [])], ids=type
+)
 def test_an_item_that_cannot_be_restored_in_place_is_refused_with_a_remedy(tmp_path, item):
     with pytest.raises(savegame.UnsupportedValueError, match=r"^counter.*(attrs|Copy it)"):
         savegame.Checkpointer(tmp_path, {"counter": item})
@@ -199,7 +201,7 @@ def test_a_normaliser_in_a_wrapper_is_saved_with_the_weights(tmp_path):
         env = gym.wrappers.NormalizeObservation(gym.make("CartPole-v1"))
         env.reset(seed=int(sys.argv[2]))
         with savegame.Checkpointer(sys.argv[1], {"env": env}) as ckpt:
-            if not ckpt.resume():
+            if not ckpt.resume(allow_new=["seed"]):
                 for action in (0, 1, 1, 0, 1):
                     env.step(action)
                 ckpt.save(5)

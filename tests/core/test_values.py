@@ -207,7 +207,7 @@ def test_an_unknown_class_loads_as_a_record_and_its_module_is_not_imported(tmp_p
     assert run_code(code, cwd=tmp_path).stdout.split() == ["Record", "0.5", "False"]
 
 
-@pytest.mark.parametrize("value", [object(), lambda: 0, iter([])], ids=type)
+@pytest.mark.parametrize("value", [object(), lambda: 0, (n for n in [])], ids=type)
 def test_a_value_that_cannot_be_stored_is_refused_by_its_path(tmp_path, value):
     with pytest.raises(savegame.UnsupportedValueError, match=r"^agent\.parts\.1: "):
         savegame.save(tmp_path / "saved", {"agent": {"parts": [0, value]}})

@@ -1,3 +1,4 @@
+import builtins
 import itertools
 import runpy
 import sys
@@ -24,17 +25,18 @@ def start(tmp_path, monkeypatch):
     def run(source, directory="run", crash=None, **names):
         script = tmp_path / f"script{next(numbers)}.py"
         script.write_text(HEAD + textwrap.dedent(source))
-        ticks = itertools.count(1)
 
         def tick():
-            if next(ticks) == crash:
+            builtins.ticks += 1
+            if builtins.ticks == crash:
                 raise CrashError
 
+        monkeypatch.setattr("builtins.ticks", 0, raising=False)  # where a resume does not restore it
         monkeypatch.setattr("builtins.tick", tick, raising=False)
         try:
             found = runpy.run_path(str(script), {"D": tmp_path / directory, **names}, "program")
         finally:
             sys.modules.pop("helpers", None)
-        return {**found, "passes": next(ticks) - 1}
+        return {**found, "passes": builtins.ticks}
 
     return run

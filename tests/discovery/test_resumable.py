@@ -206,6 +206,39 @@ PROGRAMS = {
             result.append((i, rate * row[0], n, key))
         result.append(rows)
     """,
+    "an iterator that is read afterwards": """
+        numbers, result = iter(range(10)), []
+        for number in (loop := savegame.resumable(numbers, D, every=2)):
+            tick()
+            result.append(number)
+        result.append(list(numbers))
+    """,
+    "a method of an object that the loop makes": """
+        sample, result = random.Random(0).random, []
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            sample = random.Random(sample()).random
+        result = sample()
+    """,
+    "a state_dict that asks a library and omits": """
+        class Agent:
+            def state_dict(self):
+                return {"of a simulator": time.time()}
+            def load_state_dict(self, state):
+                pass
+        agent = Agent()
+        agent.replay = []
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            agent.replay.append(i)
+        result = agent.replay
+    """,
+    "enumerate over a list that grows": """
+        result = [0, 1]
+        for i, task in (loop := savegame.resumable(enumerate(result), D, every=2)):
+            tick()
+            result += [task + i] if len(result) < 10 else []
+    """,
     "tqdm in enumerate": """
         from tqdm import tqdm
         result = 0
@@ -451,28 +484,12 @@ for i in (loop := savegame.resumable(range(2), D)):
     optimizer.step(), schedule.step()
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: 0.9**t)
 """,
-    "loop.agent has a state_dict() that leaves out replay": """
-class Agent:
-    def state_dict(self):
-        return {"of a simulator": time.time()}
-    def load_state_dict(self, state):
-        pass
-agent = Agent()
-agent.replay = []
-for i in (loop := savegame.resumable(range(2), D)):
-    agent.replay.append(i)
-""",
     "loop.ahead is a Future": """
 from concurrent.futures import ThreadPoolExecutor
 with ThreadPoolExecutor() as pool:
     ahead = pool.submit(int)
     for i in (loop := savegame.resumable(range(2), D)):
         ahead = pool.submit(abs, ahead.result())
-""",
-    "loop.sample is a method of an object": """
-sample = random.Random(0).random
-for i in (loop := savegame.resumable(range(2), D)):
-    sample = random.Random(sample()).random
 """,
     "loop.momentum has the id() of objects": """
 momentum = {}
@@ -544,14 +561,14 @@ def test_a_relative_import_in_a_helper_is_followed(tmp_path):
 
 
 @pytest.mark.parametrize("size", [None, 4])
-def test_an_object_in_a_functions_cache_is_a_gap(start, size):
+def test_an_object_in_a_functions_cache_is_restored(start, caplog, size):
     program = f"""
-        rng = functools.lru_cache({size})(lambda: np.random.default_rng(0))
-        for i in (loop := savegame.resumable(range(2), D)):
-            rng().random()
+        rng, result = functools.lru_cache({size})(lambda: np.random.default_rng(0)), []
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            result.append(rng().random())
     """
-    start(program)
-    assert start(program)["loop"].resumed.inexact == ["loop.rng has objects in its cache, which cannot be saved"]
+    assert_resumes_exactly(start, program, caplog)
 
 
 def test_secrets_are_neither_stored_nor_printed_and_a_csv_writer_stays_live(start, caplog):

@@ -199,7 +199,7 @@ def test_a_dry_run_shows_the_state_and_writes_nothing(run, tmp_path):
         "Code and outputs, which stay live:",
         "  sys",
         "Cannot be saved, so a resume is inexact:",
-        "  loop.rows is a builtins.generator, whose state cannot be read",
+        "  loop.rows is a generator, which begins anew at a restart. Keep its position in a variable or an attribute",
     ]
     assert not (tmp_path / "run").exists()
 

@@ -188,7 +188,7 @@ class Native:
     """Stands for a simulator whose state is out of reach."""
 
     def __init__(self):
-        self.ticks = iter(range(10**9))
+        self.ticks = (tick for tick in range(10**9))
 
 
 class Declared(Base):

@@ -1,13 +1,10 @@
 """Whatever an attribute holds, it comes back, or is left alone as configuration, or makes the env inexact."""
 
-import array
 import collections
 import dataclasses
 import datetime
 import enum
 import fractions
-import io
-import itertools
 import pathlib
 import queue
 import random
@@ -94,11 +91,8 @@ def test_a_date_as_a_tuple_does_not_cost_the_resume(tmp_path):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: itertools.cycle("ab"),
         lambda: (n for n in "ab"),
-        lambda: io.StringIO("ab"),
         lambda: np.ma.masked_array([1]),
-        lambda: array.array("i"),
         lambda: {"deep": [types.SimpleNamespace(dice=random.SystemRandom())]},
         lambda: socket.socketpair(),
         lambda: queue.SimpleQueue(),

@@ -12,13 +12,13 @@ LAUNCH = """
     import gymnasium, savegame, torch._dynamo
 
     root, kill_step, script, *options = sys.argv[1:]
-    real_step, steps = savegame.Checkpointer.step, []
+    real_step = savegame.Checkpointer.step
 
     def run(name, kill_at):
         def step(ckpt, number, **options):
-            if not steps:
+            if not hasattr(sys, "has_stepped"):  # where a resume does not restore it
                 print(name, "from", number - 1, "exact", ckpt.resumed and ckpt.resumed.exact, flush=True)
-            steps.append(number)
+            sys.has_stepped = True
             if number == kill_at:
                 ckpt.wait()
                 os.kill(os.getpid(), signal.SIGKILL)

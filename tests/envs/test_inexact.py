@@ -81,7 +81,7 @@ def test_one_such_env_makes_the_vector_inexact(tmp_path, cls):
     saved, live = (cls([wrapped(cartpole, normalised), wrapped(cartpole, Handle, normalised)]) for _ in range(2))
     play(start(saved, 1), 5)
     report = resumed(tmp_path, saved, start(live, 2))
-    assert "Handle.engine.ticks is a builtins.range_iterator" in report.inexact[0]
+    assert "Handle.engine.ticks is a generator" in report.inexact[0]
     np.testing.assert_equal(means(live), means(saved))
     assert tuple(live.call("get_wrapper_attr", "_elapsed_steps")) == (0, 0)
 
@@ -115,7 +115,7 @@ def test_a_wrappers_state_dict_does_not_vouch_for_the_simulator(tmp_path):
 def test_a_handle_that_appears_later_makes_that_save_inexact(tmp_path):
     env = start(cartpole(), 1)
     with savegame.Checkpointer(tmp_path, {"env": env}) as ckpt:
-        env.unwrapped.stream = iter([1])
+        env.unwrapped.stream = (row for row in [1])
         ckpt.save(1)
         ckpt.resume()
         assert "CartPoleEnv.stream" in ckpt.resumed.inexact[0]

@@ -24,18 +24,18 @@ class Reach(VecEnv):
     def __init__(self):
         self.cfg = {}
         self.generator = torch.Generator().manual_seed(1)
-        self.position = torch.randn(4, 2, generator=self.generator)
-        self.episode_length_buf = torch.zeros(4, dtype=torch.long)
+        self.position = torch.randn(self.num_envs, 2, generator=self.generator)
+        self.episode_length_buf = torch.zeros(self.num_envs, dtype=torch.long)
 
     def get_observations(self):
-        return TensorDict({"policy": self.position + 0.1 * torch.randn(4, 2)}, batch_size=[4])
+        return TensorDict({"policy": self.position + 0.1 * torch.randn(self.num_envs, 2)}, batch_size=[self.num_envs])
 
     def step(self, actions):
         self.position = self.position + 0.1 * actions
         self.episode_length_buf += 1
         rewards, dones = -self.position.norm(dim=1), self.episode_length_buf >= self.max_episode_length
         self.last_view = self.get_observations()  # an attribute that a new env lacks
-        self.position[dones] = torch.randn(4, 2, generator=self.generator)[dones]
+        self.position[dones] = torch.randn(self.num_envs, 2, generator=self.generator)[dones]
         self.episode_length_buf[dones] = 0
         return self.get_observations(), rewards, dones, {"time_outs": dones, "final_obs": self.last_view}
 

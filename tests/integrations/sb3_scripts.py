@@ -100,9 +100,8 @@ class At(BaseCallback):
         self.step, self.action = step, action
 
     def _on_step(self):
-        if self.step is None or self.num_timesteps < self.step:
+        if self.step is None or not 0 <= self.num_timesteps - self.step < self.model.n_envs:
             return True
-        self.step = None
         return self.action() is not False
 
 

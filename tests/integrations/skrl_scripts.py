@@ -138,7 +138,7 @@ def make_team(env, rate):
     )
 
 
-def build(setup, rate=3e-3, timesteps=TIMESTEPS, native=False):
+def build(setup, rate=3e-3, timesteps=TIMESTEPS, native=False, count=2):
     """SAC and DQN have one env, which the trainer resets. The others have a vector env, or one for several agents."""
     set_seed(0)
     kinds = setup.split("_and_")
@@ -150,9 +150,9 @@ def build(setup, rate=3e-3, timesteps=TIMESTEPS, native=False):
         env = wrap_env(Chase(), "pettingzoo", verbose=False)
         agents = make_team(env, rate)
     else:
-        inner = make() if setup in ("sac", "dqn") else gym.vector.SyncVectorEnv([make] * 2 * len(kinds))
+        inner = make() if setup in ("sac", "dqn") else gym.vector.SyncVectorEnv([make] * count * len(kinds))
         if native:
-            inner.handle = iter(range(9))
+            inner.handle = (row for row in range(9))
         env = wrap_env(inner, "gymnasium", verbose=False)
         env.action_space.seed(0)
         agents = [make_agent(kind, env, env.num_envs // len(kinds), rate) for kind in kinds]

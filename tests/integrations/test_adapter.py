@@ -85,7 +85,7 @@ def test_rest_of_restores_what_training_changed_and_leaves_edited_settings(tmp_p
 def test_gaps_in_names_what_would_be_lost():
     agent = Agent()
     assert gaps_in(all_but(agent), "agent") == []
-    agent.rows = iter([1])
+    agent.rows = (row for row in [1])
     assert [gap.split()[0] for gap in gaps_in(all_but(agent), "agent")] == ["agent.rows"]
 
 

@@ -117,7 +117,7 @@ def test_an_edited_learning_rate_follows_settings(tmp_path, settings):
     trainer = RLTrainer(callback, steps=4, rate=0.5).train()
     before = 0.5 if settings == "script" else adapted
     assert trainer.optimizer.param_groups[0]["lr"] in (before * 0.9, before * 1.1)
-    assert bool(callback.resumed.overwritten) == (settings == "saved")
+    assert any(path.startswith("optimizer") for path, *_ in callback.resumed.overwritten) == (settings == "saved")
 
 
 def test_nothing_is_saved_while_the_env_is_evaluating(tmp_path):

@@ -72,9 +72,9 @@ def test_an_edited_learning_rate_and_schedule_follow_settings(tmp_path, settings
         trainer.register_op("post_optim", lambda: rates.append(trainer.optimizer.param_groups[0]["lr"]))
         return train(trainer, tmp_path, settings=settings).resumed, rates
 
-    run(24)
+    _, earlier = run(24)
     report, rates = run(36, rate=0.04, decay=0.5)
-    assert rates[0] == (0.04 * 0.5 * 0.5 if settings == "script" else 1e-2 * 0.9 * 0.9)
+    assert rates[len(earlier)] == (0.04 * 0.5 * 0.5 if settings == "script" else 1e-2 * 0.9 * 0.9)
     overwritten = {path.rpartition(".")[2] for path, *_ in report.overwritten}
     assert overwritten >= {"initial_lr", "gamma"} if settings == "saved" else not overwritten
 

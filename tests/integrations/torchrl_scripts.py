@@ -95,8 +95,8 @@ def by_hand(total, storage=None, collector_frames=-1, **_):
     return trainer
 
 
-def dqn(total, scratch=None):
-    env = envs.SerialEnv(2, lambda: envs.GymEnv("CartPole-v1"))
+def dqn(total, scratch=None, count=2):
+    env = envs.SerialEnv(count, lambda: envs.GymEnv("CartPole-v1"))
     policy, greedy, loss, updater = q_learning(env)
     return DQNTrainer(
         collector=collect(env, policy),
@@ -147,8 +147,8 @@ def sac(total, env=Drift, writer=None, **_):
     )
 
 
-def ppo(total, rate=1e-2, decay=0.9, **_):
-    workers = envs.ParallelEnv(2, pendulum, mp_start_method="fork")
+def ppo(total, rate=1e-2, decay=0.9, count=2, **_):
+    workers = envs.ParallelEnv(count, pendulum, mp_start_method="fork")
     env = envs.TransformedEnv(workers, envs.VecNormV2(["observation"], reduce_batch_dims=True))
     policy = actor(env)
     loss = objectives.ClipPPOLoss(policy, modules.ValueOperator(nn.Linear(3, 1), in_keys=["observation"]))

@@ -63,7 +63,7 @@ def each_rank_continues_exactly(directory, rank):
     state = _agent(20, rank)
     with Checkpointer(directory, state) as ckpt:
         assert ckpt.resume() == 2
-        assert ckpt.resumed.exact and not ckpt.resumed.changed, str(ckpt.resumed)
+        assert ckpt.resumed.exact and set(ckpt.resumed.changed) <= {"env.CartPoleEnv.state"}, str(ckpt.resumed)
     assert_same(_future(state, rank), expected)
 
 

@@ -30,7 +30,7 @@ def test_two_ranks_shards_resume_in_one_plain_model(root, tmp_path):
     shutil.copytree(source / "run", tmp_path / "run")
     state = learner(1)
     with savegame.Checkpointer(tmp_path / "run", state) as ckpt:
-        assert ckpt.resume() == 4
+        assert ckpt.resume(allow_new=["seed"]) == 4
         assert ckpt.resumed.changed["ranks"] == (2, 1) and "rank 1: no longer here" in ckpt.resumed.inexact[0]
         assert_same(whole(state), torch.load(source / "whole.pt"))
         assert state["model"].third.weight is state["model"].second.weight

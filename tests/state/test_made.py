@@ -3,7 +3,11 @@
 import copy
 import io
 import multiprocessing
+import operator
+import os
 import random
+import subprocess
+import sys
 import threading
 import weakref
 from contextlib import suppress
@@ -320,7 +324,7 @@ def test_a_rebound_view_does_not_overwrite_the_constant_that_it_viewed(tmp_path,
 
 
 LATE_CLASS = """
-import savegame
+import sys, savegame
 
 def local_class():
     class Stats: pass
@@ -335,7 +339,14 @@ with savegame.Checkpointer("run", {"loop": loop}) as ckpt:
 """
 
 
-@pytest.mark.parametrize("line", ["from tools import Stats", "class Stats: pass", "Stats = local_class()"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        'Stats = sys.modules["importlib"].import_module("to" + "ols".lower()).Stats',
+        "class Stats: pass",
+        "Stats = local_class()",
+    ],
+)
 def test_a_save_warns_of_a_class_that_a_restart_will_not_have(tmp_path, line):
     (tmp_path / "tools.py").write_text("class Stats: pass")
     warning = run_code(LATE_CLASS % line, cwd=tmp_path).stderr
@@ -354,7 +365,7 @@ class Shaping:
 
 
 def shaped(name):
-    return gym.wrappers.TransformReward(gym.make(name), lambda reward: reward / len(name))
+    return gym.wrappers.TransformReward(gym.make(name), operator.methodcaller("__truediv__", len(name)))
 
 
 UNSAVABLE = {  # what the script starts with, and what the loop puts in its place
@@ -379,3 +390,29 @@ def test_a_save_warns_of_a_made_object_with_a_part_that_cannot_be_saved(tmp_path
     assert "loop.made" in caplog.text
     with suppress(savegame.StateMismatchError):
         assert not run(program, tmp_path, 1)[1].exact
+
+
+LIBRARIES = """
+import copy, sys, torch, transformers, savegame
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in "abcdefgh":
+            self.register_buffer(name, torch.zeros(1), persistent=False)
+
+sizes = {"vocab_size": 12, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+config = transformers.LlamaConfig(**sizes)
+model, league = transformers.LlamaForCausalLM(config), []
+with savegame.Checkpointer(sys.argv[1], {"model": model, "league": league}) as ckpt:
+    step = ckpt.resume()
+    league += [Net(), copy.deepcopy(model), transformers.LlamaForCausalLM(config)]
+    ckpt.save(step + 1)
+assert not step or ckpt.resumed.exact, ckpt.resumed
+"""
+
+
+def test_the_sets_of_names_in_libraries_objects_are_no_gap_under_another_hash_seed(tmp_path):
+    for seed in "12":
+        environment = {**os.environ, "PYTHONHASHSEED": seed}
+        subprocess.run([sys.executable, "-c", LIBRARIES, str(tmp_path)], env=environment, check=True)

@@ -564,7 +564,8 @@ def test_spent_gradients_take_no_room(tmp_path):
     with savegame.Checkpointer(tmp_path, {"net": net, "optimizer": optimizer}) as ckpt:
         ckpt.resume()
         learn(net, optimizer)
-        ckpt.save(1)
+        learn(net, optimizer)
+        ckpt.save(2)
     assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) < 1.2 * net.weight.nbytes
 
 

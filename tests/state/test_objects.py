@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import queue
+import threading
 import types
 from multiprocessing import Process
 
@@ -76,6 +77,10 @@ def chooses_among_lambdas():
         s.x, s.move = s.move(s.x), s.moves[i > 0]
 
     return {"s": savegame.attrs(s, "move", "moves", "x")}, step, lambda: s.x
+
+
+def raised(base, exponent):
+    return base**exponent
 
 
 def scaling(factor):
@@ -177,8 +182,8 @@ def test_a_restarted_program_ends_as_a_straight_one(tmp_path, program, schedule)
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: iter(range(9)), lambda: (i for i in range(9)), queue.SimpleQueue, lambda: open(__file__), Process],
-    ids=["iterator", "generator", "queue", "reader", "process"],
+    [threading.local, lambda: (i for i in range(9)), queue.SimpleQueue, lambda: open(__file__), Process],
+    ids=["local", "generator", "queue", "reader", "process"],
 )
 def test_an_attribute_that_cannot_be_read_is_a_gap(tmp_path, make):
     def program():
@@ -192,16 +197,21 @@ def test_an_attribute_that_cannot_be_read_is_a_gap(tmp_path, make):
     assert_same(result, straight(agent))
 
 
-@pytest.mark.parametrize("make", [scaling, lambda factor: functools.partial(pow, factor)], ids=["closure", "partial"])
-def test_a_function_that_training_made_is_a_gap(tmp_path, make):
+@pytest.mark.parametrize(
+    "make", [scaling, lambda factor: functools.partial(raised, factor)], ids=["closure", "partial"]
+)
+def test_a_function_that_training_made_is_built_again(tmp_path, make):
     def program():
-        one = Agent()
+        one, seen = Agent(), []
         one.scale = make(1)
-        return {"agent": one}, lambda i: setattr(one, "scale", make(i + 2)), lambda: None
 
-    run(program, tmp_path, 2)
-    _, resumed = run(program, tmp_path, 2)
-    assert not resumed.exact and "agent.scale was another" in str(resumed)
+        def step(index):
+            seen.append(one.scale(2))
+            one.scale = make(index + 2)
+
+        return {"agent": one, "seen": seen}, step, lambda: seen
+
+    assert_resumes_exactly(program, tmp_path, "twice")
 
 
 class Simulator:

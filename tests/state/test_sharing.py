@@ -273,7 +273,7 @@ PROGRAMS = [
     *(begins_as_a_constant, current_episode_is_listed, agents_share_a_generator, row_of_another_item),
     *(numpy_view_of_a_tensor, search_tree, shared_only_at_the_start, few_slots, many_slots, object_array),
     *(long_tuple_of_dicts, views_made_at_the_first_write, views_made_at_the_start, nested_defaultdicts),
-    *(large_table_of_defaultdicts, shared_with_a_state_dict),
+    *(large_table_of_defaultdicts, defaultdicts_inside_a_factorys_dicts, shared_with_a_state_dict),
     *(shared_with_a_state_dict_that_copies, array_shared_with_a_state_dict, later_shared_with_a_state_dict),
     *(generator_shared_with_a_state_dict, double_buffers),
 ]
@@ -316,20 +316,14 @@ def test_the_scripts_own_variable_is_restored_with_the_dict_that_names_it(tmp_pa
     assert_same(train(tmp_path / "restarted", 5), train(tmp_path / "straight", 5))
 
 
-def test_a_defaultdict_whose_factory_cannot_be_found_is_a_gap(tmp_path):
+def test_a_defaultdict_whose_factory_training_made_has_it_again(tmp_path):
     with savegame.Checkpointer(tmp_path, {"s": (s := {})}) as ckpt:
         ckpt.resume()
         s["q"] = collections.defaultdict(lambda: 1.0, a=2.0)
         ckpt.save(1)
     with savegame.Checkpointer(tmp_path, {"s": (s := {})}) as ckpt:
         ckpt.resume()
-    assert s == {"q": {"a": 2.0}} and not ckpt.resumed.exact and "s.q" in str(ckpt.resumed)
-
-
-def test_a_defaultdict_that_a_factory_made_inside_a_dict_is_a_gap(tmp_path):
-    run(defaultdicts_inside_a_factorys_dicts, tmp_path, 2)
-    _, resumed = run(defaultdicts_inside_a_factorys_dicts, tmp_path, 2)
-    assert not resumed.exact and "q.0.values.default_factory was " in str(resumed)
+    assert s == {"q": {"a": 2.0}} and s["q"]["b"] == 1.0 and ckpt.resumed.exact
 
 
 def two_items_share():

@@ -115,6 +115,14 @@ class Leaf:
         """Whether anything but `value` keeps its memory alive, such as an array that it is a view of."""
         raise NotImplementedError
 
+    def is_trainable(self) -> bool:
+        """Return True if it takes gradients of its own. A result, such as a sum of losses, comes back without them."""
+        return self.grad and bool(self.value.is_leaf)
+
+    def hides_its_owner(self) -> bool:
+        """Return True if its memory may be that of an array which `has_other_viewers` cannot see."""
+        return False
+
     def whole_memory(self) -> Leaf:
         """All the memory that it is known to lie in, as one row of bytes."""
         raise NotImplementedError

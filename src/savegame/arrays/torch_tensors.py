@@ -95,6 +95,9 @@ class TensorLeaf(Leaf):
         sample = sample if self.value._base is None else sample[:1]
         return any(found > least for found, least in zip(_users(self.value), _users(sample), strict=True))
 
+    def hides_its_owner(self) -> bool:
+        return self.device == "cpu" and not self.value.untyped_storage().resizable()  # as after `from_numpy`
+
     def whole_memory(self) -> Leaf:
         torch = import_torch()
         return leaf_of(torch.empty(0, dtype=torch.uint8, device=self.value.device).set_(self.value.untyped_storage()))

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import sys
-from functools import partial
 from typing import Any
 
-from savegame.batches.attributes import samplers_of
 from savegame.batches.by_index import ByIndex, can_skip
 from savegame.batches.by_replay import ByReplay
 
@@ -18,8 +16,10 @@ class Batches:
     epoch it calls `set_epoch` on the samplers and the dataset, if they have it.
 
     Args:
-        loader: The `DataLoader`. Its dataset is not stored.
+        loader: The `DataLoader`. Of its dataset, only what changes during the run is stored.
     """
+
+    checks_its_settings = True
 
     def __init__(self, loader: Any) -> None:
         data = sys.modules.get("torch.utils.data")
@@ -28,7 +28,8 @@ class Batches:
                 f"Batches takes a torch DataLoader, not a {type(loader).__name__}. Pass the loader itself, and not "
                 "its dataset or iter(loader)."
             )
-        self._epochs = (ByIndex if can_skip(loader) else ByReplay)(loader, partial(_set_epoch, loader))
+        self.loader = loader
+        self._epochs = (ByIndex if can_skip(loader) else ByReplay)(loader, sets_epochs=True)
 
     @property
     def epoch(self) -> int:
@@ -61,8 +62,6 @@ class Batches:
         """Take a `state` from `state_dict`. The next batch is the one that would have followed it."""
         self._epochs.load_state_dict(state)
 
-
-def _set_epoch(loader: Any, epoch: int) -> None:
-    for part in (loader, *samplers_of(loader).values(), loader.dataset):
-        if callable(getattr(part, "set_epoch", None)):
-            part.set_epoch(epoch)
+    def __savegame_watch__(self) -> set[str]:
+        """A run's census calls this, and from then on saves what changes in these attributes of the loader."""
+        return self._epochs.leave_to_census()

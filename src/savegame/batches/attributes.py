@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import import_torch
-from savegame.batches.generators import is_generator, may_hold_code
+from savegame.batches.generators import is_generator
 
 _SCALARS = {int, float, bool, str, type(None)}
-_OTHER = object()  # in place of the copy of a value that is not stored
+OTHER = object()  # in place of the copy of a value that is not stored
 _LEFT_OUT = ("dataset", "data_source", "sampler", "batch_sampler")
 
 
@@ -30,16 +30,25 @@ def samplers_of(loader: Any) -> dict[str, Any]:
     return found
 
 
+def is_torchs(sampler: Any) -> bool:
+    """Whether it and those that it wraps are torch's own, which draw only from torch's generators and keep nothing."""
+    return all(
+        type(one).__module__.startswith("torch.utils.data.") for one in (sampler, *samplers_of(sampler).values())
+    )
+
+
 def _streams_of(loader: Any) -> dict[str, Any]:
     """The loader's stream and those that it wraps or chains, by path."""
     found: dict[str, Any] = {}
     candidates, seen = [("dataset", loader.dataset)], set()
+    stream = import_torch().utils.data.IterableDataset
     for path, one in candidates:
-        if isinstance(one, import_torch().utils.data.IterableDataset) and id(one) not in seen:
+        if isinstance(one, stream) and id(one) not in seen:
             found[path] = one
             seen.add(id(one))
             for name, inner in getattr(one, "__dict__", {}).items():
-                members = enumerate(inner) if type(inner) in (list, tuple) and may_hold_code(inner) else ()
+                is_chain = type(inner) in (list, tuple) and inner and isinstance(inner[0], stream)
+                members = enumerate(inner) if is_chain else ()
                 candidates += [(f"{path}.{name}", inner), *((f"{path}.{name}.{at}", its) for at, its in members)]
     return found
 
@@ -52,7 +61,11 @@ class Attributes:
         holders = samplers_of(loader) | _streams_of(loader)
         self._fields = {path: vars(holder) for path, holder in holders.items() if hasattr(holder, "__dict__")}
         self._first = {path: self._copy(path, value) for path, value in self._live().items()}
-        self._others = {path: _shallow(value) for path, value in self._live().items() if self._first[path] is _OTHER}
+        self._others = {path: _shallow(value) for path, value in self._live().items() if self._first[path] is OTHER}
+
+    def leave_streams(self) -> None:
+        """Say that a census saves those."""
+        self._fields = {path: fields for path, fields in self._fields.items() if path.split(".")[0] != "dataset"}
 
     def _live(self) -> dict[str, Any]:
         return {
@@ -64,16 +77,16 @@ class Attributes:
 
     def _copy(self, path: str, value: Any) -> Any:
         if path.startswith("dataset.") and type(value) not in _SCALARS:
-            return _OTHER
-        return _plain_copy(value)
+            return OTHER
+        return plain_copy(value)
 
     def changes(self) -> tuple[dict[str, Any], list[str]]:
         """Copies of the values that have changed, and the paths of those that have changed and cannot be stored."""
         changed, lost = {}, []
         for path, value in self._live().items():
-            if _equal(value, self._first.get(path, _OTHER)):
+            if _equal(value, self._first.get(path, OTHER)):
                 continue
-            if (copy := self._copy(path, value)) is not _OTHER:
+            if (copy := self._copy(path, value)) is not OTHER:
                 changed[path] = copy
             elif not self._is_unchanged_object(path, value):
                 lost.append(path)
@@ -84,7 +97,7 @@ class Attributes:
     def _is_unchanged_object(self, path: str, value: Any) -> bool:
         if is_generator(value):  # its state is in the log of draws, and a sampler's indices are checked
             return path in self._others or not path.startswith("dataset.")
-        first, now = self._others.get(path, [_OTHER]), _shallow(value)
+        first, now = self._others.get(path, [OTHER]), _shallow(value)
         return len(first) == len(now) and all(map(operator.is_, first, now))
 
     @contextmanager
@@ -92,14 +105,17 @@ class Attributes:
         """Go back to an epoch's start. What the script has set or restored by now is put back afterwards."""
         live = self._live()
         newer = {path: live[path] for path in self.changes()[0]}
-        for path, value in {**{path: self._first.get(path, _OTHER) for path in newer}, **changes}.items():
-            if value is not _OTHER:
-                self._set(path, _plain_copy(value))
+        self.go_to(changes)
         try:
             yield
         finally:
             for path, value in newer.items():
                 self._set(path, value)
+
+    def go_to(self, changes: Mapping[str, Any]) -> None:
+        for path, value in {**{path: self._first.get(path, OTHER) for path in self.changes()[0]}, **changes}.items():
+            if value is not OTHER:
+                self._set(path, plain_copy(value))
 
     def _set(self, path: str, value: Any) -> None:
         holder, _, name = path.rpartition(".")
@@ -111,7 +127,7 @@ def _shallow(value: Any) -> list[Any]:
     return list(value) if type(value) is list else [value]
 
 
-def _plain_copy(value: Any) -> Any:
+def plain_copy(value: Any) -> Any:
     cls = type(value)
     if cls in _SCALARS or isinstance(value, np.number | np.bool_):
         return value
@@ -120,12 +136,12 @@ def _plain_copy(value: Any) -> Any:
     if cls is import_torch().Tensor:
         return value.detach().clone()
     if cls not in (list, tuple, dict) or (cls is dict and not set(map(type, value)) <= _SCALARS):
-        return _OTHER
+        return OTHER
     entries = list(value.values() if cls is dict else value)
     if not set(map(type, entries)) <= _SCALARS:
-        entries = list(map(_plain_copy, entries))
-        if any(entry is _OTHER for entry in entries):
-            return _OTHER
+        entries = list(map(plain_copy, entries))
+        if any(entry is OTHER for entry in entries):
+            return OTHER
     return dict(zip(value, entries, strict=True)) if cls is dict else cls(entries)
 
 
@@ -133,7 +149,7 @@ def _equal(value: Any, copy: Any) -> bool:
     cls = type(value)
     if value is copy:
         return True
-    if cls is not type(copy) or copy is _OTHER:
+    if cls is not type(copy) or copy is OTHER:
         return False
     if cls is np.ndarray:
         return bool(np.array_equal(value, copy))

@@ -1,25 +1,23 @@
-"""Goes back to a batch by running the sampler again, without loading the batches before it."""
+"""Goes back to a batch by running the sampler again. It loads the batches before it only for workers that remember."""
 
 from __future__ import annotations
 
 import itertools
-import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from savegame.arrays import import_torch
-from savegame.batches.attributes import samplers_of
-from savegame.batches.draws import DrawLog
-from savegame.batches.epochs import START_OVER, Epochs
+from savegame.batches import draws, gaps
+from savegame.batches.epochs import Epochs
+from savegame.batches.feed import Feed
 from savegame.batches.generators import Generators, States, set_state, state_of
+from savegame.batches.progress import progress_bar
+from savegame.batches.reporters import Reporters
+from savegame.batches.rewinds import Rewind
 from savegame.batches.workers import is_stock, iterate, shielded_copy
 from savegame.errors import StateMismatchError
-
-_END = object()
 
 
 def can_skip(loader: Any) -> bool:
@@ -30,22 +28,33 @@ def can_skip(loader: Any) -> bool:
 class ByIndex(Epochs):
     """Reads through a shallow copy of the loader, whose sampler and collate function report here."""
 
-    def __init__(self, loader: Any, set_epoch: Callable[[int], None]) -> None:
-        super().__init__(loader, set_epoch)
+    def __init__(self, loader: Any, *, sets_epochs: bool) -> None:
+        super().__init__(loader, sets_epochs=sets_epochs)
         self._sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self._sampler = getattr(loader, self._sampler_name)
         self._copy: Any = None
-        self._feed = _Feed(self._sampler, self._log)
+        self._feed = Feed(self._sampler, self._log)
         self._workers: dict[int, States] = {}  # each worker's generators after the latest batch that it has given
         self._seed_source = b""  # the state of the generator from which the workers' seed was drawn
+        self._inherited: States = {}  # the generators that the workers got with the dataset
+        self._reporters: Reporters | None = None
+        self._earlier: list[dict[str, Any]] | None = []  # the epochs that the workers have been through, if kept
 
     def _dataset_size(self) -> int | None:
         return len(self._loader.dataset) if hasattr(self._loader.dataset, "__len__") else None
 
-    def _new_copy(self, warm_ups: int = 0) -> Any:
+    def _runs_users_code(self) -> bool:
+        return not (self._is_watched and self._has_torchs_samplers())
+
+    def _beyond_samplers(self) -> list[Any]:
+        return []
+
+    def _is_spent(self) -> bool:
+        return self._feed.ends_at(self.position) and not self._loader.persistent_workers
+
+    def _new_copy(self, saved: dict[int, States], warm_ups: int = 0) -> Any:
         loader = shielded_copy(self._loader)
-        if loader.num_workers:
-            loader.collate_fn = _Collate(loader.collate_fn, dict(self._workers), warm_ups)
+        self._reporters = Reporters(loader, saved, warm_ups) if loader.num_workers else None
         return loader
 
     def _iterate(self) -> None:
@@ -53,21 +62,40 @@ class ByIndex(Epochs):
         self._iterator = iterate(self._copy)
 
     def _open(self) -> None:
-        keeps_workers = self._loader.persistent_workers and self._copy is not None
-        if keeps_workers:
+        if self._loader.persistent_workers and self._copy is not None:
             self._drain()
-        lasting = self._gaps & {"failed_batch"} if keeps_workers else set()
-        self._start_log()
-        self._gaps |= lasting
-        if keeps_workers:
+            self._keep_epoch()
+            lasting = {name: one for name, one in self._gaps.items() if name == "failed_batch"}
+            self._start_log()
+            self._gaps |= lasting
             self._feed.restart(self._log)
-            self._iterate()
-            return
-        self._workers = {}
-        self._feed = _Feed(self._sampler, self._log, self._loader.generator or import_torch().default_generator)
-        self._copy = self._new_copy()
+        else:
+            self._start_log()
+            self._workers, self._earlier = {}, []
+            self._feed = Feed(self._sampler, self._log, self._before_workers)
+            self._copy = self._new_copy({})
         self._iterate()
-        self._seed_source = self._feed.seed_source
+
+    def _before_workers(self) -> None:
+        """Their seed is the next thing that torch draws."""
+        self._seed_source = state_of(self._loader.generator or import_torch().default_generator)
+        if self._loader.num_workers:
+            self._start = self._dataset_contents()
+            self._inherited = Generators(self._start.survey).read_own()
+
+    def _workers_remember(self) -> bool:
+        return self._reporters is not None and not self._is_spent() and self._reporters.any_change(self._iterator)
+
+    def _keep_epoch(self) -> None:
+        """Keep what it takes to repeat this epoch, if the workers carry something over from it and it can be."""
+        if self._earlier is None:
+            return
+        epoch = {"attributes": self._changes, "draws": bytes(self._log.notes), "place": self._calls()}
+        self._earlier = [*self._earlier, epoch]
+        is_small = sum(len(one["draws"]) for one in self._earlier) < draws.MAX_BYTES
+        is_steady = self._size == self._dataset_size() and not (self._order and self._order.changes())
+        if not (is_small and is_steady and self._workers_remember()):
+            self._earlier = None
 
     def _drain(self) -> None:
         """If the epoch is left early, the workers still make the batches that were asked for, and their draws last."""
@@ -78,7 +106,7 @@ class ByIndex(Epochs):
             except StopIteration:
                 return
             except Exception:  # the bare loader drops it unseen
-                self._gaps.add("failed_batch")
+                self._gaps["failed_batch"] = gaps.FAILED_BATCH
                 return
 
     def _next(self) -> Any:
@@ -88,42 +116,99 @@ class ByIndex(Epochs):
         self._workers[worker] = generators
         return batch
 
+    def _calls(self) -> dict[str, Any]:
+        return {"starts": self._feed.starts, "calls": self._log.calls, "checksum": self._feed.checksum}
+
     def _place(self) -> dict[str, Any]:
+        self._gaps |= self._files.gaps()
+        replays = self._workers_remember()
+        if replays and self._earlier is None:
+            self._gaps["workers_changed"] = gaps.WORKERS_CHANGED
         return {
-            "starts": self._feed.starts,
-            "calls": self._log.calls,
-            "checksum": self._feed.checksum,
+            **self._calls(),
             "seed_source": self._seed_source,
+            "inherited": self._inherited,
             "workers": dict(self._workers),
+            "replays": replays and self._earlier is not None,
+            "earlier": self._earlier,
         }
 
     def _close(self) -> None:
-        self._copy, self._iterator, self._workers = None, iter(()), {}
+        self._copy, self._iterator, self._workers, self._reporters = None, iter(()), {}, None
 
-    def _return_to(self, state: dict[str, Any]) -> None:
-        place, torch = state["place"], import_torch()
+    def _return_to(self, state: dict[str, Any], dataset: Rewind | None) -> None:
+        place = state["place"]
         self._workers, self._seed_source = dict(place["workers"]), place["seed_source"]
-        calls = self._repeat_log(self.epoch, state)
-        self._feed = _Feed(self._sampler, self._log)
+        self._inherited, self._earlier = place.get("inherited", {}), place.get("earlier")
+        self._feed = Feed(self._sampler, self._log)
+        if place.get("replays") and "out_of_order" not in state["gaps"]:
+            self._replay(state, dataset)
+            return
+        latest, in_flight = self._repeat_sampler(self.epoch, state, keep=1)
+        warm_ups = self._warm_ups(state) if latest and not self._is_spent() else 0
+        self._feed.first.extend(latest * warm_ups + in_flight)
+        self._start_again(dataset, dict(self._workers), warm_ups)
+        self._drop(warm_ups, lambda: None)
+
+    def _replay(self, state: dict[str, Any], dataset: Rewind | None) -> None:
+        """Have new workers load all that the saved ones had, in the same turns."""
+        epochs = [*(self._earlier or ()), state]
+        total = self.position + sum(one["place"]["calls"] - one["place"]["starts"] - 1 for one in epochs[:-1])
+        with progress_bar(total) as advance:
+            for number, epoch in enumerate(epochs, self.epoch + 1 - len(epochs)):
+                self._attributes.go_to(epoch["attributes"])
+                given, rest = self._repeat_sampler(number, epoch)
+                self._feed.first.extend(given + rest)
+                if epoch is not state:
+                    self._feed.stop()
+                if epoch is epochs[0]:
+                    self._start_again(dataset, {}, 0)
+                else:
+                    self._iterate()
+                self._drop(len(given if epoch is state else given + rest), advance)
+
+    def _repeat_sampler(
+        self, number: int, epoch: dict[str, Any], keep: int | None = None
+    ) -> tuple[list[Any], list[Any]]:
+        """Return the last `keep` indices up to the position, and those that had been handed to workers beyond it."""
+        place, calls = epoch["place"], self._repeat_log(number, epoch)
+        self._feed.restart(self._log)
         indices = self._feed.again(itertools.islice(calls, place["calls"]), place["starts"])
-        latest = list(deque(itertools.islice(indices, self.position), maxlen=1))
-        in_flight = list(indices)  # handed to workers before the save
-        if self._feed.checksum != place["checksum"] and not state["gaps"]:
+        given, rest = list(deque(itertools.islice(indices, self.position), maxlen=keep)), list(indices)
+        if self._feed.checksum != place["checksum"] and not self._gaps:
             raise StateMismatchError(
                 f"The sampler of a Batches does not repeat the {self.position} batches that it gave in epoch "
                 f"{self.epoch}: it or the dataset has changed, or it depends on something that training changes. "
-                f"Set them up as they were, {START_OVER}."
+                f"Set them up as they were{self._or_start_over()}."
             )
-        self._log.watch(self._find_generators())  # before the warm-up draws from them
-        warm_ups = self._warm_ups(state) if latest else 0
-        self._feed.first.extend(latest * warm_ups + in_flight)
-        self._copy = self._new_copy(warm_ups)
-        self._copy.generator = torch.Generator(getattr(self._loader.generator, "device", "cpu"))
+        self._log.watch(self._find_generators())  # before a warm-up draws from them
+        return given, rest
+
+    def _start_again(self, dataset: Rewind | None, saved: dict[int, States], warm_ups: int) -> None:
+        self._copy = self._new_copy(saved, warm_ups)
+        self._copy.generator = import_torch().Generator(getattr(self._loader.generator, "device", "cpu"))
         set_state(self._copy.generator, self._seed_source)
-        self._iterate()
-        for _ in range(warm_ups):
-            with suppress(*[Exception] * ("failed_batch" in state["gaps"])):
+        if not self._loader.num_workers:
+            self._iterate()
+            return
+        if dataset is not None:
+            if self._order is not None:  # it may have been rewound with the samplers
+                dataset.undo()
+            dataset.apply()
+        self._start = self._dataset_contents()
+        generators = Generators(self._start.survey)
+        restored = generators.read_own()
+        generators.write(self._inherited)
+        try:
+            self._iterate()
+        finally:
+            generators.write(restored)
+
+    def _drop(self, count: int, advance: Callable[[], None]) -> None:
+        for _ in range(count):
+            with suppress(*[Exception] * bool(self._gaps)):
                 next(self._iterator)
+            advance()
 
     def _warm_ups(self, state: dict[str, Any]) -> int:
         """How many batches to load and drop.
@@ -134,94 +219,9 @@ class ByIndex(Epochs):
         workers = int(self._loader.num_workers)
         if not workers:
             found = self._find_generators()
-            return int(not all(name in found for name in state["generators"]))
+            return int(not self._is_watched and not all(name in found for name in state["generators"]))
         if "out_of_order" in state["gaps"]:
             return 0
         if len(self._workers) <= self.position < workers:  # the others have made nothing yet
             return self.position
         return workers + self.position % workers
-
-
-class _Feed:
-    """Stands in for the sampler, and logs the calls to it. `seeds` is the generator that seeds the workers."""
-
-    def __init__(self, sampler: Iterable[Any], log: DrawLog, seeds: Any = None) -> None:
-        self.first: deque[Any] = deque()  # to be given before anything more is asked of the sampler
-        self.seed_source = b""
-        self._sampler = sampler
-        self._seeds = seeds
-        self._is_torchs = all(
-            type(one).__module__.startswith("torch.utils.data.") for one in (sampler, *samplers_of(sampler).values())
-        )
-        self.restart(log)
-
-    def restart(self, log: DrawLog) -> None:
-        self.starts = 0  # torch starts the sampler twice when it starts workers
-        self.checksum = 0
-        self._log = log
-        self._indices: Iterator[Any] | None = None
-        self._is_repeated = False
-
-    def stop(self) -> None:
-        self._indices = None
-
-    def __len__(self) -> int:
-        return len(self._sampler)  # type: ignore[arg-type]
-
-    def __iter__(self) -> _Feed:
-        if self._is_repeated:
-            return self
-        with self._log.call():
-            self._indices = iter(self._sampler)
-        self.starts += 1
-        if self._seeds is not None and not self.seed_source:  # the seed is the next thing that torch draws
-            self.seed_source = state_of(self._seeds)
-        return self
-
-    def __next__(self) -> Any:
-        if self.first:
-            return self.first.popleft()
-        if self._indices is None:
-            raise StopIteration
-        with self._log.call(torch_only=self._is_torchs):
-            index = self._take()
-        if index is _END:
-            raise StopIteration
-        return index
-
-    def _take(self) -> Any:
-        index = next(self._indices or iter(()), _END)
-        if index is _END:
-            self._indices = None
-            return index
-        with suppress(TypeError, ValueError):  # an index can be anything that the dataset takes
-            if (numbers := np.asarray(index)).dtype != object:
-                self.checksum = zlib.crc32(numbers.tobytes(), self.checksum)
-        return index
-
-    def again(self, calls: Iterator[None], starts: int) -> Iterator[Any]:
-        self.starts, self._is_repeated = starts, True
-        for _ in itertools.islice(calls, starts):
-            self._indices = iter(self._sampler)
-        for _ in calls:
-            if (index := self._take()) is not _END:
-                yield index
-
-
-class _Collate:
-    """Runs in each worker. Sends its generators along with each batch, and sets them after its last warm-up."""
-
-    def __init__(self, collate: Callable[[Any], Any], saved: dict[int, States], warm_ups: int) -> None:
-        self._collate, self._saved, self._warm_ups = collate, saved, warm_ups
-        self._generators: Generators | None = None
-        self._made = 0
-
-    def __call__(self, samples: Any) -> tuple[Any, int, States]:
-        batch = self._collate(samples)
-        worker = import_torch().utils.data.get_worker_info()
-        if self._generators is None:
-            self._generators = Generators({"dataset": worker.dataset, "collate_fn": self._collate}, in_worker=True)
-        self._made += 1
-        if self._made == len(range(worker.id, self._warm_ups, worker.num_workers)):
-            self._generators.write(self._saved.get(worker.id, {}))
-        return batch, worker.id, self._generators.read()

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import itertools
-import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
-from savegame.batches.epochs import START_OVER, Epochs
+from savegame.batches import gaps
+from savegame.batches.authors import Authors
+from savegame.batches.contents import Change, Contents
+from savegame.batches.epochs import Epochs
+from savegame.batches.progress import progress_bar
+from savegame.batches.rewinds import Rewind
 from savegame.batches.workers import is_stock, iterate, shielded_copy
 from savegame.errors import StateMismatchError
-from savegame.loop.peers import own_rank
-from savegame.state.global_random import generators_kept
-
-_REDRAW_SECONDS = 0.1
 
 
 class ByReplay(Epochs):
     """Persistent workers carry their state from epoch to epoch, so with those the replay begins at the first."""
 
-    def __init__(self, loader: Any, set_epoch: Callable[[int], None]) -> None:
-        super().__init__(loader, set_epoch)
+    def __init__(self, loader: Any, *, sets_epochs: bool) -> None:
+        super().__init__(loader, sets_epochs=sets_epochs)
+        self._authors: Authors | None = None  # only without workers, where the stream changes the dataset itself
         self._first_epoch = 0  # of the log
         self._given = 0  # batches since then
         self._copy: Any = None
@@ -40,21 +41,45 @@ class ByReplay(Epochs):
 
     def _open(self) -> None:
         if self._loader.persistent_workers and self._given:
-            self._set_epoch(self.epoch)
+            self._tell_dataset(self.epoch)
+            self._tell_samplers(self.epoch)
         else:
             self._first_epoch, self._given = self.epoch, 0
             self._start_log()
+            self._start, self._authors = self._contents_at_start(), None
         with self._log.call():
             self._iterate()
 
     def _next(self) -> Any:
         self._given += 1
+        if self._authors is not None:
+            self._authors.before_batch()
         try:
             with self._log.call():
                 return next(self._iterator)
         except StopIteration:
             self._given -= 1
             raise
+        finally:
+            if self._authors is not None:
+                self._authors.after_batch()
+            else:
+                self._learn_authors()
+
+    def _contents_at_start(self) -> Contents | None:
+        """A framework runs its hooks between an epoch's start and its first batch, which would pass for the stream."""
+        return self._dataset_contents() if self._sets_epochs or self._loader.num_workers else None
+
+    def _learn_authors(self) -> None:
+        """So far, only the stream has run since the start."""
+        if self._start is not None and not self._loader.num_workers:
+            self._authors = Authors(self._start)
+
+    def _to_rewind(self, start: Contents) -> tuple[list[Change], dict[str, str]]:
+        if self._loader.num_workers:
+            return super()._to_rewind(start)
+        own, foreign = (self._authors or Authors(start)).sort(start.changes())
+        return own, {start.gap_name(change): gaps.BY_TRAINING for change in foreign}
 
     def _place(self) -> dict[str, Any]:
         return {"first_epoch": self._first_epoch, "given": self._given}
@@ -65,22 +90,37 @@ class ByReplay(Epochs):
         self._held.pop("iterator", None)
         self._copy, self._iterator, self._given = None, iter(()), 0
 
-    def _return_to(self, state: dict[str, Any]) -> None:
+    def _return_to(self, state: dict[str, Any], dataset: Rewind | None) -> None:
         self._first_epoch, self._given = state["place"]["first_epoch"], state["place"]["given"]
+        if dataset is not None:
+            dataset.apply()
+        self._start = self._contents_at_start()
         calls = self._repeat_log(self._first_epoch, state)
-        with _progress_bar(self._given) as advance:
+        with progress_bar(self._given) as advance:
             for epoch in range(self._first_epoch, self.epoch + 1):
                 if epoch != self._first_epoch:
-                    self._set_epoch(epoch)
+                    self._tell_samplers(epoch)
                 next(calls)
                 self._iterate()
                 wanted = self.position if epoch == self.epoch else None
-                found = self._drop(itertools.islice(calls, wanted), advance, "failed_batch" in state["gaps"])
+                found = self._drop(itertools.islice(calls, wanted), advance, bool(state["gaps"]))
+        self._authors = None
+        self._learn_authors()
         if found < self.position and not state["gaps"]:
             raise StateMismatchError(
                 f"The DataLoader of a Batches had given {self.position} batches in epoch {self.epoch}, and now ends "
-                f"after {found}. Give it the same data, {START_OVER}."
+                f"after {found}. Give it the same data{self._or_start_over()}."
             )
+
+    def _go_forward(self, dataset: Rewind) -> list[str]:
+        """A stream in this process may still hold what it has made again, so that stays if it is as it was saved."""
+        if self._loader.num_workers:
+            return super()._go_forward(dataset)
+        if not self._is_watched:
+            return []
+        if not self._gaps:
+            return dataset.differences()
+        return dataset.undo()
 
     def _drop(self, calls: Iterator[None], advance: Callable[[], None], may_fail: bool) -> int:
         """Load a batch for each call, up to the epoch's end, and count them."""
@@ -92,29 +132,3 @@ class ByReplay(Epochs):
             count += 1
             advance()
         return count
-
-
-@contextmanager
-def _progress_bar(total: int) -> Iterator[Callable[[], None]]:
-    """It has no thread, because workers are forked while it shows."""
-    with generators_kept():  # rich draws from Python's generator when it is imported
-        from rich.console import Console
-        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-    console = Console(stderr=True, quiet=own_rank() != 0)
-    columns = ("savegame: replaying batches", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    bar = Progress(*columns, console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
-    task, drawn = bar.add_task("", total=total), time.monotonic()
-
-    def advance() -> None:
-        nonlocal drawn
-        bar.advance(task)
-        if time.monotonic() - drawn > _REDRAW_SECONDS:
-            drawn = time.monotonic()
-            with generators_kept():
-                bar.refresh()
-
-    if not console.is_terminal:  # a log file gets the bar only once it is complete
-        console.print(f"savegame: replaying {total} batches to find the loader's place", highlight=False)
-    with bar:
-        yield advance

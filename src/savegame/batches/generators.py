@@ -2,49 +2,52 @@
 
 from __future__ import annotations
 
-import dis
-import functools
 import json
 import random
 import struct
-import sys
-import types
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from savegame.arrays import import_torch
-from savegame.state.objects import records
+from savegame.arrays import bulk, import_torch
+from savegame.state.census.survey import Survey
 
 States = dict[str, bytes]
 
-MAX_OBJECTS = 10_000  # that one search looks into, nearest first
-MAX_ENTRIES = 64  # a longer container is taken for data, unless it holds datasets
-_DATA = {int, float, bool, str, bytes, type(None), np.ndarray}
-_LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names} - {"__main__"}  # their code names no generator of its own
 _TWISTER = struct.Struct("<625I")
 
 
 class Generators:
-    """Each is named by the path along which it was found, which is the same in a restarted script."""
+    """The global generators, and those in a survey. Their labels are the same in a restarted script."""
 
-    def __init__(self, parts: Mapping[str, Any], *, in_worker: bool = False) -> None:
+    def __init__(self, survey: Survey, *, in_worker: bool = False) -> None:
         torch = import_torch()
         self._found: dict[str, Any] = {"python": random, "numpy": np.random, "torch": torch.default_generator}
         if not in_worker and torch.cuda.is_initialized():
             self._found.update({f"cuda{index}": one for index, one in enumerate(torch.cuda.default_generators)})
-        for path, one in _search(parts):
+        self._globals = set(self._found)
+        self._ids = set(map(id, (*self._found.values(), vars(random)["_inst"], vars(np.random.mtrand)["_rand"])))
+        groups = bulk.by_class(survey.objects) if survey.objects else []
+        kinds = (alike for _, _, alike in groups if is_generator(alike[0]))
+        for one in (one for alike in kinds for one in alike if id(one) not in self._ids):
             if not (in_worker and isinstance(one, torch.Generator) and one.device.type != "cpu"):
-                self._found[path] = one
+                self._found[f"loader.{survey.register.label(survey.register.index[id(one)])}"] = one
+                self._ids.add(id(one))
+        self._torchs = {name: one for name, one in self._found.items() if isinstance(one, torch.Generator)}
+
+    def has(self, value: Any) -> bool:
+        return id(value) in self._ids
 
     def __contains__(self, name: str) -> bool:
         return name in self._found
 
     def read(self, *, torch_only: bool = False) -> States:
-        wanted = import_torch().Generator if torch_only else object
-        return {name: state_of(one) for name, one in self._found.items() if isinstance(one, wanted)}
+        return {name: state_of(one) for name, one in (self._torchs if torch_only else self._found).items()}
+
+    def read_own(self) -> States:
+        """Leave out the global ones."""
+        return {name: state_of(one) for name, one in self._found.items() if name not in self._globals}
 
     def write(self, states: Mapping[str, bytes]) -> None:
         """Those that do not exist here are passed over."""
@@ -102,80 +105,3 @@ def _unpack(state: bytes) -> Any:
         return np.frombuffer(own, found["dtype"])
 
     return json.loads(line, object_hook=take)
-
-
-def _search(parts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    queue, seen = deque(parts.items()), dict[int, Any]()
-    tensor = import_torch().Tensor
-    while queue and len(seen) < MAX_OBJECTS:
-        path, value = queue.popleft()
-        if id(value) in seen:
-            continue
-        seen[id(value)] = value
-        if is_generator(value):
-            yield path, value
-            continue
-        for name, inner in _inside(value):
-            if type(inner) not in _DATA and type(inner) is not tensor:
-                queue.append((f"{path}.{name}", inner))
-
-
-def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
-    """What a value refers to. This runs none of its code, so no sample is loaded."""
-    cls = type(value)
-    if cls in (list, tuple):
-        yield from enumerate(value) if may_hold_code(value) else ()
-    elif issubclass(cls, dict):
-        entries = dict.items(value) if may_hold_code(dict.values(value)) else ()
-        yield from ((key, inner) for key, inner in entries if isinstance(key, str | int))
-    elif cls is types.FunctionType:
-        yield from _named_by(value)
-    elif cls is types.MethodType:
-        yield from (("self", value.__self__), ("function", value.__func__))
-    elif cls is types.BuiltinMethodType:
-        yield "self", value.__self__
-    elif cls is functools.partial:
-        yield from (("function", value.func), ("args", value.args), ("keywords", value.keywords))
-    elif not issubclass(cls, type | types.ModuleType) and _package(cls) not in ("savegame", "logging"):
-        yield from records.fields_of(value).items() if _has_fields(value) else ()
-        for base in (base for base in cls.__mro__ if _package(base) not in _LIBRARIES):
-            members = records.members_of(base).items()
-            methods = ((name, one) for name, one in members if not name.startswith("__") or callable(one))
-            yield from ((f"{base.__name__}.{name}", one) for name, one in methods if name != "__init__")
-
-
-def _has_fields(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return hasattr(type(value), "_fields")
-    return bool(type(value).__dictoffset__) or records.is_pure_python(value.__class__)
-
-
-def may_hold_code(values: Any) -> bool:
-    return len(values) <= MAX_ENTRIES or isinstance(next(iter(values)), import_torch().utils.data.Dataset)
-
-
-def _named_by(function: Any) -> Iterator[tuple[str, Any]]:
-    """Its closure, its defaults, and the globals that it uses, apart from other modules' functions."""
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
-    if _package(function) in _LIBRARIES:
-        return
-    yield "defaults", function.__defaults__
-    for name in _global_names(function.__code__):
-        value = function.__globals__.get(name)
-        if type(value) is not types.FunctionType or value.__module__ == function.__module__:
-            yield name, value
-
-
-@functools.lru_cache(maxsize=4096)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    names = [one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"]
-    inner = (name for one in code.co_consts if isinstance(one, types.CodeType) for name in _global_names(one))
-    return tuple(dict.fromkeys([*names, *inner]))
-
-
-def _package(named: Any) -> str:
-    return str(named.__module__).partition(".")[0]

@@ -13,14 +13,16 @@ import numpy as np
 
 from savegame.arrays import Leaf, is_array, is_tensor, leaf_of
 from savegame.check import elements
-from savegame.format.manifest import META_ITEM, Item
+from savegame.format.manifest import FILES_ITEM, META_ITEM, Item
 from savegame.format.paths import join, matches
 from savegame.run import Checkpoint, stored
 from savegame.state import items
 from savegame.state.objects import generators, records, values
+from savegame.state.start import texts
 
 CACHES = ("_flags_cache", "_mutation_revision_value")  # OmegaConf fills one, and TorchRL empties its own by the other
 _CLOCKS = ("episode_start_time", "episode_start_times", "time_queue", "t_start", "episode_times")
+_SPEEDS = ("_runtime", "_samples_per_second", "_steps_per_second")  # after "train" or "eval", in a Trainer's log
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def between(
     found = [] if one.step == other.step else [Difference("step", f"{one.step} vs {other.step}")]
     first, second = stored(one).items, stored(other).items
     for name in {**first, **second}:
-        if name == META_ITEM or is_ignored(name, ignore):
+        if name in (META_ITEM, FILES_ITEM) or is_ignored(name, ignore):
             continue
         if name not in first or name not in second:
             found.append(Difference(name, _presence(name in first)))
@@ -69,8 +71,12 @@ def changed_items(one: Checkpoint, other: Checkpoint) -> list[str]:
 
 
 def is_clock(key: Any, keys: Container[Any]) -> bool:
-    """Whether Gymnasium's or Stable-Baselines3's episode statistics keep a wall-clock time under this key."""
-    return type(key) is str and (key in _CLOCKS or (key == "t" and "r" in keys and "l" in keys))
+    """Whether the statistics of Gymnasium, Stable-Baselines3 or transformers keep a wall-clock time under this key."""
+    if type(key) is not str:
+        return False
+    if key.endswith(_SPEEDS):
+        return any(f"{key.removesuffix(end)}_samples_per_second" in keys for end in _SPEEDS)
+    return key in _CLOCKS or (key == "t" and "r" in keys and "l" in keys)
 
 
 def is_ignored(path: str, patterns: Sequence[str]) -> bool:
@@ -117,7 +123,7 @@ class _Comparison:
                 yield from self._elements(one, other, path)
         elif is_tensor(one):  # sparse
             yield values.take_apart(one), values.take_apart(other), path
-        elif _bits(one) != _bits(other):
+        elif _bits(one) != _bits(other) and not (type(one) in (str, bytes) and texts.are_same(one, other)):
             self.found.append(Difference(path, f"{_brief(one)} vs {_brief(other)}", type(one) in (int, float)))
 
     def _note(self, path: str, detail: str) -> None:

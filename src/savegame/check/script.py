@@ -14,12 +14,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from savegame.check import plan
+from savegame.check import hashes, plan
 from savegame.check.plan import Plan
 from savegame.check.result import CheckResult
 from savegame.check.trial import Moment, Point, Trial
 from savegame.check.verdict import Experiment
 from savegame.check.walk import Seen
+from savegame.discovery.orders import FIXED_SEED, HASH_SEED
 from savegame.errors import SavegameError
 from savegame.run import Checkpoint
 from savegame.state.start.plain_values import has_timestamp
@@ -45,8 +46,12 @@ def check_script(
         time.sleep(1)  # so that a name with the time in it differs
     counts = list(straight.points)
 
-    def resume(at: int) -> Trial:
-        return runner.trial("resumed", Plan(counts, resumed_at=at), straight.points[at].checkpoint)
+    ready: list[Trial] = []
+
+    def resume(at: int, seed: str | None = None) -> Trial:
+        if ready:
+            return ready.pop()
+        return runner.trial("resumed", Plan(counts, resumed_at=at), straight.points[at].checkpoint, seed)
 
     def again() -> Trial:
         return runner.trial("straight", Plan(counts))
@@ -55,7 +60,13 @@ def check_script(
         return f"step {straight.points[count].checkpoint.step}"
 
     longer = "--at STEP, or with more --seconds"
-    result = Experiment(straight, resume, again, ignore, name, variables_come_late=True, longer=longer).judge([at])
+    experiment = Experiment(straight, resume, again, ignore, name, variables_come_late=True, longer=longer)
+    reseeded = None if runner.has_users_seed else resume(at, hashes.OTHER_SEED)
+    if reseeded and hashes.leaves_no_trace(experiment, reseeded):
+        ready, reseeded = [reseeded], None
+    result = experiment.judge([at])
+    if reseeded:
+        hashes.judge(result, experiment, reseeded)
     _judge_directory(result, runner.directories, command)
     return result
 
@@ -97,19 +108,21 @@ def _choose_interruption(straight: Trial, wanted: Plan, ignore: Sequence[str]) -
 class _Runner:
     def __init__(self, command: Sequence[str], scratch: Path, progress: Callable[[str], None]) -> None:
         self.directories: list[str] = []  # the real one that each trial named
+        self.has_users_seed = os.environ.get(HASH_SEED, "").isdecimal()  # and not "random"
+        self._seed = os.environ[HASH_SEED] if self.has_users_seed else FIXED_SEED
         self._command = command
         self._scratch = scratch
         self._progress = progress
         self._numbers = itertools.count(1)
 
-    def trial(self, name: str, wanted: Plan, source: Checkpoint | None = None) -> Trial:
+    def trial(self, name: str, wanted: Plan, source: Checkpoint | None = None, seed: str | None = None) -> Trial:
         directory = self._scratch / f"{next(self._numbers)}-{name}"
         (directory / plan.RUN).mkdir(parents=True)
         wanted.write(directory)
         if source is not None:
             shutil.copytree(source.path, directory / plan.RUN / source.path.name, copy_function=_link_or_copy)
         self._progress("Running straight through" if source is None else f"Resuming from step {source.step}")
-        code = self._run(directory)
+        code = self._run(directory, seed or self._seed)
         trial, stopped, resumed = None, False, False
         notes = list(plan.notes(directory))
         self.directories += [note["path"] for note in notes if note["kind"] == "directory"][:1]
@@ -136,8 +149,8 @@ class _Runner:
             raise SavegameError(f"`{shlex.join(self._command)}` made no savegame.Checkpointer.")
         return trial
 
-    def _run(self, directory: Path) -> int:
-        environment = {**os.environ, plan.VARIABLE: str(directory), "WANDB_MODE": "disabled"}
+    def _run(self, directory: Path, seed: str) -> int:
+        environment = {**os.environ, plan.VARIABLE: str(directory), "WANDB_MODE": "disabled", HASH_SEED: seed}
         with (directory / "output.log").open("wb") as output:
             process = subprocess.Popen(
                 self._command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT

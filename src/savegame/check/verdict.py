@@ -49,7 +49,7 @@ class Experiment:
         lost = {at: self._lost(at, trial) for at, trial in resumed.items()}
         inexact = list(dict.fromkeys(reason for trial in resumed.values() for reason in trial.inexact))
         for at, trial in resumed.items():
-            if found := self._first_difference(self.straight, trial, after=at):
+            if found := self.first_difference(self.straight, trial, after=at):
                 suspects = {path: seen for later in lost if later >= at for path, seen in lost[later].items()}
                 result = self._explain(at, trial, *found, suspects)
                 break
@@ -68,7 +68,7 @@ class Experiment:
         has_found_state = PROGRESS in resumed.last.checkpoint.items
         if not (has_found_state and weights.paths_of(self.straight.start.weights, self.ignore)):
             return []
-        found = self._first_difference(self.straight, resumed, after=at)
+        found = self.first_difference(self.straight, resumed, after=at)
         if not (found and all(one.is_number for one in found[1])):
             return []
         again = self._resumed_again(at)
@@ -114,7 +114,7 @@ class Experiment:
         self._unwritten |= {path: ends for path, ends in partly.items() if all(path != one.path for one in found)}
         return found
 
-    def _first_difference(
+    def first_difference(
         self, one: Trial, other: Trial, *unless: str, after: int
     ) -> tuple[int, list[Difference]] | None:
         for count, point in one.points.items():
@@ -174,8 +174,8 @@ class Experiment:
         suspects = {path: seen for path, seen in lost.items() if self._changed(path) or not seen.scalar}
         suspects = suspects or lost
         # A global generator that nobody seeds is harmless as long as nobody draws from it.
-        chance = self._first_difference(self.straight, self.again(), RANDOM_ITEM, after=-1)
-        if chance and (drift := self._first_difference(resumed, self._resumed_again(at), after=at)):
+        chance = self.first_difference(self.straight, self.again(), RANDOM_ITEM, after=-1)
+        if chance and (drift := self.first_difference(resumed, self._resumed_again(at), after=at)):
             summary = (
                 f"Not deterministic: two straight runs already differ at {self.name_point(chance[0])}, so a resume "
                 f"cannot be judged. Two resumes from one checkpoint differ at {self.name_point(drift[0])}:"

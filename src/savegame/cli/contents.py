@@ -12,7 +12,7 @@ import xxhash
 from savegame.errors import CheckpointNotFoundError, SavegameError
 from savegame.format import dtypes, narrow
 from savegame.format.graph import SCALARS, Node
-from savegame.format.manifest import META_ITEM, RANDOM_ITEM, ROOT_ITEM, TRAINING_ITEM
+from savegame.format.manifest import FILES_ITEM, META_ITEM, RANDOM_ITEM, ROOT_ITEM, TRAINING_ITEM
 from savegame.format.paths import join, matches
 from savegame.format.specs import ArraySpec
 from savegame.run import Checkpoint, source_of, stored
@@ -43,13 +43,14 @@ def values(checkpoint: Checkpoint, patterns: Iterable[str] = (), *, generators: 
     contents, patterns = stored(checkpoint).manifest, tuple(patterns)
     found: list[Value] = []
     for rank, items in ((None, contents.items), *enumerate(contents.ranks)):
-        for name in (name for name in items if generators or name != RANDOM_ITEM):
+        for name in (name for name in items if name != FILES_ITEM and (generators or name != RANDOM_ITEM)):
             source = source_of(checkpoint, rank or 0)
             with source.blamed(name):
                 found += _values_of(source, name, rank)
     for pattern in patterns:
         if not any(matches(value.path, pattern) for value in found):
-            items_are = ", ".join(_TITLES.get(name, name) for name in stored(checkpoint).items if name != RANDOM_ITEM)
+            shown = (name for name in stored(checkpoint).items if name not in (RANDOM_ITEM, FILES_ITEM))
+            items_are = ", ".join(_TITLES.get(name, name) for name in shown)
             raise CheckpointNotFoundError(f"{checkpoint.path} has no {pattern!r}. Its items are: {items_are}.")
     return [value for value in found if not patterns or any(matches(value.path, one) for one in patterns)]
 

@@ -14,29 +14,27 @@ from click.core import ParameterSource
 
 from savegame.cli import check
 from savegame.discovery import candidates
-from savegame.discovery.orders import VARIABLE, Command, Orders
+from savegame.discovery.orders import FIXED_SEED, HASH_SEED, VARIABLE, Command, Orders
 from savegame.errors import SavegameError
 from savegame.format.names import printable
 from savegame.policy.triggers import Triggers
-
-_COUNT = click.IntRange(min=1)
 
 
 @click.command("run")
 @click.argument("directory", type=click.Path(file_okay=False, path_type=Path))
 @click.argument("script", nargs=-1, required=True, metavar="-- COMMAND...")
 @click.option("--every", multiple=True, help='Passes of the loop, a duration or "auto". Repeatable.  [default: 10min]')
-@click.option("--keep-last", type=_COUNT, default=3, show_default=True, help="How many checkpoints to keep.")
-@click.option("--keep-every", type=_COUNT, metavar="PASSES", help="Also keep one for each so many passes.")
+@click.option("--keep-last", metavar="COUNT|all", help="How many checkpoints to keep.  [default: the run's, or 3]")
+@click.option("--keep-every", metavar="PASSES|never", help="Also keep one for each so many.  [default: the run's]")
 @click.option("--loop", metavar="FILE:LINE", help="The training loop. By default the outermost that trains.")
 @click.option("--exclude", multiple=True, metavar="NAME", help="A variable that is not to be saved. Repeatable.")
 @click.option("--skip", multiple=True, metavar="PATH", help="A saved value that is not to be restored. Repeatable.")
+@click.option("--allow-new", multiple=True, metavar="PATH", help="A value that need not have been saved. Repeatable.")
+@click.option("--no-check-health", is_flag=True, help="For a model in which NaN or infinity is normal.")
 @click.option(
     "--settings",
     type=click.Choice(["saved", "script"]),
-    default="saved",
-    show_default=True,
-    help="Whose value an edited setting inside a saved object gets.",
+    help='By default, edits hold. With "saved" they do not, and with "script" all that differs counts as one.',
 )
 @click.option("--dry-run", is_flag=True, help="Run up to the loop, show what would be saved, and stop.")
 @click.option("--check", "checks", is_flag=True, help="Test the resume as `savegame check` does, and stop.")
@@ -48,12 +46,14 @@ def command(
     directory: Path,
     script: tuple[str, ...],
     every: tuple[str, ...],
-    keep_last: int,
-    keep_every: int | None,
+    keep_last: str | None,
+    keep_every: str | None,
     loop: str | None,
     exclude: tuple[str, ...],
     skip: tuple[str, ...],
-    settings: str,
+    allow_new: tuple[str, ...],
+    no_check_health: bool,
+    settings: str | None,
     dry_run: bool,
     checks: bool,
     **of_check: Any,
@@ -69,13 +69,16 @@ def command(
             raise click.UsageError(f"--{name} is an option of --check. Add that, or leave this out.")
     triggers = [int(one) if one.isdecimal() else one for one in every or ("10min",)]
     Triggers.parse(triggers)
+    rules = {**_rule("keep_last", keep_last, "all"), **_rule("keep_every", keep_every, "never")}
     parsed = Command.parse(script)
     chosen = _choose(parsed, loop)
     click.echo(printable(f"savegame: the loop is {chosen}"), err=True)
-    options = {"every": triggers, "keep_last": keep_last, "keep_every": keep_every, "skip": skip, "settings": settings}
+    options: dict[str, Any] = {"every": triggers, "skip": skip, "settings": settings}
+    options |= {"allow_new": allow_new, "check_health": not no_check_health, **rules}
     place = str(chosen.file), chosen.node.lineno
     orders = Orders(str(directory.absolute()), *place, parsed.is_module, list(exclude), options, dry_run)
     os.environ[VARIABLE] = json.dumps(dataclasses.asdict(orders))
+    os.environ[HASH_SEED] = os.environ.get(HASH_SEED) or FIXED_SEED
     if checks:
         context.invoke(check.command, script=tuple(parsed.words), **of_check)
         return
@@ -83,6 +86,17 @@ def command(
         os.execvp(parsed.words[0], parsed.words)  # so signals and the exit code need no passing on
     except OSError as error:
         raise SavegameError(f"Cannot start {parsed.words[0]}: {error.strerror}") from error
+
+
+def _rule(name: str, text: str | None, word_for_none: str) -> dict[str, int | None]:
+    """A rule that is not given stays as the run has stored it."""
+    if text is None:
+        return {}
+    if text == word_for_none:
+        return {name: None}
+    if not text.isdecimal() or int(text) < 1:
+        raise click.UsageError(f"--{name.replace('_', '-')} takes a number from 1 or {word_for_none!r}, not {text!r}.")
+    return {name: int(text)}
 
 
 def _choose(parsed: Command, loop: str | None) -> candidates.Candidate:

@@ -10,11 +10,13 @@ from typing import Any
 
 from savegame.discovery import constants, labels
 from savegame.discovery.settings import Setting
-from savegame.discovery.variables import VARIABLES
+from savegame.discovery.variables import VARIABLES, Variables
 from savegame.format import paths
 from savegame.loop.peers import own_rank
 from savegame.loop.report import ResumeReport
+from savegame.state.start.givens import Since
 from savegame.state.start.merge import Change, merge
+from savegame.state.start.plain_values import TEXT, is_veiled, looks_drawn, veiled
 
 log = logging.getLogger("savegame")
 
@@ -24,31 +26,39 @@ Settings = Mapping[str, Setting]
 
 def as_text(settings: Settings) -> str:
     """One string, which costs a save less than hundreds would."""
-    return json.dumps({path: one.text for path, one in settings.items()})
+    return json.dumps({path: veiled(one.text) for path, one in settings.items()})
 
 
 def settle(
-    report: ResumeReport, saved: str, now: Settings, look: Callable[[set[str]], Settings], live: Container[str]
+    report: ResumeReport,
+    saved: str,
+    now: Settings,
+    look: Callable[[set[str]], Settings],
+    variables: Variables,
+    since: Since,
 ) -> str:
     """After a restore. Returns what the next start is to compare with.
 
     `saved` is the earlier start's, `now` is this one's, and `look` gives what holds at the moment at some paths.
-    `live` are the labels of the variables that a restore leaves alone.
     """
-    before: dict[str, str] = {labels.upgraded(path): text for path, text in json.loads(saved).items()}
-    edited = {path: one.text for path, one in now.items() if before.get(path, one.text) != one.text}
+    before = {labels.upgraded(path): veiled(text) for path, text in json.loads(saved).items()}
+    edited = {path: text for path, one in now.items() if before.get(path, text := veiled(one.text)) != text}
+    drawn = {path: Setting(before[path]) for path in edited if _undo_draw(path, before[path], variables, since)}
+    edited = {path: text for path, text in edited.items() if path not in drawn}
     entries = {path for path in edited if now[path].entry}
     for path, restored in look(entries.union(*map(paths.above, entries))).items():
-        is_undone = path in entries and merge(before[path], restored.text, edited[path]) is Change.EDITED
+        is_undone = path in entries and merge(before[path], veiled(restored.text), edited[path]) is Change.EDITED
         if is_undone and restored.entry:  # a saved object holds the config, and brought the old value back
             restored.entry.write(now[path].value)
     lines = []
     for path, text in edited.items():
-        name, old = path.removeprefix(f"{VARIABLES}."), before[path]
-        if name in live or now[path].entry or path in (ITEMS, SEEDING):
-            report.changed[name] = _value(old), _value(text)
-            lines.append(f"{name} was {old}, and is now {text}")
-    held = {(path.rpartition(".")[2], text) for path, text in edited.items() if now[path].entry}
+        name = path.removeprefix(f"{VARIABLES}.")
+        if name in variables.settings or now[path].entry or path in (ITEMS, SEEDING):
+            old, new = report.changed[name] = _value(before[path]), _value(text)
+            lines.append(
+                f"{name} is another" if TEXT in (old, new) else f"{name} was {before[path]}, and is now {text}"
+            )
+    held = {(path.rpartition(".")[2], repr(_value(text))) for path, text in edited.items() if now[path].entry}
     report.overwritten = [one for one in report.overwritten if not _is_entry(one[0], one[1], held, edited)]
     if lines and not own_rank():
         log.warning(
@@ -56,7 +66,17 @@ def settle(
             "The run goes on with the new values. If you meant to start a new one, use another directory.",
             "\n  ".join(lines),
         )
-    return as_text(now)
+    return as_text({**now, **drawn})
+
+
+def _undo_draw(path: str, before: str, variables: Variables, since: Since) -> bool:
+    """Give a constant its earlier value, if nothing was edited and the set-up has drawn it. Returns whether it did."""
+    label = path.removeprefix(f"{VARIABLES}.")
+    is_drawn = since.is_noisy or looks_drawn(before) or "seed" in label.lower()
+    if since.is_edited or not is_drawn or label not in variables.settings or isinstance(value := _value(before), str):
+        return False
+    variables.put_setting(label, value)
+    return True
 
 
 def _is_entry(path: str, live: Any, held: Container[tuple[str, str]], edited: Container[str]) -> bool:
@@ -69,4 +89,4 @@ def _value(text: str) -> Any:
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
-        return text
+        return TEXT if is_veiled(text) else text

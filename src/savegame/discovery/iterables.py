@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 import itertools
+import operator
 import types
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Sequence, ValuesView
 from typing import Any, cast
@@ -20,6 +22,8 @@ class Items:
         self._bar = iterable if _is_bar(iterable) else None
         self._items = iterable if self._bar is None else iterable.iterable
         self._sources = _sources(self._items)
+        self.iterators = _iterators(self._items)  # those that the loop moves
+        self._start = list(map(_position, self.iterators))
 
     @property
     def total(self) -> int | None:
@@ -35,9 +39,16 @@ class Items:
         found = [one for one in map(_changeable, self._sources) if one is not None]
         return found[0] if len(found) == 1 else {str(index): one for index, one in enumerate(found)} or None
 
+    def use_up(self, done: int) -> None:
+        """For a finished run: leave an iterator as the loop left it, since later code may read on."""
+        if self.iterators and list(map(_position, self.iterators)) == self._start:
+            collections.deque(itertools.islice(self._items, done), 0)
+
     def after(self, done: int) -> Iterator[Any]:
         if isinstance(self._items, range):
             rest: Iterator[Any] = iter(self._items[done:])
+        elif list(map(_position, self.iterators)) != self._start:  # the loop has it in a variable, which is restored
+            rest = iter(self._items)
         else:
             rest = itertools.islice(self._items, done, None)
         if self._bar is None:
@@ -71,6 +82,20 @@ def _sources(value: Any) -> list[Any]:
         "range, a sequence, a dict or itertools.count(), bare or in enumerate, zip, reversed or tqdm, and fetch the "
         "data in the body."
     )
+
+
+def _iterators(value: Any) -> list[Any]:
+    if type(value) in (enumerate, zip):
+        return [value, *(one for inner in value.__reduce__()[1] for one in _iterators(inner))]
+    return [value] if isinstance(value, Iterator) else []
+
+
+def _position(iterator: Any) -> object:
+    """Return what changes when it moves, and not when a list that it goes over grows."""
+    if isinstance(iterator, itertools.count | types.GeneratorType):
+        return repr(iterator)
+    _, _, *index = iterator.__reduce__()
+    return index if index and index != [None] else operator.length_hint(iterator)
 
 
 def _left_in(iterator: Any) -> Any:

@@ -25,6 +25,7 @@ from savegame.discovery.looping import Resumable
 from savegame.discovery.orders import HOOK, VARIABLE, Orders
 from savegame.discovery.variables import Variables
 from savegame.errors import SavegameError
+from savegame.policy import spelling
 
 
 @dataclass
@@ -114,6 +115,7 @@ def _run_script(hook: _Hook, arguments: list[str]) -> None:
 def main() -> None:
     hook = _Hook(Orders(**json.loads(os.environ.pop(VARIABLE))))
     setattr(builtins, HOOK, hook)
+    spelling.command = "run"
     sys.meta_path.insert(0, hook)
     try:
         _run_script(hook, sys.argv[1:])

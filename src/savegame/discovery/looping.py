@@ -14,16 +14,19 @@ from functools import partial
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
-from savegame.checkpointer import Checkpointer, held_announcement
+from savegame.checkpointer import Checkpointer, held_announcement, since_last_start
 from savegame.discovery import edits, settings, syntax
 from savegame.discovery.iterables import Items
 from savegame.discovery.settings import Setting
 from savegame.discovery.syntax import Exit, Loop
 from savegame.discovery.variables import PROGRESS, VARIABLES, Variables
 from savegame.errors import Interrupted, SavegameError
+from savegame.loop import exit_status
+from savegame.loop.experiment import Program
 from savegame.loop.report import ResumeReport
 from savegame.policy import quantities
 from savegame.state import items
+from savegame.state.census.entrances import Surrounded
 
 T = TypeVar("T")
 _OF_RESUME = tuple(inspect.signature(Checkpointer.resume).parameters)[1:]
@@ -80,7 +83,11 @@ class Resumable(Generic[T]):
             raise SavegameError("This resumable() has been looped over already. Call resumable() again.")
         given = self._given if self._has_given else None
         variables = Variables(frame, loop, given, self._exclude, self._items.changeable())
-        state = {**self._given, **variables.items(), PROGRESS: items.per_rank(self._progress)}
+        listed = {**self._given, **variables.items(), PROGRESS: items.per_rank(self._progress)}
+        state = Surrounded(
+            listed, partial(variables.surroundings, self._items.iterators), _program(frame, loop, variables)
+        )
+        del listed
         described = self._describe(variables, loop)
         self._progress["settings"] = edits.as_text(described)
         options = {"total": self._items.total or None, **self._options}
@@ -91,14 +98,16 @@ class Resumable(Generic[T]):
                 skip = (*quantities.names(self._resume_options.pop("skip", ()), "skip"), *variables.handles)
                 done = saved = checkpointer.resume(skip=skip, **self._resume_options)
                 if report := checkpointer.resumed:
+                    since = since_last_start(checkpointer)
                     look = partial(self._describe, variables, loop)
                     before, changed = self._progress["settings"], dict(report.changed)
-                    self._progress["settings"] = edits.settle(report, before, described, look, variables.settings)
+                    self._progress["settings"] = edits.settle(report, before, described, look, variables, since)
                     announcement.log(replace(report, changed=changed))  # `settle` has warned of the rest
                 del described  # it would keep what holds a config alive
                 is_over = self._has_left(frame, loop) or (self._items.total is not None and done >= self._items.total)
                 announcement.show(is_over)
                 if is_over:
+                    self._items.use_up(done)
                     return
                 step = checkpointer.step
                 for item in self._items.after(done):
@@ -118,6 +127,10 @@ class Resumable(Generic[T]):
             if not is_left:
                 raise
             signal.raise_signal(stop.signal)  # Python drops what a generator raises as it is closed
+        except Exception as error:
+            if not is_left:
+                raise
+            exit_status.fail(checkpointer.directory, error)
 
     def _leave(self, checkpointer: Checkpointer, how: Exit | None, done: int, saved: int) -> None:
         if how is Exit.BEFORE:
@@ -163,6 +176,12 @@ def resumable(
         **options: Those of `Checkpointer` and of its `resume`.
     """
     return Resumable(iterable, directory, state, exclude, options)
+
+
+def _program(frame: FrameType, loop: Loop, variables: Variables) -> Program:
+    file = "a notebook" if "get_ipython" in frame.f_globals else os.path.basename(frame.f_code.co_filename)
+    place = file if frame.f_code.co_name == "<module>" else f"{frame.f_code.co_name}() of {file}"
+    return Program(place, loop.statements, (*variables.own_items, *variables.state()))
 
 
 def _instruction(frame: FrameType) -> str:

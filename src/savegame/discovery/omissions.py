@@ -7,11 +7,11 @@ from collections.abc import Container
 from typing import Any
 
 from savegame.discovery import constants, settings
+from savegame.state.census.taking import words_of_protocol
 from savegame.state.kinds import outputs
-from savegame.state.kinds.base import PROTOCOL
 from savegame.state.objects import records
-from savegame.state.objects.lineage import bases, member, per_class
-from savegame.state.start.formulas import words_in
+from savegame.state.objects.bytecode import used_by
+from savegame.state.objects.lineage import member, per_class
 from savegame.state.start.plain_values import assigned_by
 
 _TAKES_ALL = frozenset(("__dict__", "vars", "asdict"))
@@ -20,7 +20,7 @@ _OF_DATA = {"torch", "numpy", "jax", "flax", "optax", "copy", "collections", "da
 
 def left_out(value: Any, stored: Container[str]) -> list[str]:
     """The attributes that may change, and that its `state_dict` does not name. The script assigns `stored`."""
-    saved, loaded = _words_of(type(value))
+    saved, loaded = words_of_protocol(type(value))
     assigned = assigned_by(type(value))
 
     def may_be_state(name: str, inner: Any) -> bool:
@@ -35,39 +35,8 @@ def left_out(value: Any, stored: Container[str]) -> list[str]:
 @per_class
 def is_replaceable(cls: type) -> bool:
     """Whether its attributes have all that its `state_dict` has. That may ask a simulator's library instead."""
-    functions = _used_by(cls, "state_dict")
+    functions = used_by(cls, "state_dict")
     named = (function.__globals__.get(word) for function in functions for word in function.__code__.co_names)
     modules = (one for one in named if issubclass(type(one), types.ModuleType))
     libraries = {str(records.dict_of(module).get("__name__")).partition(".")[0] for module in modules}
     return libraries <= _OF_DATA and outputs.is_plain_class(cls)
-
-
-@per_class
-def _words_of(cls: type) -> list[set[str]]:
-    """Return the words that its `state_dict` may use, and those of its `load_state_dict`."""
-    used = (_used_by(cls, method) for method in PROTOCOL)
-    return [{word for function in functions for word in words_in(function.__code__)} for functions in used]
-
-
-def _used_by(cls: type, method: str) -> list[types.FunctionType]:
-    """A method, and the methods and properties that it may use."""
-    functions, names, namespaces = [], [method], list(map(records.members_of, bases(cls)))
-    for name in names:
-        for function in filter(None, (_function_in(namespace.get(name)) for namespace in namespaces)):
-            functions.append(function)
-            names += set(words_in(function.__code__)).difference(names)
-    return functions
-
-
-def _function_in(method: Any) -> types.FunctionType | None:
-    """Return the function behind a property and any decorators."""
-    seen = set()
-    while id(method) not in seen:
-        seen.add(id(method))
-        if issubclass(type(method), property):
-            method = member(property, "fget").__get__(method)
-        elif type(method) is staticmethod or type(method) is classmethod:
-            method = method.__func__
-        elif not issubclass(type(method), type):
-            method = records.dict_of(method).get("__wrapped__", method)
-    return method if type(method) is types.FunctionType else None

@@ -10,15 +10,12 @@ import dis
 import enum
 import functools
 import importlib.util
-import os
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import repeat
 from operator import attrgetter, contains
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,13 +27,12 @@ from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place
 from savegame.discovery.search import Below, Picked
 from savegame.state.kinds import outputs
 from savegame.state.kinds.base import MISSING, PROTOCOL, has_state_dict, is_method_of
-from savegame.state.objects import pytrees, records
+from savegame.state.objects import pytrees, records, territory
+from savegame.state.objects.bytecode import codes_in, words_in
 from savegame.state.objects.frames import local_names
 from savegame.state.objects.lineage import bases, inherits, is_a, lineage, member, module_of, per_class, short_name
-from savegame.state.start.formulas import words_in
+from savegame.state.objects.territory import Owner
 
-_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent.parent) + os.sep, "<frozen")
-_CACHED: Any = type(functools.cache(len))
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 # Each of these leads on in a way of its own, and not by its attributes.
 _FOLLOWED = (
@@ -61,17 +57,17 @@ class Reach:
     def __init__(self, frame: types.FrameType, exclude: tuple[str, ...]) -> None:
         self.places: dict[str, Place] = {}  # by label
         self.rebound: set[str] = set()  # the labels that some function assigns to
-        self.excluded: set[str] = set()
+        self.excluded: dict[str, Place] = {}
         self.owners: dict[str, Any] = {}  # the user's modules, classes and functions, which may gain attributes
-        self.caches: dict[str, Any] = {}  # the user's functions under `functools.cache`
+        self.shared: list[Cell] = []  # the cells of the loop's own variables
         self.declaring: list[tuple[search.Path, Any]] = []  # the objects of the user's classes with a `state_dict`
         self.stored = _stored_by(frame.f_code)  # the names of the attributes that the user's code assigns
         self.has_graph = False  # whether it replays a CUDA graph, which may use any variable
         self.has_env_pool = False  # whether compiled code steps one
         self._frame, self._exclude = frame, exclude
         self._locals = dict.fromkeys(local_names(frame))
-        self._nested = set(map(id, _codes(frame.f_code)))
-        self._package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        self._nested = set(map(id, codes_in(frame.f_code)))
+        self.package = str(frame.f_globals.get("__name__")).partition(".")[0]
         self._search = search.Search()
         self._namespaces: list[dict[str, Any]] = []  # of each, the variables count that some code has a word for
         self._words = set(words_in(frame.f_code))
@@ -87,7 +83,7 @@ class Reach:
 
     def add(self, label: str, place: Place) -> None:
         if label in self._exclude:
-            self.excluded.add(label)
+            self.excluded[label] = place
         elif label not in self.places:
             self.places[label] = place
             self._search.add(label, place.read())
@@ -156,9 +152,7 @@ class Reach:
             self._object(path, value)
 
     def _object(self, path: search.Path, value: Any) -> None:
-        if type(value) is _CACHED and self._is_users_function(vars(value).get("__wrapped__")):
-            self.caches[search.text_of(path)] = value
-        elif is_a(value, "tqdm.tqdm") and records.dict_of(value).get("iterable", MISSING) is None:
+        if is_a(value, "tqdm.tqdm") and records.dict_of(value).get("iterable", MISSING) is None:
             self.add(
                 search.text_of(Below(path, "n")), Attribute(value, "n")
             )  # the loop moves this bar, and may read it
@@ -172,10 +166,6 @@ class Reach:
     def _is_users_module(self, name: str) -> bool:
         module = sys.modules.get(name)
         return module is not None and self._is_users(records.dict_of(module))
-
-    def _is_users_function(self, value: Any) -> bool:
-        function = value.__func__ if type(value) is types.MethodType else value
-        return type(function) is types.FunctionType and self._is_users(function.__globals__)
 
     def _own(self, name: str, owner: Any) -> None:
         self.owners[self._owner_labels.unused(name, self.owners.__contains__)] = owner
@@ -197,12 +187,7 @@ class Reach:
             self._hold(self._unused(label), env)
 
     def _is_users(self, namespace: dict[str, Any]) -> bool:
-        if namespace is self._frame.f_globals or str(namespace.get("__name__")).partition(".")[0] == self._package:
-            return True
-        file = namespace.get("__file__")
-        if not isinstance(file, str) or file.startswith(_LIBRARIES) or f"-packages{os.sep}" in file:
-            return False
-        return not _is_installed(file, str(namespace.get("__name__")))
+        return namespace is self._frame.f_globals or territory.owner_of(namespace, [self.package]) is Owner.USER
 
     def _global(self, namespace: dict[str, Any], name: str) -> str:
         is_plain = namespace is self._frame.f_globals and name not in self._locals
@@ -287,6 +272,7 @@ class Reach:
         is_nested = id(function.__code__) in self._nested
         if is_nested and name in self._locals and self.place_of(name).read() is Cell(cell).read():
             self.add(name, self.place_of(name))
+            self.shared.append(Cell(cell))
             return name
         if id(cell) not in self._cells:
             self._cells[id(cell)] = self._unused(f"{function.__name__}.{name}")
@@ -303,19 +289,12 @@ class _Step(NamedTuple):
 
 
 def _steps_of(code: types.CodeType) -> Iterator[_Step]:
-    steps = [one for inner in _codes(code) for one in dis.get_instructions(inner) if one.opcode != dis.EXTENDED_ARG]
+    steps = [one for inner in codes_in(code) for one in dis.get_instructions(inner) if one.opcode != dis.EXTENDED_ARG]
     for index, step in enumerate(steps):
         if step.opname == "IMPORT_NAME":  # the two steps before it load its level and its names
             yield _Step(step.opname, "." * steps[index - 2].argval + step.argval)
         elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "STORE_DEREF"):
             yield _Step(step.opname, step.argval)
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
 
 
 def _stored_by(code: types.CodeType) -> set[str]:
@@ -344,11 +323,3 @@ def _functions_of(descriptor: Any) -> list[Any]:
 
 def _named(namespace: dict[Any, Any]) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in namespace.items() if type(name) is str]
-
-
-@functools.cache
-def _is_installed(file: str, module: str) -> bool:
-    """Whether pip put it there, as `pip install --target` does outside site-packages."""
-    top, parents = module.partition(".")[0], Path(file).parents
-    root = next((folder.parent for folder in parents if folder.name == top), parents[0])
-    return any(root.glob(f"{top}-*.dist-info"))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
-import re
 import sys
 from collections.abc import Container, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -16,16 +14,15 @@ from savegame.discovery.search import container_of
 from savegame.state.kinds import outputs
 from savegame.state.objects import records
 from savegame.state.objects.lineage import inherits, package, per_class, short_name
+from savegame.state.objects.naming import CONFIG_CLASS, CONFIG_NAME, is_secret
 from savegame.state.start import plain_values
 
-_CONFIG_NAME = re.compile(r"(.*[._])?(args|cfg|conf|config|flags|hparams|hyperparameters|options|settings)", re.I)
-_CONFIG_CLASS = re.compile(r".*(Args|Arguments|Cfg|Config|Settings|Hyperparameters)")
 _DEPTH, _WIDTH = 8, 100  # how far edits are looked for inside objects, and in containers of which size
 
 
 def is_wiring(value: Any) -> bool:
     """Whether it is code, an output or a part of the process, which every start sets up for itself."""
-    return value is os.environ or package(type(value)) in ("typing", "__future__") or outputs.stays_live(value)
+    return package(type(value)) in ("typing", "__future__") or outputs.stays_live(value)
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -38,7 +35,7 @@ def config_entries(label: str, value: Any) -> dict[str, Key | Attribute] | None:
 
     Returns None for anything else, or if it holds more than plain values. A part that it holds twice is listed once.
     """
-    if not (_is_config_class(type(value)) or _CONFIG_NAME.fullmatch(label)):
+    if not (_is_config_class(type(value)) or CONFIG_NAME.fullmatch(label)):
         return None
     found, seen, stack = dict[str, Key | Attribute](), dict[int, Any](), [(label, value, _DEPTH)]
     while stack:
@@ -59,7 +56,7 @@ def config_entries(label: str, value: Any) -> dict[str, Key | Attribute] | None:
 
 @per_class
 def _is_config_class(cls: type) -> bool:
-    is_named_so = _CONFIG_CLASS.fullmatch(short_name(cls)) is not None
+    is_named_so = CONFIG_CLASS.fullmatch(short_name(cls)) is not None
     return is_named_so or inherits(cls, [argparse.Namespace]) or package(cls) == "omegaconf"
 
 
@@ -122,7 +119,7 @@ def describe(values: Mapping[str, Any], timers: set[str], within: Container[str]
 
 def _is_data(path: str, value: Any) -> bool:
     base = container_of(type(value))
-    return base is not None and base.__len__(value) > _WIDTH and not _CONFIG_NAME.fullmatch(path)
+    return base is not None and base.__len__(value) > _WIDTH and not CONFIG_NAME.fullmatch(path)
 
 
 def _settings_at(path: str, value: Any) -> dict[str, Setting] | None:
@@ -158,4 +155,4 @@ def _is_compared(path: str, text: str, timers: set[str]) -> bool:
     path = labels.without_number(path)
     name = path.rpartition(".")[2]
     tells_time = (name in timers and "seed" not in name.lower()) or plain_values.tells_time(path, text)
-    return not tells_time and not plain_values.is_secret(path)
+    return not tells_time and not is_secret(path)

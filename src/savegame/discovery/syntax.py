@@ -21,6 +21,7 @@ _FORMATTING = re.compile(r"str|int|float|round|format|join|Path|isoformat|replac
 _DRAW = re.compile(r"rand.*|sample|choices?|uniform|normal|gauss|integers|permutation|getrandbits")
 _HARMLESS = re.compile(r"len|min|max|sum|abs|int|float|bool|all|any|mean|item|isnan|isfinite|total_seconds")
 _SEEDING = re.compile(r".*seed.*|default_rng|RandomState|Random|PRNGKey")
+_SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr)
 _BY_TEXT = {"eval", "exec", "locals", "globals"}
 
 
@@ -42,9 +43,10 @@ class Loop:
     exits: dict[int, Exit]  # by line. Any other way out is reached again from the last checkpoint.
     last_test: ast.expr | None
     timers: set[str]  # names that hold the time, or something else that is new at every start
-    clocks: set[str]  # names that are only ever assigned the time itself
+    clocks: dict[str, set[str]]  # names that are only ever assigned the time itself, with the names that tell it
     drawn: set[str]  # names that hold a random draw
     seeding: list[str]  # the file's calls that set a seed
+    statements: tuple[str, ...]  # the simple ones of its body
 
 
 def called(node: ast.AST) -> Iterator[str]:
@@ -81,6 +83,7 @@ def describe(tree: ast.Module, node: ast.For | ast.While) -> Loop:
         carried = read_first(node.body, set()) | reads(head)
     exits, last_test = _exits(node, timers := _made_by(tree, _is_new_at_each_start))
     carried |= bound & _read_later(tree, node) | (reads(last_test) if last_test else set())
+    carried |= _read_by_kept_functions(node)
     return Loop(
         carried=carried,
         assigned=bound,
@@ -93,7 +96,15 @@ def describe(tree: ast.Module, node: ast.For | ast.While) -> Loop:
         clocks=_clocks(tree),
         drawn=_made_by(tree, _is_drawn),
         seeding=sorted(ast.unparse(call) for call in ast.walk(tree) if _sets_seed(call)),
+        statements=tuple(ast.dump(one) for one in ast.walk(node) if isinstance(one, _SIMPLE)),
     )
+
+
+def _read_by_kept_functions(loop: ast.For | ast.While) -> set[str]:
+    """Return what the functions that a pass makes may read in a later one. A sort key is gone at once."""
+    keys = {one.value for one in ast.walk(loop) if isinstance(one, ast.keyword) and one.arg == "key"}
+    functions = (one for one in in_scope(loop) if isinstance(one, FUNCTIONS) and one not in keys)
+    return set[str]().union(*map(reads, functions))
 
 
 def _imported_by(node: ast.AST) -> list[str]:
@@ -185,14 +196,17 @@ def _is_drawn(value: ast.expr, known: set[str]) -> bool:
     return any(map(_DRAW.fullmatch, called(value))) or bool(known & reads(value))
 
 
-def _clocks(tree: ast.Module) -> set[str]:
-    readings = set()
+def _clocks(tree: ast.Module) -> dict[str, set[str]]:
+    readings = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call) and not node.value.args:
             if _CLOCK.fullmatch(next(called(node.value))) and ast.unparse(node.value).startswith(_CLOCK_MODULES):
-                readings.update(node.targets)
+                readings.update(dict.fromkeys(node.targets, reads(node.value)))
     stores = [one for one in ast.walk(tree) if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Store)]
-    return {one.id for one in stores} - {one.id for one in stores if one not in readings}
+    others, found = {one.id for one in stores if one not in readings}, dict[str, set[str]]()
+    for store in (one for one in stores if one.id not in others):
+        found.setdefault(store.id, set()).update(readings[store])
+    return found
 
 
 def _sets_seed(node: ast.AST) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -12,18 +11,18 @@ import numpy as np
 
 from savegame.arrays import is_array, is_immutable, leaf_of
 from savegame.discovery import constants, labels, omissions, search, settings
-from savegame.discovery.places import Attribute, Held, Place
+from savegame.discovery.places import Attribute, Cell, Held, Key, Place
 from savegame.discovery.reach import Reach
 from savegame.discovery.syntax import Loop
 from savegame.format.manifest import RESERVED_ITEMS, Gap
 from savegame.format.paths import join
 from savegame.state import items
+from savegame.state.census.entrances import Surroundings
 from savegame.state.findings import Findings
 from savegame.state.kinds import base, modules, optimizers, outputs
 from savegame.state.kinds.base import MISSING, Captured, Facet, Saved, Scope, Stray
 from savegame.state.objects import pytrees, records
 from savegame.state.objects.frames import forget_copy_of_locals, local_names
-from savegame.state.objects.lineage import short_name
 from savegame.state.objects.sharded import is_sharded
 from savegame.store import collector
 
@@ -32,7 +31,6 @@ _YIELDS = (
     "yields, and the variables of the code that takes its values are not found. Pass those in state=, or state={} if "
     "none of them matters"
 )
-_LEFT_OUT = "has a state_dict() that leaves out %s. Add that, or pass the object in state= if it does not matter"
 _HANDLE_DEPTH = 4  # how far inside a variable an EnvPool's handle is looked for
 
 
@@ -67,7 +65,10 @@ class Variables(Facet):
         with collector.paused():
             self._sort(reach)
         self._owners = {label: (owner, set(records.members_of(owner))) for label, owner in reach.owners.items()}
-        self._caches = reach.caches
+        self._followed, self._package = [*reach.places.values(), *reach.shared], reach.package
+        self._excluded = [place for label, place in reach.excluded.items() if label in exclude]
+        self._excluded += (reach.place_of(name) for name in exclude if name in self._names())
+        self._followed += reach.excluded.values()
         self._lost = [Gap("", _YIELDS)] if loop.yields and given is None else []
         self._by_attributes = frozenset(map(id, self._incomplete_classes(reach)))
         if unknown := [name for name in exclude if name not in reach.excluded and name not in self._names()]:
@@ -75,13 +76,28 @@ class Variables(Facet):
         forget_copy_of_locals(frame)
 
     def _incomplete_classes(self, reach: Reach) -> Iterator[type]:
-        """Those whose `state_dict` is passed over. One that cannot be is noted as a gap."""
-        for path, value in reach.declaring:
-            if names := omissions.left_out(value, reach.stored):
-                if omissions.is_replaceable(type(value)):
-                    yield type(value)
-                else:
-                    self._lost.append(Gap(search.text_of(path), _LEFT_OUT % ", ".join(names)))
+        """Yield those whose `state_dict` is passed over. The census makes good what any other leaves out."""
+        for _, value in reach.declaring:
+            if omissions.left_out(value, reach.stored) and omissions.is_replaceable(type(value)):
+                yield type(value)
+
+    def surroundings(self, iterators: list[Any]) -> Surroundings:
+        """Tell the census which slots are looked after here, and which code the loop uses. `iterators` are its own."""
+        covered: dict[int, set[str]] = {}
+        dead = (Key(self._frame.f_globals, name) for name in self._loop.assigned - set(local_names(self._frame)))
+        for place in (*self._followed, *self._excluded, *dead):
+            if isinstance(place, Key | Attribute):
+                covered.setdefault(id(place.owner), set()).add(place.name)
+            elif isinstance(place, Cell):
+                covered[id(place.cell)] = {""}
+        values = self.values()
+        used = {
+            f"{VARIABLES}.{label}": values[label] for label in self.settings if settings.is_wiring(values.get(label))
+        }
+        configs = [entry.owner for label, entry in self._places.items() if label in self._config_of]  # type: ignore[attr-defined]
+        excluded = [value for place in self._excluded if not constants.is_constant(value := place.read())]
+        forget_copy_of_locals(self._frame)
+        return Surroundings(used, covered, [*excluded, *configs, *iterators], (self._package,))
 
     def _names(self) -> list[str]:
         names = {*local_names(self._frame), *self._frame.f_globals, *self._loop.assigned}
@@ -115,7 +131,7 @@ class Variables(Facet):
 
     def _take(self, label: str, place: Place, *, is_rebound: bool) -> None:
         value = place.read()
-        if label in self._loop.clocks and value is not MISSING and "seed" not in label.lower():
+        if self._is_clock(label) and value is not MISSING and "seed" not in label.lower():
             return  # another process's reading of the clock would mean nothing
         self._places[label] = place
         if is_rebound or value is MISSING:
@@ -134,6 +150,13 @@ class Variables(Facet):
             self.settings |= {path: settings.snapshot(entry.read()) for path, entry in entries.items()}
             self.settings[label] = _Config(value)
 
+    def _is_clock(self, label: str) -> bool:
+        """Return True if the variable is only ever given a reading of Python's own clocks, and of no simulated one."""
+        known = {**self._frame.f_globals, **self._frame.f_locals} if label in self._loop.clocks else {}
+        sources = [known.get(name) for name in self._loop.clocks.get(label, ())]
+        homes = (getattr(one, "__module__", None) or getattr(one, "__name__", None) for one in sources)
+        return bool(sources) and all(home in ("time", "datetime") for home in homes)
+
     def items(self) -> dict[str, Any]:
         """Nothing says that ranks hold the same values, so each saves its own."""
         found = {name: one if _has_shards(one) else items.per_rank(one) for name, one in self.own_items.items()}
@@ -149,6 +172,11 @@ class Variables(Facet):
         found = {label: value for label, place in self._places.items() if (value := place.read()) is not MISSING}
         forget_copy_of_locals(self._frame)
         return found
+
+    def put_setting(self, label: str, value: Any) -> None:
+        self._places[label].write(value)
+        self.settings[label] = settings.snapshot(value)
+        forget_copy_of_locals(self._frame)
 
     def unbound(self) -> list[str]:
         """The variables that the loop has yet to assign."""
@@ -171,10 +199,8 @@ class Variables(Facet):
         return outer._replace(private=False, plain=self._by_attributes)
 
     def capture(self, obj: Any, scope: Scope) -> Captured:
-        hiding = (label for label, function in self._caches.items() if _caches_objects(function))
-        gaps = [Gap(label, "has objects in its cache, which cannot be saved") for label in hiding]
         code = {label: one for label, one in self.settings.items() if scope.starts and outputs.is_code(one)}
-        return Captured(self.state(), gaps=[*self._lost, *gaps], code=code)
+        return Captured(self.state(), gaps=self._lost, code=code)
 
     def live_state(self, obj: Any, saved: Saved) -> Any:
         saved_as = {labels.upgraded(label): label for label in saved.node.state.keys()}
@@ -222,7 +248,7 @@ class _Config:
 
     def is_rearranged(self, value: Any) -> bool:
         entries = settings.config_entries("config", value) if value is self._value else None
-        if entries is None or entries.keys() != self._entries.keys():
+        if entries is None or list(entries) != list(self._entries):
             return True
         return any(entry.owner is not self._entries[path].owner for path, entry in entries.items())
 
@@ -234,16 +260,6 @@ def _matters_unnamed(name: str, value: Any) -> bool:
     if _is_trained(value) or pytrees.is_mutable(value):
         return True
     return constants.is_constant(value) or settings.config_entries(name, value) is not None
-
-
-def _caches_objects(function: Any) -> bool:
-    """Whether a function under `functools.cache` holds a result that could have changed since it was made."""
-    held = (one for one in gc.get_referents(function) if one is not vars(function))
-    results = (inner for one in held for inner in (one.values() if type(one) is dict else [one]))
-    bookkeeping = ("builtins.object", "functools._lru_list_elem")
-    return not all(
-        constants.is_constant(one) or settings.is_wiring(one) or short_name(type(one)) in bookkeeping for one in results
-    )
 
 
 def _addresses_in(value: Any, path: str, depth: int) -> list[str]:

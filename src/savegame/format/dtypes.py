@@ -96,6 +96,10 @@ _NON_FINITE_FROM = {
 }
 
 
+def can_be_nan(name: str) -> bool:
+    return name in _NON_FINITE_FROM or name.endswith("fnuz")
+
+
 def all_finite(name: str, data: np.ndarray) -> bool:
     """Whether raw bytes of this type hold no NaN or infinity. Two integer reductions, with no temporary array."""
     if name.endswith("fnuz"):  # the pattern of minus zero is their NaN
@@ -105,3 +109,12 @@ def all_finite(name: str, data: np.ndarray) -> bool:
     width, first = _NON_FINITE_FROM[name]
     sign = 1 << (8 * width - 1)
     return int(data.view(f"i{width}").max()) < first and int(data.view(f"u{width}").max()) < sign + first
+
+
+def count_nonfinite(name: str, data: np.ndarray) -> tuple[int, int]:
+    """Count the numbers in raw bytes of this type that are not finite, and those of them that are NaN."""
+    if name.endswith("fnuz"):
+        return (count := int(np.count_nonzero(data.view(np.int8) == -128))), count
+    width, first = _NON_FINITE_FROM[name]
+    magnitudes = data.view(f"u{width}") & ((1 << (8 * width - 1)) - 1)
+    return int(np.count_nonzero(magnitudes >= first)), int(np.count_nonzero(magnitudes > first))

@@ -219,6 +219,9 @@ class Graph:
     def _named_after(self, number: int, chain: list[tuple[int, int, int]]) -> int | None:
         """Return the node whose path a node without a holder takes, or else give it a path of its own."""
         table = self.table_of(number)
+        if table.head.get("kind") == "census":  # its entries have whole paths as their keys
+            self._paths[number] = ""
+            return None
         if table.type == "extras" and all(number != seen for seen, _, _ in chain):
             return self._cells[self._first[number]]
         self._paths[number] = table.item

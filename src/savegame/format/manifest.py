@@ -20,7 +20,8 @@ RANDOM_ITEM = "savegame.random"  # the global generators
 META_ITEM = "savegame.meta"
 ROOT_ITEM = "savegame.tree"  # what `savegame.save` was given, if that was not a dict of items
 TRAINING_ITEM = "savegame.training"  # what training did to objects that their own states do not show
-RESERVED_ITEMS = (RANDOM_ITEM, META_ITEM, ROOT_ITEM, TRAINING_ITEM)
+FILES_ITEM = "savegame.files"  # the logs that the loop writes, and the data that it only reads
+RESERVED_ITEMS = (RANDOM_ITEM, META_ITEM, ROOT_ITEM, TRAINING_ITEM, FILES_ITEM)
 _LISTED = re.compile(rb'\{"path":"([\w./~-]+)","size":')  # cannot match inside a string, where quotes are escaped
 _NUMBER = (int, float)
 _STATS = {"stall_seconds", "write_seconds", "bytes_written", "bytes_total"}
@@ -38,6 +39,15 @@ class Gap:
 
     def __str__(self) -> str:
         return f"{self.path}: {self.reason}" if self.declared else f"{self.path} {self.reason}".lstrip()
+
+
+@dataclass(frozen=True, slots=True)
+class Fallback:
+    """An earlier checkpoint that is kept, because it holds something that this one has lost."""
+
+    commit: int
+    cause: str  # "nonfinite", "nan" or "skip"
+    paths: dict[str, int]  # each array with its count of such elements in that checkpoint, or each pattern with 0
 
 
 @dataclass
@@ -75,8 +85,10 @@ class Manifest:
     hold: bool = False
     milestone: bool = False
     unhealthy: list[str] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
     retention: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
+    givens: dict[str, str] = field(default_factory=dict)  # digests of what its start was given
     stats: dict[str, Any] = field(default_factory=dict)
     hash: str = ""
 
@@ -175,8 +187,10 @@ def _manifest(raw: dict[str, Any], with_items: bool) -> Manifest:
         hold=field_of(raw, "hold", bool),
         milestone=field_of(raw, "milestone", bool),
         unhealthy=list_of(raw, "unhealthy", str),
+        fallbacks=[_fallback(one) for one in list_of(raw, "fallbacks", dict, optional=True) or ()],
         retention=field_of(raw, "retention", dict),
         environment=field_of(raw, "environment", dict),
+        givens={name: str(one) for name, one in (field_of(raw, "givens", dict, optional=True) or {}).items()},
         stats=field_of(raw, "stats", dict),
         hash=raw["hash"],
     )
@@ -196,6 +210,12 @@ def _manifest(raw: dict[str, Any], with_items: bool) -> Manifest:
         for items in (manifest.items, *manifest.ranks):
             _check_across(items, manifest.items)
     return manifest
+
+
+def _fallback(raw: dict[str, Any]) -> Fallback:
+    paths = field_of(raw, "paths", dict)
+    counts = {path: max(0, field_of(paths, path, int)) for path in paths}
+    return Fallback(field_of(raw, "commit", int), field_of(raw, "cause", str), counts)
 
 
 def _check_across(items: dict[str, Item], shared: dict[str, Item]) -> None:

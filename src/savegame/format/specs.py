@@ -22,6 +22,7 @@ class File:
     content: str | None = None  # the hash after decompression, for a compressed file
     tensors: dict[str, str] | None = None  # hashes by key, so that one tensor can be read alone
     nonfinite: list[str] | None = None  # keys of tensors that hold NaN or infinity
+    counts: dict[str, list[int]] | None = None  # of other arrays than weights, by key: numbers not finite, and NaN
 
     @property
     def content_hash(self) -> str:
@@ -99,7 +100,11 @@ def parse_file(raw: Any) -> File:
         field_of(raw, "content", str, optional=True),
         field_of(raw, "tensors", dict, optional=True),
         list_of(raw, "nonfinite", str, optional=True),
+        field_of(raw, "counts", dict, optional=True),
     )
+    for key in file.counts or ():
+        if [0 <= count <= limits.ARRAY_BYTES for count in list_of(file.counts, key, int)] != [True, True]:
+            raise ValueError(f"{file.path!r:.80} has impossible counts")
     if not names.is_safe(file.path):
         raise ValueError(f"the path {file.path!r:.80} could leave the checkpoint's folder")
     if not 0 <= file.size <= limits.ARRAY_BYTES or not (

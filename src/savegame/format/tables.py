@@ -27,10 +27,12 @@ Read = Callable[[int], np.ndarray]  # gives the item's array of this index
 NOTHING: Stored = {"tables": [{"t": "none", "n": 1}], "codes": [0], "steps": [1], "counts": []}  # the graph of None
 
 _INLINE_VALUES, _INLINE_BYTES = 4096, 32 << 10  # a longer column lies in an array
+_TABLE_BYTES = 64  # of a set's hash table, for each byte of its layout
 _MOST_DIMENSIONS = 64  # of an array of objects; it is NumPy's limit
 _NUMBERS = {"bool": np.bool_, "int": np.int64, "float": np.float64}
 _LISTED: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {float, int}}  # by NumPy's kind
 _TEXTS = ("str", "bigint", "bytes", "bytearray")
+_SETS = ("set", "frozenset")  # their data are layouts, which are stored as bytes are
 _WITH_INFO = ("object", "enum", "pointer", "extras", "keep", "mapped", "part")
 _HEAD = {
     **dict.fromkeys(("class", "kind", "dtype", "factory"), str),
@@ -64,7 +66,7 @@ def is_inline(graph: Graph, item: str) -> bool:
     tables = [table for table in graph.tables if table.item == item]
     if tables and graph.first[tables[-1].span.stop] - graph.first[tables[0].start] + sum(t.size for t in tables) > most:
         return False
-    texts = (table.data for table in tables if table.type in ("str", "bytes", "bytearray"))
+    texts = (table.data for table in tables if table.type in ("str", "bytes", "bytearray", *_SETS))
     is_narrow = all(t.type != "bigint" and (t.type != "scalar" or t.data.nbytes <= _INLINE_BYTES) for t in tables)
     return is_narrow and all(sum(map(len, values)) <= most for values in texts)
 
@@ -106,7 +108,8 @@ def _data(table: Table, store: Store) -> Stored:
         return {"v": _column("array", _narrowed(table.data), store)}
     if table.type in _NUMBERS or table.type == "scalar":
         return {"v": _column(table.head.get("dtype", table.type), table.data, store)}
-    return _texts(table.type, table.data, store) if table.type in _TEXTS else {}
+    has_texts = table.type in _TEXTS or (table.type in _SETS and any(table.data))
+    return _texts(table.type, table.data, store) if has_texts else {}
 
 
 def _column(name: str, column: np.ndarray, store: Store) -> Any:
@@ -166,9 +169,9 @@ def _check_table(table: Stored) -> None:
         raise ValueError("a table is empty")
     if kind == "ref":
         field_of(table, "item", str)
-    if kind in (*_NUMBERS, *_TEXTS, "scalar", "array", "ref"):
+    if kind in (*_NUMBERS, *_TEXTS, "scalar", "array", "ref") or "sizes" in table:
         field_of(table, "v", (list, dict))
-    if "sizes" in table and kind not in _TEXTS:
+    if "sizes" in table and kind not in (*_TEXTS, *_SETS):
         raise ValueError(f"a table of {kind} has the sizes of texts")
     if kind in _WITH_INFO:
         _check_infos(kind, field_of(table, "v", list, optional=kind != "mapped") or [])
@@ -295,13 +298,13 @@ def _read_data(table: Stored, read: Read, spend: Callable[[int], None]) -> Any:
         return column or []
     if kind == "array":
         return _sized(_integers(column, read).astype(np.int64), table["n"])
-    if kind not in _TEXTS:
+    if kind not in (*_TEXTS, *_SETS):
         values = _values(column, _NUMBERS.get(kind) or dtypes.numpy_dtype(table["dtype"]), read)
         spend(values.nbytes if kind == "scalar" else 0)  # an element may be of any size
         return _sized(values, table["n"])
     if "sizes" in table:
         joined = _values(column, np.uint8, read)
-        spend(joined.nbytes)
+        spend(joined.nbytes * (_TABLE_BYTES if kind in _SETS else 1))
         column = _cut(kind, joined.tobytes(), _integers(table["sizes"], read))
     elif kind not in ("str", "bigint") or type(column) is not list or set(map(type, column)) != {str}:
         raise ValueError("a column of text holds something else")
@@ -310,7 +313,7 @@ def _read_data(table: Stored, read: Read, spend: Callable[[int], None]) -> Any:
 
 def _cut(kind: str, joined: bytes, sizes: np.ndarray) -> list[Any]:
     """Return the texts that `_texts` joined."""
-    whole = joined if kind in ("bytes", "bytearray") else joined.decode("utf-8", "surrogatepass")
+    whole = joined if kind in ("bytes", "bytearray", *_SETS) else joined.decode("utf-8", "surrogatepass")
     edges = list(accumulate(sizes.tolist(), initial=0))
     if sizes.min() < 0 or edges[-1] != len(whole):
         raise ValueError("the sizes of its texts do not fit them")

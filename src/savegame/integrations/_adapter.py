@@ -8,19 +8,23 @@ import importlib.metadata
 import inspect
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from savegame.check.plan import redirected
-from savegame.checkpointer import Checkpointer, continue_without_restoring, fit_to_framework
+from savegame.checkpointer import Checkpointer, advise_on_whole_items, continue_without_restoring, fit_to_framework
 from savegame.errors import SavegameError
 from savegame.format.manifest import Gap
 from savegame.loop import registry
+from savegame.loop.files.interlude import Interlude
 from savegame.loop.report import ResumeReport
+from savegame.policy import spelling
 from savegame.run import Checkpoint, Run
+from savegame.state.census.entrances import Surrounded, Surroundings
+from savegame.state.items import unwrap
 from savegame.state.kinds.outputs import give_own_run
 from savegame.store import durable, locks
 
@@ -35,7 +39,17 @@ class Adapter:
     `directory` holds the run. `state` maps names to the user's own items, which are saved beside the framework's.
     `options` are those of `Checkpointer` and of its `resume`. All three are kept as attributes of the same names.
     Nothing is read or written before `open`, which may be called again after `close`.
+
+    The user's callbacks, and the attributes that a subclass adds to the framework's classes, are found and saved
+    without being items. Set `framework_packages` if other libraries subclass those, to say which the adapter knows.
+    `whole_items` has patterns for the items that the advice in a refusal skips whole or not at all, such as those
+    that `restored` is asked about. A command that takes options as `--savegame.skip=[a,b]` sets `flag_prefix` to
+    "--savegame.", and the messages of its process then spell them so.
     """
+
+    framework_packages: tuple[str, ...] = ()
+    whole_items: tuple[str, ...] = ("env",)
+    flag_prefix: str | None = None
 
     def __init__(
         self, directory: str | os.PathLike[str], state: Mapping[str, Any] | None = None, **options: Any
@@ -80,6 +94,15 @@ class Adapter:
         if self.resumed is not None:
             self.resumed.gaps.append(gap := Gap(path, reason, declared=True))
             log.warning("The resume is inexact: %s", gap)
+
+    def between_calls(self, written: list[str], *, is_repeat: bool) -> Callable[[], None]:
+        """Watch the script's own code after one call of a training function. Call the result when the next begins.
+
+        The files that the script writes are added to the list `written`, which must be a part of an item. Pass
+        `is_repeat` if the checkpoint is later than the call's end: the files in the list then stay as they are, so a
+        snapshot is not overwritten with later weights. The watch also ends when the result is dropped.
+        """
+        return Interlude(written, is_repeat=is_repeat).end
 
     def checkpoints(self) -> list[Checkpoint]:
         """Those of the run, oldest first. It need not be open, or even exist."""
@@ -130,9 +153,14 @@ class Adapter:
         for name in ("listeners", "types"):
             options[name] = [*_listed(self.options.get(name, ())), *_listed(defaults.get(name, ()))]
         of_resume = {name: options.pop(name) for name in _keywords(Checkpointer.resume) if name in options}
-        self.__checkpointer = checkpointer = Checkpointer(self.directory, {**items, **self.state}, **options)
+        roots = [*vars(self).values(), learner, *(getattr(unwrap(item), "target", None) for item in items.values())]
+        around = Surroundings(of_framework=roots, framework=self.framework_packages, env="env")
+        state = Surrounded({**items, **self.state}, lambda: around)
+        self.__checkpointer = checkpointer = Checkpointer(self.directory, state, **options)
         with self.closed_on_error():
             fit_to_framework(checkpointer, within, from_script)
+            advise_on_whole_items(checkpointer, self.whole_items)
+            spelling.command = self.flag_prefix or spelling.command
             checkpointer.__enter__()
             if at_step is not None:
                 continue_without_restoring(checkpointer, at_step)

@@ -51,6 +51,9 @@ class _AllBut(Attrs, AttrsHandler):
         fields = records.fields_of(self.target).items()
         return {name: value for name, value in fields if self._is_wanted(name, value)}
 
+    def looks_after(self) -> set[str]:
+        return {*self.read(), *self._left_out}
+
     def _is_wanted(self, name: str, value: Any) -> bool:
         if name in self._left_out or is_configuration(value):
             return False

@@ -38,11 +38,12 @@ def epochs_of(loader: Any, *, replay: bool = False) -> Epochs | None:
 
     The result has `begin()` for a new epoch, `fetch()` for its next batch or StopIteration, `state_dict()` and
     `load_state_dict()`. It is None for a loader that does not read by index, such as one over a stream. With
-    `replay`, such a loader goes back to its batch by loading the earlier ones again.
+    `replay`, such a loader goes back to its batch by loading the earlier ones again. Set its `item` to the name
+    of the item that holds it, if that hands it its state after the resume, so that an error can say what to skip.
     """
     if can_skip(loader):
-        return ByIndex(loader, lambda epoch: None)
-    return ByReplay(loader, lambda epoch: None) if replay else None
+        return ByIndex(loader, sets_epochs=False)
+    return ByReplay(loader, sets_epochs=False) if replay else None
 
 
 class Capsule:

@@ -107,7 +107,7 @@ class _Attachment(Adapter):
         self.open({name: per_rank(item) for name, item in items.items()} if _has_ranks(agent) else items)
         if self.resumed is None:
             return
-        if self.options.get("settings") == "script" and configured:
+        if self.options.get("settings") != "saved" and configured:
             _follow_script(agent, configured, self.resumed.changed)
         if not self.restored("env"):
             lasting.apply()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -19,6 +20,7 @@ from savegame.integrations import Adapter, all_but, require, shadowed
 __all__ = ["attach"]
 
 _FRAMEWORK = "skrl"
+_HIDDEN = ("_rnn_initial_states", "_rnn_final_states")
 _LEFT_OUT = (
     # What the script says at every start.
     *("cfg", "device", "_device_type", "experiment_dir", "writer", "write_interval", "checkpoint_interval"),
@@ -61,6 +63,8 @@ class _Attachment(Adapter):
 
     So its first reset gives it the restored observations, and its progress bar the timesteps that are left.
     """
+
+    whole_items = ("env", "memory*")
 
     def take(self, trainer: Any, score: Callable[[Any], float | None] | None) -> None:
         self._trainer, self._score = trainer, score
@@ -115,21 +119,29 @@ class _Attachment(Adapter):
         if torch.distributed.is_initialized():
             items = {name: per_rank(item) for name, item in items.items()}
         caught_up, self._caught_up = self._caught_up, False
+        hidden = [{name: copy.deepcopy(vars(agent)[name]) for name in vars(agent).keys() & _HIDDEN} for agent in agents]
         self._reached = self.open(items, at_step=self._start if caught_up else None)
-        if not caught_up and self.resumed is not None and not self.restored("env"):
-            self._start_episodes(agents)
+        if caught_up or self.resumed is None:
+            return
+        if not self.restored("env"):
+            self._start_episodes(agents, hidden)
+        for agent in agents:  # an update must wait until a memory that was skipped is full again
+            memories = agent.memories.values() if hasattr(agent, "memories") else [agent.memory]
+            if hasattr(agent, "_rollout") and any(one is not None and not len(one) for one in memories):
+                agent._rollout = 0
 
-    def _start_episodes(self, agents: Any) -> None:
-        """What belongs to the episodes that were under way does not fit the new ones."""
+    def _start_episodes(self, agents: Any, hidden: list[dict[str, Any]]) -> None:
+        """What belongs to the episodes that were under way does not fit the new ones. `hidden` is from the start."""
         env = self._trainer.env
         if "_reset_once" in vars(env):  # or it hands out its last observations again
             env._reset_once = True
         env.reset()
         env.state()
-        for agent in agents:
+        for agent, first in zip(agents, hidden, strict=True):
             agent._cumulative_rewards = agent._cumulative_timesteps = None
-            hidden = getattr(agent, "_rnn_initial_states", {})
-            hidden.update({role: [torch.zeros_like(one) for one in states] for role, states in hidden.items()})
+            vars(agent).update(first)
+            for states in first.get("_rnn_initial_states", {}).values():
+                states[:] = map(torch.zeros_like, states)
 
     def _bar(self, hook: ExitStack, timesteps: range, **options: Any) -> Any:
         hook.close()  # other trainers may run meanwhile, as for an evaluation

@@ -9,18 +9,17 @@ from pathlib import Path
 
 from savegame.arrays import is_array, leaf_of
 from savegame.errors import CheckpointNotFoundError
-from savegame.format.manifest import RANDOM_ITEM
+from savegame.format.manifest import Gap
 from savegame.format.paths import matches
 from savegame.loop import seeds
+from savegame.loop.experiment import GLOBAL_PATHS, SEED_OF, Experiment, Program
 from savegame.loop.report import ResumeReport
 from savegame.run import stored
 from savegame.snapshot.sources import Encoded
 from savegame.state.start.baseline import Baseline
+from savegame.state.start.givens import Givens
 
 log = logging.getLogger("savegame")
-
-_SEED = "seed of "  # begins a key of a manifest's `environment`
-_GLOBAL = {"random": f"{RANDOM_ITEM}.python", "numpy": f"{RANDOM_ITEM}.numpy", "torch": f"{RANDOM_ITEM}.torch"}
 
 
 class Announcement:
@@ -29,37 +28,49 @@ class Announcement:
         self._directory, self._total, self._is_leader = directory, total, is_leader
         self._seeds: dict[str, int] | None = None  # the script's
         self._keys: dict[str, int] = {}
+        self._gaps: list[Gap] = []
         self._report: ResumeReport | None = None
         self._replaced: dict[str, int] = {}  # the run's, where the script's differ
 
     def inspect(self, encoded: Mapping[str, Encoded]) -> None:
-        """Warns of what the state of the start cannot save, and notes its JAX keys."""
+        """Note the JAX keys and the gaps of the start."""
         if self._is_leader:
             self._keys = seeds.keys_in(encoded)
-            for gap in (gap for item in encoded.values() for gap in item.gaps):
-                log.log(logging.INFO if gap.declared else logging.WARNING, "%s", gap)
+            self._gaps = [gap for item in encoded.values() for gap in item.gaps]
+
+    def warn_of_gaps(self, report: ResumeReport | None = None) -> None:
+        """Warn of the gaps of the start, apart from those that the report names."""
+        gaps, self._gaps = self._gaps, []
+        told = {gap.path for gap in report.gaps} if report else ()
+        for gap in (gap for gap in gaps if gap.path not in told):
+            log.log(logging.INFO if gap.declared else logging.WARNING, "%s", gap)
 
     def read_seeds(self, start: Baseline) -> None:
         """Before the first restore."""
         if self._seeds is None:
             self._seeds = seeds.read(start) if self._is_leader else {}
 
+    def experiment(self, start: Baseline, program: Program | None) -> Experiment:
+        self.read_seeds(start)
+        return Experiment(start.givens or Givens(), {**(self._seeds or {}), **self._keys}, program)
+
     def begin(self, report: ResumeReport | None) -> dict[str, int]:
         """Returns the run's seeds, for its manifests."""
         ours, self._report = {**(self._seeds or {}), **self._keys}, report
+        self.warn_of_gaps(report)
         saved = {}
         for key, seed in stored(report.checkpoint).head.environment.items() if report else ():
-            if key.startswith(_SEED) and self._was_restored(name := key.removeprefix(_SEED)):
+            if key.startswith(SEED_OF) and self._was_restored(name := key.removeprefix(SEED_OF)):
                 saved[name] = seed
         self._replaced = {name: seed for name, seed in saved.items() if ours.get(name, seed) != seed}
         self._replaced = {name: seed for name, seed in self._replaced.items() if not self._is_trained_key(name)}
         if not self.is_held:
             self.show(report is not None and self._total is not None and report.step >= self._total)
-        return {_SEED + name: seed for name, seed in {**ours, **saved}.items()}
+        return {SEED_OF + name: seed for name, seed in {**ours, **saved}.items()}
 
     def _was_restored(self, name: str) -> bool:
         assert self._report
-        path = _GLOBAL.get(name, name)
+        path = GLOBAL_PATHS.get(name, name)
         return not any(matches(path, kept) for kept in (*self._report.skipped, *self._report.new))
 
     def _is_trained_key(self, name: str) -> bool:

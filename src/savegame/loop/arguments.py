@@ -27,10 +27,9 @@ def cap(value: int | str | None, name: str) -> int | None:
     return None if value is None else quantities.size(value, name, least=0)
 
 
-def is_script(settings: str) -> bool:
-    if settings not in ("saved", "script"):
-        raise ValueError(f'settings must be "saved" or "script", not {settings!r}')
-    return settings == "script"
+def check_settings(settings: str | None) -> None:
+    if settings not in ("saved", "script", None):
+        raise ValueError(f'settings must be "saved", "script" or None, not {settings!r}')
 
 
 def classes(types: Any) -> tuple[type, ...]:

@@ -25,7 +25,8 @@ class Coordinator(Peers):
         self._signals = signals
         self._due_time = math.inf
         self._failed = False
-        signals.notify = self._wake
+        self.keeps_best = True
+        signals.notify, signals.ask_for_save = self._wake, lambda: self.set_timer(-math.inf)
 
     def open_pipeline(self, options: PipelineOptions) -> Pipeline:
         return Pipeline(options, self)

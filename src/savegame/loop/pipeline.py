@@ -6,7 +6,7 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -14,18 +14,21 @@ from typing import Any
 
 from savegame.errors import RunLockedError, SaveFailedError, SavegameError
 from savegame.format import names
-from savegame.format.manifest import META_ITEM, RANDOM_ITEM, Item, Manifest
+from savegame.format.manifest import FILES_ITEM, META_ITEM, RANDOM_ITEM, Manifest
+from savegame.loop import exit_status
 from savegame.loop.background import Background
 from savegame.loop.best import ScoreTrigger
 from savegame.loop.environment import describe_environment
 from savegame.loop.events import Listeners
+from savegame.loop.files.item import UserFiles
+from savegame.loop.losses import Losses
 from savegame.loop.peers import DirectoryLostError, Peers
 from savegame.loop.report import ResumeReport
 from savegame.policy.clock import RunClock
 from savegame.policy.health import Health
 from savegame.policy.quantities import format_size
 from savegame.policy.retention import Retention
-from savegame.run import Checkpoint, checkpoint_of, stored
+from savegame.run import Checkpoint, checkpoint_of, retention_of, stored
 from savegame.snapshot.sources import Encoded
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.taking import Snapshot
@@ -63,7 +66,7 @@ class Save:
 @dataclass(frozen=True)
 class PipelineOptions:
     directory: Path
-    retention: Retention
+    rules: Mapping[str, Any]  # of retention, as the user gives them
     staging: Staging
     listeners: Listeners
     check_health: bool
@@ -76,17 +79,19 @@ class Pipeline:
     def __init__(self, options: PipelineOptions, peers: Peers) -> None:
         """Only rank 0 locks, lists and prunes the directory. The other ranks learn from `sync` what it found."""
         self.directory = directory = options.directory
-        self.retention = options.retention
+        self._rules, self.retention = options.rules, Retention().but(options.rules)
         self.committed_step = 0  # of the newest commit on this line of training
         self.has_committed = False
         self.write_seconds = 0.0
         self.clock = RunClock()
         self.seeds: dict[str, int] = {}  # of the run's first start
+        self.givens: dict[str, str] = {}  # of this start
         self._peers = peers
         self._score_trigger = ScoreTrigger(self.wait)
         self._lost_last_save = False
         self.listeners = listeners = options.listeners
         self._health = Health() if options.check_health else None
+        self._losses = Losses(counts_nan=options.check_health)
         self._on_failure = options.on_failure
         self._milestone_step = 0
         self._written: dict[str, int] = {}
@@ -102,6 +107,7 @@ class Pipeline:
                 self._lock = locks.lock_writer(directory)
                 keeper.reclaim(directory)
                 self.rescan()
+            self.files = UserFiles(directory, peers.rank)
             self._background = Background("savegame-writer")
         except BaseException as error:
             if self._lock:
@@ -116,11 +122,13 @@ class Pipeline:
         self.empty = not (listing.entries or listing.unreadable)
         self._last_commit = self._newest_commit = listing.last_commit  # the first also counts saves that failed
         self.clock.pass_by(max((entry.head.time for entry in listing.entries), default=0))
+        self.retention = retention_of(listing).but(self._rules)
         self.keeper = keeper.Keeper(self.directory, listing, self.retention)
 
     def sync(self) -> None:
-        known = [self.run_id, self.empty, self._last_commit] if self._peers.is_leader else None
-        self.run_id, self.empty, self._last_commit = self._peers.from_first(known, "to list the run")
+        known = [self.run_id, self.empty, self._last_commit, asdict(self.retention)] if self._peers.is_leader else None
+        self.run_id, self.empty, self._last_commit, rules = self._peers.from_first(known, "to list the run")
+        self.retention = Retention(**rules)
 
     def begin(self, tracker: Tracker) -> None:
         self._tracker = tracker
@@ -128,6 +136,7 @@ class Pipeline:
 
     def start_new(self, encoded: Mapping[str, Encoded]) -> None:
         """Take the live state as the healthy starting point."""
+        self.files.begin(self._tracker)
         if self._health:
             self._health.accept(health.health_roles(encoded), health.nonfinite(encoded))
 
@@ -136,8 +145,8 @@ class Pipeline:
             with suppress(OSError):  # every manifest has it too
                 durable.replace_file(self.directory / catalog.RUN_ID, self.run_id.encode())
 
-    def start_from(self, report: ResumeReport) -> None:
-        """Carry on from a checkpoint that was just restored."""
+    def start_from(self, report: ResumeReport, encoded: Mapping[str, Encoded], skip: Iterable[str] = ()) -> None:
+        """Carry on from a checkpoint that was just restored, but for `skip`. `encoded` has the live weights."""
         checkpoint = report.checkpoint
         self.committed_step = self._milestone_step = checkpoint.step
         self._written = {}
@@ -146,11 +155,12 @@ class Pipeline:
         ours = head.run_id == self.run_id and checkpoint.path == self.directory / place
         # Files that a skip left unread are not known to be good, and another run's are never linked.
         whole = [name for name in report.items if not any(f"{path}.".startswith(f"{name}.") for path in report.skipped)]
-        self._adopt(checkpoint if ours else None, whole)
+        self._adopt(checkpoint if ours else None, [*whole, *[FILES_ITEM] * self.files.is_verified])
         if self._peers.is_leader:
             self._note_damaged({path for path, _ in report.passed_over})
+            newest = self.keeper.entries.get(max(self.keeper.entries, default=0))
+            self._losses.start_from(report, ours, newest.head if newest else None, skip, self._peers.count)
         if self._health:
-            encoded = self._tracker.look().items if self._tracker.baseline.has_weights else {}
             normal = self._always_nonfinite(checkpoint, encoded, whole) - set(head.unhealthy)
             self._health.accept(health.health_roles(encoded), normal)
 
@@ -167,7 +177,7 @@ class Pipeline:
 
     def _always_nonfinite(self, checkpoint: Checkpoint, encoded: Mapping[str, Encoded], whole: list[str]) -> set[str]:
         unread = {name: item for name, item in encoded.items() if name not in whole}
-        return {*nonfinite_in(stored(checkpoint).items), *health.nonfinite(unread)}
+        return {*health.nonfinite_in(stored(checkpoint).items), *health.nonfinite(unread)}
 
     def wait(self) -> None:
         if (self._background.is_current or self.listeners.are_calling) and not self._background.wait(0):
@@ -240,11 +250,13 @@ class Pipeline:
         contents = Manifest(self.run_id, self._last_commit, save.step, self.clock.now(), {})
         contents.score, contents.final, contents.hold = save.score, save.final, save.hold
         contents.environment = {**describe_environment(), "ranks": self._peers.count, **self.seeds}
+        contents.givens = self.givens
         return contents
 
     def _capture(self, save: Save) -> Taken:
         self._staging.recycle()
-        taken = self._tracker.capture({RANDOM_ITEM: GlobalRandom()})
+        taken = self._tracker.capture({RANDOM_ITEM: GlobalRandom()}, all_gradients=save.audit_all or save.final)
+        taken.items.update(self.files.capture(taken.items))
         if save.meta is not None:  # it is read by itself, and never restored
             taken.items.update(for_load({META_ITEM: save.meta}))
         for path, written in taken.capture.written.items():
@@ -288,7 +300,8 @@ class Pipeline:
             finally:
                 self._report_missed(plan.missed)
             if self._health:
-                contents.unhealthy = self._health.judge(health.health_roles(encoded), nonfinite_in(contents.items))
+                found = health.nonfinite_in(contents.items)
+                contents.unhealthy = self._health.judge(health.health_roles(encoded), found)
             entry = self._publish(contents, draft, draft.bytes_written, stall, started)
         except BaseException as error:
             self._writer.abandon(draft)
@@ -302,7 +315,7 @@ class Pipeline:
         interval = self.retention.keep_every
         passed = interval is not None and contents.step // interval > self._milestone_step // interval
         contents.milestone = passed and not contents.unhealthy
-        contents.retention = asdict(self.retention)
+        contents.retention, contents.fallbacks = asdict(self.retention), self._losses.fallbacks_of(contents)
         contents.stats = stats_of(contents, bytes_written, stall, time.perf_counter() - started)
         self.listeners.before_commit()
         target = self.directory / names.folder_name(contents.step, contents.commit)
@@ -320,6 +333,8 @@ class Pipeline:
         if not head.unhealthy:
             self._milestone_step = head.step
         self.keeper.add(entry)
+        self._losses.committed(head)
+        exit_status.failed.discard(self.directory)
         log.info("Saved %s: wrote %s", entry.path, format_size(head.stats["bytes_written"]))
         more = f" and {len(head.unhealthy) - 3} more" if len(head.unhealthy) > 3 else ""
         self._alert_on_change(
@@ -376,15 +391,7 @@ class Pipeline:
         self._background.stop()
         self._staging.release()
         self._steps.close()
+        self.files.close()
         self._tracker.forget()
         if self._lock:
             self._lock.release()
-
-
-def nonfinite_in(items: Mapping[str, Item]) -> list[str]:
-    found: list[str] = []
-    for item in items.values():
-        keys = {(number, key) for number, file in enumerate(item.files) for key in file.nonfinite or ()}
-        if keys:
-            found += (spec.name for spec in item.arrays if any((one.file, one.key) in keys for one in spec.pieces))
-    return found

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import atexit
-import logging
 import os
 import sys
 from pathlib import Path
 from typing import Protocol
 
-log = logging.getLogger("savegame")
+from savegame.loop import exit_status  # its exit handler is registered first, and so runs after ours
 
 
 class Closable(Protocol):
+    directory: Path
+
     def close(self) -> None: ...
 
 
@@ -36,6 +37,7 @@ def add(directory: Path, holder: Closable) -> None:
         from multiprocessing.util import Finalize
 
         Finalize(None, _close_all, exitpriority=100)
+        Finalize(None, exit_status.exit_if_forked, exitpriority=-sys.maxsize)
 
 
 def remove(holder: Closable) -> None:
@@ -47,7 +49,7 @@ def _close(holder: Closable) -> None:
     try:
         holder.close()
     except Exception as error:
-        log.error("%s", error)
+        exit_status.fail(holder.directory, error)
 
 
 @atexit.register

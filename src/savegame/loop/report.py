@@ -11,7 +11,7 @@ from savegame.loop.peers import name_ranks
 from savegame.policy.quantities import format_duration
 from savegame.run import Checkpoint
 
-_REMEDY = 'to have the edits hold, resume with settings="script" or the flag of that name, or skip their paths'
+_REMEDY = "to start one from the script's value, skip its path"
 
 
 @dataclass

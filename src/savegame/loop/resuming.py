@@ -5,27 +5,46 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SavegameError, StateMismatchError
+from savegame.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    SavegameError,
+    StateMismatchError,
+    raise_if_out_of_memory,
+)
 from savegame.format import names
-from savegame.format.manifest import META_ITEM, RANDOM_ITEM, RESERVED_ITEMS, Gap, Item
+from savegame.format.manifest import FILES_ITEM, META_ITEM, RANDOM_ITEM, RESERVED_ITEMS, Gap, Item
+from savegame.format.paths import matches
+from savegame.loop import advice
 from savegame.loop.environment import describe_environment
+from savegame.loop.experiment import Experiment
+from savegame.loop.files.item import UserFiles
 from savegame.loop.newcomer import Newcomer
 from savegame.loop.peers import Peers
 from savegame.loop.report import ResumeReport
+from savegame.policy import spelling
 from savegame.run import Checkpoint, Run, open_entry, open_source, stored
 from savegame.saved.source import Source
+from savegame.snapshot.sources import Encoded
+from savegame.state.census.entrances import Surrounded
 from savegame.state.findings import Rules
 from savegame.state.global_random import GlobalRandom
+from savegame.state.items import Ring, Wrapper
 from savegame.state.kinds.modules import unsettled_buckets
+from savegame.state.restoring import mismatch, normalisers
 from savegame.state.restoring.restore import Restore
 from savegame.state.tracker import Tracker
-from savegame.store import marks, search
+from savegame.store import marks, reader, search
 
 log = logging.getLogger("savegame")
+
+_MOST_SEARCHED = 3  # checkpoints that are read whole, to find all their damage
 
 # A checkpoint, or the path of one whose manifest cannot be read and the reason.
 Candidate = Checkpoint | tuple[str, CorruptCheckpointError]
@@ -35,10 +54,17 @@ Candidate = Checkpoint | tuple[str, CorruptCheckpointError]
 class Request:
     tracker: Tracker
     directory: Path  # of the run
+    files: UserFiles
     types: tuple[type, ...] = ()
     skip: tuple[str, ...] = ()
     allow_new: tuple[str, ...] = ()
     healthy_only: bool = True
+    whole: tuple[str, ...] = ()  # patterns for the items that advice never takes apart
+    method: str | None = "resume"  # that the user gives `skip` to
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(self.skip, self.allow_new)
 
 
 def newest_first(run: Run) -> list[Candidate]:
@@ -89,8 +115,17 @@ def agreed(peers: Peers, find: Callable[[], Sequence[Candidate]]) -> Sequence[Ca
     return [ours[digest] if digest else (path, CorruptCheckpointError(why)) for path, digest, why in theirs]
 
 
-def restore_first(candidates: Sequence[Candidate], request: Request, peers: Peers) -> ResumeReport:
-    """With several ranks, a checkpoint that one of them cannot use is passed over by all."""
+def check_experiment(experiment: Experiment, candidates: Sequence[Candidate], request: Request) -> None:
+    """Another run's checkpoint is only a starting point, which any experiment may take."""
+    newest = next((one for one in candidates if isinstance(one, Checkpoint)), None)
+    if newest is not None and Path(newest.path).parent == request.directory:
+        experiment.check(stored(newest).head, request.directory, Rules(request.skip, request.allow_new))
+
+
+def restore_first(
+    candidates: Sequence[Candidate], request: Request, peers: Peers
+) -> tuple[ResumeReport, dict[str, Encoded]]:
+    """Return the report and the restored weights. A checkpoint that one rank cannot use is passed over by all."""
     passed_over: list[tuple[str, str]] = []
     errors: list[SavegameError] = []
     touched = False
@@ -105,53 +140,116 @@ def restore_first(candidates: Sequence[Candidate], request: Request, peers: Peer
         else:
             generators = GlobalRandom()
             try:
-                with peers.together("to check the checkpoint"):
+                with peers.together("to check the checkpoint"), _explained(candidate, request, peers):
                     saved, newcomer = _items_for(candidate, request, peers)
-                    restore = _plan(candidate, saved, request, generators, newcomer)
+                    files = request.files.read(Source(stored(candidate).folder, saved), request.skip)
+                    saved.pop(FILES_ITEM, None)
+                    source = partial(Source, stored(candidate).folder, saved)
+                    rules = replace(request.rules, maps=files.maps)
+                    restore = _plan(candidate, source(), rules, request, generators, newcomer)
+                    restore.warn_of_idle_skips()
                 touched = True
-                with peers.together("to read the checkpoint"):
+                with peers.together("to read the checkpoint"), _explained(candidate, request, peers):
                     restore.read()
+                with peers.together("to restore its objects"), _explained(candidate, request, peers):
+                    restore.apply()
+                    resized = _keep_normalisers(source(), request)
             except (CorruptCheckpointError, CheckpointNotFoundError) as error:
                 path, why = str(candidate.path), str(error)
                 errors.append(error)
             except StateMismatchError as error:
-                if touched:
+                if touched and "undefined" not in str(error):
                     raise StateMismatchError(f"{error}{undefined}") from error
                 raise
             else:
-                with peers.together("to restore its objects"):
-                    restore.apply()
+                with peers.together("to check its objects"):
+                    weights = request.tracker.measure(restore)
                     report = _report(candidate, saved, restore, request, passed_over, generators, peers)
+                    report.changed |= resized
                     if newcomer:
                         newcomer.finish(report)
-                return _across_ranks(report, peers)
+                    request.files.restored(files, report, request.tracker)
+                report = _across_ranks(report, peers)
+                request.tracker.baseline.told.update(gap.reason for gap in report.gaps)
+                restore.stand_ins.on_use = report.gaps.append
+                return report, weights
         passed_over.append((path, why))
         if len(candidates) > 1 and peers.rank == 0:
             log.warning("Passing over a checkpoint. %s", why)
+    remedies = _remedies(candidates, request, peers)
     first = next((error for error in errors if isinstance(error, CorruptCheckpointError)), None)
-    message = "\n".join(["No usable checkpoint:", *(f"  {why}" for _, why in passed_over), *_remedies(errors)])
+    message = "\n".join(["No usable checkpoint:", *(f"  {why}" for _, why in passed_over), *remedies])
     raise CorruptCheckpointError(
         message + (undefined if touched else ""), item=first.item if first else None, file=first.file if first else None
     )
 
 
+@contextmanager
+def _explained(checkpoint: Checkpoint, request: Request, peers: Peers) -> Iterator[None]:
+    """Add the way on to an error that is put down to some paths. A lack of memory is put down to none."""
+    try:
+        yield
+    except Exception as error:
+        raise_if_out_of_memory(error, f"The state in {checkpoint.path}")
+        findings = mismatch.findings_of(error) if isinstance(error, StateMismatchError) else None
+        if findings is None:
+            raise
+        remedy = advice.for_misfit(_refused(checkpoint, request, peers), findings)
+        if remedy is None:
+            raise
+        text = f"{error}\n{remedy}" if "\n" in str(error) else f"{str(error).rstrip('.')}. {remedy}"
+        raise StateMismatchError(text) from error.__cause__
+
+
+def _refused(checkpoint: Checkpoint, request: Request, peers: Peers) -> advice.Refused:
+    saved, newcomer = _items_for(checkpoint, request, peers)
+
+    def rehearse(folder: reader.Folder, rules: Rules) -> None:
+        request.files.check(Source(folder, saved), rules.skip)
+        objects = {name: item for name, item in saved.items() if name != FILES_ITEM}
+        _plan(checkpoint, Source(folder, objects), rules, request, GlobalRandom(), newcomer).discard()
+
+    state = request.tracker.state
+    whole = [name for name in state if _is_ring(state[name]) or any(matches(name, one) for one in request.whole)]
+    method = None if isinstance(state, Surrounded) else request.method
+    return advice.Refused(stored(checkpoint).folder, saved, request.rules, rehearse, whole, method)
+
+
+def _is_ring(item: Any) -> bool:
+    return isinstance(item, Ring) or (isinstance(item, Wrapper) and _is_ring(item.item))
+
+
 def _plan(
     checkpoint: Checkpoint,
-    saved: Mapping[str, Item],
+    source: Source,
+    rules: Rules,
     request: Request,
     generators: GlobalRandom,
     newcomer: Newcomer | None,
 ) -> Restore:
+    skip = (pattern for pattern in rules.skip if pattern != FILES_ITEM)
     restore = request.tracker.plan(
-        Source(stored(checkpoint).folder, saved),
-        Rules((*request.skip, *(newcomer.fresh if newcomer else ())), request.allow_new),
-        after={RANDOM_ITEM: generators} if RANDOM_ITEM in saved else {},
+        source,
+        replace(rules, skip=(*skip, *(newcomer.fresh if newcomer else ()))),
+        after={RANDOM_ITEM: generators} if RANDOM_ITEM in source.items else {},
         types=request.types,
         is_own_run=Path(checkpoint.path).parent == request.directory,
+        givens=stored(checkpoint).head.givens,
     )
-    restore.check()
-    restore.warn_of_idle_skips()
+    try:
+        restore.check()
+    except (CorruptCheckpointError, CheckpointNotFoundError):
+        restore.discard()
+        raise
     return restore
+
+
+def _keep_normalisers(source: Source, request: Request) -> dict[str, tuple[Any, Any]]:
+    """Returns how the skipped envs that got theirs have changed."""
+    if not any(map(request.rules.skips, request.tracker.baseline.layouts)):
+        return {}
+    carried = normalisers.carry_over(source, request.tracker.look(), request.rules.skips)
+    return {path: (then, now) for path, then, now in carried}
 
 
 def _items_for(checkpoint: Checkpoint, request: Request, peers: Peers) -> tuple[dict[str, Item], Newcomer | None]:
@@ -189,12 +287,21 @@ def _across_ranks(report: ResumeReport, peers: Peers) -> ResumeReport:
     return report
 
 
-def _remedies(errors: list[SavegameError]) -> Iterator[str]:
-    if not errors:
-        yield "If NaN or infinity is normal for this model, pass check_health=False."
-    lost = next((error.item for error in errors if isinstance(error, CorruptCheckpointError) and error.item), None)
-    if lost:
-        yield f'The item {lost!r} is lost. resume(skip=["{lost}"]) restores the rest and keeps its live value.'
+def _remedies(candidates: Sequence[Candidate], request: Request, peers: Peers) -> Iterator[str]:
+    """Yield the way on with the least damaged of the newest checkpoints, and that with an unhealthy one."""
+    readable = [one for one in candidates if isinstance(one, Checkpoint)]
+    tried = [one for one in readable if one.healthy or not request.healthy_only]
+    found = []
+    for one in tried[:_MOST_SEARCHED]:
+        with suppress(SavegameError):
+            contents = stored(one).manifest
+            found.append((advice.damaged_files(stored(one).folder, (contents.items, *contents.ranks)), one))
+    for damaged, one in sorted(found, key=lambda pair: len({name for its in pair[0].values() for name in its})):
+        if remedy := damaged and advice.for_damage(_refused(one, request, peers), damaged):
+            yield remedy
+            break
+    if len(tried) < len(readable):
+        yield f"If NaN or infinity is normal for this model, pass {spelling.options(check_health=False)}."
 
 
 def _report(
@@ -221,6 +328,7 @@ def _report(
     then = stored(checkpoint).head.environment
     changed = {name: (then[name], now[name]) for name in now if name in then and then[name] != now[name]}
     changed.update((path, ("as at the first start", "as the script has it now")) for path in found.edited)
+    changed.update((path, ("another text", "the script's")) for path in restore.other_texts)
     if moved := restore.moved:
         changed["devices"] = ", ".join(sorted({a for a, _ in moved})), ", ".join(sorted({b for _, b in moved}))
     items = [name for name in restored if name not in RESERVED_ITEMS]

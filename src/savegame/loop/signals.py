@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any
 
 from savegame.errors import Interrupted
-from savegame.loop import workers
+from savegame.loop import submitit_jobs, workers
 
 log = logging.getLogger("savegame")
 
@@ -42,6 +42,7 @@ class SignalGuard:
         self.obeyed = False  # `interruption` has been raised, and training has not gone on since
         self._came_at = 0.0
         self.notify: Callable[[], None] = lambda: None  # called from the handler, once `pending` is set
+        self.ask_for_save: Callable[[], None] = lambda: None  # likewise, for a signal that does not stop the run
         self.within: FrameType | None = None  # for adapters: signals count only while this frame runs
         self._chosen = None if signals is None else _parse(signals)
         self._watched: tuple[int, ...] = ()
@@ -59,7 +60,7 @@ class SignalGuard:
             return
         # Whoever had a signal ignored meant it, and a handler that Python did not install could not be put back.
         usual = tuple(number for number in DEFAULT if signal.getsignal(number) not in (signal.SIG_IGN, None))
-        self._watched = usual if self._chosen is None else self._chosen
+        self._watched = (*usual, *_submitits()) if self._chosen is None else self._chosen
         _guards.append(self)
         for number in self._watched:
             if signal.getsignal(number) is not _handle:
@@ -106,6 +107,8 @@ class SignalGuard:
         if error is not None:
             log.error("This error ended the block after the signal had come:", exc_info=error)
         while _owed:
+            if submitit_jobs.requeues(handler := _earlier[_owed[0]]):
+                submitit_jobs.allow_requeue(handler)
             _pass_on(_owed.pop(0), sys._getframe(1))
         ipython = sys.modules.get("IPython")
         return KeyboardInterrupt() if ipython and ipython.get_ipython() else Interrupted(number, step)
@@ -124,6 +127,13 @@ def _parse(signals: Any) -> tuple[int, ...]:
             raise ValueError(f"signals: a process cannot go on to save after {_name(int(number))}; leave it out")
         numbers.append(int(number))
     return tuple(numbers)
+
+
+def _submitits() -> list[int]:
+    """Return the warning signal of submitit, if this is one of its jobs."""
+    found = {number: signal.getsignal(number) for number in signal.Signals}
+    handlers = {number: _earlier[number] if one is _handle else one for number, one in found.items()}
+    return [number for number, handler in handlers.items() if submitit_jobs.requeues(handler)]
 
 
 def _name(number: int) -> str:
@@ -172,6 +182,10 @@ def _handle(number: int, frame: Any) -> None:
         elif earlier == signal.SIG_DFL and signal.getsignal(number) is _handle:
             signal.signal(number, earlier)
             signal.raise_signal(number)
+        return
+    if submitit_jobs.sits_out(earlier) and _watched().intersection(_submitits()):
+        for guard in guards:  # stopping now would end the job before the signal that requeues it
+            guard.ask_for_save()
         return
     if number == signal.SIGINT:
         if any(guard._had_ctrl_c for guard in guards):

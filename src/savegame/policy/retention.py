@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import enum
 import heapq
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from savegame.policy import quantities
 
 # Reasons that the disk budget may override, in the order in which it does.
 _YIELDING = ("recent", "top score")
+
+
+class Stored(enum.Enum):
+    """The default of each rule: what the run has stored, or the usual on a new run."""
+
+    RULE = enum.auto()
+
+    def __repr__(self) -> str:
+        return "STORED"
+
+
+STORED = Stored.RULE
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,8 @@ class Facts:
     busy: bool = False  # a listener is working on it
     foreign: bool = False  # not written here by this run
     damaged: bool = False
+    released: bool = False  # by `unpin`, so it is no other's fallback
+    fallbacks: tuple[tuple[int, str], ...] = ()  # the commits that it needs kept while it is the newest, and why
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,10 @@ class Retention:
             None if keep_every is None else quantities.count(keep_every, "keep_every"),
             None if max_bytes is None else quantities.size(max_bytes, "max_bytes"),
         )
+
+    def but(self, given: Mapping[str, Any]) -> Retention:
+        """Return these rules with the given ones in their place."""
+        return self.parse(**{**asdict(self), **given})
 
     def ranked(self, checkpoints: Iterable[Facts], count: int) -> list[Facts]:
         """The `count` best, best first. Of equal scores the earlier wins."""
@@ -76,6 +95,10 @@ class Retention:
         healthy = next((one for one in reversed(whole) if one.healthy), None)
         if healthy is not None and healthy is not checkpoints[-1]:
             why[healthy.commit].append("newest healthy")
+        needed = why.keys() - {one.commit for one in checkpoints if one.released}
+        for commit, reason in dict.fromkeys(pair for one in (*checkpoints[-1:], *whole[-1:]) for pair in one.fallbacks):
+            if commit in needed:
+                why[commit].append(reason)
         for place, one in enumerate(self.ranked(checkpoints, self.keep_best)):
             why[one.commit].append("top score" if place else "best")
         # A damaged best does not displace a whole one, but stays: its weights may still be readable.
@@ -108,3 +131,8 @@ class Retention:
             used -= sum(size for key, size in files[one.commit].items() if not users[key])
             dropped.append(one.commit)
         return dropped, used
+
+
+def given_rules(*rules: Any) -> dict[str, Any]:
+    """Return by name those that the user has given. They come in the order of the fields of `Retention`."""
+    return {field.name: rule for field, rule in zip(fields(Retention), rules, strict=True) if rule is not STORED}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -27,9 +27,9 @@ class Triggers:
     total: int | None = None
 
     @classmethod
-    def parse(cls, every: Any, total: Any = None, keep_every: int | None = None) -> Triggers:
+    def parse(cls, every: Any, total: Any = None) -> Triggers:
         several = isinstance(every, Sequence) and not isinstance(every, str)
-        steps, seconds, auto = [keep_every] if keep_every else [], math.inf, False
+        steps, seconds, auto = list[int](), math.inf, False
         for one in () if every is None else every if several else [every]:
             if isinstance(one, str) and one.strip().lower() == "auto":
                 auto = True
@@ -38,6 +38,9 @@ class Triggers:
             else:
                 steps.append(quantities.count(one, "every"))
         return cls(tuple(steps), seconds, auto, None if total is None else quantities.count(total, "total"))
+
+    def and_every(self, steps: int | None) -> Triggers:
+        return replace(self, steps=(*self.steps, steps)) if steps else self
 
     def due_step(self, after: int) -> float:
         """The lowest step past `after` at which a step trigger fires. Reaching or jumping over it both count."""

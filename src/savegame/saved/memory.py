@@ -8,7 +8,7 @@ from typing import Any
 
 from savegame.arrays import Leaf, Rows, allocate, import_torch, jax_arrays, leaf_of
 from savegame.arrays.leaf import reach
-from savegame.errors import CorruptCheckpointError
+from savegame.errors import CorruptCheckpointError, SavegameError, raise_if_out_of_memory
 from savegame.format.sharing import View
 from savegame.format.specs import ArraySpec
 
@@ -33,7 +33,10 @@ def new_leaf(spec: ArraySpec, device: Any) -> Leaf:
         return leaf_of(allocate(spec.kind, spec.dtype, spec.shape, order=spec.order, device=device))
     except (MemoryError, OSError, RuntimeError, ValueError) as error:
         size = f"{math.prod(spec.shape)} elements of {spec.dtype}"
-        raise CorruptCheckpointError(f"{spec.name} declares {size}, which cannot be allocated: {error}") from error
+        raise_if_out_of_memory(error, f"{spec.name}, with {size},")
+        # A device may be busy or gone, which says nothing of the checkpoint.
+        kind = CorruptCheckpointError if isinstance(error, ValueError) else SavegameError
+        raise kind(f"{spec.name} declares {size}, which cannot be allocated: {error}") from error
 
 
 def views_of(base: Leaf, view: View, offsets: Iterable[int]) -> list[Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import Leaf, leaf_of
-from savegame.errors import CorruptCheckpointError, SavegameError
+from savegame.errors import CorruptCheckpointError, SavegameError, raise_if_out_of_memory
 from savegame.format import dtypes, limits, tables
 from savegame.format.graph import LONGEST_PATH, Address, Graph, Node
 from savegame.format.manifest import ROOT_ITEM, Item, OldTree, parse_graph
@@ -62,6 +62,7 @@ class Source:
         except SavegameError:
             raise
         except Exception as error:
+            raise_if_out_of_memory(error, f"{self}: {what}")
             problem = f"{type(error).__name__}: {error!s:.400}"
             raise CorruptCheckpointError(f"{self}: {what} is malformed: {problem}") from error
 

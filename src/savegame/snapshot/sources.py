@@ -53,7 +53,7 @@ class Array:
             leaf.dtype,
             leaf.shape,
             device=None if leaf.device == "cpu" else leaf.device,
-            grad=leaf.grad or None,
+            grad=leaf.is_trainable() or None,
             order=self.order,
             same=self.same,
             rows=isinstance(leaf, Rows) or None,

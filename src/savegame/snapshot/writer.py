@@ -23,6 +23,7 @@ from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, Sav
 from savegame.format import names
 from savegame.format.manifest import Item, Manifest
 from savegame.format.specs import File
+from savegame.policy import spelling
 from savegame.policy.quantities import format_size
 from savegame.snapshot import planning, taking, units
 from savegame.snapshot.axes import Probe
@@ -363,7 +364,8 @@ def failure(error: BaseException, action: str, directory: Path, items: Mapping[s
             free = format_size(shutil.disk_usage(directory).free)
             message += f", and {directory} has {free} free"
             message += ", but the quota is used up" if error.errno == errno.EDQUOT else ""
-        message += ". Free some space, or lower keep_last or max_bytes."
+        message += ". Free some space, or lower "
+        message += "--keep-last." if spelling.command == "run" else "keep_last or max_bytes."
     failed = SaveFailedError(f"{message} Earlier checkpoints are intact.")
     failed.__cause__ = error
     return failed

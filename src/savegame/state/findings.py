@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
@@ -19,6 +20,7 @@ class Rules:
     kept: frozenset[str] = frozenset()  # the paths of edited settings that stay as the script has them
     dropped: frozenset[str] = frozenset()  # and of those that the script no longer has
     alias: tuple[str, str] = ("", "")  # an item's name, and the path at which the user sees it
+    maps: Mapping[tuple[str, int], str | None] | None = None  # the saved arrays that mapped files: see `SavedMaps`
 
     def _seen(self, path: str) -> str:
         return self.alias[1] + path.removeprefix(self.alias[0])

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from savegame.arrays import Leaf
 from savegame.format import dtypes
+from savegame.format.manifest import Item
 from savegame.snapshot.sources import Encoded
 from savegame.store import blobs
 
@@ -19,6 +20,16 @@ def nonfinite(encoded: Mapping[str, Encoded]) -> set[str]:
     """Those of them that hold NaN or infinity now."""
     arrays = (array for item in encoded.values() for array in item.arrays if array.group.health)
     return {array.name for array in arrays if not _finite(array.leaf)}
+
+
+def nonfinite_in(items: Mapping[str, Item]) -> list[str]:
+    """Those that held NaN or infinity when these items were written."""
+    found: list[str] = []
+    for item in items.values():
+        keys = {(number, key) for number, file in enumerate(item.files) for key in file.nonfinite or ()}
+        if keys:
+            found += (spec.name for spec in item.arrays if any((one.file, one.key) in keys for one in spec.pieces))
+    return found
 
 
 def _finite(leaf: Leaf) -> bool:

@@ -59,6 +59,10 @@ class Attrs:
                 raise AbsentError(name, self.target) from None
         return values
 
+    def looks_after(self) -> set[str]:
+        """Return the attributes that the census has no need to watch."""
+        return set(self.names)
+
     def write(self, name: str, value: Any) -> None:
         if isinstance(self.target, MutableMapping):
             self.target[name] = value
@@ -141,6 +145,10 @@ class Ring(Wrapper):
 
 class Inexact(Wrapper):
     pass
+
+
+class Explained(Inexact):
+    """A gap that one of savegame's own items has found. It wraps the reason."""
 
 
 class PerRank(Wrapper):

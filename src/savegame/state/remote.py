@@ -31,9 +31,9 @@ from savegame.state.tracker import Tracker, encoded_for_load
 class Keeper:
     """Saves and restores one item, and remembers its start: the first capture, unless a later one `starts`."""
 
-    def __init__(self, name: str, *, in_env: bool = False) -> None:
+    def __init__(self, name: str, *, in_env: bool = False, watches: bool = False) -> None:
         self.name = name
-        self._tracker, self._has_begun = Tracker({}, in_env=in_env, is_alone=True), False
+        self._tracker, self._has_begun = Tracker({}, in_env=in_env, is_alone=True, watches=watches), False
 
     @contextmanager
     def _tracking(self, item: Any, *, starts: bool = False) -> Iterator[Tracker]:
@@ -66,7 +66,7 @@ class _Worker:
     planned: Restore | None = None
 
 
-_worker = _Worker(Keeper(ENV, in_env=True))
+_worker = _Worker(Keeper(ENV, in_env=True, watches=True))
 
 
 @contextmanager

@@ -10,20 +10,27 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from savegame.format.manifest import TRAINING_ITEM, Gap, Item
+from savegame.format.manifest import TRAINING_ITEM, Gap
 from savegame.saved.source import Source
 from savegame.snapshot.sources import Encoded
 from savegame.state.capturing.capture import Capture
 from savegame.state.capturing.extras import Recorder
 from savegame.state.capturing.holders import Firsts
+from savegame.state.census import entries
+from savegame.state.census.entrances import Stops, Surrounded
+from savegame.state.census.taking import Census
 from savegame.state.findings import Rules
 from savegame.state.kinds.base import Scope
 from savegame.state.objects import generators, lookup
+from savegame.state.objects.lineage import package
+from savegame.state.restoring import pairing_census
 from savegame.state.restoring.restore import Restore
-from savegame.state.start import doubts, schedules
+from savegame.state.start import doubts, schedules, weights
 from savegame.state.start.baseline import Baseline
+from savegame.state.start.givens import Givens
 from savegame.state.start.origins import Origins, Survey
 from savegame.state.start.shapes import Shapes
+from savegame.state.start.texts import Texts
 
 _MOST_SEEDS = 4  # of each item's generators, so many are asked for their seeds
 
@@ -44,25 +51,56 @@ class Tracker:
         among_ranks: Take this rank's shard of a DTensor, and find what each rank has for itself.
         in_env: Treat the items like the attributes of an env.
         is_alone: There is one item, which becomes a part of another capture. It holds its own extras.
+        watches: Save what the census finds changed. That is for one tracker of a run in each process.
     """
 
     def __init__(
-        self, state: Mapping[str, Any], *, among_ranks: bool = False, in_env: bool = False, is_alone: bool = False
+        self,
+        state: Mapping[str, Any],
+        *,
+        among_ranks: bool = False,
+        in_env: bool = False,
+        is_alone: bool = False,
+        watches: bool = False,
     ) -> None:
         self.state, self.baseline = state, Baseline()
-        self._is_alone = is_alone
+        self._is_alone, self._watches = is_alone, watches
         self._among_ranks, self._scope = among_ranks, Scope(in_env=in_env, notes_files=True)
 
-    def begin(self) -> dict[str, Encoded]:
-        """Take the objects, as they are now, as the start. Returns each item's gaps, weights and JAX arrays."""
+    def begin(self, *, is_trial: bool = False) -> dict[str, Encoded]:
+        """Take the objects, as they are now, as the start. Returns each item's gaps, weights and JAX arrays.
+
+        With `is_trial`, it is sure to be called again before any save, so no census is taken.
+        """
         self.baseline = baseline = Baseline(class_names=set() if self._is_alone else lookup.qualified_names())
-        survey, found = self._survey(baseline)
-        baseline.origins = Origins(survey)
-        del survey
+        survey, stops, found = self._survey(baseline)
+        baseline.origins = origins = Origins(survey)
+        if not is_trial:
+            around = self.state.look_around() if isinstance(self.state, Surrounded) else None
+            census = Census(stops, survey.holding.objects, origins.in_state(survey), around, watches=self._watches)
+            del survey, stops, around
+            origins.adopt(census.register, census.objects)
+            census.give_to(origins)
+            baseline.census, baseline.code.label_of, baseline.code.words = census, census.label_of, census.words
+            self._note_texts(baseline, census)
+        else:
+            del survey, stops
+        if self._watches and not self._is_alone:
+            entries.open_runs.add(self)
         baseline.items_let_go()
         return found
 
-    def _survey(self, baseline: Baseline) -> tuple[Survey, dict[str, Encoded]]:
+    def _note_texts(self, baseline: Baseline, census: Census) -> None:
+        """Add those that no item holds yet, and that training may put into one."""
+        for home, text in census.watch.texts():
+            baseline.texts.add(home, text)
+        for first in (one for one in baseline.firsts.values() if package(one.cls) != "torch"):
+            for name in (name for name, value in first.fixed.items() if type(value) is str):
+                baseline.texts.add(f"{first.cls.__name__}.{name}", first.fixed[name])
+        baseline.givens = Givens(census.own_packages)
+        baseline.texts.add_givens(baseline.givens)
+
+    def _survey(self, baseline: Baseline) -> tuple[Survey, Stops, dict[str, Encoded]]:
         """The capture holds every object, so it has to be gone before their holders are counted."""
         recorder = self._recorder(starts=True)
         capture = Capture(self.state, recorder, among_ranks=True, scope=self._scope._replace(starts=True))
@@ -71,6 +109,7 @@ class Tracker:
         source = capture.source()
         recorder.take_digests(capture.walked, source)
         self._note_classes(capture)
+        baseline.texts = Texts(capture)
         found, graph = capture.contexts.objects, capture.graph
         baseline.shapes = {name: Shapes(item.arrays) for name, item in capture.items.items()}
         baseline.handled = {graph.path(node): type(met.value) for node, met in found.items()}
@@ -78,6 +117,8 @@ class Tracker:
         baseline.layouts = {graph.path(node): info["layout"] for node, info in envs if info}
         drawing = ((item, *pair) for item, pairs in capture.generators.items() for pair in pairs[:_MOST_SEEDS])
         baseline.generators = [(item, path, generators.copy_of(generator)) for item, path, generator in drawing]
+        sets = (rows.values for rows in capture.walked.rows if rows.table.type in ("set", "frozenset"))
+        baseline.sets = {members for some in sets for members in map(hash, map(frozenset, some))}
         baseline.has_shards = bool(capture.shards)
         baseline.told = {gap.reason for item in capture.items.values() for gap in item.gaps}
         for path, name, value in (*capture.code, *doubts.code_beside_states(capture)):
@@ -94,10 +135,14 @@ class Tracker:
             )
             for name, item in capture.items.items()
         }
-        return Survey(capture), kept
+        return Survey(capture), Stops.of(capture), kept
 
-    def carry_on(self, saved: Mapping[str, Item]) -> None:
+    def carry_on(self, source: Source) -> None:
         """Say that the objects had trained before `begin`, so that the run's first start is that of this checkpoint."""
+        saved = source.items
+        if self.baseline.census is not None and TRAINING_ITEM in saved and not source.is_old(TRAINING_ITEM):
+            pairing_census.carry_on(self.baseline.census, pairing_census.Saved(source.open([TRAINING_ITEM])))
+        self.baseline.texts.carry_on(source.open(saved))
         self.baseline.settings.carry_on(saved)
         for name in saved.keys() & self.baseline.shapes.keys():
             self.baseline.shapes[name].restored(saved[name].arrays)
@@ -105,27 +150,31 @@ class Tracker:
     def forget(self) -> None:
         """Let go of the objects of the start."""
         self.baseline = Baseline()
+        entries.open_runs.discard(self)
 
-    def _recorder(self, *, starts: bool) -> Recorder:
-        item = next(iter(self.state)) if self._is_alone else TRAINING_ITEM
-        return Recorder(self.baseline.firsts, self.baseline.origins, item, starts=starts)
+    def _recorder(self, *, starts: bool, with_entries: bool = False) -> Recorder:
+        item, baseline = next(iter(self.state)) if self._is_alone else TRAINING_ITEM, self.baseline
+        census = baseline.census
+        found = entries.Entries(census, self.state).literals if with_entries and census and census.watches else None
+        return Recorder(baseline.firsts, baseline.origins, item, starts=starts, census=census, entries=found)
 
     def _note_classes(self, capture: Capture) -> None:
         self.baseline.classes.update(capture.walked.notes.classes)
-        arrays = (array for item in capture.items.values() for array in item.arrays)
-        self.baseline.has_weights = bool(capture.modules or capture.optimizers) or any(a.group.health for a in arrays)
 
-    def look(self, before: Mapping[str, Any] | None = None) -> Capture:
-        """Capture the items, and some `before` them, without noting anything."""
-        state, recorder = {**(before or {}), **self.state}, self._recorder(starts=False)
+    def look(self, before: Mapping[str, Any] | None = None, recorder: Recorder | None = None) -> Capture:
+        """Capture the items, and some `before` them, without noting anything. By default the census is left out."""
+        state, recorder = {**(before or {}), **self.state}, recorder or self._recorder(starts=False)
         return Capture(state, recorder, self.baseline.code, among_ranks=self._among_ranks, scope=self._scope)
 
-    def capture(self, before: Mapping[str, Any] | None = None) -> Taken:
-        """Capture the items for a save."""
+    def capture(self, before: Mapping[str, Any] | None = None, *, all_gradients: bool = False) -> Taken:
+        """Capture the items for a save. `all_gradients` adds those that the loop has been seen to discard."""
         baseline = self.baseline
         let_go = baseline.items_let_go()
         baseline.prune()
-        capture = self.look(before)
+        recorder = self._recorder(starts=False, with_entries=True)
+        recorder.all_gradients = all_gradients
+        capture = self.look(before, recorder)
+        weights.check(baseline, capture)
         found = doubts.note(baseline, capture, let_go)
         self._note_classes(capture)
         baseline.origins.mark(capture)
@@ -133,7 +182,17 @@ class Tracker:
             item.firsts = baseline.settings.firsts.get(name)
             (baseline.shapes.get(name) or Shapes([])).mark(item.arrays)
         baseline.is_now = False
+        baseline.texts.withhold(capture)
         return Taken(capture.encode(), capture, found)
+
+    def measure(self, restore: Restore) -> dict[str, Encoded]:
+        """Compare the live objects with the checkpoint that was just restored. Returns their weights, by item."""
+        capture = self.look()
+        restore.measure(capture)
+        return {
+            name: Encoded(dict, [array for array in item.arrays if array.group.health])
+            for name, item in capture.items.items()
+        }
 
     def plan(
         self,
@@ -144,20 +203,24 @@ class Tracker:
         types: Iterable[type] = (),
         partial: bool = False,
         is_own_run: bool = False,
+        givens: Mapping[str, str] | None = None,
     ) -> Restore:
         """Plan to restore the items, and some `after` them. Nothing is touched until the result is told to.
 
         With `partial`, saved items may go without a live object, modules keep their mode, and no edit is looked for.
-        `is_own_run` says that the files which the checkpoint's arrays mapped may be written.
+        `is_own_run` says that the files which the checkpoint's arrays mapped may be written. `givens` are those of its
+        manifest.
         """
         baseline, state = self.baseline, {**self.state, **(after or {})}
         baseline.prune()
         wanted = [name for name in (*state, TRAINING_ITEM) if name in source.items and not rules.skips(name)]
-        source.open(wanted)
-        edits = baseline.settings.compare(source, [] if partial else wanted)
+        graph, since = source.open(wanted), baseline.since(givens or {})
+        with source.blamed(", ".join(wanted)):
+            resolved = baseline.texts.resolve(graph, since)
+        edits = baseline.settings.compare(source, [] if partial else wanted, since)
         if edits.kept or edits.dropped:
             rules = replace(rules, kept=edits.kept, dropped=edits.dropped)
-        return Restore(
+        restore = Restore(
             source,
             state,
             baseline,
@@ -168,6 +231,9 @@ class Tracker:
             in_env=self._scope.in_env,
             is_own_run=is_own_run,
         )
+        restore.other_texts = [home for home in resolved.replaced if not rules.skips(home)]
+        restore.findings.gaps += (gap for gap in resolved.gaps if not rules.skips(gap.path))
+        return restore
 
 
 def look_once(state: Mapping[str, Any]) -> Capture:

@@ -147,11 +147,13 @@ class Digest:
         self._each = hash_each and len(layout.keys) > 1 and layout.size >= _TENSOR_HASHES_FROM_BYTES
         self._tensor = xxhash.xxh3_128()
         self.tensors: dict[str, str] = {}
-        self.nonfinite: dict[str, None] = {}
+        self._has_floats = any(map(dtypes.can_be_nan, set(layout.dtypes)))
+        self.nonfinite: dict[str, None] = {}  # of weights
+        self.counts: dict[str, list[int]] = {}  # of any other arrays, as in `File`
 
     def update(self, data: np.ndarray) -> None:
         """Chunks must end on multiples of 16 bytes, or at the end of the file."""
-        if not (self._each or self._check_health):
+        if not (self._each or self._has_floats):
             self._whole.update(data.data)
             return
         for start in range(0, data.size, _CHUNK_BYTES):
@@ -168,13 +170,21 @@ class Digest:
                 if high == layout.bounds[position + 1]:
                     self.tensors[layout.keys[position]] = self._tensor.hexdigest()
                     self._tensor.reset()
-        if self._check_health and shares:
+        if self._has_floats and shares:
             first, last = shares[0], shares[-1]
             alike = layout.dtypes[first[0]] == layout.dtypes[last[0]]
             if not (alike and dtypes.all_finite(layout.dtypes[first[0]], chunk[first[1] - at : last[2] - at])):
                 for position, low, high in shares:
-                    if not dtypes.all_finite(layout.dtypes[position], chunk[low - at : high - at]):
-                        self.nonfinite[layout.keys[position]] = None
+                    self._inspect(layout.keys[position], layout.dtypes[position], chunk[low - at : high - at])
+
+    def _inspect(self, key: str, dtype: str, data: np.ndarray) -> None:
+        if dtypes.all_finite(dtype, data):
+            return
+        if self._check_health:
+            self.nonfinite[key] = None
+            return
+        (nonfinite, nan), before = dtypes.count_nonfinite(dtype, data), self.counts.get(key, [0, 0])
+        self.counts[key] = [before[0] + nonfinite, before[1] + nan]
 
     def watch(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         for chunk in chunks:

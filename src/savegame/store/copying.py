@@ -14,6 +14,7 @@ from savegame.errors import CorruptCheckpointError
 from savegame.format import names
 from savegame.format.manifest import Manifest
 from savegame.format.specs import File
+from savegame.policy import fallbacks
 from savegame.policy.clock import RunClock
 from savegame.store import catalog, durable, fs, locks, marks, parallel, reader
 from savegame.store.catalog import Entry
@@ -76,6 +77,7 @@ def commit_again(entry: Entry) -> Path:
         contents = replace(source, commit=listing.last_commit + 1, time=clock.now(), score=None)
         contents.final = contents.hold = contents.milestone = False
         contents.retention = listing.entries[-1].head.retention
+        contents.fallbacks = fallbacks.after_rollback(source.fallbacks, listing.entries[-1].head.fallbacks)
         contents.stats = {**source.stats, "stall_seconds": 0.0, "write_seconds": 0.0, "bytes_written": 0}
         at_hand = {file.hash: entry.path / file.path for _, file in source.files()}
         for error in fill(draft, folder, contents, at_hand).values():

@@ -101,7 +101,7 @@ class Draft:
         stored = _compressed(data, body) if place.is_part else None
         if stored is not None:
             path = place.compressed
-            file = File(path, len(stored), xxhash.xxh3_128_hexdigest(stored), content=file.hash)
+            file = File(path, len(stored), xxhash.xxh3_128_hexdigest(stored), content=file.hash, counts=file.counts)
         durable.write_file(self.place(file.path), lambda: [data if stored is None else stored])
         self._count(file.size)
         return file
@@ -134,7 +134,7 @@ class Draft:
         if not self._has_size(source, known.size) or not self._share(source, target, known):
             self.known.pop(known.content_hash, None)
             return None
-        return File(path, known.size, known.hash, known.content, before.tensors, before.nonfinite)
+        return File(path, known.size, known.hash, known.content, before.tensors, before.nonfinite, before.counts)
 
     def _has_size(self, source: str, size: int) -> bool:
         try:
@@ -244,7 +244,8 @@ def _digest(place: Place, blob: Blob) -> Digest:
 
 
 def _file(place: Place, blob: Blob, digest: Digest) -> File:
-    return File(place.path, blob.size, digest.hexdigest(), None, digest.tensors or None, list(digest.nonfinite) or None)
+    found = digest.tensors or None, list(digest.nonfinite) or None, digest.counts or None
+    return File(place.path, blob.size, digest.hexdigest(), None, *found)
 
 
 def _compressed(data: np.ndarray, body: np.ndarray) -> bytes | None:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from savegame.errors import SavegameError
 from savegame.format import manifest, names
+from savegame.policy import fallbacks
 from savegame.policy.retention import Facts, Retention
 from savegame.store import durable, fs, marks, parallel, reader
 from savegame.store.catalog import Entry, Listing
@@ -39,6 +40,8 @@ def facts_of(entry: Entry, run_id: str | None, found: dict[str, str], *, damaged
         busy=marks.BUSY in found,
         foreign=head.run_id != run_id or not entry.in_place,
         damaged=damaged,
+        released=found.get(marks.RELEASED) == marks.AS_FALLBACK,
+        fallbacks=tuple((one.commit, fallbacks.REASONS.get(one.cause, "fallback")) for one in head.fallbacks),
     )
 
 

@@ -14,6 +14,7 @@ from savegame.store import durable, fs, locks
 
 FOLDER = "marks"
 PIN, SCORE, RELEASED, SUSPECT, BUSY = "pin", "score", "released", "suspect", "busy"
+AS_FALLBACK = "fallback"  # in a RELEASED mark that was made while later checkpoints kept this one
 _KINDS = (PIN, SCORE, RELEASED, SUSPECT, BUSY)
 # Names the checkpoints whose marks changed last, so a writer with thousands of marks need not read them at each save.
 _JOURNAL = ".changes"

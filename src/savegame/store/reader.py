@@ -17,7 +17,7 @@ import xxhash
 import zstandard
 
 from savegame.arrays import Leaf, memory, wait_for_devices
-from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SavegameError
+from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SavegameError, raise_if_out_of_memory
 from savegame.format import limits, manifest, names, safetensors
 from savegame.format.manifest import Item, Manifest
 from savegame.format.specs import ArraySpec, File
@@ -99,6 +99,7 @@ def blame(folder: Folder, item: str | None, path: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
             # Not the checkpoint's fault, so a resume must not pass over it.
             raise SavegameError(f"{folder}: {path} cannot be read now: {error.strerror}.") from error
+        raise_if_out_of_memory(error, f"{folder}: {path}")
         if not folder.exists():
             raise CheckpointNotFoundError(
                 f"{folder} does not exist, or was deleted while it was read. Pin a checkpoint to keep it."

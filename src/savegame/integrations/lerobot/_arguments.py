@@ -47,9 +47,7 @@ def warn_of_edits(report: Any, live: Mapping[str, str]) -> None:
     if edits:
         log.warning("These arguments are not those that step %d was trained with:%s", report.step, "".join(edits))
     if report.overwritten:
-        log.warning(
-            "The checkpoint has overwritten edited settings. To have them hold, add --savegame.settings=script."
-        )
+        log.warning("The checkpoint has overwritten edited settings. To keep one, give its path to --savegame.skip.")
 
 
 def continue_tracking(cfg: Any, checkpoint: Checkpoint) -> None:

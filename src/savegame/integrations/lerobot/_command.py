@@ -15,7 +15,7 @@ HELP = """\
 This is lerobot-train with savegame's checkpoints. It needs --output_dir, and the same command continues the run.
 
   --savegame.NAME=VALUE  an option of savegame.Checkpointer or of its resume(), such as --savegame.every=5min,
-                         --savegame.keep_last=2 or --savegame.settings=script
+                         --savegame.keep_last=2 or --savegame.settings=saved
   --savegame.mirror=URL  also keep the checkpoints in an object store
 """
 _TEXT = ("mirror", "start_from")

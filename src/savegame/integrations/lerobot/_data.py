@@ -59,6 +59,8 @@ class Passes:
 class Stream:
     """In place of the loader of a streaming dataset, which can seek to a sample by itself."""
 
+    checks_its_settings = True
+
     def __init__(self, live: SimpleNamespace) -> None:
         self._cfg, self._loader = live.cfg, live.dataloader
         self._given = 0

@@ -51,6 +51,7 @@ class Training:
         _check_supported(cfg)
         try:
             self._adapter = Adapter(cfg.output_dir, **self._options)
+            self._adapter.flag_prefix = "--savegame."
         except TypeError as error:
             raise _bad_option(error) from None
         directory = Path(self._adapter.directory)

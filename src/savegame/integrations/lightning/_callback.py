@@ -13,6 +13,7 @@ from typing import Any
 
 from savegame import Checkpointer, SavegameError
 from savegame.integrations import Adapter, GlobalRandom, require, shadowed
+from savegame.integrations.lightning import _loggers
 from savegame.integrations.lightning._data import TrainingData, ValidationData
 from savegame.integrations.lightning._items import Position, add_saved_groups, items_of
 from savegame.integrations.lightning._package import FRAMEWORK, pl
@@ -137,6 +138,7 @@ class _Fit:
         saver.open({**items_of(trainer, position, saver), **data}, mode="min")
         if saver.resumed is None:
             return
+        _loggers.carry_on(trainer)
         for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop):
             loop.on_iteration_done()  # forget a restart from `ckpt_path`, which is older
         remade = [one.remake() for one in data.values()]

@@ -24,6 +24,8 @@ class _Data:
 
     _KIND: str  # as in the names of the loop's attributes
 
+    checks_its_settings = True
+
     def __init__(self, trainer: Any, loop: Any, hooks: ExitStack) -> None:
         self.is_live = False  # training has gone on since the last restore
         self._trainer, self._loop = trainer, loop
@@ -101,6 +103,7 @@ class _Data:
             )
         setattr(self._loop, f"_last_{self._KIND}_dl_reload_epoch", state["reloaded"])
         for reader, saved in zip(self._readers, state["loaders"], strict=True):
+            reader.position.item = f"{self._KIND}_data"
             reader.position.load_state_dict(saved)
 
 

@@ -73,6 +73,8 @@ class Attachment(Adapter):
         with self.closed_on_error():
             if not caught_up and self.resumed is not None:
                 state.after_resume(env_restored=self.restored("env"))
+                if state.replay is not None and state.replay.misfit:
+                    self.report_gap("replay", state.replay.misfit)
             if self._completed() <= start:  # nothing of this call has happened yet
                 state.observations.value = None
             elif self._completed() >= self._total:

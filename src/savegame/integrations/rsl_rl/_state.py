@@ -37,6 +37,8 @@ class RunnerState:
         self._runner, self._ring = runner, ring
         self.counters = [name for base in type(runner.alg).__mro__ for name in _COUNTERS.get(base.__name__, ())]
         self.observations = _Observations()
+        self.replay: _Replay | None = None
+        self._of_env = {name: one for name, one in vars(runner.env).items() if torch.is_tensor(one)}  # before a resume
         self._networks: dict[str, Any] = {"policy": runner.alg.get_policy()}
         for name, value in vars(runner.alg).items():
             # A compiled network is there twice, and so has two names.
@@ -102,10 +104,11 @@ class RunnerState:
     def _replay(self) -> Any:
         alg, storage = self._runner.alg, self._runner.alg.storage
         require(storage, *_ROWS, *_CURSOR, framework=FRAMEWORK)
-        item = _Replay(storage)
+        item = self.replay = _Replay(storage)
         if not self._ring or not type(storage).__module__.startswith("rsl_rl."):
             return item
-        return Ring(item, _ROWS, written=Written(lambda: (storage.step, storage.num_slots, alg.num_env_steps)))
+        written = Written(lambda: (storage.step, storage.num_slots, alg.num_env_steps))
+        return Ring(item, _ROWS, written=lambda: 0 if storage.observations is None else written())
 
     def after_resume(self, *, env_restored: bool) -> None:
         runner, alg = self._runner, self._runner.alg
@@ -116,17 +119,26 @@ class RunnerState:
         if env_restored:
             return
         # What belongs to the episodes that were under way does not fit the new ones.
-        self.observations.value = None
+        self.observations.value, now = None, vars(runner.env)
+        for name, first in self._of_env.items():
+            if first.shape[:1] == (runner.env.num_envs,) != getattr(now.get(name), "shape", first.shape)[:1]:
+                now[name] = first  # the saved one has a row for each of another number of envs
         for module in self._recurrent:
             module.hidden_state = None
         if hasattr(alg, "last_student_hidden_state"):
             alg.last_student_hidden_state = None
         statistics = vars(runner.logger)
-        sums = (*statistics.get("cur_step_sums", {}).values(), statistics.get("cur_episode_length"))
+        sums, count = statistics.get("cur_step_sums", {}), runner.env.num_envs
         with torch.inference_mode():
-            for running in (*sums, getattr(alg, "_returns", None)):
+            if any(len(done) != count for done, _ in statistics.get("_pending_sums", ())):
+                runner.logger._flush_pending_sums()
+            sums.update({name: one.new_zeros(count) for name, one in sums.items()})  # there may be more envs now
+            for running in (statistics.get("cur_episode_length"), getattr(alg, "_returns", None)):
                 if running is not None:
                     running.zero_()
+            if getattr(alg, "rnd", None) and alg.rnd.reward_normalization:
+                discounted = alg.rnd.reward_normalizer.disc_avg
+                discounted.avg = discounted.avg if discounted.avg is None or len(discounted.avg) == count else None
             if getattr(alg.storage, "num_steps", 0) and hasattr(alg.storage, "terminated"):
                 alg.storage.dones[alg.storage.step - 1] = True  # not `terminated`: they were cut off
 
@@ -177,6 +189,7 @@ class _Replay:
     def __init__(self, storage: Any) -> None:
         self._storage = storage
         self._cleared = False
+        self.misfit: str | None = None  # why the last restore has left it empty
 
     def state_dict(self) -> dict[str, Any]:
         # A Ring must find each of its names among the arrays as soon as there is any.
@@ -187,5 +200,9 @@ class _Replay:
         return {name: getattr(self._storage, name) for name in (*_ROWS, *_CURSOR) if allocated}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.misfit = None
+        if state and (saved := state["actions"].shape[1]) != self._storage.num_envs:
+            self.misfit = f"was saved for {saved} envs, so it starts empty"
+            return
         for name, value in state.items():
             setattr(self._storage, name, _from_format_1(value))

@@ -16,7 +16,7 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from savegame import inexact
 from savegame.integrations import Adapter, GlobalRandom, require
-from savegame.integrations.sb3 import _envs, _model, _neighbours
+from savegame.integrations.sb3 import _envs, _logger, _model, _neighbours
 
 log = logging.getLogger("savegame")
 
@@ -31,8 +31,10 @@ class _Calls:
     count: int = 0
     # Saved. `ends` has the total and the last num_timesteps of each finished call, and `offset` the steps before
     # num_timesteps was last reset. `between` tells a save at the end of a call from one in the course of it.
+    # `written` has the files that the script wrote between calls, and `recorded` what the logger has yet to write.
     progress: dict[str, Any] = field(default_factory=lambda: {"offset": 0, "ends": [], "between": False})
     caught_up: bool = False  # the live objects are past every checkpoint
+    end_watch: Callable[[], None] | None = None  # of the code after the last call
 
     def end_of(self, total: int) -> int | None:
         """Where the present call ended, if that was before the restart."""
@@ -55,6 +57,8 @@ class SavegameCallback(Adapter, BaseCallback):
         ring: Pass False if your code edits old rows of the replay buffer.
         **options: Those of `Checkpointer` and of its `resume`.
     """
+
+    whole_items = ("env", "replay")
 
     def __init__(
         self,
@@ -90,6 +94,9 @@ class SavegameCallback(Adapter, BaseCallback):
     def _on_training_start(self) -> None:
         model, total = self.model, self.locals["total_timesteps"]
         self._calls = calls = _CALLS.setdefault(model, {}).setdefault(self.directory, _Calls())
+        if calls.end_watch is not None:
+            calls.end_watch()
+            calls.end_watch = None
         calls.adjusted = calls.adjusted or _model.adjusted_item(model)
         self._in_rollout = self._stopping = False
         self._after_noise = []
@@ -123,6 +130,7 @@ class SavegameCallback(Adapter, BaseCallback):
         if caught_up or self.resumed is None:
             return
         progress.pop("unfinished_rollout", None)
+        _logger.carry_on(model, progress.get("recorded", []))
         if from_zero and progress["between"] and self._calls.count == len(progress["ends"]) > 0:
             # A second attempt in one process, and the first saved nothing: this is the end of the call before.
             progress["offset"], model.num_timesteps = self._step(), 0
@@ -168,6 +176,7 @@ class SavegameCallback(Adapter, BaseCallback):
         if (step := self._step()) == self._considered:
             return
         self._considered, score = step, self._evaluate()
+        self._calls.progress["recorded"] = _logger.unwritten(self.model)
         if self._stopping:
             self._note_end()
             self.save(step, score=score, final=True)
@@ -219,6 +228,8 @@ class SavegameCallback(Adapter, BaseCallback):
         calls.count += 1
         calls.caught_up = calls.count == len(calls.progress["ends"]) and calls.progress["between"]
         self.close()
+        is_repeat = self._passed_over is not None and not calls.caught_up
+        calls.end_watch = self.between_calls(calls.progress.setdefault("written", []), is_repeat=is_repeat)
 
     def _save_end(self) -> None:
         step, progress = self._step(), self._calls.progress
@@ -232,7 +243,8 @@ class SavegameCallback(Adapter, BaseCallback):
                 del progress["unfinished_rollout"]
         self._note_end()
         if not self._in_rollout and step != self._considered:
-            self.save(step, score=self._evaluate(), final=True)
+            score, progress["recorded"] = self._evaluate(), _logger.unwritten(self.model)
+            self.save(step, score=score, final=True)
 
 
 def _frame_of(method: str, model: Any) -> FrameType | None:

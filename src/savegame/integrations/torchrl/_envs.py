@@ -9,9 +9,9 @@ import sys
 from typing import Any
 
 import torch
-from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv, VecNorm
+from torchrl.envs import EnvBase, ObservationNorm, ParallelEnv, SerialEnv, Transform, TransformedEnv, VecNorm, VecNormV2
 
-from savegame import UnsupportedValueError, inexact
+from savegame import Checkpoint, CheckpointNotFoundError, CorruptCheckpointError, UnsupportedValueError, inexact
 from savegame.integrations import Capsule, GlobalRandom, all_but, gaps_in, how_saved, require
 from savegame.integrations.torchrl._replay import FRAMEWORK
 from savegame.integrations.torchrl._tensordicts import pack, unpack
@@ -41,6 +41,31 @@ def env_item(env: Any, *, gets_closed: bool = False) -> dict[str, Any]:
     if type(env).state_dict is not EnvBase.state_dict:
         return {"module": _Modules(env)}
     return {"module": _Modules(env), **_hidden(env)}
+
+
+def keep_normalisers(env: Any, checkpoint: Checkpoint) -> None:
+    """Give a skipped env of another size the saved one's normalisers, where all its envs share their statistics."""
+    if not isinstance(env, TransformedEnv):
+        return
+    try:
+        if unpack(checkpoint.load("env.carrier.data")).batch_size == env.batch_size:
+            return
+        saved = unpack(checkpoint.load("env.simulator.transform.own"))
+    except (CheckpointNotFoundError, CorruptCheckpointError):  # that may be why it is skipped
+        return
+    for name, module in env.transform.named_modules():
+        prefix = f"{name}.".lstrip(".")
+        own = {key.removeprefix(prefix): one for key, one in saved.items() if key.startswith(prefix)}
+        if isinstance(module, VecNorm | VecNormV2 | ObservationNorm) and _fits(own, module.state_dict(keep_vars=True)):
+            if isinstance(module, VecNorm):
+                _add_statistics(module, own.get("_extra_state") or {})
+            module.load_state_dict(own, strict=False)
+
+
+def _fits(saved: Any, live: Any) -> bool:
+    if isinstance(saved, dict) and isinstance(live, dict):
+        return bool(saved) and all(_fits(saved[key], live[key]) for key in saved.keys() & live.keys())
+    return not torch.is_tensor(live) or torch.nn.parameter.is_lazy(live) or live.shape == saved.shape
 
 
 def _lost(owner: Any, obstacle: str) -> dict[str, Any]:

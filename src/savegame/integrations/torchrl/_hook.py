@@ -14,6 +14,7 @@ from torchrl.trainers.trainers import EarlyStopping, TrainerHookBase
 
 from savegame import Run
 from savegame.integrations import Adapter, GlobalRandom, require
+from savegame.integrations.torchrl._envs import keep_normalisers
 from savegame.integrations.torchrl._replay import FRAMEWORK
 from savegame.integrations.torchrl._trainer import TrainerState
 
@@ -81,6 +82,8 @@ class SavegameHook(Adapter, TrainerHookBase):
         self.open(items, listeners=[SimpleNamespace(opened=self._allocate)])
         with self.closed_on_error():
             if self.resumed is not None:
+                if "env" in self.resumed.skipped:
+                    keep_normalisers(vars(trainer.collector).get("env"), self.resumed.checkpoint)
                 state.after_resume(env_restored=self.restored("env"))
             if self._is_complete() and self.resumed is not None:
                 log.info("%s already has the result of this training.", self.directory)

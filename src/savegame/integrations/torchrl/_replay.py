@@ -122,8 +122,7 @@ class Replay:
             live = storage._storage
             if saved.shape != live.shape:
                 raise StateMismatchError(
-                    f"The replay buffer was saved with the shape {tuple(saved.shape)}, and now has "
-                    f'{tuple(live.shape)}. Use the old size, or skip=["replay"] to start with an empty buffer.'
+                    f"The replay buffer was saved with the shape {tuple(saved.shape)}, and now has {tuple(live.shape)}."
                 )
             live.update_(saved) if isinstance(live, TensorDictBase) else live.copy_(saved)
             storage._len = state["length"]

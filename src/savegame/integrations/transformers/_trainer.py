@@ -49,6 +49,8 @@ class SavegameCallback(Adapter, TrainerCallback):
         **options: Those of `Checkpointer` and of its `resume`.
     """
 
+    framework_packages = ("transformers",)  # so what TRL's trainers add is watched
+
     def __init__(
         self, trainer: Any, directory: str | os.PathLike[str], *, state: Mapping[str, Any] | None = None, **options: Any
     ) -> None:

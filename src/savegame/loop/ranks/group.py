@@ -38,7 +38,7 @@ class Group(Coordinator):
         self.channel = Channel(distributed.distributed_c10d._get_default_store(), self.rank, self.count, timeout)
         self.schedule = Schedule(self.channel, signals)
         self._stopping = False  # on a signal
-        self._keeps_best = self._raises = True
+        self._raises = True
         self._number = 0
 
     def open_pipeline(self, options: PipelineOptions) -> Pipeline:
@@ -116,7 +116,7 @@ class Group(Coordinator):
 
     def is_best(self, score: float | None, step: int, pipeline: Pipeline) -> bool:
         """All save for the mean of their scores, or none does."""
-        if not self._keeps_best:
+        if not self.keeps_best:
             return False
         numbers, absent = self.schedule.scores(score)
         if absent:
@@ -133,7 +133,7 @@ class Group(Coordinator):
 
     def check_run(self, directory: Path, triggers: Triggers, retention: Retention, raises: bool) -> None:
         """Once rank 0 holds the run. These options decide what a rank does at a call without asking the others."""
-        self._keeps_best, self._raises = retention.keep_best > 0, raises
+        self._raises = raises
         options = {
             "every and keep_every": sorted(triggers.steps),
             "total": triggers.total,

@@ -18,7 +18,7 @@ from savegame.arrays import Leaf, memory
 from savegame.errors import SavegameError
 from savegame.format import manifest, tables
 from savegame.format.graph import Node
-from savegame.format.manifest import META_ITEM, RANDOM_ITEM, TRAINING_ITEM, Item
+from savegame.format.manifest import FILES_ITEM, META_ITEM, RANDOM_ITEM, TRAINING_ITEM, Item
 from savegame.format.paths import join
 from savegame.format.specs import ArraySpec, File, shards_fill
 from savegame.loop.peers import RanksDisagreeError
@@ -63,7 +63,7 @@ class Share:
         self._hashes: dict[int, str] = {}  # by the id of an Array's leaf
         self._staged: dict[int, Any] = {}
         for name, item in encoded.items():
-            if name in (RANDOM_ITEM, TRAINING_ITEM) or (name in capture.own and name != META_ITEM):
+            if name in (RANDOM_ITEM, TRAINING_ITEM, FILES_ITEM) or (name in capture.own and name != META_ITEM):
                 self.own[name] = item
                 continue
             if name != META_ITEM:

@@ -19,7 +19,7 @@ from savegame.errors import SaveFailedError
 from savegame.format import names
 from savegame.format.manifest import Item, Manifest
 from savegame.loop.peers import DirectoryLostError, Peers, RanksDisagreeError
-from savegame.loop.pipeline import Pipeline, PipelineOptions, Save, nonfinite_in
+from savegame.loop.pipeline import Pipeline, PipelineOptions, Save
 from savegame.loop.ranks import parts
 from savegame.loop.ranks.channel import Channel, RankLostError
 from savegame.loop.ranks.parts import Part, Share
@@ -124,7 +124,8 @@ class RankPipeline(Pipeline):
                 draft.sync()
                 part.bytes_written += draft.bytes_written
             if self._health:
-                part.unhealthy = self._health.judge(health.health_roles(encoded), nonfinite_in(part.written | top))
+                found = health.nonfinite_in(part.written | top)
+                part.unhealthy = self._health.judge(health.health_roles(encoded), found)
         except BaseException as error:
             self._note(job, error, encoded)
         job.part.missed = {name: found for _, plan, _ in job.begun for name, found in plan.missed.items()}

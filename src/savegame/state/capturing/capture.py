@@ -32,11 +32,12 @@ from savegame.state.kinds import modules, optimizers, outputs, standard
 from savegame.state.kinds.base import Accepts, Scope
 from savegame.state.kinds.envs import chains, workers
 from savegame.state.objects import lookup, mapped
-from savegame.state.objects.lineage import class_name
+from savegame.state.objects.lineage import class_name, module_of
+from savegame.state.objects.territory import is_users
 
 _OTHER_OWNER = "is a method of an object that training chose, and that is not saved. Keep that object in the state too"
 _ONLY_DATA = "a value of type %s cannot be stored. Keep it out of the state, or keep a name for it in its place."
-_LOST = "is %s, which a restart will not have"
+_LOST = "is %s, which a restart will not have. Make or define it before the loop"
 _ONLY_A_SHARD = (
     "this rank holds only a shard of this DTensor. Save it with a Checkpointer that every rank makes, or gather it "
     "with full_tensor()."
@@ -113,17 +114,16 @@ class Capture:
         for node, met in self.contexts.objects.items():
             self._note_gaps(node, met, lasting)
         for cell, wrapper in self.walked.notes.wrappers:
-            if isinstance(wrapper, items.Inexact):
+            if isinstance(wrapper, items.Explained):
+                node = self.walked.node(cell)
+                self._add_gap(node, Gap(self.graph.path(node), items.unwrap(wrapper)))
+            elif isinstance(wrapper, items.Inexact):
                 node = self.walked.node(cell)
                 self._add_gap(node, Gap(self.graph.path(node), "declared inexact", declared=True))
 
     def _walk(self, lasting: Mapping[int, list[Gap]]) -> Walked:
         recorder = self._recorder
-        walk = (
-            Walk(self._state, recorder.is_made, recorder.is_member, lasting)
-            if recorder
-            else Walk(self._state, lasting=lasting)
-        )
+        walk = Walk(self._state, recorder, lasting)
         for name in self._state:
             walk.add(name, self._scope)
         found = recorder.extras(walk.notes) if recorder else iter(())
@@ -170,7 +170,10 @@ class Capture:
         self.code.append((path, name, value))
         if first is None:
             return {"code" if is_code else "output": name}
-        if self.graph.table_of(node).type == "keep" and outputs.is_method(value) and first.has_other_owner(path, value):
+        is_kept = self.graph.table_of(node).type == "keep"
+        if is_kept and (label := first.label_for(path, value, is_in_set=self._is_in_set(node))):
+            return {"code" if is_code else "output": name, "label": label}
+        if is_kept and outputs.is_method(value) and first.has_other_owner(path, value):
             self._add_gap(node, Gap(path, _OTHER_OWNER))
         if first.is_unchanged(path, name, value):
             return {"code" if is_code else "output": name}
@@ -181,11 +184,16 @@ class Capture:
         extras, env = self.contexts.of(node).extras, self.contexts.of(node).env
         is_in_made_env = env is not None and bool(self._recorder and self._recorder.is_made(self.walked.value(env)))
         is_in_blueprint = extras is not None and self.graph[extras].head["kind"] in ("blueprint", "members")
-        if is_in_blueprint and self._is_lost(node, name, info):
+        is_users_output = not is_code and is_users(module_of(type(value)))  # whose attributes may be state
+        if (is_in_blueprint or is_users_output) and self._is_lost(node, name, info):
             self._add_gap(node, Gap(path, _LOST % name))
         elif is_code and not (is_in_made_env or path.endswith(".default_factory")) and self._is_lost(node, name, info):
             self.lost_code.append(Gap(path, _LOST % name))
         return info
+
+    def _is_in_set(self, node: int) -> bool:
+        holder = self.graph.parent(node)
+        return holder is not None and self.graph.table_of(holder).type in ("set", "frozenset")
 
     def _may_lie_in_data(self, path: str, value: Any, *, is_code: bool) -> bool:
         """Return True if a value that stays live is accepted even where the user has given only data."""
@@ -203,7 +211,8 @@ class Capture:
             return False
         known = self._known_code and self._known_code.by_name.get(name)
         is_nameless = "instance" in info or "output" in info
-        return known is None and (is_nameless or lookup.code_named(name, self.walked.notes.classes.values()) is None)
+        holders, words = self.walked.notes.classes.values(), self._known_code.words if self._known_code else ()
+        return known is None and (is_nameless or lookup.code_named(name, holders, words) is None)
 
     def _note_gaps(self, node: int, met: Met, lasting: Mapping[int, list[Gap]]) -> None:
         if id(met.value) in lasting:
@@ -217,8 +226,6 @@ class Capture:
 
     def _add_gap(self, node: int, gap: Gap, context: Context | None = None) -> None:
         context = context or self.contexts.of(node)
-        if context.in_filter:
-            return
         if context.extras is not None and self.graph[context.extras].info.get("optional"):
             self.holes.setdefault(context.extras, []).append(gap)
             self.graph[context.extras].info["holes"] = True

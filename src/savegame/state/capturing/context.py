@@ -16,7 +16,6 @@ class Context(NamedTuple):
     role: str | None = None  # `Group.health` of the JAX arrays here
     complete: bool = False  # see `Handler.complete`
     env: int | None = None  # the node of the outermost env
-    in_filter: bool = False  # below a callable object in an env: its statistics are saved, and the rest is set-up
     in_cache: bool = False  # below an object among the attributes of a module
     extras: int | None = None  # the node of the extras that it lies in
 
@@ -52,8 +51,6 @@ class Contexts:
         inner = outer._replace(accepts=max(outer.accepts, kind.accepts), role=outer.role or kind.role)
         if kind.form == "record" and outer.extras is not None:
             inner = inner._replace(in_cache=True)
-        if kind is kinds.PLAIN_OBJECT and in_env and callable(self.walked.value(node)):
-            return inner._replace(in_filter=True)
         if not isinstance(kind, Handler):
             return inner
         if kind.strict and not in_env and outer.extras is None:

@@ -4,7 +4,7 @@ Each is a node with two children, the object and a dict by paths below it. Its k
 
     attributes  plain attributes, non-persistent buffers and `requires_grad`, of a module, an optimizer or a tensor
     members     the submodules, parameters and buffers that training added, replaced or resized
-    gradients   those that no step has used yet
+    gradients   those that the loop may still use
     parameters  those that only this optimizer holds
     blueprint   all attributes of an object that training made, from which it is built anew
 
@@ -14,7 +14,7 @@ the rest stays the script's.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, Protocol
 
 from savegame.arrays import is_array
@@ -41,10 +41,11 @@ from savegame.state.capturing.holders import (
 from savegame.state.capturing.walked import Met, Notes, Walked
 from savegame.state.kinds import modules, optimizers
 from savegame.state.kinds.base import MISSING, Facet, Scope
-from savegame.state.objects import gradients
+from savegame.state.objects import gradients, stand_ins
 from savegame.state.objects.sharded import is_sharded
 
 _SHARDED_GRADIENT = Flaw("is a sharded gradient that no step has used. Save after the step")
+_KEPT_SHARDED_GRADIENT = Flaw("is a sharded gradient that the loop keeps across steps. Discard it with zero_grad()")
 
 
 class Known(Protocol):
@@ -55,22 +56,51 @@ class Known(Protocol):
     def is_member(self, value: Any) -> bool: ...
 
 
-class Recorder:
-    """Finds the extras of the objects that a walk meets. With `starts`, it fills in `firsts` instead."""
+class Reached(Protocol):
+    """The census of the start."""
 
-    def __init__(self, firsts: Firsts, origins: Known, item: str, *, starts: bool) -> None:
+    def has(self, value: Any) -> bool: ...
+
+    def is_claimed(self, value: Any) -> bool: ...
+
+
+class Recorder:
+    """Finds the extras of the objects that a walk meets. With `starts`, it fills in `firsts` instead.
+
+    `entries` gives the extras of the `census`, once it is told what the walk has met.
+    """
+
+    def __init__(
+        self,
+        firsts: Firsts,
+        origins: Known,
+        item: str,
+        *,
+        starts: bool,
+        census: Reached | None = None,
+        entries: Callable[[Container[int]], list[Literal]] | None = None,
+    ) -> None:
+        self._census, self._entries = census, entries
         self.item = item  # that the extras are saved in
+        self.all_gradients = False  # also those that the loop has been seen to discard
         self._firsts, self._is_known, self.is_member, self._starts = firsts, origins.has, origins.is_member, starts
         self._undigested: list[tuple[Literal, list[tuple[First, str]]]] = []
 
     def is_made(self, value: Any) -> bool:
         return not self._starts and not self._is_known(value)
 
+    def is_new_code(self, code: Any) -> bool:
+        return self._census is not None and not self._census.has(code)
+
+    def is_frameworks(self, value: Any) -> bool:
+        return self._census is not None and self._census.is_claimed(value)
+
     def extras(self, notes: Notes) -> Iterator[list[Literal]]:
         """Yield, for as long as it is asked, the extras of what the walk has met since it was last asked."""
         self._undigested, covered = [], set[int]()  # the `id` of each tensor whose gradient is looked after
         objects = tensors = 0
         stepping: list[Any] = []
+        entries = self._entries
         while True:
             new, objects = notes.objects[objects:], len(notes.objects)
             found = [extra for met in new for extra in self._of_object(met, covered)]
@@ -83,6 +113,8 @@ class Recorder:
                     if one.requires_grad or id(one) in self._firsts or type(one).__name__ == "Parameter"
                 ]
                 found += (extra for one in bare if id(one) not in covered for extra in self._of_tensor(one, covered))
+            if not found and entries is not None:
+                found, entries = entries(notes.seen), None
             if not found:
                 found += filter(None, (_strays(optimizer, covered, notes) for optimizer in stepping))
                 stepping.clear()
@@ -90,9 +122,9 @@ class Recorder:
 
     def _of_object(self, met: Met, covered: set[int]) -> Iterator[Literal]:
         value, handler = met.value, met.handler
-        if handler.builds or isinstance(handler, Facet) or met.scope.lasting:
-            return
         is_torchs = handler is modules.MODULE or handler is optimizers.OPTIMIZER
+        if handler.builds or isinstance(handler, Facet) or (met.scope.lasting and not is_torchs):
+            return
         is_made = self.is_made(value) and not self.is_member(value)
         if handler is optimizers.OPTIMIZER and not is_made:
             is_made = bool(changed_members(value, self._firsts.of(value)))
@@ -104,11 +136,11 @@ class Recorder:
             holders = holders_of(value)
             if blueprint is None:
                 yield from self._changes(value, holders)
-            yield from _gradients(value, holders, covered)
+            yield from _gradients(value, holders, covered, self.all_gradients)
 
     def _of_tensor(self, tensor: Any, covered: set[int]) -> Iterator[Literal]:
         if tensor.is_leaf:
-            yield from _gradients(tensor, {"": tensor}, covered)
+            yield from _gradients(tensor, {"": tensor}, covered, self.all_gradients)
             first = self._firsts.get(id(tensor))
             if self._starts:
                 self._firsts[id(tensor)] = first_of(tensor)
@@ -203,23 +235,37 @@ def _compare_members(module: Any, first: First, prefix: str, found: dict[str, An
             found[join(prefix, name)] = now[name][1]
 
 
-def _gradients(root: Any, holders: dict[str, Any], covered: set[int]) -> Iterator[Literal]:
-    """`spent` says that a step has used the others, and `unused` names the parameters that had none then."""
-    pending, unused, spent = dict[str, Any](), [], False
+def _gradients(root: Any, holders: dict[str, Any], covered: set[int], takes_all: bool) -> Iterator[Literal]:
+    """Yield the gradients that are stored, with the info that docs/format.md explains."""
+    stored, unused, kept, stepped, spent = dict[str, Any](), [], [], [], False
     for prefix, holder in holders.items():
         for name, parameter in parameters_in(holder).items():
             covered.add(id(parameter))
             gradient = parameter.grad
-            if gradient is None or (gradient.is_sparse and gradients.is_spent(gradient)):
+            kept += [gradient_path(prefix, name)] if gradients.is_kept(parameter) else []
+            is_left_out = gradient is not None and _is_left_out(parameter, takes_all)
+            if gradient is None or (is_left_out and gradient.is_sparse):
                 unused += [(prefix, name)] if parameter.requires_grad else []
-            elif gradients.is_spent(gradient):
+            elif is_left_out:
                 spent = True
+            elif is_sharded(gradient):
+                flaw = _KEPT_SHARDED_GRADIENT if gradients.is_spent(gradient) else _SHARDED_GRADIENT
+                stored[gradient_path(prefix, name)] = Literal("keep", info={"flaw": flaw})
             else:
-                flawed = Literal("keep", info={"flaw": _SHARDED_GRADIENT})
-                pending[gradient_path(prefix, name)] = flawed if is_sharded(gradient) else gradient.detach()
-    if pending or spent:
+                stored[gradient_path(prefix, name)] = gradient.detach()
+                stepped += [gradient_path(prefix, name)] if gradients.was_stepped(gradient) else []
+    if stored or spent or kept:
         info = {"spent": spent, "unused": [gradient_path(*place) for place in unused] if spent else []}
-        yield _extra("gradients", root, pending, info, Scope(private=True, opaque=True))
+        info |= {name: paths for name, paths in (("kept", kept), ("stepped", stepped)) if paths}
+        yield _extra("gradients", root, stored, info, Scope(private=True, opaque=True))
+
+
+def _is_left_out(parameter: Any, takes_all: bool) -> bool:
+    if stand_ins.is_stand_in(parameter.grad):  # stored, its zeros would pass for the gradient
+        return True
+    if is_sharded(parameter.grad):
+        return gradients.is_spent(parameter.grad) and not gradients.is_kept(parameter)
+    return not takes_all and gradients.is_doomed(parameter)
 
 
 def gradient_path(prefix: str, name: str) -> str:

@@ -29,7 +29,7 @@ from savegame.state.capturing.batches import (
 from savegame.state.kinds import outputs
 from savegame.state.kinds.base import PROTOCOL, Kind, Scope, has_state_dict
 from savegame.state.kinds.envs import layers
-from savegame.state.objects import records, values
+from savegame.state.objects import records, set_layouts, values
 from savegame.state.objects.lineage import class_name, inherits, member, per_class
 from savegame.state.objects.records import CONTAINERS, DICTS, FACTORIES
 
@@ -80,14 +80,16 @@ def _sequences(found: list[Any], kind: Kind, scope: Scope) -> Results:
     else:
         rows = list(map(tuple, map(base.__iter__, found)))
     lengths = list(map(collections.deque.maxlen.__get__, found)) if name == "deque" else [None]  # type: ignore[attr-defined]
+    layouts = set_layouts.read(found) if base in (set, frozenset) else None
     for maxlen, picks in bulk.group(lengths):
         head = {} if maxlen is None else {"maxlen": maxlen}
         if cls is base:
-            yield parents_of(name, picks, head, bulk.take(rows, picks))
+            yield parents_of(name, picks, head, bulk.take(rows, picks), data=layouts)
         else:
             positions = range(len(found)) if picks is None else picks
             head["class"] = class_name(cls)
-            yield from (_with_attributes(name, int(at), head, rows[at], _attributes(found[at])) for at in positions)
+            for at in map(int, positions):
+                yield _with_attributes(name, at, head, rows[at], _attributes(found[at]), data=layouts and [layouts[at]])
 
 
 def _attributes(container: Any) -> dict[str, Any]:
@@ -186,6 +188,8 @@ def _records(found: list[Any], kind: Kind, scope: Scope) -> Results:
         fields = list(map(dict.copy, map(records.dict_reader(cls), found)))
     if scope.in_blueprint and layers.is_env_class(cls) and layers.holds_envs(found[0]):
         fields = list(map(layers.without_constructors, fields))
+    if wiring := outputs.wiring_of(cls):
+        fields = [{name: value for name, value in own.items() if name not in wiring} for own in fields]
     for keys, picks in bulk.group(list(map(tuple, fields))):
         chosen = bulk.take(fields, picks)
         if "__orig_class__" in keys:
@@ -257,8 +261,18 @@ def refusal(value: Any, kind: Kind | None = None) -> Flaw:
     return _unknown_flaw(type(value), kind or kinds.unknown(type(value)))
 
 
+def gap_reason(value: Any) -> str:
+    """Return why a value that nothing can save is a gap."""
+    if outputs.hides_state(value):
+        return outputs.loader_reason(type(value))
+    return str(kinds.kind_of(value).reason or kinds.unknown(type(value)).reason)
+
+
 def _loaders(found: list[Any], kind: Kind, scope: Scope) -> Results:
-    yield flawed(None, len(found), Flaw(outputs.loader_reason(type(found[0]))))
+    """The census has the dataset, the sampler and the generator of each."""
+    for is_idle, picks in bulk.group(list(map(outputs.is_idle, found))):
+        reason = outputs.loader_reason(type(found[0]))
+        yield Redirect(kinds.OUTPUT, picks) if is_idle else flawed(picks, len(found), Flaw(reason))
 
 
 def _kept(found: list[Any], kind: Kind, scope: Scope) -> Results:

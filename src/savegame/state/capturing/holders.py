@@ -14,8 +14,11 @@ import numpy as np
 from savegame.arrays import import_torch, is_tensor
 from savegame.state.kinds import modules, outputs
 from savegame.state.kinds.modules import Submodules, is_lazy, wrapped_child
-from savegame.state.objects.lineage import lineage, per_class
+from savegame.state.objects import records
+from savegame.state.objects.bytecode import function_in, names_of
+from savegame.state.objects.lineage import bases, lineage, module_of, per_class
 from savegame.state.objects.sharded import is_sharded
+from savegame.state.objects.territory import is_users
 
 FLAG = "requires_grad"
 SLOTS = ("_modules", "_parameters", "_buffers")
@@ -130,7 +133,10 @@ def attributes_of(holder: Any) -> dict[str, Any]:
     for name in sorted(holder._non_persistent_buffers_set.intersection(holder._buffers.keys())):
         if not is_lazy(holder._buffers[name]) and not is_sharded(holder._buffers[name]):
             found[name] = holder._buffers[name]
-    if not wrapped_child(type(holder)) and "_concrete_type" not in own:  # TorchScript's attributes are native
+    if is_scripted(holder):
+        names = holder._concrete_type.get_attributes().keys() - _internals() - {*holder._parameters.keys()}
+        found.update((name, getattr(holder, name)) for name in sorted(names - {*holder._buffers.keys()}))
+    elif not wrapped_child(type(holder)):
         for name in sorted(own.keys() - _internals()):
             if type(own[name]) in SCALAR_CLASSES or (
                 name[:2] != "__" and _is_state(holder, own[name])
@@ -139,12 +145,35 @@ def attributes_of(holder: Any) -> dict[str, Any]:
     return found
 
 
+def is_scripted(holder: Any) -> bool:
+    """Return True for a module of TorchScript, whose attributes are native."""
+    return "_concrete_type" in vars(holder)
+
+
 def _undeclared(optimizer: Any) -> dict[str, Any]:
     """Return the attributes of a user's optimizer, unless a `state_dict` of its own says what its state is."""
-    cls = type(optimizer)
-    if cls.__module__.startswith("torch.") or cls.state_dict is not import_torch().optim.Optimizer.state_dict:
+    if type(optimizer).__module__.startswith("torch.") or declares_state(optimizer):
         return {}
     return {name: value for name, value in sorted(vars(optimizer).items()) if not _OPTIMIZER_WIRING.fullmatch(name)}
+
+
+def declares_state(optimizer: Any) -> bool:
+    cls = type(optimizer)
+    return not cls.__module__.startswith("torch.") and cls.state_dict is not import_torch().optim.Optimizer.state_dict
+
+
+def wiring_of(optimizer: Any) -> list[str]:
+    return ["step", "_opt_called", *filter(_OPTIMIZER_WIRING.fullmatch, vars(optimizer))]
+
+
+def left_out_of(module: Any) -> list[str]:
+    """Return the attributes that the user's subclass of a TorchRL module sets, and `attributes_of` passes over."""
+    if not _takes_tensors_only(type(module)):
+        return []
+    own = (base for base in bases(type(module)) if is_users(module_of(base)))
+    functions = (function_in(one) for base in own for one in records.members_of(base).values())
+    assigned = {name for one in functions if one for name in names_of(one.__code__, "STORE_ATTR")}
+    return sorted(assigned - attributes_of(module).keys() - _internals())
 
 
 def _is_state(module: Any, value: Any) -> bool:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Callable, Container
 from typing import Any
 
 from savegame.state.kinds import outputs
+from savegame.state.objects.lineage import imported
 
 
 class KnownCode:
     def __init__(self) -> None:
         self.by_name: dict[str, Any] = {}  # None for a name that two of them have
+        self.label_of: Callable[[Any], str | None] = lambda value: None  # in the census
+        self.words: Container[str] = ()  # of the program's own code
         self._at: dict[str, tuple[str, Any]] = {}  # by path: the name, and the value unless it is a bound method
         self._homes: dict[int, str] = {}  # by `id`: a name that has the path in it
         self._owners: dict[str, int] = {}  # by the path of a bound method: the `id` of its object
@@ -33,6 +37,13 @@ class KnownCode:
     def factories(self) -> list[Any]:
         """Return the factories of defaultdicts, whose values may be defaultdicts with factories of their own."""
         return [value for path, (_, value) in self._at.items() if path.endswith(".default_factory") and value]
+
+    def label_for(self, path: str, value: Any, *, is_in_set: bool) -> str | None:
+        """Return the label of an object of the start that neither its path nor its name would find."""
+        if self.began_at(path) is value and not is_in_set:
+            return None
+        is_plain = type(value) is not types.MethodType and imported(outputs.name_of(value)) is value
+        return None if is_plain else self.label_of(value)
 
     def has_other_owner(self, path: str, method: types.MethodType) -> bool:
         owner = method.__self__

@@ -354,7 +354,7 @@ def _view(name: str, member: _Member, base: _Member) -> View:
         base_item=None if base.holder.item == member.holder.item else base.holder.item,
         base_row=base.row(),
         device=None if leaf.device == "cpu" else leaf.device,
-        grad=leaf.grad or None,
+        grad=leaf.is_trainable() or None,
         read_only=leaf.is_read_only() or None,
     )
 

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -27,9 +27,8 @@ from savegame.state import items, kinds
 from savegame.state.capturing import forms
 from savegame.state.capturing.batches import Batch, Flaw, Literal, Redirect
 from savegame.state.capturing.walked import Cells, Homes, Met, Notes, Rows, Walked
-from savegame.state.kinds import envs, modules, outputs
+from savegame.state.kinds import envs, functions, modules, outputs
 from savegame.state.kinds.base import Captured, Facet, Handler, Kind, Place, Scope
-from savegame.state.kinds.envs import closures
 from savegame.state.objects.lineage import package
 
 _SCALAR_FORMS = frozenset(("none", "bool", "int", "float", "str", "scalar"))
@@ -46,13 +45,27 @@ class _Queue:
     cells: Cells
 
 
+class Start(Protocol):
+    """Tells a walk what there was when the loop started."""
+
+    def is_made(self, value: Any) -> bool:
+        """Return True for an object with a handler that training made."""
+
+    def is_new_code(self, code: Any) -> bool: ...
+
+    def is_member(self, value: Any) -> bool:
+        """Return True for an object that is saved as a part of another, as a submodule is."""
+
+    def is_frameworks(self, value: Any) -> bool:
+        """Return True for an object that an adapter looks after."""
+
+
 class Walk:
     """Call `add` for each item, and `finish` for the graph.
 
     Args:
         roots: The items. Each is saved under its own name, and referred to from wherever else it is met.
-        is_made: Tells the objects that training made.
-        is_member: Tells those that are saved as parts of others, as a submodule is.
+        start: Without it, nothing counts as made by training.
         lasting: The `id` of each env that cannot be captured exactly.
         shallow: Stop at objects that have handlers, and call none.
     """
@@ -60,15 +73,13 @@ class Walk:
     def __init__(
         self,
         roots: Mapping[str, Any],
-        is_made: Callable[[Any], bool] = lambda value: False,
-        is_member: Callable[[Any], bool] = lambda value: False,
+        start: Start | None = None,
         lasting: Iterable[int] = (),
         *,
         shallow: bool = False,
     ) -> None:
         self.notes = Notes()
-        self._roots, self._is_made, self._lasting, self._shallow = dict(roots), is_made, set(lasting), shallow
-        self._is_member = is_member
+        self._roots, self._start, self._lasting, self._shallow = dict(roots), start, set(lasting), shallow
         self._rows: dict[str, dict[Any, Rows]] = {name: {} for name in roots}
         self._texts: dict[str, dict[str, int]] = {name: {} for name in roots}
         self._queues: dict[Any, _Queue] = {}
@@ -139,16 +150,9 @@ class Walk:
     def _store(self, queue: _Queue, kind: Kind, values: list[Any], cells: Cells) -> None:
         """Make rows of objects of one kind, and meet their children."""
         scope, form = queue.scope, kind.form
-        if scope.in_blueprint and _may_be_rebuilt(kind, type(values[0])):
-            for is_made, picks in bulk.group(list(map(self._is_made, values))):
-                self._store_as(
-                    queue, kinds.PLAIN_OBJECT if is_made else kind, bulk.take(values, picks), _take(cells, picks)
-                )
-        elif scope.in_blueprint and kind is kinds.CODE:
-            for is_closure, picks in bulk.group(list(map(closures.is_closure, values))):
-                self._store_as(
-                    queue, closures.CLOSURE if is_closure else kind, bulk.take(values, picks), _take(cells, picks)
-                )
+        if (refine := self._by_start(kind, type(values[0]), scope)) is not None:
+            for other, picks in bulk.group(list(map(refine, values))):
+                self._store_as(queue, other or kind, bulk.take(values, picks), _take(cells, picks))
         elif form == "wrapper":
             for wrapper, cell in zip(values, cells, strict=True):
                 self.notes.wrappers.append((cell, wrapper))
@@ -157,6 +161,21 @@ class Walk:
             self._pointers += ((queue, value, cell) for value, cell in zip(values, cells, strict=True))
         else:
             self._store_as(queue, kind, values, cells)
+
+    def _by_start(self, kind: Kind, cls: type, scope: Scope) -> Callable[[Any], Kind | None] | None:
+        """Return what gives an object another kind, if that depends on whether it is of the start."""
+        start, seen = self._start, self.notes.seen
+        if start is None:
+            return None
+        if scope.in_blueprint and _may_be_rebuilt(kind, cls):
+            return lambda value: kinds.PLAIN_OBJECT if start.is_made(value) else None
+        if kind in (kinds.CODE, kinds.OUTPUT) and not scope.private:
+            return lambda code: functions.handler_for(code) if start.is_new_code(code) else None
+        if kind.form == "loader":
+            return lambda loader: kinds.PLAIN_OBJECT if start.is_new_code(loader) and outputs.is_idle(loader) else None
+        if scope.in_census and (kind.form == "record" or kind is kinds.STATE_DICT):
+            return lambda value: kinds.OUTPUT if start.is_frameworks(value) and id(value) not in seen else None
+        return None
 
     def _store_as(self, queue: _Queue, kind: Kind, values: list[Any], cells: Cells, *, are_new: bool = False) -> None:
         if isinstance(kind, Handler):
@@ -258,7 +277,7 @@ class Walk:
         if outputs.hides_state(target) and not items.registered(type(target)):
             captured = captured._replace(gaps=[*captured.gaps, Gap("", outputs.loader_reason(type(target)))])
         is_part = handler is modules.MODULE and cell >= self._extras_from and self._is_member(value)
-        if captured.group is not None and not (scope.in_blueprint or is_part):
+        if captured.group is not None and not (scope.in_blueprint or scope.repeats or is_part):
             scope = scope._replace(group=captured.group)
         self.notes.objects.append(Met(cell, value, handler, captured, outer._replace(lasting=scope.lasting), is_part))
         cls = handler.class_of(value)
@@ -276,13 +295,12 @@ class Walk:
         pointers, self._pointers = self._pointers, []
         for queue, pointer, cell in pointers:
             name, target = _pointing(pointer)
-            is_followed = id(target) in self.notes.seen or (
+            is_held = id(target) in self.notes.seen or (
                 name != "method" and (target is None or self._is_member(target))
             )
-            if is_followed:
-                batch = Batch(
-                    "pointer", None, {"kind": name}, [target], [1], [None], queue.scope._replace(private=True)
-                )
+            if is_held or (name == "method" and self._owns(pointer, queue.scope)):
+                scope = queue.scope._replace(private=is_held)
+                batch = Batch("pointer", None, {"kind": name}, [target], [1], [None], scope)
                 self._add_rows(queue, kinds.POINTER, batch, [pointer], array("i", [cell]))
             else:
                 kind = (
@@ -293,6 +311,16 @@ class Walk:
                 self._store_as(queue, kind, [pointer], array("i", [cell]))
         self._run()
         return bool(pointers)
+
+    def _is_member(self, value: Any) -> bool:
+        return self._start is not None and self._start.is_member(value)
+
+    def _owns(self, method: Any, scope: Scope) -> bool:
+        """Return True for a method that training has bound, so that no restart has its object at hand."""
+        start, target = self._start, method.__self__
+        if start is None or scope.private or not start.is_new_code(method):
+            return False
+        return not (outputs.stays_live(target) or start.is_member(target) or start.is_frameworks(target))
 
     def finish(self) -> Walked:
         """Number the nodes table by table, and return the graph."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import types
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -13,7 +14,7 @@ import numpy as np
 from savegame.format.graph import Node
 from savegame.saved.parts import Part
 from savegame.state import items
-from savegame.state.kinds import envs, jax, modules, optimizers, outputs, standard, tensors
+from savegame.state.kinds import envs, functions, iterators, jax, modules, optimizers, outputs, standard, tensors
 from savegame.state.kinds.base import (
     MISSING,
     PROTOCOL,
@@ -26,7 +27,6 @@ from savegame.state.kinds.base import (
     has_state_dict,
     is_method_of,
 )
-from savegame.state.kinds.envs import closures
 from savegame.state.objects import pytrees, records, values
 from savegame.state.objects.lineage import inherits, lineage, member, per_class, short_name
 
@@ -38,7 +38,12 @@ LEARNER = Kind("record", refine=lambda value: CODE if outputs.has_own_run(value)
 
 _ATTRS = AttrsHandler()
 _VALUE = Kind("value")
+_UNKNOWN = (
+    "is a %s, whose state cannot be read, so it starts anew at a restart. If it has state, give its class to "
+    "savegame.register(). If not, leave it out"
+)
 _FUTURE = "is a Future, whose result cannot be saved. Keep the result in its place, or exclude it if that is not used"
+_POOL = "is a pool of processes, whose state cannot be read. Give each task a seed, and exclude the pool"
 _FORMS: dict[str, Iterable[type]] = {
     **{cls.__name__: [cls] for cls in (bool, int, float, str, bytes, bytearray)},
     "none": [type(None)],
@@ -50,6 +55,7 @@ _FORMS: dict[str, Iterable[type]] = {
     "stand-in": [records.Record],
 }
 _BUILT_IN = {id(cls): Kind(form) for form, classes in _FORMS.items() for cls in classes}
+_BUILT_IN[id(types.CellType)] = functions.CELL
 
 
 def kind_of(value: Any) -> Kind:
@@ -113,6 +119,8 @@ def data_kind(cls: type) -> Kind:
 def _live_kind(cls: type) -> Kind | None:
     if "concurrent.Future" in lineage(cls):
         return Kind("unknown", reason=_FUTURE)
+    if not lineage(cls).isdisjoint(("concurrent.ProcessPoolExecutor", "multiprocessing.Pool")):
+        return None if "multiprocessing.ThreadPool" in lineage(cls) else Kind("unknown", reason=_POOL)
     if outputs.is_loader_class(cls):
         return Kind("loader")
     if outputs.is_file_class(cls):
@@ -143,17 +151,17 @@ def _record_kind(cls: type) -> Kind | None:
 
 
 def unknown(cls: type) -> Kind:
-    return Kind("unknown", reason=f"is a {short_name(cls)}, whose state cannot be read")
+    return Kind("unknown", reason=_UNKNOWN % short_name(cls))
 
 
-_LIBRARIES = (modules.kind_of, optimizers.kind_of, tensors.kind_of, jax.kind_of, envs.kind_of, standard.kind_of)
+_LIBRARIES = (modules, optimizers, tensors, jax, envs, standard, iterators)
 _ENTRIES: tuple[Callable[[type], Kind | None], ...] = (
     _ours,
-    *(partial(_of_library, find) for find in _LIBRARIES),
+    *(partial(_of_library, library.kind_of) for library in _LIBRARIES),
     _by_protocol,
     data_kind,
 )
-_BUILDERS = {handler.name: handler for module in (tensors, jax, standard, closures) for handler in module.BUILDERS}
+_BUILDERS = {one.name: one for module in (tensors, jax, standard, iterators, functions) for one in module.BUILDERS}
 
 
 def handler_of(value: Any, *, in_env: bool = False) -> Handler | None:
@@ -169,8 +177,12 @@ def builder_of(node: Node, live: Any = MISSING) -> Callable[[Any], Any] | None:
     if node.kind in (RegisteredHandler.name, "declared"):
         entry = items.REGISTRY.get(node.class_name)
         return None if entry is None else RegisteredHandler(entry).builder(node, live)
-    handler = _BUILDERS.get(node.head["kind"])
+    handler = building_handler(node)
     return None if handler is None else handler.builder(node, live)
+
+
+def building_handler(node: Node) -> Handler | None:
+    return _BUILDERS.get(node.head["kind"])
 
 
 def is_live_object(value: Any, *, in_env: bool = False) -> bool:

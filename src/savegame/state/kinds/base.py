@@ -15,7 +15,7 @@ from savegame.state import items
 from savegame.state.findings import Findings, Rules
 from savegame.state.kinds import outputs
 from savegame.state.objects import frames, records
-from savegame.state.objects.lineage import class_name, member, package
+from savegame.state.objects.lineage import class_name, lineage, member, package, per_class
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "nothing"})()
 
@@ -64,6 +64,8 @@ class Scope(NamedTuple):
     starts: bool = False  # this capture is the start of the loop
     notes_files: bool = False  # a restart can map a file again, where `load` has only what is in the checkpoint
     in_blueprint: bool = False  # they are there so that an object which training made can be built anew
+    in_census: bool = False  # only the census leads to them
+    repeats: bool = False  # a `state_dict` may have stored their arrays already, so they get no file of their own
     group: Group | None = None  # the file of the arrays here, if a handler chose one
     plain: frozenset[int] = frozenset()  # the `id` of each class that goes by its attributes, despite a `state_dict`
 
@@ -108,6 +110,7 @@ class Handler(Kind):
     complete = False  # it has all variables of the loop, so one that is unreadable stands for no other
     per_rank = False  # each rank has its own of these
     reads_first = False  # `check` needs the saved state
+    is_code = False  # its objects load as None, and one that cannot be built is a gap
     turn = 0  # above 0, it is restored after the rest of its item, in the order of turns
 
     def __init__(self) -> None:
@@ -152,6 +155,10 @@ class Handler(Kind):
     def builder(self, node: Node, live: Any) -> Callable[[Any], Any] | None:
         """Return what makes an object from its state. `live` is the value in its place, which lends the rest."""
         return None
+
+    def blank(self) -> Any:
+        """Return an empty object to restore into, for a kind whose objects may lie inside their own state."""
+        return MISSING
 
     def live_state(self, obj: Any, saved: Saved) -> Any:
         """Return what the saved state is lined up with. MISSING has it read into new memory."""
@@ -243,4 +250,15 @@ def has_state_dict(value: Any) -> bool:
 
 def is_method_of(cls: type, name: str) -> bool:
     found = member(cls, name)
-    return callable(found) or isinstance(found, classmethod | staticmethod)
+    return (callable(found) or isinstance(found, classmethod | staticmethod)) and not is_hollow_optimizer(cls)
+
+
+@per_class
+def is_hollow_optimizer(cls: type) -> bool:
+    """Return True for a wrapper that inherits torch's `state_dict`, and skips the constructor which that needs."""
+    if "torch.Optimizer" not in lineage(cls) or package(cls) == "torch":
+        return False
+    is_inherited = getattr(member(cls, PROTOCOL[0]), "__module__", "").startswith("torch.")
+    code = getattr(member(cls, "__init__"), "__code__", None)
+    is_own = not getattr(member(cls, "__init__"), "__module__", "").startswith("torch.")
+    return is_inherited and is_own and code is not None and "__init__" not in code.co_names

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from savegame.state.objects.sharded import is_sharded, local_of
 # A wrapper's class -> the child that it wraps. They are matched by name, to import none of them.
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
 _LOADERS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
+_SAVERS = ("state_dict", "_save_to_state_dict")
 _CUDNN = (
     "has dropout between its layers, whose state cuDNN keeps out of reach. Stack single layers with nn.Dropout between "
     "them"
@@ -35,12 +37,15 @@ class Submodules:
     def __init__(self, root: Any, children: Callable[[Any], Any] = lambda module: module._modules) -> None:
         self._children = children
         self.by_name: dict[str, Any] = {}
+        self.wrappers: dict[str, Any] = {}  # those that `by_name` looks through
         self._plain: dict[str, str] = {}  # a submodule's name -> its plain name, where they differ
         self._walk(root, "", "")
 
     def _walk(self, module: Any, name: str, plain: str) -> None:
         wrapped = wrapped_child(module.__class__)
         self.by_name[plain] = module
+        if wrapped:
+            self.wrappers[join(name, "$wrapper")] = module
         if name != plain:
             self._plain[name] = plain
         for key, child in self._children(module).items():
@@ -89,7 +94,44 @@ def is_module_class(cls: type) -> bool:
 def weights_of(module: Any) -> Any:
     """Its `state_dict` under plain names."""
     tree = Submodules(module)
-    return tree.rename(module.state_dict(), tree.plain)
+    return tree.rename(_state_of(module), tree.plain)
+
+
+@per_class
+def _can_be_nested(cls: Any) -> bool:
+    """Return False if its `state_dict` lacks the arguments that the module above passes to it."""
+    try:
+        inspect.signature(cls.state_dict).bind(None, destination=None, prefix="", keep_vars=False)
+    except TypeError:
+        return False
+    return True
+
+
+def _has_no_state_dict(module: Any) -> bool:
+    return not all(_can_be_nested(type(one)) for one in module.modules() if one is not module)
+
+
+def _state_of(module: Any) -> Any:
+    """Return its `state_dict`, or where that cannot be had, its parameters and persistent buffers."""
+    if not _has_no_state_dict(module):
+        return module.state_dict()
+    return collections.OrderedDict((key, tensor.detach()) for key, tensor in _tensors_in(module))
+
+
+def _tensors_in(module: Any) -> Iterator[tuple[str, Any]]:
+    for prefix, one in module.named_modules(remove_duplicate=False):
+        for name, tensor in (*one._parameters.items(), *one._buffers.items()):
+            if tensor is not None and name not in one._non_persistent_buffers_set:
+                yield join(prefix, name), tensor
+
+
+def has_own_saver(module: Any) -> bool:
+    """Return True if its `state_dict` may leave tensors out, or give others in their place."""
+    return any(one._state_dict_hooks or _overrides(type(one), _SAVERS) for one in module.modules())
+
+
+def _overrides(cls: type, methods: tuple[str, ...]) -> bool:
+    return not all(getattr(cls, name).__module__.startswith("torch.nn.") for name in methods)
 
 
 class Rebinding:
@@ -111,11 +153,7 @@ class Rebinding:
 
 def has_own_loader(module: Any) -> bool:
     """Whether loading may take other keys and shapes than its `state_dict` has now."""
-    return any(
-        one._load_state_dict_pre_hooks
-        or not all(getattr(type(one), name).__module__.startswith("torch.nn.") for name in _LOADERS)
-        for one in module.modules()
-    )
+    return any(one._load_state_dict_pre_hooks or _overrides(type(one), _LOADERS) for one in module.modules())
 
 
 class ModuleHandler(Handler):
@@ -124,7 +162,9 @@ class ModuleHandler(Handler):
     strict = True
 
     def members(self, obj: Any) -> Iterator[tuple[str, Any]]:
-        for prefix, module in Submodules(obj).by_name.items():
+        tree = Submodules(obj)
+        yield from ((name, wrapper) for name, wrapper in tree.wrappers.items() if wrapper is not obj)
+        for prefix, module in tree.by_name.items():
             if prefix:
                 yield prefix, module
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
@@ -145,7 +185,7 @@ class ModuleHandler(Handler):
 
         info = {"eval": [name for name, module in tree.by_name.items() if not module.training]}
         gaps = [Gap(name, _CUDNN) for name, module in tree.by_name.items() if _drops_in_cudnn(module)]
-        return Captured(tree.rename(obj.state_dict(), tree.plain), info, Group("", True, self.name, classify), gaps)
+        return Captured(tree.rename(_state_of(obj), tree.plain), info, Group("", True, self.name, classify), gaps)
 
     def blueprint(self, obj: Any) -> dict[str, Any] | None:
         """What torch.compile, DDP, FSDP and TorchScript make cannot be built from attributes."""
@@ -153,9 +193,13 @@ class ModuleHandler(Handler):
         return None if is_wired or any(map(is_sharded, obj.parameters())) else super().blueprint(obj)
 
     def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
-        tree, live = Submodules(obj), obj.state_dict()
+        tree, live = Submodules(obj), _state_of(obj)
         with _writing_to(live.values()):
-            obj.load_state_dict(tree.to_live(state, live))
+            if _has_no_state_dict(obj):
+                for key, tensor in tree.to_live(state, live).items():
+                    live[key].copy_(tensor)
+            else:
+                obj.load_state_dict(tree.to_live(state, live))
         if "eval" in info:
             evaluating = set(info["eval"])
             for name, module in tree.by_name.items():

@@ -10,7 +10,7 @@ from savegame.arrays import import_torch, is_tensor
 from savegame.format.paths import join
 from savegame.snapshot.sources import Group
 from savegame.state.findings import Findings, problem
-from savegame.state.kinds.base import Captured, Handler, Kind, Place, Saved, Scope
+from savegame.state.kinds.base import Captured, Handler, Kind, Place, Saved, Scope, is_hollow_optimizer
 from savegame.state.kinds.modules import Submodules, is_lazy
 from savegame.state.objects.lineage import is_a, lineage
 from savegame.state.objects.sharded import is_sharded
@@ -24,7 +24,7 @@ def kind_of(cls: type) -> Kind | None:
 
 def is_optimizer(value: Any) -> bool:
     """A subclass that only forwards to another optimizer has no groups of its own, and goes by its `state_dict`."""
-    return is_a(value, "torch.Optimizer") and "param_groups" in vars(value)
+    return is_a(value, "torch.Optimizer") and "param_groups" in vars(value) and not is_hollow_optimizer(type(value))
 
 
 def parameters_of(optimizer: Any) -> list[Any]:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import io
+import threading
 import types
 import weakref
 from typing import Any
 
+from savegame.arrays import bulk
 from savegame.state.items import is_routine_class
-from savegame.state.objects import records
+from savegame.state.objects import records, territory
 from savegame.state.objects.lineage import (
     bases,
     class_name,
@@ -35,6 +38,10 @@ _OUTPUTS = {
     # These only describe a model or its numbers.
     *("torch.Graph", "torch.qscheme", "torch.memory_format", "torch.layout", "torch.finfo", "torch.iinfo"),
     "inspect.Signature",  # each of torchmetrics' metrics has one
+    *("dm_control.ContextBase", "dm_control.MjrContext", "dm_control.BaseRenderExecutor", "mujoco.GLContext"),
+    *("datetime.tzinfo", "_struct.Struct", "types.GenericAlias", "types.UnionType", "typing._Final", "builtins.code"),
+    *("typing.TypeVar", "__future__._Feature", "builtins.NotImplementedType", "os._Environ", "ctypes.CDLL"),
+    "_multiprocessing.SemLock",
 }
 # These describe a computation of JAX. They count as code, so it is noticed when training puts another in their place.
 _DESCRIPTIONS = {
@@ -42,9 +49,8 @@ _DESCRIPTIONS = {
     *("jaxlib.PyTreeDef", "jax.Stage", "flax.GraphDef", "flax.JitWrapped"),
     *("jax.ufunc", "jax.custom_jvp", "jax.custom_vjp"),  # as `jnp.add` and `jax.nn.relu` are
 }
-_OUTPUT_PACKAGES = {
-    *("tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "loguru", "mlflow", "threading", "concurrent"),
-}
+# The attributes by which a framework's callback reaches the run. The framework sets them anew at each start.
+_WIRING = {"stable_baselines3.BaseCallback": frozenset(("model", "locals", "globals", "parent"))}
 _OUR_DATA = ("savegame.Record", "savegame.Batches", "savegame.Missing")
 # Plain Python to look at, but the position that matters is in a generator or in other processes.
 _HIDDEN = {"torch.DataLoader", "torch._BaseDataLoaderIter"}
@@ -98,7 +104,10 @@ def is_open_for_writing(file: Any) -> bool:
 
 @per_class
 def is_code_class(cls: type) -> bool:
+    """A native object that can be called may hold anything, unless it is the platform's, as a ufunc is."""
     is_native_callable = member(cls, "__call__") is not None and not records.is_pure_python(cls)
+    if is_native_callable and territory.owner_of_module(module_of(cls)) is not territory.Owner.PLATFORM:
+        is_native_callable = False
     return not inherits(cls, weakref.ProxyTypes) and (
         is_routine_class(cls) or is_native_callable or is_description(cls)
     )
@@ -114,9 +123,18 @@ def is_description(cls: type) -> bool:
 def is_output_class(cls: type) -> bool:
     if package(cls) == "savegame":
         return lineage(cls).isdisjoint(_OUR_DATA)
+    if cls is object or cls is threading.Event:  # a bare object is a marker, and an event has a flag to save
+        return cls is object
     names_part_of_a_model = package(cls) == "mujoco" and short_name(cls).endswith("Views")
-    is_listed = not _OUTPUTS.isdisjoint(lineage(cls)) or not _OUTPUT_PACKAGES.isdisjoint(map(package, bases(cls)))
+    is_listed = not _OUTPUTS.isdisjoint(lineage(cls)) or not territory.OUTPUT_PACKAGES.isdisjoint(
+        map(package, bases(cls))
+    )
     return is_listed or names_part_of_a_model or inherits(cls, weakref.ProxyTypes)
+
+
+@per_class
+def wiring_of(cls: type) -> frozenset[str]:
+    return frozenset().union(*(_WIRING[name] for name in lineage(cls) & _WIRING.keys()))
 
 
 def name_of(value: Any) -> str:
@@ -145,7 +163,8 @@ def is_same_code(one: Any, other: Any) -> bool:
         return is_same_code(one.__wrapped__, getattr(other, "__wrapped__", None))
     if is_description(type(one)):
         return _is_same_description(one, other)
-    return is_code(one) and name_of(one) == name_of(other)
+    is_nameless = name_of(one) == class_name(type(one))  # such as an `itemgetter`
+    return is_code(one) and name_of(one) == name_of(other) and (not is_nameless or repr(one) == repr(other))
 
 
 def _is_same_description(one: Any, other: Any) -> bool:
@@ -172,6 +191,25 @@ def hides_state(value: Any) -> bool:
 
 def is_loader_class(cls: type) -> bool:
     return not _HIDDEN.isdisjoint(lineage(cls))
+
+
+def is_idle(loader: Any) -> bool:
+    """Return True for a DataLoader that is between epochs, so that it has no position."""
+    own = records.dict_of(loader)
+    if "_iterator" not in own or own["_iterator"] is not None or member(type(loader), "state_dict") is not None:
+        return False
+    sampler = bulk.boxed([own["sampler" if own["batch_sampler"] is None else "batch_sampler"]], 1)
+    if bulk.count_holders(sampler)[0] == 1:  # an iterator would hold it too
+        return True
+    iterators = (one for cls, _, alike in bulk.by_class(gc.get_objects()) if is_loader_class(cls) for one in alike)
+    return not any(
+        records.dict_of(one).get("_index_sampler") is sampler[0] and not _has_ended(one) for one in iterators
+    )
+
+
+def _has_ended(iterator: Any) -> bool:
+    own = records.dict_of(iterator)
+    return getattr(own["_sampler_iter"], "gi_frame", True) is None and not own.get("_tasks_outstanding")
 
 
 def loader_reason(cls: type) -> str:

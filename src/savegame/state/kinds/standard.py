@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import array
+import contextvars
+import ctypes
+import io
 import multiprocessing
 import random
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +19,7 @@ import numpy as np
 from savegame.format.graph import Node
 from savegame.state.kinds.base import MISSING, Captured, Handler, Kind, Place, Saved, Scope
 from savegame.state.objects import generators, values
-from savegame.state.objects.lineage import inherits, short_name
+from savegame.state.objects.lineage import inherits, member, short_name
 
 _WEAK = {cls.__name__: cls for cls in (weakref.WeakValueDictionary, weakref.WeakKeyDictionary, weakref.WeakSet)}
 
@@ -30,7 +35,11 @@ def kind_of(cls: type) -> Kind | None:
         return Kind("object", refine=lambda value: GENERATOR if generators.kind_of(value) else None)  # type: ignore[arg-type,return-value]
     if any(cls is known for known in _WEAK.values()):
         return _WEAK_CONTAINER
-    return _SHARED_NUMBER if short_name(cls) == "multiprocessing.Synchronized" else None
+    if small := next((handler for known, handler in _SMALL.items() if cls is known), None):
+        return Kind("object", refine=lambda value: None if getattr(value, "closed", False) else small)  # type: ignore[arg-type,return-value]
+    if inherits(cls, [ctypes.Array]) and getattr(member(cls, "_type_"), "_type_", "P") in set("bBhHiIlLqQfd?"):
+        return _NUMBERS
+    return SHARED_NUMBER if short_name(cls) == "multiprocessing.Synchronized" else None
 
 
 class GeneratorHandler(Handler):
@@ -98,9 +107,70 @@ class SharedNumberHandler(Handler):
         return obj
 
 
-_OPAQUE = Scope(private=True, opaque=True)
-GENERATOR, _WEAK_CONTAINER, _SHARED_NUMBER = BUILDERS = (
-    GeneratorHandler(),
-    WeakContainerHandler(),
-    SharedNumberHandler(),
+class SmallHandler(Handler):
+    """A native object that one call reads, and one call writes. `make` gives an empty one that fits a state."""
+
+    builds = True
+
+    def __init__(
+        self, name: str, read: Callable[[Any], Any], write: Callable[[Any, Any], object], make: Callable[[Any], Any]
+    ) -> None:
+        self.name, self._read, self._write, self._make = name, read, write, make
+
+    def capture(self, obj: Any, scope: Scope) -> Captured:
+        return Captured(self._read(obj))
+
+    def builder(self, node: Node, live: Any) -> Callable[[Any], Any]:
+        return lambda state: self.restore(self._make(state), state, {})
+
+    def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
+        self._write(obj, state)
+        return obj
+
+
+def _write_array(numbers: Any, state: Any) -> None:
+    numbers[:] = array.array(*state)
+
+
+def _read_variable(variable: Any) -> tuple[Any, ...]:
+    return (variable.name, variable.get()) if variable in contextvars.copy_context() else (variable.name,)
+
+
+def _in_memory(cls: Any) -> SmallHandler:
+    return SmallHandler(cls.__name__, cls.__getstate__, cls.__setstate__, lambda state: cls())
+
+
+_SMALL: dict[Any, SmallHandler] = {
+    threading.Event: SmallHandler(
+        "event",
+        threading.Event.is_set,
+        lambda one, is_set: one.set() if is_set else one.clear(),
+        lambda _: threading.Event(),
+    ),
+    array.array: SmallHandler(
+        "array.array", lambda one: (one.typecode, one.tobytes()), _write_array, lambda state: array.array(state[0])
+    ),
+    np.random.SeedSequence: SmallHandler(
+        "SeedSequence",
+        lambda one: one.state,
+        lambda one, state: one.__init__(**generators.seed_sequence(values.checked(state)).state),
+        lambda _: np.random.SeedSequence(0),
+    ),
+    contextvars.ContextVar: SmallHandler(
+        "ContextVar",
+        _read_variable,
+        lambda one, state: state[1:] and one.set(state[1]),
+        lambda state: contextvars.ContextVar(state[0]),
+    ),
+    io.StringIO: _in_memory(io.StringIO),
+    io.BytesIO: _in_memory(io.BytesIO),
+}
+_NUMBERS = SmallHandler(  # as from `multiprocessing.RawArray`
+    "ctypes array",
+    lambda one: np.ctypeslib.as_array(one).copy(),
+    lambda one, state: np.copyto(np.ctypeslib.as_array(one), state),
+    lambda state: np.ctypeslib.as_ctypes(np.empty_like(state)),
 )
+_OPAQUE = Scope(private=True, opaque=True)
+GENERATOR, _WEAK_CONTAINER, SHARED_NUMBER = GeneratorHandler(), WeakContainerHandler(), SharedNumberHandler()
+BUILDERS = (GENERATOR, _WEAK_CONTAINER, SHARED_NUMBER, _NUMBERS, *_SMALL.values())

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from savegame.arrays import import_torch, is_tensor
+from savegame.arrays import import_torch, is_array, is_tensor
 from savegame.format.graph import Node
 from savegame.state.kinds.base import Captured, Handler, Kind, Place, Scope
 from savegame.state.objects.lineage import lineage, short_name
@@ -40,6 +40,15 @@ def kind_of(cls: type) -> Kind | None:
     return Kind("object", refine=lambda value: _SUBCLASS if value.layout is torch.strided else None)  # type: ignore[arg-type,return-value]
 
 
+def elements_of(value: Any) -> Any:
+    """Return a tensor of a subclass as a plain one of the same memory, and anything else as it is."""
+    if not is_tensor(value) or is_array(value) or (kind := kind_of(type(value))) is None or kind.form != "object":
+        return value
+    torch = import_torch()
+    with torch._C.DisableTorchFunctionSubclass():
+        return value.detach().as_subclass(torch.Tensor)
+
+
 class SubclassHandler(Handler):
     """Such as a memory-mapped tensor. Its elements are restored in place, and the rest is the script's."""
 
@@ -47,9 +56,7 @@ class SubclassHandler(Handler):
     place = Place.FIXED
 
     def capture(self, obj: Any, scope: Scope) -> Captured:
-        torch = import_torch()
-        with torch._C.DisableTorchFunctionSubclass():
-            return Captured(obj.detach().as_subclass(torch.Tensor))
+        return Captured(elements_of(obj))
 
     def builder(self, node: Node, live: Any) -> Callable[[Any], Any] | None:
         return (lambda tensor: tensor) if node.class_name == MEMORY_MAPPED else None

@@ -9,6 +9,8 @@ from collections.abc import Iterator, MutableMapping
 from types import FrameType
 from typing import Any
 
+from savegame.arrays import bulk
+
 
 def local_names(frame: FrameType) -> tuple[str, ...]:
     code = frame.f_code
@@ -29,6 +31,14 @@ def forget_copy_of_locals(frame: FrameType) -> None:
         copy = frame.f_locals
         for name in local_names(frame):
             copy.pop(name, None)
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Return a copy of a running function's variables, and leave none behind."""
+    found = dict(frame.f_locals)
+    if bulk.count_holders(bulk.boxed([frame.f_locals], 1))[0] <= 1:  # or else the program holds that very copy
+        forget_copy_of_locals(frame)
+    return found
 
 
 class FunctionVariables(MutableMapping[str, Any]):

@@ -63,7 +63,7 @@ def set_state(value: Any, state: dict[str, Any]) -> None:
     elif isinstance(value, np.random.Generator | np.random.BitGenerator):
         bits: Any = getattr(value, "bit_generator", value)
         if state["seeds"] is not None:
-            bits.__init__(_seed_sequence(state["seeds"]))  # the only way to replace it that every NumPy has
+            bits.__init__(seed_sequence(state["seeds"]))  # the only way to replace it that every NumPy has
         bits.state = checked(state["bits"])
     else:
         value.set_state(import_torch().from_numpy(state["bytes"]))
@@ -76,7 +76,7 @@ def checked(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _seed_sequence(state: dict[str, Any]) -> np.random.SeedSequence:
+def seed_sequence(state: dict[str, Any]) -> np.random.SeedSequence:
     if state["pool_size"] > 1024:
         raise ValueError("seed pool too large")
     return np.random.SeedSequence(**state)

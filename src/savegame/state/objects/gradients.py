@@ -1,45 +1,110 @@
-"""Tells the gradients that an optimizer has used from those that it is yet to use."""
+"""Tells the gradients that a checkpoint needs from those that the loop is about to discard.
+
+A gradient is *spent* if an optimizer's step has used it, and nothing has changed it since. A parameter's gradients are
+*kept* once two steps have met the same tensor. A spent one is left out after two steps that each met a new tensor.
+"""
 
 from __future__ import annotations
 
 import collections
 import functools
 import sys
+import weakref
 from typing import Any
 
+from savegame.state.objects.sharded import is_sharded
+
 _SPENT_AT = "_savegame_spent_at"  # on a gradient: its version when a step used it. Any backward pass raises that.
+_DOOMED = "_savegame_doomed"  # on a gradient: the loop has been seen to discard those of its parameter
+_SHARD_AT = "_savegame_shard_at"  # on a sharded gradient: its versions at its first step
+_KEPT = "_savegame_keeps_gradient"  # on a parameter
+_STEPS_TO_TELL = 2
 _GRAPH_NODES = 256  # how many are looked at
 
 
 class StepWatch:
-    """While it is open, every optimizer's step marks its gradients. One that has no mark counts as pending."""
+    """While one is open, every optimizer's step marks its gradients. One that has no mark counts as pending."""
 
-    def __init__(self) -> None:
-        self._hook: Any = None
+    _open: set[StepWatch] = set()  # noqa: RUF012
+    _hook: Any = None  # they share it, since a second would take each gradient for one that two steps have met
 
     def open(self) -> None:
-        if self._hook is not None or (torch := sys.modules.get("torch")) is None:
+        if (torch := sys.modules.get("torch")) is None:
+            return
+        StepWatch._open.add(self)
+        if StepWatch._hook is not None:
             return
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
         is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # before torch 2.3
+        steps: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
 
         def mark(optimizer: Any, *arguments: Any) -> None:
-            for group in () if is_compiling() else optimizer.param_groups:
-                for parameter in group["params"]:
-                    if (gradient := parameter.grad) is not None:
-                        setattr(gradient, _SPENT_AT, gradient._version)
+            if not is_compiling():
+                _mark(optimizer, steps.setdefault(optimizer, {}))
 
-        self._hook = register_optimizer_step_post_hook(mark)
+        StepWatch._hook = register_optimizer_step_post_hook(mark)
 
     def close(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-            self._hook = None
+        StepWatch._open.discard(self)
+        if StepWatch._hook is not None and not StepWatch._open:
+            StepWatch._hook.remove()
+            StepWatch._hook = None
+
+
+def _mark(optimizer: Any, steps: dict[int, int]) -> None:
+    """Mark the gradients of a step. `steps` counts, by each parameter's `id`, the steps that met a new gradient."""
+    plain = sys.modules["torch"].Tensor
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is None:
+                continue
+            marks, version = gradient.__dict__, gradient._version
+            if type(gradient) is not plain and is_sharded(gradient):
+                _mark_shard(parameter, gradient)
+            elif _SPENT_AT in marks:
+                keep(parameter)
+            elif not gradient.requires_grad:  # with `create_graph`, torch adds into a new tensor
+                count = steps[id(parameter)] = steps.get(id(parameter), 0) + 1
+                marks[_DOOMED] = count >= _STEPS_TO_TELL
+            marks[_SPENT_AT] = version
+
+
+def _mark_shard(parameter: Any, gradient: Any) -> None:
+    """Count it as kept, which makes a gap, only if it has changed between two steps. FSDP adds to the local tensor."""
+    versions = gradient._version, gradient._local_tensor._version
+    if gradient.__dict__.setdefault(_SHARD_AT, versions) != versions:
+        keep(parameter)
+
+
+def keep(parameter: Any) -> None:
+    parameter.__dict__[_KEPT] = True
+
+
+def is_kept(parameter: Any) -> bool:
+    return _KEPT in parameter.__dict__
+
+
+def was_stepped(gradient: Any) -> bool:
+    """Return True if a step has met this tensor, whatever it holds now."""
+    return _SPENT_AT in gradient.__dict__
 
 
 def is_spent(gradient: Any) -> bool:
-    return bool(getattr(gradient, _SPENT_AT, None) == gradient._version)
+    return bool(gradient.__dict__.get(_SPENT_AT) == gradient._version)
+
+
+def is_doomed(parameter: Any) -> bool:
+    """Return True if its gradient is spent, and the loop has been seen to discard such a one."""
+    return bool(parameter.grad.__dict__.get(_DOOMED)) and is_spent(parameter.grad) and not is_kept(parameter)
+
+
+def set_stepped(gradient: Any, *, has_been: bool) -> None:
+    """Say of a restored gradient whether a step had met the saved one."""
+    gradient.__dict__.pop(_DOOMED, None)
+    gradient.__dict__.pop(_SPENT_AT, None)
+    if has_been:
+        gradient.__dict__[_SPENT_AT] = gradient._version
 
 
 def awaits_backward(tensor: Any) -> bool:
@@ -62,13 +127,6 @@ def awaits_backward(tensor: Any) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _saved_by(cls: Any) -> list[str]:
     return [name for name in dir(cls) if name.startswith("_raw_saved_")]
-
-
-def zero(parameter: Any) -> None:
-    """Stands in for a spent gradient. After `zero_grad(set_to_none=False)`, a step moves only what has one."""
-    if parameter.grad is None:
-        parameter.grad = sys.modules["torch"].zeros_like(parameter)
-        setattr(parameter.grad, _SPENT_AT, parameter.grad._version)
 
 
 def put(parameter: Any, saved: Any) -> None:

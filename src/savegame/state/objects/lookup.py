@@ -5,18 +5,16 @@ from __future__ import annotations
 import contextlib
 import logging
 import multiprocessing
-import os
 import sys
-import sysconfig
 import threading
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from savegame.state.objects import records
 from savegame.state.objects.lineage import bases, class_name, imported, member, module_of, package
+from savegame.state.objects.territory import is_users
 
-_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
 _STANDARD_DATA = ("collections", "queue")  # the other classes of the standard library act on the process
 _OPERATIONS = ("torch.nn.functional", "torch._C._nn", "torch._C._VariableFunctions")
 _NAME, _QUALIFIED_NAME = (vars(type)[name].__get__ for name in ("__name__", "__qualname__"))  # past any metaclass
@@ -36,12 +34,13 @@ class Classes:
     """The classes that saved objects may be built as.
 
     `given` are those that the program has shown. With `loaded`, so is any other that it has imported or defined, apart
-    from the standard library's. Without it only classes that are data by declaration are looked for.
+    from the standard library's. Without it only classes that are data by declaration are looked for. `imports` are the
+    modules that the program's own code would import later on.
     """
 
-    def __init__(self, given: Iterable[type] = (), *, loaded: bool = False) -> None:
+    def __init__(self, given: Iterable[type] = (), *, loaded: bool = False, imports: Iterable[str] = ()) -> None:
         self._given = {class_name(cls): cls for cls in (*records.NAMESPACES, *given)}
-        self._loaded = loaded
+        self._loaded, self._imports = loaded, imports
 
     def find(self, name: str, kind: str, fields: Iterable[str] = ()) -> type | None:
         """Return the class called `name`, if it is at hand and still has this kind and these fields."""
@@ -52,7 +51,7 @@ class Classes:
 
     def _imported(self, name: str) -> type | None:
         if self._loaded:
-            _load_env_module(name.partition(":")[0])
+            load_module(name.partition(":")[0], self._imports)
         found = imported(name)
         return found if issubclass(type(found), type) and self.is_trusted(found) else None
 
@@ -93,14 +92,6 @@ def _is_standard(cls: type) -> bool:
     return package(cls) in sys.stdlib_module_names and not is_users(module_of(cls))
 
 
-def is_users(module: str) -> bool:
-    """Return True for a module that is neither installed nor part of Python."""
-    file = getattr(sys.modules.get(module), "__file__", None)
-    if module == "__main__" or not isinstance(file, str):
-        return module == "__main__"
-    return not file.startswith(_LIBRARIES) and f"-packages{os.sep}" not in file
-
-
 def env_modules() -> set[str]:
     """Return the modules that Gymnasium imports when one of its registered envs is made."""
     specs = getattr(sys.modules.get("gymnasium"), "registry", {}).values()
@@ -115,8 +106,20 @@ def is_env_module(module: str) -> bool:
     return module.rpartition(".")[0] in homes or any(f"{module}.".startswith(f"{one}.") for one in known)
 
 
-def _load_env_module(module: str) -> None:
-    """An env that the loop made may be of a class that is not loaded yet. It is the registry that names the module."""
+def leading_to(module: str, imports: Iterable[str]) -> list[str]:
+    """Return those of a program's `imports` that may load this module. One that ends in a dot begins a name."""
+    if any(module == name or (name.endswith(".") and module.startswith(name)) for name in imports):
+        return [module]
+    return sorted(name for name in imports if name.partition(".")[0] == module.partition(".")[0] and name[-1] != ".")
+
+
+def load_module(module: str, imports: Iterable[str]) -> None:
+    """Import a module that the loop had imported, if the program's code or Gymnasium's registry names it."""
+    for name in leading_to(module, imports) if module not in sys.modules else ():
+        with contextlib.suppress(ImportError):
+            __import__(name)
+        if module in sys.modules:
+            return
     if module not in sys.modules:
         for known in sorted(env_modules()):
             if module == known or module.startswith(f"{known}."):
@@ -126,16 +129,19 @@ def _load_env_module(module: str) -> None:
             __import__(module)
 
 
-def code_named(name: str, holders: Iterable[type]) -> Any:
+def code_named(name: str, holders: Iterable[type], words: Container[str] = ()) -> Any:
     """Return the class or function of this name if a restore may put it into an object, or else None.
 
     That is any class outside the standard library, a function of the user's, one of torch's operations, or a function
-    that the module of one of the `holders`, or of a base of one, has a name for.
+    that the module of one of the `holders`, or of a base of one, has a name for. So is any function whose name is
+    among the `words` of the program's own code.
     """
     module, _, qualified = name.partition(":")
     found = imported(name)
     if issubclass(type(found), type):
-        return found if not _is_standard(found) or package(found) in ("builtins", *_STANDARD_DATA) else None
+        return found if not _is_standard(found) or package(found) in ("builtins", "typing", *_STANDARD_DATA) else None
+    if callable(found) and qualified.rpartition(".")[2] in words:
+        return found
     if module in ("torch", *_OPERATIONS):
         return _operation_named(qualified)
     if type(found) is not types.FunctionType or module.partition(".")[0] in sys.stdlib_module_names:

@@ -102,22 +102,30 @@ def is_intact(note: Note, array: np.ndarray) -> bool:
 
 
 def writable(array: np.ndarray) -> Note | None:
-    """Describe the file of a memory map that writes to it, and give that file a mark if it has none.
+    """Describe the file of a memory map that writes to it, and give that file a mark."""
+    found = _locate(array, ("r+", "w+")) if array.flags.c_contiguous else None
+    return found and {**found[0], "mark": mark(found[0]["file"])}
 
-    A *mark* is a random text in an extended attribute. It shows that the file is one which a run has saved a map of.
+
+def written_file(array: np.ndarray) -> str | None:
+    """Return the file that a write to the array would change."""
+    root = _root_of(array)
+    return os.fspath(root.filename or "") if root is not None and root.mode in ("r+", "w+") else None
+
+
+def mark(path: str) -> str | None:
+    """Return a file's mark, having given it one if it had none.
+
+    A *mark* is a random text in an extended attribute. It shows that the file is one which a run has written.
     Unlike a path, a size or an inode, it is nothing that the maker of a checkpoint could guess of another file.
     """
-    found = _locate(array, ("r+", "w+")) if array.flags.c_contiguous else None
-    if found is None:
-        return None
-    note = found[0]
     if sys.platform == "linux":
         with suppress(OSError):  # it has one already, or its filesystem cannot keep one
-            os.setxattr(note["file"], _MARK, secrets.token_hex(16).encode(), os.XATTR_CREATE)
-    return {**note, "mark": _mark_of(note["file"])}
+            os.setxattr(path, _MARK, secrets.token_hex(16).encode(), os.XATTR_CREATE)
+    return mark_of(path)
 
 
-def _mark_of(path: str) -> str | None:
+def mark_of(path: str) -> str | None:
     if sys.platform == "linux":
         with suppress(OSError):
             return os.getxattr(path, _MARK).decode(errors="replace")
@@ -132,7 +140,7 @@ def remap(note: Note, dtype: str, shape: tuple[int, ...], *, may_write: bool) ->
     """
     status = _status(note["file"]) if may_write else None
     if status is not None and status.st_size == note["size"]:
-        if note.get("mark") and _mark_of(note["file"]) == note["mark"]:
+        if note.get("mark") and mark_of(note["file"]) == note["mark"]:
             return np.memmap(note["file"], dtypes.numpy_dtype(dtype), "r+", note["offset"], shape), True
     nbytes, folder = math.prod(shape) * dtypes.item_bytes(dtype), tempfile.gettempdir()
     if nbytes > shutil.disk_usage(folder).free:

@@ -20,11 +20,12 @@ from savegame.format.graph import PARENTS, Address, Node, Table
 from savegame.format.manifest import Gap
 from savegame.format.paths import join
 from savegame.saved import memory
-from savegame.state.capturing.census import is_immutable_table
+from savegame.state.capturing.holding import is_immutable_table
 from savegame.state.kinds.base import MISSING, Place
 from savegame.state.objects import records, values
 from savegame.state.objects.lineage import inherits
 from savegame.state.objects.records import CONTAINERS, DICTS
+from savegame.state.restoring import mismatch
 from savegame.state.restoring.containers import (
     REFILLABLE,
     contents_of,
@@ -38,6 +39,7 @@ from savegame.state.restoring.containers import (
     set_attributes,
 )
 from savegame.state.restoring.plan import Fill, Load, Plan
+from savegame.state.restoring.sets import Sets
 
 _DONE, _PENDING, _OPEN = 0, 1, 2
 
@@ -54,6 +56,7 @@ class Building:
         self._exists = np.zeros(self._graph.size, bool)
         self._waiting: list[int] = []  # nodes on a cycle, whose children did not all exist
         self.gaps: list[Gap] = []
+        self.sets = Sets(plan.source)
         self._turns: list[tuple[int, Load, Any]] = []
         plan.value = self.value
         plan.placement.finish()
@@ -183,11 +186,9 @@ class Building:
             return (
                 records.Record(head["class"], dict(zip(head["keys"], row, strict=True)), head["kind"]) for row in rows
             )
-        return (
-            rows
-            if cls is tuple
-            else map((frozenset if table.type == "frozenset" else tuple).__new__, repeat(cls), rows)
-        )
+        if table.type == "frozenset":
+            return map(self.sets.frozen, map(self._graph.__getitem__, nodes), repeat(cls), rows)
+        return rows if cls is tuple else map(tuple.__new__, repeat(cls), rows)
 
     def _one_at_a_time(self) -> list[int]:
         """Return the nodes that cannot be finished with their table."""
@@ -218,8 +219,10 @@ class Building:
         elif table.type == "objects":
             for shell, row in zip(shells, rows_of(children.tolist(), counts), strict=True):
                 refill(shell, row)
+        elif table.type == "set":
+            self.sets.fill_all(table, nodes, shells.tolist(), list(rows_of(children.tolist(), counts)))
         else:
-            extend = set.update if table.type == "set" else CONTAINERS[table.type].extend
+            extend = CONTAINERS[table.type].extend
             pieces = map(islice, repeat(iter(children.tolist())), counts[counts > 0].tolist())
             bulk.drain(map(extend, shells[counts > 0].tolist(), pieces))
 
@@ -242,6 +245,10 @@ class Building:
             if len(self._waiting) == len(waiting):
                 raise ValueError("some values that cannot be changed hold each other")
         return self._held[top]
+
+    def restored(self, nodes: list[int]) -> dict[int, Any]:
+        """Return the values of those of these nodes that have been built."""
+        return {node: self._held[node] for node in nodes if self._exists[node]}
 
     def take_turns(self) -> None:
         """Restore the objects that come after the rest of their item."""
@@ -291,7 +298,10 @@ class Building:
         else:
             targets = [target := self._held[node.number], *fill.copies]
             for filled in targets:
-                records.set_fields(filled, contents) if node.type == "record" else refill(filled, contents)
+                if node.type == "set":
+                    self.sets.fill(node, filled, contents, is_twin=fill.target is not MISSING)
+                else:
+                    records.set_fields(filled, contents) if node.type == "record" else refill(filled, contents)
         for filled in targets:
             set_attributes(filled, head, attributes)
         return target
@@ -318,7 +328,8 @@ class Building:
             action()
         if (handler := load.handler) is None:
             return load.target
-        restored = self._hand_over(load, state)
+        with mismatch.loader_of(load.path):
+            restored = self._hand_over(load, state)
         self.gaps += (replace(gap, path=join(load.path, gap.path)) for gap in handler.omissions(load.target))
         for other in load.copies:
             handler.restore(other, state, load.info)

@@ -114,7 +114,7 @@ def set_attributes(target: Any, head: dict[str, Any], attributes: dict[str, Any]
     if issubclass(type(target), collections.defaultdict):
         attributes = dict(attributes)
         factory = attributes.pop("default_factory", None)
-        target.default_factory = factory or target.default_factory or FACTORIES.get(head.get("factory", ""))
+        target.default_factory = FACTORIES.get(head.get("factory", "")) or factory or target.default_factory
     if head.get("self") and type(target) is not dict:
         object.__setattr__(target, "__dict__", target)
     for name, value in () if any(type(target) is cls for cls in CONTAINERS.values()) else attributes.items():

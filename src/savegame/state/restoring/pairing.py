@@ -17,9 +17,10 @@ import numpy as np
 from savegame.arrays import bulk, is_tensor
 from savegame.format.graph import SCALARS, Node, Table
 from savegame.format.paths import join, top_of
+from savegame.policy import spelling
 from savegame.saved.digest import digest
 from savegame.state import items, kinds
-from savegame.state.capturing import census
+from savegame.state.capturing import holding
 from savegame.state.findings import Findings, Rules
 from savegame.state.kinds import outputs
 from savegame.state.kinds.base import MISSING, PRIVATE, Place, Stray
@@ -62,16 +63,19 @@ Visit = Callable[[Node, Any, str, At], Any]  # plans a node; returns a live valu
 class Pairing:
     """`visitors` plan the nodes of the types that are no plain containers."""
 
-    def __init__(self, plan: Plan, baseline: Baseline, classes: Classes, rules: Rules) -> None:
+    def __init__(
+        self, plan: Plan, baseline: Baseline, classes: Classes, rules: Rules, is_shown: np.ndarray | None = None
+    ) -> None:
         self.plan, self.graph, self.baseline, self.classes, self.rules = plan, plan.graph, baseline, classes, rules
         self.findings = Findings()
-        self.twins = Twins(plan.source, baseline.origins, is_start=baseline.is_now)
+        self.twins = Twins(plan.source, baseline.origins, is_start=baseline.is_now, is_shown=is_shown)
         self.visitors: dict[str, Visit] = {}
         self.postponed: collections.deque[Callable[[], object]] = collections.deque()  # until all twins are taken
         self.stand_in_for: Callable[[Node, Any, bool], Any] = lambda node, live, is_twin: MISSING  # of a record
         self.rings: list[tuple[str, items.Ring]] = []
         self.last_checks: list[Callable[[], object]] = []
         self._agenda: collections.deque[Callable[[], object]] = collections.deque()
+        self._preset: dict[int, Any] = {}
         self._unpaired: list[Any] = []  # lists and arrays of nodes that are needed
         self._is_special = self.graph.mask(("object", "keep", "pointer", "mapped", "part"))
         self._stays_live = self.graph.mask(("keep",))
@@ -79,8 +83,16 @@ class Pairing:
         self._unresolved = [
             table for table in self.graph.tables if "class" in table.head and table.type not in ("object", "value")
         ]
-        self._replaceable = census.Replaceable(self._is_saved_alike, baseline.origins.references_to)
+        self._replaceable = holding.Replaceable(self._is_saved_alike, baseline.origins.references_to)
         self._heads = {_signature(table) for table in self.graph.tables}
+
+    def preset(self, values: dict[int, Any]) -> None:
+        """Say that these nodes have been restored already."""
+        self._preset = values
+        self.plan.values.update(values)
+        self.plan.needed[list(values)] = True
+        for value in values.values():
+            self.twins.take(value)
 
     def problem(self, path: str, text: str) -> Any:
         self.findings.problems.append((path, text))
@@ -140,9 +152,8 @@ class Pairing:
                 self.no_class(node, node.path)
 
     def no_class(self, node: Node, path: str) -> Any:
-        return self.problem(
-            path, f"saved {node.class_name}, a class that is not at hand or has changed; pass it in types="
-        )
+        remedy = "import it before the loop" if spelling.command else "pass it in types="
+        return self.problem(path, f"saved {node.class_name}, a class that is not at hand or has changed; {remedy}")
 
     def class_of(self, node: Node, live: Any) -> Any:
         """Return the class of a container, a record or an enum, or None if it is not at hand."""
@@ -163,6 +174,8 @@ class Pairing:
     def pair(self, node: Node, live: Any, path: str, at: At) -> Any:
         """Plan to restore `node` where `live` is. Returns a live value that stays in this place, or MISSING."""
         self.plan.needed[node.number] = True
+        if node.number in self._preset:
+            return MISSING
         if issubclass(type(live), items.Wrapper):
             return self._wrapped(node, live, path, at)
         if node.type in self.visitors:
@@ -222,7 +235,7 @@ class Pairing:
         if node.number in self.plan.values:
             return
         cls, earlier = self.class_of(node, live), self.plan.fills.get(node.number)
-        is_mutable = not census.is_immutable_table(node.table)
+        is_mutable = not holding.is_immutable_table(node.table)
         if at.load is not None and is_mutable:
             at.load.shared.append(node.number)
 
@@ -268,7 +281,7 @@ class Pairing:
         return node.number in self.plan.values or at.place is Place.FIXED
 
     def _fill(self, node: Node, cls: Any, twin: Any, live: Any, path: str, at: At) -> None:
-        is_mutable = not census.is_immutable_table(node.table)
+        is_mutable = not holding.is_immutable_table(node.table)
         is_bound = twin is not MISSING and (at.place is Place.FIXED or node.number in self.twins.reserved)
         if node.type == "record" and type(live) is cls and not is_bound:
             if (clone := self.stand_in_for(node, live, twin is live)) is not MISSING:
@@ -313,6 +326,8 @@ class Pairing:
             return REFUSE if fields else FOLLOW
 
         def only_live(name: str, value: Any) -> Stray:
+            if name in outputs.wiring_of(cls):
+                return Stray.LEAVE
             if name in (member(cls, "__dataclass_fields__") or ()) and not at.in_env:  # it would have no value
                 return Stray.REFUSE
             if twin is MISSING or not (outputs.stays_live(value) or name in set_by_constructor(cls)):
@@ -396,7 +411,7 @@ class Pairing:
     def leave_alone(self, node: Node, live: Any) -> None:
         """Make whatever else refers to a skipped object refer to the live one."""
         live, plan = items.unwrap(live), self.plan
-        is_filled = node.type in census.MUTABLE and node.type != "array" and not census.is_immutable_table(node.table)
+        is_filled = node.type in holding.MUTABLE and node.type != "array" and not holding.is_immutable_table(node.table)
         if live is MISSING or not is_filled:
             return
         is_it = self.twins.reserved.get(node.number, live) is live and saved_name(node).endswith(type(live).__name__)

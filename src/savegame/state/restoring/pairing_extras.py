@@ -22,12 +22,13 @@ from savegame.state.capturing.holders import (
     holders_of,
     is_module,
     is_output,
+    is_scripted,
     parameters_in,
 )
 from savegame.state.kinds import optimizers
 from savegame.state.kinds.base import MISSING, Place
 from savegame.state.kinds.modules import is_lazy
-from savegame.state.objects import gradients
+from savegame.state.objects import gradients, stand_ins
 from savegame.state.objects.sharded import is_sharded
 from savegame.state.restoring.pairing import Pairing
 from savegame.state.restoring.plan import At, Load
@@ -55,6 +56,7 @@ class Extras:
         self._is_whole = is_whole
         self.owners: list[Owner] = []
         self._saved: dict[tuple[int, str], Node] = {}  # by the owner's node and the kind
+        self.stand_ins = stand_ins.StandIns()
         self._planned = 0
         self._item = ""  # that they are saved in
         for extra in self._graph.nodes_of("extras"):
@@ -269,17 +271,22 @@ class Extras:
     def _set_gradients(self, owner: Owner, holders: dict[str, Any]) -> None:
         pending, info = self._entries(owner.node, "gradients")
         unused, rules = set(info.get("unused", ())), self._pairing.rules
+        kept, stepped = set(info.get("kept", ())), set(info.get("stepped", ()))
         for prefix, holder in holders.items():
             for name, parameter in parameters_in(holder).items():
                 below = extras.gradient_path(prefix, name)
                 if rules.skip and rules.skips(join(owner.path, below)):
                     continue
+                stand_ins.release(parameter.grad)
+                if below in kept:
+                    gradients.keep(parameter)
                 if below in pending and pending[below].type != "keep":
                     gradients.put(parameter, self._pairing.plan.value(pending[below].number))
+                    gradients.set_stepped(parameter.grad, has_been=below in stepped)
                 elif not info.get("spent") or below in unused:
                     parameter.grad = None
                 elif parameter.requires_grad and not is_sharded(parameter) and not is_lazy(parameter):
-                    gradients.zero(parameter)
+                    self.stand_ins.put(parameter, join(owner.path, below))
 
 
 def _split(below: str) -> tuple[str, str]:
@@ -305,6 +312,10 @@ def _assign(holder: Any, name: str, value: Any, *, is_buffer: bool = False) -> N
         tensor = holder if name == FLAG else dict(holder._parameters.items()).get(name.removesuffix(f".{FLAG}"))
         if tensor is not None and tensor.requires_grad != value:
             tensor.requires_grad_(value)
+        return
+    if is_scripted(holder):
+        if value is not MISSING:
+            setattr(holder, name, value)
         return
     is_buffer = is_buffer or (is_module(holder) and name in holder._non_persistent_buffers_set)
     place = holder._buffers if is_buffer else vars(holder)

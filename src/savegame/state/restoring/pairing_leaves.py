@@ -29,6 +29,8 @@ from savegame.state.start import jax_values
 
 _LENT = 1 << 20  # the rank of an offer of an array that only a loader is handed
 
+_NOT_MADE = "was %s, which the script has not made, so it is not put back. Make or define it before the loop"
+
 
 class Leaves:
     """`read_part` gives the value of a part that is loaded, and not restored."""
@@ -37,6 +39,7 @@ class Leaves:
         self._pairing, self._plan, self._read_part = pairing, pairing.plan, read_part
         self._code = pairing.baseline.code
         self._gaps: dict[int, Gap] = {}
+        self.lost: set[int] = set()  # the nodes of code and gaps for which the script has no value
         self._factories: dict[str, Any] = {}
         self.tensors: dict[int, str] = {}  # the path of each bare tensor that may have a gradient, by node
         self.mapped: list[tuple[str, Node]] = []
@@ -49,7 +52,9 @@ class Leaves:
         pairing.findings.gaps += self._gaps.values()
         for table in (table for table in plan.graph.tables if table.type == "array"):
             needed = plan.needed[table.span].copy()
-            needed[[node - table.start for node in plan.arrays if table.start <= node < table.span.stop]] = False
+            needed[
+                [node - table.start for node in (*plan.arrays, *plan.values) if table.start <= node < table.span.stop]
+            ] = False
             rows = np.flatnonzero(needed)
             indexes, firsts = np.unique(table.data[rows], return_index=True)
             for index, row in zip(indexes.tolist(), rows[firsts].tolist(), strict=True):
@@ -145,11 +150,16 @@ class Leaves:
         if live is not MISSING or node.number not in self._plan.values:
             self._gaps.pop(node.number, None)
             self._plan.values[node.number] = None if self._plan.loads else self._kept(node, live, path, at)
+            (self.lost.add if self._plan.values[node.number] is MISSING else self.lost.discard)(node.number)
         return MISSING
 
     def _kept(self, node: Node, live: Any, path: str, at: At) -> Any:
         info = node.info
         name = info.get("code", info.get("output"))
+        if "label" in info:
+            if (found := self._labelled(info)) is not None:
+                return found
+            info = {**info, "new": "code" in info}
         if live is not MISSING and self._is_kept(info, live, path) and (at.own or not lookup.has_fresh_output(name)):
             return live
         found = self._code.began_at(path) if "code" in info and not info.get("new") else None
@@ -160,15 +170,21 @@ class Leaves:
                 path, "saved code or an output, which cannot be built; reset the env before resume()"
             )
         if "code" in info or (name is not None and not at.own):
-            self._gaps[node.number] = Gap(path, f"was {name}, which the script has not made")
+            self._gaps[node.number] = Gap(path, _NOT_MADE % name)
         return live
+
+    def _labelled(self, info: dict[str, Any]) -> Any:
+        """Return the object that has this label in the census, unless an edit has given that to another."""
+        census = self._pairing.baseline.census
+        found = census and census.object_at(str(info["label"]))
+        return found if found is not None and outputs.name_of(found) == info.get("code", info.get("output")) else None
 
     def _find(self, name: str, path: str, info: dict[str, Any]) -> Any:
         if "code" not in info:
             return lookup.fresh_output(name) or self._code.by_name.get(name)
         found = self._code.by_name.get(name)
         if found is None and name not in self._code.by_name and "instance" not in info:
-            found = lookup.code_named(name, self._holders)
+            found = lookup.code_named(name, self._holders, self._code.words)
         return self._inner_factory(name) if found is None and path.endswith(".default_factory") else found
 
     @cached_property
@@ -206,7 +222,7 @@ class Leaves:
 
     def _method(self, node: Node, live: Any, path: str) -> Callable[[Any], Any]:
         name, is_kept = node.info["code"], live is not MISSING and self._is_kept(node.info, live, path)
-        findings = self._pairing.findings
+        findings, elsewhere = self._pairing.findings, None if is_kept else self._find(name, path, node.info)
 
         def bound(target: Any) -> Any:
             if is_kept and type(live) is types.MethodType:
@@ -220,7 +236,9 @@ class Leaves:
             for function in (one for base in bases(type(target)) for one in records.members_of(base).values()):
                 if type(function) is types.FunctionType and outputs.name_of(function) == name:
                     return types.MethodType(function, target)
-            findings.gaps.append(Gap(path, f"was {name}, which the script has not made"))
+            if type(elsewhere) is types.FunctionType:  # training has bound it to this one object
+                return types.MethodType(elsewhere, target)
+            findings.gaps.append(Gap(path, _NOT_MADE % name))
             return live
 
         return bound

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from savegame.arrays import is_array, leaf_of
+from savegame.errors import raise_if_out_of_memory
 from savegame.format.graph import Node
+from savegame.format.manifest import Gap
 from savegame.format.paths import top_of
 from savegame.saved.translation import OLD_ENV
 from savegame.state import kinds
@@ -109,6 +111,8 @@ class Objects:
         plan, pairing = self._plan, self._pairing
         if node.number in plan.objects or node.number in plan.values:
             return
+        if (handler := kinds.building_handler(node)) is not None and handler.is_code:
+            return self._code(node, handler, live, path, at)
         builder = kinds.builder_of(node, live)
         if plan.loads and node.kind == jax.VariableHandler.name:  # its array is of more use outside a module
             builder = None
@@ -127,6 +131,20 @@ class Objects:
             self._into(node, modules.MODULE, stand_in, path, at)
         else:
             self._absent(node, live, path)
+
+    def _code(self, node: Node, handler: Handler, live: Any, path: str, at: At) -> None:
+        """Plan a closure that training made, or a part of one."""
+        plan, pairing = self._plan, self._pairing
+        if plan.loads:
+            plan.values[node.number] = None
+        elif (blank := handler.blank()) is not MISSING:
+            self._into(node, handler, blank, path, at)
+        elif (builder := handler.builder(node, live)) is not None:
+            plan.objects[node.number] = Load(path, builder=builder)
+            pairing.need([node.state.number])
+        else:
+            plan.values[node.number] = live
+            pairing.findings.gaps.append(Gap(path, f"was {node.class_name}, which the script no longer has"))
 
     def _absent(self, node: Node, live: Any, path: str) -> None:
         pairing, is_absent = self._pairing, live is MISSING or live is None
@@ -243,7 +261,8 @@ class Objects:
             return False
         try:
             modules.MODULE.restore(copy.deepcopy(module), self._read(node.state), {})
-        except Exception:  # the plan will list the differences
+        except Exception as error:  # the plan will list the differences
+            raise_if_out_of_memory(error, f"A copy of {path}")
             return False
         if saved.keys() <= live.keys():
             self._pairing.findings.new += (f"{path}.{key}" for key in live if key not in saved)
@@ -264,7 +283,8 @@ class Objects:
             return self._twins.take(live)
         try:
             return copy.deepcopy(live)
-        except Exception:  # whatever its attributes have against being copied
+        except Exception as error:  # whatever its attributes have against being copied
+            raise_if_out_of_memory(error, node.path)
             return MISSING
 
     def _is_optimized(self, module: Any) -> bool:
@@ -284,7 +304,8 @@ class Objects:
         shared = {id(one): one for name, one in fields.items() if name in saved and self._is_shared(saved[name], one)}
         try:
             return copy.deepcopy(live, shared)
-        except Exception:  # whatever its attributes have against being copied. The plan then names the optimizer.
+        except Exception as error:  # its attributes may refuse to be copied. The plan then names the optimizer.
+            raise_if_out_of_memory(error, node.path)
             return MISSING
 
     def _has_own_source(self, node: Node) -> bool:

@@ -16,7 +16,9 @@ from savegame.format.manifest import Gap, Item
 from savegame.format.specs import ArraySpec
 from savegame.saved import memory
 from savegame.state.objects import mapped, overlaps
+from savegame.state.restoring import inputs
 from savegame.state.restoring.wants import Offer, Want, clash, dense_strides, overlapping, priority, what_was_read
+from savegame.state.start.inputs import SavedMaps
 from savegame.state.start.jax_values import Arrivals
 
 _UNMAPPED = "mapped the file %s, which is gone or is not the one that this run wrote. It maps a temporary file now"
@@ -32,6 +34,7 @@ class Placement:
         self._items, self._device, self._loads = items, device, loads
         self.is_on_host = str(device or "cpu") == "cpu"
         self.may_write_files = False  # the checkpoint is this run's own, so the files that it maps are too
+        self.maps: SavedMaps | None = None
         self.wants: dict[Address, Want] = {}
         self.arrivals = Arrivals(loads)
         self.problems: list[tuple[str, str]] = []
@@ -93,6 +96,7 @@ class Placement:
 
     def settle(self, were_apart: Callable[[Want], bool], are_equal: Callable[[Want, Want], bool]) -> None:
         """Decide where each array goes. `were_apart` tells whether the checkpoint would say if it had shared memory."""
+        inputs.withdraw_offers(self.wants.values(), self.maps)
         groups = self._groups()
         for want in self.wants.values():
             if want.offers:
@@ -107,6 +111,7 @@ class Placement:
             self._lay_out([member for member in members if member[0].group is not None])
         for want in self.wants.values():
             self._place(want)
+        self.gaps += inputs.spare(self.wants.values(), self.maps)
 
     def _device_of(self, want: Want) -> Any:
         if want.base is not None and not want.offers:
@@ -233,7 +238,7 @@ class Placement:
     def targets(self) -> dict[str, dict[int, Leaf]]:
         found: dict[str, dict[int, Leaf]] = {}
         for want in self.wants.values():
-            if want.read_into is not None:
+            if want.read_into is not None and not want.is_read:
                 found.setdefault(want.item, {})[want.index] = want.read_into
         return found
 

@@ -11,17 +11,22 @@ from savegame.arrays import Leaf
 from savegame.errors import SavegameError, StateMismatchError
 from savegame.format.graph import Node
 from savegame.format.manifest import RANDOM_ITEM, TRAINING_ITEM, Gap
-from savegame.format.paths import join, matches
+from savegame.format.paths import matches
 from savegame.saved.digest import digest_of_leaf
 from savegame.saved.source import Source
 from savegame.state import items, old_envs
+from savegame.state.capturing.capture import Capture
+from savegame.state.census.taking import Census
 from savegame.state.findings import Findings, Rules
 from savegame.state.kinds.base import Place
 from savegame.state.kinds.optimizers import ParameterNames, is_optimizer
 from savegame.state.objects import mapped
 from savegame.state.objects.lookup import Classes
+from savegame.state.restoring import aftermath, mismatch, pairing_census
 from savegame.state.restoring.building import Building
+from savegame.state.restoring.measure import Measure
 from savegame.state.restoring.pairing import Pairing
+from savegame.state.restoring.pairing_census import Entry
 from savegame.state.restoring.pairing_extras import Extras
 from savegame.state.restoring.pairing_leaves import Leaves
 from savegame.state.restoring.pairing_objects import Objects
@@ -29,6 +34,7 @@ from savegame.state.restoring.plan import At, Plan
 from savegame.state.restoring.wants import Want
 from savegame.state.start.baseline import Baseline
 from savegame.state.start.edits import Edits
+from savegame.state.start.origins import LABEL
 
 log = logging.getLogger("savegame")
 
@@ -95,6 +101,7 @@ class _Planners:
             return load(source, [node], classes=classes, as_parts=True)[0]
 
         self.pairing, self.plan = pairing, pairing.plan
+        self.plan.placement.maps = pairing.rules.maps
         self.leaves, self.extras = Leaves(pairing, read_part), Extras(pairing, is_whole=is_whole)
         self.objects = Objects(pairing, self.extras, read, plan_old_env, sets_modes=is_whole)
         self.building: Building | None = None
@@ -147,13 +154,21 @@ class Restore:
     ) -> None:
         self._source, self._state, self._baseline, self._rules = source, state, baseline, rules
         self._partial, self._is_inner, self._edits = partial, is_inner, edits
-        self._classes = Classes((*baseline.classes.values(), *types), loaded=True)
+        self._classes = Classes((*baseline.classes.values(), *types), loaded=True, imports=baseline.imports)
         self._passes: list[dict[str, dict[int, Leaf]]] = []
         self.overwritten: list[tuple[str, Any, Any]] = []  # the path, the script's and the saved value of edits
         self.changed: dict[str, tuple[Any, Any]] = {}
+        self.other_texts: list[str] = []  # the paths at which the script's text takes the place of a withheld one
         self._names = sorted((name for name in state if name in source.items), key=lambda name: name == RANDOM_ITEM)
         with self._planning():
-            pairing = Pairing(Plan(source), baseline, self._classes, rules)
+            self._census = None if partial or is_inner else baseline.census
+            self._reached, self._is_shown = pairing_census.Saved(source.graph), None
+            marks = (home for item in source.items.values() for home in item.origins)
+            if self._reached.entries or any(home.startswith(LABEL) for home in marks):
+                self._is_shown = pairing_census.visible_in(source.graph)
+            if self._census is not None:
+                pairing_census.import_modules(self._census, self._reached)
+            pairing = Pairing(Plan(source), baseline, self._classes, rules, self._is_shown)
             self._planners = _Planners(
                 pairing, lambda inner, root: inner.as_part(), self._old_env, is_whole=not partial
             )
@@ -161,7 +176,7 @@ class Restore:
             self.findings = pairing.findings
             self._plan(At(Place.FIXED, in_env=in_env))
         placement = self._planners.plan.placement
-        self.modules = self._planners.extras.modules()
+        self.modules, self.stand_ins = self._planners.extras.modules(), self._planners.extras.stand_ins
         # The devices that tensors were saved from and are restored to, where those differ.
         pairs = {
             (want.spec.device or "cpu", want.offers[0].leaf.device) for want in placement.wants.values() if want.offers
@@ -193,6 +208,8 @@ class Restore:
         for name in self._names:
             pairing.pair(graph.root(name), self._state[name], name, at)
         pairing.run()
+        if self._census is not None:
+            pairing_census.offer_viewed(pairing, self._census, self._reached)
         planners.extras.plan(planners.leaves.tensors)
         planners.leaves.finish()
         for check in pairing.last_checks:
@@ -217,9 +234,8 @@ class Restore:
         ]
         names = ParameterNames(planners.extras.modules() if stepping else ())
         for owner in stepping:
-            findings.problems += names.differences(
-                owner.value, self._source.graph[owner.node].info["parameters"], owner.path
-            )
+            slots = names.differences(owner.value, self._source.graph[owner.node].info["parameters"], owner.path)
+            findings.problems += (one for one in slots if not planners.pairing.skips(one[0]))
         for name in self._names:
             self._compare_shapes(name)
         for name in self._state:
@@ -232,7 +248,10 @@ class Restore:
             if name not in self._state and name != TRAINING_ITEM and not planners.pairing.skips(name):
                 findings.problems.append((name, "saved, but not in `state`"))
         if TRAINING_ITEM in saved and not self._partial:
-            findings.gaps += (gap for gap in saved[TRAINING_ITEM].gaps if not self._rules.skips(gap.path))
+            findings.gaps += (gap for gap in saved[TRAINING_ITEM].gaps if not planners.pairing.skips(gap.path))
+        for label in self._reached.labels() if self._census and self._rules.skip else ():
+            if not any(matches(label, path) for path in findings.skipped):
+                planners.pairing.skips(label)
 
     def _compare_shapes(self, name: str) -> None:
         """An array that training never resized has its shape from the script, and must have it still."""
@@ -251,10 +270,8 @@ class Restore:
     def check(self) -> None:
         """Raise unless the checkpoint fits the live objects, and its files are there."""
         if self.findings.problems:
-            self._planners.close()
-            raise StateMismatchError(
-                _explain(self._source, self.findings, [*self._state, *self._source.items], self._partial)
-            )
+            self.discard()
+            raise mismatch.refusal(self._source, self.findings, partial=self._partial)
         plan = self._planners.plan
         self._passes = [plan.placement.targets()]
         for name, index, region in plan.shards.targets:
@@ -267,6 +284,11 @@ class Restore:
             self._source.check(targets, on_host)
         with self._source.blamed(", ".join(self._names)):
             plan.read_columns()
+
+    def discard(self) -> None:
+        """Let go of the live objects, in place of `read` and `apply`."""
+        self._passes, self._state = [], {}
+        self._planners.close()
 
     def warn_of_idle_skips(self) -> None:
         for pattern in self._rules.skip:
@@ -314,20 +336,88 @@ class Restore:
     def _build(self) -> None:
         planners, roots = self._planners, self._source.graph.roots
         kept = list(self._kept_hyperparameters())
-        building = planners.building = Building(planners.plan)
-        for name in (name for name in self._names if name != RANDOM_ITEM):
-            building.value(roots[name])
+        if self._census is not None and not self._baseline.is_now:
+            self.findings.gaps += pairing_census.undo(self._census, self._reached, self._rules)
+        with aftermath.arrays_guarded(planners.plan):
+            building = planners.building = Building(planners.plan)
+            for name in (name for name in self._names if name != RANDOM_ITEM):
+                building.value(roots[name])
+                building.take_turns()
+            planners.extras.apply(planners.leaves.tensors)
+            for wrapper, node in planners.plan.wrappers:
+                wrapper.item = building.value(node)
             building.take_turns()
-        planners.extras.apply(planners.leaves.tensors)
-        for wrapper, node in planners.plan.wrappers:
-            wrapper.item = building.value(node)
-        building.take_turns()
+        if self._census is not None:
+            self._restore_census(self._census, building)
         if RANDOM_ITEM in self._names:  # it comes last, since the others may draw numbers
             building.value(roots[RANDOM_ITEM])
         for optimizer, number, key, value in kept:
             optimizer.param_groups[number][key] = value
-        self.findings.gaps += (*planners.plan.placement.gaps, *building.gaps)
+        self.findings.gaps += (*planners.plan.placement.gaps, *building.gaps, *building.sets.gaps(self._baseline.sets))
         self.findings.gaps += planners.changed_files()
+
+    def _restore_census(self, census: Census, building: Building) -> None:
+        saved, rules, gaps = self._reached, self._rules, self.findings.gaps
+        entries = [entry for entry in saved.entries if not rules.skips(entry.label) and not rules.keeps(entry.label)]
+        if entries:
+            assert self._is_shown is not None
+            shared = building.restored(
+                aftermath.shared_nodes(self._source.graph, saved, self._is_shown, self._planners.plan)
+            )
+            while failed := self._restore_entries(census, entries, shared):
+                lost = (entry.label for entry in entries if failed.get(entry.label) and not entry.is_optional)
+                gaps += (Gap(label, str(failed[label])) for label in lost)
+                entries = [entry for entry in entries if entry.label not in failed]
+        gaps += pairing_census.check_unchanged(census, saved, rules)
+        pairing_census.note_loaders(census, saved)
+
+    def _restore_entries(self, census: Census, entries: list[Entry], shared: dict[int, Any]) -> dict[str, str | None]:
+        """Restore all of these, or else none and return those that stand in the way."""
+        pairing = Pairing(Plan(self._source), self._baseline, self._classes, self._rules)
+        planners = _Planners(pairing, lambda inner, root: inner.as_part(), self._old_env, is_whole=True)
+        plan, places = planners.plan, pairing_census.Places(pairing, census, planners.leaves.lost)
+        try:
+            plan.placement.may_write_files = self._planners.plan.placement.may_write_files
+            planners.extras.stand_ins = self.stand_ins
+            pairing.preset(shared)
+            for entry in entries:
+                places.plan(entry)
+            if places.failed:
+                return places.failed
+            planners.extras.plan(planners.leaves.tensors)
+            planners.leaves.finish()
+            planners.settle()
+            if pairing.findings.problems:
+                raise mismatch.refusal(self._source, pairing.findings)
+            for want in (want for want in plan.placement.wants.values() if aftermath.is_in_place(plan, want)):
+                want.is_read = True
+            self._source.read(plan.placement.targets())
+            planners.building = building = Building(plan)
+            places.apply()
+            planners.extras.apply(planners.leaves.tensors)
+            building.take_turns()
+            self.findings.add(pairing.findings)
+            self.findings.gaps += (*plan.placement.gaps, *building.gaps, *building.sets.gaps(self._baseline.sets))
+            self.findings.gaps += planners.changed_files()
+            return {}
+        finally:
+            planners.close()
+
+    def measure(self, capture: Capture) -> None:
+        """After `apply`: add a gap for whatever a capture of the live objects has otherwise than the checkpoint."""
+        census, found, rules = self._census, self.findings, self._rules
+        names = [name for name in self._names if name != RANDOM_ITEM and not self._source.is_old(name)]
+        if census is None or self.changed:  # an edit that holds may have moved a schedule
+            return
+        known = {*found.skipped, *found.new, *found.edited, *(gap.path for gap in found.gaps)}
+        known.update(gap.path for item in self._source.items.values() for gap in item.gaps)
+
+        def is_excused(path: str) -> bool:
+            is_near = any(matches(path, other) or matches(other, path) for other in known)
+            return is_near or rules.skips(path) or rules.is_edited(path)
+
+        with self._source.blamed(", ".join(names)):
+            found.gaps += Measure(self._source, capture, census.has_natives, is_excused).gaps(names)
 
     def _kept_hyperparameters(self) -> Iterator[tuple[Any, int, str, Any]]:
         """Yield those that stay the script's. A wrapper may restore the optimizer too, under another path."""
@@ -337,29 +427,3 @@ class Restore:
                     path = f"{owner.path}.param_groups.{number}.{key}"
                     if self._rules.keeps(path) or self._planners.pairing.skips(path):
                         yield owner.value, number, key, value
-
-
-def _explain(source: Source, findings: Findings, names: list[str], partial: bool) -> str:
-    problems = list(dict.fromkeys(findings.problems))
-    width = min(60, max(len(path) for path, _ in problems))
-    lines = [f"{source} does not fit the live objects:", *(f"  {path:{width}}  {text}" for path, text in problems)]
-    new = [path for path, _ in problems if path in findings.unsaved]
-    changed = [path for path, _ in problems if path not in new]
-    owners = [path if path in findings.absent else _owner(path, names, source) for path in changed]
-    remedies = ["savegame.warm_start() to load what fits"] if changed or partial else []
-    if not partial:
-        remedies += [f"resume(skip={_listed(owners)}) to keep the live values"] if changed else []
-        remedies += [f"resume(allow_new={_listed(new)}) for what was added since"] if new else []
-    return "\n".join([*lines, f"Use {', or '.join(remedies)}."])
-
-
-def _owner(path: str, names: list[str], source: Source) -> str:
-    """What to skip for a problem at this path: its item, or only its variable in an item of variables."""
-    name = next((name for name in names if f"{path}.".startswith(f"{name}.")), path)
-    if name != path and name in source.graph.roots and source.graph.root(name).kind == "attrs":
-        return join(name, path[len(name) + 1 :].partition(".")[0])
-    return name
-
-
-def _listed(names: list[str]) -> str:
-    return "[" + ", ".join(f'"{name}"' for name in dict.fromkeys(names)) + "]"

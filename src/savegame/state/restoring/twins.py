@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from savegame.arrays import is_array, is_immutable, leaf_of
 from savegame.format.sharing import GONE, HELD
 from savegame.format.tables import spans_of
 from savegame.saved.source import Source
+from savegame.state import kinds
 from savegame.state.kinds.base import MISSING
-from savegame.state.start.origins import Origins
+from savegame.state.start.origins import LABEL, Origins
 
 
 class Twins:
     """Begins with the twins that the checkpoint's marks name. `is_start` says that training has not run since."""
 
-    def __init__(self, source: Source, origins: Origins, *, is_start: bool) -> None:
+    def __init__(self, source: Source, origins: Origins, *, is_start: bool, is_shown: np.ndarray | None = None) -> None:
+        """`is_shown` tells the nodes that may be restored into objects of the census. A loader gets copies."""
         self._origins, self._is_start = origins, is_start
         self.reserved: dict[int, Any] = {}  # by node
         self.taken: dict[int, tuple[Any, int | None]] = {}  # by `id`: the live object, and the node that fills it
@@ -26,8 +30,17 @@ class Twins:
         self._spans = spans_of(source.graph.tables)
         for name, item in source.items.items():
             for home, mark in item.origins.items():
+                if home.startswith(LABEL) and is_shown is not None and self._is_copied(source, name, mark, is_shown):
+                    continue
                 if (twin := origins.twin(home)) is not MISSING and not origins.is_root(twin):
                     self._follow(name, mark, twin)
+
+    def _is_copied(self, source: Source, item: str, mark: int | str, is_shown: np.ndarray) -> bool:
+        """Return True for what only a loader is given, unless that can only be filled, as a module can."""
+        if item not in self._spans:
+            return True
+        node = source.graph[self._spans[item][0] + int(mark)]
+        return not is_shown[node.number] and (node.type != "object" or kinds.building_handler(node) is not None)
 
     def _follow(self, item: str, mark: int | str, twin: Any) -> None:
         if mark in (HELD, GONE):
@@ -54,7 +67,8 @@ class Twins:
         """Return True if it is another saved object's twin, or must be left as it is."""
         if id(live) in self._named or id(live) in self._held or (rebuilds and id(live) in self.claimed):
             return True
-        return self._origins.is_in_crowd(live) or (in_env and self._origins.is_constant(live))
+        origins = self._origins
+        return origins.is_in_crowd(live) or origins.is_outside(live) or (in_env and origins.is_constant(live))
 
     def can_overwrite(self, live: Any, *, in_env: bool = False, rebuilds: bool = False) -> bool:
         """Return True if a saved object that names no twin may be restored into `live`."""
@@ -67,7 +81,7 @@ class Twins:
         """Return True for a view that training made since the start. Filling it would write into some other array."""
         if self._is_start or not is_array(live) or is_immutable(live) or self._origins.has(live):
             return False
-        return leaf_of(live).has_other_viewers()
+        return leaf_of(live).has_other_viewers() or leaf_of(live).hides_its_owner()
 
     def is_accounted_for(self, live: Any) -> bool:
         """Return True if the checkpoint says what training did with this object, or if training has made it since."""

@@ -45,6 +45,7 @@ class Want:
     home: Leaf | None = None  # where it ends up
     read_into: Leaf | None = None  # None for a row, and for a view that has its bytes from the array it lies in
     doubted: bool = False  # `taken` is not to be written. It stays if it proves to have the saved values.
+    is_read: bool = False  # `read_into` has the saved bytes already
     group: Any = None  # the same for arrays that shared memory
     value: Any = None
     arrival: Arrival | None = None  # of a JAX array

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +12,12 @@ from savegame.format.paths import matches
 from savegame.saved.source import Source
 from savegame.state.capturing.holders import Firsts
 from savegame.state.capturing.known_code import KnownCode
+from savegame.state.census.taking import Census
+from savegame.state.start.givens import Givens, Since
 from savegame.state.start.origins import Origins
 from savegame.state.start.settings import Settings
 from savegame.state.start.shapes import Shapes
+from savegame.state.start.texts import Texts
 
 
 def _globals_of_script() -> set[str]:
@@ -23,8 +27,11 @@ def _globals_of_script() -> set[str]:
 @dataclass
 class Baseline:
     origins: Origins = field(default_factory=Origins)  # which objects there were
+    census: Census | None = None  # what else could be reached
     code: KnownCode = field(default_factory=KnownCode)
     settings: Settings = field(default_factory=Settings)  # the plain values, by path
+    givens: Givens | None = None  # what the process was given
+    texts: Texts = field(default_factory=Texts)
     firsts: Firsts = field(default_factory=Firsts)  # the attributes and members of modules and optimizers
     shapes: dict[str, Shapes] = field(default_factory=dict)  # of the arrays, by item
     classes: dict[int, type] = field(default_factory=dict)  # that the live values have shown, then or since
@@ -36,9 +43,18 @@ class Baseline:
     class_names: set[str] = field(default_factory=set)  # of all that existed, which tells a function's own classes
     scripts_items: set[str] = field(default_factory=set)  # that the script had a variable for
     told: set[str] = field(default_factory=set)  # the reasons of the gaps that were warned of
+    sets: set[int] = field(default_factory=set)  # the hash of the members of each set
     has_shards: bool = False
-    has_weights: bool = False  # a module, an optimizer, or JAX arrays that are named like theirs
     is_now: bool = True  # nothing was saved or restored since
+
+    @property
+    def imports(self) -> set[str]:
+        """The modules that the program's code may import later on."""
+        return self.census.imports if self.census else set()
+
+    def since(self, then: Mapping[str, str]) -> Since:
+        """Compare with the `givens` of a manifest."""
+        return self.givens.since(then) if self.givens else Since()
 
     def prune(self) -> None:
         """Let go of the objects that training has dropped. Call it while no capture holds the others."""

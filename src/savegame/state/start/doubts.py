@@ -47,7 +47,7 @@ def note(baseline: Baseline, capture: Capture, let_go: set[str]) -> list[Gap]:
         if baseline.shapes[name].firsts.are_all(capture.items[name].arrays):
             capture.items[name].gaps.append(Gap(name, _REBOUND))
     found = [(node, _GRAPH) for node in islice(_awaiting_backward(baseline, capture), 1)]
-    found += ((node, _BY_ID) for node in _keyed_by_id(baseline, capture))
+    found += ((node, _BY_ID) for node in dict.fromkeys(_keyed_by_id(baseline, capture)))
     for node, _, path, function in _functions(capture):
         if baseline.code.is_replaced(path, function):
             found.append((node, _OTHER_FUNCTION))
@@ -88,13 +88,14 @@ def _awaiting_backward(baseline: Baseline, capture: Capture) -> Iterator[int]:
 
 
 def _keyed_by_id(baseline: Baseline, capture: Capture) -> Iterator[int]:
-    """Yield the dicts among a loop's variables whose first key is the `id` of one of its objects."""
+    """Yield the dicts among a loop's variables whose first or last key is the `id` of one of its objects."""
     if not any(met.handler.complete for met in capture.contexts.objects.values()):
         return
     graph, found = capture.graph, list[tuple[int, int]]()
     for table in (table for table in graph.tables if table.type == "dict" and not table.head.get("named")):
         nodes = np.flatnonzero(np.diff(graph.first[table.start : table.span.stop + 1]) > 1) + table.start
-        keys = graph.cells[graph.first[nodes]]
+        lasts = graph.first[nodes + 1] - 2 - ("attrs" in table.head)
+        nodes, keys = np.tile(nodes, 2), graph.cells[np.concatenate([graph.first[nodes], lasts])]
         for numbers in (one for one in graph.tables if one.type == "int" and one.item == table.item):
             is_number = (numbers.start <= keys) & (keys < numbers.span.stop)
             values = numbers.data[keys[is_number] - numbers.start]
@@ -144,7 +145,8 @@ def _classes_to_come(baseline: Baseline, capture: Capture) -> Iterator[Gap]:
 
 def _why_absent(cls: type, baseline: Baseline) -> tuple[str, str] | None:
     module, top = module_of(cls), class_name(cls).partition(":")[2].partition(".")[0]
-    if module not in baseline.modules and not lookup.is_env_module(module):
+    is_imported_later = lookup.is_env_module(module) or lookup.leading_to(module, baseline.imports)
+    if module not in baseline.modules and not is_imported_later:
         return f"is from the module {module}, which was first imported in the loop", "imports"
     is_new_global = module == "__main__" and top not in baseline.names and imported(f"{module}:{top}")
     is_local = imported(class_name(cls)) is not cls

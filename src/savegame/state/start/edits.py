@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 from savegame.format.graph import NOT_PLAIN
 from savegame.format.paths import above, matches, top_of
 from savegame.saved.source import Source
+from savegame.state.objects import territory
 from savegame.state.start import plain_values
+from savegame.state.start.givens import Since
 from savegame.state.start.merge import Change, merge
 from savegame.state.start.plain_values import ABSENT, DATA, DICT, LIST, LIVE, NAMESPACE, TUPLE, Spot, text_of
 
@@ -53,6 +55,8 @@ class Comparison:
     is_ahead: bool  # the live objects have trained past the checkpoint
     always_scripts: tuple[str, ...]
     edits: Edits
+    since: Since
+    is_forced: bool  # the user has asked for the script's settings
 
     def __post_init__(self) -> None:
         self._now = {path: text_of(value) for path, value in self.live.items()}
@@ -70,7 +74,7 @@ class Comparison:
         is_repeated = bool(alike) and all(alike)
         for path in paths:
             is_known = self.first.get(path, self._now[path]) != self._now[path] and not _is_outline(self.first[path])
-            if not (is_known or not self._has_firsts) or plain_values.tells_time(path, self._now[path]):
+            if not (is_known or not self._has_firsts) or plain_values.tells_time(path, repr(self.live[path])):
                 continue
             if self._is_always_scripts(path) or top_of(path, reshaped):
                 continue
@@ -78,6 +82,8 @@ class Comparison:
                 self.edits.others |= {path} if is_known else set()
             elif roles[path] != "state":
                 self._compare_value(path, roles[path], is_known=is_known, is_repeated=is_repeated)
+            elif is_known:
+                self._name_trained(path)
 
     def _role(self, path: str) -> str:
         return plain_values.role_of(path, self._spots[path], self.classes)
@@ -97,16 +103,61 @@ class Comparison:
         if first is not None and not is_repeated and all(map(plain_values.looks_drawn, (text, first))):
             # Such as the first observation in `Runner(env, obs)`.
             if role == "unknown" or (is_trained and not plain_values.is_hyperparameter(path)):
-                return
+                return self._name_trained(path) if self.since.has_typed(self.live[path]) else None
         if saved == text:
             if first is not None:  # the objects may have been loaded or trained before this start, so the first stands
                 self.edits.others.add(path)
                 self._firsts[path] = first
         elif self.is_ahead and (is_trained or not is_constant):
             self._firsts[path] = first or text
-        elif value is not NOT_PLAIN and (role == "setting" or not is_trained):
-            self.edits.replaced.append(Edit(path, self.live[path], value, first or saved))
+        elif is_trained and not (role == "setting" and (self.is_forced or _is_of_optimizer(path, spot))):
+            self._name_trained(path)
+        elif value is not NOT_PLAIN:
             self._firsts[path] = first or saved
+            is_drawn = self.since.is_noisy or (plain_values.looks_drawn(text) and not is_repeated)
+            holds = self._holds(path, role, is_drawn=is_drawn) if is_known else self.is_forced  # or training made it so
+            edit = Edit(path, self.live[path], value, first or saved, holds)
+            self.edits.replaced += [edit] if edit.is_certain or self.since.is_edited or not is_drawn else []
+        return None
+
+    def _holds(self, path: str, role: str, *, is_drawn: bool) -> bool:
+        """Return True if a value that differs from the first start's was edited, and not drawn."""
+        since, value = self.since, self.live[path]
+        if self.is_forced:
+            return True
+        is_rate = _is_of_optimizer(path, self._spots[path])
+        is_passed = role == "setting" and (since.is_revised or self._is_trained)
+        if not (is_rate or is_passed or self._is_of_env(path) or (since.is_revised and not _is_blank(value))):
+            return False
+        if since.has_typed(value):
+            return True
+        if since.is_edited:
+            return not is_drawn or (is_rate and not plain_values.looks_drawn(self._now[path]))
+        may_be_from_a_file = is_rate or (role == "setting" and type(value) is float)  # one that is not seen
+        return may_be_from_a_file and not is_drawn
+
+    @cached_property
+    def _is_trained(self) -> bool:
+        """False if the item may have been saved just as it was made, so that all in it is data."""
+        saved = plain_values.values_in({path: spot for path, spot in self._spots.items() if path in self.first})
+        return any(text_of(value) != self.first[path] for path, value in saved.items())
+
+    def _is_of_env(self, path: str) -> bool:
+        nodes = (self._spots[one].node for one in above(path) if one in self._spots)
+        return any(node.type == "object" and node.kind == "env" for node in nodes)
+
+    def _name_trained(self, path: str) -> None:
+        """Name the edit of a value that training has changed since, and that therefore cannot hold."""
+        since, spot, text = self.since, self._spots[path], self._now[path]
+        is_drawn = since.is_noisy or plain_values.looks_drawn(text)
+        is_edited = since.is_revised or (since.is_edited and self._role(path) == "setting")
+        if self.is_ahead or not is_edited or (is_drawn and not since.has_typed(self.live[path])):
+            return
+        if spot.attribute.startswith("_") and not territory.is_users(spot.owner.partition(":")[0]):
+            return  # a library has derived it
+        value = plain_values.value_of(spot.node, spot.source)
+        if path in self.first and value is not NOT_PLAIN and text_of(value) != text:
+            self.edits.replaced.append(Edit(path, self.live[path], value, self.first[path], is_certain=False))
 
     def _compare_outlines(self) -> set[str]:
         """Finds entries that came or went, and values of another kind. Returns the paths of those edits."""
@@ -116,7 +167,9 @@ class Comparison:
         for top in (path for path in differing if top_of(path, differing) == path):
             paths = self._below(top)
             if (edit := self._reshaping(top)) is not None:
-                self.edits.replaced.append(edit)
+                if self.since.is_edited or self.is_forced:
+                    may_hold = self.since.is_revised or self.is_forced
+                    self.edits.replaced.append(edit._replace(is_certain=edit.is_certain and may_hold))
                 edited.add(top)
                 self._firsts.update((path, first.get(path, ABSENT)) for path in paths)
             elif top in self._spots or self.is_ahead:  # training may have made the difference, so the first stands
@@ -176,6 +229,15 @@ class Comparison:
             has_all_firsts = all(path in self._now for path in self._below(parent) if path in self.first)
             return edit._replace(is_certain=has_all_firsts)
         return None
+
+
+def _is_of_optimizer(path: str, spot: Spot) -> bool:
+    return plain_values.is_hyperparameter(path) or spot.owner.startswith("torch.optim.")
+
+
+def _is_blank(value: Any) -> bool:
+    """Return True for an empty container or an array of zeros, which only waits to be filled."""
+    return isinstance(value, list | tuple | set) and not any(one != 0 for one in value)
 
 
 def _is_instance(text: str) -> bool:

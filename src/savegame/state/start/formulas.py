@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from savegame.state.objects.bytecode import words_in
 from savegame.state.objects.lineage import package
 
 _WIDEST = 100
@@ -46,16 +47,6 @@ def _as_bytes(value: Any) -> bytes | None:
     if (cls is np.ndarray or issubclass(cls, np.generic)) and value.dtype.kind in "biuf":
         return xxhash.xxh3_64_digest(np.ascontiguousarray(value).view(np.uint8).data) if value.size else b""
     return value if cls is bytes else None
-
-
-def words_in(code: types.CodeType) -> Iterator[str]:
-    """The globals and attributes that it mentions, and the strings that it may use as keys or pass to `getattr`."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if type(constant) is str:
-            yield constant
-        elif type(constant) is types.CodeType:
-            yield from words_in(constant)
 
 
 def _parts(value: Any, words: tuple[str, ...]) -> list[Any]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,11 @@ from savegame.format.graph import Graph
 from savegame.format.paths import join
 from savegame.format.sharing import GONE, HELD
 from savegame.format.tables import spans_of
+from savegame.state import kinds
 from savegame.state.capturing.capture import Capture
-from savegame.state.capturing.census import Census, is_immutable_table
-from savegame.state.kinds.base import MISSING, Facet
+from savegame.state.capturing.holding import MUTABLE, Holding, is_immutable_table
+from savegame.state.census.register import Mode, Register
+from savegame.state.kinds.base import MISSING, Facet, Handler
 
 # What an origin is. One that is none of these only lies below one that is held.
 _HELD = 1 << 0  # by something outside `state`
@@ -33,6 +36,11 @@ _ROOT = 1 << 5  # an item
 _DEQUE = 1 << 6
 _IN_TUPLE = 1 << 7  # that something outside holds
 _CROWD = 1 << 8  # see _MOST_IN_TUPLES
+_OUTSIDE = 1 << 9  # of `state`: only the census has it
+_FOLLOWED = 1 << 10  # such a one that has a mark whenever a save meets it
+_UNWATCHED = 1 << 11
+_BORROWS = 1 << 12  # its memory, perhaps from an array of the census
+LABEL = "@"  # begins a name that is a label of the census
 _WEAK_FROM_BYTES = 1 << 20  # a larger array is not kept alive until the next save
 _PRUNING_PASSES = 8  # what is left after these goes at the next save
 _MOST_SEARCHED = 1000
@@ -46,7 +54,7 @@ class Survey:
 
     def __init__(self, capture: Capture) -> None:
         walked, graph = capture.walked, capture.graph
-        self.census, self.flags = Census(walked), np.zeros(graph.size, np.uint16)
+        self.holding, self.flags = Holding(walked), np.zeros(graph.size, np.uint16)
         self.is_visible = walked.references(np.arange(graph.size), in_extras=True) > 0
         self.is_frozen = np.repeat(
             [rows.kind.frozen for rows in walked.rows], [rows.table.size for rows in walked.rows]
@@ -81,30 +89,34 @@ class Origins:
         self._items: dict[int, str] = {}
         self._holders = np.empty(0, np.int64)
         self._gone: list[int] = []
+        self._ids = np.empty(0, np.intp)
         self._searches = 0
+        self._lenders: dict[int, int] = {}  # for one that borrows its memory: the array that has it
+        self._register, self._places = Register(), np.empty(0, np.int64)  # of the census: where each spot is here
         if survey is not None:
-            self._graph: Graph = survey.census.graph
+            self._graph: Graph = survey.holding.graph
             self._take(survey)
 
     def _take(self, survey: Survey) -> None:
-        census, flags, graph = survey.census, survey.flags, self._graph
-        outside = census.count() & survey.is_visible & (flags & _ROOT == 0)
+        holding, flags, graph = survey.holding, survey.flags, self._graph
+        outside = holding.count() & survey.is_visible & (flags & _ROOT == 0)
         flags[outside] |= _HELD
-        flags[[node for node in survey.singles if leaf_of(census.objects[node]).has_other_viewers()]] |= _VIEW
+        flags[[node for node in survey.singles if leaf_of(holding.objects[node]).has_other_viewers()]] |= _VIEW
+        flags[[node for node in survey.singles if leaf_of(holding.objects[node]).hides_its_owner()]] |= _BORROWS
         for nodes in survey.stacks:
-            flags[census.viewing_outside(nodes)] |= _VIEW
-        in_tuples = census.in_held_tuples(outside) & ~survey.is_frozen & (flags == 0)
+            flags[holding.viewing_outside(nodes)] |= _VIEW
+        in_tuples = holding.in_held_tuples(outside) & ~survey.is_frozen & (flags == 0)
         flags[in_tuples] = _CROWD if in_tuples.sum() > _MOST_IN_TUPLES else _IN_TUPLE
         # Following a tree that training replaces would keep its first arrays alive.
         stops = survey.is_frozen | (flags & (_ROOT | _CROWD) > 0)
         below = np.zeros(graph.size, bool)
         graph.spread(np.flatnonzero(outside & ~stops), below, stops)
         is_followed = (flags > 0) | (below & ~survey.is_frozen)
-        is_followed &= census.is_counted & (survey.is_visible | (flags & _ROOT > 0))
+        is_followed &= holding.is_counted & (survey.is_visible | (flags & _ROOT > 0))
         for table in filter(is_immutable_table, graph.tables):
             is_followed[table.span] = False
         nodes = np.flatnonzero(is_followed)
-        objects, flags = census.objects[nodes].tolist(), flags[nodes].tolist()
+        objects, flags = holding.objects[nodes].tolist(), flags[nodes].tolist()
         self._index = dict(zip(map(id, objects), range(len(objects)), strict=True))
         self._nodes = np.concatenate([nodes, np.full(len(survey.members), -1)])
         for at in np.flatnonzero(np.array(flags, np.uint16) & ~np.uint16(_CROWD)).tolist():
@@ -120,8 +132,63 @@ class Origins:
         self._objects, self._flags = bulk.boxed(objects, len(objects)), np.array(flags, np.uint16)
         self._ids = bulk.ids_of(self._objects).copy()
         for node in survey.singles:
-            if (at := self._index.get(id(census.objects[node]), -1)) >= 0 and _is_held_weakly(objects[at]):
+            if (at := self._index.get(id(holding.objects[node]), -1)) >= 0 and _is_held_weakly(objects[at]):
                 self._weak[at], self._objects[at] = weakref.ref(objects[at]), None
+
+    def in_state(self, survey: Survey) -> set[int]:
+        """Return the `id` of each object that a restore of the items brings back, whatever any loader does."""
+        nodes = survey.holding.is_counted & (survey.is_visible | (survey.flags & (_ROOT | _LIVE) > 0))
+        found = set(bulk.ids_of(survey.holding.objects)[nodes].tolist())
+        return found.union(self._ids[self._flags & _MEMBER > 0].tolist())
+
+    def adopt(self, register: Register, objects: np.ndarray) -> None:
+        """Keep the objects of a census."""
+        ids, size = bulk.ids_of(objects).copy(), len(self._objects)
+        places = np.fromiter(map(self._index.get, ids.tolist(), repeat(-1)), np.int64, len(ids))
+        is_new = places < 0
+        places[is_new] = np.arange(size, size + is_new.sum())
+        units = np.array(register.units, np.int64)
+        is_held = bulk.count_holders(objects) > 1
+        is_unwatched = np.array(register.modes, np.int64) & Mode.NAMED > 0
+        is_own_unit = (units < 0) | (units == np.arange(len(units)))
+        has_handler = np.zeros(len(objects), bool)
+        for _, picks, alike in bulk.by_class(objects.tolist()) if len(objects) else ():
+            has_handler[slice(None) if picks is None else picks] = isinstance(kinds.kind_of(alike[0]), Handler)
+        flags = _OUTSIDE | _FOLLOWED * (is_held | is_own_unit | has_handler) | _UNWATCHED * is_unwatched
+        self._register, self._places = register, places
+        self._index.update(zip(ids[is_new].tolist(), places[is_new].tolist(), strict=True))
+        self._spots = np.concatenate([np.full(size, -1), np.flatnonzero(is_new)])
+        self._objects = np.concatenate([self._objects, objects[is_new]])
+        self._flags = np.concatenate([self._flags, flags[is_new].astype(np.uint16)])
+        self._nodes = np.concatenate([self._nodes[:size], np.full(is_new.sum(), -1)])
+        self._ids = np.concatenate([self._ids, ids[is_new]])
+        self._find_lenders(places[is_new])
+        for at in places[is_new & is_own_unit].tolist():
+            if is_array(self._objects[at]) and _is_held_weakly(self._objects[at]):
+                self._weak[at], self._objects[at] = weakref.ref(self._objects[at]), None
+
+    def _find_lenders(self, outside: np.ndarray) -> None:
+        borrowers = np.flatnonzero(self._flags & _BORROWS).tolist()
+        lenders = [at for at in outside.tolist() if type(self._objects[at]) is np.ndarray] if borrowers else []
+        lenders = [at for at in lenders if not self._objects[at].dtype.hasobject]
+        low, high = np.array([leaf_of(self._objects[at]).extent() for at in lenders], np.int64).reshape(-1, 2).T
+        for at in borrowers if lenders else ():
+            start, end = leaf_of(self._value(at)).extent()
+            for position in np.flatnonzero((low < end) & (start < high))[:1].tolist():
+                self._lenders[at] = lenders[position]
+
+    def outside_objects(self) -> np.ndarray:
+        with self._strongly():
+            found: np.ndarray = self._objects[self._places]
+        return found
+
+    def outside_object(self, spot: int) -> Any:
+        at = int(self._places[spot])
+        return self._weak[at]() if at in self._weak else self._objects[at]
+
+    def is_outside(self, value: Any) -> bool:
+        """Return True for an object of the census that only the saved one with its label may be restored into."""
+        return bool((self._flags_of(value) or 0) & _FOLLOWED)
 
     def _name(self, at: int, name: Any, *, is_constant: bool) -> None:
         self._by_name.setdefault(name, at)
@@ -150,7 +217,8 @@ class Origins:
         return None if at is None or self._value(at) is not value else int(self._flags[at])
 
     def has(self, value: Any) -> bool:
-        return self._flags_of(value) is not None
+        flags = self._flags_of(value)
+        return flags is not None and not flags & _UNWATCHED
 
     def has_id(self, number: int) -> bool:
         return number in self._index
@@ -190,8 +258,11 @@ class Origins:
 
     def twin(self, name: str) -> Any:
         """Return the object that has this home or is this constant, or MISSING."""
+        if name.startswith(LABEL) and name not in self._by_name:
+            spot = self._register.find(name.removeprefix(LABEL))
+            return MISSING if spot is None else self._value(int(self._places[spot]))
         if name not in self._by_name and not self._searches:
-            for at in range(len(self._objects)):
+            for at in np.flatnonzero(self._nodes >= 0).tolist():
                 self._home(at)
         if name not in self._by_name and len(self._objects) and self._searches < _MOST_SEARCHED:
             self._searches += 1  # the start that wrote the name may have chosen another of the object's paths
@@ -221,8 +292,11 @@ class Origins:
                 yield number
 
     def _is_viewed(self, at: int) -> bool:
+        if at in self._lenders and self._holders[self._lenders[at]] > 1:  # one is the borrower
+            return True
         return (
             int(self._flags[at]) not in (0, _CROWD)
+            and not self._flags[at] & _OUTSIDE
             and is_array(self._objects[at])
             and leaf_of(self._objects[at]).has_other_viewers()
         )
@@ -239,7 +313,9 @@ class Origins:
     def mark(self, capture: Capture) -> None:
         """Fill in the items' `origins`. `prune` must have run just before the capture."""
         with self._strongly():
-            alive = np.flatnonzero((bulk.ids_of(self._objects) != id(None)) & (self._flags != _CROWD))
+            is_alive = bulk.ids_of(self._objects) != id(None)
+            self._mark_outside(capture, np.flatnonzero(is_alive & (self._flags & _OUTSIDE > 0)))
+            alive = np.flatnonzero(is_alive & (self._flags != _CROWD) & (self._flags & _OUTSIDE == 0))
             nodes = capture.walked.nodes_of(self._ids[alive].tolist()) if len(alive) else alive
             self._find_by_memory(capture, alive, nodes)
             flags, is_seen = self._flags[alive], nodes >= 0
@@ -259,6 +335,20 @@ class Origins:
             for at in some:
                 if (home := self._home(at)) is not None and self._item(at) in capture.items:
                     capture.items[self._item(at)].origins[home] = mark
+
+    def _mark_outside(self, capture: Capture, alive: np.ndarray) -> None:
+        """Name the twin of each object of the census that the save has come to hold."""
+        nodes = capture.walked.nodes_of(self._ids[alive].tolist())
+        alive, nodes = alive[nodes >= 0], nodes[nodes >= 0]
+        if not len(nodes):
+            return
+        is_held = self._holders[alive] > capture.walked.references(nodes, private=True, in_extras=True)
+        is_marked, starts = is_held | (self._flags[alive] & _FOLLOWED > 0), spans_of(capture.graph.tables)
+        for at, node in zip(alive[is_marked].tolist(), nodes[is_marked].tolist(), strict=True):
+            table = capture.graph.table_of(node)
+            if table.type in MUTABLE and not is_immutable_table(table) and node not in capture.graph.roots.values():
+                name = LABEL + self._register.label(int(self._spots[at]))
+                capture.items[table.item].origins[name] = node - starts[table.item][0]
 
     def _has_moved(self, at: int, capture: Capture, node: int) -> bool:
         return self._home(at) != capture.graph.path(int(node))

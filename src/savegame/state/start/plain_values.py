@@ -16,24 +16,22 @@ from savegame.format.graph import NOT_PLAIN, SCALARS, Node
 from savegame.format.paths import join
 from savegame.saved.source import PART, Source
 from savegame.state.objects import records, values
-from savegame.state.objects.lineage import bases, imported, package, per_class
+from savegame.state.objects.lineage import bases, imported, member, package, per_class
+from savegame.state.objects.naming import is_secret, last_name
+from savegame.state.start.givens import digest_of
 
 _WIDEST = 100  # a container of more entries holds data
 _LONGEST_ARRAY = 16
 _MOST_BITS = 1024  # Python refuses to print a much larger integer
 _DEEPEST = 32
 _MOST_NESTED = 4  # objects of one class within each other. More are a search tree or a chain, and no config.
-_OPAQUE_KINDS = ("module", "space", "transitions")  # a module's settings stay the script's anyway
+_OPAQUE_KINDS = ("module", "space", "transitions", "iterator")  # a module's settings stay the script's anyway
 _SETS = ("set", "frozenset")
 _LOADERS = ("load_state_dict", "__setstate__")
 _GROUP = re.compile(r"\.param_groups\.\d+\.[^.]+$")
 _INJECTED = re.compile(r"\.hyperparams\.[^.]+$")  # by optax
 _TIMER_NAME = re.compile(r"(.*_)?(time|t0|timestamp)|t_start")
 _PROCESS_NAME = re.compile(r"(.*_)?pid")
-_SECRET = re.compile(
-    r"(.*_)?(secret(_.*)?|passw(or)?d|authkey|credentials?|api_?key|access_key|(access|auth|api|hf|hub)_token)|token",
-    re.IGNORECASE,
-)
 _EPOCH = re.compile(r"(?<!\d)(?<!\d\.)(\d{10})(?:\d{3}){0,3}(?!\d)")
 _MANY_DIGITS = re.compile(r"[1-9]\d*\.\d{5,}|\.0*[1-9]\d{5,}")
 _DAY_SECONDS = 86_400
@@ -49,6 +47,7 @@ class Outline(str):
 ABSENT, DICT, LIST, TUPLE, NAMESPACE = map(Outline, ("<absent>", "<dict>", "<list>", "<tuple>", "<namespace>"))
 LIVE = Outline("<live object>")  # one that a handler saves
 DATA = Outline("<data>")  # whatever is not looked into, or not into all of it
+TEXT, _VEIL = Outline("<text>"), "text "
 _OUTLINES = {"dict": DICT, "list": LIST, "tuple": TUPLE}
 
 
@@ -79,7 +78,7 @@ def spots(root: Node, source: Source, path: str) -> dict[str, Spot]:
             found.setdefault(path, spot._replace(outline=DATA))
         elif node.type in ("object", "part"):
             found[path] = spot._replace(outline=LIVE)
-            if node.kind not in _OPAQUE_KINDS:
+            if node.kind not in _OPAQUE_KINDS and not _checks_its_settings(node):
                 inner = spot.source.inside(node) if node.type == "part" else spot.source
                 state = inner.graph.root(PART) if node.type == "part" else node.state
                 stack.append((path, Spot(state, inner, node.class_name, ""), depth + 1))
@@ -96,6 +95,12 @@ def spots(root: Node, source: Source, path: str) -> dict[str, Spot]:
             )
             stack += ((join(path, key), inner_spot, depth + 1) for key, inner_spot in below)
     return found
+
+
+def _checks_its_settings(node: Node) -> bool:
+    """Return True for one of savegame's own objects whose loader has to see the saved values, to refuse an edit."""
+    cls = imported(node.class_name) if node.class_name.startswith("savegame.") else None
+    return isinstance(cls, type) and member(cls, "checks_its_settings") is True
 
 
 def _may_hold_settings(path: str, key: Any) -> bool:
@@ -140,13 +145,31 @@ def _is_one_value(node: Node) -> bool:
 
 
 def text_of(value: Any) -> str:
-    """A `repr` that is the same in every process."""
-    return f"{{{', '.join(sorted(map(repr, value)))}}}" if type(value) is set and value else repr(value)
+    """A `repr` that is the same in every process, and that gives no text away."""
+    return veiled(f"{{{', '.join(sorted(map(repr, value)))}}}" if type(value) is set and value else repr(value))
+
+
+def veiled(text: str) -> str:
+    """Return a `repr` as it may be stored: as its digest, if there is a string in it."""
+    return f"{_VEIL}{digest_of(text)}" if "'" in text or '"' in text else text
+
+
+def is_veiled(text: str) -> bool:
+    return text.startswith(_VEIL)
+
+
+def shown(value: Any) -> Any:
+    """Return a plain value as it may be reported."""
+    return TEXT if is_veiled(text_of(list(value.values()) if type(value) is dict else value)) else value
 
 
 def values_in(found: Mapping[str, Spot], is_weight: Callable[[Spot], bool] = lambda spot: False) -> dict[str, Any]:
     """Return the plain value or the outline at each of these spots."""
-    wanted = {path: spot for path, spot in found.items() if not is_secret(path) and not is_weight(spot)}
+    wanted = {
+        path: spot
+        for path, spot in found.items()
+        if not is_weight(spot) and (spot.node.type == "str" or not is_secret(path))
+    }
     plain = {path: spot.outline or value_of(spot.node, spot.source) for path, spot in wanted.items()}
     return {path: DATA if (value := plain.get(path, NOT_PLAIN)) is NOT_PLAIN else value for path in found}
 
@@ -224,8 +247,8 @@ def _names_in(cls: Any) -> tuple[frozenset[str], frozenset[str], frozenset[str]]
     """Its constructors' parameters, the attributes that its other methods write to, and those but for loading."""
     parameters, assigned, trained = set[str](), set[str](), set[str]()
     for base in bases(cls):
-        for name, member in records.members_of(base).items():
-            function = inspect.unwrap(member) if type(member) is types.FunctionType else None
+        for name, held in records.members_of(base).items():
+            function = inspect.unwrap(held) if type(held) is types.FunctionType else None
             if (code := getattr(function, "__code__", None)) is None:
                 continue
             if name not in ("__init__", "__post_init__"):
@@ -252,19 +275,9 @@ def looks_drawn(text: str) -> bool:
     return _MANY_DIGITS.search(text) is not None
 
 
-def _last_name(path: str) -> str:
-    """Return the last part of a path, without the mark that tells closures' variables of one name apart."""
-    return re.sub(r"'[\d']*$", "", path.rpartition(".")[2])
-
-
-def is_secret(path: str) -> bool:
-    """Such a value is neither stored for comparison nor printed."""
-    return _SECRET.fullmatch(_last_name(path)) is not None
-
-
 def tells_time(path: str, text: str) -> bool:
     """Whether a value is a reading of the clock or the like, which is new at every start."""
-    name = _last_name(path)
+    name = last_name(path)
     if "seed" in name.lower():
         return False
     is_round = len(re.sub(r"\D", "", text).strip("0")) <= 4  # as in `max_time = 3600`

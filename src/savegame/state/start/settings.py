@@ -17,7 +17,8 @@ from savegame.saved.source import Source
 from savegame.state.objects.lineage import class_name
 from savegame.state.start import plain_values, schedules
 from savegame.state.start.edits import Comparison, Edits, Texts
-from savegame.state.start.plain_values import ABSENT, Spot
+from savegame.state.start.givens import Since
+from savegame.state.start.plain_values import ABSENT, Spot, shown
 from savegame.state.start.schedules import Schedule
 
 _ahead: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by `id`: see `note_unsaved_training`
@@ -33,7 +34,7 @@ def _unpacked(packed: str) -> Texts:
         text = zlib.decompressobj().decompress(base64.b64decode(packed), limits.MANIFEST_BYTES) if packed else b"{}"
     except zlib.error as error:
         raise ValueError(error) from None
-    return {path: str(one) for path, one in json.loads(text).items()}
+    return {path: plain_values.veiled(str(one)) for path, one in json.loads(text).items()}
 
 
 class Settings:
@@ -41,6 +42,7 @@ class Settings:
 
     def __init__(self) -> None:
         self.are_scripts = False  # whether edits hold
+        self.is_forced = False  # whether all that differs from the first start counts as edited
         self.always_scripts: tuple[str, ...] = ()  # patterns of the settings that a framework sets anew at every step
         self.firsts: dict[str, str] = {}  # by item, for its checkpoints
         self.schedules: list[Schedule] = []
@@ -49,8 +51,9 @@ class Settings:
         self._learners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._is_ahead = False
 
-    def choose(self, are_scripts: bool, always_scripts: tuple[str, ...]) -> None:
-        self.are_scripts, self.always_scripts = are_scripts, always_scripts
+    def choose(self, whose: str | None, always_scripts: tuple[str, ...]) -> None:
+        """`whose` is the `settings` of a resume."""
+        self.are_scripts, self.is_forced, self.always_scripts = whose != "saved", whose == "script", always_scripts
 
     def survey(
         self, source: Source, names: Iterable[str], classes: Mapping[int, type], planned: list[Schedule]
@@ -80,16 +83,15 @@ class Settings:
     def _texts(self, item: str) -> Texts:
         return {path: plain_values.text_of(value) for path, value in self._values[item].items()}
 
-    def compare(self, source: Source, names: Iterable[str]) -> Edits:
+    def compare(self, source: Source, names: Iterable[str], since: Since) -> Edits:
         """Find the edits in these items of an open source."""
         edits = Edits()
         for name in self._values.keys() & set(names):
             if source.items[name].firsts != _packed(self._texts(name)):
                 with source.blamed(f"the record of {name}'s settings"):
                     first, live = _unpacked(source.items[name].firsts or ""), self._values[name]
-                    Comparison(
-                        name, source, first, live, self._classes, self._is_ahead, self.always_scripts, edits
-                    ).run()
+                    known = self._classes, self._is_ahead, self.always_scripts
+                    Comparison(name, source, first, live, *known, edits, since, self.is_forced).run()
         edits.replaced.sort(key=lambda edit: edit.path)
         holding = [edit for edit in edits.replaced if self.are_scripts and edit.is_certain]
         edits.dropped = frozenset(edit.path for edit in holding if edit.live is ABSENT)
@@ -98,15 +100,17 @@ class Settings:
 
     def carry_on(self, saved: Mapping[str, Item]) -> None:
         """The live objects have been trained since the first start, so its values are those of a checkpoint."""
-        self.firsts.update((name, item.firsts) for name, item in saved.items() if item.firsts is not None)
+        firsts = ((name, item.firsts) for name, item in saved.items() if item.firsts is not None)
+        self.firsts.update((name, _packed(_unpacked(packed))) for name, packed in firsts)
 
     def restored(self, edits: Edits, left_alone: Iterable[str]) -> tuple[list[Any], dict[str, tuple[Any, Any]]]:
         """Finish a restore, and return the edits that it overwrote and those that hold. See `ResumeReport`."""
         skipped = {edit.path for edit in edits.replaced if any(matches(edit.path, path) for path in left_alone)}
         holding = set(edits.kept | edits.dropped) - skipped
         self._move_on(edits, skipped | holding)
-        overwritten = [edit[:3] for edit in edits.replaced if edit.path not in skipped | holding]
-        changed = {edit.path: (edit.saved, edit.live) for edit in edits.replaced if edit.path in holding}
+        reported = [(edit.path, shown(edit.live), shown(edit.saved)) for edit in edits.replaced]
+        overwritten = [edit for edit in reported if edit[0] not in skipped | holding]
+        changed = {path: (saved, live) for path, live, saved in reported if path in holding}
         for path in sorted(path for path in edits.others if path.endswith("()")):
             changed[path.removesuffix("()")] = "as at the last start", "as the script has it now"
         if self.are_scripts:

@@ -72,8 +72,14 @@ class Shapes:
         """A path and a problem for each saved array that never changed its shape, and has another now."""
         saved_shapes = _of_specs(specs).items()  # a steady array has at the save the shape of the first start
         unlike = {key: first for key, first in saved_shapes if merge(first, first, self._steady.get(key, first))}
+        by_name, named = dict(self._seen if unlike else ()), set()
+        for spec in (spec for spec in specs if unlike and spec.steady):  # of a tuple, only some members may differ
+            shape, key = spec.shape[bool(spec.rows) :], _pattern(spec.name)
+            if key in unlike and 0 not in shape and by_name.get(spec.name, shape) != shape:
+                named.add(key)
+                yield spec.name, f"saved {shape}, live {by_name[spec.name]}"
         for spec in specs if unlike else ():
-            if spec.steady and (key := _pattern(spec.name)) in unlike:
+            if spec.steady and (key := _pattern(spec.name)) in unlike and key not in named:
                 saved, live = (" and ".join(map(str, sorted(one))) for one in (unlike.pop(key), self._steady[key]))
                 yield spec.name, f"saved {saved}, live {live}"
         yield from self.firsts.differences(specs)

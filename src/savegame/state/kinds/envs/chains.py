@@ -95,7 +95,7 @@ def summary(path: str, gaps: list[Gap]) -> Gap:
     more = [f"and {len(reasons) - _NAMED_GAPS} more"] if len(reasons) > _NAMED_GAPS else []
     return Gap(
         path,
-        f"cannot be captured exactly: {'; '.join([*reasons[:_NAMED_GAPS], *more])}. Its normaliser statistics and "
+        f"cannot be captured exactly: {'; '.join([*reasons[:_NAMED_GAPS], *more])}. Its weights, normalisers and "
         "generators are kept, and the episode under way is not: reset it after a resume.",
     )
 
@@ -111,20 +111,20 @@ class Layer(Facet):
     place = Place.FIELDS
 
     def __init__(self, layer: Any) -> None:
-        self._layer = layer
+        self.layer = layer
         self._is_declared = bool(items.registered(type(layer))) or has_state_dict(layer)
 
     def scope(self, outer: Scope) -> Scope:
         return outer
 
     def identity(self, obj: Any) -> Any:
-        return "layer", id(self._layer)
+        return "layer", id(self.layer)
 
     def class_of(self, obj: Any) -> type:
-        return type(self._layer)
+        return type(self.layer)
 
     def _fields(self, *, lasting: bool = False) -> dict[str, Any]:
-        layer = self._layer
+        layer = self.layer
         if layers.is_atari(layer):
             atari.watch(layer)
         fields = layers.state_of(layer)
@@ -135,7 +135,7 @@ class Layer(Facet):
             fields = layers.lasting(layer, fields)
         for name, value in fields.items():
             if layers.is_declared_space(name, value):
-                fields[name] = Seeds(value)
+                fields[name] = Seeds(layer, name)
             elif name == "P" and type(layer).__module__.startswith("gymnasium.envs.toy_text"):
                 fields[name] = Transitions(layer)
         if self._is_declared:
@@ -145,7 +145,7 @@ class Layer(Facet):
         return fields
 
     def capture(self, obj: Any, scope: Scope) -> Captured:
-        layer, own = self._layer, vars(self._layer)
+        layer, own = self.layer, vars(self.layer)
         fields = {k: v for k, v in self._fields(lasting=scope.lasting).items() if not isinstance(v, Seeds) or v.any()}
         info: dict[str, Any] = {"whole": not scope.lasting and not self._is_declared}
         for name, clock in () if scope.lasting else layers.clocks(layer).items():
@@ -162,11 +162,11 @@ class Layer(Facet):
     def only_live(self, obj: Any, name: Any, value: Any, info: dict[str, Any]) -> Stray:
         """One that the constructor sets is new in the code. Any other was made later than the saved moment."""
         is_state = not (isinstance(value, Facet) or layers.is_space(value) or outputs.stays_live(value))
-        is_later = info.get("whole") and is_state and name not in set_by_constructor(type(self._layer))
+        is_later = info.get("whole") and is_state and name not in set_by_constructor(type(self.layer))
         return Stray.FOLLOW if is_later else Stray.LEAVE
 
     def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
-        layer = self._layer
+        layer = self.layer
         for name in self._fields().keys() - state.keys():
             object.__delattr__(layer, name)
         for name, value in state.items():
@@ -215,16 +215,16 @@ class SpaceHandler(Handler):
 
 
 class Seeds(Facet, SpaceHandler):
-    """A layer's space of observations or actions."""
+    """A layer's space of observations or actions. It is looked up at each use: a rollback may put another back."""
 
-    def __init__(self, space: Any) -> None:
-        self._space = space
+    def __init__(self, layer: Any, name: str) -> None:
+        self._layer, self._name = layer, name
 
     def _spaces(self, obj: Any) -> list[Any]:
-        return layers.subspaces(self._space)
+        return layers.subspaces(records.fields_of(self._layer)[self._name])
 
     def class_of(self, obj: Any) -> type:
-        return type(self._space)
+        return type(self._spaces(obj)[0])
 
     def any(self) -> bool:
         return any(space._np_random is not None for space in self._spaces(None))

@@ -5,12 +5,15 @@ Classes are recognised by package and name, so nothing is imported and Gymnasium
 
 from __future__ import annotations
 
+import gc
 import re
 from typing import Any
 
+from savegame.arrays import bulk
 from savegame.state import items
+from savegame.state.kinds import outputs
 from savegame.state.objects import records
-from savegame.state.objects.lineage import is_a, lineage, package, per_class, short_name
+from savegame.state.objects.lineage import inherits, is_a, lineage, package, per_class, short_name
 
 LIBRARIES = ("gymnasium", "stable_baselines3", "ale_py", "shimmy")  # whose envs are known attribute by attribute
 _SB3 = "stable_baselines3."
@@ -54,6 +57,7 @@ _CLOCKS = {
 }
 _DURATIONS = {"gymnasium.RecordEpisodeStatistics": "time_queue", _SB3 + "Monitor": "episode_times"}
 _STATISTIC = re.compile(r"(^|_)(rms|mean|mu|var|variance|std|sigma|m2|count|n|sum|sumsq|min|max)s?($|_)", re.IGNORECASE)
+_TRAINED = {"torch.Module", "torch.Optimizer", "torch.Parameter"}
 _TOTALS = ("episode_count", "return_queue", "length_queue", "_np_random", "_np_random_seed")
 
 
@@ -120,7 +124,7 @@ def durations(layer: Any) -> list[str]:
 
 
 @per_class
-def _not_state(cls: Any) -> frozenset[str]:
+def not_state(cls: Any) -> frozenset[str]:
     names = [name for entry in _entries(_NOT_STATE, cls) for name in entry.split()]
     names += (name for entry in _entries(_CLOCKS, cls) for name in entry)
     return frozenset([*names, *_entries(_INNER, cls), *_entries(_DURATIONS, cls)])
@@ -131,7 +135,7 @@ def state_of(layer: Any) -> dict[str, Any]:
     fields = records.fields_of(layer)
     if only_watches(layer):
         return {name: fields[name] for name in _entries(_WATCHERS, type(layer))[0] if name in fields}
-    omitted = _not_state(type(layer))
+    omitted = not_state(type(layer))
     return {name: value for name, value in fields.items() if name not in omitted}
 
 
@@ -166,7 +170,25 @@ def lasting(layer: Any, fields: dict[str, Any]) -> dict[str, Any]:
         or (name == "envs" and holds_envs(layer))
         or (normalises and _STATISTIC.search(name))
         or _is_normaliser(value)
+        or _has_weights(value)
     }
+
+
+def _has_weights(value: Any) -> bool:
+    """Return True if a module or an optimizer lies in or below a plain value, as in a wrapper that learns a bonus."""
+    level, met = [value], set[int]()
+    while level:
+        below: list[Any] = []
+        for cls, _, alike in bulk.by_class(level):
+            if not _TRAINED.isdisjoint(lineage(cls)):
+                return True
+            is_object = outputs.is_plain_class(cls) and not (is_env_class(cls) or outputs.stays_live(alike[0]))
+            if is_object or inherits(cls, (dict, list, tuple)):
+                new = {id(one): one for one in alike if id(one) not in met}
+                met.update(new)
+                below += gc.get_referents(*new.values())
+        level = below
+    return False
 
 
 def _has_moments(fields: dict[str, Any]) -> bool:
@@ -182,6 +204,12 @@ def _is_normaliser(value: Any) -> bool:
         return False
     named = re.search("normali|running(mean|stat)", type(value).__name__, re.IGNORECASE)
     return bool(named) or _has_moments(records.fields_of(value))
+
+
+def statistics(layer: Any) -> dict[str, Any]:
+    """Those of the lasting attributes that make up its normalisers."""
+    found = {} if only_watches(layer) else lasting(layer, state_of(layer))
+    return {name: one for name, one in found.items() if name not in (*_TOTALS, "envs") and not is_space(one)}
 
 
 def describe(named: dict[str, Any]) -> str:

@@ -27,7 +27,7 @@ def is_immutable_table(table: Table) -> bool:
     return table.type in ("tuple", "frozenset") or table.head.get("kind") == "namedtuple"
 
 
-class Census:
+class Holding:
     """Make it, drop the walk, and then call `count`."""
 
     def __init__(self, walked: Walked) -> None:
@@ -104,22 +104,22 @@ class Replaceable:
         walk.add("", Scope())
         walk.follow_pointers()
         walked = walk.finish()
-        graph, census, needed = walked.graph, Census(walked), _needing_live_values(walked, self._is_known)
+        graph, holding, needed = walked.graph, Holding(walked), _needing_live_values(walked, self._is_known)
         del walk, walked
-        outside = census.count(self._our_own)
+        outside = holding.count(self._our_own)
         outside[graph.roots[""]] = False
         needed |= outside & ~_mask(graph, is_immutable_table)
-        needed[census.weakly_held()] = True
+        needed[holding.weakly_held()] = True
         for node in np.flatnonzero(needed).tolist():  # so that some path leads to each
             holder = graph.parent(node)
             while holder is not None and not needed[holder]:
                 needed[holder], holder = True, graph.parent(holder)
-        ids, is_container = bulk.ids_of(census.objects), census.is_counted & ~graph.mask(("array",))
+        ids, is_container = bulk.ids_of(holding.objects), holding.is_counted & ~graph.mask(("array",))
         rows = np.array(graph.children(graph.roots[""]), np.int64)
-        is_container[rows] = census.is_counted[rows]  # of a long list of arrays, each is asked about
+        is_container[rows] = holding.is_counted[rows]  # of a long list of arrays, each is asked about
         self.ids.update(ids[is_container & ~needed].tolist())
-        self.others.update(ids[census.is_counted & needed].tolist())
-        self._alive.append(census.objects)
+        self.others.update(ids[holding.is_counted & needed].tolist())
+        self._alive.append(holding.objects)
 
 
 def _needing_live_values(walked: Walked, is_known: Callable[[Table], bool]) -> np.ndarray:

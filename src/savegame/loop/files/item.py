@@ -1,0 +1,171 @@
+"""The reserved item `savegame.files`: what a save notes of the user's files, and what a resume does with that."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from savegame.arrays import leaf_of
+from savegame.errors import CorruptCheckpointError
+from savegame.format.manifest import FILES_ITEM
+from savegame.loop.files import data, logs
+from savegame.loop.files.ledger import Place, parse
+from savegame.loop.files.log import Note
+from savegame.loop.files.rewinding import has_copy
+from savegame.loop.report import ResumeReport
+from savegame.saved.source import Source
+from savegame.snapshot.sources import Encoded
+from savegame.state.objects import mapped
+from savegame.state.start.inputs import Inputs, SavedMaps, may_map_files
+from savegame.state.tracker import Tracker, for_load
+
+log = logging.getLogger("savegame")
+
+
+@dataclass
+class Saved:
+    """The item, as a checkpoint has it."""
+
+    place: Place | None = None
+    notes: list[Note] = field(default_factory=list)
+    maps: SavedMaps | None = None  # None if the checkpoint does not say
+    data: dict[str, str] | None = None
+    is_skipped: bool = False
+
+
+class UserFiles:
+    """Follows the user's files for one Checkpointer. Making it notes the open files, and touches nothing."""
+
+    def __init__(self, directory: Path, rank: int) -> None:
+        self.may_go_on = False  # an adapter may open the run again, and go on without a restore
+        self.is_verified = False  # all files of the item that was last read
+        self._directory = directory
+        self._logs = logs.Logs(directory, rank)
+        self._inputs = Inputs({})
+        self._unwritten: set[str | None] | None = None  # in mid-run, the digests of the maps that are still inputs
+        self._first: dict[str, str] | None = None  # the digests of the data at the run's first start
+        self._now: dict[str, str] = {}
+        self._has_started = self._rewinds = False
+        self._last: tuple[str, Encoded] | None = None
+        self._logs.look()
+
+    def prepare(self, tracker: Tracker, *, rewinds: bool) -> None:
+        """Call this before a restore. A rollback in mid-run is a part of the run, so it leaves the logs."""
+        self._rewinds = rewinds or not self._has_started
+        if self._rewinds:
+            self._logs.look()
+        self._now = {}
+        if not self._has_started:
+            items = tracker.look().items
+            self._inputs, self._now = Inputs(items), data.digests(items)
+        elif self._inputs.has_any:
+            self._unwritten = {digest for _, _, digest in self._inputs.capture(tracker.look().items)}
+
+    def begin(self, tracker: Tracker) -> None:
+        """On a new run, for a loop that never calls `resume`."""
+        if may_map_files():
+            self._inputs = Inputs(tracker.look().items)
+
+    def read(self, source: Source, skip: Iterable[str] = (), *, with_logs: bool = True) -> Saved:
+        """Read the item, and bring the copies of the logs that it stores into the run's folder."""
+        self.is_verified = False
+        if FILES_ITEM in skip:
+            return Saved(is_skipped=True)
+        if FILES_ITEM not in source.items:
+            return Saved()
+        with source.blamed(FILES_ITEM):
+            node = source.find(f"{FILES_ITEM}.notes")
+            raw = json.loads(node.plain() if node else "")
+            notes = [parse(Note, one) for one in raw["logs"]] if with_logs else []
+            maps = {(item, index): digest for item, index, digest in raw["maps"]}
+            if self._unwritten is not None:
+                maps = {key: digest if digest in self._unwritten else None for key, digest in maps.items()}
+            saved = Saved(parse(Place, raw["place"]), notes, maps, {str(k): str(v) for k, v in raw["data"].items()})
+        indexes = {spec.name: index for index, spec in enumerate(source.items[FILES_ITEM].arrays)}
+        for note in notes:
+            if (index := indexes.get(f"{FILES_ITEM}.bodies.{note.key}")) is not None:
+                self._read_body(source, index, note)
+        self.is_verified = with_logs
+        return saved
+
+    def check(self, source: Source, skip: Iterable[str]) -> None:
+        """Raise if a file of the item is missing or has the wrong size."""
+        if FILES_ITEM in source.items and FILES_ITEM not in skip:
+            source.open([FILES_ITEM])
+            source.check({FILES_ITEM: list(range(len(source.items[FILES_ITEM].arrays)))}, {})
+
+    def _read_body(self, source: Source, index: int, note: Note) -> None:
+        spec = source.items[FILES_ITEM].arrays[index]
+        if (spec.kind, spec.dtype, spec.shape) != ("numpy", "uint8", (note.body_bytes,)) or not note.body_bytes:
+            raise CorruptCheckpointError(f"{source}: {spec.name} is not the body of its log.", item=FILES_ITEM)
+        source.check({FILES_ITEM: [index]}, {})
+        body, _ = mapped.remap({"file": note.path}, "uint8", spec.shape, may_write=False)  # it may outgrow the memory
+        source.read({FILES_ITEM: {index: leaf_of(body)}})
+        if not has_copy(self._logs.ledger, note):
+            try:
+                self._logs.ledger.extend_copy(note.key, 0, [body])
+            except OSError as error:
+                log.warning("The rows of %s cannot be taken out of the checkpoint: %s", note.path, error)
+
+    def restored(self, saved: Saved, report: ResumeReport, tracker: Tracker) -> None:
+        """Call this once the items are restored."""
+        self._inputs.restored(saved.maps, lambda: tracker.look().items)
+        if saved.data is not None:
+            data.report_replaced(report, saved.data, self._now, tracker)
+            self._first = saved.data
+        if self._rewinds and not saved.is_skipped:
+            is_own_run = Path(report.checkpoint.path).parent == self._directory
+            self._logs.rewind(saved.place or self._logs.ledger.place, saved.notes, report.step, is_own_run=is_own_run)
+
+    def found_no_checkpoint(self) -> None:
+        """An earlier start may have been killed before its first save."""
+        if not self._has_started:
+            self._logs.rewind(self._logs.ledger.place, [], 0, is_own_run=True)
+
+    def carry_on(self, source: Source, tracker: Tracker) -> None:
+        """Go on from a checkpoint that this process has just trained past."""
+        earlier = logs.take_closed(self._directory)
+        saved = self.read(source, with_logs=earlier is None)
+        self._inputs.restored(saved.maps, lambda: tracker.look().items)
+        self._first = saved.data
+        if earlier is not None:
+            self.is_verified = FILES_ITEM in source.items  # this process wrote them
+            self._logs.pause()
+            self._logs = earlier
+        elif saved.place is not None:
+            self._logs.ledger.begin()  # with no ledger, nothing is cut
+            self._logs.rewind(saved.place, saved.notes, 0, is_own_run=True)
+
+    def start(self) -> None:
+        self._first = self._first or self._now
+        if self._rewinds or not self._has_started:
+            self._logs.start()
+        self._has_started, self._rewinds = True, False
+
+    def capture(self, items: Mapping[str, Encoded]) -> dict[str, Encoded]:
+        """Return the item for a save of these others, or nothing if there is nothing to note."""
+        notes, maps = self._logs.notes(), self._inputs.capture(items)
+        if not (notes or maps or self._first):
+            return {}
+        place = self._logs.ledger.place if notes else Place("", "")
+        raw: dict[str, Any] = {"place": asdict(place), "logs": list(map(asdict, notes)), "maps": maps}
+        text = json.dumps({**raw, "data": self._first or {}})
+        bodies = {
+            note.key: np.asarray(np.memmap(self._logs.ledger.copy_of(note.key), np.uint8, "r", shape=note.body_bytes))
+            for note in notes
+            if note.is_stored and note.body_bytes
+        }
+        if self._last is not None and self._last[0] == text:
+            return {FILES_ITEM: self._last[1]}
+        encoded = for_load({FILES_ITEM: {"notes": text, "bodies": bodies}})
+        self._last = None if bodies else (text, encoded[FILES_ITEM])
+        return encoded
+
+    def close(self) -> None:
+        self._logs.close(takes_new=self.may_go_on)

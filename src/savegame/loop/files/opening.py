@@ -1,0 +1,197 @@
+"""Finds the files that this process has open for writing, and hears of those that it opens later.
+
+Only Python's own file objects count. What native code writes, such as a database, has state that no file shows.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import gc
+import io
+import os
+import pathlib
+import stat
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import compress
+from types import FrameType
+from typing import Any, NamedTuple
+
+from savegame.state.objects import records
+from savegame.state.objects.lineage import module_of
+
+_BUFFERS = (io.BufferedWriter, io.BufferedRandom)
+_LAYERS = (io.TextIOWrapper, *_BUFFERS, io.FileIO)  # from the outermost
+_COMPRESSORS = ("gzip", "bz2", "lzma", "compression")  # their files are whole only when they are closed
+_CONTAINERS = ("zipfile", "tarfile", "wave", "dbm", "mailbox", "tempfile")  # their files are no logs
+_FOR_A_FRAMEWORK = ("savegame.integrations.lightning._loggers",)  # these open a framework's files, not savegame's
+
+
+class Opened(NamedTuple):
+    """A regular file that is open for writing."""
+
+    file: Any  # the outermost layer
+    raw: io.FileIO
+    status: os.stat_result
+    is_compressed: bool = False
+
+    @property
+    def appends(self) -> bool:
+        return "a" in self.raw.mode
+
+
+class Observer:
+    """Hears of the calls of `open` that are not savegame's own, between `watch` and `unwatch`."""
+
+    def redirect(self, path: str, mode: str) -> str:
+        """Return the path to open in place of this one."""
+        return path
+
+    def opened(self, path: str, opened: Opened) -> None:
+        """Hear that a file has been opened with "w", "x" or "a"."""
+
+
+_observers: list[weakref.ref[Observer]] = []
+_own: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
+_replaced: list[tuple[Any, str, Any, Any]] = []  # the owner and name of each `open`, what it was and what it is
+
+
+def watch(observer: Observer) -> None:
+    """Wrap `open`. An audit hook would do too, but it slows every `id()` for the rest of the process."""
+    _observers[:] = [*(one for one in _observers if one() not in (None, observer)), weakref.ref(observer)]
+    accessor = getattr(pathlib, "_normal_accessor", None)  # Python 3.10's has its own name for `open`
+    for owner in () if _replaced else filter(None, (builtins, io, accessor)):
+        _wrap(owner, "open", _open)
+
+
+def wrap_native(owner: Any, name: str) -> None:
+    """After `watch`: let the observers redirect a library's function that takes a path to write to."""
+    if hasattr(owner, name) and not any(one[:2] == (owner, name) for one in _replaced):
+        _wrap(owner, name, _open_natively)
+
+
+def _wrap(owner: Any, name: str, call: Any) -> None:
+    plain = getattr(owner, name)
+    wrapper = functools.update_wrapper(functools.partial(call, plain), plain)  # a class does not bind a partial
+    _replaced.append((owner, name, plain, wrapper))
+    setattr(owner, name, wrapper)
+
+
+def unwatch(observer: Observer | None) -> None:
+    _observers[:] = [one for one in _observers if one() not in (None, observer)]
+    while _replaced and not _observers:
+        owner, name, plain, wrapper = _replaced.pop()
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, plain)
+
+
+def _open(plain: Any, /, file: Any, mode: Any = "r", *arguments: Any, **options: Any) -> Any:
+    observers = [observer for one in _observers if (observer := one()) is not None]
+    if not observers or type(mode) is not str or not isinstance(file, str | bytes | os.PathLike):
+        return plain(file, mode, *arguments, **options)
+    caller = _package_of(sys._getframe(1))
+    if caller == "savegame" or caller in _CONTAINERS:
+        result = plain(file, mode, *arguments, **options)
+        if "r" not in mode and (raw := _raw_of(result)) is not None:
+            _own.add(raw)
+        return result
+    path = given = os.fsdecode(file)
+    for observer in observers:
+        path = observer.redirect(path, mode)
+    result = plain(file if path is given else path, mode, *arguments, **options)
+    if "r" not in mode and path is given and (opened := describe(result, caller in _COMPRESSORS)):
+        for observer in observers:
+            observer.opened(path, opened)
+    return result
+
+
+def _open_natively(plain: Any, /, file: Any, *arguments: Any, **options: Any) -> Any:
+    for observer in (one() for one in list(_observers)) if isinstance(file, str) else ():
+        file = file if observer is None else observer.redirect(file, "wb")
+    return plain(file, *arguments, **options)
+
+
+def _package_of(frame: FrameType | None) -> str:
+    """Return the package whose code opens a file, past those that only pass the call on."""
+    while frame is not None:
+        name = str(frame.f_globals.get("__name__"))
+        if not name.startswith("pathlib") and name != __name__:
+            return "" if name in _FOR_A_FRAMEWORK else name.partition(".")[0]
+        frame = frame.f_back
+    return ""
+
+
+def _raw_of(file: Any) -> io.FileIO | None:
+    file = file.buffer if type(file) is io.TextIOWrapper else file  # None if it is detached
+    file = file.raw if type(file) in _BUFFERS else file
+    return file if type(file) is io.FileIO else None
+
+
+def describe(file: Any, is_compressed: bool = False) -> Opened | None:
+    raw = _raw_of(file)
+    try:
+        if raw is None or not raw.writable():
+            return None
+        status = os.fstat(raw.fileno())
+    except (OSError, ValueError):  # it is closed
+        return None
+    return Opened(file, raw, status, is_compressed) if stat.S_ISREG(status.st_mode) and status.st_nlink else None
+
+
+def is_standard_stream(status: os.stat_result) -> bool:
+    """Return True for the file that the process's stdout or stderr goes to."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(status, os.fstat(descriptor)):
+                return True
+    return False
+
+
+def held() -> Iterator[tuple[str, Opened]]:
+    """Yield the path of each file that is open for writing now."""
+    if not _may_hold_any():
+        return
+    objects = gc.get_objects()
+    classes = list(map(type, objects))
+    distinct = dict(zip(map(id, classes), classes, strict=True))  # a metaclass may forbid hashing
+    owners = {key: module_of(cls).partition(".")[0] for key, cls in distinct.items()}
+    wanted = {*map(id, _LAYERS), *(key for key, package in owners.items() if package in _COMPRESSORS + _CONTAINERS)}
+    found = list(compress(objects, map(wanted.__contains__, map(id, classes))))
+    del objects, classes
+    wrappers = (one for one in found if type(one) not in _LAYERS)
+    wrapped = {_raw_of(part): owners[id(type(one))] for one in wrappers for part in records.dict_of(one).values()}
+    seen = set(_own)
+    for file in sorted((one for one in found if type(one) in _LAYERS), key=lambda one: _LAYERS.index(type(one))):
+        if (opened := describe(file)) and opened.raw not in seen and wrapped.get(opened.raw) not in _CONTAINERS:
+            seen.add(opened.raw)
+            if path := _path_of(opened):
+                yield path, opened._replace(is_compressed=opened.raw in wrapped)
+
+
+def _may_hold_any() -> bool:
+    """Ask the system first, which spares most programs the look at all their objects."""
+    if sys.platform != "linux" or not os.path.isdir("/proc/self/fd"):
+        return True
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            link, status = f"/proc/self/fd/{name}", os.fstat(int(name))
+            is_named = stat.S_ISREG(status.st_mode) and status.st_nlink and not is_standard_stream(status)
+            if is_named and os.lstat(link).st_mode & stat.S_IWUSR and not os.readlink(link).endswith(".writer.lock"):
+                return True
+    return False
+
+
+def _path_of(opened: Opened) -> str | None:
+    """A file's name may be relative to a folder that the script has left since."""
+    for name in (f"/proc/self/fd/{opened.raw.fileno()}", opened.raw.name):
+        with suppress(OSError, TypeError):
+            if os.path.samestat(os.stat(path := os.path.realpath(os.fsdecode(name))), opened.status):
+                return path
+    return None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_observers.clear)

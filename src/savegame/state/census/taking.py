@@ -1,0 +1,197 @@
+"""The census of one start: taking it, and looking its objects up."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Container, Iterator
+from typing import Any
+
+import numpy as np
+
+from savegame.arrays import bulk
+from savegame.state import kinds
+from savegame.state.census import entrances, late, lenses, probes
+from savegame.state.census.entrances import Stops, Surroundings
+from savegame.state.census.late import LateModule
+from savegame.state.census.lenses import Lens
+from savegame.state.census.register import Mode
+from savegame.state.census.survey import Survey
+from savegame.state.census.watch import Keeper, Watch
+from savegame.state.census.wiring import Wiring
+from savegame.state.kinds.base import PROTOCOL, Handler
+from savegame.state.objects import bytecode, records, territory
+from savegame.state.objects.lineage import module_of, per_class
+
+
+class Census:
+    """Takes the census. Hand `objects` to a keeper afterwards, with `give_to`.
+
+    Args:
+        stops: Where the capture of the start stopped.
+        nodes: The object of each node of that capture.
+        in_state: The `id` of each object that is restored with the items.
+        surroundings: Without them, the items are the only roots.
+        watches: If False, the objects only get labels.
+    """
+
+    def __init__(
+        self, stops: Stops, nodes: Any, in_state: set[int], surroundings: Surroundings | None, *, watches: bool
+    ) -> None:
+        around = surroundings or Surroundings()
+        self.is_of_program, self.watches = surroundings is not None, watches
+        self.own_packages = around.own_packages
+        wiring = Wiring(around.own_packages, around.framework, in_state)
+        survey = Survey(in_state, wiring, around.own_packages, around.covered)
+        self._survey(survey, wiring, stops, nodes, around)
+        self.register, self.words, self.claimed = survey.register, survey.words, wiring.claimed
+        self.objects = bulk.boxed(survey.objects, len(survey.objects))
+        self.imports = late.imports_in(survey.codes.values(), survey.words)
+        self._kept = survey.kept
+        self.borders = [spot for spot in survey.borders if self.register.parents[spot] >= 0]
+        self.with_natives: set[int] = set()  # the spots with a `state_dict` that hold more than a census can see
+        self.unknown = list(self._unanswered(survey))
+        self.watch = Watch(survey, self.objects, stops.stored)
+        self.groups = self._group_arrays()
+        self.settled: dict[tuple[int, str], Any] = {}  # the constants that a loader, and not training, put into slots
+        self.carried: set[tuple[int, str]] = set()  # the slots that training had changed before this start
+        self._imported, self._late = set(sys.modules), dict[str, LateModule]()
+
+    def _survey(self, survey: Survey, wiring: Wiring, stops: Stops, nodes: Any, around: Surroundings) -> None:
+        for value in around.excluded:
+            survey.enter("$excluded", value, Mode.NAMED, None)
+        found = list(wiring.behind(list(entrances.of_framework(around)), claims=True)) if around.of_framework else []
+        running = entrances.users_frames(around.own_packages)[:1] if self.watches else []
+        for frame in running:
+            survey.add_code(frame.f_code, frame.f_globals)
+        entrances.enter_items(survey, stops, nodes, wiring, Mode.USED if self.watches else Mode.NAMED, around.env)
+        for label, value in around.used.items():
+            survey.add(label, value, Mode.USED)
+        survey.add_found(found, Mode.USED)
+        survey.run()
+        if not self.watches:
+            return
+        entrances.enter_environment(survey)
+        entrances.enter_threads(survey, self.watches_thread if self.is_of_program else _is_in(survey.register.index))
+        if self.is_of_program:
+            entrances.enter_program(survey, around)
+            for frame in (one for one in running if "globals" in bytecode.globals_of(one.f_code)):
+                survey.add_globals(frame.f_globals, None, Mode(0))
+        survey.run()
+        for frame in () if self.is_of_program else running:
+            entrances.name_variables(survey, frame)
+        survey.run()
+
+    def _unanswered(self, survey: Survey) -> Iterator[int]:
+        """Yield the native objects that the loop uses, and that no handler answers for."""
+        for spot in (*survey.unknown, *survey.natives):
+            self.with_natives.update(self.register.declaring.intersection(self.register.line(spot)))
+        for spot in survey.unknown:
+            if self.register.modes[spot] & (Mode.USED | Mode.VOUCHED) != Mode.USED:
+                continue
+            owners = (
+                one for one in self.register.line(spot) if isinstance(kinds.kind_of(survey.objects[one]), Handler)
+            )
+            if (owner := next(owners, None)) is None:
+                yield spot
+            elif owner not in self.register.declaring:  # its handler says what can be saved of it
+                survey.natives += [owner] if kinds.kind_of(survey.objects[owner]) is kinds.STATE_DICT else []
+            elif not self.is_declared(spot, survey.objects[owner]):
+                yield spot
+
+    def is_declared(self, spot: int, owner: Any) -> bool:
+        """Return True if the `state_dict` of an object above this spot looks after the attribute that it lies in."""
+        register = self.register
+        below = next(one for one in register.line(spot) if register.parents[one] in register.declaring)
+        return declares(type(owner), register.keys[below])
+
+    def _group_arrays(self) -> dict[int, np.ndarray]:
+        """Return the positions in `watch.probed` of the arrays that the loop uses, by the slot that they lie in."""
+        register, groups = self.register, dict[int, list[int]]()
+        for position, spot in enumerate(self.watch.probed.tolist()):
+            if self.watch.is_used(spot) and probes.is_comparable(self.objects[spot]):
+                top = self.watch.units[spot] if self.watch.units[spot] >= 0 else spot
+                line = (one for one in register.line(int(top)) if not _is_in_container(register, one))
+                groups.setdefault(next(line), []).append(position)
+        return {top: np.array(positions) for top, positions in groups.items()}
+
+    def digest_of_group(self, top: int) -> str:
+        """Return what the arrays of a group held at the start."""
+        found = self.watch.probes[self.groups[top]]
+        return f"{int((found * np.arange(1, 2 * len(found), 2, dtype=np.uint64)).sum()):x}"
+
+    def give_to(self, keeper: Keeper) -> None:
+        self.keeper = keeper
+        del self.objects
+
+    def spot_of(self, value: Any) -> int | None:
+        spot = self.register.index.get(id(value))
+        return spot if spot is not None and self.keeper.outside_object(spot) is value else None
+
+    def has(self, value: Any) -> bool:
+        return self.spot_of(value) is not None
+
+    def label_of(self, value: Any) -> str | None:
+        spot = self.spot_of(value)
+        return None if spot is None else self.register.label(spot)
+
+    def object_at(self, label: str) -> Any:
+        """Return the object that began with this label, or None."""
+        spot = self.register.find(label)
+        return None if spot is None else self.keeper.outside_object(spot)
+
+    def holder_at(self, label: str) -> tuple[Lens, Any] | None:
+        for module in self._late.values():
+            if label in module.holders:
+                return module.holders[label]
+        spot = self.register.find(label)
+        if spot is None or (holder := self.keeper.outside_object(spot)) is None:
+            return None
+        lens = self.register.lenses[spot]
+        return None if lens is None else (lens, holder)
+
+    def is_claimed(self, value: Any) -> bool:
+        return self.claimed.get(id(value)) is type(value)
+
+    def watches_thread(self, thread: Any) -> bool:
+        return self.is_of_program or self.has(thread)
+
+    def has_natives(self, value: Any) -> bool:
+        """Return True if only its `state_dict` can tell all that this object of `state` holds."""
+        return not records.is_pure_python(type(value)) or self.spot_of(value) in self.with_natives
+
+    def late_modules(self) -> list[LateModule]:
+        """Return the user's modules that have been imported since the start, as far as the loop can reach them."""
+        for name in sorted(sys.modules.keys() - self._imported) if len(sys.modules) != len(self._imported) else ():
+            self._imported.add(name)
+            if self.watches and territory.is_users(name) and name != "__mp_main__":
+                if self.is_of_program or name in self.imports:
+                    self.take_late(name)
+        return list(self._late.values())
+
+    def take_late(self, name: str) -> None:
+        self._imported.add(name)
+        self._late[name] = module = LateModule(name)
+        functions = [one for lens, one in module.holders.values() if lens is lenses.FUNCTION]
+        self.imports |= late.imports_in(((one.__code__, one.__globals__) for one in functions), set())
+
+
+def _is_in(index: Container[int]) -> Any:
+    return lambda thread: id(thread) in index
+
+
+def _is_in_container(register: Any, spot: int) -> bool:
+    parent = register.parents[spot]
+    lens = register.lenses[parent] if parent >= 0 else None
+    return lens is not None and lens.put is None and not (lens.is_fixed and lens.is_mapping)
+
+
+def declares(cls: type, name: str) -> bool:
+    """Return True if the class's `state_dict` or its loader mentions this attribute. A library's is trusted to."""
+    return not territory.is_users(module_of(cls)) or any(name in words for words in words_of_protocol(cls))
+
+
+@per_class
+def words_of_protocol(cls: type) -> list[set[str]]:
+    """Return the words that its `state_dict` may use, and those of its `load_state_dict`."""
+    used = (bytecode.used_by(cls, method) for method in PROTOCOL)
+    return [{word for function in functions for word in bytecode.words_in(function.__code__)} for functions in used]

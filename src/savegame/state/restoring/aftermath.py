@@ -1,0 +1,56 @@
+"""What follows once the items have their states: undoing what loaders spoiled, and the entries of the census."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from savegame.format.graph import Graph
+from savegame.state.census import probes
+from savegame.state.objects.lineage import package
+from savegame.state.restoring.pairing_census import LOADED, Saved
+from savegame.state.restoring.plan import Plan
+from savegame.state.restoring.wants import Want
+
+
+@contextmanager
+def arrays_guarded(plan: Plan) -> Iterator[None]:
+    """A block in which loaders run. An array of another object that one of them writes to is read again."""
+    loads = [load for load in plan.objects.values() if load.handler is not None and load.handler.name in LOADED]
+    is_foreign = (
+        package(load.handler.class_of(load.target)) not in ("savegame", "torch") for load in loads if load.handler
+    )
+    lent = {want for load in loads for want in load.borrowed}
+    wants = (
+        [want for want in plan.placement.wants.values() if want.is_direct and not want.is_read and want not in lent]
+        if any(is_foreign)
+        else []
+    )
+    before = {want: probes.probe(want.read_into.value) for want in wants if want.spec.parts is None and want.read_into}
+    yield
+    for want in wants:
+        assert want.read_into
+        if want in before and before[want] == probes.probe(want.read_into.value):
+            continue
+        if want in before or not is_in_place(plan, want):
+            plan.source.read({want.item: {want.index: want.read_into}})
+
+
+def is_in_place(plan: Plan, want: Want) -> bool:
+    """Return True if a large live array has the saved bytes, which hashing tells sooner than reading would."""
+    if want.spec.parts is None or not want.is_direct or want.read_into is None or plan.source.folder is None:
+        return False
+    return plan.source.holds(want.item, want.spec, want.read_into)
+
+
+def shared_nodes(graph: Graph, saved: Saved, is_shown: np.ndarray, plan: Plan) -> list[int]:
+    """Return the nodes below the entries that `plan`, the restore of the items, has brought back for good."""
+    is_final = is_shown.copy()
+    is_final[[node for node, load in plan.objects.items() if load.handler and not load.handler.builds]] = True
+    is_final &= plan.needed
+    seeds = np.array([entry.node.number for entry in saved.entries if entry.node is not None], np.int64)
+    reached = np.zeros(graph.size, bool)
+    reached[seeds] = True
+    return [*seeds[is_final[seeds]].tolist(), *graph.spread(seeds[~is_final[seeds]], reached, is_final)]

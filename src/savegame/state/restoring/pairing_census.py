@@ -1,0 +1,259 @@
+"""Restores the entries of a census. They come after the items, so they make good what a loader omits or rounds."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from savegame.arrays import is_array
+from savegame.format.graph import Graph, Node
+from savegame.format.manifest import Gap
+from savegame.format.paths import join
+from savegame.state.capturing.holders import is_fixed, is_output
+from savegame.state.census import entries, lenses, probes
+from savegame.state.census.register import Mode
+from savegame.state.census.shelves import GONE
+from savegame.state.census.taking import Census, declares
+from savegame.state.findings import Rules
+from savegame.state.kinds.base import MISSING, Place
+from savegame.state.objects import caches, lookup, records
+from savegame.state.restoring.containers import refill
+from savegame.state.restoring.pairing import Pairing
+from savegame.state.restoring.plan import NEW, At
+
+LOADED = ("state_dict", "registered", "declared")  # the kinds whose states go to a loader that savegame does not know
+
+_NO_PLACE = "was changed by training, and the script no longer has it. Skip it if that is meant"
+_DIFFERS = (
+    "holds other values than at the save, though training never changed it. If the script draws it at random, seed "
+    "that. If it is an edit, skip it"
+)
+_NOT_UNDONE = "has changed since the checkpoint, which does not hold it. Restart the script to go back that far"
+
+
+class Entry(NamedTuple):
+    label: str
+    node: Node | None  # None for a slot that was deleted
+    place: tuple[str, str] | None  # the label of a slot's holder, and its name
+    is_optional: bool  # a loader looks after it, so it is no gap if it cannot be restored
+
+
+class Saved:
+    """What a checkpoint has of its census."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.entries: list[Entry] = []
+        self.notes: dict[str, Any] = {}
+        for extra in (one for one in graph.nodes_of("extras") if one.head["kind"] == entries.KIND):
+            info, found = extra.info, graph[graph.children(extra.number)[1]].entries() or []
+            is_optional = bool(info.get("optional"))
+            if info["role"] == "notes":
+                self.notes = info
+            elif info["role"] != "gaps":
+                places = map(tuple, info["places"]) if "places" in info else [None] * len(found)
+                self.entries += (Entry(*pair, place, is_optional) for pair, place in zip(found, places, strict=True))
+                self.entries += (Entry(join(*place), None, tuple(place), True) for place in info.get("deleted", ()))
+
+    def labels(self) -> list[str]:
+        return [*(entry.label for entry in self.entries), *self.notes.get("arrays", ())]
+
+
+def visible_in(graph: Graph) -> np.ndarray:
+    """Return for each node whether the items lead to it other than through the state of a loader."""
+    is_loaded = np.repeat(
+        [table.type == "object" and table.head["kind"] in LOADED for table in graph.tables],
+        [table.size for table in graph.tables],
+    )
+    extras = (one.number for one in graph.nodes_of("extras") if one.head["kind"] != entries.KIND)
+    seeds, reached = np.array([*graph.roots.values(), *extras], np.int64), np.zeros(graph.size, bool)
+    reached[seeds] = True
+    graph.spread(seeds, reached, is_loaded)
+    return reached
+
+
+def carry_on(census: Census, saved: Saved) -> None:
+    """Say that training had changed these entries before this start."""
+    for entry in saved.entries:
+        if (spot := census.register.find(entry.place[0] if entry.place else entry.label)) is None:
+            continue
+        if entry.place:
+            census.carried.add((spot, entry.place[1]))
+        else:
+            census.watch.is_changed[spot] = True
+    for name in saved.notes.get("imported", ()):
+        if name in sys.modules:
+            census.take_late(name)
+
+
+def import_modules(census: Census, saved: Saved) -> None:
+    """Import what the loop had imported, as far as the program's own code names it."""
+    for name in map(str, saved.notes.get("imported", ())):
+        lookup.load_module(name, census.imports)
+        if name in sys.modules and census.watches:
+            census.take_late(name)
+
+
+def offer_viewed(pairing: Pairing, census: Census, saved: Saved) -> None:
+    """Restore an array of the census along with the items if they have views of it, so that those stay views."""
+    arrays = [entry for entry in saved.entries if entry.node and entry.node.type == "array" and not entry.place]
+    wants = pairing.plan.placement.wants
+    viewed = {want.base for want in wants.values() if want.base} if arrays else ()
+    for entry in arrays:
+        assert entry.node is not None
+        is_viewed = wants.get(pairing.plan.source.address(entry.node)) in viewed and not pairing.rules.skips(
+            entry.label
+        )
+        if is_viewed and (live := census.object_at(entry.label)) is not None:
+            pairing.pair(entry.node, live, entry.label, _IN_PLACE)
+    pairing.run()
+
+
+class Places:
+    """Plans and applies some entries. One that cannot be restored whole is left out, unless it holds weights."""
+
+    def __init__(self, pairing: Pairing, census: Census, lost: set[int]) -> None:
+        self._pairing, self._census, self._lost = pairing, census, lost
+        self.failed: dict[str, str | None] = {}  # by label: why, unless the checkpoint has that gap already
+        self._planned: list[tuple[Entry, Any, Any]] = []  # each with its lens and its holder
+
+    def plan(self, entry: Entry) -> None:
+        pairing = self._pairing
+        problems, lost = len(pairing.findings.problems), set(self._lost)
+        lens, holder = self._find(entry)
+        if holder is None:
+            pairing.problem(entry.label, "saved, but not live")
+        elif entry.node is not None:
+            is_in_place = entry.place is None and lens is not lenses.CACHE
+            pairing.pair(entry.node, holder if is_in_place else MISSING, entry.label, _IN_PLACE if is_in_place else NEW)
+            pairing.run()
+        if pairing.findings.problems[problems:] and not _holds_weights(entry.node):
+            path, text = pairing.findings.problems[problems]
+            del pairing.findings.problems[problems:]
+            self.failed[entry.label] = _NO_PLACE if holder is None else f"cannot be restored: {path} {text}"
+        elif (holes := self._lost - lost) and not _holds_weights(entry.node):
+            names = (pairing.graph[node].info for node in holes if "gap" not in pairing.graph[node].info)
+            name = next((info.get("code", info.get("output")) for info in names), None)
+            self.failed[entry.label] = name and f"holds {name}, which the script has not made"
+        elif holder is not None:
+            self._planned.append((entry, lens, holder))
+
+    def _find(self, entry: Entry) -> tuple[Any, Any]:
+        found = self._census.holder_at(entry.place[0] if entry.place else entry.label)
+        if entry.place is not None:
+            return found if found is not None and found[0].put is not None else (None, None)
+        return found or (None, self._census.object_at(entry.label))
+
+    def apply(self) -> None:
+        for entry, lens, holder in self._planned:
+            value = MISSING if entry.node is None else self._pairing.plan.value(entry.node.number)
+            if entry.place is not None:
+                if value is not MISSING or entry.node is None:
+                    lens.put(holder, entry.place[1], value)
+            elif lens is lenses.CACHE:
+                caches.refill(holder, value)
+            if entry.label.endswith("_hooks") and isinstance(value, dict):
+                _make_room_for_hooks(value)
+
+
+_IN_PLACE = At(Place.FIXED)
+
+
+def _make_room_for_hooks(hooks: dict[Any, Any]) -> None:
+    """torch keys hooks by a counter of the process, so the next one would take the place of a restored one."""
+    if (module := sys.modules.get("torch.utils.hooks")) is not None:
+        numbers = [key + 1 for key in hooks if type(key) is int]
+        module.RemovableHandle.next_id = max([module.RemovableHandle.next_id, *numbers])
+
+
+def _holds_weights(top: Node | None) -> bool:
+    if top is None:
+        return False
+    reached = np.zeros(top.graph.size, bool)
+    reached[top.number] = True
+    top.graph.spread(np.array([top.number]), reached)
+    tables = (one for one in top.graph.tables if one.type == "object" and one.head["kind"] in ("module", "optimizer"))
+    return any(table.item == top.table.item and reached[table.span].any() for table in tables)
+
+
+def undo(census: Census, saved: Saved, rules: Rules) -> Iterator[Gap]:
+    """Undo what training has changed since a checkpoint that it had not changed by then. Yield what cannot be."""
+    register, known = census.register, {entry.label for entry in saved.entries}
+    changes = census.watch.changes(census.keeper.outside_objects(), anew=True)
+
+    def is_settled(spot: int, label: str) -> bool:
+        unit = register.units[spot]
+        is_saved = label in known or (unit >= 0 and register.label(unit) in known)
+        return is_saved or rules.skips(label) or Mode.LIBRARY in register.modes[spot]
+
+    for spot, slots in changes.slots.items():
+        holder, lens = census.keeper.outside_object(spot), register.lenses[spot]
+        assert lens is not None and lens.put is not None
+        first = census.watch.first_row(spot, census.keeper.outside_object)
+        for name, value in slots.items():
+            if is_settled(spot, label := register.slot_label(spot, name)) or not lens.counts(name, value, census.words):
+                continue
+            if first.get(name) is GONE:
+                yield Gap(label, _NOT_UNDONE)
+            elif not is_output(value):
+                lens.put(holder, name, first.get(name, MISSING))
+    for spot in changes.whole:
+        if census.watch.is_always_saved(spot) or is_settled(spot, label := register.label(spot)):
+            continue
+        holder, first = census.keeper.outside_object(spot), census.watch.first_row(spot, census.keeper.outside_object)
+        parts = [*first, *first.values()] if type(first) is dict else first or ()
+        if register.lenses[spot] is lenses.CACHE and not first:
+            holder.cache_clear()
+        elif type(holder) in _REFILLED and not any(part is GONE for part in parts):
+            refill(holder, first)
+        else:
+            yield Gap(label, _NOT_UNDONE)
+
+
+_REFILLED = (list, dict, set, collections.deque, collections.OrderedDict)
+
+
+def check_unchanged(census: Census, saved: Saved, rules: Rules) -> Iterator[Gap]:
+    """Compare what training had not changed with the save, and put back what a loader has only rounded."""
+    register = census.register
+    for label, name, text in saved.notes.get("numbers", ()):
+        spot = register.find(label)
+        if spot is None or spot not in register.declaring or (owner := census.keeper.outside_object(spot)) is None:
+            continue
+        if not rules.skips(join(label, name)) and not rules.keeps(join(label, name)):
+            first = census.watch.first_row(spot, census.keeper.outside_object).get(name)
+            if type(now := records.fields_of(owner).get(name)) is not type(first) or now != first:
+                records.set_field(owner, name, float(text))
+    for label, digest in saved.notes.get("arrays", {}).items():
+        top = register.find(label)
+        if top in census.groups and not rules.skips(label) and not _is_as_saved(census, top, digest):
+            yield Gap(label, _DIFFERS)
+
+
+def _is_as_saved(census: Census, top: int, digest: str) -> bool:
+    register, was_so = census.register, census.digest_of_group(top) == digest
+    parent, name = register.parents[top], register.keys[top]
+    if parent not in register.declaring or not declares(type(owner := census.keeper.outside_object(parent)), name):
+        return was_so
+    now, first = records.fields_of(owner).get(name), census.keeper.outside_object(top)
+    for array in (now, first) if is_array(now) else ():
+        if is_array(array) and f"{probes.probe(array):x}" == digest:
+            records.set_field(owner, name, array)
+            return True
+    return not is_array(now)
+
+
+def note_loaders(census: Census, saved: Saved) -> None:
+    """What a loader has assigned is not training's doing, and the next one will assign it again."""
+    register, known = census.register, {entry.label for entry in saved.entries}
+    for spot in register.declaring:
+        if (owner := census.keeper.outside_object(spot)) is not None:
+            fields = records.fields_of(owner).items()
+            unsaved = {
+                name: one for name, one in fields if is_fixed(one) and register.slot_label(spot, name) not in known
+            }
+            census.settled = {key: one for key, one in census.settled.items() if key[0] != spot}
+            census.settled.update(((spot, name), one) for name, one in unsaved.items())

@@ -1,0 +1,41 @@
+"""A few of the scripts. `python -m tests.scripts` runs more, and explains a failure."""
+
+import ast
+import collections
+
+from tests.scripts import cases, catalogue, trials, writing
+from tests.scripts.catalogue import IDIOMS
+from tests.scripts.trials import FAILURES, Outcome
+
+
+def test_no_script_is_wrong_or_refused_and_nine_in_ten_are_exact():
+    verdicts = list(trials.on_servers(trials.judge, map(cases.draw, range(60)), jobs=2))
+
+    def summary(outcomes):
+        chosen = (one for one in verdicts if one.outcome in outcomes)
+        return "\n".join(f"seed {one.case.seed} is {one.outcome.value}: {one.detail}" for one in chosen)
+
+    assert not summary(FAILURES), summary(FAILURES)
+    exact = [one for one in verdicts if one.outcome is Outcome.EXACT]
+    assert len(exact) >= 0.9 * len(verdicts), summary([Outcome.INEXACT, Outcome.FALSE_GAP])
+
+
+def test_a_seed_always_gives_the_same_valid_script():
+    for seed in range(100):
+        files = writing.write(cases.draw(seed), uses_savegame=True)
+        assert files == writing.write(cases.draw(seed), uses_savegame=True)
+        for name, text in files.items():
+            compile(text, name, "exec")
+
+
+def test_no_idiom_defines_a_name_that_another_uses():
+    assert len(IDIOMS) == len(catalogue.read_all())
+    users = collections.defaultdict(set)
+    for idiom in IDIOMS.values():
+        for word in writing.BARE_WORD.findall(idiom.text):
+            users[word].add(idiom.name)
+    for idiom in IDIOMS.values():
+        for node in ast.parse(idiom.definitions).body:
+            targets = node.targets if isinstance(node, ast.Assign) else []
+            names = [node.name] if isinstance(node, ast.FunctionDef | ast.ClassDef) else map(ast.unparse, targets)
+            assert [name for name in names if users[name] - {idiom.name}] == []

@@ -1,8 +1,12 @@
-"""What `resumable` costs beyond a Checkpointer that is given the same state."""
+"""What `resumable` costs beyond a Checkpointer with the same state, and what `savegame run` adds to a start."""
 
 import argparse
 import copy
+import os
+import resource
 import statistics
+import subprocess
+import sys
 import time
 
 import gymnasium as gym
@@ -12,7 +16,11 @@ from torch import nn
 
 import savegame
 
-PASSES, SAVES = 200_000, 40
+PASSES, SAVES, STARTS = 200_000, 40, 7
+SET_UPS = {
+    "NumPy": "import numpy as np\nmodel = np.random.default_rng(0).normal(size=(64, 4))",
+    "torch": "import torch\nmodel = torch.nn.Linear(4, 64)",
+}
 SIZES = {"PPO's size": (64, 2048), "SAC's size": (256, 1_000_000)}  # the networks' width, and the buffer's rows
 
 
@@ -81,6 +89,30 @@ def _stalls(folder, size):
     return {name: statistics.median(one.stats["stall_seconds"] for one in run) for name, run in runs.items()}
 
 
+def _cpu_seconds(folder, *arguments):
+    """Of a new Python, with cached bytecode as an installed package has it."""
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, check=True, capture_output=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def _added_to_start(folder, set_up):
+    """CPU seconds up to the loop's first pass. The first round fills the cache of bytecode, and does not count."""
+    folder.mkdir(parents=True)
+    (folder / "train.py").write_text(
+        f"import os\n{set_up}\nfor step in range(10):\n    os._exit(0)\n    print(model)\n"
+    )
+    added = []
+    for number in range(STARTS + 1):
+        ours = _cpu_seconds(folder, "-m", "savegame", "run", f"run{number}", "--", sys.executable, "train.py")
+        added.append(ours - _cpu_seconds(folder, "train.py"))
+    return statistics.median(added[1:])
+
+
 def discovery(folder):
     idle = statistics.median(_idle_pass(folder / f"idle{number}") for number in range(7))
-    return {"pass": idle, "stalls": {name: _stalls(folder / name, size) for name, size in SIZES.items()}}
+    stalls = {name: _stalls(folder / name, size) for name, size in SIZES.items()}
+    starts = {name: _added_to_start(folder / name, set_up) for name, set_up in SET_UPS.items()}
+    return {"pass": idle, "stalls": stalls, "starts": starts}

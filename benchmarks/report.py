@@ -102,6 +102,8 @@ def targets(results):
         yield "`resumable`: a pass with nothing due, in µs", found["pass"] * 1e6, 2
         for size, stalls in found["stalls"].items():
             yield f"`resumable` at {size}: stall / that of listed state", stalls["found"] / stalls["listed"], 1.5
+        for library, seconds in found.get("starts", {}).items():
+            yield f"`savegame run`: CPU time added to the start of a {library} script, in s", seconds, 0.3
     if "training" in results:
         yield "Atari DQN saving every 5 s: steps a second lost, in %", results["training"]["loss"] * 100, 2
     yield from _jax_targets(results.get("jax", {}))

@@ -21,17 +21,26 @@ LAYERS = [
     ["snapshot"],
     ["store"],
     ["arrays"],
-    ["policy", "format"],
+    ["policy", "format", "children"],
     ["errors", "_version"],
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row}
-ENGINE = ["restoring", "start", "census", "capturing", "kinds", "objects"]  # the folders of `state`, from the top down
+ENGINE = [
+    "restoring",
+    "start",
+    "census",
+    "capturing",
+    "kinds",
+    "frames",
+    "objects",
+]  # the folders of `state`, from the top down
 PUBLIC_MODULES = ["savegame", "savegame.listeners", "savegame.integrations"]
 # LeRobot's Logger is a second front of savegame's own, and shares its insides.
 BUILT_ON_THE_LOGGER = {"savegame.integrations.lerobot", "savegame.integrations.lerobot._logger"}
 # Underscore names of other people's objects that savegame happens to use for something of its own as well.
 FOREIGN = {"_base", "_values", "_fields", "_replace"}  # of a torch tensor, and of a named tuple
 FOREIGN |= {"_flattened", "_results"}  # of Lightning's loaders and loops
+FOREIGN |= {"_num_yielded"}  # of a DataLoader's iterator
 
 
 class Module:

@@ -6,6 +6,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from savegame import children
 from savegame._version import __version__
 from savegame.errors import (
     CheckpointNotFoundError,
@@ -98,5 +99,6 @@ def __dir__() -> list[str]:
     return __all__
 
 
+children.install()
 if "SAVEGAME_CHECK" in os.environ:  # this process was started by `savegame check`
     importlib.import_module("savegame.check.child").install()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -13,7 +14,7 @@ from types import FrameType
 from typing import Any, Literal
 
 from savegame.errors import CheckpointNotFoundError, SaveFailedError, SavegameError
-from savegame.format.manifest import META_ITEM
+from savegame.format.manifest import META_ITEM, Position
 from savegame.loop import exit_status, registry, resuming
 from savegame.loop.announcement import Announcement
 from savegame.loop.arguments import cap, check_settings, classes, coordinator_for, finite_score
@@ -22,6 +23,7 @@ from savegame.loop.deadline import Deadline
 from savegame.loop.events import Listeners, Start
 from savegame.loop.experiment import Experiment
 from savegame.loop.failures import Failures
+from savegame.loop.phases import Phase
 from savegame.loop.pipeline import Pipeline, PipelineOptions, Save
 from savegame.loop.report import ResumeReport
 from savegame.loop.signals import SignalGuard
@@ -32,7 +34,7 @@ from savegame.run import Checkpoint, Run, source_of, stored
 from savegame.snapshot.staging import Staging
 from savegame.state.census.entrances import Surrounded
 from savegame.state.checks import are_same_items, check_items
-from savegame.state.start.givens import Since
+from savegame.state.start.baseline import Baseline
 from savegame.state.tracker import Tracker
 from savegame.store import collector, durable, search
 
@@ -108,6 +110,7 @@ class Checkpointer:
         self._listeners = Listeners(listeners)
         self._signals = SignalGuard(signals)
         self._state = state
+        self._phase: Phase | None = state.phase if isinstance(state, Surrounded) else None
         self._pid = os.getpid()
         self._always_scripts: tuple[str, ...] = ()
         self._whole_items: tuple[str, ...] = ()
@@ -181,18 +184,27 @@ class Checkpointer:
         check_settings(settings)
         self._prepare_restore(rewinds_logs=True)
         self._tracker.baseline.settings.choose(settings, self._always_scripts)
-        if candidates := resuming.on_offer(self._run, start_from, self._coordinator):
+        candidates, phase = resuming.on_offer(self._run, start_from, self._coordinator), self._phase or Phase()
+        if self._phase and not self._started:
+            candidates = phase.choose(candidates, self.directory)
+            self._pipeline.position, self._pipeline.files.is_past = Position(phase.number, phase.first), phase.is_past
+        if candidates:
             with self._coordinator.together("to check its experiment"):
                 if self._coordinator.is_leader and not self._started:
                     resuming.check_experiment(self._experiment(), candidates, request)
-            return self._restore(candidates, request)
-        if required:
+            return self._restore(candidates, replace(request, healthy_only=False) if phase.is_past else request)
+        if phase.is_past:
+            return phase.first
+        if phase.before is not None:
+            self._pipeline.follow(phase.before, phase)
+        elif required:
             hint = search.runs_hint(self.directory)
             raise CheckpointNotFoundError(f"{self.directory} holds no checkpoint, and required=True.{hint}")
-        self._pipeline.files.found_no_checkpoint()
+        else:
+            self._pipeline.files.found_no_checkpoint()
         self._may_save = True
-        self._start(0)
-        return 0
+        self._start(phase.first)
+        return phase.first
 
     def rollback(self, to: int | Literal["best"], *, skip: Iterable[str] = (), allow_new: Iterable[str] = ()) -> int:
         """Restore an earlier checkpoint, commit it at once as the newest, and return its step.
@@ -248,7 +260,12 @@ class Checkpointer:
             report, weights = resuming.restore_first(candidates, request, self._coordinator)
             self._pipeline.start_from(report, weights, request.skip)
             del weights
-        self.resumed, self._may_save = report, True
+        self.resumed, self._may_save = report, not (self._phase and self._phase.is_past)
+        if not self._may_save:
+            return report.step
+        if self._phase and not self._started:
+            report.gaps += (gap for gap in self._phase.gaps if gap not in report.gaps)
+            self._pipeline.position.first = stored(report.checkpoint).head.position.first
         if self._started or not self._announcement.is_held:
             self._announcement.log(report)
         self._start(report.step)
@@ -265,7 +282,7 @@ class Checkpointer:
         self._arm(step)
 
     def _experiment(self) -> Experiment:
-        return self._announcement.experiment(self._tracker.baseline, getattr(self._state, "program", None))
+        return self._announcement.experiment(self._tracker.baseline, self._phase.program if self._phase else None)
 
     def _arm(self, step: int, stall_seconds: float = 0) -> None:
         self._step, self._due_step = step, self._triggers.due_step(step)
@@ -430,13 +447,24 @@ def advise_on_whole_items(checkpointer: Checkpointer, patterns: Iterable[str]) -
     checkpointer._whole_items = tuple(patterns)
 
 
+def due_since(checkpointer: Checkpointer) -> float:
+    """Return when a timer or a signal has ordered a save, by `monotonic`. Ranks agree on that only at a step."""
+    coordinator = checkpointer._coordinator
+    return coordinator.due_since() if coordinator.count == 1 else math.inf
+
+
+def save_within(checkpointer: Checkpointer, save: Save) -> None:
+    """Save in the middle of the next step, and stop if a signal has come."""
+    if checkpointer._coordinator.count == 1:
+        checkpointer._apply_orders(checkpointer._coordinator.enter(monotonic()), save)
+        checkpointer._submit(save)
+
+
+def baseline_of(checkpointer: Checkpointer) -> Baseline:
+    return checkpointer._tracker.baseline
+
+
 def held_announcement(checkpointer: Checkpointer) -> Announcement:
     """For a loop that can only tell after `resume` whether its run has finished, and then shows the line itself."""
     checkpointer._announcement.is_held = True
     return checkpointer._announcement
-
-
-def since_last_start(checkpointer: Checkpointer) -> Since:
-    """Return how this start differs from the one whose checkpoint it has restored."""
-    assert checkpointer.resumed
-    return checkpointer._tracker.baseline.since(stored(checkpointer.resumed.checkpoint).head.givens)

@@ -163,7 +163,8 @@ class Checkpoint:
         with self._stored.marking() as notes:
             notes.remove(self._stored.key, marks.PIN)
             newest = catalog.scan(notes.path.parent).entries[-1:]
-            if any(one.commit == self.commit for entry in newest for one in entry.head.fallbacks):
+            kept = (one for entry in newest for one in entry.head.fallbacks if one.cause != "phase")
+            if any(one.commit == self.commit for one in kept):
                 notes.put(self._stored.key, marks.RELEASED, marks.AS_FALLBACK)
             elif self._stored.head.hold:
                 notes.put(self._stored.key, marks.RELEASED)
@@ -254,9 +255,13 @@ class Run:
         return self.directory
 
     def at(self, step: int) -> Checkpoint:
-        """The newest checkpoint of this `step`. Raises CheckpointNotFoundError if there is none."""
+        """The newest checkpoint of this `step`, and if possible none from within the next one.
+
+        Raises CheckpointNotFoundError if there is none.
+        """
         step, listing = quantities.count(step, "step", least=0), self._stored.scan()
-        entry = next((entry for entry in reversed(listing.entries) if entry.head.step == step), None)
+        alike = [entry for entry in reversed(listing.entries) if entry.head.step == step]
+        entry = min(alike, key=lambda entry: bool(entry.head.position.within), default=None)
         for path, error in listing.unreadable.items():
             commit = names.commit_in(path.name) or 0
             if path.name == names.folder_name(step, commit) and (entry is None or commit > entry.head.commit):

@@ -28,9 +28,7 @@ def kill_and_restart(name, folder):
     """Checks what holds with or without gaps: it goes on from the checkpoint with all it had learnt, to the end."""
     for file in (name, "witness.py"):
         shutil.copy(PROGRAMS / file, folder)
-    lines = (folder / name).read_text().splitlines()
-    loop = max(number for number, line in enumerate(lines, 1) if line.lstrip().startswith("while "))
-    words = ["-m", "savegame", "run", "run", "--every", SAVED, "--loop", f"{name}:{loop}", "--", sys.executable, name]
+    words = ["-m", "savegame", "run", "run", "--every", SAVED, "--", sys.executable, name]
     killed = Start(run_python(*words, cwd=folder, KILL=str(KILLED), returncode=-signal.SIGKILL))
     resumed = Start(run_python(*words, cwd=folder))
     assert list(resumed.passes) == list(range(SAVED, LAST + 1)), resumed.messages
@@ -63,11 +61,7 @@ def test_the_shape_of_dreamer_goes_on_and_names_its_sampler(tmp_path):
 
 
 def test_the_shape_of_drqv2_goes_on_with_the_replay_in_its_loader(tmp_path):
-    """The loader's iterator, which training made, is either brought back or named."""
     _, resumed = kill_and_restart("loader_replay.py", tmp_path)
     assert resumed.passes[LAST]["is_wired"]
-    if "inexactly" in resumed.messages:
-        assert len(resumed.lines_with("self._batches")) == 1, resumed.messages
-        assert not resumed.lines_with("self.loader"), resumed.messages
-    else:
-        assert ends_as_a_straight_run(resumed, "loader_replay.py", tmp_path)
+    assert "inexactly" not in resumed.messages
+    assert ends_as_a_straight_run(resumed, "loader_replay.py", tmp_path)

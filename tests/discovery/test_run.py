@@ -174,18 +174,14 @@ def test_arguments_exit_code_and_traceback_are_the_scripts_own(run, tmp_path, en
     assert ours.stderr.splitlines()[2:] == plain.stderr.splitlines()
 
 
-def test_of_several_loops_it_takes_none_unless_told(run, tmp_path):
+def test_the_loop_can_be_named(run, tmp_path):
     write(tmp_path, train="n = 0\nfor i in range(2):\n    n += 1\nfor j in range(3):\n    n += 1\n")
-    refusal = run("train.py", returncode=1).stderr
-    assert "train.py:2  for i in range(2):" in refusal and "train.py:4  for j" in refusal and "--loop" in refusal
     assert "No `for` or `while`" in run("train.py", options=["--loop", "train.py:3"], returncode=1).stderr
+    assert "takes FILE:LINE" in run("train.py", options=["--loop", "train.py"], returncode=1).stderr
     run("train.py", options=["--loop", "train.py:4"])
     assert savegame.Run(tmp_path / "run").latest.load("loop")["n"] == 5
-
-
-def test_a_loop_that_starts_twice_is_not_taken_for_a_finished_run(run, tmp_path):
-    write(tmp_path, train="def train():\n    for i in range(2):\n        pass\ntrain()\ntrain()")
-    assert "starts a second time" in run("train.py", returncode=1).stderr
+    both = run("train.py", options=["--loop", "train.py:2", "--loop", "train.py:4", "--dry-run"])
+    assert "the loop is train.py:2" in both.stderr and both.stdout.endswith("run:\n  train.py:4  for j in range(3):\n")
 
 
 def test_a_dry_run_shows_the_state_and_writes_nothing(run, tmp_path):

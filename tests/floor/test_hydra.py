@@ -1,5 +1,6 @@
 """A script under the real Hydra, which calls its main function, composes its config and changes its directory."""
 
+import re
 import sys
 
 import pytest
@@ -65,3 +66,17 @@ def test_it_resumes_exactly_and_an_override_is_reported(start, loop, command):
 def test_the_check_notices_a_run_inside_hydras_output_directory(start):
     result = start('savegame.resumable(range(cfg.steps), "run")', command=["check"], returncode=1)
     assert result.stdout.startswith("Never resumes")
+
+
+def test_each_job_of_a_multirun_has_its_own_run(start, tmp_path):
+    words, command = ("--multirun", "steps=5,10", "seed=3"), ("run", "run", "--every", 4)
+
+    def results(process):
+        return re.findall(r"^\[\d+\.\d+, .*", process.stdout, re.MULTILINE)  # Hydra sends the log there too
+
+    expected = results(start("range(cfg.steps)", *words))
+    start("range(cfg.steps)", *words, command=command, CRASH="6", returncode=1)
+    resumed = start("range(cfg.steps)", *words, command=command)
+    assert results(resumed) == expected and len(expected) == 2
+    assert f"{tmp_path}/run/seed=3,steps=5 had already finished" in resumed.stderr
+    assert f"resuming {tmp_path}/run/seed=3,steps=10 from step 4\n" in resumed.stderr

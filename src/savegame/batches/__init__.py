@@ -7,6 +7,9 @@ from typing import Any
 
 from savegame.batches.by_index import ByIndex, can_skip
 from savegame.batches.by_replay import ByReplay
+from savegame.batches.following import following_loaders
+
+__all__ = ["Batches", "following_loaders"]
 
 
 class Batches:

@@ -37,7 +37,7 @@ def is_torchs(sampler: Any) -> bool:
     )
 
 
-def _streams_of(loader: Any) -> dict[str, Any]:
+def streams_of(loader: Any) -> dict[str, Any]:
     """The loader's stream and those that it wraps or chains, by path."""
     found: dict[str, Any] = {}
     candidates, seen = [("dataset", loader.dataset)], set()
@@ -58,7 +58,7 @@ class Attributes:
 
     def __init__(self, loader: Any) -> None:
         self._dataset = loader.dataset
-        holders = samplers_of(loader) | _streams_of(loader)
+        holders = samplers_of(loader) | streams_of(loader)
         self._fields = {path: vars(holder) for path, holder in holders.items() if hasattr(holder, "__dict__")}
         self._first = {path: self._copy(path, value) for path, value in self._live().items()}
         self._others = {path: _shallow(value) for path, value in self._live().items() if self._first[path] is OTHER}
@@ -66,6 +66,10 @@ class Attributes:
     def leave_streams(self) -> None:
         """Say that a census saves those."""
         self._fields = {path: fields for path, fields in self._fields.items() if path.split(".")[0] != "dataset"}
+
+    def count_all_as_changed(self) -> None:
+        """Say that a restart will not have the values from which this began."""
+        self._first = {}
 
     def _live(self) -> dict[str, Any]:
         return {

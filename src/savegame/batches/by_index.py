@@ -11,11 +11,13 @@ from typing import Any
 from savegame.arrays import import_torch
 from savegame.batches import draws, gaps
 from savegame.batches.epochs import Epochs
-from savegame.batches.feed import Feed
+from savegame.batches.feed import Feed, is_lazy
+from savegame.batches.files import Files
 from savegame.batches.generators import Generators, States, set_state, state_of
 from savegame.batches.progress import progress_bar
 from savegame.batches.reporters import Reporters
 from savegame.batches.rewinds import Rewind
+from savegame.batches.sizes import Sizes
 from savegame.batches.workers import is_stock, iterate, shielded_copy
 from savegame.errors import StateMismatchError
 
@@ -28,8 +30,8 @@ def can_skip(loader: Any) -> bool:
 class ByIndex(Epochs):
     """Reads through a shallow copy of the loader, whose sampler and collate function report here."""
 
-    def __init__(self, loader: Any, *, sets_epochs: bool) -> None:
-        super().__init__(loader, sets_epochs=sets_epochs)
+    def __init__(self, loader: Any, *, sets_epochs: bool, bare: Files | None = None) -> None:
+        super().__init__(loader, sets_epochs=sets_epochs, bare=bare)
         self._sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self._sampler = getattr(loader, self._sampler_name)
         self._copy: Any = None
@@ -39,6 +41,15 @@ class ByIndex(Epochs):
         self._inherited: States = {}  # the generators that the workers got with the dataset
         self._reporters: Reporters | None = None
         self._earlier: list[dict[str, Any]] | None = []  # the epochs that the workers have been through, if kept
+        self._sizes = Sizes(loader if bare else None)
+
+    def _is_resized(self) -> bool:
+        return not self._sizes.are_followed and super()._is_resized()
+
+    def _follow_training(self) -> None:
+        """A lazy sampler reads its attributes only when it is first asked for an index."""
+        if self._is_bare and not (self.position or self._loader.num_workers) and is_lazy(self._sampler):
+            self._note_parts()
 
     def _dataset_size(self) -> int | None:
         return len(self._loader.dataset) if hasattr(self._loader.dataset, "__len__") else None
@@ -74,6 +85,7 @@ class ByIndex(Epochs):
             self._workers, self._earlier = {}, []
             self._feed = Feed(self._sampler, self._log, self._before_workers)
             self._copy = self._new_copy({})
+        self._sizes.begin()
         self._iterate()
 
     def _before_workers(self) -> None:
@@ -110,16 +122,20 @@ class ByIndex(Epochs):
                 return
 
     def _next(self) -> Any:
+        self._sizes.note(self._log.calls)
         if not self._loader.num_workers:
+            self._follow_training()
             return next(self._iterator)
         batch, worker, generators = next(self._iterator)
         self._workers[worker] = generators
         return batch
 
     def _calls(self) -> dict[str, Any]:
-        return {"starts": self._feed.starts, "calls": self._log.calls, "checksum": self._feed.checksum}
+        calls = {"starts": self._feed.starts, "calls": self._log.calls, "checksum": self._feed.checksum}
+        return calls | ({"sizes": dict(self._sizes.by_call)} if self._sizes.are_followed else {})
 
     def _place(self) -> dict[str, Any]:
+        self._follow_training()
         self._gaps |= self._files.gaps()
         replays = self._workers_remember()
         if replays and self._earlier is None:
@@ -145,6 +161,7 @@ class ByIndex(Epochs):
             self._replay(state, dataset)
             return
         latest, in_flight = self._repeat_sampler(self.epoch, state, keep=1)
+        latest = latest or in_flight[:1]  # persistent workers have generators from before this epoch's first batch
         warm_ups = self._warm_ups(state) if latest and not self._is_spent() else 0
         self._feed.first.extend(latest * warm_ups + in_flight)
         self._start_again(dataset, dict(self._workers), warm_ups)
@@ -173,11 +190,12 @@ class ByIndex(Epochs):
         """Return the last `keep` indices up to the position, and those that had been handed to workers beyond it."""
         place, calls = epoch["place"], self._repeat_log(number, epoch)
         self._feed.restart(self._log)
-        indices = self._feed.again(itertools.islice(calls, place["calls"]), place["starts"])
-        given, rest = list(deque(itertools.islice(indices, self.position), maxlen=keep)), list(indices)
+        with self._sizes.again(itertools.islice(calls, place["calls"]), place.get("sizes", {})) as calls:
+            indices = self._feed.again(calls, place["starts"])
+            given, rest = list(deque(itertools.islice(indices, self.position), maxlen=keep)), list(indices)
         if self._feed.checksum != place["checksum"] and not self._gaps:
             raise StateMismatchError(
-                f"The sampler of a Batches does not repeat the {self.position} batches that it gave in epoch "
+                f"The DataLoader's sampler does not repeat the {self.position} batches that it gave in epoch "
                 f"{self.epoch}: it or the dataset has changed, or it depends on something that training changes. "
                 f"Set them up as they were{self._or_start_over()}."
             )

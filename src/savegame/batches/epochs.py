@@ -22,7 +22,7 @@ from savegame.state.restoring.mismatch import loading
 
 _READERS = ("dataset", "collate_fn", "worker_init_fn")  # the parts of a loader that a worker gets
 _SAMPLERS = ("sampler", "batch_sampler")
-_PARTS = ("generator", *_READERS, *_SAMPLERS)
+PARTS = ("generator", *_READERS, *_SAMPLERS)
 _SETTINGS = ("batch_size", "num_workers", "prefetch_factor", "persistent_workers")
 
 
@@ -31,20 +31,27 @@ class Epochs(abc.ABC):
 
     A loaded state takes effect at the next fetch: by then the items on which the dataset may depend are restored too.
     With `sets_epochs`, it calls `set_epoch` on the loader's parts before each epoch.
+
+    With `bare`, which has the dataset's open files, it stands behind the script's own `iter(loader)`. A census then
+    watches the loader, and training may run between an epoch's beginning and its first batch.
     """
 
-    def __init__(self, loader: Any, *, sets_epochs: bool) -> None:
+    def __init__(self, loader: Any, *, sets_epochs: bool, bare: Files | None = None) -> None:
         self.epoch = -1
         self.position = 0  # the batches that this epoch has given
         self._loader = loader
         self._sets_epochs = sets_epochs
-        self._is_watched = False  # a census restores the loader's parts as they were at the save
+        self._is_bare = bare is not None
+        self._is_watched = self._is_bare  # a census restores the loader's parts as they were at the save
         self._has_ended = False  # this epoch
         self._start: Contents | None = None  # of the dataset, when the workers or the stream began
         self._order: Contents | None = None  # of the samplers, when the log began. None for torch's own.
         self._attributes = Attributes(loader)
-        survey = survey_of(self._parts(*_PARTS))
-        self._files, self._generators = Files(survey), Generators(survey)
+        survey = survey_of({} if bare else self._parts(*PARTS))
+        self._files, self._generators = bare or Files(survey), Generators(survey)
+        if bare:
+            self._attributes.leave_streams()
+            self._attributes.count_all_as_changed()
         self._log = DrawLog(self._generators)
         self._changes: dict[str, Any] = {}  # of the attributes, when the log began
         self._size: int | None = None  # of the dataset, likewise
@@ -72,6 +79,16 @@ class Epochs(abc.ABC):
     @abc.abstractmethod
     def _close(self) -> None:
         """Let go of the workers."""
+
+    @property
+    def iterator(self) -> Any:
+        """torch's own."""
+        return self._iterator
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the epoch has ended, and no worker carries anything over to the next."""
+        return self._has_ended and not self._loader.persistent_workers
 
     def leave_to_census(self) -> set[str]:
         """Return the attributes of the loader that it has to watch."""
@@ -116,7 +133,7 @@ class Epochs(abc.ABC):
 
     def _find_generators(self) -> Generators:
         if self._runs_users_code():
-            return Generators(survey_of(self._parts(*_PARTS)))
+            return Generators(survey_of(self._parts(*PARTS)))
         own = {f"{path}.generator": getattr(one, "generator", None) for path, one in samplers_of(self._loader).items()}
         return Generators(survey_of(self._parts("generator") | own))
 
@@ -143,13 +160,16 @@ class Epochs(abc.ABC):
 
     def _start_log(self) -> None:
         """From here, the calls that follow can be repeated."""
+        self._note_parts()
+        self._tell_samplers(self.epoch)
+        self._generators = self._find_generators()
+        self._log = DrawLog(self._generators)
+
+    def _note_parts(self) -> None:
         self._changes, lost = self._attributes.changes()
         self._gaps = {gaps.name_of(path): gaps.NOT_STORED for path in lost} | self._files.gaps()
         self._tell_dataset(self.epoch)
         self._size, self._order = self._dataset_size(), self._sampler_contents()
-        self._tell_samplers(self.epoch)
-        self._generators = self._find_generators()
-        self._log = DrawLog(self._generators)
 
     def _repeat_log(self, epoch: int, state: dict[str, Any]) -> Iterator[None]:
         self._tell_samplers(epoch)
@@ -159,13 +179,16 @@ class Epochs(abc.ABC):
     def _dataset_size(self) -> int | None:
         return None
 
+    def _is_resized(self) -> bool:
+        return self._size is not None and self._size != self._dataset_size()
+
     def _settings(self) -> dict[str, Any]:
         found = {name: getattr(self._loader, name) for name in _SETTINGS}
         return {"reading": type(self).__name__, **{name: int(value or 0) for name, value in found.items()}}
 
     def _is_spent(self) -> bool:
         """Whether nothing that began with this epoch will give another batch."""
-        return self._has_ended and not self._loader.persistent_workers
+        return self.is_over
 
     def _to_rewind(self, start: Contents) -> tuple[list[Change], dict[str, str]]:
         """Return the dataset's changes that have to be undone before it is read again, and the gaps among them."""
@@ -178,7 +201,7 @@ class Epochs(abc.ABC):
             found["out_of_order"] = gaps.OUT_OF_ORDER
         if self._log.is_full:
             found["too_many_draws"] = gaps.TOO_MANY_DRAWS
-        if self._size is not None and self._size != self._dataset_size():
+        if self._is_resized():
             found["dataset_resized"] = gaps.RESIZED
         if self._start is not None and not self._is_spent():
             changes, foreign = self._to_rewind(self._start)
@@ -193,7 +216,7 @@ class Epochs(abc.ABC):
             "epoch": self.epoch,
             "position": self.position,
             "ranks": world_size(),
-            "settings": self._settings(),
+            "settings": self._settings() if self.epoch >= 0 else {},  # at the start, they would pass for edits
             "attributes": self._changes,
             "size": self._size,
             "draws": bytes(self._log.notes),
@@ -203,12 +226,23 @@ class Epochs(abc.ABC):
             "gaps": found,
         }
 
-    def state_dict(self) -> dict[str, Any]:
+    def plain_state(self) -> dict[str, Any]:
         state = self._loaded or self._live_state()
+        return {**state, "generators": dict(sorted({**state["generators"], **self._generators.read_own()}.items()))}
+
+    def return_to(self, state: dict[str, Any]) -> dict[str, str]:
+        """Load a `plain_state` and go back to its batch at once. Returns the gaps that the state does not have."""
+        if state["ranks"] != world_size():
+            raise StateMismatchError("the number of ranks has changed")
+        self.load_state_dict(state)
+        self.catch_up()
+        return {name: reason for name, reason in self._gaps.items() if name not in state["gaps"]}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.plain_state()
         return {
             **state,
             "position": per_rank(state["position"]),  # which makes the whole item each rank's own
-            "generators": dict(sorted({**state["generators"], **self._generators.read_own()}.items())),
             "gaps": {name: Explained(str(reason)) for name, reason in sorted(state["gaps"].items())},
         }
 
@@ -216,7 +250,7 @@ class Epochs(abc.ABC):
         self._path = loading.get()
         if state["ranks"] != world_size():  # the resume reports that, and each rank's share is another
             state = {**state, "position": 0, "epoch": state["epoch"] - bool(state["position"]), "ranks": world_size()}
-        if state["position"]:
+        if state["position"] or self._is_bare:
             self._check(state)
         self._close()
         self._start, self._order, self._has_ended = None, None, False
@@ -234,7 +268,7 @@ class Epochs(abc.ABC):
         saved, live = state["settings"], self._settings()
         if changed := [f"{name}: saved {saved[name]}, live {live[name]}" for name in live if saved[name] != live[name]]:
             raise StateMismatchError(
-                f"The DataLoader of a Batches has changed ({'; '.join(changed)}), so it would give other batches. "
+                f"The DataLoader has changed ({'; '.join(changed)}), so it would give other batches. "
                 f"Set it up as it was{'' if loading.get() else self._or_start_over()}."  # a resume adds that itself
             )
 
@@ -247,7 +281,7 @@ class Epochs(abc.ABC):
         self._generators = self._find_generators()
         everywhere, own = GlobalRandom().state_dict(), {**state["generators"], **self._generators.read()}
         try:
-            if self.position:
+            if self.position or self._is_bare:
                 self._go_back(state)
                 self._generators = self._find_generators()
                 self._log.watch(self._generators)
@@ -274,7 +308,7 @@ class Epochs(abc.ABC):
         wrong += (label for rewind in (samplers, dataset) if rewind for label in rewind.not_found)
         if wrong and self._is_watched and not self._gaps:
             raise StateMismatchError(
-                f"The DataLoader of a Batches went back to its batch, but {', '.join(sorted(set(wrong)))} did not come "
+                f"The DataLoader went back to its batch, but {', '.join(sorted(set(wrong)))} did not come "
                 f"out as it was saved. Let only the loader or only the training loop change it"
                 f"{self._or_start_over()}."
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import zlib
 from collections import deque
@@ -15,6 +16,18 @@ from savegame.batches.attributes import is_torchs
 from savegame.batches.draws import DrawLog
 
 _END = object()
+
+
+def with_index(checksum: int, index: Any) -> int:
+    with suppress(TypeError, ValueError):  # an index can be anything that the dataset takes
+        if (numbers := np.asarray(index)).dtype != object:
+            return zlib.crc32(numbers.tobytes(), checksum)
+    return checksum
+
+
+def is_lazy(iterable: Any) -> bool:
+    """Return True if `iter` runs none of its code, which waits for the first `next`."""
+    return inspect.isgeneratorfunction(getattr(type(iterable), "__iter__", None))
 
 
 class Feed:
@@ -72,9 +85,7 @@ class Feed:
             self._indices = None
             return index
         self._taken += 1
-        with suppress(TypeError, ValueError):  # an index can be anything that the dataset takes
-            if (numbers := np.asarray(index)).dtype != object:
-                self.checksum = zlib.crc32(numbers.tobytes(), self.checksum)
+        self.checksum = with_index(self.checksum, index)
         return index
 
     def again(self, calls: Iterator[None], starts: int) -> Iterator[Any]:

@@ -37,6 +37,28 @@ WORKERS_CHANGED = (
     "means that persistent workers have changed their copies of the dataset in epochs that cannot be repeated, and new "
     "workers start without that. Set persistent_workers=False"
 )
+REPLACED = (
+    "means that the loader's attribute was assigned after its iterator was made, and a restart reads on with the new "
+    "value. Assign it between epochs, or make a new loader"
+)
+FOLDER_IN_EPOCH = (
+    "means that files came or went in the stream's folder during the epoch, so a replay finds others. Keep the "
+    "stream's state in its attributes, and write its __iter__ as `while True: yield self.sample()`"
+)
+FOLDER_SINCE_SAVE = (
+    "means that files have come or gone in the stream's folder since the save, so it may give other batches. Stop the "
+    "run with SIGTERM, which saves first, or keep the data in memory"
+)
+QUEUE = (
+    "means that the stream reads from a queue between processes, whose contents are not saved. Have the loop take them "
+    "out, and keep them in the dataset"
+)
+UNSEEDED = (
+    "means that the set-up made this iterator with other random numbers than at the last start, so it gives other "
+    "batches. Seed torch, NumPy and random before iter(), call iter() in the loop, or use savegame run"
+)
+WORKER_LOST = "means that a worker of the loader is not saved or restored whole: %s. Set num_workers=0"
+BEGINS_AGAIN = "could not be found again, so the epoch begins anew: %s"
 
 
 def name_of(path: str) -> str:

@@ -18,6 +18,7 @@ from typing import Any
 from savegame.arrays import import_torch
 
 _SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+_COPY = "_savegame_copy"  # an attribute of a loader from `shielded_copy`, and of its iterators
 _owners: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # the process of each iterator
 
 
@@ -31,13 +32,23 @@ def shielded_copy(loader: Any) -> Any:
     """A stock loader with the same parts and workers of its own, to be started with `iterate`."""
     twin = copy.copy(loader)
     twin._iterator = None
+    vars(twin)[_COPY] = True
     twin.worker_init_fn = partial(_start_worker, loader.worker_init_fn)
     return twin
+
+
+def is_copy(loader: Any) -> bool:
+    return _COPY in vars(loader)
+
+
+def is_read_by_us(iterator: Any) -> bool:
+    return _COPY in vars(iterator)
 
 
 def iterate(loader: Any) -> Any:
     """The workers stop, at the latest, when `loader` goes."""
     iterator: Any = iter(loader)
+    vars(iterator)[_COPY] = True
     if loader.num_workers and iterator not in _owners:
         for process in iterator._workers:  # whoever sends them SIGTERM would wait for ever
             process._popen.terminate = partial(type(process._popen).kill, weakref.proxy(process._popen))
@@ -59,6 +70,8 @@ def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
 def _stop(iterator: Any, owner: int) -> None:
     if owner == os.getpid():
         iterator._shutdown_workers()
+    else:  # a later worker has collected its copy, whose destructor would try to stop them
+        iterator._shutdown = True
 
 
 def _stop_all() -> None:

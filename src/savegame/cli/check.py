@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,8 +9,6 @@ from typing import Any, TypeVar
 
 import click
 
-from savegame.check.plan import Plan
-from savegame.check.script import check_script
 from savegame.format.names import printable
 
 _STEP = click.IntRange(min=1)
@@ -55,6 +52,11 @@ def command(
     Its Checkpointer writes to a scratch directory and has no listeners. Exits with 1 unless the runs match
     while the weights change.
     """
+    import tempfile  # `savegame run` shares the options, and starts faster without these imports
+
+    from savegame.check.plan import Plan
+    from savegame.check.script import check_script
+
     if at is not None and until is not None and until <= at:
         raise click.UsageError("--until must be later than --at.")
     with ExitStack() as stack:

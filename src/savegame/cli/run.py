@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import json
 import os
@@ -13,10 +12,8 @@ import click
 from click.core import ParameterSource
 
 from savegame.cli import check
-from savegame.discovery import candidates
 from savegame.discovery.orders import FIXED_SEED, HASH_SEED, VARIABLE, Command, Orders
 from savegame.errors import SavegameError
-from savegame.format.names import printable
 from savegame.policy.triggers import Triggers
 
 
@@ -26,7 +23,9 @@ from savegame.policy.triggers import Triggers
 @click.option("--every", multiple=True, help='Passes of the loop, a duration or "auto". Repeatable.  [default: 10min]')
 @click.option("--keep-last", metavar="COUNT|all", help="How many checkpoints to keep.  [default: the run's, or 3]")
 @click.option("--keep-every", metavar="PASSES|never", help="Also keep one for each so many.  [default: the run's]")
-@click.option("--loop", metavar="FILE:LINE", help="The training loop. By default the outermost that trains.")
+@click.option(
+    "--loop", multiple=True, metavar="FILE:LINE", help="A training loop, in place of those found. Repeatable."
+)
 @click.option("--exclude", multiple=True, metavar="NAME", help="A variable that is not to be saved. Repeatable.")
 @click.option("--skip", multiple=True, metavar="PATH", help="A saved value that is not to be restored. Repeatable.")
 @click.option("--allow-new", multiple=True, metavar="PATH", help="A value that need not have been saved. Repeatable.")
@@ -36,7 +35,7 @@ from savegame.policy.triggers import Triggers
     type=click.Choice(["saved", "script"]),
     help='By default, edits hold. With "saved" they do not, and with "script" all that differs counts as one.',
 )
-@click.option("--dry-run", is_flag=True, help="Run up to the loop, show what would be saved, and stop.")
+@click.option("--dry-run", is_flag=True, help="Run up to the first loop, show what would be saved, and stop.")
 @click.option("--check", "checks", is_flag=True, help="Test the resume as `savegame check` does, and stop.")
 @check.options
 @click.pass_context
@@ -48,7 +47,7 @@ def command(
     every: tuple[str, ...],
     keep_last: str | None,
     keep_every: str | None,
-    loop: str | None,
+    loop: tuple[str, ...],
     exclude: tuple[str, ...],
     skip: tuple[str, ...],
     allow_new: tuple[str, ...],
@@ -71,12 +70,10 @@ def command(
     Triggers.parse(triggers)
     rules = {**_rule("keep_last", keep_last, "all"), **_rule("keep_every", keep_every, "never")}
     parsed = Command.parse(script)
-    chosen = _choose(parsed, loop)
-    click.echo(printable(f"savegame: the loop is {chosen}"), err=True)
     options: dict[str, Any] = {"every": triggers, "skip": skip, "settings": settings}
     options |= {"allow_new": allow_new, "check_health": not no_check_health, **rules}
-    place = str(chosen.file), chosen.node.lineno
-    orders = Orders(str(directory.absolute()), *place, parsed.is_module, list(exclude), options, dry_run)
+    loops = [_place(text) for text in loop]
+    orders = Orders(str(directory.absolute()), loops, parsed.is_module, list(exclude), options, dry_run)
     os.environ[VARIABLE] = json.dumps(dataclasses.asdict(orders))
     os.environ[HASH_SEED] = os.environ.get(HASH_SEED) or FIXED_SEED
     if checks:
@@ -99,16 +96,8 @@ def _rule(name: str, text: str | None, word_for_none: str) -> dict[str, int | No
     return {name: int(text)}
 
 
-def _choose(parsed: Command, loop: str | None) -> candidates.Candidate:
-    try:
-        if loop is not None:
-            chosen = candidates.named(loop)
-        elif parsed.script is not None:
-            chosen = candidates.choose(parsed.script)
-        else:
-            raise SavegameError("That module is not in the working directory. Name its loop with --loop FILE:LINE.")
-    except SyntaxError as error:
-        raise SavegameError(f"{error.filename}:{error.lineno} is not valid Python: {error.msg}") from error
-    if isinstance(chosen.node, ast.While) and chosen.node.orelse:
-        raise SavegameError(f"A `while` loop with an `else` cannot be resumed. Choose another with --loop:\n  {chosen}")
-    return chosen
+def _place(text: str) -> tuple[str, int]:
+    file, _, line = text.rpartition(":")
+    if not file or not line.isdecimal():
+        raise ValueError(f"--loop takes FILE:LINE, such as train.py:120, and not {text!r}")
+    return os.path.realpath(file), int(line)

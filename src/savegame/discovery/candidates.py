@@ -1,137 +1,242 @@
-"""Finds the training loop of a script in its source, and in that of the local modules that it imports."""
+"""Finds the loops that may be a program's training, by what they do.
+
+Each outermost loop of a function gets a tier. Those of the best tier that the program can reach are its candidates.
+"""
 
 from __future__ import annotations
 
 import ast
 import copy
+import enum
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-from savegame.discovery.liveness import in_scope
-from savegame.discovery.syntax import called
+from savegame.discovery import signs, sources
+from savegame.discovery.calls import Doubt, Graph, Scan
+from savegame.discovery.outline import Block, Loop, Outline
+from savegame.discovery.sources import Files, Source
 from savegame.errors import SavegameError
-
-# What a training loop calls, the surest sign first.
-_SIGNS = (re.compile(r"backward|apply_gradients|apply_updates"), re.compile(r"step|update|learn|train.*"))
-Function = ast.FunctionDef | ast.AsyncFunctionDef
+from savegame.state.frames import liveness
 
 
-@dataclass(frozen=True)
-class Candidate:
-    file: Path
+class Tier(enum.IntEnum):
+    GRADIENTS = 1  # it takes or applies them
+    STEPS = 2  # it steps an env or a search
+    STATE = 3  # one pass leaves something to the next
+    ANY = 4
+    NO_LOOP = 5
+
+
+class Candidate(NamedTuple):
+    source: Source
     node: ast.For | ast.While
+    # If the source leaves it in doubt: the words of which the live objects must lead to one, for the loop to count.
+    wanted: frozenset[str] = frozenset()
+    searched: frozenset[str] = frozenset()  # the files in which to look for those words
 
     def __str__(self) -> str:
         bare = copy.copy(self.node)
         bare.body = bare.orelse = []
-        head = ast.unparse(bare)
-        return f"{os.path.relpath(self.file)}:{self.node.lineno}  {head}"
+        return f"{_place(self.source, self.node)}  {ast.unparse(bare)}"
 
 
-def parse(file: Path) -> ast.Module:
-    return ast.parse(file.read_bytes(), str(file))
+def named(places: Iterable[tuple[str, int]]) -> list[Candidate]:
+    """Return the loops that begin at these files and lines."""
+    parsed: dict[str, Source] = {}
+    found = []
+    for file, line in dict.fromkeys((file, line) for file, line in places):
+        source = parsed[file] = parsed.get(file) or sources.read(Path(file))
+        loops = (one for one in ast.walk(source.tree) if isinstance(one, ast.For | ast.While))
+        node = next((one for one in loops if one.lineno == line), None)
+        if node is None:
+            where = f"{os.path.relpath(file)}:{line}"
+            raise SavegameError(f"No `for` or `while` statement begins at {where}. Leave out --loop to have one found.")
+        found.append(Candidate(source, node))
+    return found
 
 
-def loop_at(tree: ast.Module, line: int) -> ast.For | ast.While | None:
-    loops = (one for one in ast.walk(tree) if isinstance(one, ast.For | ast.While))
-    return next((one for one in loops if one.lineno == line), None)
-
-
-def named(text: str) -> Candidate:
-    """The loop at FILE:LINE."""
-    file, _, line = text.rpartition(":")
-    if not file or not line.isdecimal():
-        raise ValueError(f"--loop takes FILE:LINE, such as train.py:120, and not {text!r}")
-    if (node := loop_at(parse(Path(file)), int(line))) is None:
-        raise SavegameError(f"No `for` or `while` statement begins at {text}. Leave out --loop to have one found.")
-    return Candidate(Path(file).resolve(), node)
-
-
-def choose(script: Path) -> Candidate:
-    """The one outermost loop that trains."""
-    trees = _sources(script.resolve())
-    if any(
-        {"resumable", "Checkpointer"} & set(called(tree)) and "savegame" in ast.unparse(tree) for tree in trees.values()
-    ):
-        raise SavegameError(f"{script} uses savegame itself. Run it as it is, or choose another loop with --loop.")
-    functions = _functions(trees)
-    loops = [Candidate(file, node) for file, tree in trees.items() for node in _outermost(tree)]
-    reached = {loop: _reached(loop.node, functions) for loop in loops}
-    calls = {loop: {name for node in (loop.node, *reached[loop]) for name in called(node)} for loop in loops}
-    for sign in _SIGNS:
-        if training := [loop for loop in loops if any(map(sign.fullmatch, calls[loop]))]:
-            loops = training
-            break
-    inner = {
-        node for loop in loops for function in reached[loop] for node in ast.walk(function) if node is not loop.node
-    }
-    loops = [loop for loop in loops if loop.node not in inner] or loops
-    if not loops:
+def find(script: Source) -> list[Candidate]:
+    """Search the script and the user's files that it imports. If no loop there takes gradients, add libraries."""
+    files = Files(script.path)
+    outlines = _outline_own_files(script, files)
+    search = _Search(script, outlines, {}, files)
+    name = os.path.relpath(script.path)
+    if any(one.parts[0] == "savegame" and one.parts[-1] in ("resumable", "Checkpointer") for one in search.graph.used):
+        raise SavegameError(f"{name} uses savegame itself. Run it as it is, or choose another loop with --loop.")
+    if search.best > Tier.GRADIENTS:
+        _refuse_framework(name, search.frameworks)
+        search = _with_libraries(script, outlines, files, search)
+    if scan := search.training_scan():
         raise SavegameError(
-            f"{script} and the files that it imports have no loop. Name one with --loop FILE:LINE. If a framework runs "
-            "the loop, use its adapter in savegame.integrations."
+            f"The training of {name} is one compiled loop, the `{ast.unparse(scan.calls[0].func)}` at "
+            f"{_place(scan.scope.source, scan.calls[0])}, and nothing can be saved inside that. Scan over a part "
+            "of the run, and repeat that in a Python loop:\n"
+            "  chunk = jax.jit(lambda carry: jax.lax.scan(update, carry, length=100))\n"
+            "  for _ in range(updates // 100):\n"
+            "      carry, metrics = chunk(carry)\n"
+            'See "Cutting a scan into chunks" in docs/jax.md. If a Python loop trains, name it with --loop FILE:LINE.'
         )
-    if len(loops) > 1:
-        listed = "".join(f"\n  {loop}" for loop in loops)
-        raise SavegameError(f"Several loops could be the training loop. Choose one with --loop FILE:LINE:{listed}")
-    return loops[0]
+    if function := search.training_elsewhere():
+        raise SavegameError(
+            f"{name} trains in {function}(), which it runs in another process or thread, and `savegame run` saves only "
+            "a loop in the main thread of the script. Start ranks with torchrun, or use a savegame.Checkpointer there. "
+            "If a loop of the main thread does train, name it with --loop FILE:LINE."
+        )
+    if found := search.candidates():
+        return found
+    raise SavegameError(
+        f"{name} and the files that it imports have no loop. Name one with --loop FILE:LINE. If a framework runs the "
+        "loop, use its adapter in savegame.integrations."
+    )
 
 
-def _sources(script: Path) -> dict[Path, ast.Module]:
-    trees, queue = {}, [script]
-    for file in queue:
-        if file not in trees:
-            tree = trees[file] = parse(file)
-            if file != script:
-                tree.body = [node for node in tree.body if not _is_for_main(node)]
-            queue += _imported(trees[file], file, [script.parent, Path.cwd()])
-    return trees
+def _outline_own_files(script: Source, files: Files) -> dict[Path, Outline]:
+    outlines = [Outline(script, is_script=True)]
+    seen = {script.path}
+    for outline in outlines:
+        own = (name for name in outline.imports if not files.is_installed(name))
+        new = {file for name in own for file, _ in files.modules_in(name)} - seen
+        seen |= new
+        outlines += [Outline(source, is_script=False) for source in sources.read_all(sorted(new))]
+    return {outline.module.source.path: outline for outline in outlines}
 
 
-def _is_for_main(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
+def _with_libraries(script: Source, own: dict[Path, Outline], files: Files, without: _Search) -> _Search:
+    """Return a search that includes the libraries that the program calls, unless the user's own loops do more."""
+    modules = {}
+    for name in without.graph.used:
+        if files.is_installed(name) and (module := next(files.modules_in(name), None)):
+            modules[module[0]] = name
+    paths = {path for name in modules.values() for path in files.leading_to_signs(name)} - own.keys()
+    if not paths:
+        return without
+    installed = {source.path: Outline(source, is_script=False) for source in sources.read_all(sorted(paths))}
+    search = _Search(script, own, installed, files)
+    return search if search.best <= without.best else without
 
 
-def _imported(tree: ast.Module, file: Path, roots: list[Path]) -> Iterator[Path]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (found for alias in node.names for found in files_of(alias.name, roots))
-        elif isinstance(node, ast.ImportFrom):
-            bases = list(file.parents[node.level - 1 : node.level]) if node.level else roots
-            yield from (found for one in node.names for found in files_of(f"{node.module or ''}.{one.name}", bases))
+def _refuse_framework(script: str, frameworks: list[signs.Framework]) -> None:
+    if frameworks:
+        title, adapter = frameworks[0].title, frameworks[0].adapter
+        raise SavegameError(
+            f"{script} leaves its training loop to {title}. Use the adapter in savegame.integrations.{adapter}, which "
+            f"docs/integrations/{adapter}.md describes. If a loop of your own trains, name it with --loop FILE:LINE."
+        )
 
 
-def files_of(module: str, roots: list[Path]) -> Iterator[Path]:
-    """Of a module and the packages above it."""
-    parts = [part for part in module.split(".") if part]
-    for path in (root.joinpath(*parts[: count + 1]) for root in roots for count in range(len(parts))):
-        yield from (file.resolve() for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file())
+class _Search:
+    def __init__(self, script: Source, own: dict[Path, Outline], installed: dict[Path, Outline], files: Files) -> None:
+        graph = self.graph = Graph(own | installed, files)
+        self._script, self._installed = script, installed
+        self._paths = frozenset(map(str, own | installed))
+        self._called = set[str]().union(*graph.words.values())
+        self.frameworks = [one for one in signs.FRAMEWORKS if self._trains_with(one)]
+        self._signs = {
+            Tier.GRADIENTS: signs.GRADIENTS | {one.method for one in self.frameworks},
+            Tier.STEPS: signs.STEPS,
+        }
+        self._showing = {tier: graph.calling(words, Doubt.BY_VALUE) for tier, words in self._signs.items()}
+        self._takes_gradients = graph.calling(self._signs[Tier.GRADIENTS], Doubt.BY_NAME)
+        self._starts = self._find_starts(own)
+        self._live = graph.reached_from(self._starts, Doubt.BY_VALUE)
+        self._in_python = graph.reached_from(self._starts, Doubt.BY_VALUE, graph.traced) - graph.traced
+        self._tiers = {loop: self._tier_of(loop) for loop in graph.loops if self._may_train(loop)}
+        reachable = [tier for loop, tier in self._tiers.items() if loop in self._live]
+        self.best = min(reachable or self._tiers.values(), default=Tier.NO_LOOP)
+
+    def training_scan(self) -> Scan | None:
+        """Return the outermost scan that does more than any of Python's loops."""
+        scans = [scan for scan in self.graph.scans if scan.within in self._live]
+        best = min((self._sign_of(scan) or Tier.STATE for scan in scans), default=Tier.NO_LOOP)
+        if best >= self.best:
+            return None
+        scans = [scan for scan in scans if (self._sign_of(scan) or Tier.STATE) is best]
+        return max(scans, key=lambda scan: len(self.graph.reached_from([scan], Doubt.BY_NAME)))
+
+    def training_elsewhere(self) -> str | None:
+        """Return the name of a function that takes gradients in a process or thread, if the main thread takes none."""
+        if any(self._tiers.get(loop) is Tier.GRADIENTS for loop in self._live if isinstance(loop, Loop)):
+            return None
+        started = (one for one, starter in self.graph.started.items() if starter in self._live)
+        return next((one.name for one in started if one in self._takes_gradients), None)
+
+    def candidates(self) -> list[Candidate]:
+        chosen = {loop for loop, tier in self._tiers.items() if tier <= self.best}
+        outside = self.graph.reached_from(self._starts, Doubt.BY_VALUE, chosen)
+        # The source may not show how a function is called. Its loop is kept if it has a sign, or nothing else is left.
+        unseen = {loop for loop in chosen - self._live if self._tiers[loop] <= Tier.STEPS}
+        chosen = (chosen & outside) | unseen or chosen
+        wanted = self._signs.get(self.best, frozenset())
+        certain = self._certain(chosen, wanted)
+        if self.best is Tier.GRADIENTS and self._called & signs.IMPORTING:  # an agent may come from a config
+            chosen |= {loop for loop, tier in self._tiers.items() if tier is Tier.STEPS and loop in outside}
+        found = [
+            Candidate(loop.scope.source, loop.node, frozenset() if loop in certain else wanted, self._paths)
+            for loop in chosen
+        ]
+        return sorted(found, key=lambda one: (one.source is not self._script, one.source.path, one.node.lineno))
+
+    def _certain(self, chosen: set[Loop], wanted: frozenset[str]) -> set[Loop]:
+        """Return the loops that count whatever the live objects are."""
+        sure = chosen & self.graph.calling(wanted | signs.GRADIENTS, Doubt.NONE)
+        if sure & self._live:
+            return sure
+        # The same loop may serve an agent that needs no gradients. So one that nothing else could replace counts.
+        inner = {block for loop in chosen for block in self.graph.reached_from([loop], Doubt.NONE) - {loop}}
+        outermost = (chosen & self._live) - inner
+        stepping = outermost & self.graph.calling(signs.STEPS, Doubt.NONE)
+        return sure | (outermost if len(outermost) == 1 else stepping)
+
+    def _trains_with(self, framework: signs.Framework) -> bool:
+        if framework.method not in self._called:
+            return False
+        return any(re.fullmatch(framework.used_by, ".".join(name.parts)) for name in self.graph.used)
+
+    def _find_starts(self, own: dict[Path, Outline]) -> list[Block]:
+        starts: list[Block] = [outline.module for outline in own.values()]
+        script = own[self._script.path]
+        if any(self.graph.words.get(one, set()) & signs.DISPATCHING for one in (script.module, *script.module.loops)):
+            starts += [one for one in script.functions.values() if one.parent is script.module and one.name]
+        return [one for one in starts if one not in self.graph.traced]
+
+    def _may_train(self, loop: Loop) -> bool:
+        if loop.scope.source.path in self._installed:
+            is_of_a_function = loop.scope.owner is None and loop in self._showing[Tier.STEPS]
+            return loop in self._in_python and (is_of_a_function or loop in self._showing[Tier.GRADIENTS])
+        return loop in self._in_python or (loop not in self._live and loop.scope not in self.graph.traced)
+
+    def _sign_of(self, block: Block) -> Tier | None:
+        return next((tier for tier, blocks in self._showing.items() if block in blocks), None)
+
+    def _tier_of(self, loop: Loop) -> Tier:
+        sign, scope = self._sign_of(loop), loop.scope
+        if loop in self._takes_gradients:
+            return Tier.GRADIENTS
+        if scope.is_generator:  # it feeds another loop, and may never end
+            return Tier.ANY
+        if scope.owner and scope.name in (*signs.OF_ENVS, "forward"):
+            return Tier.ANY
+        if scope.name == "__init__":
+            return Tier.STEPS if self.graph.words[loop] & signs.STEPS else Tier.ANY
+        if sign:
+            return sign
+        sets_up = loop in self.graph.started.values() or (scope.node is None and scope.source is not self._script)
+        return Tier.STATE if not sets_up and _carries_state(loop.node) else Tier.ANY
 
 
-def _functions(trees: dict[Path, ast.Module]) -> dict[str, list[Function]]:
-    found: dict[str, list[Function]] = {}
-    for node in (node for tree in trees.values() for node in ast.walk(tree)):
-        if isinstance(node, Function):
-            found.setdefault(node.name, []).append(node)
-    return found
+def _carries_state(loop: ast.For | ast.While) -> bool:
+    for node in liveness.in_scope(loop):
+        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            return True
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            if getattr(node.value.func, "id", None) != "print":
+                return True
+    return isinstance(loop, ast.While) or bool(liveness.read_first(loop.body, set()) & liveness.assigned(loop.body))
 
 
-def _outermost(tree: ast.Module) -> list[ast.For | ast.While]:
-    """The loops that are in no other loop of their function."""
-    loops = [node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)]
-    nested = {node for loop in loops for node in in_scope(loop) if node is not loop}
-    return sorted((loop for loop in loops if loop not in nested), key=lambda loop: loop.lineno)
-
-
-def _reached(loop: ast.AST, functions: dict[str, list[Function]]) -> list[Function]:
-    """The functions that it may call, going by their names."""
-    names, found = list(called(loop)), list[Function]()
-    for name in names:
-        for function in functions.get(name, ()):
-            if function not in found:
-                found.append(function)
-                names += called(function)
-    return found
+def _place(source: Source, node: ast.stmt | ast.expr) -> str:
+    path = source.path
+    return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{node.lineno}"

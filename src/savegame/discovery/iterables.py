@@ -14,6 +14,9 @@ import xxhash
 
 from savegame.arrays import is_array, is_tensor
 from savegame.discovery import constants
+from savegame.discovery.places import Attribute, Held, Place
+from savegame.state import kinds
+from savegame.state.frames.continuing import UnderWay
 from savegame.state.objects.lineage import lineage
 
 
@@ -21,8 +24,12 @@ class Items:
     def __init__(self, iterable: Any) -> None:
         self._bar = iterable if _is_bar(iterable) else None
         self._items = iterable if self._bar is None else iterable.iterable
-        self._sources = _sources(self._items)
-        self.iterators = _iterators(self._items)  # those that the loop moves
+        try:
+            self._sources = _sources(self._items)
+        except _NoSequence:
+            self._sources, self._items = [], _saveable_iterator(self._items)
+        self.is_counted = bool(self._sources)  # if not, the iterator is state
+        self.iterators = _iterators(self._items) if self.is_counted else []  # those that the loop moves
         self._start = list(map(_position, self.iterators))
 
     @property
@@ -34,21 +41,23 @@ class Items:
         """Differs if the items do."""
         return ", ".join(map(_describe, self._sources))
 
-    def changeable(self) -> Any:
-        """The items that a pass could change in place, or None. They are state, though the body does not name them."""
+    def changeable(self) -> Place | None:
+        """The iterator, or the items that a pass could change in place. They are state, though no name leads there."""
+        if not self.is_counted:
+            return Attribute(self, "_items")
         found = [one for one in map(_changeable, self._sources) if one is not None]
-        return found[0] if len(found) == 1 else {str(index): one for index, one in enumerate(found)} or None
+        return Held(found[0] if len(found) == 1 else {str(at): one for at, one in enumerate(found)}) if found else None
 
     def use_up(self, done: int) -> None:
         """For a finished run: leave an iterator as the loop left it, since later code may read on."""
         if self.iterators and list(map(_position, self.iterators)) == self._start:
             collections.deque(itertools.islice(self._items, done), 0)
 
-    def after(self, done: int) -> Iterator[Any]:
+    def after(self, done: int) -> Iterable[Any]:
         if isinstance(self._items, range):
-            rest: Iterator[Any] = iter(self._items[done:])
-        elif list(map(_position, self.iterators)) != self._start:  # the loop has it in a variable, which is restored
-            rest = iter(self._items)
+            rest: Iterable[Any] = iter(self._items[done:])
+        elif not self.is_counted or list(map(_position, self.iterators)) != self._start:  # it has been restored
+            rest = UnderWay(self._items)
         else:
             rest = itertools.islice(self._items, done, None)
         if self._bar is None:
@@ -77,11 +86,21 @@ def _sources(value: Any) -> list[Any]:
         return _sources(rest)
     if isinstance(value, types.GeneratorType) and (bar := _bar_behind(value)) is not None:
         return _sources(bar.iterable)
-    raise TypeError(
-        f"A loop over this {type(value).__name__} cannot be resumed, since its position cannot be set. Loop over a "
-        "range, a sequence, a dict or itertools.count(), bare or in enumerate, zip, reversed or tqdm, and fetch the "
-        "data in the body."
-    )
+    raise _NoSequence
+
+
+class _NoSequence(Exception):
+    pass
+
+
+def _saveable_iterator(iterable: Any) -> Iterator[Any]:
+    iterator: Iterator[Any] = iter(iterable)
+    if kinds.kind_of(iterator).form == "unknown":
+        raise TypeError(
+            f"A loop over this {type(iterable).__name__} cannot be resumed, since its position cannot be saved. Loop "
+            "over a range, and fetch the data in the body."
+        )
+    return iterator
 
 
 def _iterators(value: Any) -> list[Any]:

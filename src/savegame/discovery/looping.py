@@ -8,27 +8,42 @@ import inspect
 import os
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import FrameType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
-from savegame.checkpointer import Checkpointer, held_announcement, since_last_start
-from savegame.discovery import edits, settings, syntax
+from savegame.batches import following_loaders
+from savegame.checkpointer import Checkpointer, baseline_of, due_since, held_announcement, save_within
+from savegame.discovery import edits, inner, sequence, settings, syntax
 from savegame.discovery.iterables import Items
+from savegame.discovery.passes import Passes, refuse_new_gaps
+from savegame.discovery.sequence import Turn
 from savegame.discovery.settings import Setting
 from savegame.discovery.syntax import Exit, Loop
 from savegame.discovery.variables import PROGRESS, VARIABLES, Variables
-from savegame.errors import Interrupted, SavegameError
+from savegame.discovery.waking import Waker
+from savegame.errors import CorruptCheckpointError, Interrupted, SavegameError, UnsupportedValueError
+from savegame.format.manifest import Gap
 from savegame.loop import exit_status
 from savegame.loop.experiment import Program
+from savegame.loop.pipeline import Save
 from savegame.loop.report import ResumeReport
 from savegame.policy import quantities
-from savegame.state import items
+from savegame.policy.triggers import Triggers
+from savegame.run import stored
 from savegame.state.census.entrances import Surrounded
+from savegame.state.frames import sources
+from savegame.state.frames.continuing import PASSED, Broke, CannotGoOn
+from savegame.state.frames.stops import Stop
+from savegame.state.items import Ring, per_rank, unwrap
+from savegame.state.objects import territory
+from savegame.store import durable
 
 T = TypeVar("T")
+_LEAVING = ("POP_TOP", "POP_ITER")
 _OF_RESUME = tuple(inspect.signature(Checkpointer.resume).parameters)[1:]
 
 
@@ -44,13 +59,11 @@ class Resumable(Generic[T]):
         options: Mapping[str, Any],
     ) -> None:
         self.checkpointer: Checkpointer | None = None
-        self._items = Items(iterable)
-        self._directory = directory
+        self._iterable, self._directory = iterable, directory
         self._given, self._has_given = dict(state or {}), state is not None
         self._exclude = quantities.names(exclude, "exclude")
         self._options = {name: value for name, value in options.items() if name not in _OF_RESUME}
         self._resume_options = {name: value for name, value in options.items() if name in _OF_RESUME}
-        self._score: Any = None
         self._progress = {"settings": "{}", "left": ""}  # `left` is the name of the Exit that ended the run
         for name in self._given.keys() & {VARIABLES, PROGRESS}:
             raise ValueError(f"resumable() uses the item name {name!r} itself. Give that item of `state` another.")
@@ -62,7 +75,8 @@ class Resumable(Generic[T]):
 
     def score(self, value: Any) -> None:
         """Give the pass that is under way the score `value`. It is saved at its end if that is among the best."""
-        self._score = value
+        if self in inner.running:
+            self._passes.score = value
 
     def __iter__(self) -> Iterator[T]:
         frame = sys._getframe(1)
@@ -77,68 +91,169 @@ class Resumable(Generic[T]):
             )
         return self.run_in(frame, syntax.running_in(frame))
 
-    def run_in(self, frame: FrameType, loop: Loop) -> Iterator[T]:
-        """The `for` statement holds the only reference to this generator, so it is closed as the loop is left."""
+    def run_in(self, frame: FrameType, loop: Loop, returned: list[Any] | None = None) -> Iterator[T]:
+        """The `for` statement holds the only reference to this generator, so it is closed as the loop is left.
+
+        `savegame run` gives `returned`. Its frame returns the value that is put there.
+        """
+        with following_loaders():
+            yield from self._run_in(frame, loop, returned)
+
+    def _run_in(self, frame: FrameType, loop: Loop, returned: list[Any] | None) -> Iterator[T]:
         if self.checkpointer is not None:
             raise SavegameError("This resumable() has been looped over already. Call resumable() again.")
-        given = self._given if self._has_given else None
-        variables = Variables(frame, loop, given, self._exclude, self._items.changeable())
-        listed = {**self._given, **variables.items(), PROGRESS: items.per_rank(self._progress)}
-        state = Surrounded(
-            listed, partial(variables.surroundings, self._items.iterators), _program(frame, loop, variables)
-        )
-        del listed
-        described = self._describe(variables, loop)
-        self._progress["settings"] = edits.as_text(described)
-        options = {"total": self._items.total or None, **self._options}
-        checkpointer = self.checkpointer = Checkpointer(self._directory, state, **options)
-        announcement, is_left = held_announcement(checkpointer), False
+        self._returned = returned
+        self._items = items = Items(self._iterable)
+        del self._iterable
+        variables = Variables(frame, loop, self._given if self._has_given else None, self._exclude, items.changeable())
+        described = [self._describe(variables, loop)]
+        checkpointer, turn = self._open(frame, loop, variables, described[0])
+        passes = self._passes = Passes(frame, loop, variables, may_return=returned is not None)
+        self._waker = Waker(passes, partial(due_since, checkpointer), partial(self._save_within, turn))
+        is_left = False
         try:
-            with checkpointer:
+            with checkpointer, self._running():
                 skip = (*quantities.names(self._resume_options.pop("skip", ()), "skip"), *variables.handles)
-                done = saved = checkpointer.resume(skip=skip, **self._resume_options)
-                if report := checkpointer.resumed:
-                    since = since_last_start(checkpointer)
-                    look = partial(self._describe, variables, loop)
-                    before, changed = self._progress["settings"], dict(report.changed)
-                    self._progress["settings"] = edits.settle(report, before, described, look, variables, since)
-                    announcement.log(replace(report, changed=changed))  # `settle` has warned of the rest
+                turn.step = saved = checkpointer.resume(skip=skip, **self._resume_options)
+                sequence.note_run(turn, checkpointer.directory)
+                report, first = checkpointer.resumed, turn.phase.first
+                if report:
+                    first, rest = stored(report.checkpoint).head.position.first, self._rest_of_pass(report)
+                    self._settle(report, described.pop(), variables, loop)
                 del described  # it would keep what holds a config alive
-                is_over = self._has_left(frame, loop) or (self._items.total is not None and done >= self._items.total)
-                announcement.show(is_over)
-                if is_over:
-                    self._items.use_up(done)
+                if self._is_over(frame, loop, turn, turn.step - first):
+                    items.use_up(turn.step - first)
+                    turn.has_ended = turn.is_saved = True
                     return
-                step = checkpointer.step
-                for item in self._items.after(done):
+                step = _unsaved if turn.phase.is_past else checkpointer.step
+                if report and rest:
+                    result, rest = rest(), None
+                    if result is not PASSED:
+                        self._end_early(result, loop, turn, saved)
+                        return
+                    turn.step += 1
+                    saved = turn.step if step(turn.step, score=self._take_score()) else saved
+                elif not turn.phase.is_past:
+                    self._waker.start()
+                for item in items.after(turn.step - first):
                     try:
                         yield item
                     except GeneratorExit:
-                        is_left = True
-                        self._leave(checkpointer, _exit_taken(frame, loop), done, saved)
+                        is_left, turn.has_ended = True, not _is_raising(frame)
+                        self._leave(_exit_taken(frame, loop), turn, saved)
                         return
-                    done += 1
-                    score, self._score = self._score, None
+                    turn.step = done = turn.step + 1
+                    score, passes.score = passes.score, None
                     if step(done, score=score):
                         saved = done
-                if done > saved:
-                    checkpointer.save(done, final=True)
+                turn.has_ended = True
+                self._leave(Exit.BEFORE, turn, saved if items.is_counted else -1)
         except Interrupted as stop:
             if not is_left:
                 raise
             signal.raise_signal(stop.signal)  # Python drops what a generator raises as it is closed
         except Exception as error:
+            turn.is_saved = False
             if not is_left:
                 raise
             exit_status.fail(checkpointer.directory, error)
 
-    def _leave(self, checkpointer: Checkpointer, how: Exit | None, done: int, saved: int) -> None:
-        if how is Exit.BEFORE:
-            if done > saved:
-                checkpointer.save(done, final=True)
-        elif how is not None:
-            self._progress["left"] = how.name
-            checkpointer.save(done + 1, score=self._score, final=True)
+    def _open(
+        self, frame: FrameType, loop: Loop, variables: Variables, described: dict[str, Setting]
+    ) -> tuple[Checkpointer, Turn]:
+        directory, program = durable.absolute(self._directory), _program(frame, loop, variables)
+        trained = (one for one in (*variables.own_items.values(), *variables.state().values()))
+        turn = sequence.begin(
+            directory, frame, program, trained, is_inner=loop.is_inner, is_hooked=self._returned is not None
+        )
+        listed = {**self._given, **variables.items(), PROGRESS: per_rank(self._progress)}
+        state = Surrounded(listed, partial(variables.surroundings, self._items.iterators), turn.phase)
+        self._progress["settings"] = edits.as_text(described)
+        total = self._items.total if turn.phase.number == 0 else None  # a later phase may have begun at another step
+        self.checkpointer = Checkpointer(directory, state, **{"total": total or None, **self._options})
+        held_announcement(self.checkpointer)
+        sources.note(territory.users_modules())
+        return self.checkpointer, turn
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        inner.running.append(self)
+        try:
+            yield
+        finally:
+            self._waker.stop()
+            inner.running.remove(self)
+            del self._waker, self._passes  # they hold the frame
+
+    def _settle(self, report: ResumeReport, described: dict[str, Setting], variables: Variables, loop: Loop) -> None:
+        assert self.checkpointer
+        since = baseline_of(self.checkpointer).since(stored(report.checkpoint).head.givens)
+        look = partial(self._describe, variables, loop)
+        before, changed = self._progress["settings"], dict(report.changed)
+        self._progress["settings"] = edits.settle(report, before, described, look, variables, since)
+        held_announcement(self.checkpointer).log(replace(report, changed=changed))  # `settle` has warned of the rest
+
+    def _is_over(self, frame: FrameType, loop: Loop, turn: Turn, done: int) -> bool:
+        """Say how the run goes on, and return True if this loop has no pass left."""
+        assert self.checkpointer
+        announcement, report, total = held_announcement(self.checkpointer), self.resumed, self._items.total
+        if turn.phase.is_past:
+            if report:
+                announcement.show_past(report)
+                turn.phase.gaps = [*turn.phase.gaps, *report.gaps]
+            return report is not None
+        is_over = self._has_left(frame, loop) or (total is not None and done >= total)
+        if report or turn.phase.number == 0:
+            announcement.show(is_over)
+        turn.phase.gaps = report.gaps if report else turn.phase.gaps
+        return is_over
+
+    def _rest_of_pass(self, report: ResumeReport) -> Callable[[], Any] | None:
+        """Return what finishes the pass in which the checkpoint was taken."""
+        marks = stored(report.checkpoint).head.position.within
+        try:
+            return self._passes.prepare(marks, self._waker.start) if marks else None
+        except CannotGoOn as reason:
+            report.gaps.append(Gap("", f"the inner loop in which it was saved {reason}, so that pass begins again"))
+        except (KeyError, TypeError, IndexError, AttributeError) as error:
+            raise CorruptCheckpointError(f"{report.checkpoint.path}: its position is damaged: {error!r}") from error
+        return None
+
+    def _take_score(self) -> Any:
+        score, self._passes.score = self._passes.score, None
+        return score
+
+    def save_inside(self, frame: FrameType) -> None:
+        self._waker.ask(frame)
+
+    def _save_within(self, turn: Turn, frame: FrameType, stop: Stop) -> None:
+        assert self.checkpointer
+        has_ring = any(isinstance(item, Ring) for item in self._given.values())  # whose count may lag within a pass
+        vet = partial(refuse_new_gaps, baseline_of(self.checkpointer))
+        with self._passes.frozen(frame, stop) as marks:
+            try:
+                save_within(self.checkpointer, Save(turn.step, audit_all=has_ring, within=marks, vet=vet))
+            except UnsupportedValueError as error:
+                raise CannotGoOn(f"has a value that cannot be saved: {error}") from None
+
+    def _end_early(self, result: Any, loop: Loop, turn: Turn, saved: int) -> None:
+        """The rest of a pass has left the loop."""
+        turn.has_ended = True
+        if isinstance(result, Broke):
+            self._leave(loop.exits.get(result.line), turn, saved)
+        elif self._returned is not None:
+            self._returned.append(result)
+
+    def _leave(self, how: Exit | None, turn: Turn, saved: int) -> None:
+        assert self.checkpointer
+        if how is None or turn.phase.is_past:
+            return
+        if how is not Exit.BEFORE:
+            self._progress["left"], turn.step = how.name, turn.step + 1
+            self.checkpointer.save(turn.step, score=self._take_score(), final=True)
+        elif turn.step > saved:
+            self.checkpointer.save(turn.step, final=True)
+        turn.is_saved = True
 
     def _has_left(self, frame: FrameType, loop: Loop) -> bool:
         """Whether a `break` has ended the run. One at the end of the body is asked again: its limit may be new."""
@@ -150,7 +265,7 @@ class Resumable(Generic[T]):
 
     def _describe(self, variables: Variables, loop: Loop, within: set[str] | None = None) -> dict[str, Setting]:
         """By the paths that `skip` takes."""
-        values = {name: items.unwrap(item) for name, item in {**self._given, **variables.own_items}.items()}
+        values = {name: unwrap(item) for name, item in {**self._given, **variables.own_items}.items()}
         values |= {f"{VARIABLES}.{label}": value for label, value in variables.values().items()}
         found = settings.describe(values, loop.timers, within)
         return {**found, edits.ITEMS: Setting(self._items.describe()), edits.SEEDING: Setting(", ".join(loop.seeding))}
@@ -169,13 +284,22 @@ def resumable(
     A step is an item completed. The loop saves as a `Checkpointer` does.
 
     Args:
-        iterable: A range, a sequence, a dict or `itertools.count()`, bare or in `enumerate`, `zip`, `reversed` or tqdm.
+        iterable: Such as a range, a list, a generator or a `DataLoader`, bare or in `enumerate`, `zip` or tqdm.
         directory: The run's folder.
         state: Further items by name. One with a variable's name takes its place, as a `Ring` would.
         exclude: Variables that stay as the script sets them up.
         **options: Those of `Checkpointer` and of its `resume`.
     """
+    for depth, outer in enumerate(inner.running):
+        if os.path.realpath(outer.checkpointer.directory) == os.path.realpath(directory):
+            triggers = Triggers.parse(options.get("every"))
+            return cast(Resumable[T], inner.InnerLoop(iterable, triggers, depth))
     return Resumable(iterable, directory, state, exclude, options)
+
+
+def _unsaved(step: int, score: Any) -> bool:
+    """Stands for `step` in a phase that only runs again."""
+    return False
 
 
 def _program(frame: FrameType, loop: Loop, variables: Variables) -> Program:
@@ -191,6 +315,10 @@ def _instruction(frame: FrameType) -> str:
     return dis.opname[code[at]]
 
 
+def _is_raising(frame: FrameType) -> bool:
+    return _instruction(frame) not in _LEAVING
+
+
 def _exit_taken(frame: FrameType, loop: Loop) -> Exit | None:
     """A `break` drops the iterator by an instruction of its own. An exception drops it at the one that raised."""
-    return loop.exits.get(frame.f_lineno) if _instruction(frame) in ("POP_TOP", "POP_ITER") else None
+    return loop.exits.get(frame.f_lineno) if _instruction(frame) in _LEAVING else None

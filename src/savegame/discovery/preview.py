@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
 
 from savegame.discovery import settings
+from savegame.discovery.candidates import Candidate
+from savegame.discovery.iterables import Items
+from savegame.discovery.syntax import Loop
 from savegame.discovery.variables import Variables
 from savegame.state.objects.lineage import short_name
 from savegame.state.tracker import look_once
 
 
-def describe(variables: Variables) -> str:
+def describe(frame: FrameType, loop: Loop, items: Iterable[Any], exclude: Iterable[str]) -> str:
+    variables = Variables(frame, loop, None, tuple(exclude), Items(items).changeable())
     values, saved = variables.values(), {**variables.own_items, **variables.state()}
     live = {label: value for label, value in values.items() if label not in saved}
     encoded = look_once(variables.items()).items
@@ -27,3 +34,9 @@ def describe(variables: Variables) -> str:
     if gaps := [f"  {gap}" for item in encoded.values() for gap in item.gaps]:
         lines += ["Cannot be saved, so a resume is inexact:", *gaps]
     return "\n".join(lines)
+
+
+def other_loops(loops: list[Candidate]) -> str:
+    """Each line of the result has its end."""
+    listed = "".join(f"  {loop}{'  (if it turns out to train)' if loop.wanted else ''}\n" for loop in loops)
+    return listed and f"Other loops that would be phases of the run:\n{listed}"

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import ast
 import enum
-import linecache
 import re
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 
-from savegame.discovery.liveness import FUNCTIONS, assigned, declared, in_scope, read_first, reads
 from savegame.errors import SavegameError
+from savegame.state.frames import sources
+from savegame.state.frames.liveness import FUNCTIONS, assigned, declared, in_scope, read_first, reads
 
 _CLOCK = re.compile(r"(time|perf_counter|monotonic|process_time)(_ns)?|now|utcnow|today|strftime|default_timer")
 _UNIQUE = re.compile(r"uuid\d|getpid|gethostname|mkdtemp")
@@ -35,6 +34,8 @@ class Exit(enum.Enum):
 
 @dataclass(frozen=True)
 class Loop:
+    line: int
+    is_inner: bool  # another loop of its function is around it
     carried: set[str]  # the names whose values may matter to a later pass, or to what follows the loop
     assigned: set[str]
     imports: list[str]  # the modules that its own lines import, with the dots of a relative import
@@ -59,11 +60,7 @@ def called(node: ast.AST) -> Iterator[str]:
 def running_in(frame: FrameType) -> Loop:
     """The `for` loop whose first line the frame is at."""
     file, line = frame.f_code.co_filename, frame.f_lineno
-    linecache.checkcache(file)
-    source = "".join(linecache.getlines(file, frame.f_globals))
-    if not source and file == "<string>" and sys.argv[0] == "-c":
-        source = sys.orig_argv[-len(sys.argv)]
-    tree = ast.parse(source, file)
+    tree = sources.parsed(sources.text_now(frame.f_code, frame.f_globals))
     for node in ast.walk(tree):
         if isinstance(node, ast.For) and node.lineno <= line <= (node.iter.end_lineno or 0):
             return describe(tree, node)
@@ -84,7 +81,10 @@ def describe(tree: ast.Module, node: ast.For | ast.While) -> Loop:
     exits, last_test = _exits(node, timers := _made_by(tree, _is_new_at_each_start))
     carried |= bound & _read_later(tree, node) | (reads(last_test) if last_test else set())
     carried |= _read_by_kept_functions(node)
+    around = (one for one in ast.walk(tree) if isinstance(one, ast.For | ast.While) and one.lineno < node.lineno)
     return Loop(
+        line=node.lineno,
+        is_inner=any(node.lineno <= (one.end_lineno or 0) and node in in_scope(one) for one in around),
         carried=carried,
         assigned=bound,
         imports=[name for one in ast.walk(node) for name in _imported_by(one)],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from savegame.arrays import is_array, is_immutable, leaf_of
 from savegame.discovery import constants, labels, omissions, search, settings
-from savegame.discovery.places import Attribute, Cell, Held, Key, Place
+from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place
 from savegame.discovery.reach import Reach
 from savegame.discovery.syntax import Loop
 from savegame.format.manifest import RESERVED_ITEMS, Gap
@@ -27,6 +27,7 @@ from savegame.state.objects.sharded import is_sharded
 from savegame.store import collector
 
 VARIABLES, PROGRESS = "loop", "resumable"  # the names of the two items that every such run has
+PASS, ITEMS = "(pass)", "(items)"  # the labels of a pass that is under way, and of what the loop goes over
 _YIELDS = (
     "yields, and the variables of the code that takes its values are not found. Pass those in state=, or state={} if "
     "none of them matters"
@@ -46,7 +47,12 @@ class Variables(Facet):
     complete = True
 
     def __init__(
-        self, frame: FrameType, loop: Loop, given: dict[str, Any] | None, exclude: tuple[str, ...], over: Any = None
+        self,
+        frame: FrameType,
+        loop: Loop,
+        given: dict[str, Any] | None,
+        exclude: tuple[str, ...],
+        over: Place | None = None,
     ) -> None:
         """`given` are the user's own items, and `over` holds what the loop goes over."""
         self.own_items: dict[str, Any] = {}
@@ -61,9 +67,11 @@ class Variables(Facet):
         self._results: set[str] = set()  # saved only for what a later cell may want with them
         reach = Reach(frame, (*exclude, *(given or ())))
         if over is not None:
-            reach.add("(items)", Held(over))
+            reach.add(ITEMS, over)
         with collector.paused():
             self._sort(reach)
+        self.exclude, self._given, self._pass = set(exclude), given or {}, dict[str, Any]()
+        self._places[PASS] = Key(self._pass, PASS)
         self._owners = {label: (owner, set(records.members_of(owner))) for label, owner in reach.owners.items()}
         self._followed, self._package = [*reach.places.values(), *reach.shared], reach.package
         self._excluded = [place for label, place in reach.excluded.items() if label in exclude]
@@ -172,6 +180,39 @@ class Variables(Facet):
         found = {label: value for label, place in self._places.items() if (value := place.read()) is not MISSING}
         forget_copy_of_locals(self._frame)
         return found
+
+    def _place_of(self, name: str) -> Place:
+        return Local(self._frame, name) if name in local_names(self._frame) else Key(self._frame.f_globals, name)
+
+    def read(self, names: Iterable[str]) -> dict[str, Any]:
+        """Return those of these variables of the loop's function that are bound, whether or not they are followed."""
+        found = {name: value for name in sorted(names) if (value := self._place_of(name).read()) is not MISSING}
+        forget_copy_of_locals(self._frame)
+        return found
+
+    def write(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            self._place_of(name).write(value)
+        forget_copy_of_locals(self._frame)
+
+    def followed(self) -> set[str]:
+        """Return the labels of the variables that a restore sees to."""
+        return {*self._places, *self.own_items, *self._given} - self._results
+
+    def by_label(self) -> dict[str, Any]:
+        """Return the values that are not the pass's own, and the parts of configs."""
+        owners = {label.rpartition(".")[0]: getattr(self._places[label], "owner", None) for label in self._config_of}
+        kept = {**self.values(), **self.read(self.exclude - self._loop.assigned)}
+        return {**owners, **{label: one for label, one in kept.items() if label not in self._results}}
+
+    def labels_by_id(self) -> dict[int, str]:
+        return {id(value): label for label, value in self.by_label().items() if not constants.is_constant(value)}
+
+    def hold_pass(self, state: dict[str, Any]) -> None:
+        self._pass[PASS] = state
+
+    def take_pass(self) -> Any:
+        return self._pass.pop(PASS, None)
 
     def put_setting(self, label: str, value: Any) -> None:
         self._places[label].write(value)

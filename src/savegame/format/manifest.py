@@ -46,8 +46,17 @@ class Fallback:
     """An earlier checkpoint that is kept, because it holds something that this one has lost."""
 
     commit: int
-    cause: str  # "nonfinite", "nan" or "skip"
+    cause: str  # "nonfinite", "nan", "skip" or "phase"
     paths: dict[str, int]  # each array with its count of such elements in that checkpoint, or each pattern with 0
+
+
+@dataclass(slots=True)
+class Position:
+    """Where a program was, beyond its step."""
+
+    phase: int = 0  # how many loops had ended before this one
+    first: int = 0  # the step at which this one began
+    within: list[dict[str, Any]] = field(default_factory=list)  # the mark of each frame, if a pass was under way
 
 
 @dataclass
@@ -84,6 +93,7 @@ class Manifest:
     final: bool = False
     hold: bool = False
     milestone: bool = False
+    position: Position = field(default_factory=Position)
     unhealthy: list[str] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     retention: dict[str, Any] = field(default_factory=dict)
@@ -186,6 +196,7 @@ def _manifest(raw: dict[str, Any], with_items: bool) -> Manifest:
         final=field_of(raw, "final", bool),
         hold=field_of(raw, "hold", bool),
         milestone=field_of(raw, "milestone", bool),
+        position=_position(field_of(raw, "position", dict, optional=True)),
         unhealthy=list_of(raw, "unhealthy", str),
         fallbacks=[_fallback(one) for one in list_of(raw, "fallbacks", dict, optional=True) or ()],
         retention=field_of(raw, "retention", dict),
@@ -210,6 +221,14 @@ def _manifest(raw: dict[str, Any], with_items: bool) -> Manifest:
         for items in (manifest.items, *manifest.ranks):
             _check_across(items, manifest.items)
     return manifest
+
+
+def _position(raw: dict[str, Any] | None) -> Position:
+    if raw is None:
+        return Position()
+    return Position(
+        max(0, field_of(raw, "phase", int)), max(0, field_of(raw, "first", int)), list_of(raw, "within", dict)
+    )
 
 
 def _fallback(raw: dict[str, Any]) -> Fallback:

@@ -87,6 +87,11 @@ class Announcement:
         if self._is_leader and log.level <= (logging.WARNING if self._replaced else logging.INFO):
             print(f"savegame: {self._state_of_run(is_finished)}{self._other_seed()}", file=sys.stderr)
 
+    def show_past(self, report: ResumeReport) -> None:
+        if self._is_leader and log.level <= logging.INFO:
+            ended = f"a loop of {self._directory} had ended at step {report.step}"
+            print(f"savegame: {ended}; its state is restored{'' if report.exact else ', inexactly'}", file=sys.stderr)
+
     def log(self, report: ResumeReport) -> None:
         if self._is_leader:
             is_plain = report.exact and not report.changed and not report.overwritten
@@ -102,7 +107,8 @@ class Announcement:
         if Path(report.checkpoint.path).parent != self._directory:
             return f"starting {self._directory} from step {report.step} of {report.checkpoint.path}{inexactly}"
         ended = ", where it had finished" if report.checkpoint.final and self._total is None else ""
-        return f"resuming {self._directory} from step {report.step}{ended}{inexactly}"
+        within = " and a part of the next" if stored(report.checkpoint).head.position.within else ""
+        return f"resuming {self._directory} from step {report.step}{within}{ended}{inexactly}"
 
     def _other_seed(self) -> str:
         if not self._replaced or self._seeds is None:

@@ -51,6 +51,10 @@ class Coordinator(Peers):
             self._wake()
         return orders
 
+    def due_since(self) -> float:
+        """On any thread: when a save or a stop was or will be ordered, by `monotonic`."""
+        return min(self._due_time, (self._signals.pending and self._signals.signalled_at()) or math.inf)
+
     def is_best(self, score: float | None, step: int, pipeline: Pipeline) -> bool:
         """At a call of `step()` with a score, which is None here if it was not finite: whether to save for it."""
         return score is not None and pipeline.enters_best(score)

@@ -31,14 +31,17 @@ class Program:
 
     def is_another(self, then: Mapping[str, str]) -> bool:
         """A loop may be rewritten where it is, and it may be moved. Both at once make another program."""
-        saved, ours = (
-            {name: set(one.get(name, "").split()) for name in self.digests()} for one in (then, self.digests())
-        )
-        if 2 * len(saved["statements"] & ours["statements"]) >= len(saved["statements"]):
-            return False
-        return saved["place"] != ours["place"] or bool(
-            saved["variables"] and not saved["variables"] & ours["variables"]
-        )
+        saved, ours = self._as_sets(then), self._as_sets(self.digests())
+        has_other_variables = bool(saved["variables"]) and not saved["variables"] & ours["variables"]
+        return not self.is_like(then) and (saved["place"] != ours["place"] or has_other_variables)
+
+    def is_like(self, then: Mapping[str, str]) -> bool:
+        """Return True if it has half of the statements of the loop with these digests."""
+        saved = self._as_sets(then)["statements"]
+        return 2 * len(saved & self._as_sets(self.digests())["statements"]) >= len(saved)
+
+    def _as_sets(self, digests: Mapping[str, str]) -> dict[str, set[str]]:
+        return {name: set(digests.get(name, "").split()) for name in ("statements", "variables", "place")}
 
 
 class Experiment:

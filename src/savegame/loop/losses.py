@@ -37,6 +37,10 @@ class Losses:
         earlier = fallbacks.after_rollback(restored.fallbacks, of_newest)
         self._fallbacks = fallbacks.after_skip(earlier, restored.commit, skipped)
 
+    def keep_end_of(self, phase: int) -> None:
+        """Keep the checkpoint that was started from."""
+        self._fallbacks = fallbacks.after_phase(self._fallbacks, self._commit, phase)
+
     def fallbacks_of(self, contents: Manifest) -> list[Fallback]:
         """Return those of a checkpoint that is about to be committed."""
         self._next = self._tally(contents)

@@ -14,7 +14,7 @@ from typing import Any
 
 from savegame.errors import RunLockedError, SaveFailedError, SavegameError
 from savegame.format import names
-from savegame.format.manifest import FILES_ITEM, META_ITEM, RANDOM_ITEM, Manifest
+from savegame.format.manifest import FILES_ITEM, META_ITEM, RANDOM_ITEM, Manifest, Position
 from savegame.loop import exit_status
 from savegame.loop.background import Background
 from savegame.loop.best import ScoreTrigger
@@ -23,6 +23,7 @@ from savegame.loop.events import Listeners
 from savegame.loop.files.item import UserFiles
 from savegame.loop.losses import Losses
 from savegame.loop.peers import DirectoryLostError, Peers
+from savegame.loop.phases import Phase
 from savegame.loop.report import ResumeReport
 from savegame.policy.clock import RunClock
 from savegame.policy.health import Health
@@ -61,6 +62,8 @@ class Save:
     final: bool = False
     hold: bool = False
     audit_all: bool = False
+    within: list[dict[str, Any]] | None = None  # see `Position`
+    vet: Callable[[Taken], None] | None = None  # may raise, and then nothing is saved
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ class Pipeline:
         self.clock = RunClock()
         self.seeds: dict[str, int] = {}  # of the run's first start
         self.givens: dict[str, str] = {}  # of this start
+        self.position = Position()
         self._peers = peers
         self._score_trigger = ScoreTrigger(self.wait)
         self._lost_last_save = False
@@ -163,6 +167,14 @@ class Pipeline:
         if self._health:
             normal = self._always_nonfinite(checkpoint, encoded, whole) - set(head.unhealthy)
             self._health.accept(health.health_roles(encoded), normal)
+
+    def follow(self, before: Checkpoint, phase: Phase) -> None:
+        """Begin a phase after the run's newest checkpoint, which this process has written or restored."""
+        encoded = self._tracker.look().items
+        self.start_from(ResumeReport(before, [name for name in encoded if name in stored(before).items]), encoded)
+        self.start_new(encoded)
+        if phase.follows_saved and stored(before).head.position.phase == phase.number - 1:
+            self._losses.keep_end_of(phase.number - 1)
 
     def _note_damaged(self, passed_over: set[str]) -> None:
         for commit, entry in list(self.keeper.entries.items()):
@@ -250,12 +262,16 @@ class Pipeline:
         contents = Manifest(self.run_id, self._last_commit, save.step, self.clock.now(), {})
         contents.score, contents.final, contents.hold = save.score, save.final, save.hold
         contents.environment = {**describe_environment(), "ranks": self._peers.count, **self.seeds}
-        contents.givens = self.givens
+        contents.givens, contents.position = self.givens, replace(self.position, within=save.within or [])
         return contents
 
     def _capture(self, save: Save) -> Taken:
         self._staging.recycle()
-        taken = self._tracker.capture({RANDOM_ITEM: GlobalRandom()}, all_gradients=save.audit_all or save.final)
+        all_gradients = save.audit_all or save.final or bool(save.within)
+        taken = self._tracker.capture({RANDOM_ITEM: GlobalRandom()}, all_gradients=all_gradients)
+        if save.vet:
+            save.vet(taken)
+        self._tracker.baseline.made_outputs.update(gap.path for gap in taken.capture.made_outputs)
         taken.items.update(self.files.capture(taken.items))
         if save.meta is not None:  # it is read by itself, and never restored
             taken.items.update(for_load({META_ITEM: save.meta}))

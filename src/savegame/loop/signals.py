@@ -16,6 +16,7 @@ from time import monotonic
 from types import FrameType
 from typing import Any
 
+from savegame import children
 from savegame.errors import Interrupted
 from savegame.loop import submitit_jobs, workers
 
@@ -101,6 +102,7 @@ class SignalGuard:
         Earlier handlers are called here and no sooner, because many of them end the process.
         """
         self.obeyed = True
+        children.end_with_the_process()
         number, self.pending = self.pending, None
         assert number is not None
         log.warning("Stopping on %s. A restart continues from step %d.", _name(number), step)

@@ -15,6 +15,9 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from savegame import children
+from savegame.children import inside
+
 # Module, class, and the attribute with the parent's ends of the pipes. Each also has `processes`.
 _POOLS = (
     ("gymnasium.vector.async_vector_env", "AsyncVectorEnv", "parent_pipes"),
@@ -32,6 +35,7 @@ def shield(signals: Iterable[int]) -> None:
         return
     forget()
     _shielded = signals
+    children.shield(signals)
     for module, name, pipes in _POOLS:
         if cls := getattr(sys.modules.get(module), name, None):
             if signals:
@@ -93,19 +97,12 @@ class _Notice:
         return _in_worker, (self.signals,)
 
 
-_own_handlers: dict[int, Any] = {}  # in a worker: what it had before
 _receiving = False
 
 
 def _in_worker(signals: tuple[int, ...]) -> Any:
     global _receiving
-    for number in _own_handlers.keys() - signals:
-        signal.signal(number, _own_handlers.pop(number) or signal.SIG_DFL)
-    for number in signals - _own_handlers.keys():
-        # Not SIG_IGN, which a simulator that the worker launches would inherit.
-        _own_handlers[number] = signal.signal(number, lambda *_: None)
-        if hasattr(signal, "siginterrupt"):
-            signal.siginterrupt(number, False)
+    inside.shield(None, signals)
     if _receiving:
         return _Notice
     pipe = sys._getframe(1).f_locals["self"]  # the caller is Connection.recv

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from savegame.format.manifest import Fallback
 
 MOST_BEFORE_NAN = 4  # checkpoints
-REASONS = {"nonfinite": "before NaN", "nan": "before NaN", "skip": "before skip"}  # as `savegame ls` gives them
+# As `savegame ls` gives them.
+REASONS = {"nonfinite": "before NaN", "nan": "before NaN", "skip": "before skip", "phase": "end of a loop"}
 
 
 class Tally(NamedTuple):
@@ -40,7 +41,10 @@ def after_save(earlier: Sequence[Fallback], commit: int, before: Tallies, now: T
             counts = {name: count for name, count in counts.items() if name not in still}
         previous = {name: getattr(before[name], cause) for name in counts if name in before}
         found.append(Fallback(commit, cause, {name: then for name, then in previous.items() if counts[name] > then}))
-    return [*(one for one in earlier if one.cause == "skip"), *_gravest([one for one in found if one.paths], now)]
+    return [
+        *(one for one in earlier if one.cause in ("skip", "phase")),
+        *_gravest([one for one in found if one.paths], now),
+    ]
 
 
 def _gravest(found: list[Fallback], now: Tallies) -> list[Fallback]:
@@ -65,6 +69,15 @@ def after_skip(earlier: Sequence[Fallback], commit: int, patterns: Iterable[str]
         if not alike or alike[0].commit != commit:
             found.append(Fallback(commit, "skip", {pattern: 0}))
     return found
+
+
+def after_phase(earlier: Sequence[Fallback], commit: int, phase: int) -> list[Fallback]:
+    """Return the fallbacks once a loop has ended with this commit, which every restart needs to pass the loop by."""
+    return [*earlier, Fallback(commit, "phase", {str(phase): 0})]
+
+
+def end_of_phase(fallbacks: Sequence[Fallback], phase: int) -> int | None:
+    return next((one.commit for one in fallbacks if one.cause == "phase" and str(phase) in one.paths), None)
 
 
 def after_rollback(restored: Sequence[Fallback], newest: Sequence[Fallback]) -> list[Fallback]:

@@ -18,6 +18,7 @@ from savegame.saved.parts import Part
 from savegame.saved.source import Source
 from savegame.state import old_envs
 from savegame.state.capturing.capture import Capture
+from savegame.state.census.entrances import Surrounded, Surroundings
 from savegame.state.findings import Findings, Rules
 from savegame.state.global_random import GlobalRandom
 from savegame.state.kinds.base import Scope
@@ -31,13 +32,16 @@ from savegame.state.tracker import Tracker, encoded_for_load
 class Keeper:
     """Saves and restores one item, and remembers its start: the first capture, unless a later one `starts`."""
 
-    def __init__(self, name: str, *, in_env: bool = False, watches: bool = False) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, *, in_env: bool = False, watches: bool = False, around: Surroundings | None = None
+    ) -> None:
+        self.name, self._around = name, around
         self._tracker, self._has_begun = Tracker({}, in_env=in_env, is_alone=True, watches=watches), False
 
     @contextmanager
     def _tracking(self, item: Any, *, starts: bool = False) -> Iterator[Tracker]:
-        self._tracker.state = {self.name: item}
+        state, around = {self.name: item}, self._around
+        self._tracker.state = state if around is None else Surrounded(state, lambda: around)
         try:
             if starts or not self._has_begun:
                 self._tracker.begin()
@@ -45,6 +49,10 @@ class Keeper:
             yield self._tracker
         finally:
             self._tracker.state = {}
+
+    def begin(self, item: Any) -> None:
+        with self._tracking(item, starts=True):
+            pass
 
     def take(self, item: Any, *, starts: bool = False) -> Part:
         with self._tracking(item, starts=starts) as tracker:
@@ -86,7 +94,7 @@ def capture_env(frame: FrameType, starts: bool) -> tuple[Part, Any, list[Gap], b
     lasting = Part.of(encoded_for_load(Capture({ENV: env}, scope=Scope(in_env=True, lasting=True)))[ENV], ENV)
     gaps = [replace(gap, path=gap.path.removeprefix(f"{ENV}.")) for gap in whole.item.gaps]
     whole.item.gaps = lasting.item.gaps = []
-    generators = _as_json(GlobalRandom().state_dict())
+    generators = read_generators()
     return whole, generators, gaps, pickle.dumps((lasting, generators))
 
 
@@ -108,6 +116,15 @@ def restore_env(frame: FrameType, generators: Any) -> None:
     with _with_loop(frame) as env:
         restore.carry_out()
         pools.set_loop_state(frame, vars(env)[LOOP])
+    write_generators(generators)
+
+
+def read_generators() -> Any:
+    """Return the global generators, as JSON."""
+    return _as_json(GlobalRandom().state_dict())
+
+
+def write_generators(generators: Any) -> None:
     GlobalRandom().load_state_dict(_from_json(generators))
 
 

@@ -20,6 +20,7 @@ from savegame.state.census import entries
 from savegame.state.census.entrances import Stops, Surrounded
 from savegame.state.census.taking import Census
 from savegame.state.findings import Rules
+from savegame.state.kinds import processes
 from savegame.state.kinds.base import Scope
 from savegame.state.objects import generators, lookup
 from savegame.state.objects.lineage import package
@@ -79,6 +80,7 @@ class Tracker:
             around = self.state.look_around() if isinstance(self.state, Surrounded) else None
             census = Census(stops, survey.holding.objects, origins.in_state(survey), around, watches=self._watches)
             del survey, stops, around
+            processes.begin(census.objects[census.natives] if self._watches else ())
             origins.adopt(census.register, census.objects)
             census.give_to(origins)
             baseline.census, baseline.code.label_of, baseline.code.words = census, census.label_of, census.words

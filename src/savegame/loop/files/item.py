@@ -52,6 +52,7 @@ class UserFiles:
         self._first: dict[str, str] | None = None  # the digests of the data at the run's first start
         self._now: dict[str, str] = {}
         self._has_started = self._rewinds = False
+        self.is_past = False  # the restore is of a loop that has ended, so the logs have later rows that are to stay
         self._last: tuple[str, Encoded] | None = None
         self._logs.look()
 
@@ -120,7 +121,7 @@ class UserFiles:
             data.report_replaced(report, saved.data, self._now, tracker)
             self._first = saved.data
         if self._rewinds and not saved.is_skipped:
-            is_own_run = Path(report.checkpoint.path).parent == self._directory
+            is_own_run = Path(report.checkpoint.path).parent == self._directory and not self.is_past
             self._logs.rewind(saved.place or self._logs.ledger.place, saved.notes, report.step, is_own_run=is_own_run)
 
     def found_no_checkpoint(self) -> None:

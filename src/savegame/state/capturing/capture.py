@@ -103,6 +103,7 @@ class Capture:
         self.items = {name: Encoded(dict, []) for name in self._state}  # `encode` gives them their graphs
         self.code: list[tuple[str, str, Any]] = []  # the path, the name and the value of what stays live
         self.lost_code: list[Gap] = []  # a restore makes a gap of each, unless the script then has such code
+        self.made_outputs: list[Gap] = []  # a restart has none of these, unless the loop makes them again
         self.holes: dict[int, list[Gap]] = {}  # the gaps in blueprints, by the node of their extras
         self._envs_with_gaps: dict[int, list[Gap]] = {}
         self.modules, self.optimizers = self._objects_of(modules.MODULE), self._objects_of(optimizers.OPTIMIZER)
@@ -189,6 +190,8 @@ class Capture:
             self._add_gap(node, Gap(path, _LOST % name))
         elif is_code and not (is_in_made_env or path.endswith(".default_factory")) and self._is_lost(node, name, info):
             self.lost_code.append(Gap(path, _LOST % name))
+        elif not is_code and env is None and self._is_lost(node, name, info):
+            self.made_outputs.append(Gap(path, _LOST % name))
         return info
 
     def _is_in_set(self, node: int) -> bool:

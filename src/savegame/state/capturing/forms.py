@@ -26,7 +26,7 @@ from savegame.state.capturing.batches import (
     parents_of,
     unstorable,
 )
-from savegame.state.kinds import outputs
+from savegame.state.kinds import loaders, outputs
 from savegame.state.kinds.base import PROTOCOL, Kind, Scope, has_state_dict
 from savegame.state.kinds.envs import layers
 from savegame.state.objects import records, set_layouts, values
@@ -270,7 +270,7 @@ def gap_reason(value: Any) -> str:
 
 def _loaders(found: list[Any], kind: Kind, scope: Scope) -> Results:
     """The census has the dataset, the sampler and the generator of each."""
-    for is_idle, picks in bulk.group(list(map(outputs.is_idle, found))):
+    for is_idle, picks in bulk.group(list(map(loaders.is_idle, found))):
         reason = outputs.loader_reason(type(found[0]))
         yield Redirect(kinds.OUTPUT, picks) if is_idle else flawed(picks, len(found), Flaw(reason))
 

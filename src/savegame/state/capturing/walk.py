@@ -27,7 +27,7 @@ from savegame.state import items, kinds
 from savegame.state.capturing import forms
 from savegame.state.capturing.batches import Batch, Flaw, Literal, Redirect
 from savegame.state.capturing.walked import Cells, Homes, Met, Notes, Rows, Walked
-from savegame.state.kinds import envs, functions, modules, outputs
+from savegame.state.kinds import envs, functions, loaders, modules, outputs
 from savegame.state.kinds.base import Captured, Facet, Handler, Kind, Place, Scope
 from savegame.state.objects.lineage import package
 
@@ -172,7 +172,7 @@ class Walk:
         if kind in (kinds.CODE, kinds.OUTPUT) and not scope.private:
             return lambda code: functions.handler_for(code) if start.is_new_code(code) else None
         if kind.form == "loader":
-            return lambda loader: kinds.PLAIN_OBJECT if start.is_new_code(loader) and outputs.is_idle(loader) else None
+            return lambda loader: kinds.PLAIN_OBJECT if start.is_new_code(loader) and loaders.is_idle(loader) else None
         if scope.in_census and (kind.form == "record" or kind is kinds.STATE_DICT):
             return lambda value: kinds.OUTPUT if start.is_frameworks(value) and id(value) not in seen else None
         return None

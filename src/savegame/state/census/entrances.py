@@ -42,11 +42,11 @@ class Surroundings:
 
 
 class Surrounded(dict[str, Any]):
-    """A `state` that comes with its surroundings, and with the `Program` of a loop that has found it."""
+    """A `state` that comes with its surroundings, and with the `Phase` of a loop that has found it."""
 
-    def __init__(self, state: Mapping[str, Any], look_around: Callable[[], Surroundings], program: Any = None) -> None:
+    def __init__(self, state: Mapping[str, Any], look_around: Callable[[], Surroundings], phase: Any = None) -> None:
         super().__init__(state)
-        self.look_around, self.program = look_around, program
+        self.look_around, self.phase = look_around, phase
 
 
 @dataclass

@@ -10,6 +10,7 @@ They are extras of the kind "census", with the entries by label. The `role` in t
 
 from __future__ import annotations
 
+import types
 import weakref
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
@@ -29,7 +30,7 @@ from savegame.state.census.register import Mode
 from savegame.state.census.sorts import Role, sort_of
 from savegame.state.census.taking import Census, declares, words_of_protocol
 from savegame.state.census.watch import Changes
-from savegame.state.kinds import iterators, outputs
+from savegame.state.kinds import iterators, loaders, outputs, suspended
 from savegame.state.kinds.base import MISSING, Scope
 from savegame.state.objects import caches, generators, lookup, records, territory
 from savegame.state.objects.lineage import is_a, module_of
@@ -39,6 +40,7 @@ KIND = "census"
 
 _SECRET = "was set by training, and is named like a secret, so it is not stored. Have the script set it at its start"
 _PERMITS = "has another number of permits than at the start. A restart gives them back, as it cannot tell who held them"
+_HELD = "is a generator in a partial, a method or a default argument, where no other can be put. Use a variable"
 _LATE = (
     "is a module that the loop imported by a computed name, so a restart cannot restore its variables. Import it "
     "before the loop"
@@ -93,12 +95,25 @@ class Entries:
                 whole.add(spot)
         whole = {spot if register.units[spot] < 0 else register.units[spot] for spot in whole}
         attributes = {spot for spot in whole if register.parents[spot] in register.declaring}
+        for spot in (spot for spot in (*whole, *self._census.borders) if self._is_suspended(spot)):
+            lens = register.lenses[parent] if (parent := register.parents[spot]) >= 0 else None
+            if lens is not None and lens.put is not None and register.units[parent] < 0:
+                attributes.add(spot)  # a restore makes a new generator
+            elif lens is not None and register.units[parent] >= 0:
+                whole = {*whole, register.units[parent]}
+            elif lens is not None:
+                self._gap(register.label(spot), _HELD)
+                whole = whole - {spot}
         for spot, name in chain(
             self._census.carried, ((register.parents[one], register.keys[one]) for one in attributes)
         ):
             if self._objects[spot] is not None and (lens := register.lenses[spot]) is not None:
                 slots.setdefault(spot, {})[name] = lens.one(self._objects[spot]).get(name, MISSING)
         return {spot for spot in whole - attributes if self._objects[spot] is not None}, slots
+
+    def _is_suspended(self, spot: int) -> bool:
+        value = self._objects[spot]
+        return type(value) is types.GeneratorType and kinds.kind_of(value) in suspended.BUILDERS
 
     def _has_left_state(self, spot: int, seen: Container[int]) -> bool:
         value = self._objects[spot]
@@ -144,6 +159,8 @@ class Entries:
         if self._is_another_runs(spot) or id(value) in self._others or self._is_set_up(value):
             return
         if self._is_datasets_handle(spot, value):
+            return
+        if name == "_iterator" and outputs.hides_state(value):  # its loader is the gap
             return
         if self._is_in_library(spot) and not self._is_librarys_state(spot, name, value):
             return
@@ -216,6 +233,10 @@ class Entries:
         for spot in census.unknown:
             if (value := self._objects[spot]) is not None and not self._is_another_runs(spot):
                 self._gap(self._register.label(spot), forms.gap_reason(value))
+        for number, find in list(loaders.lasting_gaps.items()):
+            if (at := self._register.index.get(number)) is not None and id(self._objects[at]) == number:
+                for name, reason in find().items():
+                    self._gap(self._register.slot_label(at, name), reason)
         for frame in threads.frames_of(census.watches_thread) if census.watches else ():
             if gap := threads.gap_of(frame, lambda value: census.has(value) or id(value) in seen):
                 self._gap(gap.path, gap.reason)

@@ -135,6 +135,7 @@ REFERENTS = Lens(_each(gc.get_referents), is_mapping=False)
 
 TUPLE = Lens(_each(tuple), is_mapping=False, is_fixed=True)
 VIEW = Lens(_each(gc.get_referents), is_mapping=False, is_fixed=True)
+LOADER_ITERATOR = Lens(_each(lambda iterator: {"loader": iterator.loader}), is_fixed=True)
 METHOD, NATIVE_METHOD = _native_parts("__self__", "__func__"), _native_parts("__self__")
 PARTIAL = _native_parts("func", "args", "keywords")
 PROPERTY, DECORATED = _native_parts("fget", "fset"), _native_parts("__func__")

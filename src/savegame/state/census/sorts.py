@@ -14,7 +14,7 @@ import numpy as np
 from savegame.state import items, kinds
 from savegame.state.census import lenses
 from savegame.state.census.lenses import Lens
-from savegame.state.kinds import envs, standard
+from savegame.state.kinds import envs, loaders, processes, standard
 from savegame.state.kinds.base import Handler
 from savegame.state.objects import caches, records, territory
 from savegame.state.objects.lineage import inherits, is_a, lineage, member, module_of, package, per_class
@@ -58,7 +58,7 @@ _BY_CLASS: dict[Any, Sort] = {
     types.FunctionType: Sort(Role.FUNCTION, lenses.FUNCTION),
     types.MethodType: Sort(Role.HOLDER, lenses.METHOD),
     types.CellType: Sort(Role.HOLDER, lenses.CELL),
-    types.GeneratorType: Sort(Role.HOLDER, lenses.REFERENTS),
+    types.GeneratorType: Sort(Role.UNIT, lenses.REFERENTS),
     caches.CACHED: Sort(Role.HOLDER, lenses.CACHE),
 }
 _BY_ID = {id(cls): sort for cls, sort in _BY_CLASS.items()}
@@ -81,6 +81,8 @@ _MACHINERY = (
 def _by_class_alone(cls: type) -> Sort | None:
     if sort := _BY_ID.get(id(cls)) or next((sort for bases, sort in _BY_BASE if inherits(cls, bases)), None):
         return sort
+    if loaders.is_iterator_class(cls):
+        return Sort(Role.NATIVE, lenses.LOADER_ITERATOR)
     if package(cls) == "savegame" and not inherits(cls, [records.Record]):
         return Sort(Role.OURS)
     if member(cls, "__set__") is not None and not records.is_pure_python(cls):  # as the field of a named tuple is
@@ -117,7 +119,7 @@ def _of_handler(cls: type, handler: Handler) -> Sort:
     if handler.name == "iterator":
         return Sort(Role.SMALL, lenses.VIEW)
     is_readable = records.is_pure_python(cls) and not items.registered(cls) and handler.name != "weak"
-    if not is_readable:
+    if not is_readable or handler in (processes.CHANNEL, processes.POOL):
         return Sort(Role.NATIVE)
     is_plain = handler is envs.SPACE or handler is kinds.STATE_DICT
     return Sort(Role.DATA if is_plain else Role.UNIT, lenses.of_instance(cls))

@@ -253,7 +253,6 @@ class Survey:
         if sort.role is Role.NATIVE:
             self.natives += spots
         if sort.role is Role.LOADER:
-            self.register.names.update(dict.fromkeys(spots, Names(but=frozenset(["_iterator"]))))
             mode |= Mode.VOUCHED
         if modules.is_module_class(cls):
             self.register.names.update(dict.fromkeys(spots, Names(but=frozenset(HOOKS_OF_MODULES))))

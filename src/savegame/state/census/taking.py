@@ -46,7 +46,7 @@ class Census:
         self.register, self.words, self.claimed = survey.register, survey.words, wiring.claimed
         self.objects = bulk.boxed(survey.objects, len(survey.objects))
         self.imports = late.imports_in(survey.codes.values(), survey.words)
-        self._kept = survey.kept
+        self._kept, self.natives = survey.kept, survey.natives
         self.borders = [spot for spot in survey.borders if self.register.parents[spot] >= 0]
         self.with_natives: set[int] = set()  # the spots with a `state_dict` that hold more than a census can see
         self.unknown = list(self._unanswered(survey))

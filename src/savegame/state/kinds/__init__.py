@@ -14,7 +14,20 @@ import numpy as np
 from savegame.format.graph import Node
 from savegame.saved.parts import Part
 from savegame.state import items
-from savegame.state.kinds import envs, functions, iterators, jax, modules, optimizers, outputs, standard, tensors
+from savegame.state.kinds import (
+    envs,
+    functions,
+    iterators,
+    jax,
+    loaders,
+    modules,
+    optimizers,
+    outputs,
+    processes,
+    standard,
+    suspended,
+    tensors,
+)
 from savegame.state.kinds.base import (
     MISSING,
     PROTOCOL,
@@ -43,7 +56,6 @@ _UNKNOWN = (
     "savegame.register(). If not, leave it out"
 )
 _FUTURE = "is a Future, whose result cannot be saved. Keep the result in its place, or exclude it if that is not used"
-_POOL = "is a pool of processes, whose state cannot be read. Give each task a seed, and exclude the pool"
 _FORMS: dict[str, Iterable[type]] = {
     **{cls.__name__: [cls] for cls in (bool, int, float, str, bytes, bytearray)},
     "none": [type(None)],
@@ -119,8 +131,8 @@ def data_kind(cls: type) -> Kind:
 def _live_kind(cls: type) -> Kind | None:
     if "concurrent.Future" in lineage(cls):
         return Kind("unknown", reason=_FUTURE)
-    if not lineage(cls).isdisjoint(("concurrent.ProcessPoolExecutor", "multiprocessing.Pool")):
-        return None if "multiprocessing.ThreadPool" in lineage(cls) else Kind("unknown", reason=_POOL)
+    if "multiprocessing.ThreadPool" in lineage(cls):
+        return None
     if outputs.is_loader_class(cls):
         return Kind("loader")
     if outputs.is_file_class(cls):
@@ -154,14 +166,18 @@ def unknown(cls: type) -> Kind:
     return Kind("unknown", reason=_UNKNOWN % short_name(cls))
 
 
-_LIBRARIES = (modules, optimizers, tensors, jax, envs, standard, iterators)
+_LIBRARIES = (modules, optimizers, tensors, jax, envs, standard, iterators, loaders, processes)
 _ENTRIES: tuple[Callable[[type], Kind | None], ...] = (
     _ours,
     *(partial(_of_library, library.kind_of) for library in _LIBRARIES),
     _by_protocol,
     data_kind,
 )
-_BUILDERS = {one.name: one for module in (tensors, jax, standard, iterators, functions) for one in module.BUILDERS}
+_BUILDERS = {
+    one.name: one
+    for module in (tensors, jax, standard, iterators, functions, suspended, loaders)
+    for one in module.BUILDERS
+}
 
 
 def handler_of(value: Any, *, in_env: bool = False) -> Handler | None:

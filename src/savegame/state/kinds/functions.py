@@ -15,7 +15,7 @@ import xxhash
 
 from savegame.arrays import import_torch
 from savegame.format.graph import Node
-from savegame.state.kinds import outputs
+from savegame.state.kinds import outputs, suspended
 from savegame.state.kinds.base import Accepts, Captured, Handler, Place, Scope
 from savegame.state.objects import bytecode, frames, records, territory
 from savegame.state.objects.lineage import imported, is_a
@@ -34,6 +34,8 @@ def handler_for(code: Any) -> Handler | None:
         return PARTIAL
     if is_a(code, "torch.RemovableHandle"):
         return HOOK_HANDLE
+    if is_a(code, "tqdm.tqdm"):
+        return suspended.BAR
     if type(code) is not types.FunctionType or imported(name := _name_of(code)) is code:
         return None
     return FUNCTION if any(code.__code__ is one for one, _ in _definitions(name)) else None
@@ -76,19 +78,8 @@ def _alike(name: str, outline: str) -> list[Definition]:
     return [one for one in _definitions(name) if _outline(one[0]) == outline]
 
 
-def _frame_with(code: types.CodeType, variable: str) -> types.FrameType | None:
-    """Return the running function that this code would share a variable with, if it were defined now."""
-
-    def shares(outer: types.CodeType) -> bool:
-        inner = (one for one in outer.co_consts if type(one) is types.CodeType and variable in one.co_freevars)
-        return any(one is code or shares(one) for one in inner)
-
-    running = territory.frames_from(sys._getframe(1))
-    return next((frame for frame in running if variable in frame.f_code.co_cellvars and shares(frame.f_code)), None)
-
-
 def _is_of_frame(function: types.FunctionType, variable: str, cell: types.CellType) -> bool:
-    if (frame := _frame_with(function.__code__, variable)) is None:
+    if (frame := frames.sharing(function.__code__, variable)) is None:
         return False
     held = [id(value) for name, value in frames.variables_of(frame).items() if name == variable]
     return held == list(map(id, contents_of(cell)))
@@ -146,7 +137,7 @@ class FunctionHandler(CodeHandler):
         code, namespace = alike[node.info["position"]]
         cells = dict(node.entries() or ())["cells"].values()
         shared = (name for name, cell in zip(code.co_freevars, cells, strict=True) if node.graph[cell].type == "none")
-        running = {name: _frame_with(code, name) for name in shared}
+        running = {name: frames.sharing(code, name) for name in shared}
         if None in running.values():
             return None
 

@@ -14,14 +14,11 @@ from collections.abc import Callable
 from typing import Any
 
 from savegame.format.graph import Node
+from savegame.state.frames.continuing import UnderWay
+from savegame.state.kinds import suspended
 from savegame.state.kinds.base import MISSING, Accepts, Captured, Handler, Kind, Place, Saved, Scope
 from savegame.state.objects import records
 from savegame.state.objects.lineage import member, module_of
-
-_SUSPENDED = Kind(
-    "unknown",
-    reason="is a generator, which begins anew at a restart. Keep its position in a variable or an attribute",
-)
 
 
 def _used_up() -> Any:
@@ -52,7 +49,9 @@ _MAKERS: dict[str, Any] = {
 
 def kind_of(cls: type) -> Kind | None:
     if cls is types.GeneratorType:
-        return Kind("unknown", refine=lambda generator: _SUSPENDED if generator.gi_frame else ITERATOR)
+        return Kind(
+            "unknown", refine=lambda generator: suspended.kind_of(generator) if generator.gi_frame else ITERATOR
+        )
     is_pythons = module_of(cls) in ("builtins", "itertools", "collections", "_collections")
     if not is_pythons or member(cls, "__next__") is None or records.is_pure_python(cls):
         return None
@@ -73,17 +72,23 @@ def recipe_of(iterator: Any) -> tuple[str, tuple[Any, ...], Any] | None:
     except (TypeError, RuntimeError):  # the second if its dict has changed size
         return None
     is_known = _MAKERS.get(maker.__name__) is maker
-    return (maker.__name__, arguments, position[0] if position else None) if is_known else None
+    is_at_start = not position or (maker is iter and position[0] == 0)  # that of a dict comes back as that of a list
+    return (maker.__name__, arguments, None if is_at_start else position[0]) if is_known else None
 
 
 def _build(state: Any) -> Any:
     name, arguments, position = state
     if name in _TAKING_ALL and any(type(one) not in (tuple, int) for one in arguments):
         raise ValueError(f"{name} is given something that may never end")
-    iterator = _MAKERS[name](*arguments)
+    iterator = _MAKERS[name](*(UnderWay(one) if _may_start_again(one) else one for one in arguments))
     if position is not None:
         iterator.__setstate__(position)
     return iterator
+
+
+def _may_start_again(value: Any) -> bool:
+    """Return True for an iterator that is written in Python. Its `__iter__` has been called once already."""
+    return type(member(type(value), "__next__")) is types.FunctionType
 
 
 class IteratorHandler(Handler):

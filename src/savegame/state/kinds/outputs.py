@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import io
 import threading
 import types
 import weakref
 from typing import Any
 
-from savegame.arrays import bulk
 from savegame.state.items import is_routine_class
 from savegame.state.objects import records, territory
 from savegame.state.objects.lineage import (
@@ -41,7 +39,7 @@ _OUTPUTS = {
     *("dm_control.ContextBase", "dm_control.MjrContext", "dm_control.BaseRenderExecutor", "mujoco.GLContext"),
     *("datetime.tzinfo", "_struct.Struct", "types.GenericAlias", "types.UnionType", "typing._Final", "builtins.code"),
     *("typing.TypeVar", "__future__._Feature", "builtins.NotImplementedType", "os._Environ", "ctypes.CDLL"),
-    "_multiprocessing.SemLock",
+    *("_multiprocessing.SemLock", "multiprocessing.BaseContext"),
 }
 # These describe a computation of JAX. They count as code, so it is noticed when training puts another in their place.
 _DESCRIPTIONS = {
@@ -51,7 +49,7 @@ _DESCRIPTIONS = {
 }
 # The attributes by which a framework's callback reaches the run. The framework sets them anew at each start.
 _WIRING = {"stable_baselines3.BaseCallback": frozenset(("model", "locals", "globals", "parent"))}
-_OUR_DATA = ("savegame.Record", "savegame.Batches", "savegame.Missing")
+_OUR_DATA = ("savegame.Record", "savegame.Batches", "savegame.LoaderIterator", "savegame.Missing", "savegame.InnerLoop")
 # Plain Python to look at, but the position that matters is in a generator or in other processes.
 _HIDDEN = {"torch.DataLoader", "torch._BaseDataLoaderIter"}
 
@@ -191,25 +189,6 @@ def hides_state(value: Any) -> bool:
 
 def is_loader_class(cls: type) -> bool:
     return not _HIDDEN.isdisjoint(lineage(cls))
-
-
-def is_idle(loader: Any) -> bool:
-    """Return True for a DataLoader that is between epochs, so that it has no position."""
-    own = records.dict_of(loader)
-    if "_iterator" not in own or own["_iterator"] is not None or member(type(loader), "state_dict") is not None:
-        return False
-    sampler = bulk.boxed([own["sampler" if own["batch_sampler"] is None else "batch_sampler"]], 1)
-    if bulk.count_holders(sampler)[0] == 1:  # an iterator would hold it too
-        return True
-    iterators = (one for cls, _, alike in bulk.by_class(gc.get_objects()) if is_loader_class(cls) for one in alike)
-    return not any(
-        records.dict_of(one).get("_index_sampler") is sampler[0] and not _has_ended(one) for one in iterators
-    )
-
-
-def _has_ended(iterator: Any) -> bool:
-    own = records.dict_of(iterator)
-    return getattr(own["_sampler_iter"], "gi_frame", True) is None and not own.get("_tasks_outstanding")
 
 
 def loader_reason(cls: type) -> str:

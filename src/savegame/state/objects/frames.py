@@ -5,11 +5,36 @@ from __future__ import annotations
 import ctypes
 import inspect
 import sys
-from collections.abc import Iterator, MutableMapping
-from types import FrameType
+from collections.abc import Iterable, Iterator, MutableMapping
+from contextlib import contextmanager
+from types import CodeType, FrameType
 from typing import Any
 
 from savegame.arrays import bulk
+from savegame.state.objects.territory import frames_from
+
+_leaving: set[int] = set()  # the `id` of each running frame that a restart will not have
+
+
+@contextmanager
+def left_behind(frames: Iterable[FrameType]) -> Iterator[None]:
+    """Within this, the variables of these running functions are saved like those of one that has returned."""
+    _leaving.update(map(id, frames))
+    try:
+        yield
+    finally:
+        _leaving.clear()
+
+
+def sharing(code: CodeType, variable: str) -> FrameType | None:
+    """Return the running function that this code would share a variable with, if it were defined now."""
+
+    def shares(outer: CodeType) -> bool:
+        inner = (one for one in outer.co_consts if type(one) is CodeType and variable in one.co_freevars)
+        return any(one is code or shares(one) for one in inner)
+
+    running = (frame for frame in frames_from(sys._getframe(1)) if id(frame) not in _leaving)
+    return next((frame for frame in running if variable in frame.f_code.co_cellvars and shares(frame.f_code)), None)
 
 
 def local_names(frame: FrameType) -> tuple[str, ...]:
@@ -31,6 +56,16 @@ def forget_copy_of_locals(frame: FrameType) -> None:
         copy = frame.f_locals
         for name in local_names(frame):
             copy.pop(name, None)
+
+
+def end_trace_event(frame: FrameType) -> None:
+    """Call this last in a trace function that has read a frame. Python then assigns the copy of its variables back."""
+    if sys.version_info < (3, 13):
+        copy = frame.f_locals
+        if sys.version_info >= (3, 11) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))  # so it does not
+            for name in local_names(frame):
+                copy.pop(name, None)
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:

@@ -25,6 +25,9 @@ _FRESH: dict[str, Callable[[], Any]] = {
     "threading:Condition": threading.Condition,
     "multiprocessing.synchronize:Lock": multiprocessing.Lock,
     "multiprocessing.synchronize:RLock": multiprocessing.RLock,
+    "multiprocessing.context:ForkContext": lambda: multiprocessing.get_context("fork"),
+    "multiprocessing.context:SpawnContext": lambda: multiprocessing.get_context("spawn"),
+    "multiprocessing.context:ForkServerContext": lambda: multiprocessing.get_context("forkserver"),
     "logging:RootLogger": logging.getLogger,
     "contextlib:nullcontext": contextlib.nullcontext,
 }

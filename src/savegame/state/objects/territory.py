@@ -52,6 +52,14 @@ def is_users(module: str) -> bool:
     return module in sys.modules and owner_of_module(module) is Owner.USER
 
 
+def users_modules() -> Iterator[dict[str, Any]]:
+    """Yield the globals of each."""
+    for module in list(sys.modules.values()):
+        namespace = records.dict_of(module)
+        if "__name__" in namespace and owner_of(namespace) is Owner.USER:
+            yield namespace
+
+
 def name_of(namespace: dict[str, Any]) -> str:
     return str(namespace.get("__name__")).replace("__mp_main__", "__main__")
 

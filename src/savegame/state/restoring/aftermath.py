@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from savegame.format.graph import Graph
+from savegame.format.manifest import Gap
+from savegame.format.paths import join
 from savegame.state.census import probes
+from savegame.state.kinds import loaders
 from savegame.state.objects.lineage import package
 from savegame.state.restoring.pairing_census import LOADED, Saved
 from savegame.state.restoring.plan import Plan
@@ -43,6 +48,20 @@ def is_in_place(plan: Plan, want: Want) -> bool:
     if want.spec.parts is None or not want.is_direct or want.read_into is None or plan.source.folder is None:
         return False
     return plan.source.holds(want.item, want.spec, want.read_into)
+
+
+def loader_iterators(plan: Plan) -> list[tuple[str, Any]]:
+    """Return the path and the object of each iterator of a DataLoader that a plan has restored."""
+    found = (node for node in plan.objects if plan.graph[node].kind == loaders.ITERATOR.name)
+    built = ((plan.objects[node].path, plan.value(node)) for node in found)
+    return [(path, value) for path, value in built if loaders.is_iterator_class(type(value))]
+
+
+def settle(iterators: list[tuple[str, Any]]) -> Iterator[Gap]:
+    """Take them out of the list, and bring each back to its batch. All that their loaders hold must be restored."""
+    while iterators:
+        path, iterator = iterators.pop(0)
+        yield from (replace(gap, path=join(path, gap.path)) for gap in iterator.settle())
 
 
 def shared_nodes(graph: Graph, saved: Saved, is_shown: np.ndarray, plan: Plan) -> list[int]:

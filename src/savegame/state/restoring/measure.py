@@ -23,7 +23,19 @@ from savegame.state.restoring.pairing_census import LOADED
 _DIFFERS = "is not as it was at the save, though it was restored. Have load_state_dict() put it back unchanged"
 _MOST_GAPS = 5
 _LIVE = ("keep", "pointer", "mapped", "part")  # the restore itself reports on these
-_NOT_COMPARED = ("module", "workers", "weak", "function", "partial", "cell")
+_NOT_COMPARED = (
+    "module",
+    "workers",
+    "crew",
+    "pool",
+    "weak",
+    "function",
+    "partial",
+    "cell",
+    "bar",
+    "over bar",
+    "loader position",
+)
 _NO_PAIRS = np.zeros((2, 0), np.int64)
 
 

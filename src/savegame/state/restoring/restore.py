@@ -347,8 +347,10 @@ class Restore:
             for wrapper, node in planners.plan.wrappers:
                 wrapper.item = building.value(node)
             building.take_turns()
+        self._loader_iterators = aftermath.loader_iterators(planners.plan)
         if self._census is not None:
             self._restore_census(self._census, building)
+        self.findings.gaps += aftermath.settle(self._loader_iterators)
         if RANDOM_ITEM in self._names:  # it comes last, since the others may draw numbers
             building.value(roots[RANDOM_ITEM])
         for optimizer, number, key, value in kept:
@@ -396,6 +398,7 @@ class Restore:
             places.apply()
             planners.extras.apply(planners.leaves.tensors)
             building.take_turns()
+            self._loader_iterators += aftermath.loader_iterators(plan)
             self.findings.add(pairing.findings)
             self.findings.gaps += (*plan.placement.gaps, *building.gaps, *building.sets.gaps(self._baseline.sets))
             self.findings.gaps += planners.changed_files()

@@ -43,6 +43,7 @@ class Baseline:
     class_names: set[str] = field(default_factory=set)  # of all that existed, which tells a function's own classes
     scripts_items: set[str] = field(default_factory=set)  # that the script had a variable for
     told: set[str] = field(default_factory=set)  # the reasons of the gaps that were warned of
+    made_outputs: set[str] = field(default_factory=set)  # the paths of those that a save has met
     sets: set[int] = field(default_factory=set)  # the hash of the members of each set
     has_shards: bool = False
     is_now: bool = True  # nothing was saved or restored since

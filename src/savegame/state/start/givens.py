@@ -50,7 +50,7 @@ class Givens:
 
     def __init__(self, own_packages: tuple[str, ...] = ()) -> None:
         running = users_frames(own_packages)
-        namespaces = [*_users_modules(), *(frame.f_globals for frame in running)]
+        namespaces = [*territory.users_modules(), *(frame.f_globals for frame in running)]
         self._running = "\n".join(dict.fromkeys(_source_of(one.f_code.co_filename, one.f_globals) for one in running))
         files = sorted({file for one in namespaces if type(file := one.get("__file__")) is str})
         sources = [*(_source_of(file, {}) for file in files), self._running]
@@ -123,13 +123,6 @@ class Since:
     def _numbers(self) -> set[float]:
         texts = {text.replace("_", "") for text in _NUMBER.findall(self.changed) if len(text) < 100}
         return {int(text) if text.isdecimal() else float(text) for text in texts}
-
-
-def _users_modules() -> Iterator[dict[str, Any]]:
-    for module in list(sys.modules.values()):
-        namespace = records.dict_of(module)
-        if "__name__" in namespace and territory.owner_of(namespace) is territory.Owner.USER:
-            yield namespace
 
 
 def _source_of(file: str, namespace: dict[str, Any]) -> str:

@@ -12,10 +12,10 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from savegame.children.inside import Failure
 from savegame.state.kinds.envs import layers
 from savegame.state.objects.frames import assign_local
 from savegame.state.objects.lineage import is_a
@@ -23,11 +23,6 @@ from savegame.state.objects.lineage import is_a
 _ATTRIBUTE = "_savegame_call"
 _POLL_SECONDS = 0.5
 _LOOP_STATE = ("autoreset", "observation")  # local variables of Gymnasium's worker
-
-
-@dataclass
-class Failure:
-    why: str
 
 
 class Pool:

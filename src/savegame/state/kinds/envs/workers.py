@@ -7,11 +7,12 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
+from savegame.children.inside import Failure
 from savegame.errors import StateMismatchError
 from savegame.format.manifest import Gap
 from savegame.state.findings import Findings
 from savegame.state.kinds.base import MISSING, Captured, Facet, Saved, Scope
-from savegame.state.kinds.envs.pools import Failure, Pool
+from savegame.state.kinds.envs.pools import Pool
 from savegame.state.objects.lineage import is_a
 
 ENV = "env"  # the name of the item that a worker saves its env as

@@ -1,0 +1,160 @@
+"""A *line* to each process that the program starts with multiprocessing, over which a run saves and restores it.
+
+Workers are mostly started before the run is, so `import savegame` wraps `Process.start`. A line costs a pipe, and a
+handler of SIGURG in the child. It is silent until a run's state leads to a pipe, a queue, a process or a pool.
+"""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+import pkgutil
+import signal
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
+from time import monotonic, sleep
+from typing import Any
+
+from savegame.children import inside
+from savegame.children.inside import Failure, Request
+
+# These have ways of their own to be saved, or have no state of the run.
+_WITHOUT_LINES = ("torch.", "gymnasium.", "gym.", "stable_baselines3.", "multiprocessing.managers", "savegame.")
+_OF_POOLS = ("multiprocessing.pool", "concurrent.futures.process")
+_NUDGE = 0.05  # seconds until the signal is sent again. One that comes just before a read does not interrupt it.
+
+
+@dataclass(eq=False)
+class Line:
+    process: Any
+    end: Any
+    is_of_pool: bool
+    owed: int = 0  # replies that are yet to come
+
+    def is_alive(self) -> bool:
+        return not self.process._closed and bool(self.process.is_alive())
+
+    def send(self, request: Request) -> None:
+        with suppress(OSError):
+            self.end.send(request)
+            self.owed += request.stays
+            self.nudge()
+
+    def nudge(self) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self.process.pid, signal.SIGURG)
+
+    def reply(self, deadline: float) -> Any:
+        """Return the reply to the last request."""
+        reply: Any = Failure("does not answer")
+        with suppress(EOFError, OSError):
+            while self.owed and self.is_alive():
+                if self.end.poll(_NUDGE):
+                    reply, self.owed = self.end.recv(), self.owed - 1
+                elif monotonic() > deadline:
+                    break
+                else:
+                    self.nudge()
+        return Failure("does not answer") if self.owed else reply
+
+
+_lines: list[Line] = []  # in the order of their starts
+_shielded: tuple[int, ...] = ()
+at_start_of_pool: str | None = None  # names a function that each worker of a pool calls before its first task
+
+
+def lines() -> list[Line]:
+    """Return those of the children that are alive."""
+    _lines[:] = [line for line in _lines if line.is_alive()]
+    return list(_lines)
+
+
+@contextmanager
+def holding(some: Sequence[Line], patience: float) -> Iterator[Failure | None]:
+    """Keep these workers where they are, once all wait for a message. If they do not in time, this gives a Failure."""
+    deadline, pause = monotonic() + patience, 0.001
+    while True:
+        asked = [line for line in some if not line.owed or line.reply(0) is None or not line.owed]
+        try:
+            for line in asked:
+                line.send(Request(inside.check_waiting, stays=True))
+            failure = next(filter(None, [line.reply(deadline) for line in some]), None)
+            if failure is None or monotonic() > deadline:
+                yield failure
+                return
+        finally:
+            for line in asked:
+                line.send(Request(None))
+        sleep(pause := min(2 * pause, _NUDGE))
+
+
+def call(some: Sequence[Line], function: str, arguments: Iterable[Any]) -> list[Any]:
+    """Return `function(frame, argument)` of each worker that is being held, or a Failure. They run side by side."""
+    for line, argument in zip(some, arguments, strict=True):
+        line.send(Request.to_call(function, argument))
+    return [inside.unpack(line.reply(float("inf"))) for line in some]
+
+
+def shield(signals: tuple[int, ...]) -> None:
+    """Have the children outlast these signals and no others, unless they have handlers of their own."""
+    global _shielded
+    _shielded = signals
+    for line in lines():
+        line.send(Request(inside.shield, signals))
+        _keep_stoppable(line)
+
+
+def end_with_the_process() -> None:
+    """A worker that has outlasted the signal would keep the interpreter from exiting."""
+    for line in _lines:
+        line.process._config["daemon"] = True
+
+
+def _keep_stoppable(line: Line) -> None:
+    """`terminate` sends SIGTERM, and the exit handler of multiprocessing then waits for ever."""
+    popen = line.process._popen
+    if signal.SIGTERM in _shielded:
+        popen.terminate = popen.kill
+
+
+def _forget() -> None:
+    global _shielded
+    _lines.clear()
+    _shielded = ()
+
+
+def install() -> None:
+    start = BaseProcess.start
+
+    @functools.wraps(start)
+    def start_with_line(process: Any) -> None:
+        home = str(getattr(process._target or type(process), "__module__", ""))
+        if home.startswith(_WITHOUT_LINES) or "run" in vars(process) or process._popen or process._closed:
+            return start(process)
+        ours, its = multiprocessing.Pipe()
+        line = Line(process, ours, home in _OF_POOLS)
+        process.run = functools.partial(_run, its, _shielded, at_start_of_pool if line.is_of_pool else None)
+        with its:
+            try:
+                start(process)
+            finally:
+                del process.run
+        _lines[:] = [*lines(), line]
+        return _keep_stoppable(line)
+
+    if hasattr(signal, "SIGURG"):
+        BaseProcess.start = start_with_line  # type: ignore[method-assign,assignment]
+        os.register_at_fork(after_in_child=_forget)
+
+
+def _run(end: Any, signals: tuple[int, ...], first: str | None) -> None:
+    """In the child."""
+    process = multiprocessing.current_process()
+    del process.run
+    inside.listen(end, signals)
+    if first:
+        pkgutil.resolve_name(first)()
+    process.run()

@@ -32,6 +32,7 @@ UNWANTED = slow $(filter $(MARKERS),$(LEFT_OUT))
 PYTEST = pytest -q --dist loadgroup $(if $(UNWANTED),-m 'not $(subst $() , and not ,$(strip $(UNWANTED)))')
 S3_SERVER = $(if $(filter s3,$(CHOSEN)),$(WEED))
 WORKERS ?= 2
+SIMULATORS = $(patsubst tests/simulators/packages/%.txt,.tools/simulators/%/.done,$(wildcard tests/simulators/packages/*.txt))
 
 .PHONY: demo test test-all test-main test-floor test-jax test-lerobot test-pythons setup lint docs torture bench
 .PHONY: test-gpu bench-gpu test-gpu-jax bench-gpu-jax
@@ -42,7 +43,7 @@ demo: .venv/.demo
 test: $(ENVIRONMENTS:%=test-%) lint docs
 	@$(foreach group,$(LEFT_OUT),echo 'Left out: $(group), which needs $(NEEDS_$(group)). Add it with `make test WITH=$(group)`.';)
 
-test-all:
+test-all: $(SIMULATORS)
 	$(MAKE) test WITH=all UNWANTED=
 
 test-main: .venv/.dev .tools/triton/.done $(S3_SERVER)
@@ -137,6 +138,11 @@ bench-gpu-jax:
 # Outside the environment, where torch would import it in every test. Only the kernel's tests put it on their path.
 .tools/triton/.done: | .venv/.torch
 	$(BIN)/$(PIP) --no-deps --target .tools/triton triton==3.9.0
+	touch $@
+
+# Each in a folder of its own, since they pin other releases of MuJoCo and pymunk than the environment has.
+.tools/simulators/%/.done: tests/simulators/packages/%.txt | .venv/.torch
+	$(BIN)/$(PIP) --no-deps --upgrade --target $(@D)/site-packages -r $<
 	touch $@
 
 .tools/seaweedfs/bin/weed:

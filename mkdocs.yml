@@ -48,6 +48,7 @@ nav:
       - docs/state.md
       - docs/files.md
       - docs/environments.md
+      - docs/simulators.md
       - docs/loaders.md
       - docs/jax.md
       - docs/gpu.md

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import savegame
-from benchmarks import common, discovery, machine, objects, report, shapes, shifting, slow, workloads
+from benchmarks import common, discovery, machine, objects, report, shapes, shifting, simulators, slow, workloads
 from benchmarks.machine import STAGING_BYTES
 from savegame.snapshot.audit import FULL_AUDITS
 
@@ -181,6 +181,7 @@ CASES = {
     "training": training,
     "step": idle_step,
     "discovery": discovery.discovery,
+    "simulators": simulators.simulators,
     "deque": transitions,
     "objects": objects.many_objects,
     "shapes": shapes.shapes,

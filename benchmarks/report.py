@@ -104,6 +104,8 @@ def targets(results):
             yield f"`resumable` at {size}: stall / that of listed state", stalls["found"] / stalls["listed"], 1.5
         for library, seconds in found.get("starts", {}).items():
             yield f"`savegame run`: CPU time added to the start of a {library} script, in s", seconds, 0.3
+    for name, one in results.get("simulators", {}).items():
+        yield f"Recording {name}: time added to PPO, in %", one["share"] * 100, 5
     if "training" in results:
         yield "Atari DQN saving every 5 s: steps a second lost, in %", results["training"]["loss"] * 100, 2
     yield from _jax_targets(results.get("jax", {}))
@@ -248,6 +250,13 @@ def markdown(results):
     if "discovery" in results:
         rows = [[size, ms(one["found"]), ms(one["listed"])] for size, one in results["discovery"]["stalls"].items()]
         parts += ["### Found and listed state\n", table(["state", "stall with `resumable`", "listed by hand"], rows)]
+    if "simulators" in results:
+        rows = [
+            [name, f"{one['added'] * 1e6:.1f}", f"{one['share']:.1%}", f"{one['steps']:,}", ms(one["resume"])]
+            for name, one in results["simulators"].items()
+        ]
+        titles = ["env", "recording, µs an env step", "of PPO's time", "env steps", "resume with its replay"]
+        parts += ["### Recorded simulators\n", table(titles, rows)]
     if one := results.get("training"):
         parts += [
             "### Atari DQN\n",

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from savegame.run import Checkpoint, Run
     from savegame.single import load, save
     from savegame.state.items import Ring, attrs, inexact, per_rank, register
+    from savegame.state.kinds.simulators.catalogue import register_simulator
     from savegame.state.objects.records import Record
     from savegame.sweeps import find_runs
     from savegame.transfer.foreign import read_foreign
@@ -64,6 +65,7 @@ __all__ = [
     "per_rank",
     "read_foreign",
     "register",
+    "register_simulator",
     "resumable",
     "save",
     "warm_start",
@@ -78,6 +80,7 @@ _HOMES = {
     "export_onnx": "transfer.onnx_export",
     "find_runs": "sweeps",
     "read_foreign": "transfer.foreign",
+    "register_simulator": "state.kinds.simulators.catalogue",
     "resumable": "discovery.looping",
     "warm_start": "transfer.warm",
     **dict.fromkeys(("Checkpoint", "Run"), "run"),

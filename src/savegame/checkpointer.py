@@ -62,6 +62,7 @@ class Checkpointer:
         on_error: Whether a failed save raises `SaveFailedError` at a later call, or only warns.
         check_health: Mark a checkpoint as unhealthy if a weight has turned NaN or infinite. `resume` skips those.
         types: Classes that a resume may build, beyond those that the live objects show.
+        max_replay: How long a resume may spend on replaying simulators whose state cannot be read, such as Box2D.
         listeners: Objects that hear of every commit, such as a `Logger` or a `Mirror`.
         signals: The signals that save and stop the run in a `with` block. The default is SIGTERM, SIGUSR1 and SIGINT.
         grace_period: How long after a signal the listeners may take, such as "25s".
@@ -89,6 +90,7 @@ class Checkpointer:
         on_error: Literal["raise", "warn"] = "raise",
         check_health: bool = True,
         types: Iterable[type] = (),
+        max_replay: str | timedelta = "10min",
         listeners: Iterable[Any] = (),
         signals: Iterable[int | str] | None = None,
         grace_period: str | timedelta | None = None,
@@ -103,7 +105,7 @@ class Checkpointer:
         staging = Staging(cap(staging_bytes, "staging_bytes"), cap(device_staging_bytes, "device_staging_bytes"))
         if on_error not in ("raise", "warn"):
             raise ValueError(f'on_error must be "raise" or "warn", not {on_error!r}')
-        self._types = classes(types)
+        self._types, self._max_replay = classes(types), quantities.seconds(max_replay, "max_replay")
         timeout = quantities.seconds(rank_timeout, "rank_timeout")
         grace_seconds = None if grace_period is None else quantities.seconds(grace_period, "grace_period")
         self._check_health = bool(check_health)
@@ -133,6 +135,7 @@ class Checkpointer:
 
     def _open(self, rules: Mapping[str, Any], staging: Staging, undo: ExitStack) -> None:
         self._tracker = Tracker(self._state, among_ranks=self._coordinator.count > 1, watches=True)
+        self._tracker.allow_replay(self._max_replay)
         with self._coordinator.together("to check its items"), collector.paused():
             check_items(self._state)
             encoded = self._tracker.begin(is_trial=isinstance(self._state, Surrounded))

@@ -68,9 +68,9 @@ def test_another_game_is_refused(tmp_path):
         resumed(tmp_path, start(raw()(), 1), raw("Pong")())
 
 
-def test_the_native_vector_env_is_inexact(tmp_path):
+def test_a_native_vector_env_that_was_never_called_is_inexact(tmp_path):
     saved, live = (ale_py.vector_env.AtariVectorEnv("pong", 1, num_threads=1) for _ in range(2))
-    assert "ALEVectorInterface" in resumed(tmp_path, saved, live).inexact[0]
+    assert "has had no call in the loop" in resumed(tmp_path, saved, live).inexact[0]
 
 
 def test_sound_is_inexact(tmp_path):

@@ -47,16 +47,18 @@ def test_a_new_env_normalises_an_observation_in_the_same_way(tmp_path):
     assert live.observation(raw).tobytes() == saved.observation(raw).tobytes()
 
 
-@pytest.mark.parametrize("name", ["LunarLander-v3", "BipedalWalker-v3", "CarRacing-v3"])
-def test_box2d_is_named_at_construction(tmp_path, caplog, name):
-    savegame.Checkpointer(tmp_path, {"env": gym.make(name)}).close()
+def test_a_handle_is_named_at_construction(tmp_path, caplog):
+    savegame.Checkpointer(tmp_path, {"env": Handle(gym.make("LunarLander-v3"))}).close()
     (message,) = warnings_in(caplog)
-    assert message.startswith(f"env cannot be captured exactly: {name[:-3]}.") and "Box2D" in message
+    assert message.startswith("env cannot be captured exactly: Handle.engine.ticks")
 
 
 @pytest.mark.parametrize(
     "inner",
-    [short("LunarLander-v3", 500), pytest.param(wrapped(short("Pendulum-v1", 500), Handle), marks=pytest.mark.floor)],
+    [
+        wrapped(short("LunarLander-v3", 500), Handle),
+        pytest.param(wrapped(short("Pendulum-v1", 500), Handle), marks=pytest.mark.floor),
+    ],
 )
 def test_statistics_are_restored_and_no_half_episode(tmp_path, inner):
     make = wrapped(inner, OwnNormaliser, normalised)
@@ -105,7 +107,7 @@ def test_a_wrappers_state_dict_does_not_vouch_for_the_simulator(tmp_path):
         def load_state_dict(self, state):
             self.count = state
 
-    saved, live = Counts(gym.make("LunarLander-v3")), Counts(gym.make("LunarLander-v3"))
+    saved, live = Counts(Handle(cartpole())), Counts(Handle(cartpole()))
     saved.count = 3
     assert not resumed(tmp_path, saved, live).exact
     assert live.count == 3

@@ -72,7 +72,8 @@ class Checks:
         folder = stored.copy("again")
         stored.call("train", folder, total=3, stop=2)
         found = stored.call("train", folder, total=3)
-        assert found["resumed"] == {"step": 2 * stored.expected["step"], "exact": stored.expected["exact"]}
+        assert found["resumed"]["step"] == 2 * stored.expected["step"]
+        assert found["resumed"]["exact"] or not stored.expected["exact"]  # a new save may hold more
         assert found["state"] != stored.expected["state"]
         assert_digests(found["state"], stored.continued)
 

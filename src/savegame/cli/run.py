@@ -14,6 +14,7 @@ from click.core import ParameterSource
 from savegame.cli import check
 from savegame.discovery.orders import FIXED_SEED, HASH_SEED, VARIABLE, Command, Orders
 from savegame.errors import SavegameError
+from savegame.policy import quantities
 from savegame.policy.triggers import Triggers
 
 
@@ -35,6 +36,7 @@ from savegame.policy.triggers import Triggers
     type=click.Choice(["saved", "script"]),
     help='By default, edits hold. With "saved" they do not, and with "script" all that differs counts as one.',
 )
+@click.option("--max-replay", default="10min", show_default=True, help="How long a resume may replay simulators.")
 @click.option("--dry-run", is_flag=True, help="Run up to the first loop, show what would be saved, and stop.")
 @click.option("--check", "checks", is_flag=True, help="Test the resume as `savegame check` does, and stop.")
 @check.options
@@ -53,6 +55,7 @@ def command(
     allow_new: tuple[str, ...],
     no_check_health: bool,
     settings: str | None,
+    max_replay: str,
     dry_run: bool,
     checks: bool,
     **of_check: Any,
@@ -68,9 +71,10 @@ def command(
             raise click.UsageError(f"--{name} is an option of --check. Add that, or leave this out.")
     triggers = [int(one) if one.isdecimal() else one for one in every or ("10min",)]
     Triggers.parse(triggers)
+    quantities.seconds(max_replay, "--max-replay")
     rules = {**_rule("keep_last", keep_last, "all"), **_rule("keep_every", keep_every, "never")}
     parsed = Command.parse(script)
-    options: dict[str, Any] = {"every": triggers, "skip": skip, "settings": settings}
+    options: dict[str, Any] = {"every": triggers, "skip": skip, "settings": settings, "max_replay": max_replay}
     options |= {"allow_new": allow_new, "check_health": not no_check_health, **rules}
     loops = [_place(text) for text in loop]
     orders = Orders(str(directory.absolute()), loops, parsed.is_module, list(exclude), options, dry_run)

@@ -38,6 +38,9 @@ class Keeper:
         self.name, self._around = name, around
         self._tracker, self._has_begun = Tracker({}, in_env=in_env, is_alone=True, watches=watches), False
 
+    def allow_replay(self, seconds: float | None) -> None:
+        self._tracker.allow_replay(seconds)
+
     @contextmanager
     def _tracking(self, item: Any, *, starts: bool = False) -> Iterator[Tracker]:
         state, around = {self.name: item}, self._around
@@ -87,8 +90,13 @@ def _with_loop(frame: FrameType) -> Iterator[Any]:
         vars(env).pop(LOOP)
 
 
-def capture_env(frame: FrameType, starts: bool) -> tuple[Part, Any, list[Gap], bytes]:
-    """All of its env, its global generators, the gaps, and the pickled part and generators that outlast an episode."""
+def capture_env(frame: FrameType, request: tuple[bool, float | None]) -> tuple[Part, Any, list[Gap], bytes]:
+    """All of its env, its global generators, the gaps, and the pickled part and generators that outlast an episode.
+
+    The request says whether this is the start, and how many seconds a replay may take.
+    """
+    starts, max_replay = request
+    _worker.keeper.allow_replay(max_replay)
     with _with_loop(frame) as env:
         whole = _worker.keeper.take(env, starts=starts)
     lasting = Part.of(encoded_for_load(Capture({ENV: env}, scope=Scope(in_env=True, lasting=True)))[ENV], ENV)
@@ -109,10 +117,12 @@ def plan_env(frame: FrameType, request: tuple[Any, Rules]) -> Findings:
     return _worker.planned.findings
 
 
-def restore_env(frame: FrameType, generators: Any) -> None:
+def restore_env(frame: FrameType, generators: Any) -> list[Gap]:
+    """Return the gaps that the plan did not show."""
     restore, _worker.planned = _worker.planned, None
     if restore is None:
-        return
+        return []
+    planned = len(restore.findings.gaps)
     with _with_loop(frame) as env:
         restore.carry_out()
         pools.set_loop_state(frame, vars(env)[LOOP])
@@ -126,6 +136,7 @@ def read_generators() -> Any:
 
 def write_generators(generators: Any) -> None:
     GlobalRandom().load_state_dict(_from_json(generators))
+    return restore.findings.gaps[planned:]
 
 
 def _as_json(value: Any) -> Any:

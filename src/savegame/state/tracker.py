@@ -22,6 +22,7 @@ from savegame.state.census.taking import Census
 from savegame.state.findings import Rules
 from savegame.state.kinds import processes
 from savegame.state.kinds.base import Scope
+from savegame.state.kinds.simulators.journal import Budget
 from savegame.state.objects import generators, lookup
 from savegame.state.objects.lineage import package
 from savegame.state.restoring import pairing_census
@@ -67,6 +68,13 @@ class Tracker:
         self.state, self.baseline = state, Baseline()
         self._is_alone, self._watches = is_alone, watches
         self._among_ranks, self._scope = among_ranks, Scope(in_env=in_env, notes_files=True)
+
+    def allow_replay(self, seconds: float | None) -> None:
+        """Record the calls of simulators, for as long as replaying them would take no longer than this."""
+        budget = None if seconds is None else self._scope.budget or Budget()
+        if budget is not None and seconds is not None:
+            budget.seconds = seconds
+        self._scope = self._scope._replace(budget=budget)
 
     def begin(self, *, is_trial: bool = False) -> dict[str, Encoded]:
         """Take the objects, as they are now, as the start. Returns each item's gaps, weights and JAX arrays.
@@ -241,7 +249,7 @@ class Tracker:
 def look_once(state: Mapping[str, Any]) -> Capture:
     """Capture items as the start of a run would, for a look at what they hold."""
     recorder = Recorder(Firsts(), Origins(), TRAINING_ITEM, starts=True)
-    return Capture(state, recorder, among_ranks=True, scope=Scope(starts=True, notes_files=True))
+    return Capture(state, recorder, among_ranks=True, scope=Scope(starts=True, notes_files=True, budget=Budget()))
 
 
 def for_load(state: Mapping[str, Any], titles: Mapping[str, str] | None = None) -> dict[str, Encoded]:

@@ -129,7 +129,7 @@ def play(make, total, stop):
 
 
 def play_inexactly(total, stop):
-    """Box2D cannot be captured, so only statistics and generators come back. Every step here is a new episode."""
+    """The stored checkpoints have no journal of Box2D, only statistics and generators. Each step is a new episode."""
     env = wrappers.NormalizeObservation(gym.make("LunarLander-v3"))
     begin(env)
     with contextlib.suppress(savegame.Interrupted), savegame.Checkpointer("run", {"env": env}, every=None) as ckpt:

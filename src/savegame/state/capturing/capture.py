@@ -29,14 +29,15 @@ from savegame.state.capturing.storage import Storage
 from savegame.state.capturing.walk import Walk
 from savegame.state.capturing.walked import Met, Rows, Walked
 from savegame.state.kinds import modules, optimizers, outputs, standard
-from savegame.state.kinds.base import Accepts, Scope
-from savegame.state.kinds.envs import chains, workers
-from savegame.state.objects import lookup, mapped
+from savegame.state.kinds.base import Accepts, Scope, Shortfall
+from savegame.state.kinds.envs import chains
+from savegame.state.objects import lookup, mapped, native_code
 from savegame.state.objects.lineage import class_name, module_of
 from savegame.state.objects.territory import is_users
 
 _OTHER_OWNER = "is a method of an object that training chose, and that is not saved. Keep that object in the state too"
 _ONLY_DATA = "a value of type %s cannot be stored. Keep it out of the state, or keep a name for it in its place."
+_FOREIGN = "belongs to a native library, whose state cannot be read"
 _LOST = "is %s, which a restart will not have. Make or define it before the loop"
 _ONLY_A_SHARD = (
     "this rank holds only a shard of this DTensor. Save it with a Checkpointer that every rank makes, or gather it "
@@ -112,6 +113,9 @@ class Capture:
         for rows in self.walked.rows:
             if rows.table.type in ("keep", "pointer", "mapped", "part"):
                 self._describe(rows)
+            elif rows.table.type == "record" and (why := chains.native_gap(type(rows.values[0]))):
+                for node in filter(self._is_in_env, range(rows.table.start, rows.table.span.stop)):
+                    self._add_gap(node, Gap(self.graph.path(node), why))
         for node, met in self.contexts.objects.items():
             self._note_gaps(node, met, lasting)
         for cell, wrapper in self.walked.notes.wrappers:
@@ -132,6 +136,9 @@ class Capture:
             if recorder and extras:
                 walk.add_extras(recorder.item, extras, self._scope)
         return walk.finish()
+
+    def _is_in_env(self, node: int) -> bool:
+        return self._scope.in_env or self.contexts.of(node).env is not None
 
     def _objects_of(self, handler: Any) -> list[tuple[str, Any]]:
         found = self.contexts.objects.items()
@@ -169,6 +176,8 @@ class Capture:
         if self.contexts.of(node).accepts is Accepts.DATA and not self._may_lie_in_data(path, value, is_code=is_code):
             raise unsupported(path, _ONLY_DATA % type(value).__name__)
         self.code.append((path, name, value))
+        if native_code.is_foreign(type(value)) and self._is_in_env(node):
+            self._add_gap(node, Gap(path, _FOREIGN))
         if first is None:
             return {"code" if is_code else "output": name}
         is_kept = self.graph.table_of(node).type == "keep"
@@ -223,7 +232,7 @@ class Capture:
             self._add_gap(node, chains.summary(path, lasting[id(met.value)]))
         for gap in met.captured.gaps:
             path = self.graph.path(node)
-            path = path.rpartition(".")[0] if isinstance(met.handler, workers.Workers) else path
+            path = path.rpartition(".")[0] if path.endswith((".$workers", ".$journal")) else path
             context = self.contexts.of(self.graph.children(node)[0]) if met.handler.name == "layer" else None
             self._add_gap(node, replace(gap, path=join(path, gap.path)), context)
 
@@ -232,7 +241,7 @@ class Capture:
         if context.extras is not None and self.graph[context.extras].info.get("optional"):
             self.holes.setdefault(context.extras, []).append(gap)
             self.graph[context.extras].info["holes"] = True
-        elif context.env is not None and not self._scope.in_env:
+        elif context.env is not None and not self._scope.in_env and not isinstance(gap, Shortfall):
             if not self.contexts.objects[context.env].scope.lasting:
                 self._envs_with_gaps.setdefault(context.env, []).append(gap)
         else:

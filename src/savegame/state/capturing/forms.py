@@ -20,6 +20,7 @@ from savegame.state.capturing.array_forms import store_arrays, store_shards
 from savegame.state.capturing.batches import (
     Batch,
     Flaw,
+    Literal,
     Redirect,
     Results,
     flawed,
@@ -29,9 +30,11 @@ from savegame.state.capturing.batches import (
 from savegame.state.kinds import loaders, outputs
 from savegame.state.kinds.base import PROTOCOL, Kind, Scope, has_state_dict
 from savegame.state.kinds.envs import layers
-from savegame.state.objects import records, set_layouts, values
+from savegame.state.objects import native_code, records, set_layouts, values
 from savegame.state.objects.lineage import class_name, inherits, member, per_class
 from savegame.state.objects.records import CONTAINERS, DICTS, FACTORIES
+
+_ADDRESS = Flaw("is an address in this process, and what lies there cannot be read. Give its owner a state_dict()")
 
 
 def _as_they_are(name: str) -> Callable[[list[Any], Kind, Scope], Results]:
@@ -190,6 +193,8 @@ def _records(found: list[Any], kind: Kind, scope: Scope) -> Results:
         fields = list(map(layers.without_constructors, fields))
     if wiring := outputs.wiring_of(cls):
         fields = [{name: value for name, value in own.items() if name not in wiring} for own in fields]
+    if native_code.used_by(cls).natives or any(map(native_code.is_foreign, map(type, fields[0].values()))):
+        fields = _without_addresses(fields)
     for keys, picks in bulk.group(list(map(tuple, fields))):
         chosen = bulk.take(fields, picks)
         if "__orig_class__" in keys:
@@ -206,6 +211,15 @@ def _records(found: list[Any], kind: Kind, scope: Scope) -> Results:
         else:
             children = list(chain.from_iterable(map(dict.values, chosen)))
             yield Batch("record", picks, {**head, "keys": keys}, children, repeat(len(keys), len(chosen)))
+
+
+def _without_addresses(fields: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Make a gap of each address among the attributes of objects that call a native library."""
+    addresses = native_code.Addresses()
+    return [
+        {name: Literal("keep", info={"flaw": _ADDRESS}) if addresses.are_in(one) else one for name, one in own.items()}
+        for own in fields
+    ]
 
 
 def _stand_ins(found: list[Any], kind: Kind, scope: Scope) -> Results:

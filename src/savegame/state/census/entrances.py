@@ -58,8 +58,10 @@ class Stops:
     layers: list[tuple[str, Any]]  # of envs, as facets
     covered: list[tuple[int, set[str]]]  # the `id` of an object, and its attributes that an item looks after
     classes: list[type]
+    classes_of_layers: list[type]
     stored: set[Any]  # the `identity` of each array that some `state_dict` gave
     vouched: list[str]  # the paths at which the user says what the state is, with `Ring` or `inexact`
+    has_simulators: bool  # that are replayed, here or perhaps in workers
 
     @classmethod
     def of(cls, capture: Capture) -> Stops:
@@ -84,8 +86,10 @@ class Stops:
             [(path, met.handler) for path, _, met in objects if met.handler.name == "layer" and not met.scope.lasting],
             [(id(one.target), one.looks_after()) for one in attrs],
             list(walked.notes.classes.values()),
+            [met.handler.class_of(met.value) for _, _, met in objects if met.handler.name == "layer"],
             {leaf.identity() for leaf, _, scope in capture.storage.leaves() if scope.private and leaf.nbytes},
             [graph.path(walked.node(cell)) for cell, _ in wrappers],
+            any(met.handler.name in ("journal", "workers") for _, _, met in objects),
         )
 
 

@@ -32,7 +32,7 @@ from savegame.state.census.taking import Census, declares, words_of_protocol
 from savegame.state.census.watch import Changes
 from savegame.state.kinds import iterators, loaders, outputs, suspended
 from savegame.state.kinds.base import MISSING, Scope
-from savegame.state.objects import caches, generators, lookup, records, territory
+from savegame.state.objects import caches, generators, lookup, native_code, records, territory
 from savegame.state.objects.lineage import is_a, module_of
 from savegame.state.objects.naming import is_secret
 
@@ -135,7 +135,7 @@ class Entries:
 
     def _add_object(self, spot: int) -> None:
         value, mode = self._objects[spot], self._register.modes[spot]
-        if self._is_another_runs(spot) or (Mode.LIBRARY in mode and not _is_numeric(value)):
+        if self._is_another_runs(spot) or (Mode.LIBRARY in mode and not _is_librarys_data(value)):
             return
         if kinds.kind_of(value).form == "unknown" and (Mode.VOUCHED in mode or self._is_declared(spot)):
             return
@@ -187,7 +187,7 @@ class Entries:
         """One that began empty has been set up for this process, as with a handle, unless it is now a generator."""
         first = self._census.watch.first_row(spot, self._census.keeper.outside_object).get(name)
         is_flag = value is None or type(value) is bool
-        return not is_flag and _is_numeric(value) and (first is not None or bool(generators.kind_of(value)))
+        return not is_flag and _is_librarys_data(value) and (first is not None or bool(generators.kind_of(value)))
 
     def _is_set_up(self, value: Any) -> bool:
         """Return True for what a restart makes again in the same way: an import, an output, a framework's object."""
@@ -237,6 +237,8 @@ class Entries:
             if (at := self._register.index.get(number)) is not None and id(self._objects[at]) == number:
                 for name, reason in find().items():
                     self._gap(self._register.slot_label(at, name), reason)
+        for library in census.libraries:
+            self._gap(library.path, library.reason)
         for frame in threads.frames_of(census.watches_thread) if census.watches else ():
             if gap := threads.gap_of(frame, lambda value: census.has(value) or id(value) in seen):
                 self._gap(gap.path, gap.reason)
@@ -312,6 +314,10 @@ def _is_numeric(value: Any) -> bool:
         or kinds.kind_of(alike[0]) is iterators.ITERATOR
         for cls, alike in _levels(value)
     )
+
+
+def _is_librarys_data(value: Any) -> bool:
+    return _is_numeric(value) and not native_code.Addresses().are_in(value)
 
 
 def _holds_code(value: Any) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from savegame.arrays import bulk
 from savegame.state import kinds
-from savegame.state.census import entrances, late, lenses, probes
+from savegame.state.census import entrances, late, lenses, libraries, probes
 from savegame.state.census.entrances import Stops, Surroundings
 from savegame.state.census.late import LateModule
 from savegame.state.census.lenses import Lens
@@ -50,6 +50,7 @@ class Census:
         self.borders = [spot for spot in survey.borders if self.register.parents[spot] >= 0]
         self.with_natives: set[int] = set()  # the spots with a `state_dict` that hold more than a census can see
         self.unknown = list(self._unanswered(survey))
+        self.libraries = list(libraries.unanswered(survey, stops, nodes, is_of_program=self.is_of_program))
         self.watch = Watch(survey, self.objects, stops.stored)
         self.groups = self._group_arrays()
         self.settled: dict[tuple[int, str], Any] = {}  # the constants that a loader, and not training, put into slots

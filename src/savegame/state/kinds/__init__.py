@@ -17,6 +17,7 @@ from savegame.state import items
 from savegame.state.kinds import (
     envs,
     functions,
+    genesis,
     iterators,
     jax,
     loaders,
@@ -27,6 +28,7 @@ from savegame.state.kinds import (
     standard,
     suspended,
     tensors,
+    warp,
 )
 from savegame.state.kinds.base import (
     MISSING,
@@ -40,6 +42,9 @@ from savegame.state.kinds.base import (
     has_state_dict,
     is_method_of,
 )
+from savegame.state.kinds.envs import layers
+from savegame.state.kinds.simulators import catalogue
+from savegame.state.kinds.simulators.handler import REPLAYED
 from savegame.state.objects import pytrees, records, values
 from savegame.state.objects.lineage import inherits, lineage, member, per_class, short_name
 
@@ -81,6 +86,8 @@ def kind_of_class(cls: type) -> Kind:
         return kind
     if entry := items.registered(cls):
         return RegisteredHandler(entry)
+    if catalogue.declared(cls) and not layers.is_env_class(cls):
+        return REPLAYED
     return (_of_pytree if pytrees.is_node(cls) else _of_class)(cls)
 
 
@@ -99,6 +106,10 @@ def _ours(cls: type) -> Kind | None:
     if inherits(cls, [items.Attrs]):
         return _ATTRS
     return Kind("wrapper") if inherits(cls, [items.Wrapper]) else None
+
+
+def _simulator(cls: type) -> Kind | None:
+    return REPLAYED if catalogue.is_other_simulator(cls) else None
 
 
 def _by_protocol(cls: type) -> Kind | None:
@@ -166,11 +177,12 @@ def unknown(cls: type) -> Kind:
     return Kind("unknown", reason=_UNKNOWN % short_name(cls))
 
 
-_LIBRARIES = (modules, optimizers, tensors, jax, envs, standard, iterators, loaders, processes)
+_LIBRARIES = (modules, optimizers, tensors, jax, warp, genesis, envs, standard, iterators, loaders, processes)
 _ENTRIES: tuple[Callable[[type], Kind | None], ...] = (
     _ours,
     *(partial(_of_library, library.kind_of) for library in _LIBRARIES),
     _by_protocol,
+    _simulator,
     data_kind,
 )
 _BUILDERS = {

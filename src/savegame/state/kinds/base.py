@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from savegame.format.graph import Node
 from savegame.format.manifest import Gap
@@ -68,6 +68,7 @@ class Scope(NamedTuple):
     repeats: bool = False  # a `state_dict` may have stored their arrays already, so they get no file of their own
     group: Group | None = None  # the file of the arrays here, if a handler chose one
     plain: frozenset[int] = frozenset()  # the `id` of each class that goes by its attributes, despite a `state_dict`
+    budget: Any = None  # for the journals of simulators. Without one, no call is recorded.
 
 
 class Stray(enum.Enum):
@@ -76,6 +77,20 @@ class Stray(enum.Enum):
     FOLLOW = enum.auto()  # the checkpoint: it is assigned, or deleted
     LEAVE = enum.auto()
     REFUSE = enum.auto()
+
+
+class Shortfall(Gap):
+    """A gap inside an env that its handler makes up for, so that the rest of the env is saved as usual."""
+
+
+class Replay(Protocol):
+    """A restore that runs the object's own code, and so changes whatever that code changes."""
+
+    def run(self) -> None:
+        """It is called before anything else is restored."""
+
+    def finish(self) -> str | None:
+        """It is called after all else. Returns why the object is not as it was, if it is not."""
 
 
 class Captured(NamedTuple):
@@ -174,6 +189,10 @@ class Handler(Kind):
 
     def only_live(self, obj: Any, name: Any, value: Any, info: dict[str, Any]) -> Stray:
         return Stray.REFUSE
+
+    def replay(self, obj: Any, saved: Saved) -> Replay | None:
+        """Plan a replay, for an object that is restored by one."""
+        return None
 
     def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
         """Return the restored object, which is `obj` unless the handler builds new ones."""

@@ -40,6 +40,7 @@ _OUTPUTS = {
     *("datetime.tzinfo", "_struct.Struct", "types.GenericAlias", "types.UnionType", "typing._Final", "builtins.code"),
     *("typing.TypeVar", "__future__._Feature", "builtins.NotImplementedType", "os._Environ", "ctypes.CDLL"),
     *("_multiprocessing.SemLock", "multiprocessing.BaseContext"),
+    *("mjlab.TorchArray", "mjlab.WarpBridge"),  # these two only show Warp's arrays
 }
 # These describe a computation of JAX. They count as code, so it is noticed when training puts another in their place.
 _DESCRIPTIONS = {
@@ -123,6 +124,8 @@ def is_output_class(cls: type) -> bool:
         return lineage(cls).isdisjoint(_OUR_DATA)
     if cls is object or cls is threading.Event:  # a bare object is a marker, and an event has a flag to save
         return cls is object
+    if package(cls) == "warp":  # apart from its arrays, vectors and structs, it is a runtime
+        return lineage(cls).isdisjoint(("warp.Array", "warp.array", "_ctypes.Array", "warp.StructInstance"))
     names_part_of_a_model = package(cls) == "mujoco" and short_name(cls).endswith("Views")
     is_listed = not _OUTPUTS.isdisjoint(lineage(cls)) or not territory.OUTPUT_PACKAGES.isdisjoint(
         map(package, bases(cls))

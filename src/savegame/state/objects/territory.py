@@ -20,6 +20,7 @@ _PLATFORM = frozenset(
     (
         *("savegame", "numpy", "torch", "torchrl", "tensordict", "triton", "jax", "jaxlib", "flax", "optax", "numba"),
         *("gymnasium", "mujoco", "ale_py", "transformers", "accelerate", "lightning", "stable_baselines3"),
+        *("warp", "genesis", "quadrants"),
     )
 )
 # They show or log a run.

@@ -24,17 +24,8 @@ _DIFFERS = "is not as it was at the save, though it was restored. Have load_stat
 _MOST_GAPS = 5
 _LIVE = ("keep", "pointer", "mapped", "part")  # the restore itself reports on these
 _NOT_COMPARED = (
-    "module",
-    "workers",
-    "crew",
-    "pool",
-    "weak",
-    "function",
-    "partial",
-    "cell",
-    "bar",
-    "over bar",
-    "loader position",
+    *("module", "workers", "crew", "pool", "journal", "loader position"),
+    *("weak", "function", "partial", "cell", "bar", "over bar"),
 )
 _NO_PAIRS = np.zeros((2, 0), np.int64)
 

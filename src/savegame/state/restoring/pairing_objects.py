@@ -196,6 +196,8 @@ class Objects:
             self._plan.values[node.number] = twin
             return None
         self._plan.objects[node.number] = load
+        if (replay := handler.replay(twin, saved)) is not None:
+            self._plan.replays.append((path, replay))
         may_read_simulator = at.in_env and handler.name in _BY_PROTOCOL and not handler.builds
         load.turn = handler.turn or (LAST_TURN if may_read_simulator else 0)
         load.must_stay = at.place is Place.FIXED or self._twins.is_spoken_for(twin)

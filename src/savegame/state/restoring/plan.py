@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from savegame.format.graph import Node, Table
+from savegame.format.manifest import Gap
 from savegame.saved.source import Source
-from savegame.state.kinds.base import MISSING, Handler, Place
+from savegame.state.kinds.base import MISSING, Handler, Place, Replay
 from savegame.state.objects import sharded
 from savegame.state.restoring.placement import Placement
 from savegame.state.restoring.wants import Want
@@ -80,9 +81,18 @@ class Plan:
         self.later: dict[int, Callable[[Any], Any]] = {}  # what is made from the value of its one child
         self.arrays: dict[int, Callable[[], Any]] = {}  # shards
         self.wrappers: list[tuple[Any, int]] = []  # each gets the value of a node as its item
+        self.replays: list[tuple[str, Replay]] = []  # each with its path
         self.value: Callable[[int], Any]  # gives the restored value of a node, once the plan is being carried out
         self.placement = Placement(source.items, device, loads=loads)
         self.shards = sharded.Reads()
+
+    def run_replays(self) -> None:
+        for _, replay in self.replays:
+            replay.run()
+
+    def finish_replays(self) -> list[Gap]:
+        found = ((path.removesuffix(".$journal"), replay.finish()) for path, replay in self.replays)
+        return [Gap(path, why) for path, why in found if why]
 
     def read_columns(self) -> None:
         """Read the data of the needed tables, so that damage to it shows before anything is touched."""

@@ -302,7 +302,11 @@ class Restore:
         next(one for one in self._passes if index not in one.get(name, ())).setdefault(name, {})[index] = leaf
 
     def read(self) -> None:
-        """Write to live arrays only, and only to those that a restore from an older checkpoint would write too."""
+        """Write to live arrays only, and only to those that a restore from an older checkpoint would write too.
+
+        Simulators are replayed first, since their code may write to those arrays.
+        """
+        self._planners.plan.run_replays()
         for targets in self._passes:
             self._source.read(targets)
 
@@ -351,6 +355,7 @@ class Restore:
         if self._census is not None:
             self._restore_census(self._census, building)
         self.findings.gaps += aftermath.settle(self._loader_iterators)
+        self.findings.gaps += planners.plan.finish_replays()
         if RANDOM_ITEM in self._names:  # it comes last, since the others may draw numbers
             building.value(roots[RANDOM_ITEM])
         for optimizer, number, key, value in kept:
@@ -393,6 +398,7 @@ class Restore:
                 raise mismatch.refusal(self._source, pairing.findings)
             for want in (want for want in plan.placement.wants.values() if aftermath.is_in_place(plan, want)):
                 want.is_read = True
+            plan.run_replays()
             self._source.read(plan.placement.targets())
             planners.building = building = Building(plan)
             places.apply()
@@ -401,7 +407,7 @@ class Restore:
             self._loader_iterators += aftermath.loader_iterators(plan)
             self.findings.add(pairing.findings)
             self.findings.gaps += (*plan.placement.gaps, *building.gaps, *building.sets.gaps(self._baseline.sets))
-            self.findings.gaps += planners.changed_files()
+            self.findings.gaps += (*planners.changed_files(), *plan.finish_replays())
             return {}
         finally:
             planners.close()

@@ -27,12 +27,17 @@ from savegame.state.kinds.base import (
 )
 from savegame.state.kinds.envs import atari, layers, workers
 from savegame.state.kinds.envs.surroundings import Constants
-from savegame.state.objects import generators, records
+from savegame.state.kinds.simulators import handler as simulators
+from savegame.state.kinds.simulators.journal import ATTRIBUTE, Journal, journal_of
+from savegame.state.objects import generators, native_code, records
 from savegame.state.objects.lineage import set_by_constructor
 
 _NAMED_GAPS = 3
 LOOP = "$loop"  # on a worker's env while it is captured or restored: the variables of the worker's loop
 LAST_TURN = 3  # `load_state_dict` may read the simulator
+_CALLS = "calls %s, whose state cannot be read"
+_NOT_RECORDED = "was saved without its native state. Reset it after the resume"
+_NOT_REPLAYED = "was saved as a simulator, and is no longer known to be one. Reset it after the resume"
 
 
 class EnvHandler(Handler):
@@ -61,7 +66,7 @@ class EnvHandler(Handler):
         return Captured(state | _loop_of(obj), {"layout": layers.describe(named)})
 
     def blueprint(self, obj: Any) -> dict[str, Any] | None:
-        fields = super().blueprint(obj)
+        fields = None if _has_simulator(obj) else super().blueprint(obj)
         return layers.without_constructors(fields) if fields and layers.holds_envs(obj) else fields
 
     def live_state(self, obj: Any, saved: Saved) -> Any:
@@ -100,6 +105,18 @@ def summary(path: str, gaps: list[Gap]) -> Gap:
     )
 
 
+def _has_simulator(env: Any) -> bool:
+    """Return True if only a replay restores it, which takes a twin."""
+    core = next(iter(layers.chain(env).values()))
+    return any(map(_has_simulator, core.envs)) if layers.holds_envs(core) else journal_of(core) is not None
+
+
+def native_gap(cls: type) -> str | None:
+    """Return why an env that has an object of this class cannot be captured, if that class calls a native library."""
+    natives = native_code.used_by(cls).natives
+    return _CALLS % " and ".join(sorted(natives)) if natives else None
+
+
 def _loop_of(env: Any) -> dict[str, Any]:
     return {LOOP: vars(env)[LOOP]} if LOOP in vars(env) else {}
 
@@ -113,6 +130,8 @@ class Layer(Facet):
     def __init__(self, layer: Any) -> None:
         self.layer = layer
         self._is_declared = bool(items.registered(type(layer))) or has_state_dict(layer)
+        self._is_opaque = False  # in a restore: only what outlasts an episode is assigned
+        self._was_whole = False  # and the checkpoint has more than that
 
     def scope(self, outer: Scope) -> Scope:
         return outer
@@ -123,12 +142,20 @@ class Layer(Facet):
     def class_of(self, obj: Any) -> type:
         return type(self.layer)
 
+    def _journal(self, budget: Any, *, looks_inside: bool) -> Journal | None:
+        layer = self.layer
+        if self._is_declared:
+            return None
+        simulator = None if journal_of(layer) else simulators.simulator_of(layer, looks_inside=looks_inside)
+        return simulators.start(layer, simulator, budget)
+
     def _fields(self, *, lasting: bool = False) -> dict[str, Any]:
         layer = self.layer
         if layers.is_atari(layer):
             atari.watch(layer)
         fields = layers.state_of(layer)
         fields.pop(LOOP, None)
+        fields.pop(ATTRIBUTE, None)
         if self._is_declared:
             fields = {k: v for k, v in fields.items() if k == "_np_random" or layers.is_declared_space(k, v)}
         if lasting:
@@ -146,18 +173,48 @@ class Layer(Facet):
 
     def capture(self, obj: Any, scope: Scope) -> Captured:
         layer, own = self.layer, vars(self.layer)
-        fields = {k: v for k, v in self._fields(lasting=scope.lasting).items() if not isinstance(v, Seeds) or v.any()}
-        info: dict[str, Any] = {"whole": not scope.lasting and not self._is_declared}
+        journal = None if scope.lasting else scope.budget and self._journal(scope.budget, looks_inside=scope.starts)
+        why = simulators.obstacle(journal) if journal else self._native_gap()
+        lasting = scope.lasting or journal is not None
+        fields = {k: v for k, v in self._fields(lasting=lasting).items() if not isinstance(v, Seeds) or v.any()}
+        if journal and not why:
+            fields[ATTRIBUTE] = simulators.LayersJournal(journal)
+        info: dict[str, Any] = {"whole": not lasting and not self._is_declared}
         for name, clock in () if scope.lasting else layers.clocks(layer).items():
             if own.get(name) is not None:
                 info.setdefault("elapsed", {})[name] = (getattr(time, clock)() - np.asarray(own[name], float)).tolist()
         for name in own.keys() & layers.durations(layer):
             info.setdefault("durations", {})[name] = np.fromiter(own[name], float).tobytes().hex()
-        is_native = not self._is_declared and not records.is_pure_python(type(layer))
-        return Captured(fields, info, gaps=[Gap("", "has a base class that keeps native state")] if is_native else [])
+        return Captured(fields, info, gaps=[Gap("", why)] if why else [])
+
+    def _native_gap(self) -> str | None:
+        cls = type(self.layer)
+        if self._is_declared:
+            return None
+        return native_gap(cls) if records.is_pure_python(cls) else "has a base class that keeps native state"
+
+    def check(self, obj: Any, saved: Saved) -> Findings | None:
+        """An earlier release saved some native envs attribute by attribute, addresses included."""
+        is_recorded = ATTRIBUTE in saved.node.state.keys()
+        journal = self._journal(None, looks_inside=True) if is_recorded else journal_of(self.layer)
+        holds_library = any(native_code.is_foreign(type(one)) for one in vars(self.layer).values())
+        self._is_opaque = not self._is_declared and bool(is_recorded or journal or holds_library or self._native_gap())
+        if is_recorded and journal is None:
+            return Findings(gaps=[Gap(saved.path, _NOT_REPLAYED)])
+        is_guessed = self._is_opaque and saved.node.info.get("whole")
+        return Findings(gaps=[Gap(saved.path, _NOT_RECORDED)]) if is_guessed else None
 
     def live_state(self, obj: Any, saved: Saved) -> Any:
-        return self._fields()
+        if not self._is_opaque:
+            return self._fields()
+        self._was_whole, journal = bool(saved.node.info.get("whole")), journal_of(self.layer)
+        fields = self._fields(lasting=self._was_whole)
+        fields |= {ATTRIBUTE: simulators.LayersJournal(journal)} if journal else {}
+        return {name: fields[name] for name in saved.node.state.keys() if name in fields}
+
+    def only_saved(self, obj: Any, name: Any) -> Stray:
+        is_left = self._is_opaque and (name == ATTRIBUTE or (self._was_whole and name != "_np_random"))
+        return Stray.LEAVE if is_left else Stray.FOLLOW
 
     def only_live(self, obj: Any, name: Any, value: Any, info: dict[str, Any]) -> Stray:
         """One that the constructor sets is new in the code. Any other was made later than the saved moment."""
@@ -167,10 +224,12 @@ class Layer(Facet):
 
     def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
         layer = self.layer
-        for name in self._fields().keys() - state.keys():
+        for name in () if self._is_opaque else self._fields().keys() - state.keys():
             object.__delattr__(layer, name)
+        # Where the parts of a simulator share an object, the one that the replay gave them has to stay.
+        shared = journal.contents().shared if ATTRIBUTE in state and (journal := journal_of(layer)) else ()
         for name, value in state.items():
-            if not isinstance(value, Facet):
+            if not isinstance(value, Facet) and id(vars(layer).get(name)) not in shared:
                 records.set_field(layer, name, value)
         for name, clock in layers.clocks(layer).items():
             if (elapsed := info.get("elapsed", {}).get(name)) is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from savegame.format.manifest import Gap
 from savegame.state.findings import Findings, problem
 from savegame.state.kinds.base import MISSING, Captured, Handler, Saved, Scope
-from savegame.state.kinds.envs import atari, physics
+from savegame.state.kinds.envs import atari, physics, procgen
 from savegame.state.objects.lineage import lineage
 
 Plans = tuple[Callable[[Any], dict[str, Any] | None], Callable[[dict[str, Any]], Any]]  # a blueprint, and its builder
@@ -69,6 +69,7 @@ _KNOWN = {
     "mujoco.MjData": Native("MjData", physics.capture_data, physics.restore_data, 2, physics.DATA_PLANS),
     "ale_py.ALEInterface": _ALE,
     "savegame.Recorder": _ALE,
+    "procgen.BaseProcgenEnv": Native("ProcgenEnv", procgen.capture, procgen.restore, 1),
 }
 
 

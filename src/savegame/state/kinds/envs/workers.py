@@ -33,6 +33,7 @@ class Workers(Facet):
 
     def __init__(self, layer: Any) -> None:
         self._layer = layer
+        self._omitted: list[Gap] = []
 
     def capture(self, obj: Any, scope: Scope) -> Captured:
         pool, heard = Pool(self._layer), _last_heard.setdefault(self._layer, {})
@@ -40,7 +41,7 @@ class Workers(Facet):
         if scope.lasting:
             found = [pickle.loads(heard[index]) if index in heard else (None, None) for index in range(pool.size)]
         else:
-            found, requests = [], [scope.starts] * pool.size
+            found, requests = [], [(scope.starts, scope.budget and scope.budget.seconds)] * pool.size
             for index, reply in enumerate(pool.call(f"{_REMOTE}:capture_env", requests)):
                 if isinstance(reply, Failure):
                     older = " (statistics from its workers may be those of an earlier save)" if heard else ""
@@ -48,7 +49,7 @@ class Workers(Facet):
                     continue
                 part, generators, its_gaps, heard[index] = reply
                 found.append((part, generators))
-                gaps += (Gap("", f"has a worker whose {gap}") for gap in its_gaps)
+                gaps += (type(gap)("", f"has a worker whose {gap}") for gap in its_gaps)
             gaps += (Gap("", doubt) for doubt in [pool.doubt()] if doubt)
         return Captured([part for part, _ in found], {"generators": [one for _, one in found]}, gaps=gaps)
 
@@ -70,9 +71,13 @@ class Workers(Facet):
         return found
 
     def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
-        for part, reply in zip(
-            state, Pool(self._layer).call(f"{_REMOTE}:restore_env", info["generators"]), strict=True
-        ):
+        replies = Pool(self._layer).call(f"{_REMOTE}:restore_env", info["generators"])
+        for index, (part, reply) in enumerate(zip(state, replies, strict=True)):
             if isinstance(reply, Failure) and part is not None:
                 raise StateMismatchError(f"{type(self._layer).__name__} {reply.why}.")
+            if not isinstance(reply, Failure):
+                self._omitted += (replace(gap, path=f"{index}.{gap.path.removeprefix(f'{ENV}.')}") for gap in reply)
         return obj
+
+    def omissions(self, obj: Any) -> list[Gap]:
+        return self._omitted

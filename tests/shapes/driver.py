@@ -9,6 +9,7 @@ import faulthandler
 import importlib
 import itertools
 import json
+import multiprocessing
 import os
 import pkgutil
 import signal
@@ -66,6 +67,8 @@ def start(file, interface, last_tick):
     except BaseException:
         traceback.print_exc()
         code = 1
+    for child in multiprocessing.active_children():
+        child.kill()
     sys.stdout.flush()
     sys.stderr.flush()
     return os._exit(code)

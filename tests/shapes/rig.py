@@ -35,7 +35,7 @@ class Trial:
 
     def assert_exact(self):
         assert self.starts[-1]["code"] == 0, self.starts[-1]["stderr"]
-        assert self.stdout == self.straight
+        assert self.stdout == self.straight, self.stderr
         assert "inexact" not in self.stderr, self.stderr
         return self
 

@@ -93,7 +93,7 @@ def check_waiting(top: FrameType, _: None) -> Failure | None:
     if not wait or wait[0].f_code.co_name not in _WAITING or wait[0].f_globals["__name__"] not in _CHANNELS:
         return Failure("is busy, and does not wait for a message")
     given = wait[0].f_locals
-    has_begun = any(_OF_A_MESSAGE & one.f_locals.keys() for one in wait if one.f_code.co_name != "_recv")
+    has_begun = any(_OF_A_MESSAGE.intersection(one.f_locals) for one in wait if one.f_code.co_name != "_recv")
     is_brief = given.get("timeout") == 0 or given.get("block") is False
     if has_begun or is_brief or any(map(has_message, given.get("object_list") or [given["self"]])):
         return Failure("is busy with a message")

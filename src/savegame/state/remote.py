@@ -127,6 +127,7 @@ def restore_env(frame: FrameType, generators: Any) -> list[Gap]:
         restore.carry_out()
         pools.set_loop_state(frame, vars(env)[LOOP])
     write_generators(generators)
+    return restore.findings.gaps[planned:]
 
 
 def read_generators() -> Any:
@@ -136,7 +137,6 @@ def read_generators() -> Any:
 
 def write_generators(generators: Any) -> None:
     GlobalRandom().load_state_dict(_from_json(generators))
-    return restore.findings.gaps[planned:]
 
 
 def _as_json(value: Any) -> Any:

@@ -13,13 +13,14 @@ from types import FrameType
 from typing import Any
 
 from savegame.arrays import is_array, is_tensor
+from savegame.children.inside import Failure
 from savegame.errors import CorruptCheckpointError, StateMismatchError
 from savegame.format.graph import Node
 from savegame.saved.source import Source
 from savegame.state.capturing.capture import Capture
 from savegame.state.kinds.base import has_state_dict
 from savegame.state.kinds.envs import layers, workers
-from savegame.state.kinds.envs.pools import Failure, Pool
+from savegame.state.kinds.envs.pools import Pool
 from savegame.state.objects import records
 from savegame.state.restoring.restore import load
 

@@ -24,6 +24,7 @@ from savegame.children.inside import Failure, Request
 # These have ways of their own to be saved, or have no state of the run.
 _WITHOUT_LINES = ("torch.", "gymnasium.", "gym.", "stable_baselines3.", "multiprocessing.managers", "savegame.")
 _OF_POOLS = ("multiprocessing.pool", "concurrent.futures.process")
+_DEFAULT = multiprocessing.get_all_start_methods()[0]
 _NUDGE = 0.05  # seconds until the signal is sent again. One that comes just before a read does not interrupt it.
 
 
@@ -63,6 +64,7 @@ class Line:
 
 _lines: list[Line] = []  # in the order of their starts
 _shielded: tuple[int, ...] = ()
+is_child = False  # this process has a line to its parent
 at_start_of_pool: str | None = None  # names a function that each worker of a pool calls before its first task
 
 
@@ -70,6 +72,18 @@ def lines() -> list[Line]:
     """Return those of the children that are alive."""
     _lines[:] = [line for line in _lines if line.is_alive()]
     return list(_lines)
+
+
+@contextmanager
+def as_in_a_child() -> Iterator[None]:
+    """Within this, the process sees its children as a fork of it would."""
+    global _lines, is_child
+    before = _lines, is_child
+    _lines, is_child = [], True
+    try:
+        yield
+    finally:
+        _lines, is_child = before
 
 
 @contextmanager
@@ -126,11 +140,19 @@ def _forget() -> None:
     _shielded = ()
 
 
+def _prepare_server(process: Any) -> None:
+    """multiprocessing takes the children of a fork server for dead once the server is, so that has to outlast signals."""
+    if (getattr(process, "_start_method", None) or multiprocessing.get_start_method(allow_none=True) or _DEFAULT) == "forkserver":
+        server = pkgutil.resolve_name("multiprocessing.forkserver:_forkserver")
+        server.set_forkserver_preload([*dict.fromkeys([*server._preload_modules, "savegame.children.server"])])
+
+
 def install() -> None:
     start = BaseProcess.start
 
     @functools.wraps(start)
     def start_with_line(process: Any) -> None:
+        _prepare_server(process)
         home = str(getattr(process._target or type(process), "__module__", ""))
         if home.startswith(_WITHOUT_LINES) or "run" in vars(process) or process._popen or process._closed:
             return start(process)
@@ -152,7 +174,8 @@ def install() -> None:
 
 def _run(end: Any, signals: tuple[int, ...], first: str | None) -> None:
     """In the child."""
-    process = multiprocessing.current_process()
+    global is_child
+    process, is_child = multiprocessing.current_process(), True
     del process.run
     inside.listen(end, signals)
     if first:

@@ -50,7 +50,7 @@ def failure_of(error: Exception) -> Failure:
     return Failure(f"had an error: {type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})")
 
 
-first_frame: FrameType | None = None  # in a worker, the frame that called its `run`
+_first_frame: FrameType | None = None  # in a worker, the frame that called its `run`
 _is_serving = False
 
 
@@ -71,8 +71,8 @@ def listen(end: Any, signals: tuple[int, ...]) -> None:
                     end.send(reply)
         _is_serving = False
 
-    global first_frame
-    first_frame, pid = sys._getframe(1), os.getpid()
+    global _first_frame
+    _first_frame, pid = sys._getframe(1), os.getpid()
     signal.signal(signal.SIGURG, serve)
     shield(None, signals)
 
@@ -80,7 +80,7 @@ def listen(end: Any, signals: tuple[int, ...]) -> None:
 def frames_of(top: FrameType | None) -> tuple[list[FrameType], list[FrameType]]:
     """Return the frames of the worker's own code, and those of the wait that it has called, from the outermost in."""
     frames = []
-    while top is not None and top is not first_frame:
+    while top is not None and top is not _first_frame:
         frames.append(top)
         top = top.f_back
     own = next((at for at, one in enumerate(frames) if one.f_globals.get("__name__") not in _BELOW_A_WAIT), 0)
@@ -109,9 +109,12 @@ def has_message(channel: Any) -> bool:
 
 
 _own_handlers: dict[int, Any] = {}  # what the worker had before
+_parent = 0
 
 
 def shield(_: Any, signals: tuple[int, ...]) -> None:
+    global _parent
+    _parent = os.getppid()
     for number in _own_handlers.keys() - signals:
         own = _own_handlers.pop(number)
         if signal.getsignal(number) is _ignore:
@@ -124,4 +127,7 @@ def shield(_: Any, signals: tuple[int, ...]) -> None:
 
 
 def _ignore(number: int, frame: Any) -> None:
-    """A simulator that the worker launches would inherit SIG_IGN."""
+    """A simulator that the worker launches would inherit SIG_IGN. An orphan has no save to wait for."""
+    if os.getppid() != _parent:
+        signal.signal(number, _own_handlers.pop(number))
+        signal.raise_signal(number)

@@ -7,6 +7,7 @@ import sys
 from types import FrameType, FunctionType
 from typing import Any
 
+from savegame import children
 from savegame.children import inside
 from savegame.children.inside import Failure
 from savegame.format.manifest import Gap
@@ -16,7 +17,7 @@ from savegame.state.census.entrances import Surroundings
 from savegame.state.findings import Findings, Rules
 from savegame.state.frames.continuing import CannotGoOn
 from savegame.state.frames.held import Waiting
-from savegame.state.items import Attrs
+from savegame.state.kinds.base import MISSING, Accepts, Captured, Facet, Place, Scope, Stray
 from savegame.state.kinds.processes import WORKER
 from savegame.state.objects import territory
 from savegame.state.objects.lineage import module_of
@@ -25,6 +26,33 @@ from savegame.state.restoring.restore import Restore
 _keeper: remote.Keeper | None = None
 _keeper_of_forks: remote.Keeper | None = None  # in a parent, whose pool will fork its workers later
 _planned: Restore | None = None
+
+
+class _Variables(Facet):
+    name = "attrs"
+    place = Place.FIELDS
+    accepts = Accepts.GAPS
+
+    def __init__(self, variables: Waiting) -> None:
+        self._variables = variables
+
+    def scope(self, outer: Scope) -> Scope:
+        return outer._replace(private=False)
+
+    def capture(self, obj: Any, scope: Scope) -> Captured:
+        return Captured(dict(self._variables))
+
+    def class_of(self, obj: Any) -> type:
+        return dict
+
+    def only_saved(self, obj: Any, name: Any) -> Stray:
+        return Stray.FOLLOW
+
+    def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
+        for name, value in state.items():
+            if value is not self._variables.get(name, MISSING):
+                self._variables[name] = value
+        return obj
 
 
 def _waiting(top: FrameType) -> Waiting:
@@ -36,7 +64,7 @@ def _waiting(top: FrameType) -> Waiting:
 
 def _begun(variables: Waiting, used: dict[str, Any]) -> remote.Keeper:
     keeper = remote.Keeper(WORKER, watches=True, around=Surroundings(used))
-    keeper.begin(Attrs(variables, ()))
+    keeper.begin(_Variables(variables))
     return keeper
 
 
@@ -52,39 +80,32 @@ def _any_task() -> dict[str, Any]:
     }
 
 
-def begin(top: FrameType, _: None) -> Failure | None:
-    global _keeper
-    process: Any = multiprocessing.current_process()
-    try:
-        variables = _waiting(top)
-    except CannotGoOn as reason:
-        return Failure(str(reason))
-    _keeper = _begun(variables, {"target": process._target or type(process)} if variables.place else _any_task())
-    return None
-
-
 def begin_for_forks(is_needed: bool) -> None:
     """A worker that is forked later gets this start, so it also saves what training did before the fork."""
     global _keeper_of_forks
-    _keeper_of_forks = _begun(Waiting([]), _any_task()) if is_needed else None
+    with children.as_in_a_child():
+        _keeper_of_forks = _begun(Waiting([]), _any_task()) if is_needed else None
 
 
 def begin_late() -> None:
     """Call it in a pool's worker that starts after the run did."""
     global _keeper
-    is_forked = getattr(multiprocessing.current_process(), "_start_method", None) == "fork"
-    _keeper = _keeper_of_forks if is_forked else _begun(Waiting([]), _any_task())
+    _keeper = _keeper_of_forks or _begun(Waiting([]), _any_task())  # only a fork has the first
 
 
-def capture(top: FrameType, _: None) -> tuple[Part, dict[str, Any], list[Gap]] | Failure:
+def capture(top: FrameType, starts: bool) -> tuple[Part, dict[str, Any], list[Gap]] | Failure:
     """Return its variables, what is needed beside them, and the gaps."""
+    global _keeper
     try:
         variables = _waiting(top)
     except CannotGoOn as reason:
         return Failure(str(reason))
+    if starts:
+        process: Any = multiprocessing.current_process()
+        _keeper = _begun(variables, {"target": process._target or type(process)} if variables.place else _any_task())
     if _keeper is None:
         return Failure("was not waiting for a message when the loop began")
-    part = _keeper.take(Attrs(variables, ()))
+    part = _keeper.take(_Variables(variables))
     gaps, part.item.gaps = part.item.gaps, []
     return part, {"place": variables.place, "generators": remote.read_generators()}, gaps
 
@@ -94,7 +115,7 @@ def plan(top: FrameType, request: tuple[Part, list[str], Rules]) -> Findings | F
     (part, place, rules), _planned = request, None
     if _keeper is None or (variables := _waiting(top)).place != place:
         return Failure("waits in another place than at the save")
-    _planned = _keeper.plan(Attrs(variables, ()), part, rules)
+    _planned = _keeper.plan(_Variables(variables), part, rules)
     return _planned.findings
 
 

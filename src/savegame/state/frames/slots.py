@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import dis
 import functools
+import itertools
 import sys
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -66,9 +67,18 @@ def kept_stack(frame: FrameType) -> range | None:
 
 
 def calls_before(frame: FrameType) -> int:
-    """Tell the calls of a function apart, in a way that outlasts an edit of its constants."""
-    steps = (step for step, _, _ in _steps_of(frame.f_code).values() if step.offset <= frame.f_lasti)
-    return sum(step.opname.startswith("CALL") or step.opname == "FOR_ITER" for step in steps)
+    """Tell the calls of a function apart, in a way that outlasts an edit of its constants.
+
+    Calls are counted in the source, since the compiler repeats the test of a `while` and the body of a `finally`.
+    """
+    code, places = frame.f_code, {}
+    steps = sorted((step for step, _, _ in _steps_of(code).values()), key=lambda step: step.offset)
+    lines = {offset: line or 0 for start, end, line in code.co_lines() for offset in range(start, end, 2)}
+    for line, run in itertools.groupby(steps, lambda step: lines[step.offset]):
+        calls = (step for step in run if step.opname.startswith("CALL") or step.opname == "FOR_ITER")
+        places |= {step.offset: (line, number) for number, step in enumerate(calls)}
+    here = places.get(_instruction_at(code, frame.f_lasti), (0, 0))
+    return sum(place < here for place in set(places.values()))
 
 
 def read(frame: FrameType, slot: int) -> list[Any]:

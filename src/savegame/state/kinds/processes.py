@@ -68,9 +68,7 @@ class _Workers(Handler):
         with children.holding(lines, _FIRST_PATIENCE if scope.starts else _PATIENCE) as failure:
             if failure:
                 return Captured([], {"workers": None}, gaps=[Gap("", f"has a worker that {failure.why}. {_WAIT}")])
-            if scope.starts:
-                children.call(lines, f"{_INSIDE}:begin", [None] * len(lines))
-            replies = children.call(lines, f"{_INSIDE}:capture", [None] * len(lines))
+            replies = children.call(lines, f"{_INSIDE}:capture", [scope.starts] * len(lines))
             gaps = [Gap("", why) for why in [self.obstacle(obj)] if why]
         if failure := next((one for one in replies if isinstance(one, Failure)), None):
             return Captured([], {"workers": None}, gaps=[Gap("", f"has a worker that {failure.why}")])
@@ -153,7 +151,7 @@ class _Channel(Handler):
         else:
             CREW.channels.add(obj)
             own, is_closed = {}, getattr(obj, "_reader", obj).closed
-            is_known = is_closed or (bool(inside.first_frame or CREW.lines(obj)) and _is_of_a_pipe(obj))
+            is_known = is_closed or (bool(children.is_child or CREW.lines(obj)) and _is_of_a_pipe(obj))
         return Captured({**own, "$workers": CREW}, gaps=[] if is_known else [Gap("", _UNKNOWN)])
 
     def blueprint(self, obj: Any) -> None:
@@ -192,17 +190,15 @@ class _Pool(_Workers):
     def obstacle(self, obj: Any) -> str | None:
         own = vars(obj)
         if not self.lines(obj):
-            is_running = not inside.first_frame and (
-                own.get("_state") == "RUN" or ("_pool" not in own and own["_processes"])
-            )
-            return _UNKNOWN if is_running else None
+            is_running = own["_state"] == "RUN" if "_pool" in own else own["_processes"]
+            return _UNKNOWN if is_running and not children.is_child else None
         if own.get("_maxtasksperchild") or own.get("_max_tasks_per_child"):
             return "replaces its workers after some tasks, and a restart cannot count on from there"
         is_busy = own["_cache"] if "_cache" in own else own["_pending_work_items"]
         return "has tasks under way. Collect their results before the pass ends" if is_busy else None
 
     def capture(self, obj: Any, scope: Scope) -> Captured:
-        if inside.first_frame is None and (scope.starts or self.lines(obj)) and "_pool" not in vars(obj):
+        if not children.is_child and (scope.starts or self.lines(obj)) and "_pool" not in vars(obj):
             children.at_start_of_pool = f"{_INSIDE}:begin_late"
             is_to_fork = obj._processes == {} and obj._mp_context.get_start_method() == "fork"
             if scope.starts == is_to_fork:

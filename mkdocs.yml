@@ -44,6 +44,7 @@ nav:
   - README.md
   - Training:
       - docs/resumable.md
+      - docs/shapes.md
       - docs/guide.md
       - docs/state.md
       - docs/files.md

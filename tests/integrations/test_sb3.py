@@ -1,4 +1,5 @@
 import logging
+import os
 import signal
 
 import numpy as np
@@ -243,8 +244,8 @@ def test_what_a_subclass_adds_is_saved_or_named(tmp_path):
     model, report = learn(32, tmp_path, layers=[16])
     assert_same(outcome(model), outcome(learn(32, None)[0]))
     assert report.exact and (model.history, model.layers) == ([8, 16, 24, 32], [16])
-    learn(8, tmp_path / "gap", rows=(row for row in range(3)))
-    assert "adjusted.rows" in learn(8, tmp_path / "gap", rows=(row for row in range(3)))[1].inexact[0]
+    learn(8, tmp_path / "gap", rows=os.walk("."))
+    assert "adjusted.rows" in learn(8, tmp_path / "gap", rows=os.walk("."))[1].inexact[0]
 
 
 def test_ars_goes_on_exactly_from_its_end_and_between_evaluations(tmp_path):

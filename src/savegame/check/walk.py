@@ -212,7 +212,7 @@ def _remedy(value: Any) -> str:
     if outputs.hides_state(value):
         return "take the batches from savegame.Batches(loader), and save that"
     if isinstance(value, types.GeneratorType):
-        return "no resume can set a generator's position; use an index or an object with attributes, and save that"
+        return "put the generator in the state, or in an object that is"
     return ""
 
 

@@ -206,7 +206,11 @@ class Storage:
         """Return for each array that lies within a contiguous one the largest such."""
         solid = (one for one in chain if _is_solid(one))
         largest: list[_Member] = []
-        for one in sorted(solid, key=lambda one: (one.low, -one.high, not one.is_pinned, one.holder.item in self._own)):
+
+        def rank(one: _Member) -> tuple[int, ...]:
+            return one.low, -one.high, not one.is_pinned, one.holder.item in self._own, one.node
+
+        for one in sorted(solid, key=rank):
             if not largest or one.high > largest[-1].high:
                 largest.append(one)
         lows, found = [one.low for one in largest], {}

@@ -25,13 +25,8 @@ _WEAK = {cls.__name__: cls for cls in (weakref.WeakValueDictionary, weakref.Weak
 
 
 def kind_of(cls: type) -> Kind | None:
-    exact = (
-        random.Random,
-        np.random.Generator,
-        np.random.RandomState,
-        getattr(sys.modules.get("torch"), "Generator", 0),
-    )
-    if any(cls is known for known in exact) or inherits(cls, [np.random.BitGenerator]):
+    exact = (random.Random, np.random.RandomState, getattr(sys.modules.get("torch"), "Generator", 0))
+    if any(cls is known for known in exact) or inherits(cls, [np.random.Generator, np.random.BitGenerator]):
         return Kind("object", refine=lambda value: GENERATOR if generators.kind_of(value) else None)  # type: ignore[arg-type,return-value]
     if any(cls is known for known in _WEAK.values()):
         return _WEAK_CONTAINER

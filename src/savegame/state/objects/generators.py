@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import import_torch
+from savegame.state.objects.lineage import class_name, imported, inherits
+from savegame.state.objects.records import fields_of
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
@@ -23,6 +25,8 @@ def kind_of(value: Any) -> str | None:
         return _numpy_kind("Generator", value.bit_generator)
     if cls is np.random.RandomState:
         return _numpy_kind("RandomState", value._bit_generator)
+    if inherits(cls, [np.random.Generator]) and not fields_of(value):  # a subclass that adds methods, as gym's does
+        return (kind := _numpy_kind("Generator", value.bit_generator)) and f"{kind}/{class_name(cls)}"
     if isinstance(value, np.random.BitGenerator):
         return _numpy_kind("BitGenerator", value)
     torch = sys.modules.get("torch")
@@ -88,7 +92,7 @@ def copy_of(value: Any) -> Any:
 
 
 def build(kind: str, state: dict[str, Any]) -> Any:
-    outer, _, inner = kind.partition("/")
+    outer, inner, subclass = f"{kind}//".split("/")[:3]
     value: Any
     if outer == "python":
         value = random.Random(0)
@@ -98,6 +102,9 @@ def build(kind: str, state: dict[str, Any]) -> Any:
         bits = getattr(np.random, inner)(0)
         wrappers: dict[str, Any] = {"Generator": np.random.Generator, "RandomState": np.random.RandomState}
         value = bits if outer == "BitGenerator" else wrappers[outer](bits)
+        if issubclass(type(cls := imported(subclass)), type) and inherits(cls, [np.random.Generator]):
+            value = np.random.Generator.__new__(cls)
+            np.random.Generator.__init__(value, bits)
     else:
         raise ValueError(f"unknown generator {kind!r}")
     set_state(value, state)

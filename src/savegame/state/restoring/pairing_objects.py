@@ -81,7 +81,8 @@ class Objects:
         handler = _handler_for(live, node)
         if at.place is Place.FIXED or isinstance(handler, Facet):
             return live if handler is None or isinstance(handler, Facet) else self._twins.take(live)
-        if (handler is not None and handler.frozen) or node.kind in ("FrozenDict", "pytree", "jax.Partial"):
+        maker = handler or kinds.building_handler(node)
+        if (maker is not None and maker.frozen) or node.kind in ("FrozenDict", "pytree", "jax.Partial"):
             return MISSING
         if node.class_name == tensors.MEMORY_MAPPED and not self._pairing.baseline.origins.has(live):
             return MISSING  # a view that training made, perhaps of other rows than the saved one

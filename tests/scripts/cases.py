@@ -10,6 +10,10 @@ INEXACT_SHARE = 0.04  # of the scripts have an idiom that no checkpoint can hold
 
 INTERFACES = ("resumable", "run", "checkpointer")
 PLACES = ("module", "function", "method")  # of the loop
+# How the steps are looped over. In the nested shapes a pass is an epoch, and a signal is served inside it.
+NESTED = ("epochs", "epochs_in_a_function", "epochs_of_a_loader")
+SHAPES = ("flat", "phases", "over_a_generator", "over_a_loader", *NESTED)
+EPOCH, FIRST_PHASE = 4, 9  # steps
 
 # A holder is where an idiom's state lives. With the first kind its lines stand in the loop. With the second they are
 # a function, which the script keeps in a container. With the third they are a module.
@@ -50,13 +54,15 @@ class Case:
     is_while: bool
     every: int
     stops: tuple[Stop, ...]
+    shape: str = "flat"
 
     def __str__(self):
-        return f"{' + '.join(map(str, self.parts))} under {self.interface}"
+        return f"{' + '.join(map(str, self.parts))} under {self.interface}, {self.shape}"
 
     def saved_step(self, stop):
-        """Return the step of the checkpoint that this stop leaves."""
-        return stop.step + 1 if stop.signal == "SIGTERM" else stop.step - stop.step % self.every
+        """Return the step of the checkpoint that SIGKILL leaves."""
+        has_ended = self.shape == "phases" and stop.step >= FIRST_PHASE
+        return max(stop.step - stop.step % self.every, FIRST_PHASE * has_ended)
 
 
 def draw(seed):
@@ -69,7 +75,10 @@ def draw(seed):
     parts = tuple(draw_part(rng, name, interface) for name in names)
     is_while = interface == "run" and rng.random() < 0.3
     every = rng.randint(3, 6)
-    return Case(seed, parts, interface, rng.choice(PLACES), is_while, every, draw_stops(rng, every))
+    place, stops = rng.choice(PLACES), draw_stops(rng, every)
+    shape = "flat" if is_while or interface == "checkpointer" else rng.choice(SHAPES)
+    stops = tuple(Stop("SIGTERM", stop.step) for stop in stops) if shape in NESTED else stops
+    return Case(seed, parts, interface, place, is_while, every, stops, shape)
 
 
 def draw_part(rng, name, interface):

@@ -7,6 +7,7 @@ This is a plain script, so that no fork has pytest or the tests among its module
     signal    its name, or null
     step      the pass at whose beginning the signal is sent
     saved     the step of the checkpoint that SIGKILL waits for
+    lingers   that pass takes long enough for savegame to look for an inner loop
 
 Each line of stdout is the answer, with the `code`, `stdout` and `stderr` of the process.
 """
@@ -92,6 +93,7 @@ def supervise(pid, job, to_child, from_child):
             if job["signal"] == "SIGKILL":
                 await_checkpoint(job, deadline)
             os.kill(pid, signal.Signals[job["signal"]])
+            time.sleep(0.15 * job["lingers"])
         os.write(to_child, b"." * text.count("pass "))
     else:
         output += "timed out\n"
@@ -146,4 +148,5 @@ def run(command):
 
 if __name__ == "__main__":
     warm_up()
+    savegame.discovery.waking.PATIENCE = 0.001
     os._exit(run(serve()))

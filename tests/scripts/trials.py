@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tests.scripts import writing
-from tests.scripts.cases import PLAIN_HOLDER, Case
+from tests.scripts.cases import NESTED, PLAIN_HOLDER, STEPS, Case
 
 
 class Outcome(enum.Enum):
@@ -41,9 +41,12 @@ class Process:
         return self.stdout.partition("result ")[2].split()
 
     @property
+    def steps(self):
+        return list(map(int, re.findall(r"^pass (\d+)", self.stdout, re.MULTILINE)))
+
+    @property
     def first_step(self):
-        match = re.search(r"^pass (\d+)", self.stdout, re.MULTILINE)
-        return int(match[1]) if match else None
+        return next(iter(self.steps), STEPS)
 
     @property
     def is_called_inexact(self):
@@ -84,8 +87,8 @@ class Server:
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
 
-    def run(self, folder, command, signal=None, step=None, saved=None):
-        job = {"folder": folder, "command": command, "signal": signal, "step": step, "saved": saved}
+    def run(self, folder, command, signal=None, step=None, saved=None, lingers=False):
+        job = {"folder": folder, "command": command, "signal": signal, "step": step, "saved": saved, "lingers": lingers}
         print(json.dumps(job), file=self._process.stdin, flush=True)
         answer = self._process.stdout.readline()
         if not answer:
@@ -132,8 +135,8 @@ def run_straight(server, case):
 def command_of(case, files):
     if case.interface != "run":
         return ["python", "train.py"]
-    loop = f"train.py:{writing.loop_line(files['train.py'])}"
-    return ["savegame", "run", "run", "--every", str(case.every), "--loop", loop, "--", "python", "train.py"]
+    loops = (f"--loop=train.py:{line}" for line in writing.loop_lines(files["train.py"]))
+    return ["savegame", "run", "run", "--every", str(case.every), *loops, "--", "python", "train.py"]
 
 
 def run_stopped(server, case):
@@ -142,14 +145,16 @@ def run_stopped(server, case):
     with tempfile.TemporaryDirectory(prefix="savegame-script-") as folder:
         put_files(folder, files)
         for stop in (*case.stops, None):
-            stopping = (stop.signal, stop.step, case.saved_step(stop)) if stop else ()
+            stopping = (stop.signal, stop.step, case.saved_step(stop), case.shape in NESTED) if stop else ()
             process = server.run(folder, command_of(case, files), *stopping)
             processes.append(process)
             if process.code != exit_code_after(stop) or process.stdout.endswith("timed out\n"):
                 return processes, process.error
             if process.first_step != start:
                 return processes, f"began at step {process.first_step}, and not at {start}"
-            start = case.saved_step(stop) if stop else None
+            if stop:  # within an epoch, a save that would have a gap waits for a later step
+                served = process.steps[-1] if case.shape in NESTED else stop.step
+                start = served + 1 if stop.signal == "SIGTERM" else case.saved_step(stop)
     return processes, None
 
 
@@ -187,8 +192,10 @@ def judge(server, case, always_repeat=False):
 
 
 def simpler_cases(case):
-    """Yield the case with one part alone, then with one part dropped, then with one holder made plain."""
+    """Yield the case with a flat loop, with one part alone, with one part dropped, and with one holder made plain."""
     parts = case.parts
+    if case.shape != "flat":
+        yield replace(case, shape="flat")
     if len(parts) > 1:
         yield from (replace(case, parts=(part,)) for part in parts)
     if len(parts) > 2:

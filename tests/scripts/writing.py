@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tests.scripts.cases import CALLABLES, INLINE, STEPS
+from tests.scripts.cases import CALLABLES, EPOCH, FIRST_PHASE, INLINE, NESTED, STEPS
 from tests.scripts.catalogue import IDIOMS, PARAMETERS, STATE_NAME
 
 TOOLKIT = Path(__file__).with_name("toolkit.py").read_text()
@@ -21,6 +21,11 @@ IMPORTS = {name.partition(".")[0]: f"import {name}" for name in STANDARD.split()
 }
 BARE_WORD = re.compile(r"(?<![\w.$])[A-Za-z_]\w*")
 RESERVED = {"step", "out", "trace", "job", "self", "main", "ckpt", "state", "advance", *TOOLS}
+MARK = "  # trains"
+LOADER = "torch.utils.data.DataLoader(range({}), batch_size=None)"
+GENERATOR = f"""def all_steps():
+    for first in range(0, {STEPS}, {EPOCH}):
+        yield from range(first, first + {EPOCH})"""
 
 # How a container is made around a function, and how the function is taken out again.
 CONTAINERS = {
@@ -92,6 +97,7 @@ class Script:
     globals: list[str] = field(default_factory=list)
     setup: list[str] = field(default_factory=list)
     locals: list[str] = field(default_factory=list)  # set-up that must be in the loop's own scope
+    in_variables: list[Code] = field(default_factory=list)  # the idioms whose state is variables of that scope
     body: list[str] = field(default_factory=list)
     helpers: dict[str, str] = field(default_factory=dict)
 
@@ -124,6 +130,8 @@ class Script:
             self.top.append(f"import helper_{number}")
             pattern = f"helper_{number}.{{}}"
         setup, body = code.spelled(pattern)
+        if holder == "variable":
+            self.in_variables.append(code)
         if holder == "global":
             self.globals.append(code.declaration("global"))
         {"global": self.top, "variable": self.locals}.get(holder, self.setup).append(setup)
@@ -173,14 +181,37 @@ def callable_of(holder, number, code):
 
 def loop_of(case, script, uses_savegame):
     body = ["pause(step)", *script.body]
-    if uses_savegame and case.interface == "resumable":
-        return block(f'for step in savegame.resumable(range({STEPS}), "run", every={case.every}):', *body)
+
+    def loop(name, items, *body):
+        if uses_savegame and case.interface == "resumable":
+            items = f'savegame.resumable({items}, "run", every={case.every})'
+        return block(f"for {name} in {items}:{MARK}", *body)
+
     if uses_savegame and case.interface == "checkpointer":
-        loop = block(f"for step in range(ckpt.resume(), {STEPS}):", *body, "ckpt.step(step + 1)")
-        return block(f'with savegame.Checkpointer("run", {{"job": {script.owner}}}, every={case.every}) as ckpt:', loop)
+        steps = block(f"for step in range(ckpt.resume(), {STEPS}):", *body, "ckpt.step(step + 1)")
+        head = f'with savegame.Checkpointer("run", {{"job": {script.owner}}}, every={case.every}) as ckpt:'
+        return block(head, steps)
     if case.is_while:
-        return lines("step = 0", block(f"while step < {STEPS}:", *body, "step += 1"))
-    return block(f"for step in range({STEPS}):", *body)
+        return lines("step = 0", block(f"while step < {STEPS}:{MARK}", *body, "step += 1"))
+    if case.shape == "phases":
+        return lines(
+            loop("step", f"range({FIRST_PHASE})", *body), loop("step", f"range({FIRST_PHASE}, {STEPS})", *body)
+        )
+    if case.shape in NESTED:
+        return epochs_of(case, script, body, loop)
+    script.top.append(GENERATOR if case.shape == "over_a_generator" else "")
+    items = {"over_a_generator": "all_steps()", "over_a_loader": LOADER.format(STEPS)}
+    return loop("step", items.get(case.shape, f"range({STEPS})"), *body)
+
+
+def epochs_of(case, script, body, loop):
+    items, epochs = LOADER.format(EPOCH) if case.shape == "epochs_of_a_loader" else f"range({EPOCH})", STEPS // EPOCH
+    inner = block(f"for nth_step in {items}:", f"step = {EPOCH} * nth_epoch + nth_step", *body)
+    if case.shape != "epochs_in_a_function":
+        return loop("nth_epoch", f"range({epochs})", inner)
+    shared = [code.declaration("global" if case.place == "module" else "nonlocal") for code in script.in_variables]
+    function = block("def run_epoch(nth_epoch):", *script.globals, *shared, inner)
+    return lines(function, loop("nth_epoch", f"range({epochs})", "run_epoch(nth_epoch)"))
 
 
 def placed(case, script, loop):
@@ -208,6 +239,6 @@ def write(case, uses_savegame):
     return {f"{name}.py": with_imports(text) for name, text in files.items()}
 
 
-def loop_line(text):
-    """Return the number of the line at which the training loop begins."""
-    return text[: text.index("pause(step)")].count("\n")
+def loop_lines(text):
+    """Return the numbers of the lines at which the training loops begin."""
+    return [number for number, line in enumerate(text.splitlines(), 1) if line.endswith(MARK)]

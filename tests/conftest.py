@@ -11,6 +11,10 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import pytest
 from hypothesis import HealthCheck, settings
 
+from savegame.state.objects import territory
+
+territory._PLATFORM |= {"pytest", "_pytest", "hypothesis"}
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -81,6 +85,19 @@ def pytest_sessionfinish():
     from savegame.loop import exit_status
 
     atexit.unregister(exit_status._exit_last)
+
+
+@pytest.fixture(autouse=True)
+def one_program(request, monkeypatch):
+    """A census takes in all of the user's modules. Those of the other tests would cost a second each time."""
+    every = territory.users_modules
+
+    def is_of_this_test(name):
+        return name == request.module.__name__ or not name.rpartition(".")[2].startswith("test_")
+
+    monkeypatch.setattr(
+        territory, "users_modules", lambda: (one for one in every() if is_of_this_test(one["__name__"]))
+    )
 
 
 @pytest.fixture

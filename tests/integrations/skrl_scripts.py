@@ -152,7 +152,7 @@ def build(setup, rate=3e-3, timesteps=TIMESTEPS, native=False, count=2):
     else:
         inner = make() if setup in ("sac", "dqn") else gym.vector.SyncVectorEnv([make] * count * len(kinds))
         if native:
-            inner.handle = (row for row in range(9))
+            inner.handle = os.walk(".")
         env = wrap_env(inner, "gymnasium", verbose=False)
         env.action_space.seed(0)
         agents = [make_agent(kind, env, env.num_envs // len(kinds), rate) for kind in kinds]

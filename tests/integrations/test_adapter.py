@@ -1,6 +1,7 @@
 """The public base of adapters, with no framework."""
 
 import inspect
+import os
 import subprocess
 import sys
 import threading
@@ -46,7 +47,7 @@ def test_all_but_names_what_it_cannot_save_and_where_leaves_it_out(tmp_path):
     for name, where, exact in (("all", None, False), ("some", lambda name, value: name != "rows", True)):
         for _ in range(2):
             agent, adapter = Agent(), Adapter(tmp_path / name)
-            agent.rows = (row for row in range(3))
+            agent.rows = os.walk(".")
             adapter.save(adapter.open({"agent": all_but(agent, where=where)}) + 1)
             adapter.close()
         assert adapter.resumed.exact == adapter.restored("agent") == exact
@@ -85,7 +86,7 @@ def test_rest_of_restores_what_training_changed_and_leaves_edited_settings(tmp_p
 def test_gaps_in_names_what_would_be_lost():
     agent = Agent()
     assert gaps_in(all_but(agent), "agent") == []
-    agent.rows = (row for row in [1])
+    agent.rows = os.walk(".")
     assert [gap.split()[0] for gap in gaps_in(all_but(agent), "agent")] == ["agent.rows"]
 
 

@@ -23,6 +23,14 @@ def boxed(values: Iterable[Any], size: int) -> np.ndarray:
     return np.fromiter(values, object, size)
 
 
+def are_among(numbers: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Return for each number whether it is one of the sorted ones. `np.isin` takes ten times as long."""
+    if not len(ordered):
+        return np.zeros(len(numbers), bool)
+    found: np.ndarray = ordered.take(np.searchsorted(ordered, numbers), mode="clip") == numbers
+    return found
+
+
 def drain(calls: Iterable[Any]) -> None:
     """Run a `map` for its effects."""
     deque(calls, 0)

@@ -50,7 +50,8 @@ class Contents:
         self.survey = survey = survey_of(parts, stops)
         self.register, self._words = survey.register, survey.words
         self.objects = bulk.boxed(survey.objects, len(survey.objects))
-        self._watch = Watch(survey, self.objects, set())
+        self._watch = Watch(self.register)
+        self._watch.add(survey, self.objects, set())
 
     def changes(self, in_worker: Generators | None = None) -> list[Change]:
         """Leave out libraries' own variables, handles that were opened, and generators that are saved by their states.

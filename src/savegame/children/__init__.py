@@ -141,10 +141,9 @@ def _forget() -> None:
 
 
 def _prepare_server(process: Any) -> None:
-    """multiprocessing takes the children of a fork server for dead once the server is, so that has to outlast signals."""
-    if (
-        getattr(process, "_start_method", None) or multiprocessing.get_start_method(allow_none=True) or _DEFAULT
-    ) == "forkserver":
+    """A fork server has to outlast signals too, since multiprocessing takes its children for dead once it is."""
+    method = getattr(process, "_start_method", None) or multiprocessing.get_start_method(allow_none=True)
+    if (method or _DEFAULT) == "forkserver":
         server = pkgutil.resolve_name("multiprocessing.forkserver:_forkserver")
         server.set_forkserver_preload([*dict.fromkeys([*server._preload_modules, "savegame.children.server"])])
 

@@ -16,7 +16,7 @@ from savegame.snapshot.sources import Encoded
 from savegame.state.capturing.capture import Capture
 from savegame.state.capturing.extras import Recorder
 from savegame.state.capturing.holders import Firsts
-from savegame.state.census import entries
+from savegame.state.census import entries, late
 from savegame.state.census.entrances import Stops, Surrounded
 from savegame.state.census.taking import Census
 from savegame.state.findings import Rules
@@ -102,6 +102,7 @@ class Tracker:
 
     def _note_texts(self, baseline: Baseline, census: Census) -> None:
         """Add those that no item holds yet, and that training may put into one."""
+        census.note_text = baseline.texts.add
         for home, text in census.watch.texts():
             baseline.texts.add(home, text)
         for first in (one for one in baseline.firsts.values() if package(one.cls) != "torch"):
@@ -176,13 +177,14 @@ class Tracker:
         state, recorder = {**(before or {}), **self.state}, recorder or self._recorder(starts=False)
         return Capture(state, recorder, self.baseline.code, among_ranks=self._among_ranks, scope=self._scope)
 
+    @late.put_off()
     def capture(self, before: Mapping[str, Any] | None = None, *, all_gradients: bool = False) -> Taken:
         """Capture the items for a save. `all_gradients` adds those that the loop has been seen to discard."""
         baseline = self.baseline
         let_go = baseline.items_let_go()
         baseline.prune()
         recorder = self._recorder(starts=False, with_entries=True)
-        recorder.all_gradients = all_gradients
+        recorder.all_gradients = all_gradients or bool(baseline.census and baseline.census.reads_gradients)
         capture = self.look(before, recorder)
         weights.check(baseline, capture)
         found = doubts.note(baseline, capture, let_go)
@@ -225,6 +227,10 @@ class Tracker:
         baseline.prune()
         wanted = [name for name in (*state, TRAINING_ITEM) if name in source.items and not rules.skips(name)]
         graph, since = source.open(wanted), baseline.since(givens or {})
+        with source.blamed(", ".join(wanted)):
+            saved = pairing_census.Saved(graph)
+        if baseline.census is not None and not partial:
+            pairing_census.import_modules(baseline.census, saved)
         with source.blamed(", ".join(wanted)):
             resolved = baseline.texts.resolve(graph, since)
         edits = baseline.settings.compare(source, [] if partial else wanted, since)

@@ -75,7 +75,11 @@ class Holding:
         bases = bulk.boxed(map(attrgetter("_base" if is_tensor(arrays[0]) else "base"), arrays), len(arrays))
         ids, firsts, which, views = np.unique(bulk.ids_of(bases), True, True, True)
         bases = bases[firsts]
-        is_outside = (bulk.count_holders(bases) > views) & (ids != id(None)) & ~np.isin(ids, bulk.ids_of(self.objects))
+        is_outside = (
+            (bulk.count_holders(bases) > views)
+            & (ids != id(None))
+            & ~bulk.are_among(ids, np.sort(bulk.ids_of(self.objects)))
+        )
         viewing: np.ndarray = nodes[is_outside[which]]
         return viewing
 

@@ -198,10 +198,7 @@ def of_framework(surroundings: Surroundings) -> Iterator[Any]:
 def enter_program(survey: Survey, surroundings: Surroundings) -> None:
     """Add what the loop's code does not lead to. A library may yet find it by name, or hold it in a registry."""
     mode, running = Mode(0), users_frames(surroundings.own_packages)
-    for module in list(sys.modules.values()):
-        namespace = records.dict_of(module)
-        if "__name__" not in namespace or territory.owner_of(namespace) is not Owner.USER:
-            continue
+    for namespace in territory.users_modules():
         if territory.name_of(namespace) != "__main__":
             survey.add_globals(namespace, None, mode)
         elif "get_ipython" not in namespace:  # a notebook's variables belong to other cells

@@ -32,7 +32,7 @@ from savegame.state.census.taking import Census, declares, words_of_protocol
 from savegame.state.census.watch import Changes
 from savegame.state.kinds import iterators, loaders, outputs, suspended
 from savegame.state.kinds.base import MISSING, Scope
-from savegame.state.objects import caches, generators, lookup, native_code, records, territory
+from savegame.state.objects import caches, generators, native_code, records, territory
 from savegame.state.objects.lineage import is_a, module_of
 from savegame.state.objects.naming import is_secret
 
@@ -71,12 +71,12 @@ class Entries:
         changes = self._changes = self._changes or census.watch.changes(self._objects)
         whole, slots = self._by_unit(changes)
         whole.update(spot for spot in census.borders if self._has_left_state(spot, seen))
+        self._add_late_modules(whole, slots)
         for spot in sorted(whole):
             self._add_object(spot)
         for spot, changed in sorted(slots.items()):
             for name, value in changed.items():
                 self._add_slot(spot, name, value)
-        self._add_late_modules()
         self._add_gaps(seen)
         self._add_notes({*whole, *changes.whole, *changes.slots}, slots, seen)
         del self._objects
@@ -213,20 +213,17 @@ class Entries:
     def _gap(self, label: str, reason: str) -> None:
         self._to("gaps").entries[label] = Literal("keep", info={"flaw": Flaw(reason)})
 
-    def _add_late_modules(self) -> None:
-        census = self._census
-        for module in census.late_modules():
-            slots = list(module.slots(census.words))
-            if not (lookup.leading_to(module.name, census.imports) or lookup.is_env_module(module.name)):
-                if slots:
-                    self._gap(module.name, _LATE)
-                continue
-            self._to("notes").info.setdefault("imported", []).append(module.name)
-            for holder, name, value in slots:
-                self._put(self._to("slots"), holder, name, value)
-            for label, (lens, cached) in module.holders.items():
-                if lens is lenses.CACHE:
-                    self._to("objects").entries[label] = caches.calls_of(cached)
+    def _add_late_modules(self, whole: set[int], slots: dict[int, dict[str, Any]]) -> None:
+        """Note those that a restore will import. What has changed in the others is taken out, as a gap."""
+        for name, spots, is_named in self._census.late:
+            if is_named:
+                self._to("notes").info.setdefault("imported", []).append(name)
+            elif changed := [spot for spot in (*whole, *slots) if spot in spots]:
+                self._gap(name, _LATE)
+                whole.difference_update(changed)
+                bulk.drain(slots.pop(spot, None) for spot in changed)
+        for name in self._census.unwatched_modules():
+            self._gap(name, _LATE)
 
     def _add_gaps(self, seen: Container[int]) -> None:
         census = self._census
@@ -257,7 +254,10 @@ class Entries:
         is_saved = np.zeros(len(self._objects) + 1, bool)
         is_saved[list(changed)] = True
         is_saved[:-1] |= is_saved[census.watch.units] | (bulk.ids_of(self._objects) == id(None))
+        unnamed = [one.spots for one in census.late if not one.is_named]
         for top, positions in census.groups.items():
+            if any(top in spots for spots in unnamed):
+                continue
             is_rebound = register.keys[top] in slots.get(register.parents[top], ())
             if is_rebound or is_saved[census.watch.probed[positions]].any():
                 continue

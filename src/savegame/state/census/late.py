@@ -1,19 +1,21 @@
-"""The user's modules that are first imported during the loop. Nothing is known of their start, so all is saved."""
+"""The user's modules that are first imported during the loop. A census takes each in as its import ends."""
 
 from __future__ import annotations
 
+import importlib
+import os
 import sys
+import threading
 import types
+import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 from savegame.format.paths import join
-from savegame.state.census import lenses
-from savegame.state.census.lenses import Lens
 from savegame.state.census.sorts import Role, sort_of
 from savegame.state.kinds import outputs
 from savegame.state.objects import bytecode, records, territory
-from savegame.state.objects.lineage import module_of
 
 _IMPORTING = frozenset(("import_module", "__import__", "register"))  # with these, code may take a text for a module
 
@@ -34,53 +36,76 @@ def imports_in(codes: Iterable[tuple[types.CodeType, dict[str, Any]]], words: se
     return {name for name in found if name and name not in sys.modules}
 
 
-class LateModule:
-    """`holders` has the module's globals, and the classes, functions, cells and caches that it defines, by label."""
-
-    def __init__(self, name: str) -> None:
-        self.name, self.holders = name, dict[str, tuple[Lens, Any]]()
-        self._assigned: set[str] = set()
-        unvisited, seen = [(name, lenses.GLOBALS, records.dict_of(sys.modules[name]))], set[int]()
-        for label, lens, holder in unvisited:
-            if id(holder) not in seen:
-                seen.add(id(holder))
-                self.holders[label] = lens, holder
-                unvisited += self._inside(label, lens, holder)
-
-    def _inside(self, label: str, lens: Lens, holder: Any) -> Iterator[tuple[str, Lens, Any]]:
-        parts = {"__wrapped__": vars(holder).get("__wrapped__")} if lens is lenses.CACHE else lens.one(holder)
-        if lens is lenses.FUNCTION:
-            self._assigned.update(bytecode.names_of(holder.__code__, "STORE_GLOBAL", "STORE_ATTR"))
-            parts.update(zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True))
-        for key, value in parts.items():
-            role, inner = sort_of(type(value), value)
-            if inner is not None and role in (Role.CLASS, Role.FUNCTION, Role.HOLDER) and self._is_own(value, role):
-                yield join(label, key or "value"), inner, value
-
-    def _is_own(self, code: Any, role: Role) -> bool:
-        if role is Role.CLASS:
-            return module_of(code) == self.name
-        function = code if role is Role.FUNCTION else bytecode.function_in(code)
-        if function is None:
-            return type(code) is types.CellType
-        return territory.name_of(function.__globals__) == self.name or "<locals>" in function.__qualname__
-
-    def slots(self, words: set[str]) -> Iterator[tuple[str, str, Any]]:
-        """Yield the label of a holder, and the name and value of a slot, for each that training may have changed."""
-        for label, (lens, holder) in self.holders.items():
-            for name, value in lens.one(holder).items() if lens.put else ():
-                is_assigned = name in self._assigned or name in words or lens is lenses.CELL
-                if not lens.counts(name, value, self._assigned | words) or outputs.is_output_class(type(value)):
-                    continue
-                if outputs.is_code(value):
-                    is_state = name in self._assigned and type(value) is types.FunctionType
-                else:
-                    is_state = is_assigned or not _is_constant(value)
-                if is_state:
-                    yield label, name, value
+def may_have_state(name: str) -> bool:
+    """Return True if a module has values that can change, or functions that assign its variables."""
+    for key, value in list(records.dict_of(sys.modules[name]).items()):
+        if type(value) is types.FunctionType and any(bytecode.names_of(value.__code__, "STORE_GLOBAL")):
+            return True
+        if not key.startswith("__") and not outputs.stays_live(value) and not _is_constant(value):
+            return True
+    return False
 
 
 def _is_constant(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_is_constant, value))
     return sort_of(type(value), value).role is Role.CONSTANT
+
+
+class Listener(Protocol):
+    def take_late(self, names: list[str]) -> None:
+        """Hear of the user's modules that one import has loaded. The outermost is the last."""
+
+
+class _Loading(threading.local):
+    def __init__(self) -> None:
+        self.depth, self.names = 0, list[str]()
+
+
+_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+_loading, _lock = _Loading(), threading.RLock()
+_load = importlib._bootstrap._load_unlocked  # type: ignore[attr-defined]
+
+
+def listen(listener: Listener) -> None:
+    """Python has no hook for the end of an import, so this wraps the function that runs a module."""
+    importlib._bootstrap._load_unlocked = _load_and_tell  # type: ignore[attr-defined]
+    _listeners.add(listener)
+
+
+def _load_and_tell(spec: Any) -> Any:
+    with _as_one_import():
+        module = _load(spec)
+        if _listeners and territory.is_users(spec.name):
+            _loading.names.append(spec.name)
+    return module
+
+
+@contextmanager
+def _as_one_import() -> Iterator[None]:
+    _loading.depth += 1
+    try:
+        yield
+    finally:
+        _loading.depth -= 1
+        if not _loading.depth and _loading.names:
+            names, _loading.names = _loading.names, []
+            with _lock:
+                for listener in list(_listeners):
+                    listener.take_late(names)
+
+
+@contextmanager
+def put_off() -> Iterator[None]:
+    """No census grows within this."""
+    with _lock, _as_one_import():
+        yield
+
+
+def _unlock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock)

@@ -63,6 +63,11 @@ class Register:
             numbered = f"{label}'{self._numbers[label]}"
         self.parents[spot], self.keys[spot], self.roots[numbered] = -1, numbered, spot
 
+    def reopen(self, objects: list[Any]) -> None:
+        """Prepare for more spots. A new object may have the `id` of one that is gone."""
+        self.index = {number: spot for number, spot in self.index.items() if objects[spot] is not None}
+        self._children, self._by_key = {}, {}
+
     def line(self, spot: int) -> Iterator[int]:
         """Yield the spot, and those above it."""
         while spot >= 0:

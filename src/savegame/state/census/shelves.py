@@ -28,15 +28,16 @@ class Shelf:
         spots: Their numbers.
         objects: Those of all spots.
         register: Says which slots are watched, and which values have spots.
+        ids: The `id` of each of `objects`, sorted.
     """
 
-    def __init__(self, lens: Lens, spots: list[int], objects: np.ndarray, register: Register) -> None:
+    def __init__(self, lens: Lens, spots: list[int], objects: np.ndarray, register: Register, ids: np.ndarray) -> None:
         self.lens, self.spots = lens, np.array(spots)
         self._names = {at: register.names[spot] for at, spot in enumerate(spots) if spot in register.names}
         self._values, self._counts = self._read(objects, np.arange(len(spots)))
         self._starts = np.concatenate([[0], np.cumsum(self._counts)])
         self._ids = bulk.ids_of(self._values).copy()
-        self._values[np.isin(self._ids, bulk.ids_of(objects))] = GONE
+        self._values[bulk.are_among(self._ids, ids)] = GONE
 
     def _read(self, objects: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return all that these hold, one after the other, and how much each does. A mapping's keys come first."""
@@ -50,7 +51,7 @@ class Shelf:
 
     def forget(self, ids: np.ndarray) -> None:
         """Say that these objects are gone, so that another may have the `id` of one."""
-        self._ids[np.isin(self._ids, ids) & (bulk.ids_of(self._values) == id(GONE))] = 0
+        self._ids[bulk.are_among(self._ids, np.sort(ids)) & (bulk.ids_of(self._values) == id(GONE))] = 0
 
     def changes(self, objects: np.ndarray, is_wanted: np.ndarray) -> Iterator[tuple[int, dict[str, Any] | None]]:
         """Yield each spot that has changed. With one that has slots come those that differ, MISSING if deleted."""

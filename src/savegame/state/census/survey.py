@@ -54,6 +54,12 @@ class Survey:
         self._passing: dict[Mode, list[Any]] = {}  # wiring, whose finds have no good labels and so come last
         self._by_words: dict[int, Mode] = {}  # the modules and classes of which the slots count that code names
         self._library_words: set[str] = set(_BY_SYNTAX)
+        self._first = 0  # the spots before this one are being watched already
+
+    def go_on_from(self, register: Register, objects: list[Any], words: set[str]) -> None:
+        """Add to an earlier survey, whose objects are None where they are gone."""
+        self.register, self.objects, self.words, self._first = register, objects, words, len(objects)
+        register.reopen(objects)
 
     def add(self, label: str, value: Any, mode: Mode) -> None:
         self._enqueue([value], [-1], [label], mode)
@@ -128,7 +134,7 @@ class Survey:
 
     def _widen(self, spot: int, more: Iterable[str] | None, mode: Mode) -> None:
         names, lens = self.register.names.get(spot), self.register.lenses[spot]
-        if names is None or names.only is None or lens is None:
+        if names is None or names.only is None or lens is None or (spot < self._first and Mode.LIBRARY in mode):
             return
         new = None if more is None else set(more) - names.only
         if new is None or new:

@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Container, Iterator
-from typing import Any
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from savegame.arrays import bulk
 from savegame.state import kinds
-from savegame.state.census import entrances, late, lenses, libraries, probes
+from savegame.state.census import entrances, late, libraries, probes
 from savegame.state.census.entrances import Stops, Surroundings
-from savegame.state.census.late import LateModule
 from savegame.state.census.lenses import Lens
 from savegame.state.census.register import Mode
 from savegame.state.census.survey import Survey
 from savegame.state.census.watch import Keeper, Watch
 from savegame.state.census.wiring import Wiring
+from savegame.state.kinds import outputs
 from savegame.state.kinds.base import PROTOCOL, Handler
-from savegame.state.objects import bytecode, records, territory
+from savegame.state.objects import bytecode, lookup, records, territory
 from savegame.state.objects.lineage import module_of, per_class
+
+
+class Late(NamedTuple):
+    """A module that the loop has imported."""
+
+    name: str
+    spots: range  # that it has added
+    is_named: bool  # by the program's code, so that a restore may import it
 
 
 class Census:
@@ -46,16 +54,29 @@ class Census:
         self.register, self.words, self.claimed = survey.register, survey.words, wiring.claimed
         self.objects = bulk.boxed(survey.objects, len(survey.objects))
         self.imports = late.imports_in(survey.codes.values(), survey.words)
-        self._kept, self.natives = survey.kept, survey.natives
-        self.borders = [spot for spot in survey.borders if self.register.parents[spot] >= 0]
+        self._kept, self.natives, self._covered = survey.kept, survey.natives, around.covered
+        self.borders: list[int] = []
         self.with_natives: set[int] = set()  # the spots with a `state_dict` that hold more than a census can see
-        self.unknown = list(self._unanswered(survey))
+        self.unknown: list[int] = []
         self.libraries = list(libraries.unanswered(survey, stops, nodes, is_of_program=self.is_of_program))
-        self.watch = Watch(survey, self.objects, stops.stored)
-        self.groups = self._group_arrays()
+        self.watch = Watch(self.register)
+        self.groups: dict[int, np.ndarray] = {}  # see `_group_arrays`
+        self.reads_gradients = False  # the user's code does
+        self._watch(survey, self.objects, stops.stored)
         self.settled: dict[tuple[int, str], Any] = {}  # the constants that a loader, and not training, put into slots
         self.carried: set[tuple[int, str]] = set()  # the slots that training had changed before this start
-        self._imported, self._late = set(sys.modules), dict[str, LateModule]()
+        self.late: list[Late] = []
+        self.note_text: Callable[[Callable[[], str], str], None] = lambda home, text: None  # of a late module's set-up
+        self._imported, self._unwatched = set(sys.modules), list[str]()
+
+    def _watch(self, survey: Survey, objects: np.ndarray, stored: set[Any]) -> None:
+        self.borders += (spot for spot in survey.borders if self.register.parents[spot] >= 0)
+        self.unknown += self._unanswered(survey)
+        first = len(self.watch.probed)
+        self.watch.add(survey, objects, stored)
+        self.groups |= self._group_arrays(objects, first)
+        naming = (code for code, _ in survey.codes.values() if "grad" in bytecode.words_in(code))
+        self.reads_gradients |= any("grad" in bytecode.names_of(code, "LOAD_ATTR") for code in naming)
 
     def _survey(self, survey: Survey, wiring: Wiring, stops: Stops, nodes: Any, around: Surroundings) -> None:
         for value in around.excluded:
@@ -94,8 +115,8 @@ class Census:
             )
             if (owner := next(owners, None)) is None:
                 yield spot
-            elif owner not in self.register.declaring:  # its handler says what can be saved of it
-                survey.natives += [owner] if kinds.kind_of(survey.objects[owner]) is kinds.STATE_DICT else []
+            elif owner not in self.register.declaring:  # a change would not show, so it is always saved
+                survey.natives.append(owner)
             elif not self.is_declared(spot, survey.objects[owner]):
                 yield spot
 
@@ -105,11 +126,11 @@ class Census:
         below = next(one for one in register.line(spot) if register.parents[one] in register.declaring)
         return declares(type(owner), register.keys[below])
 
-    def _group_arrays(self) -> dict[int, np.ndarray]:
+    def _group_arrays(self, objects: np.ndarray, first: int) -> dict[int, np.ndarray]:
         """Return the positions in `watch.probed` of the arrays that the loop uses, by the slot that they lie in."""
         register, groups = self.register, dict[int, list[int]]()
-        for position, spot in enumerate(self.watch.probed.tolist()):
-            if self.watch.is_used(spot) and probes.is_comparable(self.objects[spot]):
+        for position, spot in enumerate(self.watch.probed[first:].tolist(), first):
+            if self.watch.is_used(spot) and probes.is_comparable(objects[spot]):
                 top = self.watch.units[spot] if self.watch.units[spot] >= 0 else spot
                 line = (one for one in register.line(int(top)) if not _is_in_container(register, one))
                 groups.setdefault(next(line), []).append(position)
@@ -123,6 +144,8 @@ class Census:
     def give_to(self, keeper: Keeper) -> None:
         self.keeper = keeper
         del self.objects
+        if self.watches:
+            late.listen(self)
 
     def spot_of(self, value: Any) -> int | None:
         spot = self.register.index.get(id(value))
@@ -141,9 +164,6 @@ class Census:
         return None if spot is None else self.keeper.outside_object(spot)
 
     def holder_at(self, label: str) -> tuple[Lens, Any] | None:
-        for module in self._late.values():
-            if label in module.holders:
-                return module.holders[label]
         spot = self.register.find(label)
         if spot is None or (holder := self.keeper.outside_object(spot)) is None:
             return None
@@ -160,20 +180,46 @@ class Census:
         """Return True if only its `state_dict` can tell all that this object of `state` holds."""
         return not records.is_pure_python(type(value)) or self.spot_of(value) in self.with_natives
 
-    def late_modules(self) -> list[LateModule]:
-        """Return the user's modules that have been imported since the start, as far as the loop can reach them."""
-        for name in sorted(sys.modules.keys() - self._imported) if len(sys.modules) != len(self._imported) else ():
-            self._imported.add(name)
-            if self.watches and territory.is_users(name) and name != "__mp_main__":
-                if self.is_of_program or name in self.imports:
-                    self.take_late(name)
-        return list(self._late.values())
+    def take_late(self, names: list[str]) -> None:
+        """Watch the modules that an import has just loaded, as far as the loop can reach them."""
+        self._imported.update(names)
+        if not (self.is_of_program or self.imports.intersection(names)) or "__mp_main__" in names:
+            return
+        survey, first = self._survey_of_late(names), len(self.watch.units)
+        objects = bulk.boxed(survey.objects, len(survey.objects))
+        self._watch(survey, objects, set())
+        is_named = lookup.leading_to(names[-1], self.imports) or lookup.is_env_module(names[-1])
+        self.late.append(Late(names[-1], range(first, len(objects)), bool(is_named)))
+        self.imports |= late.imports_in(survey.codes.values(), survey.words)
+        del survey
+        self.keeper.adopt(self.register, objects)
+        for home, text in self.watch.texts(first):
+            self.note_text(home, text)
 
-    def take_late(self, name: str) -> None:
-        self._imported.add(name)
-        self._late[name] = module = LateModule(name)
-        functions = [one for lens, one in module.holders.values() if lens is lenses.FUNCTION]
-        self.imports |= late.imports_in(((one.__code__, one.__globals__) for one in functions), set())
+    def _survey_of_late(self, names: list[str]) -> Survey:
+        survey = Survey(self.keeper, Wiring(self.own_packages, (), self.keeper), self.own_packages, self._covered)
+        survey.go_on_from(self.register, self.keeper.outside_objects().tolist(), self.words)
+        namespaces = [records.dict_of(sys.modules[name]) for name in reversed(names) if name in sys.modules]
+        for namespace in namespaces:
+            survey.add_globals(namespace, self.words | _code_in(namespace), Mode.USED)
+        survey.run()
+        for namespace in namespaces:
+            survey.add_globals(namespace, None, Mode(0))
+        survey.run()
+        return survey
+
+    def unwatched_modules(self) -> list[str]:
+        """Return the user's modules with state that have come to be there without an import."""
+        for name in sorted(sys.modules.keys() - self._imported) if len(sys.modules) != len(self._imported) else ():
+            is_loading = getattr(records.dict_of(sys.modules.get(name)).get("__spec__"), "_initializing", False)
+            self._imported.add(name)
+            if self.is_of_program and territory.is_users(name) and name != "__mp_main__" and not is_loading:
+                self._unwatched += [name] if late.may_have_state(name) else []
+        return [name for name in self._unwatched if all(name != one.name for one in self.late)]
+
+
+def _code_in(namespace: dict[str, Any]) -> set[str]:
+    return {name for name, value in namespace.items() if outputs.is_code(value)}
 
 
 def _is_in(index: Container[int]) -> Any:

@@ -12,7 +12,6 @@ import numpy as np
 
 from savegame.arrays import bulk, is_array, leaf_of
 from savegame.state.census import lenses, probes
-from savegame.state.census.lenses import Lens
 from savegame.state.census.register import Mode, Register
 from savegame.state.census.shelves import GONE, Shelf
 from savegame.state.census.survey import Survey
@@ -30,6 +29,12 @@ class Keeper(Protocol):
 
     def is_member(self, value: Any) -> bool: ...
 
+    def __contains__(self, number: object) -> bool:
+        """Return True if it has the object with this `id`."""
+
+    def adopt(self, register: Register, objects: np.ndarray) -> None:
+        """Keep the objects of the spots that are new to it. `objects` has those of all."""
+
 
 @dataclass
 class Changes:
@@ -38,31 +43,38 @@ class Changes:
 
 
 class Watch:
-    """Compares the objects of a survey with how they were then.
+    """Compares the objects of a register with how they were when they were added."""
 
-    Args:
-        survey: One that has run.
-        objects: The object of each of its spots.
-        stored: The `identity` of the arrays that a save stores anyway. They count as changed, which spares hashing.
-    """
+    def __init__(self, register: Register) -> None:
+        self.register = register
+        self.units, self.probed, self.probes = np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.uint64)
+        self.is_changed = np.empty(0, bool)  # for good, so that they need no further look
+        self._always, self._is_alive, self._ids = np.empty(0, bool), np.empty(0, bool), np.empty(0, np.intp)
+        self._shelves: list[Shelf] = []
 
-    def __init__(self, survey: Survey, objects: np.ndarray, stored: set[Any]) -> None:
-        self.register: Register = survey.register
+    def add(self, survey: Survey, objects: np.ndarray, stored: set[Any]) -> None:
+        """Watch the new spots of a survey that has run. `objects` has the object of every spot.
+
+        `stored` has the `identity` of the arrays that a save stores anyway. They count as changed, unhashed.
+        """
+        first, always = len(self.units), np.zeros(len(objects), bool)
+        always[[spot for spot in survey.natives if self.is_used(spot)]] = True
+        always[[spot for spot in survey.probed if self._is_always_saved(spot, objects[spot], stored)]] = True
         self.units = np.array(self.register.units, np.int64)
-        self.is_changed = np.zeros(len(objects), bool)  # for good, so that they need no further look
-        self.is_changed[[spot for spot in survey.natives if self.is_used(spot)]] = True
-        self.is_changed[[spot for spot in survey.probed if self._is_always_saved(spot, objects[spot], stored)]] = True
-        self._always = self.is_changed.copy()
-        self._ids, self._is_alive = bulk.ids_of(objects).copy(), np.ones(len(objects), bool)
-        self.probed = np.array(survey.probed, np.int64)
-        self.probed = self.probed[self._still_open()[self.probed]]
-        self.probes = _probes_of(objects[self.probed])
-        spots: dict[Lens, list[int]] = {}
-        for lens, picks in bulk.group(self.register.lenses) if len(objects) else ():
+        self._always = np.concatenate([self._always, always[first:]])
+        self.is_changed = np.concatenate([self.is_changed, always[first:]])
+        self._ids = np.concatenate([self._ids, bulk.ids_of(objects)[first:]])
+        self._is_alive = np.concatenate([self._is_alive, np.ones(len(objects) - first, bool)])
+        probed = np.array(survey.probed, np.int64)
+        probed = probed[self._still_open()[probed]]
+        self.probed = np.concatenate([self.probed, probed])
+        self.probes = np.concatenate([self.probes, _probes_of(objects[probed])])
+        ids = np.sort(bulk.ids_of(objects))
+        for lens, picks in bulk.group(self.register.lenses[first:]) if len(objects) > first else ():
+            every = range(first, len(objects)) if picks is None else (first + int(at) for at in picks)
             if lens is not None and not lens.is_fixed:
-                every = range(len(objects)) if picks is None else map(int, picks)
-                spots[lens] = [spot for spot in every if Mode.NAMED not in self.register.modes[spot]]
-        self._shelves = {lens: Shelf(lens, some, objects, self.register) for lens, some in spots.items() if some}
+                if spots := [spot for spot in every if Mode.NAMED not in self.register.modes[spot]]:
+                    self._shelves.append(Shelf(lens, spots, objects, self.register, ids))
 
     def is_used(self, spot: int) -> bool:
         """Return True if the loop's code leads to it, and it is no library's own."""
@@ -87,14 +99,14 @@ class Watch:
         """With `anew`, look again at those that had changed before."""
         is_alive = bulk.ids_of(objects) != id(None)
         if (have_gone := self._is_alive & ~is_alive).any():
-            for shelf in self._shelves.values():
+            for shelf in self._shelves:
                 shelf.forget(self._ids[have_gone])
         self._is_alive = is_alive
         if anew:
             self.is_changed = self._always.copy()
         is_open, found = self._still_open(), Changes()
-        for lens, shelf in self._shelves.items():
-            for spot, slots in shelf.changes(objects, is_alive if lens is lenses.TENSOR else is_open):
+        for shelf in self._shelves:
+            for spot, slots in shelf.changes(objects, is_alive if shelf.lens is lenses.TENSOR else is_open):
                 if slots is not None:
                     found.slots[spot] = slots
                 else:
@@ -104,9 +116,10 @@ class Watch:
         found.whole.update(np.flatnonzero(self.is_changed & is_alive).tolist())
         return found
 
-    def texts(self) -> Iterator[tuple[Callable[[], str], str]]:
-        """Yield each text that the user's objects held at the start, after what gives its label."""
-        for spot, name, text in (found for shelf in self._shelves.values() for found in shelf.texts()):
+    def texts(self, first: int = 0) -> Iterator[tuple[Callable[[], str], str]]:
+        """Yield each text that the user's objects held at the start, after what gives its label, from a spot on."""
+        shelves = (shelf for shelf in self._shelves if shelf.spots[0] >= first)
+        for spot, name, text in (found for shelf in shelves for found in shelf.texts()):
             if Mode.LIBRARY not in self.register.modes[spot] and type(name) in (int, str):
                 yield partial(self.register.slot_label, spot, str(name)), text
 
@@ -120,7 +133,8 @@ class Watch:
             found = object_at(self.register.index[number]) if number in self.register.index else None
             return GONE if found is None else found
 
-        shelf = self._shelves.get(self.register.lenses[spot])  # type: ignore[arg-type]
+        alike = (one for one in reversed(self._shelves) if one.lens is self.register.lenses[spot])
+        shelf = next((one for one in alike if one.spots[0] <= spot), None)
         return shelf and shelf.first_row(spot, object_of)
 
 

@@ -71,7 +71,7 @@ def calls_before(frame: FrameType) -> int:
 
     Calls are counted in the source, since the compiler repeats the test of a `while` and the body of a `finally`.
     """
-    code, places = frame.f_code, {}
+    code, places = frame.f_code, dict[int, tuple[int, int]]()
     steps = sorted((step for step, _, _ in _steps_of(code).values()), key=lambda step: step.offset)
     lines = {offset: line or 0 for start, end, line in code.co_lines() for offset in range(start, end, 2)}
     for line, run in itertools.groupby(steps, lambda step: lines[step.offset]):

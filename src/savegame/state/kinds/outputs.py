@@ -142,6 +142,8 @@ def name_of(value: Any) -> str:
     """Tells what stays live from its like across processes, as far as names can."""
     if issubclass(type(value), type):
         return class_name(value)
+    if type(value) is types.ModuleType:
+        return f"{records.dict_of(value).get('__name__')}:".replace("__mp_main__", "__main__")
     with contextlib.suppress(Exception):  # a class of its own may answer anything
         if is_code(value) and isinstance(value.__qualname__, str):
             return f"{getattr(value, '__module__', None)}:{value.__qualname__}".replace("__mp_main__", "__main__")

@@ -13,6 +13,7 @@ from savegame.state.objects.lineage import bases, member
 
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT")
+_FLAGGED_SINCE = {"LOAD_GLOBAL": (3, 11), "LOAD_ATTR": (3, 12)}  # the lowest bit of the argument is a flag
 
 
 def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -39,7 +40,7 @@ def names_of(code: types.CodeType, *operations: str) -> Iterator[str]:
         steps = inner.co_code
         opcodes = steps[::2]
         for operation in operations:
-            at, shift = -1, operation == "LOAD_GLOBAL" and sys.version_info >= (3, 11)
+            at, shift = -1, sys.version_info >= _FLAGGED_SINCE.get(operation, (4,))
             while (at := opcodes.find(dis.opmap[operation], at + 1)) >= 0:
                 high = steps[2 * at - 1] if at and opcodes[at - 1] == dis.EXTENDED_ARG else 0
                 yield inner.co_names[(high << 8 | steps[2 * at + 1]) >> shift]

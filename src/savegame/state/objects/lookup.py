@@ -137,9 +137,11 @@ def code_named(name: str, holders: Iterable[type], words: Container[str] = ()) -
 
     That is any class outside the standard library, a function of the user's, one of torch's operations, or a function
     that the module of one of the `holders`, or of a base of one, has a name for. So is any function whose name is
-    among the `words` of the program's own code.
+    among the `words` of the program's own code. The same goes for a module, whose name ends in the colon.
     """
     module, _, qualified = name.partition(":")
+    if not qualified:
+        return sys.modules.get(module) if is_users(module) or module in words else None
     found = imported(name)
     if issubclass(type(found), type):
         return found if not _is_standard(found) or package(found) in ("builtins", "typing", *_STANDARD_DATA) else None

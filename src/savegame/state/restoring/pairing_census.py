@@ -17,7 +17,7 @@ from savegame.state.capturing.holders import is_fixed, is_output
 from savegame.state.census import entries, lenses, probes
 from savegame.state.census.register import Mode
 from savegame.state.census.shelves import GONE
-from savegame.state.census.taking import Census, declares
+from savegame.state.census.taking import Census, Late, declares
 from savegame.state.findings import Rules
 from savegame.state.kinds.base import MISSING, Place
 from savegame.state.objects import caches, lookup, records
@@ -84,17 +84,13 @@ def carry_on(census: Census, saved: Saved) -> None:
             census.carried.add((spot, entry.place[1]))
         else:
             census.watch.is_changed[spot] = True
-    for name in saved.notes.get("imported", ()):
-        if name in sys.modules:
-            census.take_late(name)
+    census.late += (Late(name, range(0), True) for name in saved.notes.get("imported", ()) if name in sys.modules)
 
 
 def import_modules(census: Census, saved: Saved) -> None:
     """Import what the loop had imported, as far as the program's own code names it."""
     for name in map(str, saved.notes.get("imported", ())):
         lookup.load_module(name, census.imports)
-        if name in sys.modules and census.watches:
-            census.take_late(name)
 
 
 def offer_viewed(pairing: Pairing, census: Census, saved: Saved) -> None:

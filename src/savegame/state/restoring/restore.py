@@ -166,8 +166,6 @@ class Restore:
             marks = (home for item in source.items.values() for home in item.origins)
             if self._reached.entries or any(home.startswith(LABEL) for home in marks):
                 self._is_shown = pairing_census.visible_in(source.graph)
-            if self._census is not None:
-                pairing_census.import_modules(self._census, self._reached)
             pairing = Pairing(Plan(source), baseline, self._classes, rules, self._is_shown)
             self._planners = _Planners(
                 pairing, lambda inner, root: inner.as_part(), self._old_env, is_whole=not partial

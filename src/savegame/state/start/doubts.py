@@ -104,7 +104,7 @@ def _keyed_by_id(baseline: Baseline, capture: Capture) -> Iterator[int]:
             )
     are_ids = capture.walked.has_ids(np.array([key for _, key in found])) if found else ()
     for (node, key), is_id in zip(found, are_ids, strict=True):
-        if (is_id or baseline.origins.has_id(key)) and capture.contexts.of(node).complete:
+        if (is_id or key in baseline.origins) and capture.contexts.of(node).complete:
             yield node
 
 

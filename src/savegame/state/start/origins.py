@@ -93,6 +93,7 @@ class Origins:
         self._searches = 0
         self._lenders: dict[int, int] = {}  # for one that borrows its memory: the array that has it
         self._register, self._places = Register(), np.empty(0, np.int64)  # of the census: where each spot is here
+        self._spots = np.empty(0, np.int64)  # the other way round
         if survey is not None:
             self._graph: Graph = survey.holding.graph
             self._take(survey)
@@ -142,26 +143,31 @@ class Origins:
         return found.union(self._ids[self._flags & _MEMBER > 0].tolist())
 
     def adopt(self, register: Register, objects: np.ndarray) -> None:
-        """Keep the objects of a census."""
+        """Keep the objects of the spots that a census has added. `objects` has those of all its spots."""
+        first = len(self._places)
+        objects = objects[first:]  # a view, which holds none of them
         ids, size = bulk.ids_of(objects).copy(), len(self._objects)
         places = np.fromiter(map(self._index.get, ids.tolist(), repeat(-1)), np.int64, len(ids))
         is_new = places < 0
         places[is_new] = np.arange(size, size + is_new.sum())
-        units = np.array(register.units, np.int64)
+        units = np.array(register.units[first:], np.int64)
         is_held = bulk.count_holders(objects) > 1
-        is_unwatched = np.array(register.modes, np.int64) & Mode.NAMED > 0
-        is_own_unit = (units < 0) | (units == np.arange(len(units)))
+        is_unwatched = np.array(register.modes[first:], np.int64) & Mode.NAMED > 0
+        is_own_unit = (units < 0) | (units == first + np.arange(len(units)))
         has_handler = np.zeros(len(objects), bool)
         for _, picks, alike in bulk.by_class(objects.tolist()) if len(objects) else ():
             has_handler[slice(None) if picks is None else picks] = isinstance(kinds.kind_of(alike[0]), Handler)
         flags = _OUTSIDE | _FOLLOWED * (is_held | is_own_unit | has_handler) | _UNWATCHED * is_unwatched
-        self._register, self._places = register, places
+        self._register, self._places = register, np.concatenate([self._places, places])
         self._index.update(zip(ids[is_new].tolist(), places[is_new].tolist(), strict=True))
-        self._spots = np.concatenate([np.full(size, -1), np.flatnonzero(is_new)])
+        self._spots = np.concatenate(
+            [self._spots, np.full(size - len(self._spots), -1), first + np.flatnonzero(is_new)]
+        )
         self._objects = np.concatenate([self._objects, objects[is_new]])
         self._flags = np.concatenate([self._flags, flags[is_new].astype(np.uint16)])
         self._nodes = np.concatenate([self._nodes[:size], np.full(is_new.sum(), -1)])
         self._ids = np.concatenate([self._ids, ids[is_new]])
+        self._holders = np.pad(self._holders, (0, len(self._objects) - len(self._holders)), constant_values=1)
         self._find_lenders(places[is_new])
         for at in places[is_new & is_own_unit].tolist():
             if is_array(self._objects[at]) and _is_held_weakly(self._objects[at]):
@@ -172,7 +178,7 @@ class Origins:
         lenders = [at for at in outside.tolist() if type(self._objects[at]) is np.ndarray] if borrowers else []
         lenders = [at for at in lenders if not self._objects[at].dtype.hasobject]
         low, high = np.array([leaf_of(self._objects[at]).extent() for at in lenders], np.int64).reshape(-1, 2).T
-        for at in borrowers if lenders else ():
+        for at in (at for at in borrowers if lenders and self._value(at) is not MISSING):
             start, end = leaf_of(self._value(at)).extent()
             for position in np.flatnonzero((low < end) & (start < high))[:1].tolist():
                 self._lenders[at] = lenders[position]
@@ -220,7 +226,7 @@ class Origins:
         flags = self._flags_of(value)
         return flags is not None and not flags & _UNWATCHED
 
-    def has_id(self, number: int) -> bool:
+    def __contains__(self, number: object) -> bool:
         return number in self._index
 
     def is_member(self, value: Any) -> bool:
@@ -247,7 +253,7 @@ class Origins:
 
     def references_to(self, ids: np.ndarray) -> np.ndarray:
         """Return how many references this has to each of these objects."""
-        return np.isin(ids, bulk.ids_of(self._objects))
+        return bulk.are_among(ids, np.sort(bulk.ids_of(self._objects)))
 
     def is_scripts(self, item: str) -> bool:
         """Return True if anything but `state` holds this item. Ask before a capture, which holds it too."""

@@ -13,8 +13,6 @@ from hypothesis import HealthCheck, settings
 
 from savegame.state.objects import territory
 
-territory._PLATFORM |= {"pytest", "_pytest", "hypothesis"}
-
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -91,6 +89,7 @@ def pytest_sessionfinish():
 def one_program(request, monkeypatch):
     """A census takes in all of the user's modules. Those of the other tests would cost a second each time."""
     every = territory.users_modules
+    monkeypatch.setattr(pytest.mark, "_config", None)  # it leads to all of them too
 
     def is_of_this_test(name):
         return name == request.module.__name__ or not name.rpartition(".")[2].startswith("test_")

@@ -1,8 +1,8 @@
 """Small rsl_rl training scripts."""
 
 import os
+import queue
 import signal
-import threading
 
 import torch
 from rsl_rl.env import VecEnv
@@ -45,7 +45,7 @@ class Native(Reach):
 
     def __init__(self):
         super().__init__()
-        self.simulator = threading.local()
+        self.simulator = queue.SimpleQueue()
 
 
 class Declared(Native):

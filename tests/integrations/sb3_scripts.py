@@ -1,8 +1,8 @@
 """Small Stable-Baselines3 training scripts."""
 
 import os
+import queue
 import signal
-import threading
 
 import gymnasium as gym
 import numpy as np
@@ -47,7 +47,7 @@ class Opaque(gym.Wrapper):
 
     def __init__(self, env):
         super().__init__(env)
-        self.handle = threading.local()
+        self.handle = queue.SimpleQueue()
 
 
 def grid():

@@ -2,8 +2,8 @@
 
 import copy
 import functools
+import queue
 import signal
-import threading
 
 import torch
 from tensordict import TensorDict
@@ -46,7 +46,7 @@ class Drift(envs.EnvBase):
 class Native(Drift):
     def __init__(self):
         super().__init__()
-        self.simulator = threading.local()
+        self.simulator = queue.SimpleQueue()
 
 
 def pendulum():

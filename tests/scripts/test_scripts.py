@@ -20,6 +20,28 @@ def test_no_script_is_wrong_or_refused_and_nine_in_ten_are_exact():
     assert len(exact) >= 0.9 * len(verdicts), summary([Outcome.INEXACT, Outcome.FALSE_GAP])
 
 
+def test_state_in_unusual_places_is_exact():
+    def case(idiom, holder, container="bare", interface="resumable", shape="flat", stops=(6, 15)):
+        part = cases.Part(idiom, {"AT": 4, "LATER": 11, "PERIOD": 3, "SIZE": 5, "SEED": 7}, holder, container)
+        stopping = tuple(cases.Stop("SIGTERM", step) for step in stops)
+        return cases.Case(0, (part,), interface, "function", False, 5, stopping, shape)
+
+    of_late_modules = ("swapped_function", "partial_of_generator", "nested_counts", "swapped_class", "hook_added")
+    chosen = [
+        *(case(idiom, "found_by_name") for idiom in (*of_late_modules, "hook_removed", "process_pool_executor")),
+        case("environment_variable", "imported_in_loop", shape="phases"),
+        case("scripted_counter", "bound_method", interface="checkpointer"),
+        case("batches", "closure", "set"),
+        case("batches_of_counting_data", "class_attribute", interface="checkpointer"),
+        case("patched_method", "attribute", shape="phases"),
+        case("env_replaced", "attribute", stops=(5, 8)),
+        case("thread_local", "closure", "set"),
+        case("sort_key", "attribute"),
+    ]
+    verdicts = trials.on_servers(trials.judge, chosen, jobs=2)
+    assert [f"{one.case}: {one.detail}" for one in verdicts if one.outcome is not Outcome.EXACT] == []
+
+
 def test_a_seed_always_gives_the_same_valid_script():
     for seed in range(100):
         files = writing.write(cases.draw(seed), uses_savegame=True)

@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import os
+import queue
 import threading
 from types import SimpleNamespace
 
@@ -290,7 +291,7 @@ def test_an_env_with_a_gap_keeps_the_weights_that_it_trains(tmp_path):
             super().__init__(env)
             net = nn.Linear(2, 1)
             self.bonus = Agent(net=net, optimizer=torch.optim.Adam(net.parameters()))
-            self.native = threading.local()
+            self.native = queue.SimpleQueue()
 
     def program():
         env = Curious(gym.make("CartPole-v1"))

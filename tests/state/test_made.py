@@ -5,10 +5,10 @@ import io
 import multiprocessing
 import operator
 import os
+import queue
 import random
 import subprocess
 import sys
-import threading
 import weakref
 from contextlib import suppress
 from functools import partial
@@ -355,7 +355,7 @@ def test_a_save_warns_of_a_class_that_a_restart_will_not_have(tmp_path, line):
 
 
 def spoilt(thing):
-    thing.simulator = threading.local()
+    thing.simulator = queue.SimpleQueue()
     return thing
 
 

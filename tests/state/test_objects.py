@@ -1,6 +1,7 @@
 """Any plain object is an item, and one that does not fit is refused before anything is touched."""
 
 import collections
+import concurrent.futures
 import copy
 import functools
 import logging
@@ -8,6 +9,7 @@ import os
 import queue
 import threading
 import types
+import weakref
 from multiprocessing import Process
 
 import numpy as np
@@ -180,9 +182,16 @@ def test_a_restarted_program_ends_as_a_straight_one(tmp_path, program, schedule)
     assert_resumes_exactly(program, tmp_path, schedule)
 
 
+def of_another_thread():
+    local, pool = threading.local(), concurrent.futures.ThreadPoolExecutor(1)
+    pool.submit(setattr, local, "count", 1).result()
+    weakref.finalize(local, pool.shutdown)
+    return local
+
+
 @pytest.mark.parametrize(
     "make",
-    [threading.local, lambda: (i for i in range(9)), queue.SimpleQueue, lambda: open(__file__), Process],
+    [of_another_thread, lambda: os.walk("."), queue.SimpleQueue, lambda: open(__file__), Process],
     ids=["local", "generator", "queue", "reader", "process"],
 )
 def test_an_attribute_that_cannot_be_read_is_a_gap(tmp_path, make):

@@ -19,6 +19,7 @@ class Rules:
     allow_new: tuple[str, ...] = ()
     kept: frozenset[str] = frozenset()  # the paths of edited settings that stay as the script has them
     dropped: frozenset[str] = frozenset()  # and of those that the script no longer has
+    had: frozenset[str] = frozenset()  # the paths at which the run's first start had a value
     alias: tuple[str, str] = ("", "")  # an item's name, and the path at which the user sees it
     maps: Mapping[tuple[str, int], str | None] | None = None  # the saved arrays that mapped files: see `SavedMaps`
 
@@ -36,6 +37,9 @@ class Rules:
 
     def drops(self, path: str) -> bool:
         return self._seen(path) in self.dropped
+
+    def was_there(self, path: str) -> bool:
+        return self._seen(path) in self.had
 
     def is_edited(self, path: str) -> bool:
         """Return True at and below an edit that holds."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import base64
 import importlib.util
 import random
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -56,6 +58,32 @@ def generators_kept() -> Iterator[None]:
         np.random.set_state(numpy)
         if torch:
             torch.set_rng_state(tensor)
+
+
+def read_generators() -> Any:
+    """Return the states of the global generators, as JSON."""
+    return _as_json(GlobalRandom().state_dict())
+
+
+def write_generators(states: Any) -> None:
+    GlobalRandom().load_state_dict(_from_json(states))
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return {"$": value.dtype.str, "bytes": base64.b64encode(zlib.compress(value.tobytes(), 1)).decode()}
+    if isinstance(value, dict):
+        return {key: _as_json(inner) for key, inner in value.items()}
+    return [_as_json(inner) for inner in value] if isinstance(value, list) else value
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, dict) and "$" in value:
+        packed = base64.b64decode(value["bytes"])
+        return np.frombuffer(bytearray(zlib.decompressobj().decompress(packed, 1 << 20)), value["$"])
+    if isinstance(value, dict):
+        return {key: _from_json(inner) for key, inner in value.items()}
+    return [_from_json(inner) for inner in value] if isinstance(value, list) else value
 
 
 def _has_torch() -> bool:

@@ -17,6 +17,7 @@ from savegame.state.census.entrances import Surroundings
 from savegame.state.findings import Findings, Rules
 from savegame.state.frames.continuing import CannotGoOn
 from savegame.state.frames.held import Waiting
+from savegame.state.global_random import read_generators, write_generators
 from savegame.state.kinds.base import MISSING, Accepts, Captured, Facet, Place, Scope, Stray
 from savegame.state.kinds.processes import WORKER
 from savegame.state.objects import territory
@@ -107,7 +108,7 @@ def capture(top: FrameType, starts: bool) -> tuple[Part, dict[str, Any], list[Ga
         return Failure("was not waiting for a message when the loop began")
     part = _keeper.take(_Variables(variables))
     gaps, part.item.gaps = part.item.gaps, []
-    return part, {"place": variables.place, "generators": remote.read_generators()}, gaps
+    return part, {"place": variables.place, "generators": read_generators()}, gaps
 
 
 def plan(top: FrameType, request: tuple[Part, list[str], Rules]) -> Findings | Failure:
@@ -127,5 +128,5 @@ def restore(top: FrameType, generators: Any) -> list[Gap]:
         return []
     known = list(planned.findings.gaps)
     planned.carry_out()
-    remote.write_generators(generators)
+    write_generators(generators)
     return [gap for gap in planned.findings.gaps if gap not in known]

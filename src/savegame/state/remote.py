@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import base64
 import pickle
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
-
-import numpy as np
 
 from savegame.format.manifest import Gap
 from savegame.saved.parts import Part
@@ -20,7 +16,7 @@ from savegame.state import old_envs
 from savegame.state.capturing.capture import Capture
 from savegame.state.census.entrances import Surrounded, Surroundings
 from savegame.state.findings import Findings, Rules
-from savegame.state.global_random import GlobalRandom
+from savegame.state.global_random import read_generators, write_generators
 from savegame.state.kinds.base import Scope
 from savegame.state.kinds.envs import pools
 from savegame.state.kinds.envs.chains import LOOP
@@ -128,29 +124,3 @@ def restore_env(frame: FrameType, generators: Any) -> list[Gap]:
         pools.set_loop_state(frame, vars(env)[LOOP])
     write_generators(generators)
     return restore.findings.gaps[planned:]
-
-
-def read_generators() -> Any:
-    """Return the global generators, as JSON."""
-    return _as_json(GlobalRandom().state_dict())
-
-
-def write_generators(generators: Any) -> None:
-    GlobalRandom().load_state_dict(_from_json(generators))
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return {"$": value.dtype.str, "bytes": base64.b64encode(zlib.compress(value.tobytes(), 1)).decode()}
-    if isinstance(value, dict):
-        return {key: _as_json(inner) for key, inner in value.items()}
-    return [_as_json(inner) for inner in value] if isinstance(value, list) else value
-
-
-def _from_json(value: Any) -> Any:
-    if isinstance(value, dict) and "$" in value:
-        packed = base64.b64decode(value["bytes"])
-        return np.frombuffer(bytearray(zlib.decompressobj().decompress(packed, 1 << 20)), value["$"])
-    if isinstance(value, dict):
-        return {key: _from_json(inner) for key, inner in value.items()}
-    return [_from_json(inner) for inner in value] if isinstance(value, list) else value

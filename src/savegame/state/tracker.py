@@ -240,7 +240,7 @@ class Tracker:
             source,
             state,
             baseline,
-            rules,
+            replace(rules, had=rules.had | edits.had),
             edits,
             types=types,
             partial=partial,

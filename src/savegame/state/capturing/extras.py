@@ -55,6 +55,8 @@ class Known(Protocol):
 
     def is_member(self, value: Any) -> bool: ...
 
+    def is_remade(self, value: Any) -> bool: ...
+
 
 class Reached(Protocol):
     """The census of the start."""
@@ -84,10 +86,11 @@ class Recorder:
         self.item = item  # that the extras are saved in
         self.all_gradients = False  # also those that the loop has been seen to discard
         self._firsts, self._is_known, self.is_member, self._starts = firsts, origins.has, origins.is_member, starts
+        self._is_remade = origins.is_remade
         self._undigested: list[tuple[Literal, list[tuple[First, str]]]] = []
 
     def is_made(self, value: Any) -> bool:
-        return not self._starts and not self._is_known(value)
+        return not self._starts and (not self._is_known(value) or self._is_remade(value))
 
     def is_new_code(self, code: Any) -> bool:
         return self._census is not None and not self._census.has(code)
@@ -125,7 +128,7 @@ class Recorder:
         is_torchs = handler is modules.MODULE or handler is optimizers.OPTIMIZER
         if handler.builds or isinstance(handler, Facet) or (met.scope.lasting and not is_torchs):
             return
-        is_made = self.is_made(value) and not self.is_member(value)
+        is_made = self.is_made(value) and (self._is_remade(value) or not self.is_member(value))
         if handler is optimizers.OPTIMIZER and not is_made:
             is_made = bool(changed_members(value, self._firsts.of(value)))
         blueprint = handler.blueprint(value) if is_made else None

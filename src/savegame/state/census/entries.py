@@ -28,9 +28,10 @@ from savegame.state.capturing.holders import is_same_value
 from savegame.state.census import handles, lenses, threads
 from savegame.state.census.register import Mode
 from savegame.state.census.sorts import Role, sort_of
+from savegame.state.census.survey import is_batches
 from savegame.state.census.taking import Census, declares, words_of_protocol
 from savegame.state.census.watch import Changes
-from savegame.state.kinds import iterators, loaders, outputs, suspended
+from savegame.state.kinds import functions, iterators, loaders, outputs, suspended
 from savegame.state.kinds.base import MISSING, Scope
 from savegame.state.objects import caches, generators, native_code, records, territory
 from savegame.state.objects.lineage import is_a, module_of
@@ -192,6 +193,8 @@ class Entries:
     def _is_set_up(self, value: Any) -> bool:
         """Return True for what a restart makes again in the same way: an import, an output, a framework's object."""
         role = sort_of(type(value), value).role
+        if is_batches(value) or functions.handler_for(value) is functions.HOOK_HANDLE:
+            return False
         if role in (Role.MODULE, Role.OURS) or (self._is_claimed(value) and role is not Role.UNIT):
             return value is not MISSING
         is_output = outputs.stays_live(value) and not outputs.is_code(value)
@@ -215,9 +218,9 @@ class Entries:
 
     def _add_late_modules(self, whole: set[int], slots: dict[int, dict[str, Any]]) -> None:
         """Note those that a restore will import. What has changed in the others is taken out, as a gap."""
-        for name, spots, is_named in self._census.late:
-            if is_named:
-                self._to("notes").info.setdefault("imported", []).append(name)
+        for name, spots, start in self._census.late:
+            if start is not None:
+                self._to("notes").info.setdefault("imported", {})[name] = start
             elif changed := [spot for spot in (*whole, *slots) if spot in spots]:
                 self._gap(name, _LATE)
                 whole.difference_update(changed)
@@ -254,7 +257,7 @@ class Entries:
         is_saved = np.zeros(len(self._objects) + 1, bool)
         is_saved[list(changed)] = True
         is_saved[:-1] |= is_saved[census.watch.units] | (bulk.ids_of(self._objects) == id(None))
-        unnamed = [one.spots for one in census.late if not one.is_named]
+        unnamed = [one.spots for one in census.late if one.start is None]
         for top, positions in census.groups.items():
             if any(top in spots for spots in unnamed):
                 continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import linecache
 import os
 import sys
 import threading
@@ -12,8 +13,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+import xxhash
+
 from savegame.format.paths import join
 from savegame.state.census.sorts import Role, sort_of
+from savegame.state.global_random import read_generators
 from savegame.state.kinds import outputs
 from savegame.state.objects import bytecode, records, territory
 
@@ -46,6 +50,11 @@ def may_have_state(name: str) -> bool:
     return False
 
 
+def digest_of_source(names: list[str]) -> str:
+    files = (records.dict_of(sys.modules.get(name)).get("__file__") for name in names)
+    return xxhash.xxh3_64_hexdigest(ascii([linecache.getlines(str(file)) for file in files]).encode())
+
+
 def _is_constant(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_is_constant, value))
@@ -53,13 +62,17 @@ def _is_constant(value: Any) -> bool:
 
 
 class Listener(Protocol):
-    def take_late(self, names: list[str]) -> None:
-        """Hear of the user's modules that one import has loaded. The outermost is the last."""
+    def take_late(self, names: list[str], generators: Any) -> None:
+        """Hear of the user's modules that one import has loaded, of which the outermost is the last.
+
+        If it drew from the global generators, `generators` has their states from before.
+        """
 
 
 class _Loading(threading.local):
     def __init__(self) -> None:
         self.depth, self.names = 0, list[str]()
+        self.generators: Any = None
 
 
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
@@ -74,10 +87,13 @@ def listen(listener: Listener) -> None:
 
 
 def _load_and_tell(spec: Any) -> Any:
+    namespace = {"__name__": spec.name, "__file__": spec.origin if spec.has_location else None}
+    is_heard = bool(_listeners) and territory.owner_of(namespace) is territory.Owner.USER
     with _as_one_import():
+        if is_heard and _loading.generators is None:
+            _loading.generators = read_generators()
         module = _load(spec)
-        if _listeners and territory.is_users(spec.name):
-            _loading.names.append(spec.name)
+        _loading.names += [spec.name] if is_heard else []
     return module
 
 
@@ -88,11 +104,12 @@ def _as_one_import() -> Iterator[None]:
         yield
     finally:
         _loading.depth -= 1
-        if not _loading.depth and _loading.names:
-            names, _loading.names = _loading.names, []
+        if not _loading.depth and _loading.generators is not None:
+            names, before, _loading.names, _loading.generators = _loading.names, _loading.generators, [], None
+            has_drawn = not before.items() <= read_generators().items()
             with _lock:
-                for listener in list(_listeners):
-                    listener.take_late(names)
+                for listener in list(_listeners) if names else ():
+                    listener.take_late(names, before if has_drawn else None)
 
 
 @contextmanager

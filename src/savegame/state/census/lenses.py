@@ -14,11 +14,13 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from savegame.state.kinds import standard
 from savegame.state.kinds.base import MISSING
 from savegame.state.kinds.functions import contents_of
 from savegame.state.objects import caches, records
 from savegame.state.objects.lineage import inherits, member
 
+CLASS = "__class__"  # a slot of each object whose attributes are watched
 _HOOKS_OF_TENSORS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 
@@ -60,7 +62,9 @@ def _put_key(entries: Any, name: str, value: Any) -> None:
 
 
 def _put_field(owner: Any, name: str, value: Any) -> None:
-    if value is not MISSING:
+    if name == CLASS:
+        vars(object)[CLASS].__set__(owner, value)
+    elif value is not MISSING:
         records.set_field(owner, name, value)
     elif name in records.fields_of(owner):
         object.__delattr__(owner, name)
@@ -131,6 +135,7 @@ SEQUENCE = Lens(_each(tuple), is_mapping=False)
 OBJECTS = Lens(_each(lambda array: tuple(array.flat)), is_mapping=False)
 CONTAINER = Lens(_each(_entries_and_attributes), is_mapping=False)  # of a container's subclass
 CACHE = Lens(_each(caches.contents), is_mapping=False)
+SMALL = Lens(_each(standard.holdings), is_mapping=False)
 REFERENTS = Lens(_each(gc.get_referents), is_mapping=False)
 
 TUPLE = Lens(_each(tuple), is_mapping=False, is_fixed=True)

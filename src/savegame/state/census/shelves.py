@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Iterator
-from itertools import chain, repeat
-from operator import is_
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from savegame.arrays import bulk
-from savegame.state.census.lenses import Lens
+from savegame.state.census.lenses import ATTRIBUTES, CLASS, FIELDS, Lens
 from savegame.state.census.register import Register
 from savegame.state.kinds.base import MISSING
 
@@ -35,6 +34,7 @@ class Shelf:
         self.lens, self.spots = lens, np.array(spots)
         self._names = {at: register.names[spot] for at, spot in enumerate(spots) if spot in register.names}
         self._values, self._counts = self._read(objects, np.arange(len(spots)))
+        self._classes = _classes_of(objects[self.spots]) if lens in (ATTRIBUTES, FIELDS) else None
         self._starts = np.concatenate([[0], np.cumsum(self._counts)])
         self._ids = bulk.ids_of(self._values).copy()
         self._values[bulk.are_among(self._ids, ids)] = GONE
@@ -66,6 +66,8 @@ class Shelf:
             shifts = np.repeat(self._starts[places] - (np.cumsum(counts) - counts), counts)
             then = np.minimum(np.arange(len(values)) + shifts, len(self._ids) - 1)
             differs = np.flatnonzero(bulk.ids_of(values) != self._ids[then]) if len(self._ids) else np.arange(0)
+        recast = self._recast(objects, places)
+        is_alike[list(recast)] = False
         if not len(differs) and is_alike.all():
             return
         ends = np.cumsum(counts)
@@ -73,10 +75,18 @@ class Shelf:
         for at in np.flatnonzero(~is_alike).tolist():
             row, place = values[ends[at] - counts[at] : ends[at]].tolist(), int(places[at])
             if self.lens.put is not None:
-                if slots := self._changed_slots(place, row):
+                if slots := self._changed_slots(place, row) | recast.get(at, {}):
                     yield int(self.spots[place]), slots
             elif len(row) != self._counts[place] or not all(map(_is_same, self._firsts(place), row)):
                 yield int(self.spots[place]), None
+
+    def _recast(self, objects: np.ndarray, places: np.ndarray) -> dict[int, dict[str, Any]]:
+        """Return the new class of each that has one, as a slot, by its position among `places`."""
+        if self._classes is None:
+            return {}
+        now = _classes_of(objects[self.spots[places]])
+        differ = np.flatnonzero(bulk.ids_of(now) != bulk.ids_of(self._classes)[places])
+        return {at: {CLASS: now[at]} for at in differ.tolist()}
 
     def _firsts(self, place: int) -> list[tuple[int, Any]]:
         span = slice(self._starts[place], self._starts[place + 1])
@@ -88,9 +98,10 @@ class Shelf:
         changed = {name: one for name, one in now.items() if name not in before or not _is_same(before[name], one)}
         return {**changed, **dict.fromkeys((name for name in before if name not in now), MISSING)}
 
-    def texts(self) -> Iterator[tuple[int, Any, str]]:
-        """Yield the spot, the key and the value of each text that they held at the start."""
-        positions = np.flatnonzero(np.fromiter(map(is_, map(type, self._values), repeat(str)), bool, len(self._values)))
+    def plain(self, classes: tuple[type, ...]) -> Iterator[tuple[int, Any, Any]]:
+        """Yield the spot, the key and the value of each value of these classes that they held at the start."""
+        is_wanted = map(set(map(id, classes)).__contains__, map(id, map(type, self._values)))
+        positions = np.flatnonzero(np.fromiter(is_wanted, bool, len(self._values)))
         places = np.searchsorted(self._starts, positions, "right") - 1
         keys = positions - self._counts[places] // 2 if self.lens.is_mapping else positions
         for position, place, key in zip(positions.tolist(), places.tolist(), keys.tolist(), strict=True):
@@ -100,9 +111,14 @@ class Shelf:
 
     def first_row(self, spot: int, object_of: Callable[[int], Any]) -> Any:
         """Return what the lens showed at the start. `object_of` gives the object of an `id`, or GONE."""
-        firsts = self._firsts(int(np.searchsorted(self.spots, spot)))
-        row = [object_of(number) if value is GONE else value for number, value in firsts]
-        return dict(zip(row, row[len(row) // 2 :], strict=False)) if self.lens.is_mapping else row
+        place = int(np.searchsorted(self.spots, spot))
+        row = [object_of(number) if value is GONE else value for number, value in self._firsts(place)]
+        own = {} if self._classes is None else {CLASS: self._classes[place]}
+        return dict(zip(row, row[len(row) // 2 :], strict=False)) | own if self.lens.is_mapping else row
+
+
+def _classes_of(objects: np.ndarray) -> np.ndarray:
+    return bulk.boxed(map(type, objects.tolist()), len(objects))
 
 
 def _is_same(first: tuple[int, Any], value: Any) -> bool:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextvars
 import enum
 import functools
 import operator
+import threading
 import types
 from typing import Any, NamedTuple
 
@@ -54,6 +56,7 @@ _BY_CLASS: dict[Any, Sort] = {
     **dict.fromkeys((types.BuiltinMethodType, types.MethodWrapperType), Sort(Role.HOLDER, lenses.NATIVE_METHOD)),
     dict: Sort(Role.DATA, lenses.DICT),
     collections.OrderedDict: Sort(Role.DATA, lenses.ORDERED),
+    **dict.fromkeys((contextvars.ContextVar, threading.local), Sort(Role.UNIT, lenses.SMALL)),
     bytearray: Sort(Role.SMALL),
     types.FunctionType: Sort(Role.FUNCTION, lenses.FUNCTION),
     types.MethodType: Sort(Role.HOLDER, lenses.METHOD),

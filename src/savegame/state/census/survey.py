@@ -248,7 +248,8 @@ class Survey:
                 self._open_wiring(spot, mode)
         elif role is not Role.OURS:
             self._objects(cls, sort, spots, mode)
-        elif Mode.DECLARED in mode and is_batches(self.objects[spots[0]]):  # its owner's `state_dict` passes it on
+        elif is_batches(self.objects[spots[0]]):
+            self.natives += () if Mode.DECLARED in mode else spots  # or else its owner's `state_dict` passes it on
             for spot in spots:
                 self.add_batches(self.register.label(spot), self.objects[spot], mode & ~Mode.DECLARED)
 

@@ -17,7 +17,7 @@ from savegame.state.census.register import Mode
 from savegame.state.census.survey import Survey
 from savegame.state.census.watch import Keeper, Watch
 from savegame.state.census.wiring import Wiring
-from savegame.state.kinds import outputs
+from savegame.state.kinds import outputs, processes
 from savegame.state.kinds.base import PROTOCOL, Handler
 from savegame.state.objects import bytecode, lookup, records, territory
 from savegame.state.objects.lineage import module_of, per_class
@@ -28,7 +28,7 @@ class Late(NamedTuple):
 
     name: str
     spots: range  # that it has added
-    is_named: bool  # by the program's code, so that a restore may import it
+    start: dict[str, Any] | None  # what a restore needs to import it again. None if the program does not name it.
 
 
 class Census:
@@ -180,7 +180,7 @@ class Census:
         """Return True if only its `state_dict` can tell all that this object of `state` holds."""
         return not records.is_pure_python(type(value)) or self.spot_of(value) in self.with_natives
 
-    def take_late(self, names: list[str]) -> None:
+    def take_late(self, names: list[str], generators: Any) -> None:
         """Watch the modules that an import has just loaded, as far as the loop can reach them."""
         self._imported.update(names)
         if not (self.is_of_program or self.imports.intersection(names)) or "__mp_main__" in names:
@@ -188,8 +188,11 @@ class Census:
         survey, first = self._survey_of_late(names), len(self.watch.units)
         objects = bulk.boxed(survey.objects, len(survey.objects))
         self._watch(survey, objects, set())
+        processes.begin(objects[survey.natives], are_new=True)
         is_named = lookup.leading_to(names[-1], self.imports) or lookup.is_env_module(names[-1])
-        self.late.append(Late(names[-1], range(first, len(objects)), bool(is_named)))
+        start = {"source": late.digest_of_source(names), "numbers": self.watch.digest_of_numbers(first)}
+        start |= {"generators": generators} if generators else {}
+        self.late.append(Late(names[-1], range(first, len(objects)), start if is_named else None))
         self.imports |= late.imports_in(survey.codes.values(), survey.words)
         del survey
         self.keeper.adopt(self.register, objects)

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
+import xxhash
 
 from savegame.arrays import bulk, is_array, leaf_of
 from savegame.state.census import lenses, probes
@@ -119,9 +120,15 @@ class Watch:
     def texts(self, first: int = 0) -> Iterator[tuple[Callable[[], str], str]]:
         """Yield each text that the user's objects held at the start, after what gives its label, from a spot on."""
         shelves = (shelf for shelf in self._shelves if shelf.spots[0] >= first)
-        for spot, name, text in (found for shelf in shelves for found in shelf.texts()):
+        for spot, name, text in (found for shelf in shelves for found in shelf.plain((str,))):
             if Mode.LIBRARY not in self.register.modes[spot] and type(name) in (int, str):
                 yield partial(self.register.slot_label, spot, str(name)), text
+
+    def digest_of_numbers(self, first: int) -> str:
+        """Return one of the numbers that the user's spots held at their start, from a spot on."""
+        shelves = (shelf for shelf in self._shelves if shelf.spots[0] >= first)
+        found = (number for shelf in shelves for spot, _, number in shelf.plain((int, float)) if self.is_used(spot))
+        return xxhash.xxh3_64_hexdigest(" ".join(sorted(map(repr, found))).encode())
 
     def is_always_saved(self, spot: int) -> bool:
         return bool(self._always[spot])

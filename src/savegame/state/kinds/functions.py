@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import gc
+import operator
 import sys
 import types
 from collections.abc import Callable
@@ -32,6 +33,8 @@ def handler_for(code: Any) -> Handler | None:
     """Return the handler that can build this code anew, or None if it has to be found by its name."""
     if type(code) is functools.partial:
         return PARTIAL
+    if type(code) is operator.itemgetter:
+        return GETTER
     if is_a(code, "torch.RemovableHandle"):
         return HOOK_HANDLE
     if is_a(code, "tqdm.tqdm"):
@@ -188,6 +191,16 @@ class PartialHandler(CodeHandler):
         return build
 
 
+class GetterHandler(CodeHandler):
+    name = "itemgetter"
+
+    def capture(self, obj: Any, scope: Scope) -> Captured:
+        return Captured(obj.__reduce__()[1])
+
+    def builder(self, node: Node, live: Any) -> Callable[[Any], Any]:
+        return lambda keys: operator.itemgetter(*keys)
+
+
 class HookHandleHandler(CodeHandler):
     """What torch returns for a hook that training added. It knows the hook's key, and the dicts that have it."""
 
@@ -207,4 +220,5 @@ class HookHandleHandler(CodeHandler):
 
 
 FUNCTION, CELL, PARTIAL, HOOK_HANDLE = FunctionHandler(), CellHandler(), PartialHandler(), HookHandleHandler()
-BUILDERS = (FUNCTION, CELL, PARTIAL, HOOK_HANDLE)
+GETTER = GetterHandler()
+BUILDERS = (FUNCTION, CELL, PARTIAL, GETTER, HOOK_HANDLE)

@@ -41,12 +41,12 @@ def kind_of(cls: type) -> Kind | None:
     return None if lineage(cls).isdisjoint((*_CHANNELS, "multiprocessing.BaseProcess")) else CHANNEL
 
 
-def begin(values: Iterable[Any]) -> None:
-    """Start the workers' baselines, for those of these values that the capture of the start has not met."""
+def begin(values: Iterable[Any], *, are_new: bool = False) -> None:
+    """Start the baselines of the workers behind these values. With `are_new`, the crew's have begun already."""
     kinds = [(kind_of(type(value)), value) for value in values]
     for pool in (value for kind, value in kinds if kind is POOL):
         POOL.capture(pool, Scope(starts=True))
-    if any(kind is CHANNEL for kind, _ in kinds):
+    if not are_new and any(kind is CHANNEL for kind, _ in kinds):
         CREW.capture(CREW, Scope(starts=True))
 
 

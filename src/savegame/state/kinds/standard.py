@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import contextvars
 import ctypes
+import gc
 import io
 import multiprocessing
 import random
@@ -31,7 +32,7 @@ def kind_of(cls: type) -> Kind | None:
     if any(cls is known for known in _WEAK.values()):
         return _WEAK_CONTAINER
     if small := next((handler for known, handler in _SMALL.items() if cls is known), None):
-        return Kind("object", refine=lambda value: None if getattr(value, "closed", False) else small)  # type: ignore[arg-type,return-value]
+        return Kind("object", refine=lambda value: small if _is_readable(value) else None)  # type: ignore[arg-type,return-value]
     if inherits(cls, [ctypes.Array]) and getattr(member(cls, "_type_"), "_type_", "P") in set("bBhHiIlLqQfd?"):
         return _NUMBERS
     return SHARED_NUMBER if short_name(cls) == "multiprocessing.Synchronized" else None
@@ -131,6 +132,25 @@ def _read_variable(variable: Any) -> tuple[Any, ...]:
     return (variable.name, variable.get()) if variable in contextvars.copy_context() else (variable.name,)
 
 
+def _write_local(local: Any, state: dict[str, Any]) -> None:
+    vars(local).clear()
+    vars(local).update(state)
+
+
+def holdings(value: Any) -> tuple[Any, ...]:
+    """Return what a ContextVar holds, or the dict of each thread that has put something into a thread-local."""
+    if type(value) is contextvars.ContextVar:
+        return _read_variable(value)
+    tables = (one for one in gc.get_referents(value) if type(one) is dict)
+    return tuple(own for table in tables for own in list(table.values()) if type(own) is dict and own)
+
+
+def _is_readable(value: Any) -> bool:
+    if type(value) is threading.local:  # what other threads have in it could not be given back to them
+        return all(own is vars(value) for own in holdings(value))
+    return not getattr(value, "closed", False)
+
+
 def _in_memory(cls: Any) -> SmallHandler:
     return SmallHandler(cls.__name__, cls.__getstate__, cls.__setstate__, lambda state: cls())
 
@@ -156,6 +176,9 @@ _SMALL: dict[Any, SmallHandler] = {
         _read_variable,
         lambda one, state: state[1:] and one.set(state[1]),
         lambda state: contextvars.ContextVar(state[0]),
+    ),
+    threading.local: SmallHandler(
+        "thread local", lambda one: dict(vars(one)), _write_local, lambda _: threading.local()
     ),
     io.StringIO: _in_memory(io.StringIO),
     io.BytesIO: _in_memory(io.BytesIO),

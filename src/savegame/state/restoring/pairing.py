@@ -332,6 +332,8 @@ class Pairing:
                 return Stray.REFUSE
             if twin is MISSING or not (outputs.stays_live(value) or name in set_by_constructor(cls)):
                 return Stray.FOLLOW
+            if self.rules.was_there(join(path, name)) and not self.plan.source.is_old(node.table.item):
+                return Stray.FOLLOW  # training has deleted it
             if not (at.in_env or outputs.stays_live(value) or self.rules.skips(join(path, name))):
                 self.findings.new.append(join(path, name))
             return Stray.LEAVE

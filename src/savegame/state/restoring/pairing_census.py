@@ -19,6 +19,7 @@ from savegame.state.census.register import Mode
 from savegame.state.census.shelves import GONE
 from savegame.state.census.taking import Census, Late, declares
 from savegame.state.findings import Rules
+from savegame.state.global_random import generators_kept, write_generators
 from savegame.state.kinds.base import MISSING, Place
 from savegame.state.objects import caches, lookup, records
 from savegame.state.restoring.containers import refill
@@ -32,6 +33,7 @@ _DIFFERS = (
     "holds other values than at the save, though training never changed it. If the script draws it at random, seed "
     "that. If it is an edit, skip it"
 )
+_OTHER_START = "begins with other numbers than when the loop first imported it. Import it before the loop"
 _NOT_UNDONE = "has changed since the checkpoint, which does not hold it. Restart the script to go back that far"
 
 
@@ -84,13 +86,17 @@ def carry_on(census: Census, saved: Saved) -> None:
             census.carried.add((spot, entry.place[1]))
         else:
             census.watch.is_changed[spot] = True
-    census.late += (Late(name, range(0), True) for name in saved.notes.get("imported", ()) if name in sys.modules)
+    imported = saved.notes.get("imported", {})
+    census.late += (Late(name, range(0), imported[name]) for name in imported if name in sys.modules)
 
 
 def import_modules(census: Census, saved: Saved) -> None:
     """Import what the loop had imported, as far as the program's own code names it."""
-    for name in map(str, saved.notes.get("imported", ())):
-        lookup.load_module(name, census.imports)
+    for name, start in saved.notes.get("imported", {}).items():
+        with generators_kept():
+            if "generators" in start and name not in sys.modules:
+                write_generators(start["generators"])
+            lookup.load_module(name, census.imports)
 
 
 def offer_viewed(pairing: Pairing, census: Census, saved: Saved) -> None:
@@ -223,6 +229,10 @@ def check_unchanged(census: Census, saved: Saved, rules: Rules) -> Iterator[Gap]
             first = census.watch.first_row(spot, census.keeper.outside_object).get(name)
             if type(now := records.fields_of(owner).get(name)) is not type(first) or now != first:
                 records.set_field(owner, name, float(text))
+    for name, _, start in census.late:
+        then = saved.notes.get("imported", {}).get(name)
+        if start and then and then["source"] == start["source"] and then["numbers"] != start["numbers"]:
+            yield from () if rules.skips(name) else [Gap(name, _OTHER_START)]
     for label, digest in saved.notes.get("arrays", {}).items():
         top = register.find(label)
         if top in census.groups and not rules.skips(label) and not _is_as_saved(census, top, digest):

@@ -155,6 +155,7 @@ class Restore:
         self._source, self._state, self._baseline, self._rules = source, state, baseline, rules
         self._partial, self._is_inner, self._edits = partial, is_inner, edits
         self._classes = Classes((*baseline.classes.values(), *types), loaded=True, imports=baseline.imports)
+        self._loader_iterators: list[Any] = []
         self._passes: list[dict[str, dict[int, Leaf]]] = []
         self.overwritten: list[tuple[str, Any, Any]] = []  # the path, the script's and the saved value of edits
         self.changed: dict[str, tuple[Any, Any]] = {}
@@ -349,7 +350,7 @@ class Restore:
             for wrapper, node in planners.plan.wrappers:
                 wrapper.item = building.value(node)
             building.take_turns()
-        self._loader_iterators = aftermath.loader_iterators(planners.plan)
+        self._note_objects(planners.plan)
         if self._census is not None:
             self._restore_census(self._census, building)
         self.findings.gaps += aftermath.settle(self._loader_iterators)
@@ -360,6 +361,11 @@ class Restore:
             optimizer.param_groups[number][key] = value
         self.findings.gaps += (*planners.plan.placement.gaps, *building.gaps, *building.sets.gaps(self._baseline.sets))
         self.findings.gaps += planners.changed_files()
+
+    def _note_objects(self, plan: Plan) -> None:
+        self._loader_iterators += aftermath.loader_iterators(plan)
+        for load in (load for load in plan.objects.values() if load.blueprint is not None):
+            self._baseline.origins.remake(load.target)
 
     def _restore_census(self, census: Census, building: Building) -> None:
         saved, rules, gaps = self._reached, self._rules, self.findings.gaps
@@ -402,7 +408,7 @@ class Restore:
             places.apply()
             planners.extras.apply(planners.leaves.tensors)
             building.take_turns()
-            self._loader_iterators += aftermath.loader_iterators(plan)
+            self._note_objects(plan)
             self.findings.add(pairing.findings)
             self.findings.gaps += (*plan.placement.gaps, *building.gaps, *building.sets.gaps(self._baseline.sets))
             self.findings.gaps += (*planners.changed_files(), *plan.finish_replays())

@@ -39,6 +39,7 @@ class Edits:
     replaced: list[Edit] = field(default_factory=list)  # the checkpoint has another value for these
     others: set[str] = field(default_factory=set)  # the paths of the edits that it has the script's value for, or none
     firsts: dict[str, Texts] = field(default_factory=dict)  # by item: those that no longer are the script's
+    had: set[str] = field(default_factory=set)  # the paths at which the first start had a value
     kept: frozenset[str] = frozenset()  # the paths of those that hold
     dropped: frozenset[str] = frozenset()  # and of those that hold by being absent
 

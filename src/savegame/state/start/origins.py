@@ -40,6 +40,7 @@ _OUTSIDE = 1 << 9  # of `state`: only the census has it
 _FOLLOWED = 1 << 10  # such a one that has a mark whenever a save meets it
 _UNWATCHED = 1 << 11
 _BORROWS = 1 << 12  # its memory, perhaps from an array of the census
+_REMADE = 1 << 13  # by a restore, into an object that training had made
 LABEL = "@"  # begins a name that is a label of the census
 _WEAK_FROM_BYTES = 1 << 20  # a larger array is not kept alive until the next save
 _PRUNING_PASSES = 8  # what is left after these goes at the next save
@@ -225,6 +226,14 @@ class Origins:
     def has(self, value: Any) -> bool:
         flags = self._flags_of(value)
         return flags is not None and not flags & _UNWATCHED
+
+    def remake(self, value: Any) -> None:
+        """Say that a restore has turned it into an object that training made, which the next restart will lack."""
+        if self._flags_of(value) is not None:
+            self._flags[self._index[id(value)]] |= _REMADE
+
+    def is_remade(self, value: Any) -> bool:
+        return bool((self._flags_of(value) or 0) & _REMADE)
 
     def __contains__(self, number: object) -> bool:
         return number in self._index

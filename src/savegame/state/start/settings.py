@@ -87,9 +87,12 @@ class Settings:
         """Find the edits in these items of an open source."""
         edits = Edits()
         for name in self._values.keys() & set(names):
-            if source.items[name].firsts != _packed(self._texts(name)):
+            if source.items[name].firsts == _packed(self._texts(name)):
+                edits.had.update(self._values[name])
+            else:
                 with source.blamed(f"the record of {name}'s settings"):
                     first, live = _unpacked(source.items[name].firsts or ""), self._values[name]
+                    edits.had.update(first)
                     known = self._classes, self._is_ahead, self.always_scripts
                     Comparison(name, source, first, live, *known, edits, since, self.is_forced).run()
         edits.replaced.sort(key=lambda edit: edit.path)

@@ -678,7 +678,7 @@ shell = InteractiveShell.instance()
 shell.user_ns.update(D=sys.argv[1], N=int(sys.argv[2]))
 for cell in (
     "import savegame, numpy as np\\nunrelated = (x for x in [])\\nw, n = np.zeros(1), 0",
-    "loop = savegame.resumable(range(N), D)\\nfor i in loop:\\n    w += i\\n    n += 1\\n    loss = 2 * i",
+    sys.argv[3] + "loop = savegame.resumable(range(N), D)\\nfor i in loop:\\n    w += i\\n    n += 1\\n    loss = 2 * i",
     "print(w[0], n, loss, loop.resumed and loop.resumed.exact)",
 ):
     shell.run_cell(cell).raise_error()
@@ -686,9 +686,10 @@ for cell in (
 
 
 @pytest.mark.frameworks
-def test_in_a_notebook(tmp_path):
-    lines = [run_code(NOTEBOOK, tmp_path / "run", n, IPYTHONDIR=str(tmp_path)).stdout for n in (3, 5, 5)]
-    assert lines == ["3.0 3 4 None\n", "10.0 5 8 True\n", "10.0 5 8 True\n"]
+@pytest.mark.parametrize("magic", ["", "%%time\n"])
+def test_in_a_notebook(tmp_path, magic):
+    outputs = [run_code(NOTEBOOK, tmp_path / "run", n, magic, IPYTHONDIR=str(tmp_path)).stdout for n in (3, 5, 5)]
+    assert [text.splitlines()[-1] for text in outputs] == ["3.0 3 4 None", "10.0 5 8 True", "10.0 5 8 True"]
 
 
 CONFIGS = {

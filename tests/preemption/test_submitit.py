@@ -39,3 +39,9 @@ def test_the_sigterm_before_it_saves_and_leaves_the_job_to_be_requeued(tmp_path)
     signals = {3: "SIGTERM", 7: "SIGHUP"}
     assert submit(tmp_path, "job.Training()", signals, SUBMITIT_PREEMPT_SIGNAL="HUP") == "(8, 190)"
     assert (tmp_path / "seen").read_text().splitlines() == ["saved []", "saved [4]"]
+
+
+def test_a_function_of_the_launching_script_which_is_sent_by_value(tmp_path):
+    launch = "print(submitit.LocalExecutor('logs').submit(train, {7: 'SIGUSR2'}).result())"
+    (tmp_path / "launch.py").write_text(JOB + launch)
+    assert run_python("launch.py", cwd=tmp_path, timeout=100).stdout.strip() == "(8, 190)"

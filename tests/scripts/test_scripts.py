@@ -37,6 +37,11 @@ def test_state_in_unusual_places_is_exact():
         case("env_replaced", "attribute", stops=(5, 8)),
         case("thread_local", "closure", "set"),
         case("sort_key", "attribute"),
+        case("semaphore", "found_by_name"),
+        case("wall_clock_and_log", "found_by_name"),
+        case("generator_used_up_in_loop", "function_attribute", interface="checkpointer"),
+        case("added_parameter_group", "bound_method", interface="checkpointer"),
+        case("reset_of_head_and_optimizer", "class_attribute", interface="checkpointer"),
     ]
     verdicts = trials.on_servers(trials.judge, chosen, jobs=2)
     assert [f"{one.case}: {one.detail}" for one in verdicts if one.outcome is not Outcome.EXACT] == []

@@ -129,6 +129,8 @@ class Recorder:
         if handler.builds or isinstance(handler, Facet) or (met.scope.lasting and not is_torchs):
             return
         is_made = self.is_made(value) and (self._is_remade(value) or not self.is_member(value))
+        if is_torchs and not (self._starts or self.is_member(value) or id(value) in self._firsts):
+            is_made = self._census is not None or is_made  # only the census had it, and that cannot tell what changed
         if handler is optimizers.OPTIMIZER and not is_made:
             is_made = bool(changed_members(value, self._firsts.of(value)))
         blueprint = handler.blueprint(value) if is_made else None

@@ -40,7 +40,7 @@ from savegame.state.objects.naming import is_secret
 KIND = "census"
 
 _SECRET = "was set by training, and is named like a secret, so it is not stored. Have the script set it at its start"
-_PERMITS = "has another number of permits than at the start. A restart gives them back, as it cannot tell who held them"
+_PERMITS = "has lent permits, which a restart gives back, as it cannot tell which of your threads held them"
 _HELD = "is a generator in a partial, a method or a default argument, where no other can be put. Use a variable"
 _LATE = (
     "is a module that the loop imported by a computed name, so a restart cannot restore its variables. Import it "
@@ -96,7 +96,8 @@ class Entries:
                 whole.add(spot)
         whole = {spot if register.units[spot] < 0 else register.units[spot] for spot in whole}
         attributes = {spot for spot in whole if register.parents[spot] in register.declaring}
-        for spot in (spot for spot in (*whole, *self._census.borders) if self._is_suspended(spot)):
+        built = [spot for spot in whole if self._is_generator(spot) and kinds.handler_of(self._objects[spot])]
+        for spot in (*built, *filter(self._is_suspended, self._census.borders)):
             lens = register.lenses[parent] if (parent := register.parents[spot]) >= 0 else None
             if lens is not None and lens.put is not None and register.units[parent] < 0:
                 attributes.add(spot)  # a restore makes a new generator
@@ -113,8 +114,10 @@ class Entries:
         return {spot for spot in whole - attributes if self._objects[spot] is not None}, slots
 
     def _is_suspended(self, spot: int) -> bool:
-        value = self._objects[spot]
-        return type(value) is types.GeneratorType and kinds.kind_of(value) in suspended.BUILDERS
+        return self._is_generator(spot) and kinds.kind_of(self._objects[spot]) in suspended.BUILDERS
+
+    def _is_generator(self, spot: int) -> bool:
+        return type(self._objects[spot]) is types.GeneratorType
 
     def _has_left_state(self, spot: int, seen: Container[int]) -> bool:
         value = self._objects[spot]
@@ -165,7 +168,7 @@ class Entries:
             return
         if self._is_in_library(spot) and not self._is_librarys_state(spot, name, value):
             return
-        if is_a(self._objects[spot], "threading.Semaphore"):
+        if is_a(self._objects[spot], "threading.Semaphore") and any(threads.frames_of(lambda thread: True)):
             self._gap(register.label(spot), _PERMITS)
             return
         is_optional = spot in register.declaring and declares(type(self._objects[spot]), name)

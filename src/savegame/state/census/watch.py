@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +19,8 @@ from savegame.state.census.shelves import GONE, Shelf
 from savegame.state.census.survey import Survey
 from savegame.state.kinds import tensors
 from savegame.state.objects import generators
+
+_LONGEST_IMPORT = 60  # seconds
 
 
 class Keeper(Protocol):
@@ -128,7 +131,7 @@ class Watch:
         """Return one of the numbers that the user's spots held at their start, from a spot on."""
         shelves = (shelf for shelf in self._shelves if shelf.spots[0] >= first)
         found = (number for shelf in shelves for spot, _, number in shelf.plain((int, float)) if self.is_used(spot))
-        return xxhash.xxh3_64_hexdigest(" ".join(sorted(map(repr, found))).encode())
+        return xxhash.xxh3_64_hexdigest(" ".join(sorted(repr(one) for one in found if not _tells_time(one))).encode())
 
     def is_always_saved(self, spot: int) -> bool:
         return bool(self._always[spot])
@@ -143,6 +146,11 @@ class Watch:
         alike = (one for one in reversed(self._shelves) if one.lens is self.register.lenses[spot])
         shelf = next((one for one in alike if one.spots[0] <= spot), None)
         return shelf and shelf.first_row(spot, object_of)
+
+
+def _tells_time(number: float) -> bool:
+    is_recent = (0 <= now - number < _LONGEST_IMPORT for now in (time.time(), time.monotonic()))
+    return type(number) is float and len(repr(number)) > 10 and any(is_recent)
 
 
 def _probes_of(objects: np.ndarray) -> np.ndarray:

@@ -287,6 +287,7 @@ class Pairing:
             if (clone := self.stand_in_for(node, live, twin is live)) is not MISSING:
                 live = twin = self.twins.take(clone, node.number)
         fill = self.plan.fills[node.number] = Fill(twin, live if not is_mutable else MISSING)
+        self.plan.remade += [twin] if at.rebuilds and node.type == "record" else []
         basis = twin if twin is not MISSING else live if is_like(live, node, cls) else MISSING
         if twin is not MISSING and node.type == "deque" and twin.maxlen != node.head.get("maxlen"):
             self.problem(path, f"saved with maxlen {node.head.get('maxlen')}, live {twin.maxlen}")

@@ -173,6 +173,7 @@ class Objects:
         target = twin if type(twin) is cls else records.blank(cls)
         handler = optimizers.OPTIMIZER if node.kind == "optimizer" else None
         self._plan.objects[node.number] = Load(path, handler, target, blueprint=blueprint)
+        self._plan.remade.append(target)
         known = set_by_constructor(cls)
         strays = Strays(
             only_live=lambda name, value: Stray.LEAVE if name in known and name not in SLOTS else Stray.FOLLOW

@@ -364,8 +364,8 @@ class Restore:
 
     def _note_objects(self, plan: Plan) -> None:
         self._loader_iterators += aftermath.loader_iterators(plan)
-        for load in (load for load in plan.objects.values() if load.blueprint is not None):
-            self._baseline.origins.remake(load.target)
+        for twin in plan.remade:
+            self._baseline.origins.remake(twin)
 
     def _restore_census(self, census: Census, building: Building) -> None:
         saved, rules, gaps = self._reached, self._rules, self.findings.gaps

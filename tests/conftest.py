@@ -11,7 +11,9 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import pytest
 from hypothesis import HealthCheck, settings
 
+from savegame.state.census import sorts
 from savegame.state.objects import territory
+from savegame.state.objects.lineage import package
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -87,16 +89,17 @@ def pytest_sessionfinish():
 
 @pytest.fixture(autouse=True)
 def one_program(request, monkeypatch):
-    """A census takes in all of the user's modules. Those of the other tests would cost a second each time."""
-    every = territory.users_modules
-    monkeypatch.setattr(pytest.mark, "_config", None)  # it leads to all of them too
+    """A census takes in the whole program. pytest and the other tests would cost it seconds each time."""
+    every_module, sort_by_class, own = territory.users_modules, sorts._by_class_alone, request.module.__name__
 
-    def is_of_this_test(name):
-        return name == request.module.__name__ or not name.rpartition(".")[2].startswith("test_")
+    def modules():
+        return (one for one in every_module() if one["__name__"] == own or not one["__name__"].startswith("tests."))
 
-    monkeypatch.setattr(
-        territory, "users_modules", lambda: (one for one in every() if is_of_this_test(one["__name__"]))
-    )
+    def sort(cls):
+        return sorts.Sort(sorts.Role.OURS) if package(cls) in ("_pytest", "hypothesis") else sort_by_class(cls)
+
+    monkeypatch.setattr(territory, "users_modules", modules)
+    monkeypatch.setattr(sorts, "_by_class_alone", sort)
 
 
 @pytest.fixture

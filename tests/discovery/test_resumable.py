@@ -239,6 +239,24 @@ PROGRAMS = {
             tick()
             result += [task + i] if len(result) < 10 else []
     """,
+    "rich's track": """
+        from rich.progress import track
+        result = 0
+        for i in (loop := savegame.resumable(track(range(10), description="training"), D, every=2)):
+            tick()
+            result += i
+    """,
+    "classes of one name": """
+        def scaled(factor):
+            class Scale:
+                by = factor
+            return Scale()
+        result, pair, rows = 0, [scaled(2), scaled(3)], [{"n": [n]} for n in range(1500)]
+        for i in (loop := savegame.resumable(range(10), D, every=2)):
+            tick()
+            pair[:] = [type(pair[1])(), pair[0]] if i % 3 == 0 else pair
+            result += i * pair[0].by + len(rows)
+    """,
     "tqdm in enumerate": """
         from tqdm import tqdm
         result = 0
@@ -678,7 +696,8 @@ shell = InteractiveShell.instance()
 shell.user_ns.update(D=sys.argv[1], N=int(sys.argv[2]))
 for cell in (
     "import savegame, numpy as np\\nunrelated = (x for x in [])\\nw, n = np.zeros(1), 0",
-    sys.argv[3] + "loop = savegame.resumable(range(N), D)\\nfor i in loop:\\n    w += i\\n    n += 1\\n    loss = 2 * i",
+    sys.argv[3] + "loop = savegame.resumable(range(N), D)\\n"
+    "for i in loop:\\n    w += i\\n    n += 1\\n    loss = 2 * i",
     "print(w[0], n, loss, loop.resumed and loop.resumed.exact)",
 ):
     shell.run_cell(cell).raise_error()

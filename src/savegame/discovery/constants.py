@@ -32,7 +32,7 @@ _DEEPEST_SHOWN, _MOST_REPEATS_SHOWN = 32, 100
 
 @per_class
 def is_scalar_class(cls: type) -> bool:
-    return inherits(cls, _SCALARS) or not lineage(cls).isdisjoint(("torch.device", "torch.dtype"))
+    return inherits(cls, _SCALARS) or not lineage(cls).isdisjoint(("torch.device", "torch.dtype", "torch.Size"))
 
 
 def _is_frozen(cls: type) -> bool:

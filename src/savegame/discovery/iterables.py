@@ -6,6 +6,7 @@ import collections
 import inspect
 import itertools
 import operator
+import sys
 import types
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Sequence, ValuesView
 from typing import Any, cast
@@ -24,6 +25,8 @@ class Items:
     def __init__(self, iterable: Any) -> None:
         self._bar = iterable if _is_bar(iterable) else None
         self._items = iterable if self._bar is None else iterable.iterable
+        self._track = _arguments_of_track(iterable)
+        self._items = self._track.pop("sequence", self._items)
         try:
             self._sources = _sources(self._items)
         except _NoSequence:
@@ -60,6 +63,11 @@ class Items:
             rest = UnderWay(self._items)
         else:
             rest = itertools.islice(self._items, done, None)
+        if self._track:
+            self._track["total"] = self._track["total"] or self.total
+            if "completed" in self._track:  # from rich 13.8 on
+                self._track["completed"] += done
+            return cast(Iterable[Any], sys.modules["rich.progress"].track(rest, **self._track))
         if self._bar is None:
             return rest
         self._bar.iterable = rest
@@ -69,6 +77,14 @@ class Items:
 
 def _is_bar(value: Any) -> bool:
     return "tqdm.tqdm" in lineage(type(value))
+
+
+def _arguments_of_track(value: Any) -> dict[str, Any]:
+    """Return those of rich's `track` if this is its generator, and nothing has been taken from it."""
+    track = getattr(sys.modules.get("rich.progress"), "track", None)
+    if type(value) is not types.GeneratorType or track is None or value.gi_code is not track.__code__:
+        return {}
+    return dict(inspect.getgeneratorlocals(value)) if inspect.getgeneratorstate(value) == inspect.GEN_CREATED else {}
 
 
 def _sources(value: Any) -> list[Any]:

@@ -35,7 +35,7 @@ _TEXTS = ("str", "bigint", "bytes", "bytearray")
 _SETS = ("set", "frozenset")  # their data are layouts, which are stored as bytes are
 _WITH_INFO = ("object", "enum", "pointer", "extras", "keep", "mapped", "part")
 _HEAD = {
-    **dict.fromkeys(("class", "kind", "dtype", "factory"), str),
+    **dict.fromkeys(("class", "label", "kind", "dtype", "factory"), str),
     **dict.fromkeys(("named", "attrs", "self"), bool),
     **{"keys": list, "shape": list, "maxlen": int},
 }

@@ -190,6 +190,7 @@ class Tracker:
         found = doubts.note(baseline, capture, let_go)
         self._note_classes(capture)
         baseline.origins.mark(capture)
+        baseline.label_classes(capture)
         for name, item in capture.items.items():
             item.firsts = baseline.settings.firsts.get(name)
             (baseline.shapes.get(name) or Shapes([])).mark(item.arrays)

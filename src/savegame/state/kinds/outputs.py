@@ -48,8 +48,11 @@ _DESCRIPTIONS = {
     *("jaxlib.PyTreeDef", "jax.Stage", "flax.GraphDef", "flax.JitWrapped"),
     *("jax.ufunc", "jax.custom_jvp", "jax.custom_vjp"),  # as `jnp.add` and `jax.nn.relu` are
 }
-# The attributes by which a framework's callback reaches the run. The framework sets them anew at each start.
-_WIRING = {"stable_baselines3.BaseCallback": frozenset(("model", "locals", "globals", "parent"))}
+# The attributes that a framework sets anew at each start, such as those by which its callback reaches the run.
+_WIRING = {
+    "stable_baselines3.BaseCallback": frozenset(("model", "locals", "globals", "parent")),
+    "omegaconf.Metadata": frozenset(["resolver_cache"]),  # which has the time of this start under Hydra
+}
 _OUR_DATA = ("savegame.Record", "savegame.Batches", "savegame.LoaderIterator", "savegame.Missing", "savegame.InnerLoop")
 # Plain Python to look at, but the position that matters is in a generator or in other processes.
 _HIDDEN = {"torch.DataLoader", "torch._BaseDataLoaderIter"}

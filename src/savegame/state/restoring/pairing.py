@@ -85,6 +85,8 @@ class Pairing:
         ]
         self._replaceable = holding.Replaceable(self._is_saved_alike, baseline.origins.references_to)
         self._heads = {_signature(table) for table in self.graph.tables}
+        of_items = collections.Counter((one.item, _signature(one)) for one in self.graph.tables if one.type == "record")
+        self._heads -= {head for (_, head), count in of_items.items() if count > 1 and "<locals>" in head[1]}
 
     def preset(self, values: dict[int, Any]) -> None:
         """Say that these nodes have been restored already."""
@@ -160,6 +162,10 @@ class Pairing:
         head, table = node.head, node.table
         if "class" not in head:
             return CONTAINERS.get(node.type)
+        if table not in self.plan.classes and "label" in head and self.baseline.census is not None:
+            labelled = self.baseline.census.object_at(head["label"])
+            if issubclass(type(labelled), type) and class_name(labelled) == head["class"]:
+                self.plan.classes[table] = labelled
         if self.plan.classes.get(table) is None:
             kind = head["kind"] if node.type == "record" else "object" if node.type == "object" else node.type
             is_live = class_name(type(live)).partition(":")[2] == node.class_name.partition(":")[2]

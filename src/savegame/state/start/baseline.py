@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 from savegame.format.manifest import TRAINING_ITEM
 from savegame.format.paths import matches
 from savegame.saved.source import Source
+from savegame.state.capturing.capture import Capture
 from savegame.state.capturing.holders import Firsts
 from savegame.state.capturing.known_code import KnownCode
 from savegame.state.census.taking import Census
+from savegame.state.objects.lineage import class_name
 from savegame.state.start.givens import Givens, Since
 from savegame.state.start.origins import Origins
 from savegame.state.start.settings import Settings
@@ -61,6 +64,14 @@ class Baseline:
         """Let go of the objects that training has dropped. Call it while no capture holds the others."""
         for number in self.origins.prune():
             self.firsts.pop(number, None)
+
+    def label_classes(self, capture: Capture) -> None:
+        """Say which class a table has where several share a name, as those do that one function has made."""
+        names = Counter(map(class_name, self.classes.values()))
+        for rows in capture.walked.rows if len(names) < len(self.classes) else ():
+            if rows.table.type == "record" and names[rows.table.head["class"]] > 1:
+                if label := self.code.label_of(type(rows.values[0])):
+                    rows.table.head = {**rows.table.head, "label": label}
 
     def items_let_go(self) -> set[str]:
         """Return the items that the script once had a variable for. Call it while no copy of `state` holds them."""

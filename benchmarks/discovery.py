@@ -21,6 +21,7 @@ SET_UPS = {
     "NumPy": "import numpy as np\nmodel = np.random.default_rng(0).normal(size=(64, 4))",
     "torch": "import torch\nmodel = torch.nn.Linear(4, 64)",
 }
+HEADS = {"for": f"for step in range({PASSES}):", "while": f"while total < {PASSES}:"}
 SIZES = {"PPO's size": (64, 2048), "SAC's size": (256, 1_000_000)}  # the networks' width, and the buffer's rows
 
 
@@ -31,6 +32,36 @@ def _idle_pass(directory):
         if index == 0 or index == PASSES - 1:
             times.append(time.perf_counter())
     return (times[1] - times[0]) / (PASSES - 1)
+
+
+def _idle_pass_of_script(folder, head):
+    """The same under `savegame run`, for a loop with this head."""
+    folder.mkdir(parents=True)
+    body = f"    total += 1\n    if total in (1, {PASSES}):\n        times.append(time.perf_counter())\n"
+    ending = f"print((times[1] - times[0]) / {PASSES - 1})"
+    (folder / "train.py").write_text(f"import time\ntotal, times = 0, []\n{head}\n{body}{ending}")
+    command = [sys.executable, "-m", "savegame", "run", "run", "--", sys.executable, "train.py"]
+    return float(subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout)
+
+
+def _play():
+    """An episode of a gridworld in plain Python. Returns its seconds."""
+    started, cell = time.perf_counter(), 0
+    for step in range(5000):
+        for move in (1, 8, -1):
+            cell = (cell + move * step) % 64
+    return time.perf_counter() - started
+
+
+def _inner_loops(directory):
+    """The time of an episode inside a watched loop, over that of one outside. The two take turns."""
+    ratios = []
+    for number in range(15):
+        outside, inside = [_play() for _ in range(40)], []
+        for _ in savegame.resumable(range(40), directory / str(number)):
+            inside.append(_play())
+        ratios.append(statistics.median(inside) / statistics.median(outside))
+    return statistics.median(ratios)
 
 
 class Replay:
@@ -115,4 +146,8 @@ def discovery(folder):
     idle = statistics.median(_idle_pass(folder / f"idle{number}") for number in range(7))
     stalls = {name: _stalls(folder / name, size) for name, size in SIZES.items()}
     starts = {name: _added_to_start(folder / name, set_up) for name, set_up in SET_UPS.items()}
-    return {"pass": idle, "stalls": stalls, "starts": starts}
+    passes = {
+        name: statistics.median(_idle_pass_of_script(folder / name / str(number), head) for number in range(5))
+        for name, head in HEADS.items()
+    }
+    return {"pass": idle, "passes": passes, "inner": _inner_loops(folder / "inner"), "stalls": stalls, "starts": starts}

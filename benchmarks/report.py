@@ -99,10 +99,13 @@ def targets(results):
     if "step" in results:
         yield "`step()` with nothing due, in µs", results["step"]["seconds"] * 1e6, 2
     if found := results.get("discovery"):
-        yield "`resumable`: a pass with nothing due, in µs", found["pass"] * 1e6, 2
+        yield "`resumable`: a pass with nothing due, in µs", found["pass"] * 1e6, 1
+        for name, seconds in found["passes"].items():
+            yield f"`savegame run`: a pass of a `{name}` with nothing due, in µs", seconds * 1e6, 1
+        yield "`resumable`: an inner loop's time / that without savegame", found["inner"], 1.02
         for size, stalls in found["stalls"].items():
-            yield f"`resumable` at {size}: stall / that of listed state", stalls["found"] / stalls["listed"], 1.5
-        for library, seconds in found.get("starts", {}).items():
+            yield f"`resumable` at {size}: stall / that of listed state", stalls["found"] / stalls["listed"], 1.2
+        for library, seconds in found["starts"].items():
             yield f"`savegame run`: CPU time added to the start of a {library} script, in s", seconds, 0.3
     for name, one in results.get("simulators", {}).items():
         yield f"Recording {name}: time added to PPO, in %", one["share"] * 100, 5

@@ -69,6 +69,17 @@ class Robosuite(Player):
 
 ROBOSUITE = {"lift": Robosuite}
 
+
+class ManiSkill(Player):
+    def __init__(self):
+        import mani_skill.envs  # noqa: F401
+
+        options = {"obs_mode": "state", "sim_backend": "physx_cpu", "render_backend": "none", "max_episode_steps": 6}
+        super().__init__(gym.make("PickCube-v1", **options))
+
+
+MANISKILL = {"pick": ManiSkill}
+
 HOPPER = """
 <mujoco><worldbody><geom type="plane" size="9 9 1"/>
   <body pos="0 0 0.32"><freejoint/><geom size="0.1"/>

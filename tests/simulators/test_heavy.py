@@ -14,6 +14,7 @@ CASES = pytest.mark.parametrize(
         pytest.param("heavy", "BULLET", "ant", ["bullet"], id="bullet"),
         pytest.param("heavy", "PROCGEN", "starpilot", ["procgen"], id="procgen"),
         pytest.param("heavy", "ROBOSUITE", "lift", ["robosuite"], id="robosuite"),
+        pytest.param("heavy", "MANISKILL", "pick", ["maniskill"], id="maniskill"),
         pytest.param("heavy", "MUJOCO_WARP", "hopper", ["mjwarp", "warp"], id="mujoco_warp"),
         pytest.param("heavy", "NEWTON", "xpbd", ["newton", "warp"], id="newton"),
         pytest.param("heavy", "GENESIS", "box", ["genesis"], id="genesis"),

@@ -52,6 +52,7 @@ _KNOWN = {
     ("pettingzoo.butterfly.knights_archers_zombies", "raw_env"): Simulator(),
     ("pettingzoo.sisl.multiwalker", "raw_env"): Simulator(),
     ("dm_control.composer", "Environment"): Simulator(("reset", "step")),
+    ("mani_skill.envs", "BaseEnv"): Simulator(("reset", "step")),
     ("robosuite.environments", "MujocoEnv"): Simulator(("reset", "step")),
 }
 PHYSICS = frozenset(("Box2D", "pymunk", "pybullet", "pybullet_utils", "pybullet_data"))

@@ -73,7 +73,12 @@ ROBOSUITE = {"lift": Robosuite}
 class ManiSkill(Player):
     def __init__(self):
         import mani_skill.envs  # noqa: F401
+        import sapien
 
+        # The real ones need a Vulkan device, though nothing is drawn.
+        sapien.render.RenderMaterial = lambda **options: None
+        for name in [name for name in dir(sapien.ActorBuilder) if "visual" in name and name.startswith("add_")]:
+            setattr(sapien.ActorBuilder, name, lambda builder, *arguments, **options: builder)
         options = {"obs_mode": "state", "sim_backend": "physx_cpu", "render_backend": "none", "max_episode_steps": 6}
         super().__init__(gym.make("PickCube-v1", **options))
 

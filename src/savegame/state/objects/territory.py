@@ -82,12 +82,13 @@ def _owner(name: str, file: str | None, is_imported: bool) -> Owner:
 def _is_installed(file: str, top: str) -> bool:
     """Return True if pip put it there, as `pip install --target` does outside site-packages."""
     parents = Path(file).parents
-    return _has_record(next((folder.parent for folder in parents if folder.name == top), parents[0]), top)
+    return top in _installed_in(next((folder.parent for folder in parents if folder.name == top), parents[0]))
 
 
 @functools.cache
-def _has_record(root: Path, top: str) -> bool:
-    return any(root.glob(f"{top}-*.dist-info"))
+def _installed_in(root: Path) -> set[str]:
+    lines = (line for record in root.glob("*.dist-info/RECORD") for line in record.read_text("utf-8").splitlines())
+    return {line.partition(",")[0].partition("/")[0].removesuffix(".py") for line in lines}
 
 
 def frames_from(frame: types.FrameType | None) -> Iterator[types.FrameType]:

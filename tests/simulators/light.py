@@ -98,7 +98,9 @@ class Pool(Player):
     def __init__(self, name, interface, wrap=lambda env: env, **options):
         import envpool
 
-        self.env = wrap(envpool.make(name, env_type=interface, num_envs=3, seed=1, **options))
+        pool = envpool.make(name, env_type=interface, num_envs=3, seed=1, **options)
+        vars(pool)["num_envs"] = 3  # as CleanRL does
+        self.env = wrap(pool)
         self.env.reset()
         self.env.action_space.seed(1)
 

@@ -163,8 +163,8 @@ def _is_harmless(name: str, own: set[str]) -> bool:
 
 def obstacle_of_vector(env: Any, simulator: Simulator) -> str | None:
     """Return why the calls of a native vector env could not be replayed. Nothing in its attributes would show that."""
-    own = vars(env)
-    if (getattr(type(env), "is_async", None) and env.is_async) or own.get("batch_size") != own.get("num_envs"):
+    own, size = vars(env), vars(env).get("num_envs")
+    if (getattr(type(env), "is_async", None) and env.is_async) or own.get("batch_size", size) != size:
         return "returns whichever envs finish first, which no replay could repeat"
     if own.get("is_xla_registered") or ("jax" in sys.modules and _is_compiled(env)):
         return BY_XLA

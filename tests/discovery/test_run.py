@@ -241,3 +241,22 @@ def test_an_env_that_only_a_librarys_function_holds_is_found(run, tmp_path):
     expected = run_python("train.py", 6, cwd=tmp_path, PYTHONPATH=str(library)).stdout
     run("train.py", 3, PYTHONPATH=str(library))
     assert run("train.py", 6, PYTHONPATH=str(library)).stdout == expected
+
+
+def test_a_raised_limit_continues_a_while_that_asks_a_function(tmp_path):
+    script = """
+import sys
+class Until:
+    def __init__(self, until):
+        self.until = until
+    def __call__(self, step):
+        return step < self.until
+until, step = Until(int(sys.argv[1])), 0
+while until(step):
+    step += 1
+    print(step)
+"""
+    (tmp_path / "train.py").write_text(script)
+    command = ("-m", "savegame", "run", "run", "--", sys.executable, "train.py")
+    outputs = [run_python(*command, limit, cwd=tmp_path).stdout.split() for limit in (2, 2, 4)]
+    assert outputs == [["1", "2"], [], ["3", "4"]]

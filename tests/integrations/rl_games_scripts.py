@@ -22,7 +22,7 @@ class Envs(IVecEnv):
     def __init__(self, _, count, name, seed, states=False, native=False):
         self.envs = gym.vector.SyncVectorEnv([lambda: gym.make(name, max_episode_steps=11)] * count)
         self.first_seed, self.states, self.level = seed, states, 0
-        self.handle = (row for row in range(9)) if native else None
+        self.handle = os.walk(".") if native else None
 
     def _seen(self, obs):
         return {"obs": obs, "states": obs * 2} if self.states else obs

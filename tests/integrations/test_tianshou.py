@@ -19,10 +19,12 @@ def test_killed_twice_it_ends_as_the_trainers_own_run(server, tmp_path, kind):
     assert_same_result(tmp_path)
 
 
-def test_envs_in_workers_are_a_gap_and_the_live_processes_stay(server, tmp_path):
+def test_envs_in_workers_go_on_and_the_live_processes_stay(server, tmp_path):
+    server.run("straight", tmp_path, "dqn", workers=True)
     server.run("train", tmp_path, "dqn", kill_at=3, workers=True, returncode=KILLED)
     output = server.run("train", tmp_path, "dqn", workers=True)
-    assert "Resumed step 3 inexactly" in output and "env.workers.0" in output and "pids True" in output, output
+    assert "Resumed step 3 exactly" in output and "pids True" in output, output
+    assert_same_result(tmp_path)
 
 
 @pytest.mark.parametrize(("kind", "settings"), [("dqn", "saved"), ("ppo", "script")])

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import savegame
+from savegame.listeners import Mirror
 from tests.shapes.rig import positions, trial
 
 pytestmark = pytest.mark.pythons
@@ -106,3 +107,21 @@ def test_a_log_ends_as_a_straight_runs_does(tmp_path, mode):
     """
     trial(tmp_path, source).assert_exact()
     assert (tmp_path / "train.py.log").read_text() == (tmp_path / "straight.py.log").read_text()
+
+
+@pytest.mark.frameworks
+def test_a_new_machine_gets_the_end_of_each_phase_from_the_mirror(tmp_path, capsys):
+    def train(steps):
+        options, weight = {"every": 2, "keep_last": 1, "listeners": [Mirror((tmp_path / "mirror").as_uri())]}, 0
+        for _ in savegame.resumable(range(4), tmp_path / "run", **options):
+            weight += 1
+            print("offline")
+        teacher = weight
+        for _ in savegame.resumable(range(steps), tmp_path / "run", **options):
+            weight += teacher
+        return weight
+
+    (tmp_path / "mirror").mkdir()
+    train(6)
+    shutil.rmtree(tmp_path / "run")
+    assert train(10) == 44 and capsys.readouterr().out.count("offline") == 4

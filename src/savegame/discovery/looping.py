@@ -258,6 +258,8 @@ class Resumable(Generic[T]):
     def _has_left(self, frame: FrameType, loop: Loop) -> bool:
         """Whether a `break` has ended the run. One at the end of the body is asked again: its limit may be new."""
         left, self._progress["left"] = self._progress["left"], ""
+        if left == Exit.ASKED.name:
+            return not (self.resumed and self.resumed.changed)
         if left != Exit.AFTER.name or loop.last_test is None:
             return bool(left)
         test = compile(ast.Expression(loop.last_test), frame.f_code.co_filename, "eval")

@@ -30,6 +30,7 @@ class Exit(enum.Enum):
     BEFORE = enum.auto()  # the pass has done nothing yet
     AFTER = enum.auto()  # the pass is complete, and `Loop.last_test` says whether to leave
     WITHIN = enum.auto()  # the pass is cut short, so the run cannot go on from there
+    ASKED = enum.auto()  # the test of a `while` has failed. It may have effects, so only an edit has it asked again.
 
 
 @dataclass(frozen=True)
@@ -132,13 +133,13 @@ def _read_later(tree: ast.Module, loop: ast.For | ast.While) -> set[str]:
 def _exits(loop: ast.For | ast.While, timers: set[str]) -> tuple[dict[int, Exit], ast.expr | None]:
     exits, last_test = {}, None
     if isinstance(loop, ast.While):
-        exits[loop.lineno] = Exit.BEFORE if _is_harmless(loop.test) else Exit.WITHIN
+        exits[loop.lineno] = Exit.BEFORE if _is_harmless(loop.test) else Exit.ASKED
     if loop.orelse:  # a restart that passed the loop by would run that
         return exits, None
     for statement in loop.body:
         for node, tests in _breaks(statement, []):
             is_bare = isinstance(statement, ast.If) and _only_leaves(statement)
-            if is_bare and statement is loop.body[0] and exits.get(loop.lineno) is not Exit.WITHIN:
+            if is_bare and statement is loop.body[0] and exits.get(loop.lineno) is not Exit.ASKED:
                 exits[node.lineno] = Exit.BEFORE
             elif is_bare and statement is loop.body[-1]:
                 exits[node.lineno], last_test = Exit.AFTER, tests[0]

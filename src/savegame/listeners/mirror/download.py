@@ -12,6 +12,7 @@ from savegame.errors import CheckpointNotFoundError, MirrorError
 from savegame.format import names
 from savegame.listeners.mirror.incoming import Incoming
 from savegame.listeners.mirror.ownership import Ownership
+from savegame.policy import fallbacks
 from savegame.run import retention_of
 from savegame.store import catalog, durable, keeper, marks
 from savegame.store.bucket import Bucket
@@ -20,6 +21,7 @@ from savegame.store.draft import Draft
 from savegame.store.remote import Contents, Remote, Stored
 
 _GLANCE_SECONDS = 10  # that a resume which has local checkpoints waits for the store, and the least patience of any
+_WANTED = {"best", "top score", "held", fallbacks.REASONS["phase"]}  # of the reasons to keep a checkpoint
 _KINDS = (marks.PIN, marks.SCORE, marks.RELEASED, marks.SUSPECT)
 _TRIES = 20  # to get in between the commits of a writer that is still at work
 
@@ -130,7 +132,7 @@ class _Download:
         facts = [keeper.facts_of(entry, listing.run_id, noted.get(entry.key, {})) for entry in listing.entries]
         why = retention_of(listing).reasons(facts)
         for one in newer:
-            if one.name not in self._manifests and {"best", "top score", "held"} & set(why[one.entry.head.commit]):
+            if one.name not in self._manifests and _WANTED.intersection(why[one.entry.head.commit]):
                 self._fetch(one)
         arrived = [one for one in newer if one.name in self._manifests]
         # Killed in between, the run must not resume from an older one.

@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader
 
 import savegame
 from savegame.batches import following_loaders
-from savegame.check.compare import between
 from tests.batches import bare_loops, datasets, test_limits
 from tests.batches.bare_loops import STEPS, Endless, straight
 from tests.batches.loaders import as_list, make
@@ -146,7 +145,7 @@ def test_a_queue_between_processes_is_a_gap(tmp_path):
         stream = Endless()
         stream.inbox = multiprocessing.SimpleQueue()
         _, resumed = draw(DataLoader(stream, collate_fn=list), tmp_path, stop)
-    assert gaps_of(resumed) == ["loop.batches.dataset_inbox_changed"]
+    assert gaps_of(resumed) == ["loop.batches.dataset_inbox_changed", "loop.loader.dataset.inbox"]
 
 
 def test_workers_that_an_unseeded_set_up_started_are_a_gap(tmp_path):
@@ -188,7 +187,6 @@ def test_it_can_be_switched_on_before_torch_is_imported():
     code = """
         import sys
         from savegame.batches import following_loaders
-from savegame.check.compare import between
         with following_loaders():
             assert "torch" not in sys.modules
             from torch.utils.data import DataLoader

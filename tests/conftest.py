@@ -3,7 +3,9 @@ import gc
 import multiprocessing
 import os
 import signal
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -11,6 +13,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import pytest
 from hypothesis import HealthCheck, settings
 
+from savegame.loop.files import event_files, opening
 from savegame.state.census import sorts
 from savegame.state.objects import territory
 from savegame.state.objects.lineage import package
@@ -100,6 +103,16 @@ def one_program(request, monkeypatch):
 
     monkeypatch.setattr(territory, "users_modules", modules)
     monkeypatch.setattr(sorts, "_by_class_alone", sort)
+
+
+@pytest.fixture(autouse=True)
+def own_logs(monkeypatch):
+    """A run follows all that its process has open, and frameworks leave their TensorBoard writers open."""
+    threads, held = set(threading.enumerate()), opening.held
+    paths = {os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/dev/fd")}
+    later = SimpleNamespace(enumerate=lambda: [one for one in threading.enumerate() if one not in threads])
+    monkeypatch.setattr(event_files, "threading", later)
+    monkeypatch.setattr(opening, "held", lambda: (one for one in held() if one[0] not in paths))
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import savegame
 from savegame.batches import following_loaders
+from savegame.check.compare import between
 from tests.batches import bare_loops, datasets, test_limits
 from tests.batches.bare_loops import STEPS, Endless, straight
 from tests.batches.loaders import as_list, make

@@ -357,7 +357,7 @@ def test_timings_are_not_suggested_and_iterators_get_a_remedy():
 
     result = savegame.check_resume(build, advance)
     assert paths(result.untracked) == ["walker.numbers", "walker.batches"]
-    assert "use an index" in result.lines[0] and "savegame.Batches(loader)" in result.lines[1]
+    assert "put the generator in the state" in result.lines[0] and "savegame.Batches(loader)" in result.lines[1]
 
 
 def test_an_inexact_item_never_passes():

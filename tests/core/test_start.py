@@ -68,9 +68,9 @@ def seed_torch(seed):
         pytest.param("torch", seed_torch, marks=pytest.mark.frameworks),
     ],
 )
-def test_every_restart_with_another_seed_says_so(tmp_path, capsys, name, seeded):
+def test_every_restart_that_is_allowed_another_seed_says_so(tmp_path, capsys, name, seeded):
     for until, seed in enumerate((1, 2, 2, 1), 1):
-        train(tmp_path, until, rng=seeded(seed))
+        train(tmp_path, until, rng=seeded(seed), allow_new=["seed"])
         said = f"That run has the seed 1 ({name}), so the script's 2 is NOT used" in capsys.readouterr().err
         assert said == (seed == 2)
 

@@ -179,7 +179,8 @@ def test_a_new_rate_and_a_new_average_survive_a_requeue(tmp_path):
 
 def test_an_overwritten_hyperparameter_is_reported(tmp_path):
     save(tmp_path, learner(eps=1e-3))
-    assert resume(tmp_path, learner(eps=1e-5)).overwritten == [("optimizer.param_groups.0.eps", 1e-5, 1e-3)]
+    report = resume(tmp_path, learner(eps=1e-5), settings="saved")
+    assert report.overwritten == [("optimizer.param_groups.0.eps", 1e-5, 1e-3)]
 
 
 def test_frozen_opponents_come_back_and_are_on_disk_once(tmp_path):

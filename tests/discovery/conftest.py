@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 
+from savegame.discovery import sequence
 from tests.discovery.support import CrashError
 
 HEAD = """
@@ -33,6 +34,7 @@ def start(tmp_path, monkeypatch):
 
         monkeypatch.setattr("builtins.ticks", 0, raising=False)  # where a resume does not restore it
         monkeypatch.setattr("builtins.tick", tick, raising=False)
+        monkeypatch.setattr(sequence, "_turns", {})
         try:
             found = runpy.run_path(str(script), {"D": tmp_path / directory, **names}, "program")
         finally:

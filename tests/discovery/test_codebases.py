@@ -50,14 +50,14 @@ def test_the_shape_of_tdmpc2_is_exact(tmp_path):
     assert resumed.messages.splitlines()[1:] == [f"savegame: resuming {tmp_path / 'run'} from step {SAVED}"]
 
 
-def test_the_shape_of_dreamer_goes_on_and_names_its_sampler(tmp_path):
+def test_the_shape_of_dreamer_is_exact(tmp_path):
     killed, resumed = kill_and_restart("world_model.py", tmp_path)
-    assert resumed.passes[LAST]["is_wired"]
-    assert f"from step {SAVED}, inexactly" in resumed.messages
+    assert resumed.passes[LAST]["is_wired"] and ends_as_a_straight_run(resumed, "world_model.py", tmp_path)
+    assert f"from step {SAVED}\n" in resumed.messages
     for start in (killed, resumed):
         assert not start.lines_with("stepper.parameters"), "a generator that is used up is no gap"
         assert not start.lines_with("OptimizedModule"), "the loop did not make the wrapper that it put into vars()"
-        assert len(start.lines_with("agent.batches")) == 1, start.messages
+        assert not start.lines_with("agent.batches"), start.messages
 
 
 def test_the_shape_of_drqv2_goes_on_with_the_replay_in_its_loader(tmp_path):

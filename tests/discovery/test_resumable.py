@@ -1,6 +1,7 @@
 """Each program runs straight through, and again with a stop and a fresh start, and must end the same."""
 
 import logging
+import os
 import random
 import re
 import signal
@@ -470,9 +471,9 @@ def test_a_limit_that_is_raised_carries_the_run_on(start):
 
 def test_what_cannot_be_saved_is_named_unless_it_is_excluded(start, caplog, capsys):
     program = """
-        batches = (x for x in range(99))
+        batches = __import__("os").walk(".")
         for i in (loop := savegame.resumable(range(4), D, exclude=EXCLUDE)):
-            next(batches)
+            next(batches, None)
     """
     start(program, EXCLUDE=())
     assert "loop.batches" in caplog.text
@@ -609,7 +610,7 @@ def test_edited_settings_hold_or_are_listed_as_overwritten(start, caplog):
                 self.gravity, self.x, self.start_time = gravity, 0, time.time()
         args, run_name, seen = argparse.Namespace(seed=SEED, lr=LR), f"run_{time.time_ns()}", []
         env = Env(GRAVITY)
-        for i in (loop := savegame.resumable(range(N), D, skip=SKIP)):
+        for i in (loop := savegame.resumable(range(N), D, skip=SKIP, settings="saved", allow_new=["seed"])):
             env.x += 1
             seen.append((args.lr, env.gravity, len(run_name)))
     """
@@ -636,16 +637,16 @@ def test_settings_stay_the_scripts_after_any_number_of_resumes(start):
     assert list(found["loop"].resumed.checkpoint.load("loop")) == ["total"]
 
 
-def test_another_seed_in_the_source_is_warned_of(start, caplog):
+def test_another_seed_in_the_source_is_refused(start):
     program = "rng = np.random.default_rng(%d)\nfor i in savegame.resumable(range(2), D): rng.random()"
     start(program % 1)
-    start(program % 2)
-    assert "default_rng(1)" in caplog.text and "default_rng(2)" in caplog.text
+    with pytest.raises(savegame.StateMismatchError, match=r"the seed 1 \(loop.rng\), and this start has 2"):
+        start(program % 2)
 
 
 def test_a_variable_that_the_script_has_gained_makes_the_resume_inexact(start):
     start("a = 0\nfor i in savegame.resumable(range(2), D): a += 1")
-    found = start("a = b = 0\nfor i in (loop := savegame.resumable(range(3), D)): a, b = a + 1, b + 1")
+    found = start("a = b = 0\nfor i in (loop := savegame.resumable(range(3), D)): a += 1; b += 1")
     assert (found["a"], found["b"], found["loop"].resumed.new) == (3, 1, ["loop.b"])
 
 
@@ -665,10 +666,8 @@ def test_what_would_resume_wrongly_is_refused(tmp_path):
         for _ in enumerate(savegame.resumable(range(3), tmp_path)):
             pass
     with pytest.raises(TypeError, match="generator cannot be resumed"):
-        savegame.resumable((random.random() for _ in range(3)), tmp_path)
-    for drawn in map(float, range(3)), iter({"a", "b"}), iter(random.random, 0):
-        with pytest.raises(TypeError, match="cannot be resumed"):
-            savegame.resumable(enumerate(drawn), tmp_path)
+        for _ in savegame.resumable(os.walk("."), tmp_path):
+            pass
     with pytest.raises(savegame.SavegameError, match="no `for` statement"):
         [i + 1 for i in savegame.resumable(range(3), tmp_path)]
     assert not list(tmp_path.iterdir())
@@ -745,7 +744,7 @@ def test_an_edited_rate_and_schedule_are_listed_and_a_decayed_rate_is_not(start)
         net = torch.nn.Linear(2, 1)
         optimizer = torch.optim.SGD(net.parameters(), LR)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, LENGTH)
-        for i in (loop := savegame.resumable(range(3), D)):
+        for i in (loop := savegame.resumable(range(3), D, settings="saved")):
             optimizer.step(), schedule.step()
     """
     start(program, LR=0.1, LENGTH=10)

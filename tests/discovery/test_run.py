@@ -100,7 +100,8 @@ for step in range(int(os.environ["STEPS"])):
     if step == int(os.environ["STEPS"]) - 1:
         with open(f"result{dist.get_rank()}", "w") as file:
             print(net.module.weight.tolist(), x.tolist(), file=file)
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # gloo now and then aborts as the interpreter ends
 """
 
 
@@ -185,7 +186,7 @@ def test_the_loop_can_be_named(run, tmp_path):
 
 
 def test_a_dry_run_shows_the_state_and_writes_nothing(run, tmp_path):
-    script = "import sys\nrate, n, rows = 2, 0, (x for x in [1])\nfor i in range(1):\n    n += rate * next(rows)\n"
+    script = "import os, sys\nrate, n, rows = 2, 0, os.walk('.')\nfor i in range(1):\n    n += rate * len(next(rows))\n"
     write(tmp_path, train=script + "    print(file=sys.stderr)")
     assert run("train.py", options=["--dry-run"]).stdout.splitlines() == [
         "Saved:",
@@ -195,7 +196,8 @@ def test_a_dry_run_shows_the_state_and_writes_nothing(run, tmp_path):
         "Code and outputs, which stay live:",
         "  sys",
         "Cannot be saved, so a resume is inexact:",
-        "  loop.rows is a generator, which begins anew at a restart. Keep its position in a variable or an attribute",
+        "  loop.rows is a generator that belongs to os, so it begins anew at a restart. Keep its position in a "
+        "variable or an attribute",
     ]
     assert not (tmp_path / "run").exists()
 

@@ -51,3 +51,8 @@ def seam(monkeypatch):
         monkeypatch.setattr(parallel, name, 1)  # so that operations come in the same order every time
     monkeypatch.setattr(durable, "_said", set())
     return Seam(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def spoiled_arrays_are_no_new_data(monkeypatch):
+    monkeypatch.setattr("savegame.loop.files.data.report_replaced", lambda *arguments: None)

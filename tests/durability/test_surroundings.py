@@ -116,7 +116,7 @@ def test_a_directory_that_another_process_has_used_since_is_left_alone(tmp_path,
         for step in (2, 3):
             with pytest.raises(savegame.SaveFailedError, match="another process"):
                 ckpt.save(step), ckpt.wait()
-    assert [one.step for one in savegame.Run(run).checkpoints] == ([1, 50] if lost else [50])
+    assert [one.step for one in savegame.Run(run).checkpoints] == [50]
 
 
 def test_a_lock_file_that_a_purge_removed_is_taken_again(tmp_path):

@@ -17,7 +17,7 @@ def pusht():
 
 
 class Seeding(Player):
-    """panda-gym draws a new seed at each reset that is given none."""
+    """panda-gym and ManiSkill draw a new seed at each reset that is given none."""
 
     def advance(self):
         if not self.has_ended:
@@ -70,7 +70,7 @@ class Robosuite(Player):
 ROBOSUITE = {"lift": Robosuite}
 
 
-class ManiSkill(Player):
+class ManiSkill(Seeding):
     def __init__(self):
         import mani_skill.envs  # noqa: F401
         import sapien

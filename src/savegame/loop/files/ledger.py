@@ -200,4 +200,5 @@ class Ledger:
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
-            fs.close(descriptor)
+            with suppress(OSError):  # a ledger that has lost a line only has fewer logs cut
+                fs.close(descriptor)

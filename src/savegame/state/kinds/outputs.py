@@ -107,9 +107,9 @@ def is_open_for_writing(file: Any) -> bool:
 @per_class
 def is_code_class(cls: type) -> bool:
     """A native object that can be called may hold anything, unless it is the platform's, as a ufunc is."""
-    is_native_callable = member(cls, "__call__") is not None and not records.is_pure_python(cls)
-    if is_native_callable and territory.owner_of_module(module_of(cls)) is not territory.Owner.PLATFORM:
-        is_native_callable = False
+    callers = [base for base in bases(cls) if "__call__" in records.members_of(base)]
+    owner = territory.owner_of_module(module_of(callers[-1])) if callers else None
+    is_native_callable = owner is territory.Owner.PLATFORM and not records.is_pure_python(cls)
     return not inherits(cls, weakref.ProxyTypes) and (
         is_routine_class(cls) or is_native_callable or is_description(cls)
     )

@@ -13,7 +13,7 @@ from savegame.state.kinds.base import MISSING, Captured, Handler, Kind, Saved, S
 from savegame.state.objects import native_code
 from savegame.state.objects.lineage import lineage
 
-_OF_STRUCTS = "is a Warp array of structs, which may hold addresses. Give its owner a state_dict()"
+_OF_STRUCTS = "is a Warp array of structs that hold addresses. Give its owner a state_dict()"
 
 
 class ArrayHandler(Handler):
@@ -29,7 +29,7 @@ class ArrayHandler(Handler):
         if not obj.ptr or not obj.size:
             return Captured(None)
         elements = np.array(obj.numpy())
-        if elements.dtype.names:
+        if elements.dtype.names and any(map(_has_ids, _fields_of(elements))):
             return Captured(None, gaps=[Gap("", _OF_STRUCTS)])
         return Captured(None if _has_ids(elements) else elements, {"layout": _layout(obj)})
 
@@ -53,6 +53,11 @@ class ArrayHandler(Handler):
 
 def _layout(array: Any) -> str:
     return f"{array.dtype.__name__}{list(array.shape)}"
+
+
+def _fields_of(elements: np.ndarray) -> list[np.ndarray]:
+    names = elements.dtype.names
+    return [field for name in names for field in _fields_of(elements[name])] if names else [elements]
 
 
 def _has_ids(elements: np.ndarray) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from savegame.arrays import Leaf
 from savegame.errors import SavegameError, StateMismatchError
@@ -82,6 +82,14 @@ def load(
 
 def _not_while_loading(*arguments: Any) -> Any:
     raise AssertionError("`load` has no live objects")
+
+
+class _Hyperparameter(NamedTuple):
+    path: str
+    optimizer: Any
+    group: int
+    key: str
+    value: Any
 
 
 class _Planners:
@@ -311,8 +319,10 @@ class Restore:
 
     def apply(self) -> None:
         self._passes, self._state = [], {}
+        kept = list(self._kept_hyperparameters())
         try:
             self._build()
+            _put_hyperparameters(kept)
         except Exception as error:
             kind = type(error) if isinstance(error, SavegameError) else StateMismatchError
             raise kind(
@@ -330,6 +340,7 @@ class Restore:
         if self._edits is not None:
             left_alone = (*self.findings.skipped, *self.findings.new)
             self.overwritten, self.changed = self._baseline.settings.restored(self._edits, left_alone)
+            _put_hyperparameters(one for one in kept if self._rules.skips(one.path))  # a schedule may have moved them
 
     def carry_out(self) -> None:
         self.check()
@@ -338,7 +349,6 @@ class Restore:
 
     def _build(self) -> None:
         planners, roots = self._planners, self._source.graph.roots
-        kept = list(self._kept_hyperparameters())
         if self._census is not None and not self._baseline.is_now:
             self.findings.gaps += pairing_census.undo(self._census, self._reached, self._rules)
         with aftermath.arrays_guarded(planners.plan):
@@ -357,8 +367,6 @@ class Restore:
         self.findings.gaps += planners.plan.finish_replays()
         if RANDOM_ITEM in self._names:  # it comes last, since the others may draw numbers
             building.value(roots[RANDOM_ITEM])
-        for optimizer, number, key, value in kept:
-            optimizer.param_groups[number][key] = value
         self.findings.gaps += (*planners.plan.placement.gaps, *building.gaps, *building.sets.gaps(self._baseline.sets))
         self.findings.gaps += planners.changed_files()
 
@@ -432,11 +440,16 @@ class Restore:
         with self._source.blamed(", ".join(names)):
             found.gaps += Measure(self._source, capture, census.has_natives, is_excused).gaps(names)
 
-    def _kept_hyperparameters(self) -> Iterator[tuple[Any, int, str, Any]]:
+    def _kept_hyperparameters(self) -> Iterator[_Hyperparameter]:
         """Yield those that stay the script's. A wrapper may restore the optimizer too, under another path."""
         for owner in self._planners.extras.owners if self._rules.skip or self._rules.kept else ():
             for number, group in enumerate(owner.value.param_groups if is_optimizer(owner.value) else ()):
                 for key, value in group.items():
                     path = f"{owner.path}.param_groups.{number}.{key}"
                     if self._rules.keeps(path) or self._planners.pairing.skips(path):
-                        yield owner.value, number, key, value
+                        yield _Hyperparameter(path, owner.value, number, key, value)
+
+
+def _put_hyperparameters(kept: Iterable[_Hyperparameter]) -> None:
+    for one in kept:
+        one.optimizer.param_groups[one.group][one.key] = one.value

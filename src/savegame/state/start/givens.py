@@ -67,7 +67,8 @@ class Givens:
         configs: dict[str, Any] = {}
         for frame in reversed(running):
             for name, value in {**frame.f_globals, **frames.variables_of(frame)}.items():
-                self.variables.update([(name, value)] if type(value) in (int, str) and name[:2] != "__" else ())
+                if _is_scalar(value) and type(value) in (int, str) and name[:2] != "__":
+                    self.variables[name] = value
                 configs.update(_entries_of(name, value) if _is_config(name, value) else ())
         self.variables |= configs
         self.constants = {
@@ -197,16 +198,22 @@ def _is_config(name: str, value: Any) -> bool:
     return bool(is_named_so) and (cls is dict or records.record_kind(cls) in ("object", "namespace"))
 
 
+def _is_scalar(value: Any) -> bool:
+    """Python refuses to print a very large integer."""
+    cls = type(value)
+    return cls is str or cls is float or cls is bool or (cls is int and value.bit_length() <= 1024)
+
+
 def _entries_of(name: str, config: Any) -> Iterator[tuple[str, Any]]:
     unvisited = [(name, config)]
     for (path, value), _ in zip(unvisited, range(_MOST_ENTRIES), strict=False):
         if package(type(value)) == "omegaconf" and sys.modules["omegaconf"].OmegaConf.is_config(value):
             value = sys.modules["omegaconf"].OmegaConf.to_container(value)
-        if type(value) in (bool, int, float, str):
+        if _is_scalar(value):
             yield path, value
-        elif type(value) in (dict, list, tuple) and len(value) <= _MOST_ENTRIES:
+        elif any(type(value) is cls for cls in (dict, list, tuple)) and len(value) <= _MOST_ENTRIES:
             pairs = value.items() if type(value) is dict else enumerate(value)
-            unvisited += ((f"{path}.{key}", inner) for key, inner in pairs if type(key) in (int, str))
+            unvisited += ((f"{path}.{key}", inner) for key, inner in pairs if _is_scalar(key))
         elif inherits(type(value), [argparse.Namespace]) or records.record_kind(type(value)) in ("object", "namespace"):
             unvisited += ((f"{path}.{key}", inner) for key, inner in records.fields_of(value).items())
 

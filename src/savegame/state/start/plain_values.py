@@ -26,7 +26,10 @@ _MOST_BITS = 1024  # Python refuses to print a much larger integer
 _DEEPEST = 32
 _MOST_NESTED = 4  # objects of one class within each other. More are a search tree or a chain, and no config.
 # A module's settings stay the script's anyway.
-_OPAQUE_KINDS = ("module", "space", "transitions", "iterator", "loader position", "journal")
+_OPAQUE_KINDS = (
+    *("module", "space", "transitions", "iterator", "loader position"),
+    *("journal", "ALEInterface", "MjData", "ProcgenEnv", "warp.array"),
+)
 _SETS = ("set", "frozenset")
 _LOADERS = ("load_state_dict", "__setstate__")
 _GROUP = re.compile(r"\.param_groups\.\d+\.[^.]+$")

@@ -12,7 +12,7 @@ from typing import Any
 from savegame.policy import quantities
 from savegame.state.kinds import outputs
 from savegame.state.objects import native_code, records, territory
-from savegame.state.objects.lineage import bases, class_name, lineage, member, module_of, package, per_class
+from savegame.state.objects.lineage import bases, class_name, lineage, member, module_of, package, per_class, short_name
 from savegame.state.objects.territory import Owner
 
 
@@ -108,7 +108,7 @@ def declared(cls: type) -> Simulator | None:
 def known(cls: type) -> Simulator | None:
     for base in bases(cls):
         for (module, name), simulator in _KNOWN.items():
-            if base.__name__ == name and f"{module_of(base)}.".startswith(f"{module}."):
+            if short_name(base).endswith(f".{name}") and f"{module_of(base)}.".startswith(f"{module}."):
                 return _as_inherited(cls, base, simulator)
     return None
 

@@ -188,7 +188,7 @@ class Native:
     """Stands for a simulator whose state is out of reach."""
 
     def __init__(self):
-        self.ticks = (tick for tick in range(10**9))
+        self.ticks = eval("(tick for tick in range(10**9))")  # a generator without a source cannot be saved
 
 
 class Declared(Base):

@@ -117,7 +117,7 @@ def test_a_wrappers_state_dict_does_not_vouch_for_the_simulator(tmp_path):
 def test_a_handle_that_appears_later_makes_that_save_inexact(tmp_path):
     env = start(cartpole(), 1)
     with savegame.Checkpointer(tmp_path, {"env": env}) as ckpt:
-        env.unwrapped.stream = (row for row in [1])
+        env.unwrapped.stream = homemade.Native().ticks
         ckpt.save(1)
         ckpt.resume()
         assert "CartPoleEnv.stream" in ckpt.resumed.inexact[0]

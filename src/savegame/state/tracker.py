@@ -235,8 +235,8 @@ class Tracker:
         with source.blamed(", ".join(wanted)):
             resolved = baseline.texts.resolve(graph, since)
         edits = baseline.settings.compare(source, [] if partial else wanted, since)
-        if edits.kept or edits.dropped:
-            rules = replace(rules, kept=edits.kept, dropped=edits.dropped)
+        if edits.kept or edits.dropped or resolved.unknown:
+            rules = replace(rules, kept=edits.kept.union(resolved.unknown), dropped=edits.dropped)
         restore = Restore(
             source,
             state,

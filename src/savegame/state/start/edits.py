@@ -128,7 +128,7 @@ class Comparison:
             return True
         is_rate = _is_of_optimizer(path, self._spots[path])
         is_passed = role == "setting" and (since.is_revised or self._is_trained)
-        if not (is_rate or is_passed or self._is_of_env(path) or (since.is_revised and not _is_blank(value))):
+        if not (is_rate or is_passed or ((since.is_revised or self._is_of_env(path)) and not _is_blank(value))):
             return False
         if since.has_typed(value):
             return True
@@ -238,7 +238,7 @@ def _is_of_optimizer(path: str, spot: Spot) -> bool:
 
 def _is_blank(value: Any) -> bool:
     """Return True for an empty container or an array of zeros, which only waits to be filled."""
-    return isinstance(value, list | tuple | set) and not any(one != 0 for one in value)
+    return isinstance(value, list | tuple | set) and all(one == 0 or _is_blank(one) for one in value)
 
 
 def _is_instance(text: str) -> bool:

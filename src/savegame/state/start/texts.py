@@ -47,6 +47,7 @@ class Resolved:
 
     replaced: list[str] = field(default_factory=list)  # the homes of the texts that are now the script's
     gaps: list[Gap] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)  # the paths at which a marker is left
 
 
 class Texts:
@@ -123,6 +124,7 @@ class Texts:
                 if opening in marked and (text := _as_text(marked)) is not None:
                     text = _MARKER.sub(resolver.text_for, text)
                     table.data[row] = text if table.type == "str" else text.encode()
+                    resolver.result.unknown += [saved.path(table.start + row)] if _OPENING in text else []
         return resolver.result
 
     def known(self) -> Iterator[Iterable[str]]:

@@ -117,12 +117,12 @@ def assert_exact(module, family, tmp_path, also=(7,)):
 
 
 def resumed(tmp_path, saved, live, **options):
-    """Save one env or state, resume another from it, and return the report."""
+    """Save one env or state, resume another from it, and return the report. How that one differs is no edit."""
     saved, live = (one if isinstance(one, dict) else {"env": one} for one in (saved, live))
     with savegame.Checkpointer(tmp_path / "run", saved) as ckpt:
         ckpt.save(1)
     with savegame.Checkpointer(tmp_path / "run", live) as ckpt:
-        ckpt.resume(**options)
+        ckpt.resume(**{"settings": "saved", **options})
         return ckpt.resumed
 
 

@@ -70,7 +70,7 @@ def values(n):
 @pytest.mark.parametrize("live", [None, values(1)], ids=["into nothing", "in place"])
 def test_values_come_back(tmp_path, live):
     live = holding(live)
-    assert resumed(tmp_path, holding(values(2)), live, settings="saved").exact
+    assert resumed(tmp_path, holding(values(2)), live).exact
     assert_same(live.value, values(2))
 
 
@@ -80,7 +80,7 @@ def test_configuration_stays(tmp_path):
 
     kept = settings()
     live = holding({**kept, "n": 0})
-    assert resumed(tmp_path, holding({**settings(), "n": 1}), live, settings="saved").exact
+    assert resumed(tmp_path, holding({**settings(), "n": 1}), live).exact
     assert live.value == {**kept, "n": 1}
 
 

@@ -29,7 +29,7 @@ def test_it_resumes_and_goes_on(tmp_path, version):
     shutil.copytree(FOLDER / version / "run", tmp_path / "run")
     state = build(7)
     with savegame.Checkpointer(tmp_path / "run", state, keep_last=1) as ckpt:
-        assert ckpt.resume() == 20 and ckpt.resumed.exact
+        assert ckpt.resume(settings="saved") == 20 and ckpt.resumed.exact
         assert (random.random(), np.random.random()) == (random.Random(2).random(), np.random.RandomState(2).random())
         assert_same(observe(state), observe(build(2)))
         assert ckpt.rollback("best") == 10

@@ -86,9 +86,9 @@ def keep(trainer, name):
     torch.save([weights, trainer.params.training_collector.collect_step, float(trainer._best_score)], name)
 
 
-def straight(folder, kind, rate=0.01):
+def straight(folder, kind, rate=0.01, workers=False):
     os.chdir(folder)
-    trainer = build(kind, rate, DummyVectorEnv)
+    trainer = build(kind, rate, SubprocVectorEnv if workers else DummyVectorEnv)
     trainer.run()
     keep(trainer, "straight.pt")
     print("rate", trainer.algorithm._optimizers[0]._optim.param_groups[0]["lr"])

@@ -119,7 +119,7 @@ def test_a_loader_that_raises_is_named_by_its_path(tmp_path):
         return start(tmp_path, {"agent": SimpleNamespace(w=np.zeros(2), memory=Picky(size))}, train, **options)
 
     again(1, lambda state: state["agent"].w.fill(1))
-    options, live = followed(partial(again, 2))
+    options, live = followed(partial(again, 2, settings="saved"))
     assert options == {"skip": ["agent.memory"]} and live["agent"].w.all()
 
 

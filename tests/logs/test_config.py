@@ -36,7 +36,7 @@ class Algorithm(enum.Enum):
 def start(run, config=None, step=None, **options):
     logger = Logger(config, **options)
     with savegame.Checkpointer(run, {"w": np.zeros(1)}, listeners=[logger]) as ckpt:
-        ckpt.resume()
+        ckpt.resume(allow_new=["seed"])
         if step:
             logger.log({"loss": 0.25}, step)
             logger.log({"return": 7}, step, "eval")

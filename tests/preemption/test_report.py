@@ -65,8 +65,7 @@ def test_everything_that_a_resume_did_is_in_the_entry(tmp_path, caplog):
     assert "net.safetensors" in sections.pop("passed over")
     assert sections == {
         "items": "net, optimizer, robot",
-        "overwritten": "optimizer.param_groups.0.lr: 0.5 -> 0.1",
-        "remedy": 'to have the edits hold, resume with settings="script" or the flag of that name, or skip their paths',
+        "changed": "optimizer.param_groups.0.lr: 0.1 -> 0.5",
         "kept live": "replay",
         "new": "ema",
         "inexact": "robot: declared inexact",

@@ -228,3 +228,26 @@ def test_an_edited_argument_of_a_worker_holds(tmp_path):
     start(tmp_path, "train.py", METHOD="fork", STOP="1")
     resumed = start(tmp_path, "train.py", METHOD="fork", RATE="0")
     assert float(resumed.stdout.split()[1]) == 0, resumed.stderr
+
+
+TERMINATING = """
+import signal
+
+def work(pipe, way):
+    if way == "tidy":
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(7))
+    pipe.send(None)
+    time.sleep(60)
+
+for step, way in LOOP(enumerate(["plain", "tidy"])):
+    here, there = fork.Pipe()
+    worker = fork.Process(target=work, args=(there, way))
+    worker.start(), here.recv(), worker.terminate(), worker.join()
+    print(worker.exitcode)
+    del here, there, worker
+"""
+
+
+def test_terminate_acts_as_without_savegame(tmp_path):
+    write(tmp_path, HEAD + TERMINATING, "resumable")
+    assert start(tmp_path, "train.py").stdout.split() == ["-15", "7"]

@@ -1,6 +1,7 @@
 """What the items of a Checkpointer lead to, beyond their own states, is restored or named."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import os
@@ -259,7 +260,7 @@ def test_a_loader_that_changes_native_state_is_named(tmp_path):
 
 def test_a_generator_in_a_closure_is_named_once_with_a_remedy(tmp_path, caplog):
     def program():
-        numbers = (i for i in range(99))
+        numbers = eval("(i for i in range(99))")  # it has no source
         return drawing_from(draw=lambda i: next(numbers))
 
     for stop in (2, 4):
@@ -273,9 +274,10 @@ def test_a_run_stops_rather_than_go_on_without_weights_that_it_trains(tmp_path):
     def updates():
         net = nn.Linear(2, 1)
         optimizer = torch.optim.Adam(net.parameters())
-        while True:
-            net(torch.ones(2)).backward()
-            yield optimizer.step()
+        with contextlib.ExitStack():  # inside which it cannot be saved
+            while True:
+                net(torch.ones(2)).backward()
+                yield optimizer.step()
 
     def program():
         agent = Agent(updates=updates())

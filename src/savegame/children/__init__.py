@@ -11,7 +11,7 @@ import multiprocessing
 import os
 import pkgutil
 import signal
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
@@ -25,6 +25,7 @@ from savegame.children.inside import Failure, Request
 _WITHOUT_LINES = ("torch.", "gymnasium.", "gym.", "stable_baselines3.", "multiprocessing.managers", "savegame.")
 _OF_POOLS = ("multiprocessing.pool", "concurrent.futures.process")
 _DEFAULT = multiprocessing.get_all_start_methods()[0]
+_TO_HEAR = 0.25  # seconds
 _NUDGE = 0.05  # seconds until the signal is sent again. One that comes just before a read does not interrupt it.
 
 
@@ -118,7 +119,6 @@ def shield(signals: tuple[int, ...]) -> None:
     _shielded = signals
     for line in lines():
         line.send(Request(inside.shield, signals))
-        _keep_stoppable(line)
 
 
 def end_with_the_process() -> None:
@@ -127,11 +127,17 @@ def end_with_the_process() -> None:
         line.process._config["daemon"] = True
 
 
-def _keep_stoppable(line: Line) -> None:
-    """`terminate` sends SIGTERM, and the exit handler of multiprocessing then waits for ever."""
-    popen = line.process._popen
-    if signal.SIGTERM in _shielded:
-        popen.terminate = popen.kill
+def _terminate(line: Line, send_sigterm: Callable[[], None]) -> None:
+    """Stands for `terminate`, which a child would outlast while it is shielded."""
+    if signal.SIGTERM not in _shielded:
+        return send_sigterm()
+    line.send(Request(inside.shield, (), stays=True))
+    has_heard = line.reply(monotonic() + _TO_HEAR) is None
+    line.send(Request(None))
+    send_sigterm()
+    if not has_heard and line.process._popen.wait(_TO_HEAR) is None:  # it is stuck in native code
+        line.process._popen.kill()
+    return None
 
 
 def _forget() -> None:
@@ -166,7 +172,8 @@ def install() -> None:
             finally:
                 del process.run
         _lines[:] = [*lines(), line]
-        return _keep_stoppable(line)
+        process._popen.terminate = functools.partial(_terminate, line, process._popen.terminate)
+        return None
 
     if hasattr(signal, "SIGURG"):
         BaseProcess.start = start_with_line  # type: ignore[method-assign,assignment]

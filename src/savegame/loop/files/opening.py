@@ -9,6 +9,7 @@ import builtins
 import functools
 import gc
 import io
+import multiprocessing
 import os
 import pathlib
 import stat
@@ -167,8 +168,16 @@ def held() -> Iterator[tuple[str, Opened]]:
     for file in sorted((one for one in found if type(one) in _LAYERS), key=lambda one: _LAYERS.index(type(one))):
         if (opened := describe(file)) and opened.raw not in seen and wrapped.get(opened.raw) not in _CONTAINERS:
             seen.add(opened.raw)
-            if path := _path_of(opened):
+            if not _is_parents(opened) and (path := _path_of(opened)):
                 yield path, opened._replace(is_compressed=opened.raw in wrapped)
+
+
+def _is_parents(opened: Opened) -> bool:
+    """Return True for a file that came with a fork. A flush would write what the parent has buffered a second time."""
+    with suppress(OSError):
+        theirs = f"/proc/{os.getppid()}/fd/{opened.raw.fileno()}"
+        return multiprocessing.parent_process() is not None and os.path.samestat(os.stat(theirs), opened.status)
+    return False
 
 
 def _may_hold_any() -> bool:

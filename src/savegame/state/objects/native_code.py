@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from savegame.state.objects import bytecode, records, territory
-from savegame.state.objects.lineage import bases, lineage, module_of, package, per_class
+from savegame.state.objects.lineage import bases, lineage, module_of, package, per_class, short_name
 from savegame.state.objects.territory import Owner
 
 # Their native functions only compute or draw. What state they have is in objects, which a capture meets.
@@ -108,7 +108,7 @@ class _Search:
         elif issubclass(cls, type):
             self._natives.update(["ctypes"] if is_foreign(value) else [])
             self._follow(module_of(value), value)
-        elif cls is types.BuiltinFunctionType or cls.__name__ == "cython_function_or_method":
+        elif cls is types.BuiltinFunctionType or short_name(cls).endswith(".cython_function_or_method"):
             self._native(str(value.__module__ or "builtins"))
         else:
             self._follow(module_of(cls), cls)

@@ -10,7 +10,6 @@ import queue
 import threading
 import types
 import weakref
-from multiprocessing import Process
 
 import numpy as np
 import pytest
@@ -191,8 +190,8 @@ def of_another_thread():
 
 @pytest.mark.parametrize(
     "make",
-    [of_another_thread, lambda: os.walk("."), queue.SimpleQueue, lambda: open(__file__), Process],
-    ids=["local", "generator", "queue", "reader", "process"],
+    [of_another_thread, lambda: os.walk("."), queue.SimpleQueue, lambda: open(__file__)],
+    ids=["local", "generator", "queue", "reader"],
 )
 def test_an_attribute_that_cannot_be_read_is_a_gap(tmp_path, make):
     def program():

@@ -83,10 +83,10 @@ def test_an_overridden_edit_is_warned_of_at_every_start_until_it_holds(tmp_path,
     straight, _ = train(tmp_path / "straight", "cosine", 0.1, 10, 7)
     for until in (5, 7):
         caplog.clear()
-        seen, report = train(tmp_path / "run", "cosine", 0.1, 30, until)
+        seen, report = train(tmp_path / "run", "cosine", 0.1, 30, until, settings="saved")
         assert report.overwritten == [("schedulers.0.T_max", 30, 10)] and seen.items() <= straight.items()
-        assert caplog.records[0].levelno == logging.WARNING and 'settings="script"' in caplog.text
-    _, report = train(tmp_path / "run", "cosine", 0.1, 30, 9, settings="script")
+        assert caplog.records[0].levelno == logging.WARNING and "T_max" in caplog.text
+    _, report = train(tmp_path / "run", "cosine", 0.1, 30, 9)
     assert report.changed == {"schedulers.0.T_max": (10, 30)}
 
 
@@ -198,7 +198,7 @@ def test_a_checkpoint_without_first_values_is_judged_by_its_own(tmp_path, monkey
 
 
 def test_an_unknown_choice_is_refused(tmp_path):
-    with savegame.Checkpointer(tmp_path, {}) as ckpt, pytest.raises(ValueError, match='"saved" or "script"'):
+    with savegame.Checkpointer(tmp_path, {}) as ckpt, pytest.raises(ValueError, match='"saved", "script" or None'):
         ckpt.resume(settings="mine")
 
 
@@ -236,7 +236,7 @@ def start(directory, loop, *, train=lambda loop: None, **resume):
 
 ABSENT = "<absent>"
 RESHAPED = {
-    "set": ({"a", "b"}, {"a", "c"}, ("loop.x", {"a", "c"}, {"a", "b"})),
+    "set": ({"a", "b"}, {"a", "c"}, ("loop.x", "<text>", "<text>")),
     "emptied set": ({1}, set(), ("loop.x", set(), {1})),
     "added key": ({"a": 1}, {"a": 1, "b": 2}, ("loop.x.b", 2, ABSENT)),
     "first key": ({}, {"b": {"c": 2}}, ("loop.x.b", "<dict>", ABSENT)),
@@ -248,7 +248,7 @@ RESHAPED = {
     "shorter tuple": (({"a": 1}, {"a": 2}), ({"a": 1},), ("loop.x.1", ABSENT, "<dict>")),
     "None to dict": (None, {"a": 1}, ("loop.x", "<dict>", None)),
     "dict to None": ({"a": 1}, None, ("loop.x", None, "<dict>")),
-    "added secret": ({"a": 1}, {"a": 1, "api_key": "k"}, ("loop.x.api_key", "<data>", ABSENT)),
+    "added secret": ({"a": 1}, {"a": 1, "api_key": "k"}, ("loop.x.api_key", "<text>", ABSENT)),
 }
 
 

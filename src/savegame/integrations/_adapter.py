@@ -155,6 +155,10 @@ class Adapter:
         of_resume = {name: options.pop(name) for name in _keywords(Checkpointer.resume) if name in options}
         roots = [*vars(self).values(), learner, *(getattr(unwrap(item), "target", None) for item in items.values())]
         around = Surroundings(of_framework=roots, framework=self.framework_packages, env="env")
+        if Adapter in type(self).__bases__ and not type(self).__module__.startswith("savegame."):
+            around.excluded.append(
+                self
+            )  # its attributes are about this start. What a further subclass adds is watched.
         state = Surrounded({**items, **self.state}, lambda: around)
         self.__checkpointer = checkpointer = Checkpointer(self.directory, state, **options)
         with self.closed_on_error():

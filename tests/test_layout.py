@@ -38,9 +38,19 @@ PUBLIC_MODULES = ["savegame", "savegame.listeners", "savegame.integrations"]
 # LeRobot's Logger is a second front of savegame's own, and shares its insides.
 BUILT_ON_THE_LOGGER = {"savegame.integrations.lerobot", "savegame.integrations.lerobot._logger"}
 # Underscore names of other people's objects that savegame happens to use for something of its own as well.
-FOREIGN = {"_base", "_values", "_fields", "_replace"}  # of a torch tensor, and of a named tuple
+FOREIGN = {
+    "_reader",
+    "_processes",
+    "_closed",
+    "_value",
+    "_base",
+    "_values",
+    "_fields",
+    "_replace",
+}  # of a torch tensor, and of a named tuple
 FOREIGN |= {"_flattened", "_results"}  # of Lightning's loaders and loops
 FOREIGN |= {"_num_yielded"}  # of a DataLoader's iterator
+FOREIGN |= {"_reader", "_processes", "_closed", "_value"}  # of multiprocessing and its pools
 
 
 class Module:

@@ -22,7 +22,7 @@ PUBLIC = {
     "__init__.py": "Batches Checkpoint CheckpointNotFoundError Checkpointer CorruptCheckpointError FormatVersionError "
     "Interrupted MirrorError Record Ring Run RunLockedError SaveFailedError SavegameError StateMismatchError "
     "UnsupportedValueError __version__ attrs check_resume export_onnx find_runs inexact listeners load per_rank "
-    "read_foreign register resumable save warm_start",
+    "read_foreign register register_simulator resumable save warm_start",
     "listeners/__init__.py": "Alert File Listener Logger Mirror OnnxExport Start TorchFile pattern_in",
     "integrations/__init__.py": "Adapter Capsule GlobalRandom SignalGuard Written all_but clear_unwritten epochs_of "
     "gaps_in how_saved require rest_of shadowed write_atomically",

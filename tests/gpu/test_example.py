@@ -16,10 +16,10 @@ OPTIONS = f"--device {DEVICE} {SIZES} --capacity 100 --steps 120 --every 10".spl
 
 
 def example(directory, kill):
-    real_step, checkpointers = savegame.Checkpointer.step, set()
+    real_step = savegame.Checkpointer.step
 
     def step(ckpt, number, **options):
-        checkpointers.add(ckpt)
+        sys.resumed = ckpt.resumed  # where it is no part of the run's state
         if kill and number == 75:
             kill_after_saves(ckpt)
         return real_step(ckpt, number, **options)
@@ -30,7 +30,7 @@ def example(directory, kill):
     runpy.run_path(str(ROOT / "examples/sac_gpu.py"), run_name="__main__")
     last = savegame.Run(directory).latest
     replay, envs = (vars(last.load(f"loop.{name}")) for name in ("replay", "envs"))
-    return Outcome.of({**last.load("agent"), **replay, **envs}, checkpointers.pop().resumed)
+    return Outcome.of({**last.load("agent"), **replay, **envs}, sys.resumed)
 
 
 def test_killed_and_resumed_it_ends_as_a_straight_run(tmp_path):

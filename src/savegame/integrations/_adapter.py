@@ -156,9 +156,7 @@ class Adapter:
         roots = [*vars(self).values(), learner, *(getattr(unwrap(item), "target", None) for item in items.values())]
         around = Surroundings(of_framework=roots, framework=self.framework_packages, env="env")
         if Adapter in type(self).__bases__ and not type(self).__module__.startswith("savegame."):
-            around.excluded.append(
-                self
-            )  # its attributes are about this start. What a further subclass adds is watched.
+            around.excluded.append(self)  # its attributes are about this start, unlike a further subclass's
         state = Surrounded({**items, **self.state}, lambda: around)
         self.__checkpointer = checkpointer = Checkpointer(self.directory, state, **options)
         with self.closed_on_error():

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import sys
 import zlib
 
 import pytest
@@ -50,10 +51,11 @@ def all_stored(folder):
 
 
 def test_no_key_is_stored_or_printed_and_a_rotated_one_holds(start, tmp_path):
-    for steps, word, expected in ((2, "HUSH first", "2 None"), (4, "HUSH first", "4 True"), (6, "HUSH next", "6 True")):
+    exact = sys.version_info < (3, 14)  # from which on a cycle does not tell its place
+    for steps, word, expected in ((2, "HUSH first", None), (4, "HUSH first", exact), (6, "HUSH next", exact)):
         variables = {"STEPS": str(steps), "ROTATED": word, "READ_BY_A_LIBRARY": "HUSH of a library"}
         result = start(SCRIPT, "--option", f"{word} argument", **variables)
-        assert result.stdout.strip() == expected, result.stderr
+        assert result.stdout.strip() == f"{steps} {expected}", result.stderr
         assert "HUSH" not in result.stderr
     assert not any(b"HUSH" in stored for stored in all_stored(tmp_path / "run"))
     assert "loop.judge.word: another text" in result.stderr or "config.other" in result.stderr

@@ -18,7 +18,7 @@ from ding.utils import deep_merge_dicts, read_file, set_pkg_seed
 from easydict import EasyDict
 
 from savegame.integrations.ding import CkptSaver
-from tests.floor.frozen import frozen, write
+from tests.floor.frozen import frozen, seen, write
 
 SMALL = {"actor_head_hidden_size": 8, "critic_head_hidden_size": 8}
 DQN = {
@@ -86,7 +86,7 @@ def state_of(ctx, policy, buffer, envs):
 
 def train(directory, algorithm="dqn", *, iterations=12, limit=None, stop=None, saver="savegame", **options):
     """`stop` is an iteration and the name of a signal for it. `limit` is the env steps of a termination checker."""
-    directory, states = Path(directory), {}
+    directory = Path(directory)
     directory.mkdir(exist_ok=True)
     with task.start(ctx=OnlineRLContext()):
         collector_env, evaluator_env = make_envs(algorithm, 2), make_envs(algorithm, 1)
@@ -96,14 +96,14 @@ def train(directory, algorithm="dqn", *, iterations=12, limit=None, stop=None, s
             buffer.use(PriorityExperienceReplay(buffer, IS_weight=False))
 
         def watch(ctx):
-            states[ctx.total_step] = state_of(ctx, policy, buffer, collector_env)
+            seen()[ctx.total_step] = state_of(ctx, policy, buffer, collector_env)
             if stop and ctx.total_step == stop[0]:
                 if stop[1] == "SIGKILL":
                     ours.wait()
                 os.kill(os.getpid(), getattr(signal, stop[1]))
 
         def watch_score(ctx):
-            states[ctx.total_step]["score"] = float(ctx.eval_value)
+            seen()[ctx.total_step]["score"] = float(ctx.eval_value)
 
         task.use(watch)
         task.use(stock.interaction_evaluator(cfg, policy.eval_mode, evaluator_env))
@@ -122,8 +122,8 @@ def train(directory, algorithm="dqn", *, iterations=12, limit=None, stop=None, s
         if limit:
             task.use(stock.termination_checker(max_env_step=limit))
         task.run(max_step=iterations)
-        states["end"] = state_of(task.ctx, policy, buffer, collector_env)
-    write(states, directory)
+        seen()["end"] = state_of(task.ctx, policy, buffer, collector_env)
+    write(seen(), directory)
 
 
 def open_with_stock_loader(path, algorithm, directory):

@@ -1,6 +1,7 @@
 """Copies of training state that are quick to take, pass between processes and compare."""
 
 import pickle
+import sys
 from collections import deque
 
 import numpy as np
@@ -15,6 +16,11 @@ def frozen(value):
     if hasattr(value, "items"):
         return {key: frozen(inner) for key, inner in value.items()}
     return [frozen(inner) for inner in value] if isinstance(value, list | tuple | deque) else value
+
+
+def seen():
+    """What this process has seen, by step. It hangs on `sys`, where no checkpoint reaches."""
+    return vars(sys).setdefault("seen_states", {})
 
 
 def write(states, directory):

@@ -24,7 +24,7 @@ from mlagents_envs.base_env import (
 )
 
 from savegame.integrations.mlagents import SavegameModelSaver
-from tests.floor.frozen import frozen, write
+from tests.floor.frozen import frozen, seen, write
 
 SPEC = BehaviorSpec(
     [ObservationSpec((3,), (DimensionProperty.NONE,), ObservationType.DEFAULT, "sensor")], ActionSpec(1, (2,))
@@ -62,9 +62,9 @@ class Game(BaseEnv):
     def _steps(self, name, reward, done):
         ids, zeros = np.arange(AGENTS) + AGENTS * self.names.index(name), np.zeros(AGENTS, np.float32)
         groups = np.full(AGENTS, (1 + self.names.index(name)) * self.grouped)
-        seen = np.random.rand(AGENTS, 3).astype(np.float32) if self.time else np.ones((AGENTS, 3), np.float32)
-        decisions = DecisionSteps([seen], zeros if done else reward, ids, None, groups, zeros)
-        ended = TerminalSteps([seen * 2], reward, np.zeros(AGENTS, bool), ids, groups, zeros)
+        obs = np.random.rand(AGENTS, 3).astype(np.float32) if self.time else np.ones((AGENTS, 3), np.float32)
+        decisions = DecisionSteps([obs], zeros if done else reward, ids, None, groups, zeros)
+        ended = TerminalSteps([obs * 2], reward, np.zeros(AGENTS, bool), ids, groups, zeros)
         return decisions, ended if done else TerminalSteps.empty(SPEC)
 
     def get_steps(self, name):
@@ -107,19 +107,19 @@ def train(directory, config, *flags, behaviors=("Walker",), grouped=False, stop=
     directory = Path(directory)
     directory.mkdir(exist_ok=True)
     (directory / "config.yaml").write_text(yaml.safe_dump(config))
-    env, states, advance = Game(list(behaviors), grouped), {}, TrainerController.advance
+    env, advance = Game(list(behaviors), grouped), TrainerController.advance
 
     def watched(controller, manager):
         step = sum(trainer.get_step for trainer in controller.trainers.values())
-        if step not in states and not any(trainer.threaded for trainer in controller.trainers.values()):
-            states[step] = state_of(controller, env)
+        if step not in seen() and not any(trainer.threaded for trainer in controller.trainers.values()):
+            seen()[step] = state_of(controller, env)
         if stop and step >= stop[0]:
             STOPS[stop[1]](controller)
         if "--inference" in flags:
             raise KeyboardInterrupt
         count = advance(controller, manager)
         if not controller._not_done_training():
-            states["end"] = state_of(controller, env)
+            seen()["end"] = state_of(controller, env)
         return count
 
     TrainerController.advance = watched
@@ -131,7 +131,7 @@ def train(directory, config, *flags, behaviors=("Walker",), grouped=False, stop=
     try:
         learn.main()
     finally:
-        write(states, directory)
+        write(seen(), directory)
 
 
 def train_with_the_saver_alone(*arguments, **options):

@@ -58,9 +58,10 @@ def test_it_resumes_exactly_and_an_override_is_reported(start, loop, command):
     start(loop, command=command, CRASH="6", returncode=1)
     resumed = start(loop, command=command)
     assert resumed.stdout.endswith(expected) and "from step 4\n" in resumed.stderr
-    reseeded = start(loop, "seed=2", command=command)
-    assert "cfg.seed was 1, and is now 2" in reseeded.stdout + reseeded.stderr  # Hydra sends the log to stdout
-    assert "already finished" in reseeded.stderr and "the script's 2 is NOT used" in reseeded.stderr
+    assert "began with the seed 1" in start(loop, "seed=2", command=command, returncode=1).stderr
+    edited = start(loop, "bonus=3", command=command)
+    assert "cfg.bonus was 2, and is now 3" in edited.stdout + edited.stderr  # Hydra sends the log to stdout
+    assert "already finished" in edited.stderr
 
 
 def test_the_check_notices_a_run_inside_hydras_output_directory(start):

@@ -39,7 +39,7 @@ def write():
 @pytest.mark.parametrize("version", GOLDENS)
 def test_it_resumes_and_loads(tmp_path, version):
     run, loop = shutil.copytree(GOLDENS[version], tmp_path / "run"), values(0) | {"gamma": 0.9}
-    report = resume(run, {"loop": loop})
+    report = resume(run, {"loop": loop}, settings="saved")
     assert report.exact and report.overwritten == [("loop.gamma", 0.9, 0.99)]
     assert facts(loop) == facts(values(1))
     assert savegame.load(run, "loop")["model"].kernel.tolist() == [[1, 1], [1, 1]]

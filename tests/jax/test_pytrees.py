@@ -248,8 +248,9 @@ def scaler(factor):
     ],
 )
 @pytest.mark.parametrize("later", [1, 2])
-def test_a_description_that_training_replaced_by_another_is_a_gap(tmp_path, make, later):
+def test_a_description_that_training_replaced_by_another_is_a_gap(tmp_path, monkeypatch, make, later):
     def run(steps):
+        monkeypatch.setattr("savegame.discovery.sequence._turns", {})  # as in a new process
         described = make(1)
         for _ in (loop := savegame.resumable(range(steps), tmp_path)):
             assert described is not None
@@ -261,7 +262,7 @@ def test_a_description_that_training_replaced_by_another_is_a_gap(tmp_path, make
 
 
 @pytest.mark.parametrize(("first", "later"), [(jnp.add, jnp.multiply), (jax.nn.relu, jax.nn.relu6), (jnp.add, jnp.add)])
-def test_a_partial_that_training_gave_another_function_is_a_gap(tmp_path, first, later):
+def test_a_partial_that_training_gave_another_function_gets_it_back_or_is_a_gap(tmp_path, first, later):
     before = dict(vars(first))
     for _ in range(2):
         loop = {"f": jax.tree_util.Partial(first, jnp.ones(2))}
@@ -269,8 +270,9 @@ def test_a_partial_that_training_gave_another_function_is_a_gap(tmp_path, first,
             if not ckpt.resume():
                 loop["f"] = jax.tree_util.Partial(later, jnp.zeros(2))
                 ckpt.save(1)
-    assert [gap.path for gap in ckpt.resumed.gaps] == ["loop.f.func"] * (first is not later)
-    assert loop["f"].func is first and vars(first) == before and not loop["f"].args[0].any()
+    is_lost = later is jax.nn.relu6  # which cannot be found by its name
+    assert [gap.path for gap in ckpt.resumed.gaps] == ["loop.f.func"] * is_lost
+    assert loop["f"].func is (first if is_lost else later) and vars(first) == before and not loop["f"].args[0].any()
 
 
 @pytest.mark.parametrize("settings", ["saved", "script"])

@@ -89,15 +89,20 @@ def train(arguments, stop=None):
     runpy.run_module("savegame.integrations.lerobot", run_name="__main__")
 
 
+def _count(name):
+    """Counts the calls of this start, on `sys`, where no checkpoint reaches."""
+    return next(vars(sys).setdefault(name, itertools.count(1)))
+
+
 def _directory(arguments):
     return next(word.partition("=")[2] for word in arguments if word.startswith("--output_dir="))
 
 
 def _signal_during_update(directory, name, update, saved):
-    original, count = script.update_policy, itertools.count(1)
+    original = script.update_policy
 
     def update_policy(*arguments, **options):
-        if next(count) == update:
+        if _count("updates") == update:
             while saved and saved not in [one.step for one in savegame.Run(directory).checkpoints]:
                 time.sleep(0.01)
             os.killpg(0, signal.Signals[name])  # a scheduler signals the loader's workers too
@@ -110,11 +115,11 @@ def train_killed_in_export(arguments, export):
     """Killed when that export has written its weights, and nothing has been renamed."""
     from lerobot.policies import PreTrainedPolicy
 
-    original, count = PreTrainedPolicy._save_pretrained, itertools.count(1)
+    original = PreTrainedPolicy._save_pretrained
 
     def save(policy, folder):
         original(policy, folder)
-        if next(count) == export:
+        if _count("exports") == export:
             os.kill(os.getpid(), signal.SIGKILL)
 
     PreTrainedPolicy._save_pretrained = save
@@ -166,11 +171,11 @@ def on_two_ranks(port, function, *arguments):
 
 def train_diverging(arguments, update):
     """From that update of this start on, a weight is NaN."""
-    original, count = script.update_policy, itertools.count(1)
+    original = script.update_policy
 
     def update_policy(metrics, policy, *others, **options):
         result = original(metrics, policy, *others, **options)
-        if next(count) == update:
+        if _count("updates") == update:
             next(policy.parameters()).data.fill_(np.nan)
         return result
 

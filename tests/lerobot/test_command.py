@@ -109,19 +109,18 @@ def test_a_finished_run_goes_on_with_more_steps_and_keeps_its_trackers_name(serv
     assert (tracker["run_name"], tracker["resume"]) == ("first", "allow")
 
 
-def test_an_edited_rate_is_overwritten_with_a_warning(server, arguments, run, plain):
-    output = server.run("train", [*arguments, "--policy.optimizer_lr=0.002"])
+def test_an_edited_rate_is_overwritten_with_a_warning_under_settings_saved(server, arguments, run, plain):
+    output = server.run("train", [*arguments, "--policy.optimizer_lr=0.002", "--savegame.settings=saved"])
     assert "optimizer.param_groups.0.lr: 0.002 -> 0.01" in output
-    assert "--savegame.settings=script" in output
     assert models(run)[LAST_WEIGHTS] == models(plain)[LAST_WEIGHTS]
 
 
-def test_an_edited_rate_follows_its_schedule_from_the_first_step_with_settings_script(server, states, tmp_path):
+def test_an_edited_rate_follows_its_schedule_from_the_first_step(server, states, tmp_path):
     arguments, edit = [*DIFFUSION, *states], "--policy.optimizer_lr=0.002"
     expected = rates_in(server.run("train_printing_rates", into(tmp_path / "new", [*arguments, edit])))
     arguments = into(tmp_path / "run", arguments)
     server.run("train", arguments, ["SIGKILL", 7, 5], returncode=KILLED)
-    output = server.run("train_printing_rates", [*arguments, edit, "--savegame.settings=script"])
+    output = server.run("train_printing_rates", [*arguments, edit])
     assert rates_in(output) == expected[5:]
     assert len(set(expected[5:])) == 9
 
@@ -136,10 +135,18 @@ def test_an_export_starts_a_fine_tuning(server, states, plain, run, arguments, t
     assert_same_models(tmp_path / "tuned", tmp_path / "plain")
 
 
+def test_another_seed_is_refused_with_a_remedy_that_works(server, arguments, run):
+    arguments += ["--seed=1"]
+    for _ in range(2):  # the second remedy is for the order of the data
+        error = error_of(server.run("train", arguments, returncode=1))
+        arguments.append(re.findall(r"--savegame\.\w+=[^ ']*\]", error)[0])
+    assert "Resumed step 7" in server.run("train", arguments)
+
+
 def test_other_batches_are_refused_with_a_remedy_that_works(server, arguments, run):
-    arguments += ["--seed=1", "--batch_size=2", "--num_workers=1"]
+    arguments += ["--batch_size=2", "--num_workers=1"]
     error = error_of(server.run("train", arguments, returncode=1))
-    assert "--seed was 1000 and is 1, --batch_size was 4 and is 2, --num_workers was 0 and is 1" in error
+    assert "--batch_size was 4 and is 2, --num_workers was 0 and is 1" in error
     remedy = next(word for word in error.split() if word.startswith("--savegame."))
     assert "Resumed step 7 inexactly" in server.run("train", [*arguments, remedy])
     assert savegame.Run(run).latest.step == 14

@@ -105,8 +105,10 @@ def test_a_stream_with_augmentation_is_exact_without_workers_and_says_so_with_th
     assert "batches.augmentation_in_workers" in server.run("train", arguments).partition("step 2 inexactly")[2]
 
 
-def test_a_signal_to_the_whole_job_saves_the_step_in_progress(server, states, tmp_path):
-    arguments = [*ACT, *states, *ACCUMULATING, "--num_workers=2"]
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_a_signal_to_the_whole_job_saves_the_step_in_progress(server, states, tmp_path, start):
+    """In the second epoch, when the workers have filled their caches."""
+    arguments = [*ACT, *states, *ACCUMULATING, "--num_workers=2", f"--dataloader_multiprocessing_context={start}"]
     server.run("plain", into(tmp_path / "plain", arguments))
     server.run("train", into(tmp_path / "run", arguments), ["SIGTERM", 7, None], returncode=TERMINATED)
     assert "Resumed step 7 exactly" in server.run("train", into(tmp_path / "run", arguments))

@@ -19,6 +19,8 @@ _PRIORITY = ("max_priority", "IS_weight_power_factor", "pivot")
 
 
 class BufferItem:
+    checks_its_settings = True
+
     def __init__(self, buffer: Any) -> None:
         require(buffer, "storage", "meta_index", "indices._cumlen", "_middleware", framework="DI-engine")
         self._buffer = buffer

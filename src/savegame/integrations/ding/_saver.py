@@ -113,6 +113,12 @@ class CkptSaver(Adapter):
         files = [self._file("iteration_{step}.pth.tar", lambda one: bool(one.meta.get("numbered")))]
         files += [self._file("final.pth.tar", "final")] if self.save_finish else []
         self._progress.finished_by = None
+        self._dings = [
+            task,
+            *parts.buffers,
+            *parts.envs,
+            *parts.reward_models,
+        ]  # not for the census
         # A second task.run() goes on from the live objects.
         self.open(items, listeners=files, at_step=ctx.train_iter if again else None, distributed=False)
         if self.resumed is not None and world_size() > 1:

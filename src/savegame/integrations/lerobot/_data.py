@@ -10,6 +10,7 @@ from accelerate import PartialState
 from accelerate.utils import send_to_device
 
 from savegame import Batches, StateMismatchError, inexact
+from savegame.integrations.lerobot import _readers
 
 
 class Passes:
@@ -19,7 +20,10 @@ class Passes:
     the one before. Without workers, that decides which random numbers augmentation gets, so this does the same.
     """
 
+    checks_its_settings = True
+
     def __init__(self, prepared: Any, cfg: Any) -> None:
+        _readers.tell_workers(prepared.base_dataloader)
         self._prepared, self._cfg = prepared, cfg
         self._batches = Batches(prepared.base_dataloader)
         self._given = 0  # in this epoch

@@ -162,8 +162,8 @@ class Capture:
 
     def _flawed(self, node: int, flaw: Flaw) -> dict[str, Any]:
         path, context = self.graph.path(node), self.contexts.of(node)
-        if flaw.is_donated and context.complete:  # the capture has all variables, so no later pass can read this one
-            return {}
+        if flaw.is_donated and (context.complete or context.extras is not None):
+            return {}  # the user has not listed it, and a pass that read it would fail
         is_accepted = context.accepts is Accepts.GAPS or (flaw.refusal is None and self._recorder is not None)
         if flaw.is_fatal or not is_accepted:
             raise unsupported(path, flaw.refusal or flaw.reason)

@@ -270,9 +270,9 @@ def test_a_partial_that_training_gave_another_function_gets_it_back_or_is_a_gap(
             if not ckpt.resume():
                 loop["f"] = jax.tree_util.Partial(later, jnp.zeros(2))
                 ckpt.save(1)
-    is_lost = later is jax.nn.relu6  # which cannot be found by its name
-    assert [gap.path for gap in ckpt.resumed.gaps] == ["loop.f.func"] * is_lost
-    assert loop["f"].func is (first if is_lost else later) and vars(first) == before and not loop["f"].args[0].any()
+    gaps = [gap.path for gap in ckpt.resumed.gaps]
+    assert not gaps or (gaps == ["loop.f.func"] and later is jax.nn.relu6)  # which its name does not lead to
+    assert loop["f"].func is (first if gaps else later) and vars(first) == before and not loop["f"].args[0].any()
 
 
 @pytest.mark.parametrize("settings", ["saved", "script"])

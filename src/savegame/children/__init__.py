@@ -133,8 +133,8 @@ def _terminate(line: Line, send_sigterm: Callable[[], None]) -> None:
         return send_sigterm()
     line.send(Request(inside.shield, (), stays=True))
     has_heard = line.reply(monotonic() + _TO_HEAR) is None
-    line.send(Request(None))
     send_sigterm()
+    line.send(Request(None))
     if not has_heard and line.process._popen.wait(_TO_HEAR) is None:  # it is stuck in native code
         line.process._popen.kill()
     return None

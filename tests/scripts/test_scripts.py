@@ -27,6 +27,7 @@ def test_state_in_unusual_places_is_exact():
         return cases.Case(0, (part,), interface, "function", False, 5, stopping, shape)
 
     of_late_modules = ("swapped_function", "partial_of_generator", "nested_counts", "swapped_class", "hook_added")
+    of_parameters = ("gradient_accumulation", "gradients_kept_across_steps", "last_gradient_norm", "freezing")
     chosen = [
         *(case(idiom, "found_by_name") for idiom in (*of_late_modules, "hook_removed", "process_pool_executor")),
         case("environment_variable", "imported_in_loop", shape="phases"),
@@ -37,6 +38,10 @@ def test_state_in_unusual_places_is_exact():
         case("env_replaced", "attribute", stops=(5, 8)),
         case("thread_local", "closure", "set"),
         case("sort_key", "attribute"),
+        case("tee", "callable_object", "dict_key"),
+        case("process_pool_executor", "found_by_name", shape="phases"),
+        case("gradient_scaler", "found_by_name"),
+        *(case(idiom, "closure", interface="checkpointer", stops=(5, 14)) for idiom in of_parameters),
         case("semaphore", "found_by_name"),
         case("wall_clock_and_log", "found_by_name"),
         case("generator_used_up_in_loop", "function_attribute", interface="checkpointer"),

@@ -245,7 +245,7 @@ class Walk:
             rows.values += values
         if batch.data is not None:
             rows.data.append(batch.data)
-        if batch.type == "array" and not queue.scope.private and not queue.scope.in_blueprint:
+        if batch.type == "array" and not queue.scope.private:
             leaves = batch.data.leaves
             if leaves[0].kind in ("tensor", "parameter") and (len(leaves) == len(values) or leaves[0].grad):
                 self.notes.tensors += values

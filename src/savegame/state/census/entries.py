@@ -89,6 +89,7 @@ class Entries:
     def _by_unit(self, changes: Changes) -> tuple[set[int], dict[int, dict[str, Any]]]:
         """Return the objects that are saved whole, and the slots."""
         register, whole, slots = self._register, set(changes.whole), dict[int, dict[str, Any]]()
+        whole.update(self._census.watch.with_gradients(self._objects))
         for spot, changed in changes.slots.items():
             if register.units[spot] < 0 or register.lenses[spot] is lenses.TENSOR:
                 slots[spot] = dict(changed)

@@ -24,8 +24,20 @@ from savegame.state.objects import bytecode, records, territory
 _IMPORTING = frozenset(("import_module", "__import__", "register"))  # with these, code may take a text for a module
 
 
-def imports_in(codes: Iterable[tuple[types.CodeType, dict[str, Any]]], words: set[str]) -> set[str]:
+Codes = Iterable[tuple[types.CodeType, dict[str, Any]]]  # each with its globals
+
+
+def imports_in(codes: Codes, words: set[str]) -> set[str]:
     """Return the modules that this code may import, and that are not loaded yet."""
+    return {name for name in _named_in(codes, words) if name and name not in sys.modules}
+
+
+def users_modules_in(codes: Codes, words: set[str]) -> list[str]:
+    """Return the user's modules that this code may import, and that are loaded already."""
+    return sorted(name for name in _named_in(codes, words) if name != "__main__" and territory.is_users(name))
+
+
+def _named_in(codes: Codes, words: set[str]) -> set[str]:
     found = set[str]()
     for code, namespace in codes:
         if named := list(bytecode.names_of(code, "IMPORT_NAME")):
@@ -37,7 +49,7 @@ def imports_in(codes: Iterable[tuple[types.CodeType, dict[str, Any]]], words: se
     if not _IMPORTING.isdisjoint(words):
         texts = (word.partition(":")[0] for word in words)
         found.update(text for text in texts if text.replace(".", "_").isidentifier() and text[0] != ".")
-    return {name for name in found if name and name not in sys.modules}
+    return found
 
 
 def may_have_state(name: str) -> bool:

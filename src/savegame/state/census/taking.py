@@ -92,6 +92,7 @@ class Census:
         survey.run()
         if not self.watches:
             return
+        self._follow_imports(survey)
         entrances.enter_environment(survey)
         entrances.enter_threads(survey, self.watches_thread if self.is_of_program else _is_in(survey.register.index))
         if self.is_of_program:
@@ -102,6 +103,15 @@ class Census:
         for frame in () if self.is_of_program else running:
             entrances.name_variables(survey, frame)
         survey.run()
+
+    def _follow_imports(self, survey: Survey) -> None:
+        """A module that the loop imports is in use, also if it was loaded before."""
+        followed = set[str]()
+        while new := [one for one in late.users_modules_in(survey.codes.values(), survey.words) if one not in followed]:
+            followed.update(new)
+            for name in new:
+                survey.add(name, sys.modules[name], Mode.USED)
+            survey.run()
 
     def _unanswered(self, survey: Survey) -> Iterator[int]:
         """Yield the native objects that the loop uses, and that no handler answers for."""

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 import xxhash
 
-from savegame.arrays import bulk, is_array, leaf_of
+from savegame.arrays import bulk, is_array, is_tensor, leaf_of
 from savegame.state.census import lenses, probes
 from savegame.state.census.register import Mode, Register
 from savegame.state.census.shelves import GONE, Shelf
@@ -55,6 +55,7 @@ class Watch:
         self.is_changed = np.empty(0, bool)  # for good, so that they need no further look
         self._always, self._is_alive, self._ids = np.empty(0, bool), np.empty(0, bool), np.empty(0, np.intp)
         self._shelves: list[Shelf] = []
+        self._trainable: dict[int, bool] = {}  # whether each parameter required a gradient at its start
 
     def add(self, survey: Survey, objects: np.ndarray, stored: set[Any]) -> None:
         """Watch the new spots of a survey that has run. `objects` has the object of every spot.
@@ -69,6 +70,7 @@ class Watch:
         self.is_changed = np.concatenate([self.is_changed, always[first:]])
         self._ids = np.concatenate([self._ids, bulk.ids_of(objects)[first:]])
         self._is_alive = np.concatenate([self._is_alive, np.ones(len(objects) - first, bool)])
+        self._trainable |= {spot: objects[spot].requires_grad for spot in survey.probed if _is_trainable(objects[spot])}
         probed = np.array(survey.probed, np.int64)
         probed = probed[self._still_open()[probed]]
         self.probed = np.concatenate([self.probed, probed])
@@ -120,6 +122,12 @@ class Watch:
         found.whole.update(np.flatnonzero(self.is_changed & is_alive).tolist())
         return found
 
+    def with_gradients(self, objects: np.ndarray) -> Iterator[int]:
+        """Yield the parameters that have a gradient, or that have been frozen or thawed. No hash shows that."""
+        for spot, required in self._trainable.items():
+            if (tensor := objects[spot]) is not None and (tensor.grad is not None or tensor.requires_grad != required):
+                yield spot
+
     def texts(self, first: int = 0) -> Iterator[tuple[Callable[[], str], str]]:
         """Yield each text that the user's objects held at the start, after what gives its label, from a spot on."""
         shelves = (shelf for shelf in self._shelves if shelf.spots[0] >= first)
@@ -146,6 +154,10 @@ class Watch:
         alike = (one for one in reversed(self._shelves) if one.lens is self.register.lenses[spot])
         shelf = next((one for one in alike if one.spots[0] <= spot), None)
         return shelf and shelf.first_row(spot, object_of)
+
+
+def _is_trainable(value: Any) -> bool:
+    return is_tensor(value) and value.is_leaf and (value.requires_grad or type(value).__name__ == "Parameter")
 
 
 def _tells_time(number: float) -> bool:

@@ -38,9 +38,10 @@ def _inside(view: Callable[[Any], Any]) -> Callable[[Any, int], Any]:
 
 _OF_DICTS = {"dict_valueiterator": _inside(dict.values), "dict_itemiterator": _inside(dict.items)}
 _TAKING_ALL = ("product", "permutations", "combinations", "combinations_with_replacement")  # of what they are given
+_PRIVATE = ("_grouper", "__loader__")  # of itertools. The first cannot be made apart from its `groupby`.
 _MAKERS: dict[str, Any] = {
     **{name: vars(builtins)[name] for name in ("iter", "reversed", "enumerate", "zip", "map", "filter")},
-    **{name: one for name, one in vars(itertools).items() if type(one) is type and not name.startswith("_")},
+    **{name: one for name, one in vars(itertools).items() if type(one) is type and name not in _PRIVATE},
     **_OF_DICTS,
     "_deque_iterator": type(iter(collections.deque())),
     "generator": _used_up,
@@ -53,7 +54,8 @@ def kind_of(cls: type) -> Kind | None:
             "unknown", refine=lambda generator: suspended.kind_of(generator) if generator.gi_frame else ITERATOR
         )
     is_pythons = module_of(cls) in ("builtins", "itertools", "collections", "_collections")
-    if not is_pythons or member(cls, "__next__") is None or records.is_pure_python(cls):
+    is_iterator = member(cls, "__next__") is not None or cls is _MAKERS["_tee_dataobject"]  # which two tees share
+    if not is_pythons or not is_iterator or records.is_pure_python(cls):
         return None
     return Kind("object", refine=lambda iterator: ITERATOR if recipe_of(iterator) else None)  # type: ignore[arg-type,return-value]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -225,11 +226,15 @@ class Extras:
         for owner in bare:
             saved = self._entries(owner.node, "attributes")[0]
             owner.assigned, owner.changed = {name: node.number for name, node in saved.items()}, set(saved)
+        rebuilt = {id(one) for owner in self.owners if owner.is_rebuilt for one in _parameters_below(owner.value)}
         for owner in (*self.owners, *bare):
-            holders = holders_of(owner.value)
-            if not owner.is_rebuilt:
-                self._set_attributes(owner, holders)
-            self._set_gradients(owner, holders)
+            if id(owner.value) in rebuilt and not owner.assigned:  # its blueprint has the flag
+                owner.value.requires_grad_(bool(self._pairing.plan.source.spec(self._graph[owner.node]).grad))
+            elif not owner.is_rebuilt:
+                self._set_attributes(owner, holders_of(owner.value))
+        given = set[int]()  # a parameter may have several owners, of which one has its gradient
+        for owner in sorted((*self.owners, *bare), key=lambda one: (one.node, "gradients") not in self._saved):
+            self._set_gradients(owner, given)
 
     def _set_attributes(self, owner: Owner, holders: dict[str, Any]) -> None:
         pairing, (saved, info) = self._pairing, self._entries(owner.node, "attributes")
@@ -268,15 +273,16 @@ class Extras:
             if before is not value and not (name.endswith(FLAG) and MISSING in (before, value)):
                 _assign(holder, name, before)
 
-    def _set_gradients(self, owner: Owner, holders: dict[str, Any]) -> None:
+    def _set_gradients(self, owner: Owner, given: set[int]) -> None:
         pending, info = self._entries(owner.node, "gradients")
         unused, rules = set(info.get("unused", ())), self._pairing.rules
         kept, stepped = set(info.get("kept", ())), set(info.get("stepped", ()))
-        for prefix, holder in holders.items():
+        for prefix, holder in holders_of(owner.value).items():
             for name, parameter in parameters_in(holder).items():
                 below = extras.gradient_path(prefix, name)
-                if rules.skip and rules.skips(join(owner.path, below)):
+                if id(parameter) in given or (rules.skip and rules.skips(join(owner.path, below))):
                     continue
+                given.add(id(parameter))
                 stand_ins.release(parameter.grad)
                 if below in kept:
                     gradients.keep(parameter)
@@ -287,6 +293,10 @@ class Extras:
                     parameter.grad = None
                 elif parameter.requires_grad and not is_sharded(parameter) and not is_lazy(parameter):
                     self.stand_ins.put(parameter, join(owner.path, below))
+
+
+def _parameters_below(root: Any) -> Iterator[Any]:
+    return (one for holder in holders_of(root).values() for one in parameters_in(holder).values())
 
 
 def _split(below: str) -> tuple[str, str]:

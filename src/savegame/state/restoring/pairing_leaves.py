@@ -84,7 +84,7 @@ class Leaves:
             want.device = (want.column or want).device = leaf_of(live).device
         if text := self._offer(want, node, live, path, at):
             return pairing.problem(path, text)
-        if at.place not in PRIVATE and is_tensor(live) and live.requires_grad:
+        if at.place not in PRIVATE and is_tensor(live) and (live.requires_grad or (at.rebuilds and want.spec.grad)):
             self.tensors.setdefault(node.number, path)
         # A further live array that had to be filled stays where it is.
         is_fixed = bool(want.offers) and want.offers[-1].leaf.value is live and want.offers[-1].fixed
@@ -189,9 +189,11 @@ class Leaves:
 
     @cached_property
     def _holders(self) -> list[type]:
-        """The classes of the saved objects, as far as they are loaded."""
+        """The classes of the saved objects, as far as they are loaded, and those of the census's objects."""
         named = (imported(table.head.get("class", "")) for table in self._plan.graph.tables)
-        return [cls for cls in named if issubclass(type(cls), type)]
+        census = self._pairing.baseline.census
+        live = {id(type(one)): type(one) for one in census.keeper.outside_objects()} if census else {}
+        return [*(cls for cls in named if issubclass(type(cls), type)), *live.values()]
 
     def _inner_factory(self, name: str) -> Any:
         """Learn the factory of the defaultdicts inside one from a value that its own factory makes."""

@@ -37,6 +37,8 @@ class Workload:
 
     def advance(self):
         """Returns the number of bytes that changed."""
+        for parameter in self.trained:  # each step meets new gradients, as it does after `zero_grad`
+            parameter.grad = parameter.grad.detach()
         self.optimizer.step()
         return 3 * sum(parameter.nbytes for parameter in self.trained)
 

@@ -23,6 +23,7 @@ from savegame.loop.deadline import Deadline
 from savegame.loop.events import Listeners, Start
 from savegame.loop.experiment import Experiment
 from savegame.loop.failures import Failures
+from savegame.loop.head_start import HeadStart
 from savegame.loop.phases import Phase
 from savegame.loop.pipeline import Pipeline, PipelineOptions, Save
 from savegame.loop.report import ResumeReport
@@ -58,7 +59,8 @@ class Checkpointer:
         keep_every: Save at each multiple of this step, and keep that checkpoint for good.
         max_bytes: A disk budget for the run's folder, such as "50GB".
         staging_bytes: A cap on a snapshot's host memory. The default is a quarter of what is available.
-        device_staging_bytes: A cap on a snapshot's memory on each GPU. The default is a quarter of what is spare.
+        device_staging_bytes: Stage snapshots on each GPU, in up to this much memory. By default only a save that
+            would stall 1% of the time does so, in a quarter of what is spare.
         on_error: Whether a failed save raises `SaveFailedError` at a later call, or only warns.
         check_health: Mark a checkpoint as unhealthy if a weight has turned NaN or infinite. `resume` skips those.
         types: Classes that a resume may build, beyond those that the live objects show.
@@ -283,6 +285,10 @@ class Checkpointer:
         self._pipeline.files.start()
         self._listeners.tell("resumed", Start(self._run, self._pipeline.run_id, step, self.resumed))
         self._arm(step)
+        due = self._coordinator.due_since()
+        if self._coordinator.count == 1 and due < math.inf:  # ranks would not look at their states at the same step
+            chore = HeadStart(monotonic(), due, self._pipeline.look_ahead, self._pipeline.write_ahead)
+            self._coordinator.chores.add(chore, chore.first_look)
 
     def _experiment(self) -> Experiment:
         return self._announcement.experiment(self._tracker.baseline, self._phase.program if self._phase else None)
@@ -376,12 +382,14 @@ class Checkpointer:
         self._wait_for_last_save()
         with collector.paused():
             self._pipeline.submit(save, started)
+        self._coordinator.chores.add(self._pipeline.give_back, started)
         self._arm(save.step, monotonic() - started)
 
     def wait(self) -> None:
         """Return once every save is durable and retention has run."""
         if os.getpid() == self._pid:
             self._pipeline.wait()
+            self._pipeline.give_back(monotonic())
             self._failures.raise_pending()
 
     def close(self) -> None:

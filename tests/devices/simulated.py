@@ -4,6 +4,7 @@ Code that forgets a wait reads stale bytes here every time, and not only when it
 beside a graph capture, on any thread but the training thread, is recorded in `faults`.
 """
 
+import itertools
 import threading
 import weakref
 from contextlib import nullcontext
@@ -11,8 +12,10 @@ from contextlib import nullcontext
 import torch
 
 from savegame.arrays import cuda, fingerprint, torch_devices
+from savegame.snapshot import staging
 
 NAME = "cuda:0"
+_COPIED_AS_THEY_ARE = (torch.uint8, torch.int16, torch.int32, torch.int64, torch.complex128)
 
 
 class Device:
@@ -24,6 +27,8 @@ class Device:
         self.hangs = False
         self.garbles = False
         self.faults = []
+        self.slabs = {}  # the size of each, by address
+        self.most_in_slabs = 0
         self.batches = 0
         self.bytes_to_host = {"stall": 0, "background": 0}
         self.pinned_ranges = {}
@@ -62,7 +67,8 @@ class Device:
         self.faults = [fault for fault in self.faults if not fault.startswith("free")]
 
     def allocated(self):
-        return sum(storage().nbytes() for storage in self._allocated if storage() is not None)
+        cached = sum(storage().nbytes() for storage in self._allocated if storage() is not None)
+        return cached + sum(self.slabs.values())
 
     def _on_training_thread(self, call):
         if threading.current_thread() is not self._trainer:
@@ -92,12 +98,31 @@ class Device:
         weakref.finalize(tensor.untyped_storage(), self._on_training_thread, "free").atexit = False
         return tensor
 
+    def open_side_stream(self):
+        self._on_training_thread("open_side_stream")
+
+    def slab(self, nbytes):
+        self._on_training_thread("slab")
+        if nbytes > self.free_and_total()[0]:
+            raise MemoryError
+        tensor = torch.full((nbytes,), 0xAB, dtype=torch.uint8)
+        self.slabs[tensor.data_ptr()] = nbytes
+        self.most_in_slabs = max(self.most_in_slabs, sum(self.slabs.values()))
+        return tensor
+
+    def free(self, slab):
+        self._on_training_thread("free")
+        del self.slabs[slab.data_ptr()]
+        slab.fill_(0xCD)
+
     def pinned(self, nbytes):
         self._on_training_thread("pinned")
         return torch.empty(nbytes, dtype=torch.uint8)
 
     def copy_all(self, targets, sources):
+        """CUDA's batched kernel lacks some dtypes, and converts narrow floats."""
         self.batches += 1
+        self.faults += (f"a batch of {one.dtype}" for one in sources if one.dtype not in _COPIED_AS_THEY_ARE)
         self.launch(lambda: torch._foreach_copy_(targets, sources))
 
     def copy_aside(self, *pairs):
@@ -132,6 +157,10 @@ class Device:
     def unregister(self, address):
         self._on_training_thread("unregister")
         del self.pinned_ranges[address]
+
+
+def saves_apart(monkeypatch, seconds):
+    monkeypatch.setattr(staging, "monotonic", itertools.count(0, seconds).__next__)
 
 
 def _no_triton(words, out):

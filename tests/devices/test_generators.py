@@ -20,7 +20,7 @@ class Lazy:
         if not self.started:
             self.started, self.state = True, [*self.queued, self.seed][-1]
 
-    def set_rng_state(self, state, index):
+    def set_rng_state(self, state, index=0):
         if self.started:
             self.state = state
         else:

@@ -1,7 +1,6 @@
 """The CUDA backend's logic, on the simulated device."""
 
 import copy
-import logging
 
 import pytest
 import torch
@@ -11,10 +10,11 @@ from hypothesis import strategies as st
 import savegame
 from savegame.arrays import cuda, fingerprint
 from savegame.snapshot import audit, detectors
-from tests.devices.simulated import Device
+from tests.devices.simulated import Device, saves_apart
 from tests.support import assert_same
 
-PATHS = pytest.mark.parametrize("cap", [None, 0, "1MB"], ids=["on the device", "direct", "overflowing"])
+ROOMY = "1GB"
+PATHS = pytest.mark.parametrize("cap", [ROOMY, 0, "1MB"], ids=["on the device", "direct", "overflowing"])
 
 
 def saved(ckpt, step):
@@ -52,7 +52,7 @@ def test_a_save_holds_the_moment_of_the_call(tmp_path, device, cap):
             ckpt.wait()
             expected["conjugate"] = expected["conjugate"].resolve_conj()
             assert_same(load(savegame.Run(tmp_path).latest, "values"), expected)
-    assert (device.bytes_to_host["stall"] > 0) == (cap is not None)
+    assert (device.bytes_to_host["stall"] > 0) == (cap != ROOMY)
     assert (device.bytes_to_host["background"] > 0) == (cap != 0)
 
 
@@ -71,36 +71,24 @@ def test_a_state_dict_that_copies_sees_the_queued_work(tmp_path, device):
         assert saved(ckpt, 1).load("item") == {"value": [1, 1, 1]}
 
 
-def test_a_model_is_one_batch_into_the_same_memory(tmp_path, device):
+def test_a_model_is_one_batch(tmp_path, device):
     model = torch.nn.Sequential(*(torch.nn.Linear(300, 300) for _ in range(30)))  # one file, larger than a window
     for parameter in model.parameters():
         device.put(parameter)
-    with savegame.Checkpointer(tmp_path, {"model": model}) as ckpt:
+    with savegame.Checkpointer(tmp_path, {"model": model}, device_staging_bytes=ROOMY) as ckpt:
         saved(ckpt, 1)
-        batches, allocated = device.batches, device.allocated()
+        batches = device.batches
         with torch.no_grad():
             model[29].bias.add_(1)
         assert_same(dict(load(saved(ckpt, 2), "model")), dict(model.state_dict()))
-        assert (device.batches, device.allocated()) == (batches + 1, allocated)
+        assert device.batches == batches + 1
         saved(ckpt, 3)
         assert saved(ckpt, 4).stats["bytes_written"] < 100_000
     assert device.allocated() < 100
 
 
-def test_the_default_leaves_training_its_memory(tmp_path, device):
-    buffer = device.put(torch.randn(4 << 20))
-    device.total, device.used_by_others, device.peak_gap = 160 << 20, 100 << 20, 30 << 20
-    with savegame.Checkpointer(tmp_path, {"buffer": buffer}) as ckpt:
-        assert_same(load(saved(ckpt, 1), "buffer"), buffer)
-        assert 0 < device.allocated() <= (5 << 20) + 100_000
-        device.used_by_others = 150 << 20
-        buffer += 1
-        assert_same(load(saved(ckpt, 2), "buffer"), buffer)
-        assert device.allocated() < 100_000
-
-
 def test_a_device_that_is_full_or_refuses_to_pin_still_saves(tmp_path, device):
-    assert device.backend.works()
+    assert device.backend.can_stage()
     device.used_by_others, device.refuses_to_pin = device.total, True
     buffer = device.put(torch.randn(1 << 20))
     with savegame.Checkpointer(tmp_path, {"buffer": buffer}, device_staging_bytes="1GB") as ckpt:
@@ -109,7 +97,7 @@ def test_a_device_that_is_full_or_refuses_to_pin_still_saves(tmp_path, device):
 
 def test_a_failed_self_test_warns_and_saves_directly(tmp_path, device, caplog):
     device.garbles, buffer = True, device.put(torch.randn(1 << 20))
-    with caplog.at_level(logging.WARNING), savegame.Checkpointer(tmp_path, {"buffer": buffer}) as ckpt:
+    with savegame.Checkpointer(tmp_path, {"buffer": buffer}, device_staging_bytes=ROOMY) as ckpt:
         for step in (1, 2):
             assert_same(load(saved(ckpt, step), "buffer"), buffer)
     assert caplog.text.count("failed their self-test") == 1
@@ -117,7 +105,7 @@ def test_a_failed_self_test_warns_and_saves_directly(tmp_path, device, caplog):
 
 def test_a_copy_that_hangs_fails_one_save(tmp_path, device, monkeypatch):
     buffer = device.put(torch.randn(1 << 20))
-    with savegame.Checkpointer(tmp_path, {"buffer": buffer}) as ckpt:
+    with savegame.Checkpointer(tmp_path, {"buffer": buffer}, device_staging_bytes=ROOMY) as ckpt:
         saved(ckpt, 1)
         monkeypatch.setattr(cuda, "READ_TIMEOUT_SECONDS", 0.01)
         device.hangs = True
@@ -142,18 +130,20 @@ def test_a_restore_goes_through_pinned_memory_after_queued_work(tmp_path, device
 
 
 @pytest.mark.parametrize("shape, axis", [((6400, 1024), 0), ((16, 400, 1024), 1)], ids=["time-major", "env-major"])
-def test_only_what_changed_leaves_the_device(tmp_path, device, monkeypatch, shape, axis):
+@pytest.mark.parametrize(("cap", "when", "never"), [(None, "stall", "background"), (ROOMY, "background", "stall")])
+def test_only_what_changed_leaves_the_device(tmp_path, device, monkeypatch, shape, axis, cap, when, never):
     monkeypatch.setattr(audit, "AUDIT_BYTES", 1)
+    saves_apart(monkeypatch, 600)
     buffer, rows = device.put(torch.randn(shape)), shape[axis] // 25
-    with savegame.Checkpointer(tmp_path, {"buffer": buffer}) as ckpt:
+    with savegame.Checkpointer(tmp_path, {"buffer": buffer}, device_staging_bytes=cap) as ckpt:
         for step in range(1, 9):
             new = buffer.narrow(axis, step * rows, rows).normal_()
-            before = device.bytes_to_host["background"]
+            before = device.bytes_to_host[when]
             checkpoint = saved(ckpt, step)
             assert_same(load(checkpoint, "buffer"), buffer)
         assert checkpoint.stats["bytes_written"] < 2 * new.nbytes
-        assert device.bytes_to_host["background"] - before < 3 * new.nbytes
-    assert device.bytes_to_host["stall"] == 0
+        assert device.bytes_to_host[when] - before < 3 * new.nbytes
+    assert device.bytes_to_host[never] == 0
 
 
 def test_frozen_weights_stay_on_the_device(tmp_path, device, monkeypatch):
@@ -161,7 +151,7 @@ def test_frozen_weights_stay_on_the_device(tmp_path, device, monkeypatch):
     model = torch.nn.Sequential(torch.nn.Linear(601, 601), torch.nn.Linear(601, 3)).requires_grad_(False)
     for parameter in model.parameters():
         device.put(parameter)
-    with savegame.Checkpointer(tmp_path, {"model": model}) as ckpt:
+    with savegame.Checkpointer(tmp_path, {"model": model}, device_staging_bytes=ROOMY) as ckpt:
         for step in range(1, 7):
             saved(ckpt, step)
         for step, parameter in enumerate([model[0].weight, model[1].bias], 1):
@@ -177,7 +167,7 @@ def test_the_audit_finds_a_blind_fingerprint(tmp_path, device, monkeypatch):
     monkeypatch.setattr(audit, "AUDIT_BYTES", 1)
     alerts, buffer = [], device.put(torch.randn(1 << 19))
     listener = type("Alerts", (), {"alert": lambda self, alert: alerts.append(alert.kind)})()
-    assert device.backend.works()
+    assert device.backend.can_fingerprint()
     monkeypatch.setattr(device.backend, "_fill_prints", lambda words, out: out.zero_())
     with savegame.Checkpointer(tmp_path, {"buffer": buffer}, keep_last=None, listeners=[listener]) as ckpt:
         for step in (1, 2, 3):
@@ -201,9 +191,10 @@ def test_the_audit_finds_a_blind_fingerprint(tmp_path, device, monkeypatch):
     shape=st.tuples(st.integers(2, 9), st.integers(8, 90), st.integers(1, 37)),
     dtype=st.sampled_from([torch.uint8, torch.float16, torch.float64]),
     layout=st.sampled_from(["plain", "turned", "shifted", "strided"]),
+    cap=st.sampled_from([None, ROOMY]),
     data=st.data(),
 )
-def test_any_edit_of_any_layout_is_saved(tmp_path_factory, shape, dtype, layout, data):
+def test_any_edit_of_any_layout_is_saved(tmp_path_factory, shape, dtype, layout, cap, data):
     envs, time, width = shape
     memory = torch.ones(2 * envs * time * width * 8 + 1, dtype=dtype)
     count = envs * time * width * 8
@@ -218,7 +209,10 @@ def test_any_edit_of_any_layout_is_saved(tmp_path_factory, shape, dtype, layout,
         patch.setattr("savegame.snapshot.units.MIN_PART_BYTES", 4096)
         patch.setattr(audit, "FULL_AUDITS", 0), patch.setattr(audit, "AUDIT_BYTES", 1)
         Device(patch).put(memory)
-        with savegame.Checkpointer(tmp_path_factory.mktemp("run"), {"buffer": buffer}) as ckpt:
+        saves_apart(patch, 600)
+        with savegame.Checkpointer(
+            tmp_path_factory.mktemp("run"), {"buffer": buffer}, device_staging_bytes=cap
+        ) as ckpt:
             for step in range(1, 8):
                 at = [data.draw(st.sampled_from([0, size - 1]) | st.integers(0, size - 1)) for size in buffer.shape]
                 buffer[(slice(None), at[1]) if step < 4 else tuple(at)] = step + 1

@@ -21,7 +21,7 @@ def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"torch {torch.__version__} on {where}")
 
 
-@pytest.fixture(params=[None, "4MB", 0], ids=["default", "small_cap", "direct"])
+@pytest.fixture(params=[None, "8GB", "4MB", 0], ids=["default", "staged", "small_cap", "direct"])
 def path_options(request):
     """Each way for a snapshot to leave the device."""
     return {} if request.param is None else {"device_staging_bytes": request.param}

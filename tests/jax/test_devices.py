@@ -50,7 +50,7 @@ def test_fingerprints_cover_every_changed_element(spec, dtype):
         assert len(runs) == 1 and runs[0, 0] <= index * host.itemsize // BLOCK_BYTES < runs[0, 1] <= runs[0, 0] + 8
 
 
-@pytest.mark.parametrize("cap", [None, "1MB", 0])
+@pytest.mark.parametrize("cap", [None, "1GB", "1MB", 0])
 @pytest.mark.parametrize("where", ["host", "by envs", "by time"])
 def test_a_donated_buffer_is_saved_as_it_was_and_only_where_it_changed(tmp_path, monkeypatch, where, cap):
     def make():
@@ -79,6 +79,26 @@ def test_a_donated_buffer_is_saved_as_it_was_and_only_where_it_changed(tmp_path,
     assert savegame.Run(tmp_path).latest.stats["bytes_written"] < expected.nbytes / 16
 
 
+@pytest.mark.parametrize("kernel", ["copy_all", "copy_box", "fingerprints"])
+def test_a_device_that_turns_out_full_still_saves(tmp_path, monkeypatch, kernel):
+    def fail_once(*arguments):
+        patch.undo()
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 4 bytes.")
+
+    monkeypatch.setattr(jax_clones, "_WHOLE_SHARD_BYTES", 0)
+    loop = {
+        "buffer": on_mesh(jax.random.bits(jax.random.key(0), (1 << 14, 64)), ["d"]),
+        "few": on_mesh(jnp.ones(8), ["d"]),
+    }
+    assert jax_devices.DEVICES.can_stage()
+    with savegame.Checkpointer(tmp_path, {"loop": loop}, device_staging_bytes="1GB") as ckpt:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(jax_clones.kernels(), kernel, fail_once)
+            ckpt.save(1)
+            assert getattr(jax_clones.kernels(), kernel) is not fail_once
+    assert all(np.array_equal(one, loop[name]) for name, one in savegame.load(tmp_path, "loop").items())
+
+
 def test_only_what_changed_leaves_the_device(tmp_path, monkeypatch):
     monkeypatch.setattr(audit, "FULL_AUDITS", 1)
     monkeypatch.setattr(audit, "AUDIT_BYTES", 1)
@@ -89,7 +109,7 @@ def test_only_what_changed_leaves_the_device(tmp_path, monkeypatch):
         read.append((threading.current_thread(), data.size))
         transfer(self, start, data, store=store)
 
-    with savegame.Checkpointer(tmp_path, {"loop": loop}) as ckpt:
+    with savegame.Checkpointer(tmp_path, {"loop": loop}, device_staging_bytes="1GB") as ckpt:
         ckpt.save(1)
         ckpt.wait()
         monkeypatch.setattr(jax_clones.Clone, "transfer", counted)
@@ -148,4 +168,4 @@ def test_the_scripts_settings_do_not_reach_a_save(tmp_path):
             with savegame.Checkpointer(tmp_path, {"loop": loop}) as ckpt:
                 ckpt.save(1)
                 ckpt.save(2)
-    assert np.isnan(savegame.load(tmp_path, "loop")["data"]).all() and jax_devices.DEVICES.works()
+    assert np.isnan(savegame.load(tmp_path, "loop")["data"]).all() and jax_devices.DEVICES.can_stage()

@@ -6,10 +6,10 @@ import logging
 import math
 import os
 import queue
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -28,12 +28,19 @@ _BUS_BYTES_PER_SECOND = 25e9  # the first look at a copy comes when it should be
 _POLL_SECONDS = 0.0002
 _OWN_LAUNCH_FROM_BYTES = 1 << 20  # smaller tensors are joined, and fingerprinted together
 _MOST_JOINED_BYTES = 64 << 20
+_SEGMENT_BYTES = 20 << 20  # torch may take so much more from the driver than it is asked for
 _LEFT_FREE = 16  # one part in so many of the device's memory is never taken
 
 
-@cache
+_devices: dict[str, CudaDevice] = {}
+_making = threading.Lock()  # the threads of a restore all ask at once
+
+
 def device(name: str) -> CudaDevice | None:
-    return CudaDevice(name, Runtime(name)) if name.startswith("cuda") else None
+    if name not in _devices and name.startswith("cuda"):
+        with _making:
+            _devices[name] = _devices.get(name) or CudaDevice(name, Runtime(name))
+    return _devices.get(name)
 
 
 class _Window:
@@ -55,34 +62,49 @@ class CudaDevice:
         self._windows: queue.SimpleQueue[_Window] = queue.SimpleQueue()
         self._one: Any = None
         self._fill_prints: Callable[[Any, Any], None] = fingerprint.with_torch
-        self._works: bool | None = None
+        self._verdicts: dict[str, bool] = {}  # of the self-tests
         self._is_stuck = False
 
-    def works(self) -> bool:
-        if self._works is None:
-            self._works = False
-            try:
-                self._start()
-                self._works = True
-            except Exception as error:
-                log.warning("Snapshots on %s failed their self-test (%s). Saves copy to the host.", self.name, error)
-        return self._works
+    def can_fingerprint(self) -> bool:
+        return self._passes("Fingerprints", self._test_fingerprints, "Saves copy all its tensors")
 
-    def _start(self) -> None:
-        torch, runtime = self._torch, self._runtime
-        with torch.inference_mode(False):
-            for _ in range(_WINDOWS):
-                self._windows.put(_Window(runtime))
-            self._one = runtime.empty(1).fill_(1)
-            host = np.random.default_rng(0).integers(0, 256, 5 * BLOCK_BYTES + 64, np.uint8)
-            source, target = runtime.empty(host.size).copy_(torch.from_numpy(host)), runtime.empty(host.size).zero_()
-        turned = source[64:].view(torch.int32).view(64, -1).T
-        self.copy([target[:64], target[64:].view(torch.int32).view(turned.shape)], [source[:64], turned])
-        runtime.synchronize()
-        found = np.empty_like(host)
-        self.read(target, 0, found)
+    def can_stage(self) -> bool:
+        return not self._is_stuck and self._passes("Snapshots", self._test_copies, "Saves copy to the host")
+
+    def _passes(self, name: str, test: Callable[[], None], otherwise: str) -> bool:
+        if name not in self._verdicts:
+            self._verdicts[name] = False
+            try:
+                with self._torch.inference_mode(False):
+                    test()
+                self._verdicts[name] = True
+            except Exception as error:
+                log.warning("%s on %s failed their self-test (%s). %s.", name, self.name, error, otherwise)
+        return self._verdicts[name]
+
+    def _sample(self) -> tuple[np.ndarray, Any]:
+        """Return the same noise on the host and on the device."""
+        host = np.random.default_rng(0).integers(0, 256, 5 * BLOCK_BYTES + 64, np.uint8)
+        return host, self._runtime.empty(host.size).copy_(self._torch.from_numpy(host))
+
+    def _test_copies(self) -> None:
+        torch, runtime, (host, source) = self._torch, self._runtime, self._sample()
+        runtime.open_side_stream()
+        for _ in range(_WINDOWS):
+            self._windows.put(_Window(runtime))
+        self._one, target, found = runtime.empty(1).fill_(1), runtime.slab(host.size), np.empty_like(host)
+        try:
+            turned = source[64:].view(torch.int32).view(64, -1).T
+            self.copy([target[:64], target[64:].view(torch.int32).view(turned.shape)], [source[:64], turned])
+            runtime.synchronize()
+            self.read(target, 0, found)
+        finally:
+            self.free(target)
         if found.tobytes() != host[:64].tobytes() + host[64:].view(np.int32).reshape(64, -1).T.tobytes():
             raise RuntimeError("a copy came back changed")
+
+    def _test_fingerprints(self) -> None:
+        torch, (host, source) = self._torch, self._sample()
         expected = torch.empty(6, dtype=torch.int64, device="cpu")
         fingerprint.with_torch(torch.from_numpy(host).view(torch.int64), expected)
         try:
@@ -99,34 +121,37 @@ class CudaDevice:
     def scratch(self) -> AbstractContextManager[np.ndarray]:
         return self._lender()
 
-    def pin(self, memory: np.ndarray) -> Callable[[], object]:
-        if not self._runtime.register(memory.ctypes.data, memory.size):
+    def pin(self, buffer: np.ndarray) -> Callable[[], object]:
+        memory.keep_from_forks(buffer)
+        if not self._runtime.register(buffer.ctypes.data, buffer.size):
             return lambda: None
         process = os.getpid()
 
         def unpin() -> None:  # holds the memory, which must outlive its registration
             if os.getpid() == process:
-                self._runtime.unregister(memory.ctypes.data)
+                self._runtime.unregister(buffer.ctypes.data)
 
         return unpin
 
     def spare_bytes(self) -> int:
-        free, total = self._runtime.free_and_total()
-        return max(0, free - self._runtime.below_peak() - total // _LEFT_FREE)
+        return max(0, self._unneeded_bytes() - self._runtime.free_and_total()[1] // _LEFT_FREE)
 
-    def is_short_of_memory(self) -> bool:
-        free, total = self._runtime.free_and_total()
-        return free < total // _LEFT_FREE
+    def _unneeded_bytes(self) -> int:
+        return self._runtime.free_and_total()[0] - self._runtime.below_peak()
 
     def allocate(self, nbytes: int) -> Any:
         try:
             with self._torch.inference_mode(False):
-                return self._runtime.empty(nbytes)
-        except self._torch.cuda.OutOfMemoryError:
+                return self._runtime.slab(nbytes)
+        except MemoryError:
             return None
 
+    def free(self, memory: Any) -> None:
+        if not self._is_stuck:  # or a copy may yet read it
+            self._runtime.free(memory)
+
     def twin(self, memory: Any, offset: int, like: Leaf, shape: Sequence[int]) -> Any:
-        return memory[offset : offset + math.prod(shape) * like.itemsize].view(like.value.dtype).view(tuple(shape))
+        return _as_integers(memory[offset : offset + math.prod(shape) * like.itemsize], like.value).view(tuple(shape))
 
     def pieces(self, leaf: Leaf, start: int, stop: int) -> list[Any]:
         whole = leaf.value.detach()
@@ -139,6 +164,7 @@ class CudaDevice:
             for twin, source in zip(twins, sources, strict=True):
                 if source.is_conj() or source.is_neg():  # the batched kernel would copy the raw elements
                     source = source.resolve_conj().resolve_neg()
+                source = _as_integers(source.detach(), source)
                 batch = batches.setdefault((source.dtype, source.is_contiguous()), ([], []))
                 batch[0].append(twin)
                 batch[1].append(source)
@@ -165,7 +191,7 @@ class CudaDevice:
         self._runtime.pause(len(source) / _BUS_BYTES_PER_SECOND)
         while not window.flag_view[0]:
             if time.monotonic() > deadline:
-                self._works, self._is_stuck = False, True
+                self._is_stuck = True
                 raise SaveFailedError(f"A copy from {self.name} took over {READ_TIMEOUT_SECONDS:g} s.")
             self._runtime.pause(_POLL_SECONDS)
 
@@ -182,6 +208,8 @@ class CudaDevice:
             (whole if _is_words(tensor) and tensor.nbytes >= _OWN_LAUNCH_FROM_BYTES else others).append(tensor)
         if not (whole or others) or sum(tensor.nbytes for tensor in others) > _MOST_JOINED_BYTES:
             return None
+        if 8 * sum(leaf.nbytes for leaf in leaves) // BLOCK_BYTES + _SEGMENT_BYTES > self._unneeded_bytes():
+            return None  # they are kept until the next save, so training would lack that memory
         try:
             pieces = [_bytes_of(tensor) for tensor in whole]
             # Blocks are whole words. The last block of an array with bytes to spare is copied, and padded.
@@ -209,6 +237,12 @@ class CudaDevice:
         differs = self._torch.nn.functional.pad(before != after, (1, 1))
         edges: np.ndarray = (differs[1:] != differs[:-1]).nonzero().cpu().numpy()
         return edges.reshape(-1, 2)
+
+
+def _as_integers(tensor: Any, like: Any) -> Any:
+    """The batched kernel lacks some dtypes, and sends narrow floats through float32, which changes a NaN's bits."""
+    torch = import_torch()
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(like.itemsize, like.dtype))
 
 
 def _is_words(tensor: Any) -> bool:

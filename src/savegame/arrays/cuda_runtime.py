@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import platform
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from savegame.arrays import cuda_driver
 from savegame.arrays.torch_devices import import_torch
 
 
@@ -14,7 +16,16 @@ class Runtime:
     def __init__(self, name: str) -> None:
         self._torch = import_torch()
         self.device = self._torch.device(name)
-        self._side = self._torch.cuda.Stream(self.device)
+        self._apart = self._torch.cuda.Stream(self.device)  # runs nothing: torch caches memory for each stream
+        self._side: Any = None
+
+    def open_side_stream(self) -> None:
+        """torch deals out its streams in rotation, so a script might capture a graph on any of those."""
+        if platform.system() == "Windows" or "microsoft" in platform.release().lower():
+            raise RuntimeError("the driver of Windows may hold a copy back until something waits for it")
+        with self.selected():
+            self.synchronize()  # which gives this thread the device's context
+            self._side = self._torch.cuda.ExternalStream(cuda_driver.new_stream(), self.device)
 
     @contextmanager
     def selected(self) -> Iterator[None]:
@@ -23,7 +34,18 @@ class Runtime:
             yield
 
     def empty(self, nbytes: int) -> Any:
-        return self._torch.empty(nbytes, dtype=self._torch.uint8, device=self.device)
+        """It never lies in a block that training has had, where it would keep the rest from being used whole."""
+        with self._torch.cuda.stream(self._apart):
+            return self._torch.empty(nbytes, dtype=self._torch.uint8, device=self.device)
+
+    def slab(self, nbytes: int) -> Any:
+        """Return memory that `free` gives back to the driver, and so to simulators too. Raises MemoryError."""
+        with self.selected():
+            return self._torch.as_tensor(cuda_driver.Block(nbytes), device=self.device)
+
+    def free(self, slab: Any) -> None:
+        with self.selected():
+            cuda_driver.free(slab.data_ptr())
 
     def pinned(self, nbytes: int) -> Any:
         return self._torch.empty(nbytes, dtype=self._torch.uint8, device="cpu", pin_memory=True)

@@ -11,16 +11,12 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import jax_clones, jax_devices, jax_placement, jax_versions, memory
-from savegame.arrays.leaf import Accelerator, Leaf
+from savegame.arrays.leaf import Accelerator, GoneError, Leaf
 from savegame.format import dtypes
 
 KIND = "jax"
 _ALIGNMENT = 64  # JAX takes such host memory over without a copy
 _HUGE_FROM_BYTES = 4 << 20
-
-
-class DonatedError(TypeError):
-    """The array was deleted, so that nothing can read it any more."""
 
 
 def is_plain(value: Any) -> bool:
@@ -54,7 +50,7 @@ def _check_readable(jax: Any, value: Any) -> None:
     if isinstance(value, jax.core.Tracer):
         raise TypeError("it is a tracer, which has no value. Save between calls of jitted code, not inside jit or scan")
     if value.is_deleted():
-        raise DonatedError(
+        raise GoneError(
             "this JAX array was donated or deleted, so `state` holds an old value. Assign each new value to the place "
             'that is saved, as in `loop["params"] = update(loop["params"])`, or use savegame.resumable()'
         )

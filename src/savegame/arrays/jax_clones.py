@@ -17,6 +17,7 @@ import numpy as np
 
 from savegame.arrays import jax_versions, memory
 from savegame.arrays.leaf import Leaf, blocks
+from savegame.errors import is_out_of_memory
 
 Box = tuple[tuple[int, int], ...]  # the start and stop along each axis
 _WHOLE_SHARD_BYTES = 1 << 20  # a smaller shard is copied whole, which needs no compilation for each size of piece
@@ -170,8 +171,10 @@ class Cloning:
             return None
         for device, nbytes in needed.items():
             self._room[device] -= nbytes
-        with plain_settings():
+        with unless_full(), plain_settings():
             return [Clone(span[0], list(map(self._piece, its))) for span, its in zip(spans, cuts, strict=True)]
+        self._room = dict.fromkeys(self._room, 0)
+        return None
 
     def _piece(self, cut: Cut) -> Piece:
         if cut.box != cut.shard.box:
@@ -184,8 +187,24 @@ class Cloning:
         with plain_settings():
             for pieces in self._whole.values():
                 for batch in _batches(pieces):
-                    for piece, clone in zip(batch, kernels().copy_all([one.data for one in batch]), strict=True):
+                    for piece, clone in zip(batch, _copies([one.data for one in batch]), strict=True):
                         piece.data = clone
+
+
+def _copies(shards: list[Any]) -> Any:
+    with unless_full():
+        return kernels().copy_all(shards)
+    return list(map(np.array, shards))
+
+
+@contextmanager
+def unless_full() -> Iterator[None]:
+    """A block that is left if a device has no memory for it. On a shared one, `bytes_limit` is only a ceiling."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
 
 
 def _batches(pieces: list[Piece]) -> Iterator[list[Piece]]:

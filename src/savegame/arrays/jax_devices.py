@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from savegame.arrays.jax_clones import Box, Cloning, kernels, plain_settings, shards_of, volume
+from savegame.arrays.jax_clones import Box, Cloning, kernels, plain_settings, shards_of, unless_full, volume
 from savegame.arrays.leaf import BLOCK_BYTES
 
 log = logging.getLogger("savegame")
@@ -30,7 +30,10 @@ class JaxDevices:
     name = "jax"
     _works: bool | None = None
 
-    def works(self) -> bool:
+    def can_fingerprint(self) -> bool:
+        return self.can_stage()
+
+    def can_stage(self) -> bool:
         if self._works is None:
             self._works = False
             try:
@@ -52,7 +55,7 @@ class JaxDevices:
         if found.tolist() != [False, True, False, False]:
             raise RuntimeError("a fingerprint came out wrong")
 
-    def pin(self, memory: np.ndarray) -> Callable[[], object]:
+    def pin(self, buffer: np.ndarray) -> Callable[[], object]:
         return lambda: None
 
     def cloning(self, cap_bytes: int | None) -> Cloning:
@@ -64,13 +67,14 @@ class JaxDevices:
     def fingerprint(self, leaves: Sequence[Any]) -> list[Prints] | None:
         if any(leaf.dtype.startswith("float6") for leaf in leaves):  # no integer has their width
             return None
-        with plain_settings():
+        with unless_full(), plain_settings():
             return [
                 Prints(kernels().fingerprints(shard.data), shard.box, leaf.data.shape, leaf.itemsize)
                 for leaf in leaves
                 if leaf.nbytes
                 for shard in shards_of(leaf.data)
             ]
+        return None
 
     def changed_blocks(self, before: list[Prints], after: list[Prints]) -> np.ndarray:
         jax = sys.modules["jax"]

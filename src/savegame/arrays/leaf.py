@@ -14,6 +14,10 @@ from savegame.arrays import memory
 BLOCK_BYTES = 4096  # each has a fingerprint on an `Accelerator`
 
 
+class GoneError(TypeError):
+    """An array's memory has been donated or overwritten, so that nothing can read it any more."""
+
+
 class Memory:
     """Lets NumPy view memory by address. `Tensor.numpy()` would forbid resizing that tensor ever after."""
 
@@ -117,7 +121,7 @@ class Leaf:
 
     def is_trainable(self) -> bool:
         """Return True if it takes gradients of its own. A result, such as a sum of losses, comes back without them."""
-        return self.grad and bool(self.value.is_leaf)
+        return self.grad and (self.value is None or bool(self.value.is_leaf))
 
     def hides_its_owner(self) -> bool:
         """Return True if its memory may be that of an array which `has_other_viewers` cannot see."""
@@ -234,10 +238,13 @@ class Accelerator(Protocol):
 
     name: str
 
-    def works(self) -> bool:
-        """Whether snapshots and fingerprints on the device have passed their self-test, which the first call runs."""
+    def can_fingerprint(self) -> bool:
+        """Return True if fingerprints have passed their self-test, which the first call runs."""
 
-    def pin(self, memory: np.ndarray) -> Callable[[], object]:
+    def can_stage(self) -> bool:
+        """Return True if copies within the device have passed theirs."""
+
+    def pin(self, buffer: np.ndarray) -> Callable[[], object]:
         """Page-lock host memory, and return what undoes it. Where that is refused, copies are only slower."""
 
     def fingerprint(self, leaves: Sequence[Leaf]) -> Any:
@@ -253,7 +260,7 @@ class Accelerator(Protocol):
 
 
 class SlabDevice(Accelerator, Protocol):
-    """An accelerator for mutable arrays. They are copied into memory that is kept from save to save."""
+    """An accelerator for mutable arrays. They are copied into slabs, which are freed when the write has ended."""
 
     def scratch(self) -> AbstractContextManager[np.ndarray]:
         """A page-locked host buffer on loan, to any thread."""
@@ -261,14 +268,14 @@ class SlabDevice(Accelerator, Protocol):
     def spare_bytes(self) -> int:
         """Free memory that training has not needed so far."""
 
-    def is_short_of_memory(self) -> bool:
-        """Like asking whether `spare_bytes` is nearly nothing, but quick enough for every save."""
-
     def allocate(self, nbytes: int) -> Any:
         """Device memory, or None if there is none."""
 
+    def free(self, memory: Any) -> None:
+        """Give back what `allocate` returned. Nothing may read it afterwards."""
+
     def twin(self, memory: Any, offset: int, like: Leaf, shape: Sequence[int]) -> Any:
-        """A contiguous array in `memory`, of the dtype of `like`."""
+        """A contiguous array in `memory`, whose elements are as wide as those of `like`."""
 
     def pieces(self, leaf: Leaf, start: int, stop: int) -> list[Any]:
         """Views that make up these bytes of an array, in order."""

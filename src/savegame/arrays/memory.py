@@ -15,6 +15,7 @@ from savegame.format import limits
 
 PAGE_BYTES = 4096
 SHARE = 4  # without a cap, a snapshot takes one part in so many of the memory that is to spare, on any device
+_WIPE_ON_FORK = 18  # MADV_WIPEONFORK, which `mmap` has no name for
 SCRATCH_BYTES = limits.PART_BYTES + PAGE_BYTES  # any one part, with its header
 
 
@@ -29,12 +30,23 @@ def aligned(nbytes: int, *, huge_pages: bool = False) -> np.ndarray:
     return np.frombuffer(memory, np.uint8)
 
 
+def keep_from_forks(buffer: np.ndarray) -> None:
+    """Have a forked child get zeros in place of this `aligned` memory.
+
+    If it shared the pages, this process would move to new ones at its next write, while a device kept to the old.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):
+            buffer.base.obj.madvise(_WIPE_ON_FORK)  # type: ignore[union-attr]
+
+
 class Lender:
     """Lends buffers of SCRATCH_BYTES, and keeps them for the next borrower."""
 
     def __init__(self, prepare: Callable[[np.ndarray], object] = lambda buffer: None) -> None:
         self._prepare = prepare
         self._free: list[np.ndarray] = []
+        self._prepared: list[object] = []  # what `prepare` has returned
 
     @contextmanager
     def __call__(self) -> Iterator[np.ndarray]:
@@ -42,7 +54,7 @@ class Lender:
             buffer = self._free.pop()
         except IndexError:
             buffer = aligned(SCRATCH_BYTES)
-            self._prepare(buffer)
+            self._prepared.append(self._prepare(buffer))
         try:
             yield buffer
         finally:

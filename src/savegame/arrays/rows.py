@@ -30,6 +30,10 @@ class Rows(Leaf):
     def held(self) -> Leaf:
         return self
 
+    def release(self) -> None:
+        self.value = []
+        self._like.release()
+
     def transfer(self, start: int, data: np.ndarray, *, store: bool) -> None:
         span = slice(start // self.grain, (start + data.size) // self.grain)
         if store:

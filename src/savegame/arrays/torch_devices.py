@@ -72,11 +72,13 @@ def set_generator_states(torch: Any, saved: Mapping[str, Any]) -> list[str]:
     for name in (name for name in _TYPES if saved.get(name)):
         module: Any = getattr(torch, name, None)
         states = [torch.from_numpy(one) for one in saved[name]]
-        present = module.device_count() if module and module.is_available() else 0
-        if present and name != "mps":
+        if name == "mps":
+            if present := int(torch.backends.mps.is_available()):
+                module.set_rng_state(states[0])
+        elif present := module.device_count() if module and module.is_available() else 0:
             module.init()  # or else a `manual_seed` that is still queued would run after the states are set
-        for index, state in enumerate(states[:present]):
-            module.set_rng_state(state, index)
+            for index, state in enumerate(states[:present]):
+                module.set_rng_state(state, index)
         if len(states) > present:
             missing.append(f"the generators of {len(states)} {name.upper()} devices were saved, and {present} are here")
     return missing

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import bulk, cuda, torch_devices
-from savegame.arrays.leaf import Leaf, SlabDevice
+from savegame.arrays.leaf import GoneError, Leaf, SlabDevice
 from savegame.arrays.torch_devices import import_torch
 from savegame.errors import UnsupportedValueError
 from savegame.format import dtypes
@@ -50,8 +50,12 @@ def leaf_of(value: Any) -> Leaf:
     leaf.kind = "tensor" if type(value).__name__ == "Tensor" else "parameter"
     leaf.dtype, leaf.shape = _NAMES.get(value.dtype) or _name(value.dtype), tuple(value.shape)
     leaf.itemsize, leaf.nbytes = value.itemsize, value.nbytes
-    leaf.address = value.data_ptr() if plain and value.is_contiguous() else 0
-    if not leaf.address and leaf.nbytes and (value.is_meta or not value.untyped_storage().nbytes()):
+    try:
+        leaf.address = value.data_ptr() if plain and value.is_contiguous() else 0
+        is_hollow = not leaf.address and leaf.nbytes and (value.is_meta or not value.untyped_storage().nbytes())
+    except RuntimeError:
+        raise GoneError("a later run of its CUDA graph has overwritten this output. Keep a clone() of it") from None
+    if is_hollow:
         raise TypeError("a tensor without data (a meta tensor, or one whose storage was freed) cannot be stored")
     return leaf
 
@@ -133,6 +137,9 @@ class RemoteTensorLeaf(TensorLeaf):
 
     def order(self) -> list[int] | None:
         return None if self.value.is_contiguous() else super().order()
+
+    def release(self) -> None:
+        self.grad, self.value = self.is_trainable(), None
 
     def accelerator(self) -> SlabDevice | None:
         return cuda.device(self.device)

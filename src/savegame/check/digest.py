@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from savegame.arrays import Leaf, is_array, is_tensor, leaf_of
-from savegame.arrays.jax_arrays import DonatedError
+from savegame.arrays.leaf import GoneError
 from savegame.check.compare import is_clock
 from savegame.check.elements import canonical
 from savegame.errors import UnsupportedValueError
@@ -92,7 +92,7 @@ class _Hasher:
             self._open.add(id(value))
             try:
                 self._compound(value)
-            except DonatedError:
+            except GoneError:
                 self.met_donated = True
             except Exception:  # what cannot be read cannot be compared, and must not end the check
                 self._text("unreadable")

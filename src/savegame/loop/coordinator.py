@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
+from savegame.loop.chores import Chores
 from savegame.loop.peers import Peers
 from savegame.loop.pipeline import Pipeline, PipelineOptions
 from savegame.loop.signals import SignalGuard
@@ -26,6 +27,7 @@ class Coordinator(Peers):
         self._due_time = math.inf
         self._failed = False
         self.keeps_best = True
+        self.chores = Chores()
         signals.notify, signals.ask_for_save = self._wake, lambda: self.set_timer(-math.inf)
 
     def open_pipeline(self, options: PipelineOptions) -> Pipeline:
@@ -36,8 +38,9 @@ class Coordinator(Peers):
 
     def enter(self, now: float, scored: bool = False) -> Orders:
         """What to do at this call, which is at `now` by `monotonic`. `scored` says that `is_best` may follow."""
+        self.chores.do(now)
         # This sets `quiet_until` and then reads the flags; they are set before `_wake`. So none is missed.
-        self.quiet_until = self._due_time
+        self.quiet_until = min(self._due_time, self.chores.due)
         self._signals.obeyed = False
         self._signals.warn_if_unused()
         orders: Orders = {}

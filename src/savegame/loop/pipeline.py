@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
@@ -30,6 +32,7 @@ from savegame.policy.health import Health
 from savegame.policy.quantities import format_size
 from savegame.policy.retention import Retention
 from savegame.run import Checkpoint, checkpoint_of, retention_of, stored
+from savegame.snapshot.ahead import Ahead
 from savegame.snapshot.sources import Encoded
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.taking import Snapshot
@@ -39,12 +42,14 @@ from savegame.state.global_random import GlobalRandom
 from savegame.state.objects.gradients import StepWatch
 from savegame.state.start import doubts
 from savegame.state.tracker import Taken, Tracker, for_load
-from savegame.store import catalog, durable, keeper, locks, marks
+from savegame.store import catalog, collector, durable, keeper, locks, marks
 from savegame.store.catalog import Entry
 from savegame.store.draft import Draft
 from savegame.store.stored import StoredCheckpoint
 
 log = logging.getLogger("savegame")
+
+_LOOK_SECONDS = 0.01  # between two looks at whether a write has ended
 
 _MISSED = {
     "ring": "{name} changed outside the rows that its Ring names, so it is hashed in full from now on. This save is "
@@ -104,6 +109,7 @@ class Pipeline:
         self._tracker = Tracker({})
         self._steps = StepWatch()
         self._writer = Writer(self._staging, on_damage=lambda message: listeners.alert("damage", message))
+        self._wanted = threading.Event()  # something waits for the background, so writing ahead has to stop
         self._lock: locks.FileLock | None = None
         try:
             if peers.is_leader:
@@ -194,7 +200,26 @@ class Pipeline:
     def wait(self) -> None:
         if (self._background.is_current or self.listeners.are_calling) and not self._background.wait(0):
             raise RuntimeError("A listener cannot save, wait or close from `committed`: the save is waiting for it.")
+        self._wanted.set()
         self._background.wait()
+
+    def give_back(self, now: float) -> float:
+        """A chore: free the snapshot's memory on devices once its write has ended."""
+        if self._background.wait(0):
+            self._staging.give_back()
+        return now + _LOOK_SECONDS if self._staging.holds_device_memory else math.inf
+
+    def look_ahead(self) -> Ahead | None:
+        """Return what could be written ahead now. None once a save has begun."""
+        if self._writer.has_base or not self._background.wait(0):
+            return None
+        with collector.paused():
+            return Ahead(self._tracker.rehearse())
+
+    def write_ahead(self, ahead: Ahead) -> None:
+        folder = durable.hidden_sibling(self.directory / "ahead", "writing")
+        self._wanted.clear()
+        self._background.submit(lambda: self._writer.write_ahead(ahead, folder, self._wanted.is_set))
 
     def enters_best(self, score: float) -> bool:
         """Whether a checkpoint with this score would be kept for it. May be called while a save is in flight."""
@@ -405,6 +430,7 @@ class Pipeline:
 
     def close(self) -> None:
         self._background.stop()
+        self._writer.drop_ahead()
         self._staging.release()
         self._steps.close()
         self.files.close()

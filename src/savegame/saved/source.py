@@ -186,7 +186,8 @@ class Source:
         self.check(indexes, indexes)
         specs = {(item, index): self.items[item].arrays[index] for item, some in indexes.items() for index in some}
         arrays = {key: np.zeros(spec.shape, f"V{dtypes.item_bytes(spec.dtype)}") for key, spec in specs.items()}
-        self.read({item: {index: leaf_of(arrays[item, index]) for index in some} for item, some in indexes.items()})
+        targets = {item: {index: leaf_of(arrays[item, index]) for index in some} for item, some in indexes.items()}
+        self.read(targets, are_new=True)
         return arrays
 
     def _row(self, item: str, index: int, row: int | None) -> Leaf:
@@ -201,7 +202,7 @@ class Source:
             return self._leaves[item][index]
         self.check({item: [index]}, {item: [index]})
         leaf = memory.new_leaf(self.items[item].arrays[index], "cpu")
-        self.read({item: {index: leaf}})
+        self.read({item: {index: leaf}}, are_new=True)
         return leaf
 
     def _column(self, item: str, index: int) -> np.ndarray:
@@ -214,9 +215,9 @@ class Source:
             reader.check_sizes(self.folder, self.items, indexes)
             reader.check_memory(self.folder, self.items, on_host)
 
-    def read(self, targets: Mapping[str, Mapping[int, Leaf]]) -> None:
+    def read(self, targets: Mapping[str, Mapping[int, Leaf]], *, are_new: bool = False) -> None:
         if self.folder is not None:
-            return reader.read(self.folder, self.items, targets)
+            return reader.read(self.folder, self.items, targets, are_new=are_new)
         assert self._leaves is not None
         for name, leaves in targets.items():
             for index, leaf in leaves.items():
@@ -253,7 +254,7 @@ class Source:
         item = self.items[PART]
         targets = {index: memory.new_leaf(spec, "cpu") for index, spec in enumerate(item.arrays)}
         self.check({PART: targets}, {PART: targets})
-        self.read({PART: targets})
+        self.read({PART: targets}, are_new=True)
         part = Part(replace(item, arrays=list(item.arrays), files=[]), [leaf.value for leaf in targets.values()])
         if isinstance(item.graph, OldTree):
             with self.blamed("a part"):

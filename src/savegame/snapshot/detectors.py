@@ -88,7 +88,7 @@ def _by_fingerprint(unit: Unit, occasion: Occasion) -> Finding | None:
     if before is not None and before.audit.broken:
         unit.watch = before
         return None
-    if not _is_worth_a_fingerprint(unit) or not device.works():
+    if not _is_worth_a_fingerprint(unit) or not device.can_fingerprint():
         return None
     leaves = [array.leaf for array in unit.arrays]
     in_cut_order = bool(unit.part_bytes) and device.is_contiguous(unit.source)

@@ -58,7 +58,7 @@ class Batch:
         return self._copy(blob, cast(SlabDevice, device), elsewhere)
 
     def _clone(self, blob: Blob, device: CloningDevice, elsewhere: dict[int, Leaf]) -> Blob | None:
-        if not (self._staging.uses_devices and device.works()):
+        if not device.can_stage():
             return None
         if device not in self._cloners:
             self._cloners[device] = device.cloning(self._staging.device_bytes)
@@ -81,7 +81,10 @@ class Batch:
             self._add_part(blob, device, *place)
         else:
             here = [at for at, leaf in enumerate(blob.leaves) if leaf.nbytes and at not in elsewhere]
-            twins += _twins(blob, here, device, *place)
+            slab, start, leaves = place[0], place[1] - blob.layout.header.size, blob.leaves
+            twins += (
+                device.twin(slab.memory, start + blob.layout.bounds[at], leaves[at], leaves[at].shape) for at in here
+            )
             sources += (blob.leaves[at].value for at in here)
         return DeviceCopy(blob, device, *place, {at: leaf.tobytes() for at, leaf in elsewhere.items()})
 
@@ -98,16 +101,3 @@ class Batch:
             device.copy(twins, sources)
         for cloner in self._cloners.values():
             cloner.queue()
-
-
-def _twins(blob: Blob, positions: list[int], device: SlabDevice, slab: Slab, offset: int) -> list[Any]:
-    """Making them takes longer than the copy, so the slab keeps them for the next save."""
-    layout = blob.layout
-    twins: list[Any]
-    known, twins = slab.twins.get(offset, (None, []))
-    if known != (layout, positions):
-        start = offset - layout.header.size
-        leaves = [(at, blob.leaves[at]) for at in positions]
-        twins = [device.twin(slab.memory, start + layout.bounds[at], leaf, leaf.shape) for at, leaf in leaves]
-        slab.twins[offset] = (layout, positions), twins
-    return twins

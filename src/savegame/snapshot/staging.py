@@ -1,9 +1,10 @@
-"""The memory that a save is copied into: on the device where it can be, and else on the host."""
+"""The memory that a save is copied into: on the host, or on the device where that is allowed."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from savegame.arrays.leaf import Accelerator, SlabDevice
 
 _SLAB_BYTES = 64 << 20
 _IDLE_SAVES = 3  # a slab that this many saves did not need goes back to the system
+_BUS_BYTES_PER_SECOND = 12e9  # from a device to the host, at the least
+_MOST_STALLED = 0.01  # of the time between saves. Beyond that a save is staged on the device even without a cap.
 
 
 class Slab:
@@ -22,11 +25,10 @@ class Slab:
         self.used = 0
         self.idle = 0
         self.pinned = False
-        self.twins: dict[int, tuple[Any, Any]] = {}  # by offset: what was last laid out there, and its views
 
 
 class Pool:
-    """Slabs that are reused from save to save: copying into fresh memory is several times slower."""
+    """Slabs. The host's are reused from save to save: copying into fresh memory is several times slower."""
 
     def __init__(self, cap_bytes: int | None, spare: Callable[[], int], allocate: Callable[[int], Any]) -> None:
         self._cap_bytes = cap_bytes
@@ -75,6 +77,13 @@ class Staging:
         self.device_bytes = device_bytes
         self._host = Pool(host_bytes, memory.available_bytes, _host_memory)
         self._devices: dict[SlabDevice, Pool] = {}
+        self._saved_at, self._period = monotonic(), 0.0  # the seconds from the save before to this one
+
+    def prefers_devices(self, nbytes: int) -> bool:
+        """Return True if this save, which takes so much from devices, is to be staged there."""
+        if self.device_bytes is not None:
+            return self.uses_devices
+        return nbytes / _BUS_BYTES_PER_SECOND > self._period * _MOST_STALLED
 
     def on_host(self, nbytes: int, pinned_for: Accelerator | None = None) -> np.ndarray | None:
         place = self._host.take(nbytes)
@@ -88,7 +97,7 @@ class Staging:
         return buffer
 
     def on_device(self, device: SlabDevice, nbytes: int) -> tuple[Slab, int] | None:
-        if not (nbytes and self.uses_devices and device.works()):
+        if not (nbytes and device.can_stage()):
             return None
         if device not in self._devices:
             self._devices[device] = Pool(self.device_bytes, device.spare_bytes, device.allocate)
@@ -97,14 +106,23 @@ class Staging:
     def recycle(self) -> None:
         """Begin a save. One is in flight at most, so all that the last one took is free."""
         self._host.recycle()
-        for device, pool in self._devices.items():
-            pool.recycle()
-            if self.device_bytes is None and pool.slabs and device.is_short_of_memory():
-                pool.slabs = []
+        self.give_back()
+        self._saved_at, self._period = (now := monotonic()), now - self._saved_at
+
+    @property
+    def holds_device_memory(self) -> bool:
+        return bool(self._devices)
+
+    def give_back(self) -> None:
+        """Free the memory on devices. No save may be in flight."""
+        pools, self._devices = self._devices, {}
+        for device, pool in pools.items():
+            for slab in pool.slabs:
+                device.free(slab.memory)
 
     def release(self) -> None:
         self._host.slabs = []
-        self._devices = {}
+        self.give_back()
 
 
 def _host_memory(nbytes: int) -> np.ndarray | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 
@@ -64,8 +65,8 @@ def take(
         unchanged = set(unsure) - set(_changed(snapshot, unsure))
         spill([part for part in overflow if part not in unchanged])
     for unit in units:
-        if unit.arrays[0].leaf.immutable:  # or else the snapshot would keep alive what training has replaced
-            for leaf in (unit.source, *(array.leaf for array in unit.arrays)):
+        for leaf in (unit.source, *(array.leaf for array in unit.arrays)):
+            if leaf.immutable or leaf.device != "cpu":  # or else the write would keep alive what training has replaced
                 leaf.release()
 
 
@@ -128,12 +129,12 @@ def _stage(parts: list[Part], staging: Staging) -> list[Part]:
     """Copy parts into staging memory, and return those for which there is none."""
     overflow: list[Part] = []
     on_host: list[tuple[Blob, np.ndarray]] = []
-    batch = Batch(staging)
-    for unit, index in parts:
-        blob = unit.blob(index)
-        remote = next((leaf for leaf in blob.leaves if leaf.device != "cpu"), None)
+    batch, blobs = Batch(staging), [unit.blob(index) for unit, index in parts]
+    remotes = [next((leaf for leaf in blob.leaves if leaf.device != "cpu"), None) for blob in blobs]
+    on_device = staging.prefers_devices(sum(blob.size for blob in compress(blobs, remotes)))
+    for (unit, index), blob, remote in zip(parts, blobs, remotes, strict=True):
         device = remote.accelerator() if remote else None
-        if remote and device and (copy := batch.add(blob, remote)):
+        if remote and on_device and (copy := batch.add(blob, remote)):
             unit.staged[index] = copy
         elif (buffer := staging.on_host(blob.size, device)) is None:
             overflow.append((unit, index))

@@ -26,6 +26,7 @@ from savegame.format.specs import File
 from savegame.policy import spelling
 from savegame.policy.quantities import format_size
 from savegame.snapshot import planning, taking, units
+from savegame.snapshot.ahead import Ahead
 from savegame.snapshot.axes import Probe
 from savegame.snapshot.shifting import PieceSize
 from savegame.snapshot.sources import Encoded
@@ -60,6 +61,33 @@ class Writer:
         self._reread_after = ""
         self._reread_credit = 0
         self._watches: list[units.Watch | None] = []
+        self._ahead: Draft | None = None  # it stands in for the base until the first commit
+
+    @property
+    def has_base(self) -> bool:
+        return self._base is not None
+
+    def write_ahead(self, ahead: Ahead, folder: Path, is_stopped: Callable[[], bool]) -> None:
+        """Give the first save something to build on. It may run on any thread, but not beside a save."""
+        draft = Draft(folder)
+        try:
+            self._tracks = ahead.write(partial(_store, draft), is_stopped)
+        except Exception as error:  # the save will meet it too, and report it
+            log.debug("Nothing is written ahead of the first save: %r", error)
+            self._discard(draft)
+        else:
+            self._rebase(folder)
+            self._ahead = draft
+
+    def drop_ahead(self) -> None:
+        """Delete what was written ahead, now that nothing builds on it."""
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None:
+            self._discard(ahead)
+
+    def _discard(self, draft: Draft) -> None:
+        if not draft.discard():
+            self._undiscarded.append(draft)
 
     def adopt(self, base: Path | None, items: Mapping[str, Item]) -> None:
         """Build on a checkpoint of this run that was just restored. Only `items` were verified."""
@@ -79,6 +107,7 @@ class Writer:
         self._rebase(base)
 
     def _rebase(self, base: Path | None) -> None:
+        self.drop_ahead()
         self._base = base
         self._known = {file.content_hash: file for track in self._tracks.values() for file in track.files if file}
         folders = {file.path.rpartition("/")[0] for file in self._known.values()}
@@ -126,6 +155,7 @@ class Writer:
             planner = planning.Planner(name, item, self._tracks, taken)
             plan.items[name] = item, planner.plan(self._piece_sizes[name])
         draft = Draft(folder, self._base, self._known)
+        draft.bytes_written = self._ahead.bytes_written if self._ahead else 0
 
         def spill(parts: list[Part]) -> None:
             files = parallel.run(lambda part: _store(draft, *part, part[0].blob(part[1])), parts, parallel.IO_THREADS)
@@ -253,8 +283,7 @@ class Writer:
 
     def abandon(self, draft: Draft) -> None:
         """After a failure nothing is assumed: the next save hashes everything, and rewrites what was found lost."""
-        if not draft.discard():
-            self._undiscarded.append(draft)
+        self._discard(draft)
         self._forget(self._known.keys() - draft.known.keys())
         for track in self._tracks.values():
             track.watch = _if_broken(track)

@@ -178,6 +178,11 @@ class Tracker:
         return Capture(state, recorder, self.baseline.code, among_ranks=self._among_ranks, scope=self._scope)
 
     @late.put_off()
+    def rehearse(self) -> dict[str, Encoded]:
+        """Return the arrays that a save would have now."""
+        return self.look(recorder=self._recorder(starts=False, with_entries=True)).items
+
+    @late.put_off()
     def capture(self, before: Mapping[str, Any] | None = None, *, all_gradients: bool = False) -> Taken:
         """Capture the items for a save. `all_gradients` adds those that the loop has been seen to discard."""
         baseline = self.baseline

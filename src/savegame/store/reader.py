@@ -313,8 +313,11 @@ def check_memory(folder: Folder, items: Mapping[str, Item], wanted: Mapping[str,
         )
 
 
-def read(folder: Folder, items: Mapping[str, Item], targets: Mapping[str, Targets]) -> None:
-    """Fill the targets, which must have their arrays' dtypes and shapes. An error leaves them undefined."""
+def read(folder: Folder, items: Mapping[str, Item], targets: Mapping[str, Targets], *, are_new: bool = False) -> None:
+    """Fill the targets, which must have their arrays' dtypes and shapes. An error leaves them undefined.
+
+    If they `are_new` and on the host, this leaves the devices alone, so it may run beside the capture of a CUDA graph.
+    """
 
     def run(task: tuple[str, File | None, Callable[[], None]]) -> None:
         name, file, action = task
@@ -325,7 +328,8 @@ def read(folder: Folder, items: Mapping[str, Item], targets: Mapping[str, Target
 
     tasks = [(name, *task) for name, leaves in targets.items() for task in _tasks(folder, items[name], leaves)]
     total = sum(leaf.nbytes for leaves in targets.values() for leaf in leaves.values())
-    wait_for_devices()  # queued work may still read or write the targets
+    if not are_new or any(leaf.device != "cpu" for leaves in targets.values() for leaf in leaves.values()):
+        wait_for_devices()  # queued work may still read or write the targets
     parallel.run(run, tasks, max(_THREADS, _pace_of(folder).io_threads) if total > _CHUNK_BYTES else 1)
 
 

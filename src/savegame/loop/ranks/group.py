@@ -45,6 +45,7 @@ class Group(Coordinator):
         return RankPipeline(options, self, self.channel)
 
     def enter(self, now: float, scored: bool = False) -> Orders:
+        self.chores.do(now)
         self._signals.obeyed = False
         self._signals.warn_if_unused()
         return self.schedule.enter(scored)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from savegame.arrays import Leaf
 from savegame.arrays.bulk import Picks
-from savegame.arrays.jax_arrays import DonatedError
+from savegame.arrays.leaf import GoneError
 from savegame.state.kinds.base import Kind, Scope
 from savegame.state.objects import sharded
 
@@ -42,7 +42,7 @@ class Flaw(NamedTuple):
     reason: str
     refusal: str | None = None  # None if it is a gap anywhere
     is_fatal: bool = False  # it is an error anywhere
-    is_donated: bool = False
+    is_gone: bool = False
 
 
 class Arrays(NamedTuple):
@@ -73,7 +73,7 @@ def flawed(picks: Picks, size: int, flaw: Flaw) -> Batch:
 
 
 def unstorable(error: TypeError) -> Flaw:
-    return Flaw(f"cannot be stored: {error}", str(error), is_donated=isinstance(error, DonatedError))
+    return Flaw(f"cannot be stored: {error}", str(error), is_gone=isinstance(error, GoneError))
 
 
 def parents_of(name: str, picks: Picks, head: dict[str, Any], rows: Sequence[Any], **more: Any) -> Batch:

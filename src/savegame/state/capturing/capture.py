@@ -162,7 +162,7 @@ class Capture:
 
     def _flawed(self, node: int, flaw: Flaw) -> dict[str, Any]:
         path, context = self.graph.path(node), self.contexts.of(node)
-        if flaw.is_donated and (context.complete or context.extras is not None):
+        if flaw.is_gone and (context.complete or context.extras is not None):
             return {}  # the user has not listed it, and a pass that read it would fail
         is_accepted = context.accepts is Accepts.GAPS or (flaw.refusal is None and self._recorder is not None)
         if flaw.is_fatal or not is_accepted:

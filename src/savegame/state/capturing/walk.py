@@ -12,7 +12,9 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -144,6 +146,8 @@ class Walk:
         values, cells, queue.values, queue.cells = queue.values, queue.cells, [], array("i")
         if (refine := queue.kind.refine) is None:
             return self._store(queue, queue.kind, values, cells)
+        if isinstance(values[0], Facet):
+            return self._objects(queue, values, values, cells)
         for kind, picks in bulk.group(list(map(refine, values))):
             self._store(queue, kind, bulk.take(values, picks), _take(cells, picks))
 
@@ -179,9 +183,7 @@ class Walk:
 
     def _store_as(self, queue: _Queue, kind: Kind, values: list[Any], cells: Cells, *, are_new: bool = False) -> None:
         if isinstance(kind, Handler):
-            for value, cell in zip(values, cells, strict=True):
-                self._object(queue, kind, value, cell)
-            return
+            return self._objects(queue, [kind] * len(values), values, cells)
         if kind.form == "str":
             values, cells = self._new_among(values, cells, values, self._texts[queue.item])
         elif not are_new and (kind.form in _SHARED_FORMS or (kind.form == "array" and _is_shared(values[0], queue))):
@@ -194,6 +196,7 @@ class Walk:
                 self._store_as(queue, batch.kind, *chosen, are_new=True)
             else:
                 self._add_rows(queue, kind, batch, *chosen)
+        return None
 
     def _new_objects(self, values: list[Any], cells: Cells) -> tuple[list[Any], Cells]:
         """Do as `_new_among` does. An object that only its container holds needs no looking up."""
@@ -234,7 +237,7 @@ class Walk:
 
     def _add_rows(self, queue: _Queue, kind: Kind, batch: Batch, values: list[Any], cells: Cells) -> None:
         cls = id(type(values[0])) if batch.type in ("record", "enum") else None  # two classes may have one name
-        key = (batch.type, type(kind) if isinstance(kind, Handler) else kind, cls, *batch.head.items())
+        key = (batch.type, kind, cls, *batch.head.items())
         tables = self._rows[queue.item]
         rows = tables.get(_ARRAYS if batch.type == "array" else key)
         if rows is None:
@@ -259,33 +262,51 @@ class Walk:
         rows.spans.append((self._size, len(batch.children), scope.private))
         self._meet(queue.item, batch.children, scope)
 
-    def _object(self, queue: _Queue, handler: Handler, value: Any, cell: int) -> None:
-        key, outer = handler.identity(value), queue.scope
-        if key is not None and (first := self.notes.seen.setdefault(key, cell)) != cell:
+    def _objects(self, queue: _Queue, handlers: list[Handler], values: list[Any], cells: Cells) -> None:
+        """Have each object's handler save it. The states of neighbours with one scope are met together."""
+        found = map(partial(self._capture, queue), handlers, values, cells)
+        for scope, alike in groupby(filter(None, found), itemgetter(0)):
+            states: list[Any] = []
+            for _, met in alike:
+                rows = self._rows_of_object(queue.item, met)
+                rows.cells.append(met.cell)
+                rows.values.append(met.value)
+                rows.data.append([met.captured.info])
+                rows.counts.append(1)
+                rows.spans.append((self._size + len(states), 1, scope.private))
+                states.append(met.captured.state)
+            self._meet(queue.item, states, scope)
+
+    def _rows_of_object(self, item: str, met: Met) -> Rows:
+        handler, tables = met.handler, self._rows[item]
+        key = type(handler), handler.name, (name := handler.class_name(met.value))
+        if key not in tables:
+            tables[key] = Rows(Table("object", item, {"kind": handler.name, "class": name}), handler)
+        return tables[key]
+
+    def _capture(self, queue: _Queue, handler: Handler, value: Any, cell: int) -> tuple[Scope, Met] | None:
+        """Return the scope of an object's state, and what its handler saves. None if it has been met before."""
+        key, outer, notes = handler.identity(value), queue.scope, self.notes
+        if key is not None and (first := notes.seen.setdefault(key, cell)) != cell:
             self._repeats.append(cell)
             self._firsts.append(first)
-            return
+            return None
         if key is not None and not isinstance(handler, Facet):
-            self.notes.seen.setdefault(id(value), cell)
+            notes.seen.setdefault(id(value), cell)
         scope = handler.scope(outer._replace(lasting=True) if id(value) in self._lasting else outer)
-        try:
-            captured = Captured(None) if self._shallow else handler.capture(value, scope)
-        except items.AbsentError as error:
-            absent = Literal("keep", info={"flaw": Flaw("", str(error), is_fatal=True)})
-            captured = Captured({error.name: absent})
-        target = value.target if isinstance(value, items.Attrs) else value
-        if outputs.hides_state(target) and not items.registered(type(target)):
-            captured = captured._replace(gaps=[*captured.gaps, Gap("", outputs.loader_reason(type(target)))])
+        captured = Captured(None) if self._shallow else _captured(handler, value, scope)
         is_part = handler is modules.MODULE and cell >= self._extras_from and self._is_member(value)
         if captured.group is not None and not (scope.in_blueprint or scope.repeats or is_part):
             scope = scope._replace(group=captured.group)
-        self.notes.objects.append(Met(cell, value, handler, captured, outer._replace(lasting=scope.lasting), is_part))
+        if scope.group is not outer.group and scope.group is not None:
+            notes.groups.append((cell, scope.group))
+        own_scope = outer if outer.lasting == scope.lasting else outer._replace(lasting=scope.lasting)
+        notes.objects.append(met := Met(cell, value, handler, captured, own_scope, is_part))
         cls = handler.class_of(value)
-        self.notes.classes[id(cls)] = cls
-        head = {"kind": handler.name, "class": handler.class_name(value)}
-        made_up = [captured.state] if handler.place is Place.FIELDS else []
-        batch = Batch("object", None, head, [captured.state], [1], [captured.info], scope, made_up)
-        self._add_rows(queue, handler, batch, [value], array("i", [cell]))
+        notes.classes[id(cls)] = cls
+        if handler.place is Place.FIELDS:
+            notes.made_up.add(id(captured.state))
+        return scope, met
 
     def follow_pointers(self) -> bool:
         """Store bound methods and weak references, now that it is known which of their objects are saved.
@@ -350,6 +371,17 @@ class Walk:
 
 
 _ARRAYS = ("array",)  # an item has one table of arrays, whatever their classes
+
+
+def _captured(handler: Handler, value: Any, scope: Scope) -> Captured:
+    try:
+        captured = handler.capture(value, scope)
+    except items.AbsentError as error:
+        captured = Captured({error.name: Literal("keep", info={"flaw": Flaw("", str(error), is_fatal=True)})})
+    target = value.target if isinstance(value, items.Attrs) else value
+    if outputs.hides_state(target) and not items.registered(type(target)):
+        return captured._replace(gaps=[*captured.gaps, Gap("", outputs.loader_reason(type(target)))])
+    return captured
 
 
 def _give_data(rows: Rows) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from savegame.arrays import is_array, is_immutable, leaf_of, wait_for_devices
-from savegame.arrays.leaf import Leaf
+from savegame.arrays.leaf import GoneError, Leaf
 from savegame.state import kinds
 from savegame.state.kinds import iterators
 from savegame.state.kinds.base import Scope
@@ -66,7 +66,9 @@ def _summary(value: Any) -> Any:
         with suppress(OSError):
             return os.stat(file).st_mtime_ns
     if is_array(value):
-        return _of_array(leaf_of(value))
+        with suppress(GoneError):
+            return _of_array(leaf_of(value))
+        return None
     if type(value) is types.GeneratorType:
         return value.gi_frame and value.gi_frame.f_lasti
     handler = kinds.handler_of(value)
@@ -79,7 +81,7 @@ def _summary(value: Any) -> Any:
 
 def _of_array(leaf: Leaf) -> Any:
     device = leaf.accelerator()
-    if leaf.nbytes >= _SMALL_BYTES and device is not None and device.works():
+    if leaf.nbytes >= _SMALL_BYTES and device is not None and device.can_fingerprint():
         if (prints := device.fingerprint([leaf])) is not None:
             return leaf.shape, leaf_of(prints).tobytes().tobytes()
 

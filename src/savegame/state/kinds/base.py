@@ -264,6 +264,8 @@ def has_state_dict(value: Any) -> bool:
     """Look at the class and the instance only, since wrappers forward unknown attributes to what they wrap."""
     cls = type(value)
     own = {} if issubclass(cls, type | tuple) else records.dict_of(value)
+    if PROTOCOL[0] not in own and member(cls, PROTOCOL[0]) is None:
+        return False
     return all(callable(own.get(name)) or is_method_of(cls, name) for name in PROTOCOL)
 
 

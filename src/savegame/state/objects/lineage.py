@@ -43,7 +43,10 @@ def bases(cls: type) -> tuple[type, ...]:
 
 def member(cls: type, name: str) -> Any:
     """Return what the class or a base defines under this name, or None."""
-    return next((_members(base)[name] for base in bases(cls) if name in _members(base)), None)
+    for members in map(_members, _mro(cls)):
+        if name in members:
+            return members[name]
+    return None
 
 
 def module_of(cls: type) -> str:
@@ -53,6 +56,7 @@ def module_of(cls: type) -> str:
         return ""
 
 
+@per_class
 def package(cls: type) -> str:
     return module_of(cls).partition(".")[0]
 
@@ -63,6 +67,7 @@ def class_name(cls: type) -> str:
     return f"{module_of(cls)}:{_qualified_name(cls)}"
 
 
+@per_class
 def short_name(cls: type) -> str:
     """Return a name that stays when a library moves the class, such as "torch.Adam"."""
     return f"{package(cls)}.{_name(cls)}"

@@ -70,7 +70,7 @@ def load(
             planners.settle()
             if problems := planners.pairing.findings.problems:
                 raise StateMismatchError(f"{source}: {' '.join(problems[0])}.")
-            source.read(plan.placement.targets())
+            source.read(plan.placement.targets(), are_new=True)
             building = planners.building = Building(plan)
             found = [building.value(node.number) for node in nodes]
             if gap := next(planners.changed_files(), None):

@@ -17,7 +17,8 @@ from savegame.store.bucket import aws
 log = logging.getLogger("savegame")
 
 _SECRET_NAME = re.compile(r"key|secret|token|password|sas|credential", re.IGNORECASE)
-_CLIENT = {"connect_timeout": "5s", "read_timeout": "30s", "timeout": "10m"}
+_CLIENT = {"connect_timeout": "5s", "timeout": "10m"}
+_WITHOUT_UPLOAD = {"read_timeout": "30s"}  # its clock runs while a request is being sent
 _RETRY_SECONDS = 3.0  # obstore cannot be interrupted, so longer waits are made of several requests
 _PART_BYTES = 16 << 20  # of a multipart upload, which may have 10,000 parts
 _PROBE, _PROBE_ROUNDS = "probe", 8
@@ -40,12 +41,14 @@ class Client:
             raise missing_extra(url, "mirror", "obstore") from None
         self._errors = exceptions
         self._conditional = True
-        options = without_retries = dict(options)
+        options = without_retries = for_uploads = dict(options)
         if not url.startswith("file:"):
-            options = _for_network(url, options)
+            for_uploads = _for_network(url, options)
+            options = {**for_uploads, "client_options": {**_WITHOUT_UPLOAD, **for_uploads["client_options"]}}
             without_retries = {**options, "retry_config": {"max_retries": 0}}
         with self._request("be opened"):
             self._store: Any = store.from_url(url, **options)
+            self._store_for_uploads: Any = store.from_url(url, **for_uploads)
             self._store_without_retries: Any = store.from_url(url, **without_retries)
 
     @contextmanager
@@ -94,7 +97,8 @@ class Client:
         data = b"".join(chunks) if nbytes <= _PART_BYTES else watched()
         try:
             with self._request("be written"):
-                self._store.put(key, data, chunk_size=max(_PART_BYTES, nbytes // 9000), max_concurrency=2)
+                part_bytes = max(_PART_BYTES, nbytes // 9000)
+                self._store_for_uploads.put(key, data, chunk_size=part_bytes, max_concurrency=2)
         except Exception as error:
             raise (failures[0] if failures else error) from None
 

@@ -149,22 +149,26 @@ class Layer(Facet):
         simulator = None if journal_of(layer) else simulators.simulator_of(layer, looks_inside=looks_inside)
         return simulators.start(layer, simulator, budget)
 
-    def _fields(self, *, lasting: bool = False) -> dict[str, Any]:
+    def _fields(self, *, lasting: bool = False, seeded_only: bool = False) -> dict[str, Any]:
+        """With `seeded_only`, the spaces that have no generator are left out."""
         layer = self.layer
         if layers.is_atari(layer):
             atari.watch(layer)
         fields = layers.state_of(layer)
         fields.pop(LOOP, None)
         fields.pop(ATTRIBUTE, None)
+        spaces = layers.declared_spaces(fields)
         if self._is_declared:
-            fields = {k: v for k, v in fields.items() if k == "_np_random" or layers.is_declared_space(k, v)}
+            fields = {name: value for name, value in fields.items() if name == "_np_random" or name in spaces}
         if lasting:
             fields = layers.lasting(layer, fields)
-        for name, value in fields.items():
-            if layers.is_declared_space(name, value):
+        for name in spaces:
+            if seeded_only and all(space._np_random is None for space in layers.subspaces(fields[name])):
+                del fields[name]
+            else:
                 fields[name] = Seeds(layer, name)
-            elif name == "P" and type(layer).__module__.startswith("gymnasium.envs.toy_text"):
-                fields[name] = Transitions(layer)
+        if "P" in fields and type(layer).__module__.startswith("gymnasium.envs.toy_text"):
+            fields["P"] = Transitions(layer)
         if self._is_declared:
             fields["$state"] = Declared(layer)
         elif workers.has_pool(layer):
@@ -172,20 +176,20 @@ class Layer(Facet):
         return fields
 
     def capture(self, obj: Any, scope: Scope) -> Captured:
-        layer, own = self.layer, vars(self.layer)
+        own, traits = vars(self.layer), layers.traits_of(type(self.layer))
         journal = None if scope.lasting else scope.budget and self._journal(scope.budget, looks_inside=scope.starts)
         why = simulators.obstacle(journal) if journal else self._native_gap()
         lasting = scope.lasting or journal is not None
-        fields = {k: v for k, v in self._fields(lasting=lasting).items() if not isinstance(v, Seeds) or v.any()}
+        fields = self._fields(lasting=lasting, seeded_only=True)
         if journal and not why:
             fields[ATTRIBUTE] = simulators.LayersJournal(journal)
         info: dict[str, Any] = {"whole": not lasting and not self._is_declared}
-        for name, clock in () if scope.lasting else layers.clocks(layer).items():
+        for name, clock in () if scope.lasting else traits.clocks.items():
             if own.get(name) is not None:
                 info.setdefault("elapsed", {})[name] = (getattr(time, clock)() - np.asarray(own[name], float)).tolist()
-        for name in own.keys() & layers.durations(layer):
+        for name in filter(own.__contains__, traits.durations):
             info.setdefault("durations", {})[name] = np.fromiter(own[name], float).tobytes().hex()
-        return Captured(fields, info, gaps=[Gap("", why)] if why else [])
+        return Captured(fields, info, gaps=[Gap("", why)] if why else ())
 
     def _native_gap(self) -> str | None:
         cls = type(self.layer)
@@ -231,11 +235,12 @@ class Layer(Facet):
         for name, value in state.items():
             if not isinstance(value, Facet) and id(vars(layer).get(name)) not in shared:
                 records.set_field(layer, name, value)
-        for name, clock in layers.clocks(layer).items():
+        traits = layers.traits_of(type(layer))
+        for name, clock in traits.clocks.items():
             if (elapsed := info.get("elapsed", {}).get(name)) is not None:
                 started = getattr(time, clock)() - np.array(elapsed)
                 setattr(layer, name, started if started.ndim else float(started))
-        for name in vars(layer).keys() & layers.durations(layer) & info.get("durations", {}).keys():
+        for name in vars(layer).keys() & traits.durations & info.get("durations", {}).keys():
             vars(layer)[name].clear()
             vars(layer)[name].extend(np.frombuffer(bytes.fromhex(info["durations"][name])).tolist())
         return obj
@@ -284,9 +289,6 @@ class Seeds(Facet, SpaceHandler):
 
     def class_of(self, obj: Any) -> type:
         return type(self._spaces(obj)[0])
-
-    def any(self) -> bool:
-        return any(space._np_random is not None for space in self._spaces(None))
 
 
 class Declared(Facet):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import gc
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from savegame.arrays import bulk
 from savegame.state import items
@@ -25,6 +25,7 @@ _INNER = {
     _SB3 + "VecEnvWrapper": "venv",
 }
 _IN_PROCESS = {"gymnasium.SyncVectorEnv", _SB3 + "DummyVecEnv"}
+_SIMPLE_SPACES = {"gymnasium.Box", "gymnasium.Discrete", "gymnasium.MultiDiscrete", "gymnasium.MultiBinary"}
 _DESCRIPTION = "spec _cached_spec _saved_kwargs metadata _metadata render_mode _ezpickle_args _ezpickle_kwargs"
 # Attributes that describe an env, show it, or connect it to its workers.
 _NOT_STATE = {
@@ -81,16 +82,32 @@ def is_atari(value: Any) -> bool:
     return is_a(value, "ale_py.AtariEnv") or is_a(value, "shimmy.AtariEnv")
 
 
-def _entries(table: dict[str, Any], cls: Any) -> list[Any]:
-    known = lineage(cls)
-    return [] if known.isdisjoint(table) else [entry for name, entry in table.items() if name in known]
+class Traits(NamedTuple):
+    """What the tables above say of one class of layers."""
+
+    inner: str | None  # the attribute that holds the wrapped env
+    counters: tuple[str, ...] | None  # None unless it only watches
+    clocks: dict[str, str]
+    durations: list[str]  # the attributes that list how long episodes took
+    not_state: frozenset[str]
+
+
+@per_class
+def traits_of(cls: type) -> Traits:
+    def entries(table: dict[str, Any]) -> list[Any]:
+        return [entry for name, entry in table.items() if name in lineage(cls)]
+
+    inner, durations = entries(_INNER), entries(_DURATIONS)
+    clocks = {name: clock for entry in entries(_CLOCKS) for name, clock in entry.items()}
+    omitted = frozenset([*" ".join(entries(_NOT_STATE)).split(), *clocks, *inner, *durations])
+    return Traits(next(iter(inner), None), _WATCHERS.get(short_name(cls)), clocks, durations, omitted)
 
 
 def chain(env: Any) -> dict[str, Any]:
     """The layers by class name, innermost first. A registered class speaks for all that it wraps."""
     found = [env]
-    while not items.registered(type(found[-1])) and (names := _entries(_INNER, type(found[-1]))):
-        if (inner := vars(found[-1]).get(names[0])) is None:
+    while (name := traits_of(type(found[-1])).inner) and not items.registered(type(found[-1])):
+        if (inner := vars(found[-1]).get(name)) is None:
             break
         found.append(inner)
     named: dict[str, Any] = {}
@@ -103,7 +120,7 @@ def chain(env: Any) -> dict[str, Any]:
 
 
 def only_watches(layer: Any) -> bool:
-    return short_name(type(layer)) in _WATCHERS
+    return traits_of(type(layer)).counters is not None
 
 
 def is_watcher_name(name: str) -> bool:
@@ -114,29 +131,18 @@ def holds_envs(layer: Any) -> bool:
     return not _IN_PROCESS.isdisjoint(lineage(type(layer)))
 
 
-def clocks(layer: Any) -> dict[str, str]:
-    return {name: clock for entry in _entries(_CLOCKS, type(layer)) for name, clock in entry.items()}
-
-
-def durations(layer: Any) -> list[str]:
-    """The attributes that list how long episodes took."""
-    return _entries(_DURATIONS, type(layer))
-
-
-@per_class
 def not_state(cls: Any) -> frozenset[str]:
-    names = [name for entry in _entries(_NOT_STATE, cls) for name in entry.split()]
-    names += (name for entry in _entries(_CLOCKS, cls) for name in entry)
-    return frozenset([*names, *_entries(_INNER, cls), *_entries(_DURATIONS, cls)])
+    return traits_of(cls).not_state
 
 
 def state_of(layer: Any) -> dict[str, Any]:
     """The attributes that may be state."""
-    fields = records.fields_of(layer)
-    if only_watches(layer):
-        return {name: fields[name] for name in _entries(_WATCHERS, type(layer))[0] if name in fields}
-    omitted = not_state(type(layer))
-    return {name: value for name, value in fields.items() if name not in omitted}
+    fields, traits = records.fields_of(layer), traits_of(type(layer))
+    if traits.counters is not None:
+        return {name: fields[name] for name in traits.counters if name in fields}
+    for name in traits.not_state.intersection(fields):
+        del fields[name]
+    return fields
 
 
 def without_constructors(fields: dict[str, Any]) -> dict[str, Any]:
@@ -149,9 +155,15 @@ def is_declared_space(name: str, value: Any) -> bool:
     return name.endswith(("action_space", "observation_space")) and is_space(value)
 
 
+def declared_spaces(fields: dict[str, Any]) -> list[str]:
+    return [name for name in fields if name.endswith("_space") and is_declared_space(name, fields[name])]
+
+
 def subspaces(space: Any) -> list[Any]:
     """The space and all those inside it. Each samples with a generator of its own."""
     found = [space]
+    if short_name(type(space)) in _SIMPLE_SPACES:
+        return found
     for value in vars(space).values():
         inner = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else (value,)
         found += (one for child in inner if is_space(child) for one in subspaces(child))

@@ -28,7 +28,7 @@ def simulator_of(env: Any, *, looks_inside: bool) -> Simulator | None:
     cls = type(env)
     if found := catalogue.declared(cls) or catalogue.known(cls):
         return found
-    if catalogue.PHYSICS.isdisjoint(sys.modules) or package(cls) in layers.LIBRARIES:
+    if package(cls) in layers.LIBRARIES or sys.modules.keys().isdisjoint(catalogue.PHYSICS):
         return None
     if not _HOLD_ENVS.isdisjoint(lineage(cls)) or "gymnasium.Env" not in lineage(cls):
         return None

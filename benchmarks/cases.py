@@ -12,12 +12,25 @@ import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
 
 import savegame
-from benchmarks import common, discovery, machine, objects, report, shapes, shifting, simulators, slow, workloads
+from benchmarks import (
+    common,
+    discovery,
+    first_save,
+    machine,
+    objects,
+    report,
+    shapes,
+    shifting,
+    simulators,
+    slow,
+    workloads,
+)
 from benchmarks.machine import STAGING_BYTES
 from savegame.snapshot.audit import FULL_AUDITS
 
@@ -63,6 +76,19 @@ def transitions(folder):
                     del loaded
         results[name] = {title: statistics.median(seconds) for title, seconds in times.items()}
     return results
+
+
+def vector_env(folder, count=512):
+    """The stall of a later save, beside pickling the envs."""
+    envs, stalls, dumps = gym.make_vec("CartPole-v1", count, vectorization_mode="sync"), [], []
+    envs.reset(seed=0)
+    with savegame.Checkpointer(folder, {"envs": envs}) as ckpt:
+        for step in range(ckpt.resume(), 15):
+            envs.step(np.zeros(count, int))
+            stalls.append(machine.timed(lambda: ckpt.save(step)))  # noqa: B023
+            ckpt.wait()
+            dumps.append(machine.timed(lambda: pickle.dumps(envs.envs, 5)))
+    return {"stall": statistics.median(stalls), "dumps": statistics.median(dumps), "count": count}
 
 
 def _ring_of(folder, nbytes):
@@ -182,6 +208,8 @@ CASES = {
     "step": idle_step,
     "discovery": discovery.discovery,
     "simulators": simulators.simulators,
+    "first": first_save.first_saves,
+    "envs": vector_env,
     "deque": transitions,
     "objects": objects.many_objects,
     "shapes": shapes.shapes,

@@ -3,6 +3,7 @@
 import gc
 import os
 import statistics
+import threading
 import time
 
 import numpy as np
@@ -13,6 +14,7 @@ from benchmarks.tools import Savegame, flatten
 from savegame.snapshot.audit import FULL_AUDITS
 
 _SMALL_BYTES = 100 << 20  # every tool's restore of less is timed in every round
+_MATRIX = torch.ones(384, 384)
 
 
 def flip(tensors):
@@ -35,6 +37,31 @@ def one_save(tool, tensors, kept):
     memory = kept[tool] + machine.peak() - before
     kept[tool] = max(0, kept[tool] + machine.resident() - before)
     return {"stall": stall, "durable": durable, "bytes": tool.written(), "memory": memory}
+
+
+def _train(until):
+    """Multiply matrices on every core. Returns the steps, and their seconds."""
+    start, steps = time.perf_counter(), 0
+    while not until():
+        torch.mm(_MATRIX, _MATRIX)
+        steps += 1
+    return steps, time.perf_counter() - start
+
+
+def _seconds_per_step():
+    deadline = time.perf_counter() + 0.2
+    steps, seconds = _train(lambda: time.perf_counter() > deadline)
+    return seconds / steps
+
+
+def time_lost(tool):
+    """Seconds of training that one save costs, from its call until its files are durable."""
+    tool.prepare()
+    finishing, before = threading.Thread(target=tool.finish), _seconds_per_step()
+    stall = machine.timed(tool.save)
+    finishing.start()
+    steps, seconds = _train(lambda: not finishing.is_alive())
+    return stall + seconds - steps * (before + _seconds_per_step()) / 2
 
 
 def restore(tool, expected):
@@ -87,12 +114,17 @@ def compare(workload, classes, folder, repeats):
         for tool in common.in_turn(tools, number):
             if tool.restores_often or total < _SMALL_BYTES or not number:
                 restores[tool].append(restore(tool, expected))
+    losses = {tool: [] for tool in tools}
+    for number in range(max(3, repeats // 2)):
+        workload.advance()
+        for tool in common.in_turn(tools, number):
+            losses[tool].append(time_lost(tool))
     results = {}
     for tool in tools:
         rows = saves[tool]
         results[tool.name] = {
             "first": rows[0],
-            "later": medians(rows[-repeats:]),
+            "later": {**medians(rows[-repeats:]), "lost": statistics.median(losses[tool])},
             "restore": statistics.median(seconds for seconds, _ in restores[tool]),
             "correct": all(correct for _, correct in restores[tool]),
         }

@@ -34,7 +34,7 @@ class Savegame(common.Saving, common.Tool):
 
     def __init__(self, state, folder):
         super().__init__(state, folder)
-        self.ckpt = savegame.Checkpointer(folder, {"state": state}, listeners=[self])
+        self.ckpt = savegame.Checkpointer(folder, {"state": state}, listeners=[self], device_staging_bytes="24GB")
         self.ckpt.resume()
 
     def close(self):

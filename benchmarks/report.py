@@ -40,8 +40,9 @@ def targets(results):
     for name in (name for name in TITLES if name in results):
         result, title, tools = results[name], TITLES[name], results[name]["tools"]
         if name in ("small", "large"):
-            bound = 0.6 if name == "small" else 0.7
+            bound = 0.5 if name == "small" else 1.1  # the large one's is bound by the copy
             yield f"{title}: stall / best peer's", ours(name, "stall") / best_peer(result, "stall"), bound
+        yield f"{title}: training time lost / best peer's", ours(name, "lost") / best_peer(result, "lost"), 0.5
         if name == "large":
             yield f"{title}: durable / raw write", ours(name, "durable") / result["write"], 1.2
         if name in ("frozen", "floats"):
@@ -51,7 +52,8 @@ def targets(results):
                 1.2 if name == "frozen" else 3,
             )
         if RING in tools:
-            yield f"{title}, hashing: stall / hash pass", ours(name, "stall") / result["hash"], 1.2
+            yield f"{title}, hashing: stall / hash pass", ours(name, "stall") / result["hash"], 1.1
+            yield f"{title}, hashing: stall / best peer's", ours(name, "stall") / best_peer(result, "stall"), 0.5
             yield f"{title}, hashing: durable / best peer's", ours(name, "durable") / best_peer(result, "durable"), 0.15
             for figure in ("stall", "durable"):
                 yield (
@@ -73,6 +75,11 @@ def targets(results):
                 tools["savegame"]["restore"] / tools["torch.save"]["restore"],
                 1,
             )
+    for name, one in results.get("first", {}).items():
+        yield f"First timed save of {name}: stall / best peer's", one["stall"] / one["peer"], 0.5
+        yield f"First timed save of {name}: extra memory / its size", one["memory"] / one["bytes"], 0.25
+    if envs := results.get("envs"):
+        yield f"{envs['count']} CartPoles: stall / `pickle.dumps`", envs["stall"] / envs["dumps"], 1
     if scaling := results.get("scaling"):
         yield "`Ring`: stall at 8 GB / at 0.8 GB", scaling["8 GB"]["stall"] / scaling["0.8 GB"]["stall"], 2
         yield (
@@ -89,6 +96,7 @@ def targets(results):
         yield f"Q-table: memory of a {stage} / pickle's", ours["memory"] / theirs["memory"], 2
     for name, one in results.get("shapes", {}).items():
         if one["is_whole"]:
+            yield f"{name}: stall / `pickle.dumps`", one["stall"] / one["dumps"], 0.5 if one["has_arrays"] else 1
             yield f"{name}: resume / `pickle.loads`", one["resume"] / one["loads"], 3
     for name, one in results.get("shifting", {}).items():
         yield f"Shifting {name}: bytes written / new", one["mean"], 3
@@ -178,7 +186,8 @@ def jax_tables(results):
 
 def _comparison(result):
     def line(name, later, first=None, restore=None):
-        cells = [name, ms(later["stall"]), ms(later["durable"]), format_size(later["bytes"])]
+        cells = [name, ms(later["stall"]), ms(later["lost"]) if "lost" in later else "", ms(later["durable"])]
+        cells.append(format_size(later["bytes"]))
         cells.append(format_size(round(later["memory"], -6)).replace("0 B", "0"))
         opening = f"{ms(first['stall'])} / {ms(first['durable'])} / {format_size(first['bytes'])}" if first else ""
         return [*cells, ms(restore) if restore else "", opening]
@@ -189,7 +198,8 @@ def _comparison(result):
         rows.append(line(name + ("" if one["correct"] else " (wrong values)"), later, one["first"], one["restore"]))
         if "audits" in one:
             rows.append(line(f"{name}, opening audits", one["audits"]))
-    columns = ["tool", "stall", "durable", "written", "memory", "restore", "first save: stall / durable / written"]
+    columns = ["tool", "stall", "lost", "durable", "written", "memory", "restore"]
+    columns.append("first save: stall / durable / written")
     about = f"{format_size(result['bytes'])}, of which {format_size(result['changed'])} changes between saves."
     write = (
         f", a plain copy {ms(result['copy'])} ms and a raw write {ms(result['write'])} ms" if "write" in result else ""
@@ -215,6 +225,16 @@ def markdown(results):
         parts += [f"### {TITLES[name]}\n", _comparison(results[name])]
     if "jax" in results:
         parts.append(jax_tables(results["jax"]))
+    if "first" in results:
+        rows = [
+            [name, ms(one["stall"]), ms(one["earlier"]), format_size(one["memory"]), ms(one["peer"])]
+            for name, one in results["first"].items()
+        ]
+        titles = ["buffer", "stall", "longest earlier `step`", "memory", "best peer's first stall"]
+        parts += ["### The first timed save\n", table(titles, rows)]
+    if envs := results.get("envs"):
+        about = f"{envs['count']} CartPoles stall {ms(envs['stall'])} ms, and pickling them takes {ms(envs['dumps'])}."
+        parts += ["### A vector env\n", f"{about}\n"]
     if "scaling" in results:
         rows = [
             [size, ms(one["stall"]), ms(one["first"]), ms(one["restore"]), format_size(one["memory"])]

@@ -109,7 +109,11 @@ def measure(folder, build, count):
 def shapes(folder):
     """Measure each shape at its size, and at a tenth of that."""
     return {
-        f"{size:,} {name}": {**measure(folder / f"{build.__name__}{size}", build, size), "is_whole": size == count}
+        f"{size:,} {name}": {
+            **measure(folder / f"{build.__name__}{size}", build, size),
+            "is_whole": size == count,
+            "has_arrays": build in (transitions, sharing_tuples),
+        }
         for name, (build, count) in SHAPES.items()
         for size in (count // 10, count)
     }

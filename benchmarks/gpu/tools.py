@@ -35,6 +35,11 @@ class Savegame(common.Saving, Tool):
         self.ckpt.close()
 
 
+class Staged(Savegame):
+    def __init__(self, workload, folder):
+        super().__init__(workload, folder, device_staging_bytes="24GB")
+
+
 class Direct(Savegame):
     def __init__(self, workload, folder):
         super().__init__(workload, folder, device_staging_bytes=0)
@@ -104,7 +109,8 @@ class Orbax(Tool):
 
 
 TOOLS = {
-    "savegame": Savegame,
+    "savegame": Staged,
+    "savegame, default": Savegame,
     "savegame, direct": Direct,
     "baseline": Savegame,
     "torch.save": TorchSave,

@@ -208,3 +208,19 @@ def test_a_normaliser_in_a_wrapper_is_saved_with_the_weights(tmp_path):
             print(env.step(0)[0].tolist(), env.obs_rms.mean.tolist(), env.reset()[0].tolist())
     """
     assert run_code(code, tmp_path, 1).stdout == run_code(code, tmp_path, 2).stdout
+
+
+@pytest.mark.parametrize("key", [int, "layer{}".format, lambda number: (number, 1)])
+def test_arrays_are_named_by_where_they_are_now(tmp_path, key):
+    """The names of one save are used for the next while an item keeps its shape."""
+    log, table = [], {key(number): {"w": np.full(2, number)} for number in range(20)}
+    with savegame.Checkpointer(tmp_path, {"log": log, "table": table}) as ckpt:
+        for step in range(20, 26):
+            log.append(np.zeros(1))
+            if step % 2:
+                for at, old in enumerate(list(table)):
+                    table[key(step * 100 + at)] = table.pop(old)
+            ckpt.save(step)
+            ckpt.wait()
+            names = [spec.name for spec in savegame.run.stored(savegame.Run(tmp_path).latest).items["table"].arrays]
+            assert names == [f"table.{one}.w" for one in table]

@@ -1,9 +1,12 @@
 """The device under test, and what only CUDA has. With DEVICE=cpu each of those has a plain stand-in."""
 
+import gc
 import os
 from contextlib import contextmanager
 
 import torch
+
+from savegame.snapshot.staging import Staging
 
 DEVICE = os.environ.get("DEVICE", "cuda")
 CUDA = DEVICE == "cuda"
@@ -39,12 +42,10 @@ def graphed(function, while_capturing=lambda: None):
     return graph.replay
 
 
-def allocated_bytes():
-    return torch.cuda.memory_allocated() if CUDA else 0
-
-
-def peak_bytes():
-    return torch.cuda.max_memory_allocated() if CUDA else 0
+def staged_bytes():
+    """What this process holds for snapshots on the device. torch does not count it."""
+    stagings = (one for one in gc.get_objects() if type(one) is Staging)
+    return sum(slab.size for one in stagings for pool in one._devices.values() for slab in pool.slabs)
 
 
 def limit_memory(nbytes):

@@ -89,29 +89,24 @@ def test_dtypes_and_strides_with_little_host_memory(tmp_path, path_options, capl
 
 
 def extra_device_memory(directory, options):
-    """The peak beyond 64 MiB of state, and the growth from the third save to the sixth."""
-    live = {str(index): noise(MIB) for index in range(16)}
-    before, held = device.allocated_bytes(), []
-
-    def change(step):
-        held.append(device.allocated_bytes())
-        for tensor in live.values():
-            tensor.add_(1)
-
-    assert digests(saved(directory, {"live": live}, change, rounds=7, **options)["live"]) == digests(live)
-    return device.peak_bytes() - before, held[6] - held[3]
-
-
-def test_by_default_a_snapshot_goes_into_device_memory_that_is_used_again(tmp_path):
-    peak, growth = in_new_process(extra_device_memory, tmp_path, {})
-    assert growth <= 0
-    assert peak >= 64 * MIB or not CUDA
+    """The most that the process takes beyond 64 MiB of state, during a save and after its write."""
+    live, during, after = {str(index): noise(MIB) for index in range(16)}, [], []
+    with savegame.Checkpointer(directory, {"live": live}, **options) as ckpt:
+        for step in range(7):
+            torch._foreach_add_(list(live.values()), 1)
+            ckpt.save(step)
+            during.append(device.staged_bytes())
+            ckpt.wait()
+            after.append(device.staged_bytes())
+    assert digests(savegame.load(directory, "live")) == digests(live)
+    return max(during), max(after)
 
 
-@pytest.mark.parametrize("cap", [0, 16 * MIB])
-def test_device_staging_bytes_caps_the_extra_memory(tmp_path, cap):
-    peak, _ = in_new_process(extra_device_memory, tmp_path, {"device_staging_bytes": cap})
-    assert peak <= cap + 16 * MIB  # what fingerprints need for a moment, if there is no Triton
+@pytest.mark.parametrize("cap", [0, 16 * MIB, 128 * MIB])
+def test_device_staging_bytes_caps_the_extra_memory_which_is_given_back(tmp_path, cap):
+    during, after = in_new_process(extra_device_memory, tmp_path, {"device_staging_bytes": cap})
+    assert during <= cap and after == 0
+    assert during >= min(cap // 2, 64 * MIB) or not CUDA
 
 
 def save_with_no_room_for_a_copy(directory):
@@ -135,7 +130,7 @@ def capture_during_a_write(directory):
     descend(optimizer, net(batch))  # so that the warm-up below is short
     written = threading.Event()
     listener = SimpleNamespace(committed=lambda checkpoint: written.set())
-    with savegame.Checkpointer(directory, {"live": live}, every=None, listeners=[listener]) as ckpt:
+    with savegame.Checkpointer(directory, {"live": live}, listeners=[listener], device_staging_bytes="8GB") as ckpt:
         ckpt.resume()
         ckpt.save(1)
         replay = graphed(lambda: descend(optimizer, net(batch)), while_capturing=lambda: written.wait(120))

@@ -91,7 +91,7 @@ class Graph:
     def set_titles(self, titles: dict[str, str]) -> None:
         """Say what the paths in some items begin with, in place of their names."""
         self.titles = titles
-        self._paths = {node: titles.get(name, name) for name, node in reversed(self.roots.items())}
+        self.paths = {node: titles.get(name, name) for name, node in reversed(self.roots.items())}  # known so far
 
     def __getitem__(self, number: int) -> Node:
         return Node(self, number, self.table_of(number))
@@ -201,30 +201,30 @@ class Graph:
     def path(self, number: int) -> str:
         """Return the dotted path of a node. A node that is held in several places has the path of one."""
         chain: list[tuple[int, int, int]] = []
-        while number not in self._paths:
+        while number not in self.paths:
             place = int(self.homes[number])
             owner = self.owner_of(place) if place >= 0 else self._named_after(number, chain)
             if owner is not None:
                 chain.append((number, owner, place))
                 number = owner
-        path = self._paths[number]
+        path = self.paths[number]
         for number, owner, place in reversed(chain):
             if place >= 0:
                 path = join(path, self._label(owner, place - self._first[owner]))
             if len(path) > LONGEST_PATH:
                 path = f"{self.table_of(number).item}.$far.{number}"
-            self._paths[number] = path
+            self.paths[number] = path
         return path
 
     def _named_after(self, number: int, chain: list[tuple[int, int, int]]) -> int | None:
         """Return the node whose path a node without a holder takes, or else give it a path of its own."""
         table = self.table_of(number)
         if table.head.get("kind") == "census":  # its entries have whole paths as their keys
-            self._paths[number] = ""
+            self.paths[number] = ""
             return None
         if table.type == "extras" and all(number != seen for seen, _, _ in chain):
             return self._cells[self._first[number]]
-        self._paths[number] = table.item
+        self.paths[number] = table.item
         return None
 
     def _label(self, owner: int, position: int) -> Any:

@@ -81,11 +81,11 @@ class Batch:
             self._add_part(blob, device, *place)
         else:
             here = [at for at, leaf in enumerate(blob.leaves) if leaf.nbytes and at not in elsewhere]
-            slab, start, leaves = place[0], place[1] - blob.layout.header.size, blob.leaves
-            twins += (
-                device.twin(slab.memory, start + blob.layout.bounds[at], leaves[at], leaves[at].shape) for at in here
-            )
-            sources += (blob.leaves[at].value for at in here)
+            slab, start = place[0], place[1] - blob.layout.header.size
+            for at in here:
+                leaf = blob.leaves[at]
+                twins.append(device.twin(slab.memory, start + blob.layout.bounds[at], leaf, leaf.shape))
+                sources.append(leaf.value)
         return DeviceCopy(blob, device, *place, {at: leaf.tobytes() for at, leaf in elsewhere.items()})
 
     def _add_part(self, blob: Blob, device: SlabDevice, slab: Slab, offset: int) -> None:

@@ -16,6 +16,7 @@ from savegame.snapshot.sources import Encoded
 from savegame.state.capturing.capture import Capture
 from savegame.state.capturing.extras import Recorder
 from savegame.state.capturing.holders import Firsts
+from savegame.state.capturing.known_paths import KnownPaths
 from savegame.state.census import entries, late
 from savegame.state.census.entrances import Stops, Surrounded
 from savegame.state.census.taking import Census
@@ -66,7 +67,7 @@ class Tracker:
         watches: bool = False,
     ) -> None:
         self.state, self.baseline = state, Baseline()
-        self._is_alone, self._watches = is_alone, watches
+        self._is_alone, self._watches, self._paths = is_alone, watches, KnownPaths()
         self._among_ranks, self._scope = among_ranks, Scope(in_env=in_env, notes_files=True)
 
     def allow_replay(self, seconds: float | None) -> None:
@@ -175,7 +176,8 @@ class Tracker:
     def look(self, before: Mapping[str, Any] | None = None, recorder: Recorder | None = None) -> Capture:
         """Capture the items, and some `before` them, without noting anything. By default the census is left out."""
         state, recorder = {**(before or {}), **self.state}, recorder or self._recorder(starts=False)
-        return Capture(state, recorder, self.baseline.code, among_ranks=self._among_ranks, scope=self._scope)
+        code = self.baseline.code
+        return Capture(state, recorder, code, among_ranks=self._among_ranks, scope=self._scope, paths=self._paths)
 
     @late.put_off()
     def rehearse(self) -> dict[str, Encoded]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from savegame.arrays import Leaf, bulk, is_immutable, is_tensor, leaf_of, numpy_arrays
+from savegame.arrays import Leaf, bulk, import_torch, is_immutable, is_tensor, leaf_of, numpy_arrays
 from savegame.arrays.bulk import Picks
 from savegame.format import limits
 from savegame.state.capturing.batches import (
@@ -80,7 +80,7 @@ def _leaf_or_else(value: Any, at: int, scope: Scope) -> Leaf | Batch | Redirect:
             return parents_of("objects", [at], {"shape": value.shape}, [value.ravel().tolist()])
         if scope.notes_files and not value.flags.writeable and (note := mapped.read_only(value)):
             return Batch("mapped", [at], data=[note])
-    elif is_tensor(value) and (value.is_meta or value.is_nested or str(value.layout) != "torch.strided"):
+    elif is_tensor(value) and (value.is_meta or value.is_nested or value.layout is not import_torch().strided):
         return Redirect(VALUE, [at])
     try:
         leaf = leaf_of(value)

@@ -31,10 +31,10 @@ class MappedMemory:
 
     def file_of(self, leaf: Leaf) -> str | None:
         """Return the file that a write to the array would change."""
-        if leaf.device != "cpu" or leaf.immutable or type(leaf) is Rows or not leaf.nbytes:
-            return None
         if isinstance(leaf.value, np.ndarray):
-            return mapped.written_file(leaf.value)
+            return mapped.written_file(leaf.value) if leaf.nbytes else None
+        if self._ranges == [] or leaf.device != "cpu" or leaf.immutable or type(leaf) is Rows or not leaf.nbytes:
+            return None
         if self._ranges is None:
             self._ranges = list(_shared_ranges())
         address = leaf.layout()[0] if self._ranges else 0

@@ -62,11 +62,12 @@ class Draws:
         self._paths = list(dict.fromkeys([*plain, _OWN, *(_GLOBAL if with_globals else ())]))
         self._left: dict[Path, Position | None] = {}  # where the last call that drew from each left it
 
-    def forget(self, env: Any) -> None:
+    def forget(self, env: Any, *, looks_for_new: bool) -> None:
         """Begin an episode, whose notes do not depend on those of earlier ones."""
         self._left = {}
-        new = ((name,) for name, value in vars(env).items() if contents.generator_in(value) is not None)
-        self._paths += [path for path in new if path not in self._paths]
+        if looks_for_new:
+            new = ((name,) for name, value in vars(env).items() if contents.generator_in(value) is not None)
+            self._paths += [path for path in new if path not in self._paths]
 
     def look(self, env: Any) -> list[Position | None]:
         return [_position(_find(env, path)) for path in self._paths]

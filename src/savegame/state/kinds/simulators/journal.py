@@ -7,6 +7,7 @@ those since the last reset, and is replayed in any env.
 from __future__ import annotations
 
 import functools
+import struct
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +33,9 @@ DEFAULT_SECONDS = 600.0
 _REVIEWS = 100  # on the way to the limit
 _BATCH = 256  # calls
 _NUMBERS = frozenset((bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64))
+_pack_number = struct.Struct("<d").pack
+_MOST_KEPT_BYTES = 1024  # of a result. A longer one is hashed at once.
+_NOTHING_ELSE = tape.encode(None) * 3
 _ABSENT = object()
 _LOST = "is in an episode that an earlier resume could not replay"
 
@@ -85,9 +89,9 @@ class Recording:
     def __init__(self) -> None:
         self.tape, self.calls, self.seconds = tape.Tape(), 0, 0.0
 
-    def add(self, entry: bytes, seconds: float) -> None:
-        self.tape.append(entry)
-        self.calls += 1
+    def add(self, entries: bytes, seconds: float, calls: int = 1) -> None:
+        self.tape.append(entries)
+        self.calls += calls
         self.seconds += seconds
 
 
@@ -243,21 +247,21 @@ class Journal:
             self._unreviewed = 0
             self.budget.review()
 
-    def outcome(self, method: str, result: Any) -> Any:
-        """Return numbers that tell one result from another, and that nothing can change. An info may hold wall time."""
+    def outcome(self, method: str, result: Any) -> list[bytes]:
+        """Return what tells one result from another, and what nothing can change. An info may hold wall time."""
         if type(result) is not tuple or not result:
-            return None if method == "render" else checksum_of(result)
+            return [] if method == "render" else [_bytes_of(result)]
         parts = result[:-1] if isinstance(result[-1], dict) and not self.simulator.checks_info else result
-        return [one if type(one) in _NUMBERS else _number_for(one) for one in parts]
+        return [_pack_number(one) if type(one) in _NUMBERS else _bytes_of(one) for one in parts]
 
     def flush(self) -> None:
         """Put the pending calls on the tapes, which costs far less in a batch."""
         pending, self._pending = self._pending, []
-        recordings = [one for one in (self.history, self.episode) if one]
-        for method, outcome, *rest, seconds in pending:
-            entry = b"".join([_head(method), *map(tape.encode, (checksum_of(outcome), *rest))])
-            for recording in recordings:
-                recording.add(entry, seconds)
+        if not pending:
+            return
+        entries, seconds = b"".join(_encoded(*call[:-1]) for call in pending), sum(call[-1] for call in pending)
+        for recording in filter(None, (self.history, self.episode)):
+            recording.add(entries, seconds, len(pending))
 
     def _begin_episode(self) -> dict[str, Any]:
         """Return the attributes that a twin has to be given before this reset."""
@@ -265,7 +269,7 @@ class Journal:
             self._pending, self.history, self.shortfall = [], None, None
         self.flush()
         self.episode = Recording()
-        self.draws.forget(self.env)
+        self.draws.forget(self.env, looks_for_new=not self.simulator.is_sealed)
         return self._plain(sorted(self._outside)) if self._outside else {}
 
     def _copied(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
@@ -318,10 +322,20 @@ def _head(method: str) -> bytes:
     return tape.encode((method, *rest))[: -len(rest)]
 
 
-def _number_for(value: Any) -> int:
-    if type(value) is np.ndarray and value.dtype.kind in "biuf":
-        return xxhash.xxh3_64_intdigest(value.tobytes()) >> 1
-    return checksum_of(value)
+def _encoded(method: str, outcome: list[bytes], args: Any, *rare: Any) -> bytes:
+    """Return a call as it stands on a tape. Its keywords, assignments and draws are rare."""
+    rest = b"".join(map(tape.encode, rare)) if any(rare) else _NOTHING_ELSE
+    return b"".join((_head(method), tape.encode(checksum_of_outcome(outcome)), tape.encode(args), rest))
+
+
+def _bytes_of(value: Any) -> bytes:
+    is_numeric = type(value) is np.ndarray and value.dtype.kind in "biuf"
+    found: bytes = value.tobytes() if is_numeric else tape.encode(value, tape.likeness_or_none)
+    return found if len(found) <= _MOST_KEPT_BYTES else xxhash.xxh3_64_digest(found)
+
+
+def checksum_of_outcome(outcome: list[bytes]) -> int:
+    return xxhash.xxh3_64_intdigest(b"".join(outcome)) >> 32
 
 
 def checksum_of(value: Any) -> int:

@@ -17,7 +17,7 @@ from typing import Any
 from savegame.policy.quantities import format_duration
 from savegame.state.global_random import generators_kept
 from savegame.state.kinds.simulators import contents, endings, tape
-from savegame.state.kinds.simulators.journal import Call, Journal, checksum_of
+from savegame.state.kinds.simulators.journal import Call, Journal, checksum_of_outcome
 from savegame.state.objects import generators, records
 
 log = logging.getLogger("savegame")
@@ -140,7 +140,7 @@ class Replay:
                 result = journal.record(call.method, call.args, call.kwargs or {})
                 if call.checksum is None and _differences(self._ends["origin"], journal.contents().digests):
                     raise _Failure("was in an episode that began before the loop")
-                if call.checksum not in (None, checksum_of(journal.outcome(call.method, result))):
+                if call.checksum not in (None, checksum_of_outcome(journal.outcome(call.method, result))):
                     raise _Divergence(
                         f"gave another result at call {number:,} of the {total:,} that were replayed, a "
                         f"{call.method}(). It was edited, is not seeded, or is changed from outside"

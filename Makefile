@@ -11,9 +11,10 @@ WEED = $(or $(shell command -v weed),.tools/seaweedfs/bin/weed)
 unexport PYTHONDONTWRITEBYTECODE
 
 # The test groups. The optional ones need more than Python, make and pip: `make test WITH="browser s3"`, or WITH=all.
-OPTIONAL = floor lerobot pythons browser s3 install
+OPTIONAL = floor lerobot old_torch pythons browser s3 install
 NEEDS_floor = Python 3.11 as PYTHON, since its old packages have no later builds
 NEEDS_lerobot = micromamba, mamba or conda
+NEEDS_old_torch = micromamba, mamba or conda
 NEEDS_pythons = micromamba, mamba or conda
 NEEDS_browser = chromium
 NEEDS_s3 = SeaweedFS, or micromamba, mamba or conda to install it
@@ -26,7 +27,7 @@ $(foreach group,$(filter-out all $(OPTIONAL),$(WITH)),$(error There is no group 
 # A group is either a marker or an environment. The longest environments come first, for `make -j2`.
 MARKERS = browser s3 install
 VERSIONS = 3.10 3.12 3.13 3.14
-ENVIRONMENTS = main $(filter floor,$(CHOSEN)) jax $(filter lerobot,$(CHOSEN)) \
+ENVIRONMENTS = main $(filter floor,$(CHOSEN)) jax $(filter lerobot old_torch,$(CHOSEN)) \
 	$(if $(filter pythons,$(CHOSEN)),$(VERSIONS:%=py%))
 UNWANTED = slow $(filter $(MARKERS),$(LEFT_OUT))
 PYTEST = pytest -q --dist loadgroup $(if $(UNWANTED),-m 'not $(subst $() , and not ,$(strip $(UNWANTED)))')
@@ -34,7 +35,7 @@ S3_SERVER = $(if $(filter s3,$(CHOSEN)),$(WEED))
 WORKERS ?= 2
 SIMULATORS = $(patsubst tests/simulators/packages/%.txt,.tools/simulators/%/.done,$(wildcard tests/simulators/packages/*.txt))
 
-.PHONY: demo test test-all test-main test-floor test-jax test-lerobot test-pythons setup lint docs torture bench
+.PHONY: demo test test-all test-main test-floor test-jax test-lerobot test-old_torch test-pythons setup lint docs torture bench
 .PHONY: test-gpu bench-gpu test-gpu-jax bench-gpu-jax
 
 demo: .venv/.demo
@@ -50,7 +51,7 @@ test-main: .venv/.dev .tools/triton/.done $(S3_SERVER)
 	$(BIN)/$(PYTEST) -n 2
 
 test-floor: $(S3_SERVER)
-test-floor test-jax test-lerobot: test-%: .venv-%/.dev
+test-floor test-jax test-lerobot test-old_torch: test-%: .venv-%/.dev
 	.venv-$*/bin/$(PYTEST) -n $(WORKERS) --env $*
 
 test-pythons: $(VERSIONS:%=test-py%)
@@ -128,6 +129,11 @@ bench-gpu-jax:
 
 .venv-lerobot/.dev: .venv-lerobot/.torch pyproject.toml requirements-lerobot.txt
 	$(@D)/bin/$(PIP) -r requirements-lerobot.txt
+	touch $@
+
+.venv-old_torch/.dev: pyproject.toml
+	$(CONDA_CREATE) $(CURDIR)/$(@D) python=3.10 'pytorch=2.4.0=cpu*' pip
+	$(@D)/bin/$(PIP) pytest pytest-xdist pytest-timeout hypothesis safetensors gymnasium -e .
 	touch $@
 
 .venv-py%/.dev: pyproject.toml

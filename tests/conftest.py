@@ -24,7 +24,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 TESTS = Path(__file__).parent
-OTHER_ENVIRONMENTS = ("floor", "jax", "lerobot", "pythons")  # CONTRIBUTING.md describes them
+OTHER_ENVIRONMENTS = ("floor", "jax", "lerobot", "old_torch", "pythons")  # CONTRIBUTING.md describes them
 
 collect_ignore = ["gpu"]  # `make test-gpu` runs those, and test_gpu_rehearsal.py some of them on the CPU
 
@@ -56,7 +56,7 @@ def environments(item):
     if only:
         return only
     if "frameworks" in markers:
-        markers.discard("pythons")
+        markers -= {"pythons", "old_torch"}
     return {home(item.path), *markers.intersection(OTHER_ENVIRONMENTS)}
 
 

@@ -12,6 +12,8 @@ from torch import nn
 import savegame
 from tests.support import assert_same
 
+pytestmark = pytest.mark.old_torch
+
 
 def save(directory, state, step=1, **options):
     with savegame.Checkpointer(directory, state, **options) as ckpt:

@@ -12,8 +12,11 @@ import torch
 from torch import nn
 
 import savegame
+from savegame.arrays import weak_ref
 from tests.state.restarts import STEPS, assert_resumes_exactly, cases, each_schedule, run, start, straight
 from tests.support import assert_same
+
+pytestmark = pytest.mark.old_torch
 
 
 def program(before=lambda i, net, optimizer: None, after=lambda i, net, optimizer: None, *, compiles=False):
@@ -203,5 +206,14 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.frameworks  # FSDP2
 def test_under_ddp_kept_gradients_come_back_and_under_fsdp_they_are_a_gap(tmp_path):
     subprocess.run([sys.executable, "-c", RANK, str(tmp_path)], check=True)
+
+
+def test_a_gradient_that_only_torch_holds_outlives_a_weak_reference_that_was_followed():
+    parameter = torch.zeros(3, requires_grad=True)
+    parameter.grad = torch.ones(3)
+    held = weak_ref(parameter.grad)()
+    parameter.grad = None
+    assert held.tolist() == [1, 1, 1]

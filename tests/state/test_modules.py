@@ -14,6 +14,8 @@ from tests.devices.simulated import Device
 from tests.state.restarts import STEPS, assert_resumes_exactly, cases, each_schedule, run
 from tests.support import assert_same
 
+pytestmark = pytest.mark.old_torch
+
 
 def learn(net, optimizer):
     optimizer.zero_grad()

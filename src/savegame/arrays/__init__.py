@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from savegame.arrays import jax_arrays, numpy_arrays, torch_tensors
@@ -22,6 +23,7 @@ __all__ = [
     "is_tensor",
     "leaf_of",
     "wait_for_devices",
+    "weak_ref",
 ]
 
 _BACKENDS = (numpy_arrays, torch_tensors)
@@ -38,6 +40,16 @@ def leaf_of(value: Any) -> Leaf:
     if numpy_arrays.owns(value):
         return numpy_arrays.NumpyLeaf(value)
     return torch_tensors.leaf_of(value) if is_tensor(value) else jax_arrays.leaf_of(value)
+
+
+def weak_ref(array: Any) -> Callable[[], Any]:
+    """An older torch breaks a tensor that only it held, such as a gradient, once a plain reference has returned it."""
+    if not is_tensor(array):
+        return weakref.ref(array)
+    from torch.utils.weak import TensorWeakRef
+
+    reference: Callable[[], Any] = TensorWeakRef(array)
+    return reference
 
 
 def allocate(

@@ -95,6 +95,8 @@ class TensorLeaf(Leaf):
         return bool(self.value.is_conj() or self.value.is_neg())
 
     def has_other_viewers(self) -> bool:
+        if not hasattr(import_torch()._C, "_storage_Use_Count"):  # an old build without CUDA cannot tell
+            return True
         sample = import_torch().empty(2, device="cpu")
         sample = sample if self.value._base is None else sample[:1]
         return any(found > least for found, least in zip(_users(self.value), _users(sample), strict=True))

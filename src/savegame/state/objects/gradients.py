@@ -36,11 +36,10 @@ class StepWatch:
             return
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
-        is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # before torch 2.3
         steps: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
 
         def mark(optimizer: Any, *arguments: Any) -> None:
-            if not is_compiling():
+            if not torch.compiler.is_compiling():
                 _mark(optimizer, steps.setdefault(optimizer, {}))
 
         StepWatch._hook = register_optimizer_step_post_hook(mark)

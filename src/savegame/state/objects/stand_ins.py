@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from savegame.arrays import weak_ref
 from savegame.format.manifest import Gap
 from savegame.state.objects import gradients
 
@@ -46,12 +47,12 @@ class _StandIn:
     owner: StandIns
     path: str
     parameter: Any
-    tensors: list[weakref.ref[Any]] = field(default_factory=list)  # the gradient, and its aliases
+    tensors: list[Callable[[], Any]] = field(default_factory=list)  # the gradient, and its aliases
 
     def watch(self, tensor: Any) -> None:
         tensor.__dict__[_STAND_IN] = self
         tensor.__class__ = _watched_class()
-        self.tensors.append(weakref.ref(tensor))
+        self.tensors.append(weak_ref(tensor))
 
     def release(self) -> None:
         for reference in self.tensors:

@@ -7,15 +7,14 @@ must fill its twin with its own value, or leave it alone. Any other twin takes w
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
-from savegame.arrays import bulk, is_array, leaf_of
+from savegame.arrays import bulk, is_array, leaf_of, weak_ref
 from savegame.format.graph import Graph
 from savegame.format.paths import join
 from savegame.format.sharing import GONE, HELD
@@ -83,7 +82,7 @@ class Origins:
         self._objects = np.empty(0, object)  # None for one that is gone, or that `_weak` has
         self._flags, self._nodes = np.empty(0, np.uint16), np.empty(0, np.int64)
         self._index: dict[int, int] = {}  # by `id`
-        self._weak: dict[int, weakref.ref[Any]] = {}
+        self._weak: dict[int, Callable[[], Any]] = {}
         self._homes: dict[int, str] = {}
         self._constants: dict[int, str] = {}  # the names that an env's code has for them
         self._by_name: dict[str, int] = {}
@@ -135,7 +134,7 @@ class Origins:
         self._ids = bulk.ids_of(self._objects).copy()
         for node in survey.singles:
             if (at := self._index.get(id(holding.objects[node]), -1)) >= 0 and _is_held_weakly(objects[at]):
-                self._weak[at], self._objects[at] = weakref.ref(objects[at]), None
+                self._weak[at], self._objects[at] = weak_ref(objects[at]), None
 
     def in_state(self, survey: Survey) -> set[int]:
         """Return the `id` of each object that a restore of the items brings back, whatever any loader does."""
@@ -172,7 +171,7 @@ class Origins:
         self._find_lenders(places[is_new])
         for at in places[is_new & is_own_unit].tolist():
             if is_array(self._objects[at]) and _is_held_weakly(self._objects[at]):
-                self._weak[at], self._objects[at] = weakref.ref(self._objects[at]), None
+                self._weak[at], self._objects[at] = weak_ref(self._objects[at]), None
 
     def _find_lenders(self, outside: np.ndarray) -> None:
         borrowers = np.flatnonzero(self._flags & _BORROWS).tolist()

@@ -12,7 +12,7 @@ from savegame.transfer.onnx_export import batches
 from savegame.transfer.onnx_export.interface import Interface
 
 _TRACED_SIZE = 2  # torch.export takes a size of 1 for a constant, and the check uses other sizes than this
-_OPSET = 17  # the newest that torch 2.1 writes
+_OPSET = 17  # which torch 2.4 and old runtimes support
 
 
 def exporters(dynamo: bool | None) -> list[bool]:

@@ -20,7 +20,7 @@ from savegame.listeners.mirror import background, incoming
 from savegame.loop import deadline
 from savegame.run import stored
 from savegame.store import fs
-from savegame.store.bucket import Bucket, aws
+from savegame.store.bucket import Bucket, aws, client
 from tests.mirror.conftest import KEY, SECRET
 from tests.mirror.proxy import DENIED, SLOW_DOWN
 from tests.mirror.training import Alerts, Job, build, steps, train
@@ -282,3 +282,17 @@ def test_a_profile_without_boto3_says_what_to_install(url, home, monkeypatch):
 def test_these_tests_run_on_the_lowest_declared_versions(package):
     (declared,) = re.findall(rf'"{package}>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())
     assert importlib.metadata.version(package) in (declared, f"{declared}.0")
+
+
+def test_a_slow_upload_is_not_taken_for_a_store_that_does_not_answer(tmp_path, url, proxy, monkeypatch):
+    monkeypatch.setattr(client, "_WITHOUT_UPLOAD", {"read_timeout": "1s"})
+    slowed = []
+
+    def delay(request):
+        if request.command == "PUT" and "/objects/" in request.path and request.path in (slowed or [request.path]):
+            slowed.append(request.path)
+            time.sleep(2)
+
+    proxy.refuse = delay
+    train(tmp_path / "a", url, [None], many_files(1))
+    assert steps(url) == [1] and len(slowed) == 1

@@ -383,6 +383,38 @@ class Lookahead(Outer):
         self.param_groups = self.inner.param_groups
 
 
+class Forwarding(torch.optim.Optimizer):
+    """It shares the groups of the optimizer that steps, and leaves its own slots out of its state."""
+
+    def __init__(self, parameters):
+        self.inner = torch.optim.Adam(parameters, 0.01)
+        self.param_groups, self.state = self.inner.param_groups, {}
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+def loader_only_hands_the_state_on():
+    return wrapped_optimizer(Forwarding, both=False)
+
+
+def slots_left_out_of_the_state():
+    net = nn.Linear(2, 1)
+    outer = Forwarding(net.parameters())
+
+    def step(i):
+        learn(net, outer.inner)
+        for parameter in net.parameters():
+            slow = outer.state.setdefault(parameter, {"step": 0, "slow": parameter.detach().clone()})
+            slow["step"] += 2
+            parameter.data.copy_(slow["slow"].lerp_(parameter.data, 1 / slow["step"]))
+
+    return {"net": net, "outer": outer}, step, lambda: weights(net)
+
+
 def loader_hands_the_groups_on():
     return wrapped_optimizer(Sharpness, both=False)
 
@@ -481,6 +513,7 @@ PROGRAMS = [
     *(learning_rate_in_a_tensor, wrapped_optimizer, only_the_outer_optimizer, slots_of_other_dtypes, lbfgs),
     *(parameter_only_in_an_optimizer, loader_hands_the_groups_on, loader_takes_the_inner_groups, scripted),
     *(rebinds_a_constant_buffer, rebinds_a_constant_that_is_not_persistent, traced_and_quantised),
+    *(loader_only_hands_the_state_on, slots_left_out_of_the_state),
 ]
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from savegame.arrays import import_torch, is_tensor
 from savegame.state.kinds import modules, outputs
 from savegame.state.kinds.modules import Submodules, is_lazy, wrapped_child
+from savegame.state.kinds.optimizers import parameters_of
 from savegame.state.objects import records
 from savegame.state.objects.bytecode import function_in, names_of
 from savegame.state.objects.lineage import bases, lineage, module_of, per_class
@@ -163,7 +164,9 @@ def declares_state(optimizer: Any) -> bool:
 
 
 def wiring_of(optimizer: Any) -> list[str]:
-    return ["step", "_opt_called", *filter(_OPTIMIZER_WIRING.fullmatch, vars(optimizer))]
+    """Return what the census need not watch of one that declares its state. It may leave its own slots out of that."""
+    wiring = {"step", "_opt_called", *filter(_OPTIMIZER_WIRING.fullmatch, vars(optimizer))}
+    return list(wiring if any(map(is_sharded, parameters_of(optimizer))) else wiring - {"state"})
 
 
 def left_out_of(module: Any) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -115,31 +116,53 @@ class OptimizerHandler(Handler):
             raise ValueError("a slot belongs to no parameter")
         saved_slots = {number: dict(slot) for number, slot in state.get("state", {}).items() if isinstance(slot, dict)}
         saved_groups = [dict(group) for group in state.get("param_groups", ())]
-        groups, slots = obj.param_groups, obj.state
-        group_dicts, slot_dicts = list(groups), dict(slots)
+        befores = [_Before(one) for one in (obj, *_wrapped_by(obj))]
         if type(obj).load_state_dict is import_torch().optim.Optimizer.load_state_dict:
             state = {**state, "state": _sealed(state["state"])}
         obj.load_state_dict(state)  # a subclass may do more there, so it is called, and its copies are then undone
-        for group, saved in zip(obj.param_groups, saved_groups, strict=False):
-            group.update(
-                {key: _exact(value, group[key]) for key, value in saved.items() if key in group.keys() - {"params"}}
-            )
-        numbers = [number for group in saved_groups for number in group["params"]]
-        for number, parameter in zip(numbers, parameters_of(obj), strict=False):
-            if number in saved_slots and parameter in obj.state:
-                obj.state[parameter] = _refilled(
-                    slot_dicts.get(parameter), _exact(saved_slots[number], obj.state[parameter])
-                )
-        kept = {id(obj.state): _refilled(slots, obj.state)}  # by the `id` of torch's copy
-        if len(obj.param_groups) == len(group_dicts):
-            copies = list(obj.param_groups)
-            groups[:] = map(_refilled, group_dicts, copies)
-            kept |= {id(obj.param_groups): groups, **dict(zip(map(id, copies), groups, strict=True))}
-        for one in (*_wrapped_by(obj), obj):  # a wrapper's loader hands the copies on
+        loaded = [one for one in befores if one.is_replaced()] or befores[:1]  # a wrapper may only hand the state on
+        loaded[0].make_exact(saved_groups, saved_slots)
+        kept = collections.ChainMap(*(before.take_back() for before in loaded))
+        for one in (before.optimizer for before in reversed(befores)):  # a wrapper's loader hands the copies on
             one.param_groups[:] = [kept.get(id(group), group) for group in one.param_groups]
             one.param_groups = kept.get(id(one.param_groups), one.param_groups)
             one.state = kept.get(id(one.state), one.state)
         return obj
+
+
+class _Before:
+    """The groups and slots that an optimizer had before torch's loader put copies in their place."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer, self._groups, self._slots = optimizer, optimizer.param_groups, optimizer.state
+        self._group_dicts, self._slot_dicts = list(self._groups), dict(self._slots)
+        self._copies: list[Any] = []  # held, so that no other object gets the `id` of one
+
+    def is_replaced(self) -> bool:
+        return self.optimizer.state is not self._slots
+
+    def make_exact(self, saved_groups: list[dict[str, Any]], saved_slots: dict[Any, Any]) -> None:
+        """Put the saved values in the place of those that torch has cast."""
+        optimizer = self.optimizer
+        for group, saved in zip(optimizer.param_groups, saved_groups, strict=False):
+            group.update(
+                {key: _exact(value, group[key]) for key, value in saved.items() if key in group.keys() - {"params"}}
+            )
+        numbers = [number for group in saved_groups for number in group["params"]]
+        for number, parameter in zip(numbers, parameters_of(optimizer), strict=False):
+            if number in saved_slots and parameter in optimizer.state:
+                exact = _exact(saved_slots[number], optimizer.state[parameter])
+                optimizer.state[parameter] = _refilled(self._slot_dicts.get(parameter), exact)
+
+    def take_back(self) -> dict[int, Any]:
+        """Fill the earlier groups and slots. Returns each by the `id` of its copy."""
+        slots, groups = self.optimizer.state, self.optimizer.param_groups
+        self._copies = [slots, groups, *groups]
+        kept = {id(slots): _refilled(self._slots, slots)}
+        if len(groups) == len(self._group_dicts):
+            self._groups[:] = map(_refilled, self._group_dicts, self._copies[2:])
+            kept |= zip(map(id, self._copies[1:]), [self._groups, *self._groups], strict=True)
+        return kept
 
 
 OPTIMIZER = OptimizerHandler()

@@ -145,7 +145,7 @@ def restore_first(
                     files = request.files.read(Source(stored(candidate).folder, saved), request.skip)
                     saved.pop(FILES_ITEM, None)
                     source = partial(Source, stored(candidate).folder, saved)
-                    rules = replace(request.rules, maps=files.maps)
+                    rules = replace(request.rules, maps=files.maps, logs=request.files.own_logs(files, candidate.path))
                     restore = _plan(candidate, source(), rules, request, generators, newcomer)
                     restore.warn_of_idle_skips()
                 touched = True

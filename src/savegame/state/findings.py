@@ -22,6 +22,7 @@ class Rules:
     had: frozenset[str] = frozenset()  # the paths at which the run's first start had a value
     alias: tuple[str, str] = ("", "")  # an item's name, and the path at which the user sees it
     maps: Mapping[tuple[str, int], str | None] | None = None  # the saved arrays that mapped files: see `SavedMaps`
+    logs: frozenset[str] = frozenset()  # the files that a restore may open again, to add to them
 
     def _seen(self, path: str) -> str:
         return self.alias[1] + path.removeprefix(self.alias[0])

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
 import tempfile
 import weakref
 from typing import Any
@@ -17,8 +16,6 @@ from savegame.loop.files.ledger import working_directory
 from savegame.loop.files.opening import Opened
 
 log = logging.getLogger("savegame")
-
-_TORCH_WRITER = "_open_zipfile_writer"  # of `torch.serialization`. It opens a path in native code.
 
 
 class Interlude(opening.Observer):
@@ -30,8 +27,7 @@ class Interlude(opening.Observer):
         self._files: dict[str, weakref.ref[Any] | None] = {}
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         opening.watch(self)
-        if serialization := sys.modules.get("torch.serialization"):
-            opening.wrap_native(serialization, _TORCH_WRITER)
+        opening.wrap_whole_writers()
 
     def redirect(self, path: str, mode: str) -> str:
         if "r" in mode:

@@ -17,6 +17,7 @@ from savegame.format.manifest import FILES_ITEM
 from savegame.loop.files import data, logs
 from savegame.loop.files.ledger import Place, parse
 from savegame.loop.files.log import Note
+from savegame.loop.files.read_back import ReadBack
 from savegame.loop.files.rewinding import has_copy
 from savegame.loop.report import ResumeReport
 from savegame.saved.source import Source
@@ -37,6 +38,8 @@ class Saved:
     maps: SavedMaps | None = None  # None if the checkpoint does not say
     data: dict[str, str] | None = None
     is_skipped: bool = False
+    diary: int = 0  # its length
+    ahead: list[str] = field(default_factory=list)  # the files that were still as a later step had left them
 
 
 class UserFiles:
@@ -47,6 +50,7 @@ class UserFiles:
         self.is_verified = False  # all files of the item that was last read
         self._directory = directory
         self._logs = logs.Logs(directory, rank)
+        self._read_back = ReadBack(self._logs.ledger)
         self._inputs = Inputs({})
         self._unwritten: set[str | None] | None = None  # in mid-run, the digests of the maps that are still inputs
         self._first: dict[str, str] | None = None  # the digests of the data at the run's first start
@@ -88,6 +92,7 @@ class UserFiles:
             if self._unwritten is not None:
                 maps = {key: digest if digest in self._unwritten else None for key, digest in maps.items()}
             saved = Saved(parse(Place, raw["place"]), notes, maps, {str(k): str(v) for k, v in raw["data"].items()})
+            saved.diary, saved.ahead = int(raw.get("diary", 0)), list(map(str, raw.get("ahead", ())))
         indexes = {spec.name: index for index, spec in enumerate(source.items[FILES_ITEM].arrays)}
         for note in notes:
             if (index := indexes.get(f"{FILES_ITEM}.bodies.{note.key}")) is not None:
@@ -114,6 +119,11 @@ class UserFiles:
             except OSError as error:
                 log.warning("The rows of %s cannot be taken out of the checkpoint: %s", note.path, error)
 
+    def own_logs(self, saved: Saved, checkpoint: Path) -> frozenset[str]:
+        """Return the logs that a restore from this checkpoint may open again."""
+        is_own_run = Path(checkpoint).parent == self._directory
+        return self._logs.own(saved.place, saved.notes) if saved.place and is_own_run else frozenset()
+
     def restored(self, saved: Saved, report: ResumeReport, tracker: Tracker) -> None:
         """Call this once the items are restored."""
         self._inputs.restored(saved.maps, lambda: tracker.look().items)
@@ -122,11 +132,15 @@ class UserFiles:
             self._first = saved.data
         if self._rewinds and not saved.is_skipped:
             is_own_run = Path(report.checkpoint.path).parent == self._directory and not self.is_past
+            if is_own_run and not report.checkpoint.final:  # later files are then no loop's
+                self._read_back.on_gap = report.gaps.append
+                self._read_back.rewind(saved.diary, saved.ahead, report.step)
             self._logs.rewind(saved.place or self._logs.ledger.place, saved.notes, report.step, is_own_run=is_own_run)
 
     def found_no_checkpoint(self) -> None:
         """An earlier start may have been killed before its first save."""
         if not self._has_started:
+            self._read_back.rewind(0, [], 0)
             self._logs.rewind(self._logs.ledger.place, [], 0, is_own_run=True)
 
     def carry_on(self, source: Source, tracker: Tracker) -> None:
@@ -147,16 +161,17 @@ class UserFiles:
         self._first = self._first or self._now
         if self._rewinds or not self._has_started:
             self._logs.start()
+            self._read_back.start()
         self._has_started, self._rewinds = True, False
 
     def capture(self, items: Mapping[str, Encoded]) -> dict[str, Encoded]:
         """Return the item for a save of these others, or nothing if there is nothing to note."""
-        notes, maps = self._logs.notes(), self._inputs.capture(items)
-        if not (notes or maps or self._first):
+        notes, maps, written = self._logs.notes(), self._inputs.capture(items), self._read_back.note()
+        if not (notes or maps or written or self._first):
             return {}
         place = self._logs.ledger.place if notes else Place("", "")
         raw: dict[str, Any] = {"place": asdict(place), "logs": list(map(asdict, notes)), "maps": maps}
-        text = json.dumps({**raw, "data": self._first or {}})
+        text = json.dumps({**raw, **written, "data": self._first or {}})
         bodies = {
             note.key: np.asarray(np.memmap(self._logs.ledger.copy_of(note.key), np.uint8, "r", shape=note.body_bytes))
             for note in notes
@@ -169,4 +184,5 @@ class UserFiles:
         return encoded
 
     def close(self) -> None:
+        self._read_back.close()
         self._logs.close(takes_new=self.may_go_on)

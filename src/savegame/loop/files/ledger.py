@@ -2,6 +2,7 @@
 
 The *ledger* has a line for each log, which begins with the size that the log has if this process alone wrote it. That
 number is kept up at every write, so that it is right after a SIGKILL. A *copy* has what the loop wrote to one log.
+The *diary* lists the files that the loop has written whole: see `read_back`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from savegame.loop.files import event_files
 from savegame.store import durable, fs
 
 FOLDER, CUT = ".files", "cut"
-_LEDGER = "ledger"
+_LEDGER, _DIARY = "ledger", "diary"
 _KEY = re.compile("[0-9a-f]{16}")
 _CHUNK_BYTES = 4 << 20
 _TYPES = {"str": str, "int": int, "bool": bool}
@@ -148,6 +149,27 @@ class Ledger:
                 write_at(self._descriptor, offset, [b"%020d" % end])
         except Exception:  # the log then looks as if others wrote it, and is not cut
             return
+
+    def read_diary(self) -> list[tuple[str, str, str]]:
+        """Return the event, the path and the mark of each entry."""
+        entries = []
+        with suppress(OSError):
+            self._check(self._folder)
+            with fs.open_read(self._folder / _DIARY) as file:
+                lines = file.readall().splitlines()
+            for line in lines:
+                with suppress(ValueError, TypeError, RecursionError):  # a power cut has torn it
+                    event, path, mark = map(str, json.loads(line))
+                    entries.append((event, path.replace("\0", ""), mark))
+        return entries
+
+    def add_to_diary(self, event: str, path: str, mark: str) -> None:
+        self._make(self._folder)
+        descriptor = fs.open_lock(self._folder / _DIARY)
+        try:
+            write_at(descriptor, os.fstat(descriptor).st_size, [f"\n{json.dumps([event, path, mark])}".encode()])
+        finally:
+            fs.close(descriptor)
 
     def copy_of(self, key: str) -> Path:
         return self._folder / key

@@ -34,6 +34,7 @@ class Logs(opening.Observer):
         self._logs: dict[str, Log] = {}  # by path
         self._by_name: dict[str, Log] = {}  # by what `open` was given
         self._emptied: dict[str, bool] = {}  # the other files that the loop has opened with "w": whether just once
+        self._held: set[str] = set()  # those that were open before the restore
         self._streams: set[str] = set()  # compressed files that stay open
         self._unsettled: weakref.WeakKeyDictionary[Any, tuple[str, bool]] = weakref.WeakKeyDictionary()
         self._waiting: dict[str, Past] = {}  # to be put back when the script opens them
@@ -59,6 +60,7 @@ class Logs(opening.Observer):
             for path in self._event_files:
                 with _guarded(path):
                     self._logs[path] = self._logs.get(path) or Log(path, os.stat(path), self.ledger)
+            self._held = set(self._logs)
             opening.watch(self)
 
     def _hold(self, path: str, opened: Opened) -> None:
@@ -184,8 +186,14 @@ class Logs(opening.Observer):
         with _guarded(path):
             log = self._logs.get(path) or self._follow(Log(path, os.stat(path), self.ledger))
             Rewind(log, past, self.ledger).run()
-            if past.is_opened_late and not any(log.open_files()):
+            if past.is_opened_late and path not in self._held:
                 self._reopening[path] = past
+
+    def own(self, place: Place, notes: list[Note]) -> frozenset[str]:
+        """Return the paths of a checkpoint's logs that the script has open, or that have the run's mark."""
+        is_in_place = place.directory == self.ledger.place.directory
+        marked = (one.path for one in notes if is_in_place and one.mark and self._is_vouched_for(one.path, {one.mark}))
+        return frozenset([*marked, *(one.path for one in notes if one.path in self._logs)])
 
     def _is_vouched_for(self, path: str, marks: set[str]) -> bool:
         if not os.path.isfile(path) or os.path.realpath(path) != path or opening.is_standard_stream(os.stat(path)):

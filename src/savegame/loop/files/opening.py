@@ -28,7 +28,9 @@ _BUFFERS = (io.BufferedWriter, io.BufferedRandom)
 _LAYERS = (io.TextIOWrapper, *_BUFFERS, io.FileIO)  # from the outermost
 _COMPRESSORS = ("gzip", "bz2", "lzma", "compression")  # their files are whole only when they are closed
 _CONTAINERS = ("zipfile", "tarfile", "wave", "dbm", "mailbox", "tempfile")  # their files are no logs
-_FOR_A_FRAMEWORK = ("savegame.integrations.lightning._loggers",)  # these open a framework's files, not savegame's
+# These open the files of a framework or of the script, not savegame's.
+_FOR_OTHERS = ("savegame.integrations.lightning._loggers", "savegame.state.kinds.log_files")
+_TORCH_WRITER = "_open_zipfile_writer"  # of `torch.serialization`. It opens a path in native code.
 
 
 class Opened(NamedTuple):
@@ -54,6 +56,9 @@ class Observer:
     def opened(self, path: str, opened: Opened) -> None:
         """Hear that a file has been opened with "w", "x" or "a"."""
 
+    def replacing(self, path: str) -> None:
+        """Hear that a file is about to be renamed to this path."""
+
 
 _observers: list[weakref.ref[Observer]] = []
 _own: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
@@ -68,10 +73,12 @@ def watch(observer: Observer) -> None:
         _wrap(owner, "open", _open)
 
 
-def wrap_native(owner: Any, name: str) -> None:
-    """After `watch`: let the observers redirect a library's function that takes a path to write to."""
-    if hasattr(owner, name) and not any(one[:2] == (owner, name) for one in _replaced):
-        _wrap(owner, name, _open_natively)
+def wrap_whole_writers() -> None:
+    """After `watch`: also hear of `torch.save`, and of renames."""
+    of_torch = sys.modules.get("torch.serialization"), _TORCH_WRITER, _open_natively
+    for owner, name, call in (of_torch, (os, "replace", _rename), (os, "rename", _rename)):
+        if hasattr(owner, name) and not any(one[:2] == (owner, name) for one in _replaced):
+            _wrap(owner, name, call)
 
 
 def _wrap(owner: Any, name: str, call: Any) -> None:
@@ -115,12 +122,20 @@ def _open_natively(plain: Any, /, file: Any, *arguments: Any, **options: Any) ->
     return plain(file, *arguments, **options)
 
 
+def _rename(plain: Any, /, *arguments: Any, **options: Any) -> Any:
+    if len(arguments) == 2 and not options and _package_of(sys._getframe(1)) != "savegame":
+        for observer in filter(None, (one() for one in list(_observers))):
+            with suppress(TypeError):  # the call itself will say so
+                observer.replacing(os.fsdecode(arguments[1]))
+    return plain(*arguments, **options)
+
+
 def _package_of(frame: FrameType | None) -> str:
     """Return the package whose code opens a file, past those that only pass the call on."""
     while frame is not None:
         name = str(frame.f_globals.get("__name__"))
         if not name.startswith("pathlib") and name != __name__:
-            return "" if name in _FOR_A_FRAMEWORK else name.partition(".")[0]
+            return "" if name in _FOR_OTHERS else name.partition(".")[0]
         frame = frame.f_back
     return ""
 

@@ -125,6 +125,8 @@ class Capture:
                     self._add_gap(node, Gap(self.graph.path(node), why))
         for node, met in self.contexts.objects.items():
             self._note_gaps(node, met, lasting)
+            if met.handler.is_output and self.contexts.of(node).env is None:
+                self.made_outputs.append(Gap(self.graph.path(node), _LOST % outputs.name_of(met.value)))
         for cell, wrapper in self.walked.notes.wrappers:
             if isinstance(wrapper, items.Explained):
                 node = self.walked.node(cell)

@@ -29,7 +29,7 @@ from savegame.state import items, kinds
 from savegame.state.capturing import forms
 from savegame.state.capturing.batches import Batch, Flaw, Literal, Redirect
 from savegame.state.capturing.walked import Cells, Homes, Met, Notes, Rows, Walked
-from savegame.state.kinds import envs, functions, loaders, modules, outputs
+from savegame.state.kinds import envs, functions, loaders, log_files, modules, outputs
 from savegame.state.kinds.base import Captured, Facet, Handler, Kind, Place, Scope
 from savegame.state.objects.lineage import package
 
@@ -146,7 +146,7 @@ class Walk:
         values, cells, queue.values, queue.cells = queue.values, queue.cells, [], array("i")
         if (refine := queue.kind.refine) is None:
             return self._store(queue, queue.kind, values, cells)
-        if isinstance(values[0], Facet):
+        if issubclass(type(values[0]), Facet):
             return self._objects(queue, values, values, cells)
         for kind, picks in bulk.group(list(map(refine, values))):
             self._store(queue, kind, bulk.take(values, picks), _take(cells, picks))
@@ -174,7 +174,7 @@ class Walk:
         if scope.in_blueprint and _may_be_rebuilt(kind, cls):
             return lambda value: kinds.PLAIN_OBJECT if start.is_made(value) else None
         if kind in (kinds.CODE, kinds.OUTPUT) and not scope.private:
-            return lambda code: functions.handler_for(code) if start.is_new_code(code) else None
+            return lambda code: _handler_for_new(code, scope) if start.is_new_code(code) else None
         if kind.form == "loader":
             return lambda loader: kinds.PLAIN_OBJECT if start.is_new_code(loader) and loaders.is_idle(loader) else None
         if scope.in_census and (kind.form == "record" or kind is kinds.STATE_DICT):
@@ -404,6 +404,11 @@ def _kind_in(scope: Scope, cls: type) -> Kind:
     if kind is kinds.PLAIN_OBJECT and scope.in_env and outputs.may_have_own_run(cls):
         return kinds.LEARNER
     return kinds.data_kind(cls) if kind is envs.SPACE and (scope.in_env or scope.in_blueprint) else kind
+
+
+def _handler_for_new(code: Any, scope: Scope) -> Handler | None:
+    """Return what builds again some code, or an output, that training made."""
+    return functions.handler_for(code) or (None if scope.in_blueprint else log_files.handler_for(code))
 
 
 def _may_be_rebuilt(kind: Kind, cls: type) -> bool:

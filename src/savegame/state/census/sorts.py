@@ -16,7 +16,7 @@ import numpy as np
 from savegame.state import items, kinds
 from savegame.state.census import lenses
 from savegame.state.census.lenses import Lens
-from savegame.state.kinds import envs, loaders, processes, standard
+from savegame.state.kinds import envs, loaders, processes, standard, tables
 from savegame.state.kinds.base import Handler
 from savegame.state.objects import caches, records, territory
 from savegame.state.objects.lineage import inherits, is_a, lineage, member, module_of, package, per_class
@@ -122,7 +122,7 @@ def _of_handler(cls: type, handler: Handler) -> Sort:
     if handler.name == "iterator":
         return Sort(Role.SMALL, lenses.VIEW)
     is_readable = records.is_pure_python(cls) and not items.registered(cls) and handler.name != "weak"
-    if not is_readable or handler in (processes.CHANNEL, processes.POOL):
+    if not is_readable or handler in (processes.CHANNEL, processes.POOL, tables.TABLE):
         return Sort(Role.NATIVE)
     is_plain = handler is envs.SPACE or handler is kinds.STATE_DICT
     return Sort(Role.DATA if is_plain else Role.UNIT, lenses.of_instance(cls))

@@ -21,12 +21,14 @@ from savegame.state.kinds import (
     iterators,
     jax,
     loaders,
+    log_files,
     modules,
     optimizers,
     outputs,
     processes,
     standard,
     suspended,
+    tables,
     tensors,
     warp,
 )
@@ -177,7 +179,7 @@ def unknown(cls: type) -> Kind:
     return Kind("unknown", reason=_UNKNOWN % short_name(cls))
 
 
-_LIBRARIES = (modules, optimizers, tensors, jax, warp, genesis, envs, standard, iterators, loaders, processes)
+_LIBRARIES = (modules, optimizers, tensors, jax, warp, genesis, envs, standard, iterators, loaders, processes, tables)
 _ENTRIES: tuple[Callable[[type], Kind | None], ...] = (
     _ours,
     *(partial(_of_library, library.kind_of) for library in _LIBRARIES),
@@ -187,7 +189,7 @@ _ENTRIES: tuple[Callable[[type], Kind | None], ...] = (
 )
 _BUILDERS = {
     one.name: one
-    for module in (tensors, jax, standard, iterators, functions, suspended, loaders)
+    for module in (tensors, jax, standard, iterators, functions, suspended, loaders, log_files, tables)
     for one in module.BUILDERS
 }
 

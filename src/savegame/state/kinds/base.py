@@ -126,6 +126,7 @@ class Handler(Kind):
     per_rank = False  # each rank has its own of these
     reads_first = False  # `check` needs the saved state
     is_code = False  # its objects load as None, and one that cannot be built is a gap
+    is_output = False  # it is built only for a log of the run, and otherwise stays the script's
     turn = 0  # above 0, it is restored after the rest of its item, in the order of turns
 
     def __init__(self) -> None:

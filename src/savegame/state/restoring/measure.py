@@ -25,7 +25,7 @@ _MOST_GAPS = 5
 _LIVE = ("keep", "pointer", "mapped", "part")  # the restore itself reports on these
 _NOT_COMPARED = (
     *("module", "workers", "crew", "pool", "journal", "loader position"),
-    *("weak", "function", "partial", "cell", "bar", "over bar"),
+    *("weak", "function", "partial", "cell", "bar", "over bar", "log file", "csv writer"),
 )
 _NO_PAIRS = np.zeros((2, 0), np.int64)
 

@@ -138,6 +138,10 @@ class Objects:
         plan, pairing = self._plan, self._pairing
         if plan.loads:
             plan.values[node.number] = None
+        elif handler.is_output and node.info["log"] not in pairing.rules.logs:
+            plan.values[node.number] = live
+            if live is MISSING and not at.own:
+                pairing.findings.gaps.append(Gap(path, f"wrote to {node.info['log']}, which is no log of this run"))
         elif (blank := handler.blank()) is not MISSING:
             self._into(node, handler, blank, path, at)
         elif (builder := handler.builder(node, live)) is not None:

@@ -1,0 +1,130 @@
+"""Files that the loop writes whole and later reads, as it does a pool of opponents or of episodes on the disk.
+
+A killed process leaves those that it wrote after its last checkpoint. The resumed loop must not find them too early.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from savegame.format.manifest import Gap
+from savegame.loop.files import opening
+from savegame.loop.files.ledger import Ledger, chunks
+from savegame.loop.files.log import is_fresh
+from savegame.state.objects import mapped, territory
+
+log = logging.getLogger("savegame")
+
+_NEW, _AGAIN, _READ = "new", "again", "read"  # a file was made, or overwritten; one in this folder was read back
+_AHEAD = (
+    "was written after the checkpoint, and the loop has read it before writing it again. Keep its contents in a "
+    "variable, or give each version a name of its own"
+)
+
+
+class ReadBack(opening.Observer):
+    """Keeps the run's *diary*, which only grows. A checkpoint notes its length."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.on_gap: Callable[[Gap], object] = lambda gap: None
+        self._ledger, self._lock = ledger, threading.Lock()
+        self._written: set[str] = set()
+        self._names: set[str] = set()  # of those, which spares most reads the look at their paths
+        self._since_save: set[str] = set()
+        self._folders: dict[str, str] = {}  # those that the loop reads back from, each with its mark
+        self._ahead: set[str] = set()  # they are as a later step left them
+        self._length = 0
+
+    def start(self) -> None:
+        entries = self._ledger.read_diary()
+        self._length = len(entries)
+        self._written = {path for event, path, _ in entries if event != _READ}
+        self._names = set(map(os.path.basename, self._written))
+        self._folders = {path: mark for event, path, mark in entries if event == _READ}
+        opening.watch(self)
+        opening.wrap_whole_writers()
+
+    def close(self) -> None:
+        opening.unwatch(self)
+
+    def note(self) -> dict[str, Any]:
+        """Return what a save stores of this, which is nothing if the loop has written no file."""
+        with self._lock:
+            self._since_save.clear()
+            return {"diary": self._length, "ahead": sorted(self._ahead)} if self._length else {}
+
+    def rewind(self, length: int, ahead: list[str], step: int) -> None:
+        """Set aside the files that were made after a checkpoint, in folders that the loop reads back from."""
+        entries = self._ledger.read_diary()
+        marks = {path: mark for event, path, mark in entries if event == _READ}
+        firsts = {path: event for event, path, _ in reversed(entries[length:]) if event != _READ}
+        self._ahead = set()
+        for path, event in (dict.fromkeys(ahead, _AGAIN) | firsts).items():
+            with suppress(OSError):
+                if os.path.realpath(path) != path or not os.path.isfile(path) or is_fresh(os.stat(path)):
+                    continue
+                self._ahead.add(path)
+                mark = marks.get(folder := os.path.dirname(path))
+                if event == _NEW and path not in ahead and mark and mapped.mark_of(folder) == mark:
+                    kept = self._ledger.keep(path, step, chunks(path, 0, os.path.getsize(path)))
+                    os.unlink(path)
+                    self._ahead.discard(path)
+                    log.info("%s was made after step %d, so it is moved to %s.", path, step, kept)
+
+    def redirect(self, path: str, mode: str) -> str:
+        if "w" in mode or "x" in mode:
+            self.replacing(path)
+        elif "r" in mode and os.path.basename(path) in self._names:
+            self._reading(os.path.realpath(path))
+        return path
+
+    def replacing(self, path: str) -> None:
+        real = os.path.realpath(path)
+        if real not in self._since_save and _is_named_by_user(path):
+            with self._lock:
+                self._add(_AGAIN if os.path.lexists(real) else _NEW, real)
+                self._since_save.add(real)
+                self._written.add(real)
+                self._names.add(os.path.basename(real))
+        self._ahead.discard(real)
+
+    def _reading(self, path: str) -> None:
+        if path in self._written and (folder := os.path.dirname(path)) not in self._folders:
+            with self._lock:
+                self._folders[folder] = mapped.mark(folder) or ""
+                self._add(_READ, folder, self._folders[folder])
+        if path in self._ahead:
+            self._ahead.discard(path)
+            log.warning("The resume was inexact: %s.", gap := Gap(path, _AHEAD))
+            self.on_gap(gap)
+
+    def _add(self, event: str, path: str, mark: str = "") -> None:
+        with suppress(OSError):  # the user's own write will fail too, or else is worth more
+            self._ledger.add_to_diary(event, path, mark)
+            self._length += 1
+
+
+def _is_named_by_user(path: str) -> bool:
+    """Return True if the user's code gave the path, or its beginning. A library looks after its own caches."""
+    callee = None
+    for frame in territory.frames_from(sys._getframe(1)):
+        if territory.owner_of(frame.f_globals) is territory.Owner.USER:
+            given = [] if callee is None else [one for one in callee.f_locals.values() if _is_path(one)]
+            return callee is None or any(map(_begins(path), given))
+        if not territory.name_of(frame.f_globals).startswith(f"{__package__}."):
+            callee = frame
+    return False
+
+
+def _is_path(value: Any) -> bool:
+    return issubclass(type(value), str | os.PathLike) and bool(value)
+
+
+def _begins(path: str) -> Callable[[Any], bool]:
+    return lambda given: os.path.abspath(path).startswith(os.path.abspath(os.fsdecode(given)))

@@ -1,0 +1,128 @@
+"""Logs that the loop opens and keeps, and files that it writes whole and reads back."""
+
+import shutil
+
+import pytest
+
+from tests.files.support import Script
+
+LOGS = """
+import csv
+
+class Logger:
+    file = writer = None
+
+    def log(self, row):
+        if self.writer is None:
+            self.file = open("lazy.log", "a", encoding="utf-16")
+            self.writer = csv.DictWriter(self.file, row.keys(), delimiter=";")
+            self.writer.writeheader()
+        self.writer.writerow(row)
+
+logger, sheet, sheet_file, part = Logger(), None, open("sheet.log", "w"), open("part-0.log", "wb")
+for step in savegame.resumable(range(30), "run", every=10):
+    logger.log({"step": step, "name": "é"})
+    if step == 0:
+        sheet = csv.writer(sheet_file, lineterminator="|")
+    sheet.writerow([step, step / 3])
+    if step % 8 == 7:
+        part.close()
+        part = open(f"part-{step}.log", "wb")
+    part.write(b"%d " % step)
+    stop(step)
+for file in (logger.file, sheet_file, part):
+    file.close()
+"""
+POOL = """
+import glob, pathlib, pickle
+{imports}
+os.makedirs("pool", exist_ok=True)
+rng, weights = np.random.default_rng(0), np.ones(2)
+loop = savegame.resumable(range(30), "run", every=10)
+for step in loop:
+    if step % 2 == 0:
+        name = f"pool/{{len(os.listdir('pool')):02d}}"
+        {write}
+    weights += {read}(str(rng.choice(sorted(glob.glob("pool/*"))))) / 8
+    pathlib.Path(f"snapshot-{{step}}.txt").write_text(str(weights))
+    stop(step)
+print(weights.tolist(), loop.resumed is None or loop.resumed.exact)
+"""
+WAYS = {
+    "NumPy": ("", "np.save(name, weights)", "np.load"),
+    "renamed": ("", "np.save('next.npy', weights); os.replace('next.npy', name)", "np.load"),
+    "torch": ("import torch", "torch.save(weights, name)", "(lambda path: torch.load(path, weights_only=False))"),
+}
+OVERWRITES = """
+weights = np.ones(2)
+loop = savegame.resumable(range(30), "run", every=10)
+for step in loop:
+    if step % int(sys.argv[1]) == 0:
+        np.save("opponent.npy", weights)
+    weights += np.load("opponent.npy") / 8
+    stop(step)
+print(*(gap.path for gap in loop.resumed.gaps))
+"""
+
+
+def logs_of(script):
+    return {path.name: path.read_bytes() for path in script.folder.glob("*.log")}
+
+
+def pool(folder, way):
+    imports, write, read = WAYS[way]
+    return Script(folder, POOL.format(imports=imports, write=write, read=read))
+
+
+def test_files_and_csv_writers_that_the_loop_made_go_on(tmp_path):
+    straight, killed = Script(tmp_path / "straight", LOGS), Script(tmp_path / "killed", LOGS)
+    straight.finish()
+    killed.kill(13)
+    killed.kill(18, signal="SIGTERM")
+    killed.kill(25)
+    assert "inexact" not in killed.finish().stderr
+    assert logs_of(killed) == logs_of(straight) and len(logs_of(killed)) == 6
+
+
+def test_a_copy_of_a_run_does_not_open_the_logs_of_the_original(tmp_path):
+    code = """
+        file = None
+        for step in savegame.resumable(range(30), "run", every=10):
+            file = file or open("lazy.log", "a")
+            print(step, file=file, flush=True)
+            stop(step)
+    """
+    original = Script(tmp_path / "original", code)
+    original.kill(13)
+    before = original.read("lazy.log")
+    shutil.copytree(original.folder / "run", tmp_path / "copy/run")
+    copy = Script(tmp_path / "copy", code)
+    copy.finish()
+    assert original.read("lazy.log") == before and copy.read("lazy.log").split()[-2:] == [b"28", b"29"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_pool_on_the_disk_is_as_it_was_at_the_checkpoint(tmp_path, way):
+    killed = pool(tmp_path / "killed", way)
+    killed.kill(5)
+    killed.kill(17)
+    assert killed.finish().stdout == pool(tmp_path / "straight", way).finish().stdout
+    moved = sorted(path.name[:2] for path in killed.folder.glob("run/cut/*"))
+    assert moved == ["00", "01", "02", "05", "06", "07", "08"]  # and no snapshot, since none is read back
+
+
+def test_the_diary_of_a_stranger_moves_no_file(tmp_path):
+    script = pool(tmp_path, "NumPy")
+    script.kill(17)
+    (other := tmp_path / "other").mkdir()
+    (other / "notes").write_text("kept")
+    with open(tmp_path / "run/.files/diary", "a") as diary:
+        diary.write(f'\n["read", "{other}", "guess"]\n["new", "{other}/notes", ""]\n["torn')
+    assert script.finish().stdout.endswith("True\n") and (other / "notes").read_text() == "kept"
+
+
+@pytest.mark.parametrize(("period", "is_gap"), [(3, True), (1, False)])
+def test_an_overwritten_file_is_a_gap_if_the_loop_reads_it_too_early(tmp_path, period, is_gap):
+    script = Script(tmp_path, OVERWRITES)
+    script.kill(17, str(period))
+    assert script.finish(str(period)).stdout.split() == [str(tmp_path / "opponent.npy")] * is_gap

@@ -115,6 +115,15 @@ def own_logs(monkeypatch):
     monkeypatch.setattr(opening, "held", lambda: (one for one in held() if one[0] not in paths))
 
 
+@pytest.fixture(autouse=True)
+def own_signal_handlers():
+    """TorchRL sets handlers for good, and those would end the process in a later test."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
 @pytest.fixture
 def tiny_parts(monkeypatch):
     """Shrinks the store's size thresholds, so that arrays of a few kilobytes are cut, sharded and audited."""

@@ -1,9 +1,12 @@
 """Logs that the loop opens and keeps, and files that it writes whole and reads back."""
 
+import os
+import pickle
 import shutil
 
 import pytest
 
+import savegame
 from tests.files.support import Script
 
 LOGS = """
@@ -126,3 +129,32 @@ def test_an_overwritten_file_is_a_gap_if_the_loop_reads_it_too_early(tmp_path, p
     script = Script(tmp_path, OVERWRITES)
     script.kill(17, str(period))
     assert script.finish(str(period)).stdout.split() == [str(tmp_path / "opponent.npy")] * is_gap
+
+
+@pytest.mark.parametrize("count", ['os.listdir("pool")', 'glob.glob("pool/*.npy")'])
+def test_a_folder_that_the_loop_only_lists_is_as_it_was_too(tmp_path, count):
+    code = f"""
+        import glob
+        os.makedirs("pool", exist_ok=True)
+        for step in savegame.resumable(range(30), "run", every=10):
+            assert len({count}) == step
+            np.save(f"pool/{{step}}.npy", step)
+            stop(step)
+    """
+    script = Script(tmp_path, code)
+    script.kill(17)
+    assert "inexact" not in script.finish().stderr and len(list(tmp_path.glob("pool/*"))) == 30
+
+
+def test_a_file_that_the_set_up_writes_over_is_a_gap_if_the_loop_reads_it(tmp_path):
+    script = Script(tmp_path, 'np.save("opponent.npy", np.ones(2))' + OVERWRITES)
+    script.kill(16, "3", signal="SIGTERM")
+    assert script.finish("3").stdout.split() == [str(tmp_path / "opponent.npy")]
+
+
+def test_the_functions_that_a_run_wraps_can_be_sent_to_a_worker(tmp_path):
+    with savegame.Checkpointer(tmp_path, {"loop": {}}) as ckpt:
+        ckpt.resume()
+        opener, lister = pickle.loads(pickle.dumps((open, os.listdir)))
+        opener(tmp_path / "note", "w").close()
+        assert "note" in lister(tmp_path)

@@ -211,7 +211,7 @@ class Calls:
 
 def test_a_pickle_that_would_create_a_file_does_not(tmp_path):
     target = tmp_path / "created"
-    touch = Calls(open, (str(target), "w"))
+    touch = Calls(io.FileIO, (str(target), "w"))
     pickle.loads(pickle.dumps(touch)).close()
     assert target.exists()  # so the test would notice
     target.unlink()
@@ -223,7 +223,7 @@ def test_a_pickle_that_would_create_a_file_does_not(tmp_path):
         Calls(target.touch, ()),
         Calls(pickle.loads, (pickle.dumps(touch),)),
         Calls(torch.storage._load_from_bytes, (pickle.dumps(touch),)),
-        Calls(torch._tensor._rebuild_from_type_v2, (open, torch.Tensor, (str(target), "w"), {})),
+        Calls(torch._tensor._rebuild_from_type_v2, (io.FileIO, torch.Tensor, (str(target), "w"), {})),
         collections.OrderedDict(inner=touch),
     ]
     for variant in variants:

@@ -27,7 +27,7 @@ class Interlude(opening.Observer):
         self._files: dict[str, weakref.ref[Any] | None] = {}
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         opening.watch(self)
-        opening.wrap_whole_writers()
+        opening.wrap_others()
 
     def redirect(self, path: str, mode: str) -> str:
         if "r" in mode:

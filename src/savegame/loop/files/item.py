@@ -134,7 +134,7 @@ class UserFiles:
             is_own_run = Path(report.checkpoint.path).parent == self._directory and not self.is_past
             if is_own_run and not report.checkpoint.final:  # later files are then no loop's
                 self._read_back.on_gap = report.gaps.append
-                self._read_back.rewind(saved.diary, saved.ahead, report.step)
+                self._read_back.rewind(saved.diary, saved.ahead, report.step, {note.path for note in saved.notes})
             self._logs.rewind(saved.place or self._logs.ledger.place, saved.notes, report.step, is_own_run=is_own_run)
 
     def found_no_checkpoint(self) -> None:

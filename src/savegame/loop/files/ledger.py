@@ -100,6 +100,7 @@ class Ledger:
         self.place = Place(os.path.realpath(directory), working_directory())
         self._directory, self._rank = directory, rank
         self._folder = directory / (f"{FOLDER}-{rank}" if rank else FOLDER)
+        self.diary = self._folder / _DIARY
         self._descriptor = -1
         self._pwrite = getattr(os, "pwrite", None)  # one call in place of two
         self._size = 0
@@ -155,7 +156,7 @@ class Ledger:
         entries = []
         with suppress(OSError):
             self._check(self._folder)
-            with fs.open_read(self._folder / _DIARY) as file:
+            with fs.open_read(self.diary) as file:
                 lines = file.readall().splitlines()
             for line in lines:
                 with suppress(ValueError, TypeError, RecursionError):  # a power cut has torn it
@@ -165,7 +166,7 @@ class Ledger:
 
     def add_to_diary(self, event: str, path: str, mark: str) -> None:
         self._make(self._folder)
-        descriptor = fs.open_lock(self._folder / _DIARY)
+        descriptor = fs.open_lock(self.diary)
         try:
             write_at(descriptor, os.fstat(descriptor).st_size, [f"\n{json.dumps([event, path, mark])}".encode()])
         finally:

@@ -12,6 +12,7 @@ import io
 import multiprocessing
 import os
 import pathlib
+import pkgutil
 import stat
 import sys
 import weakref
@@ -59,6 +60,9 @@ class Observer:
     def replacing(self, path: str) -> None:
         """Hear that a file is about to be renamed to this path."""
 
+    def listing(self, path: str) -> None:
+        """Hear that a folder is about to be listed."""
+
 
 _observers: list[weakref.ref[Observer]] = []
 _own: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
@@ -73,17 +77,25 @@ def watch(observer: Observer) -> None:
         _wrap(owner, "open", _open)
 
 
-def wrap_whole_writers() -> None:
-    """After `watch`: also hear of `torch.save`, and of renames."""
+def wrap_others() -> None:
+    """After `watch`: also hear of `torch.save`, of renames and of listings."""
     of_torch = sys.modules.get("torch.serialization"), _TORCH_WRITER, _open_natively
-    for owner, name, call in (of_torch, (os, "replace", _rename), (os, "rename", _rename)):
+    of_os = {"replace": _rename, "rename": _rename, "listdir": _list, "scandir": _list}
+    for owner, name, call in (of_torch, *((os, *pair) for pair in of_os.items())):
         if hasattr(owner, name) and not any(one[:2] == (owner, name) for one in _replaced):
             _wrap(owner, name, call)
 
 
+class _Wrapper(functools.partial[Any]):
+    """A class does not bind it, as it would a function. It is pickled by name, as what it wraps would be."""
+
+    def __reduce__(self) -> Any:
+        return pkgutil.resolve_name, (f"{self.__module__}:{self.args[0].__name__}",)
+
+
 def _wrap(owner: Any, name: str, call: Any) -> None:
     plain = getattr(owner, name)
-    wrapper = functools.update_wrapper(functools.partial(call, plain), plain)  # a class does not bind a partial
+    wrapper = functools.update_wrapper(_Wrapper(call, plain), plain)
     _replaced.append((owner, name, plain, wrapper))
     setattr(owner, name, wrapper)
 
@@ -127,6 +139,14 @@ def _rename(plain: Any, /, *arguments: Any, **options: Any) -> Any:
         for observer in filter(None, (one() for one in list(_observers))):
             with suppress(TypeError):  # the call itself will say so
                 observer.replacing(os.fsdecode(arguments[1]))
+    return plain(*arguments, **options)
+
+
+def _list(plain: Any, /, *arguments: Any, **options: Any) -> Any:
+    is_by_path = len(arguments) == 1 and isinstance(arguments[0], str | os.PathLike)
+    if is_by_path and _package_of(sys._getframe(1)) != "savegame":
+        for observer in filter(None, (one() for one in list(_observers))):
+            observer.listing(os.fsdecode(arguments[0]))
     return plain(*arguments, **options)
 
 

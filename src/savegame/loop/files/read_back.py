@@ -9,7 +9,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any
 
@@ -23,7 +23,7 @@ log = logging.getLogger("savegame")
 
 _NEW, _AGAIN, _READ = "new", "again", "read"  # a file was made, or overwritten; one in this folder was read back
 _AHEAD = (
-    "was written after the checkpoint, and the loop has read it before writing it again. Keep its contents in a "
+    "was written after the checkpoint, by the loop or by this start, and the loop has read it. Keep its contents in a "
     "variable, or give each version a name of its own"
 )
 
@@ -36,9 +36,10 @@ class ReadBack(opening.Observer):
         self._ledger, self._lock = ledger, threading.Lock()
         self._written: set[str] = set()
         self._names: set[str] = set()  # of those, which spares most reads the look at their paths
+        self._parents: set[str] = set()
         self._since_save: set[str] = set()
         self._folders: dict[str, str] = {}  # those that the loop reads back from, each with its mark
-        self._ahead: set[str] = set()  # they are as a later step left them
+        self._ahead: set[str] = set()  # they are as a later step or the set-up left them
         self._length = 0
 
     def start(self) -> None:
@@ -46,9 +47,10 @@ class ReadBack(opening.Observer):
         self._length = len(entries)
         self._written = {path for event, path, _ in entries if event != _READ}
         self._names = set(map(os.path.basename, self._written))
+        self._parents = set(map(os.path.dirname, self._written))
         self._folders = {path: mark for event, path, mark in entries if event == _READ}
         opening.watch(self)
-        opening.wrap_whole_writers()
+        opening.wrap_others()
 
     def close(self) -> None:
         opening.unwatch(self)
@@ -59,12 +61,15 @@ class ReadBack(opening.Observer):
             self._since_save.clear()
             return {"diary": self._length, "ahead": sorted(self._ahead)} if self._length else {}
 
-    def rewind(self, length: int, ahead: list[str], step: int) -> None:
+    def rewind(self, length: int, ahead: list[str], step: int, logs: Container[str] = ()) -> None:
         """Set aside the files that were made after a checkpoint, in folders that the loop reads back from."""
         entries = self._ledger.read_diary()
         marks = {path: mark for event, path, mark in entries if event == _READ}
         firsts = {path: event for event, path, _ in reversed(entries[length:]) if event != _READ}
         self._ahead = set()
+        if entries and not is_fresh(os.stat(self._ledger.diary)):  # so what this process has written is the set-up's
+            known = {path for event, path, _ in entries[:length] if event != _READ and os.path.dirname(path) in marks}
+            self._ahead = {one for one in known if one not in logs and os.path.isfile(one) and is_fresh(os.stat(one))}
         for path, event in (dict.fromkeys(ahead, _AGAIN) | firsts).items():
             with suppress(OSError):
                 if os.path.realpath(path) != path or not os.path.isfile(path) or is_fresh(os.stat(path)):
@@ -92,13 +97,22 @@ class ReadBack(opening.Observer):
                 self._since_save.add(real)
                 self._written.add(real)
                 self._names.add(os.path.basename(real))
+                self._parents.add(os.path.dirname(real))
         self._ahead.discard(real)
 
-    def _reading(self, path: str) -> None:
-        if path in self._written and (folder := os.path.dirname(path)) not in self._folders:
+    def listing(self, path: str) -> None:
+        if self._parents and (real := os.path.realpath(path)) in self._parents and _is_named_by_user(path):
+            self._looking_into(real)
+
+    def _looking_into(self, folder: str) -> None:
+        if folder not in self._folders:
             with self._lock:
                 self._folders[folder] = mapped.mark(folder) or ""
                 self._add(_READ, folder, self._folders[folder])
+
+    def _reading(self, path: str) -> None:
+        if path in self._written:
+            self._looking_into(os.path.dirname(path))
         if path in self._ahead:
             self._ahead.discard(path)
             log.warning("The resume was inexact: %s.", gap := Gap(path, _AHEAD))
@@ -111,12 +125,12 @@ class ReadBack(opening.Observer):
 
 
 def _is_named_by_user(path: str) -> bool:
-    """Return True if the user's code gave the path, or its beginning. A library looks after its own caches."""
+    """Return True if the user's code gave the path, its beginning or a pattern. A library has caches of its own."""
     callee = None
     for frame in territory.frames_from(sys._getframe(1)):
         if territory.owner_of(frame.f_globals) is territory.Owner.USER:
             given = [] if callee is None else [one for one in callee.f_locals.values() if _is_path(one)]
-            return callee is None or any(map(_begins(path), given))
+            return callee is None or any(_is_like(path, one) for one in given)
         if not territory.name_of(frame.f_globals).startswith(f"{__package__}."):
             callee = frame
     return False
@@ -126,5 +140,6 @@ def _is_path(value: Any) -> bool:
     return issubclass(type(value), str | os.PathLike) and bool(value)
 
 
-def _begins(path: str) -> Callable[[Any], bool]:
-    return lambda given: os.path.abspath(path).startswith(os.path.abspath(os.fsdecode(given)))
+def _is_like(path: str, given: Any) -> bool:
+    path, given = os.path.abspath(path), os.path.abspath(os.fsdecode(given))
+    return path.startswith(given) or path == os.path.dirname(given)

@@ -13,7 +13,7 @@ from savegame.format.paths import join, matches
 from savegame.state import items, kinds
 from savegame.state.capturing import holders
 from savegame.state.capturing.capture import Capture
-from savegame.state.census import environment, lenses, ordering, threads
+from savegame.state.census import environment, lenses, ordering, switches, threads
 from savegame.state.census.register import Mode, Names
 from savegame.state.census.sorts import Role, sort_of
 from savegame.state.census.survey import Survey, has_slots, is_batches
@@ -226,6 +226,8 @@ def enter_threads(survey: Survey, is_wanted: Callable[[Any], bool]) -> None:
 
 def enter_environment(survey: Survey) -> None:
     survey.enter("os.environ", environment.watched(), Mode.USED, environment.LENS)
+    if sys.modules.get("torch"):
+        survey.enter("torch", switches.SWITCHES, Mode.USED, switches.LENS)
 
 
 def name_variables(survey: Survey, frame: types.FrameType) -> None:

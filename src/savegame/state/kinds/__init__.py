@@ -75,6 +75,7 @@ _FORMS: dict[str, Iterable[type]] = {
 }
 _BUILT_IN = {id(cls): Kind(form) for form, classes in _FORMS.items() for cls in classes}
 _BUILT_IN[id(types.CellType)] = functions.CELL
+_BUILT_IN |= dict.fromkeys(map(id, functions.VIEWS), functions.VIEW)
 
 
 def kind_of(value: Any) -> Kind:

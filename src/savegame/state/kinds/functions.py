@@ -17,12 +17,13 @@ import xxhash
 from savegame.arrays import import_torch
 from savegame.format.graph import Node
 from savegame.state.kinds import outputs, suspended
-from savegame.state.kinds.base import Accepts, Captured, Handler, Place, Scope
+from savegame.state.kinds.base import MISSING, Accepts, Captured, Handler, Place, Saved, Scope
 from savegame.state.objects import bytecode, frames, records, territory
 from savegame.state.objects.lineage import imported, is_a
 
 Definition = tuple[types.CodeType, dict[str, Any]]  # with its globals
 
+VIEWS: dict[type, str] = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
 _WITH_PLAIN_CLOSURES = (
     *("gymnasium.", "transformers.", "stable_baselines3."),
     *("torch.optim.swa_utils", "torch.utils._contextlib"),
@@ -201,6 +202,26 @@ class GetterHandler(CodeHandler):
         return lambda keys: operator.itemgetter(*keys)
 
 
+class ViewHandler(CodeHandler):
+    """What `keys`, `values` or `items` of a dict returned."""
+
+    name = "dict view"
+
+    def capture(self, obj: Any, scope: Scope) -> Captured:
+        return Captured((gc.get_referents(obj)[0], VIEWS[type(obj)]))
+
+    def live_state(self, obj: Any, saved: Saved) -> Any:
+        return MISSING
+
+    def builder(self, node: Node, live: Any) -> Callable[[Any], Any]:
+        return lambda state: self.restore(live, state, {})
+
+    def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
+        if type(obj) in VIEWS and gc.get_referents(obj)[0] is state[0] and VIEWS[type(obj)] == state[1]:
+            return obj
+        return {"keys": dict.keys, "values": dict.values, "items": dict.items}[state[1]](state[0])  # type: ignore[operator]
+
+
 class HookHandleHandler(CodeHandler):
     """What torch returns for a hook that training added. It knows the hook's key, and the dicts that have it."""
 
@@ -220,5 +241,5 @@ class HookHandleHandler(CodeHandler):
 
 
 FUNCTION, CELL, PARTIAL, HOOK_HANDLE = FunctionHandler(), CellHandler(), PartialHandler(), HookHandleHandler()
-GETTER = GetterHandler()
-BUILDERS = (FUNCTION, CELL, PARTIAL, GETTER, HOOK_HANDLE)
+GETTER, VIEW = GetterHandler(), ViewHandler()
+BUILDERS = (FUNCTION, CELL, PARTIAL, GETTER, VIEW, HOOK_HANDLE)

@@ -106,10 +106,14 @@ def is_open_for_writing(file: Any) -> bool:
 
 @per_class
 def is_code_class(cls: type) -> bool:
-    """A native object that can be called may hold anything, unless it is the platform's, as a ufunc is."""
+    """A native object that can be called may hold anything, unless it is the platform's, as a ufunc is.
+
+    One that can be closed, such as a connection to SQLite, holds something even then.
+    """
     callers = [base for base in bases(cls) if "__call__" in records.members_of(base)]
     owner = territory.owner_of_module(module_of(callers[-1])) if callers else None
     is_native_callable = owner is territory.Owner.PLATFORM and not records.is_pure_python(cls)
+    is_native_callable = is_native_callable and member(cls, "close") is None
     return not inherits(cls, weakref.ProxyTypes) and (
         is_routine_class(cls) or is_native_callable or is_description(cls)
     )

@@ -136,13 +136,14 @@ def code_named(name: str, holders: Iterable[type], words: Container[str] = ()) -
     """Return the class or function of this name if a restore may put it into an object, or else None.
 
     That is any class outside the standard library, a function of the user's, one of torch's operations, or a function
-    that the module of one of the `holders`, or of a base of one, has a name for. So is any function whose name is
+    that one of the `holders`, a base of one, or the module of either has a name for. So is any function whose name is
     among the `words` of the program's own code. The same goes for a module, whose name ends in the colon.
     """
     module, _, qualified = name.partition(":")
     if not qualified:
         return sys.modules.get(module) if is_users(module) or module in words else None
     found = imported(name)
+    found = found.__func__ if type(found) is staticmethod else found
     if issubclass(type(found), type):
         return found if not _is_standard(found) or package(found) in ("builtins", "typing", *_STANDARD_DATA) else None
     if callable(found) and qualified.rpartition(".")[2] in words:
@@ -151,8 +152,10 @@ def code_named(name: str, holders: Iterable[type], words: Container[str] = ()) -
         return _operation_named(qualified)
     if type(found) is not types.FunctionType or module.partition(".")[0] in sys.stdlib_module_names:
         return found if type(found) is types.FunctionType and is_users(module) else None
-    homes = {module_of(base) for cls in holders for base in bases(cls)} & sys.modules.keys()
-    is_named = any(found is value for home in homes for value in records.members_of(sys.modules[home]).values())
+    classes = [base for cls in holders for base in bases(cls)]
+    homes = [*classes, *(sys.modules[name] for name in set(map(module_of, classes)) & sys.modules.keys())]
+    members = (value for home in homes for value in records.members_of(home).values())
+    is_named = any(found is (value.__func__ if type(value) is staticmethod else value) for value in members)
     return found if is_users(module) or is_named else None
 
 

@@ -75,6 +75,10 @@ class Extras:
         extra = self._saved.get((node.number, "blueprint"))
         return None if extra is None or extra.info.get("holes") else self._graph[self._graph.children(extra.number)[1]]
 
+    def is_made(self, node: Node) -> bool:
+        """Return True for an object that training made, whether or not it can be built."""
+        return (node.number, "blueprint") in self._saved
+
     def note(self, node: Node, value: Any, path: str, *, is_rebuilt: bool = False, is_checked: bool = True) -> None:
         if node.kind in ("module", "optimizer"):
             self.owners.append(Owner(node.number, value, path, is_rebuilt, is_checked))

@@ -29,6 +29,7 @@ from savegame.state.restoring.plan import NEW, At, Load
 _BY_PROTOCOL = {"state_dict", "registered", "declared"}  # kinds that can take each other's state
 # What training made of these is restored from its blueprint, since a twin may have been constructed otherwise.
 _BY_ATTRIBUTES = ("module", "optimizer", "env", "state_dict")
+_OTHER_CLASS = "was a %s that the loop had made, and is the script's %s. Make it before the loop"
 
 
 class Objects:
@@ -102,6 +103,9 @@ class Objects:
             self._plan.objects[node.number] = Load(path, target=twin)  # until the modules have claimed their members
             self._pairing.postponed.append(lambda: self._rebuild(node, blueprint, twin, path, at))
         else:
+            if self._extras.is_made(node) and node.class_name != handler.class_name(twin):
+                then, now = node.class_name.partition(":")[2], type(twin).__qualname__
+                self._pairing.findings.gaps.append(Gap(path, _OTHER_CLASS % (then, now)))
             self._into(node, handler, twin, path, at)
 
     def _may_rebuild(self, node: Node, twin: Any, at: At) -> bool:

@@ -1,0 +1,92 @@
+"""What a loop switches in mid-run: its scheduler's class, and settings of the process."""
+
+import sqlite3
+
+import torch
+
+import savegame
+from tests.files.support import Script
+from tests.state.restarts import assert_resumes_exactly, cases, each_schedule, run
+
+
+class Agent:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+def switching_to(make):
+    net = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.05)
+    loop = {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)}
+
+    def step(i):
+        optimizer.zero_grad()
+        net(torch.randn(4, 2)).square().mean().backward()
+        optimizer.step()
+        loop["scheduler"].step()
+        if i == 1:
+            loop["scheduler"] = make(optimizer)
+
+    return {"net": net, "optimizer": optimizer, "loop": loop}, step, lambda: net.weight.detach()
+
+
+def averages_weights_at_the_end():
+    return switching_to(lambda optimizer: torch.optim.swa_utils.SWALR(optimizer, 0.01))
+
+
+def keeps_views_of_a_dict():
+    values = {0: 1.0}
+    agent = Agent(values=values, numbers=values.values(), pairs=None)
+
+    def step(i):
+        agent.pairs = agent.pairs or values.items()
+        values[i + 1] = sum(agent.numbers) + len(agent.pairs)
+
+    return {"agent": agent}, step, lambda: values
+
+
+@each_schedule
+@cases([averages_weights_at_the_end, keeps_views_of_a_dict])
+def test_a_restarted_program_ends_as_a_straight_one(tmp_path, program, schedule):
+    assert_resumes_exactly(program, tmp_path, schedule)
+
+
+class Native(torch.optim.lr_scheduler.ExponentialLR):
+    def __init__(self, optimizer):
+        super().__init__(optimizer, 0.5)
+        self.handle = memoryview(b"")
+
+    def state_dict(self):
+        return {"last_epoch": self.last_epoch}
+
+
+def test_a_new_object_that_cannot_be_built_is_not_taken_for_the_one_that_it_replaced(tmp_path):
+    run(lambda: switching_to(Native), tmp_path, 3)
+    _, resumed = run(lambda: switching_to(Native), tmp_path, 5)
+    assert "loop.scheduler was a Native that the loop had made, and is the script's StepLR" in str(resumed)
+
+
+def test_a_connection_to_sqlite_is_a_gap(tmp_path):
+    for _ in range(2):
+        agent = Agent(trials=sqlite3.connect(":memory:"))
+        with savegame.Checkpointer(tmp_path, {"agent": agent}) as ckpt:
+            ckpt.save(ckpt.resume() + 1)
+        agent.trials.close()
+    assert [gap.path for gap in ckpt.resumed.gaps] == ["agent.trials"]
+
+
+def test_switches_of_torch_that_the_loop_has_turned_are_turned_again(tmp_path):
+    code = """
+        import torch
+        loop = savegame.resumable(range(6), "run", every=2)
+        for step in loop:
+            if step == 1:
+                torch.set_default_dtype(torch.float64)
+                torch.set_float32_matmul_precision("medium")
+            stop(step)
+        print(torch.ones(1).dtype, torch.get_float32_matmul_precision(), loop.resumed.exact)
+    """
+    script = Script(tmp_path, code)
+    script.kill(3)
+    script.kill(5)
+    assert script.finish().stdout.split() == ["torch.float64", "medium", "True"]

@@ -2,11 +2,12 @@
 
 import sqlite3
 
+import pytest
 import torch
 
 import savegame
 from tests.files.support import Script
-from tests.state.restarts import assert_resumes_exactly, cases, each_schedule, run
+from tests.state.restarts import assert_resumes_exactly, cases, run
 
 
 class Agent:
@@ -45,7 +46,7 @@ def keeps_views_of_a_dict():
     return {"agent": agent}, step, lambda: values
 
 
-@each_schedule
+@pytest.mark.parametrize("schedule", ["once", "twice", "rollback-without-restart"])
 @cases([averages_weights_at_the_end, keeps_views_of_a_dict])
 def test_a_restarted_program_ends_as_a_straight_one(tmp_path, program, schedule):
     assert_resumes_exactly(program, tmp_path, schedule)
@@ -64,6 +65,11 @@ def test_a_new_object_that_cannot_be_built_is_not_taken_for_the_one_that_it_repl
     run(lambda: switching_to(Native), tmp_path, 3)
     _, resumed = run(lambda: switching_to(Native), tmp_path, 5)
     assert "loop.scheduler was a Native that the loop had made, and is the script's StepLR" in str(resumed)
+
+
+def test_a_rollback_does_not_load_an_object_into_the_one_that_replaced_it(tmp_path):
+    with pytest.raises(savegame.StateMismatchError, match="saved a StepLR, which the loop has since replaced"):
+        run(averages_weights_at_the_end, tmp_path, 5, back_to=1)
 
 
 def test_a_connection_to_sqlite_is_a_gap(tmp_path):

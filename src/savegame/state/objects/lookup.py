@@ -142,8 +142,7 @@ def code_named(name: str, holders: Iterable[type], words: Container[str] = ()) -
     module, _, qualified = name.partition(":")
     if not qualified:
         return sys.modules.get(module) if is_users(module) or module in words else None
-    found = imported(name)
-    found = found.__func__ if type(found) is staticmethod else found
+    found = _unwrapped(imported(name))
     if issubclass(type(found), type):
         return found if not _is_standard(found) or package(found) in ("builtins", "typing", *_STANDARD_DATA) else None
     if callable(found) and qualified.rpartition(".")[2] in words:
@@ -155,8 +154,12 @@ def code_named(name: str, holders: Iterable[type], words: Container[str] = ()) -
     classes = [base for cls in holders for base in bases(cls)]
     homes = [*classes, *(sys.modules[name] for name in set(map(module_of, classes)) & sys.modules.keys())]
     members = (value for home in homes for value in records.members_of(home).values())
-    is_named = any(found is (value.__func__ if type(value) is staticmethod else value) for value in members)
+    is_named = any(found is _unwrapped(value) for value in members)
     return found if is_users(module) or is_named else None
+
+
+def _unwrapped(member: Any) -> Any:
+    return member.__func__ if type(member) is staticmethod else member
 
 
 def _operation_named(qualified: str) -> Any:

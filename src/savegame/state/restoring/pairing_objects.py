@@ -29,6 +29,7 @@ from savegame.state.restoring.plan import NEW, At, Load
 _BY_PROTOCOL = {"state_dict", "registered", "declared"}  # kinds that can take each other's state
 # What training made of these is restored from its blueprint, since a twin may have been constructed otherwise.
 _BY_ATTRIBUTES = ("module", "optimizer", "env", "state_dict")
+_REPLACED = "saved a %s, which the loop has since replaced with a %s. Use `savegame rollback`, and start again"
 _OTHER_CLASS = "was a %s that the loop had made, and is the script's %s. Make it before the loop"
 
 
@@ -102,11 +103,20 @@ class Objects:
         elif blueprint is not None and node.kind in _BY_ATTRIBUTES and self._may_rebuild(node, twin, at):
             self._plan.objects[node.number] = Load(path, target=twin)  # until the modules have claimed their members
             self._pairing.postponed.append(lambda: self._rebuild(node, blueprint, twin, path, at))
+        elif node.kind == "state_dict" and node.class_name != handler.class_name(twin):
+            self._into_other_class(node, handler, twin, path, at)
         else:
-            if self._extras.is_made(node) and node.class_name != handler.class_name(twin):
-                then, now = node.class_name.partition(":")[2], type(twin).__qualname__
-                self._pairing.findings.gaps.append(Gap(path, _OTHER_CLASS % (then, now)))
             self._into(node, handler, twin, path, at)
+
+    def _into_other_class(self, node: Node, handler: Handler, twin: Any, path: str, at: At) -> None:
+        """That may be an edit of the script. It is none if training made either of the two objects."""
+        pairing, classes = self._pairing, (node.class_name.partition(":")[2], type(twin).__qualname__)
+        if not (pairing.baseline.is_now or pairing.baseline.origins.has(twin) or at.place is Place.FIXED):
+            self._plan.values[node.number] = pairing.problem(path, _REPLACED % classes)
+            return
+        if self._extras.is_made(node):
+            pairing.findings.gaps.append(Gap(path, _OTHER_CLASS % classes))
+        self._into(node, handler, twin, path, at)
 
     def _may_rebuild(self, node: Node, twin: Any, at: At) -> bool:
         """Return False for an item of another class than the saved one, which nothing can take the place of."""

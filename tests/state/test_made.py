@@ -248,8 +248,11 @@ MADE |= {f"made_{name}_env": partial(curriculum, make, has_first=False) for name
 MADE |= {f"replaced_{name}_env": partial(curriculum, make, has_first=True) for name, make in LEVELS.items()}
 
 
-@pytest.mark.parametrize("schedule", ["rollback", "rollback-without-restart"])
-@pytest.mark.parametrize("name", MADE)
+ROLLBACKS = [(name, schedule) for name in MADE for schedule in ("rollback", "rollback-without-restart")]
+ROLLBACKS.remove(("reset_head", "rollback"))  # its first scheduler is gone by then, so that is refused
+
+
+@pytest.mark.parametrize(("name", "schedule"), ROLLBACKS)
 def test_what_the_loop_made_is_restored_without_a_warning(tmp_path, caplog, name, schedule):
     assert_resumes_exactly(MADE[name], tmp_path, schedule)
     assert not [record.message for record in caplog.records if record.name == "savegame"]

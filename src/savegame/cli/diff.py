@@ -104,8 +104,10 @@ def _change(one: np.ndarray, other: np.ndarray, spec: ArraySpec) -> dict[str, An
     parts = []
     with np.errstate(all="ignore"):
         for a, b in zip(contents.numbers(one, dtype), contents.numbers(other, dtype), strict=True):
-            change = np.where(a.view(np.uint64) == b.view(np.uint64), 0, np.abs(b - a))
-            parts.append((np.square(change).sum(), np.square(a[np.isfinite(a)]).sum(), change.max()))
+            differs, norm = a.view(np.uint64) != b.view(np.uint64), np.square(a).sum()
+            change = np.where(differs, np.abs(b - a), 0) if differs.any() else np.zeros(1)
+            norm = norm if np.isfinite(norm) else np.square(a[np.isfinite(a)]).sum()
+            parts.append((np.square(change).sum(), norm, change.max()))
         if not parts or contents.is_key(spec):
             return {"relative": None, "largest": None, "changed": changed, "elements": count}
         squares, norms, largest = np.array(parts).T

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import operator
 import os
 import pickle
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from savegame.arrays import is_array, is_immutable, leaf_of, wait_for_devices
+from savegame.arrays import is_array, is_immutable, is_tensor, leaf_of, wait_for_devices
 from savegame.arrays.leaf import GoneError, Leaf
 from savegame.state import kinds
 from savegame.state.kinds import iterators
@@ -34,6 +35,10 @@ def probe(value: Any) -> int:
     if type(value) is np.ndarray and value.nbytes < _SMALL_BYTES and value.flags.c_contiguous:
         with suppress(ValueError):  # its dtype has no buffer
             return xxhash.xxh3_64_intdigest(value.data)
+    if is_tensor(value):  # a dataset may be a list of very many small ones
+        with suppress(TypeError):
+            if (leaf := leaf_of(value)).address and leaf.nbytes < _SMALL_BYTES:
+                return xxhash.xxh3_64_intdigest(ctypes.string_at(leaf.address, leaf.nbytes), hash(leaf.shape))
     if type(value) is bytearray:
         return xxhash.xxh3_64_intdigest(value)
     return xxhash.xxh3_64_intdigest(pickle.dumps(_summary(value)))

@@ -6,6 +6,7 @@ Another thread may change a container meanwhile, so each is first copied by one 
 from __future__ import annotations
 
 import collections
+import sys
 from collections.abc import Callable, Iterable
 from itertools import chain, repeat
 from typing import Any
@@ -194,7 +195,9 @@ def _records(found: list[Any], kind: Kind, scope: Scope) -> Results:
     if wiring := outputs.wiring_of(cls):
         fields = [{name: value for name, value in own.items() if name not in wiring} for own in fields]
     if native_code.used_by(cls).natives or any(map(native_code.is_foreign, map(type, fields[0].values()))):
-        fields = _without_addresses(fields)
+        fields = _without_addresses(fields, {"flaw": _ADDRESS})
+    elif "warp" in sys.modules and any(map(outputs.is_of_runtime, map(type, fields[0].values()))):
+        fields = _without_addresses(fields, {})  # they name parts of that runtime, as the `id` of a mesh does
     for keys, picks in bulk.group(list(map(tuple, fields))):
         chosen = bulk.take(fields, picks)
         if "__orig_class__" in keys:
@@ -213,11 +216,11 @@ def _records(found: list[Any], kind: Kind, scope: Scope) -> Results:
             yield Batch("record", picks, {**head, "keys": keys}, children, repeat(len(keys), len(chosen)))
 
 
-def _without_addresses(fields: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Make a gap of each address among the attributes of objects that call a native library."""
+def _without_addresses(fields: list[dict[str, Any]], info: dict[str, Any]) -> list[dict[str, Any]]:
+    """Leave each address among some objects' attributes as the script has it. `info` may make a gap of it."""
     addresses = native_code.Addresses()
     return [
-        {name: Literal("keep", info={"flaw": _ADDRESS}) if addresses.are_in(one) else one for name, one in own.items()}
+        {name: Literal("keep", info=dict(info)) if addresses.are_in(one) else one for name, one in own.items()}
         for own in fields
     ]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import re
 import threading
 import types
 import weakref
@@ -131,13 +132,20 @@ def is_output_class(cls: type) -> bool:
         return lineage(cls).isdisjoint(_OUR_DATA)
     if cls is object or cls is threading.Event:  # a bare object is a marker, and an event has a flag to save
         return cls is object
-    if package(cls) == "warp":  # apart from its arrays, vectors and structs, it is a runtime
-        return lineage(cls).isdisjoint(("warp.Array", "warp.array", "_ctypes.Array", "warp.StructInstance"))
-    names_part_of_a_model = package(cls) == "mujoco" and short_name(cls).endswith("Views")
+    if package(cls) == "warp":
+        return is_of_runtime(cls)
+    names_part_of_a_model = re.fullmatch(r"mujoco\.(Mjs[A-Z]\w*|\w*Views)", short_name(cls)) is not None
     is_listed = not _OUTPUTS.isdisjoint(lineage(cls)) or not territory.OUTPUT_PACKAGES.isdisjoint(
         map(package, bases(cls))
     )
     return is_listed or names_part_of_a_model or inherits(cls, weakref.ProxyTypes)
+
+
+@per_class
+def is_of_runtime(cls: type) -> bool:
+    """Return True for all of Warp's classes, apart from its arrays, vectors and structs."""
+    data = "warp.Array", "warp.array", "_ctypes.Array", "warp.StructInstance"
+    return package(cls) == "warp" and lineage(cls).isdisjoint(data)
 
 
 @per_class

@@ -160,7 +160,7 @@ class Addresses:
     def are_in(self, value: Any) -> bool:
         """Return True for an address, and for a list, a tuple or a dict that has one."""
         if type(value) in (list, tuple, dict):
-            return any(map(self.__contains__, list(value.values() if type(value) is dict else value)))
+            return any(map(self.__contains__, [*value, *value.values()] if type(value) is dict else list(value)))
         return value in self
 
 

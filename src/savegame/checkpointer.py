@@ -202,6 +202,7 @@ class Checkpointer:
             return phase.first
         if phase.before is not None:
             self._pipeline.follow(phase.before, phase)
+            self._pipeline.files.follow(source_of(phase.before, self._coordinator.rank), phase.first)
         elif required:
             hint = search.runs_hint(self.directory)
             raise CheckpointNotFoundError(f"{self.directory} holds no checkpoint, and required=True.{hint}")

@@ -158,3 +158,19 @@ def test_the_functions_that_a_run_wraps_can_be_sent_to_a_worker(tmp_path):
         opener, lister = pickle.loads(pickle.dumps((open, os.listdir)))
         opener(tmp_path / "note", "w").close()
         assert "note" in lister(tmp_path)
+
+
+def test_a_kill_early_in_a_second_phase_leaves_the_files_of_the_first(tmp_path):
+    code = """
+        os.makedirs("pool", exist_ok=True)
+        for step in savegame.resumable(range(10), "run", every=10):
+            np.save(f"pool/{step}.npy", step)
+        for late in savegame.resumable(range(10, 20), "run", every=10):
+            assert len(os.listdir("pool")) == late
+            np.save(f"pool/{late}.npy", late)
+            stop(late)
+    """
+    script = Script(tmp_path, code)
+    script.kill(13)
+    script.finish()
+    assert len(list(tmp_path.glob("pool/*"))) == 20 and len(list(tmp_path.glob("run/cut/*"))) == 4

@@ -143,6 +143,11 @@ class UserFiles:
             self._read_back.rewind(0, [], 0)
             self._logs.rewind(self._logs.ledger.place, [], 0, is_own_run=True)
 
+    def follow(self, source: Source, step: int) -> None:
+        """Begin a phase after the checkpoint of an earlier one. An earlier start may have been killed in this one."""
+        saved = self.read(source, with_logs=False)
+        self._read_back.rewind(saved.diary, saved.ahead, step)
+
     def carry_on(self, source: Source, tracker: Tracker) -> None:
         """Go on from a checkpoint that this process has just trained past."""
         earlier = logs.take_closed(self._directory)

@@ -33,7 +33,7 @@ class ReadBack(opening.Observer):
 
     def __init__(self, ledger: Ledger) -> None:
         self.on_gap: Callable[[Gap], object] = lambda gap: None
-        self._ledger, self._lock = ledger, threading.Lock()
+        self._ledger, self._lock = ledger, threading.RLock()
         self._written: set[str] = set()
         self._names: set[str] = set()  # of those, which spares most reads the look at their paths
         self._parents: set[str] = set()
@@ -141,5 +141,7 @@ def _is_path(value: Any) -> bool:
 
 
 def _is_like(path: str, given: Any) -> bool:
-    path, given = os.path.abspath(path), os.path.abspath(os.fsdecode(given))
-    return path.startswith(given) or path == os.path.dirname(given)
+    with suppress(TypeError, NotImplementedError):  # it is a path in some cloud
+        path, given = os.path.abspath(path), os.path.abspath(os.fsdecode(given))
+        return path.startswith(given) or path == os.path.dirname(given)
+    return False

@@ -14,7 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 from savegame.format.graph import Node
-from savegame.state.kinds.base import MISSING, Accepts, Captured, Handler, Place, Scope
+from savegame.state.kinds.base import MISSING, Captured, Handler, Scope
+from savegame.state.kinds.functions import CodeHandler
 
 _PLAIN_WRITER = type(csv.writer(io.StringIO()))
 _DIALECT = ("delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting", "skipinitialspace")
@@ -50,17 +51,10 @@ def _file_of(writer: Any) -> Any:
     return getattr(next(methods, None), "__self__", None)
 
 
-class _Reopened(Handler):
+class _Reopened(CodeHandler):
     """Its info has the `log` that it writes to."""
 
-    place = Place.LOOSE
-    builds = True
-    is_code = True
     is_output = True
-    accepts = Accepts.GAPS
-
-    def scope(self, outer: Scope) -> Scope:
-        return outer
 
 
 class LogFileHandler(_Reopened):

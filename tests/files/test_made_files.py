@@ -53,6 +53,7 @@ print(weights.tolist(), loop.resumed is None or loop.resumed.exact)
 """
 WAYS = {
     "NumPy": ("", "np.save(name, weights)", "np.load"),
+    "archive": ("", "np.savez(name, w=weights)", "(lambda path: np.load(path)['w'])"),
     "renamed": ("", "np.save('next.npy', weights); os.replace('next.npy', name)", "np.load"),
     "torch": ("import torch", "torch.save(weights, name)", "(lambda path: torch.load(path, weights_only=False))"),
 }
@@ -174,3 +175,21 @@ def test_a_kill_early_in_a_second_phase_leaves_the_files_of_the_first(tmp_path):
     script.kill(13)
     script.finish()
     assert len(list(tmp_path.glob("pool/*"))) == 20 and len(list(tmp_path.glob("run/cut/*"))) == 4
+
+
+def test_a_file_that_a_later_step_deleted_from_a_pool_is_a_gap(tmp_path):
+    code = """
+        os.makedirs("pool", exist_ok=True)
+        loop = savegame.resumable(range(30), "run", every=10)
+        for step in loop:
+            np.save(f"pool/{step:02d}.npy", step)
+            names = sorted(os.listdir("pool"))
+            oldest = np.load(f"pool/{names[0]}")
+            if len(names) > 3:
+                os.remove(f"pool/{names[0]}")
+            stop(step)
+        print(*(gap.path for gap in loop.resumed.gaps))
+    """
+    script = Script(tmp_path, code)
+    script.kill(10)
+    assert script.finish().stdout.split() == [str(tmp_path / "pool/07.npy")]

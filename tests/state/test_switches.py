@@ -1,7 +1,8 @@
-"""What a loop switches in mid-run: its scheduler's class, and settings of the process."""
+"""What a loop switches in mid-run: its scheduler's class, its arrays' order, and settings of the process."""
 
 import sqlite3
 
+import numpy as np
 import pytest
 import torch
 
@@ -46,8 +47,28 @@ def keeps_views_of_a_dict():
     return {"agent": agent}, step, lambda: values
 
 
+def rebinds_arrays_in_another_order():
+    loop = {"array": np.zeros((40, 33), "f4"), "tensor": torch.zeros(3, 4).T}
+    seen = []
+
+    def step(i):
+        seen.append((loop["array"].sum(0), loop["array"].strides, loop["tensor"].stride()))
+        loop["array"], loop["tensor"] = np.asfortranarray(np.random.rand(40, 33), "f4"), torch.rand(4, 3)
+
+    return {"loop": loop, "seen": seen}, step, lambda: seen
+
+
+def evaluates_in_a_namespace():
+    loop = {"names": {"x": np.longdouble(1)}}
+
+    def step(i):
+        loop["names"]["x"] = eval("abs(x) / 3 + 1", loop["names"])
+
+    return {"loop": loop}, step, lambda: repr(loop["names"]["x"])
+
+
 @pytest.mark.parametrize("schedule", ["once", "twice", "rollback-without-restart"])
-@cases([averages_weights_at_the_end, keeps_views_of_a_dict])
+@cases([averages_weights_at_the_end, keeps_views_of_a_dict, rebinds_arrays_in_another_order, evaluates_in_a_namespace])
 def test_a_restarted_program_ends_as_a_straight_one(tmp_path, program, schedule):
     assert_resumes_exactly(program, tmp_path, schedule)
 

@@ -55,7 +55,7 @@ class Logs(opening.Observer):
             self._is_entering, self._takes_new = False, True
             self._event_files = event_files.flush()
             for path, opened in opening.held():
-                with _guarded(path):
+                with _guarded(path), suppress(ValueError):  # another thread has just closed it
                     self._hold(path, opened)
             for path in self._event_files:
                 with _guarded(path):
@@ -240,7 +240,7 @@ class Logs(opening.Observer):
         """Follow the files that the loop has opened with "w", and has kept open."""
         for file, (path, is_compressed) in list(self._unsettled.items()):
             if (opened := opening.describe(file, is_compressed)) and path not in self._logs:
-                with _guarded(path):
+                with _guarded(path), suppress(ValueError):  # another thread has just closed it
                     if not is_compressed:
                         file.flush()
                     log = self._follow(Log(path, os.fstat(opened.raw.fileno()), self.ledger, is_whole=True))

@@ -28,7 +28,8 @@ from savegame.state.objects.lineage import module_of
 _BUFFERS = (io.BufferedWriter, io.BufferedRandom)
 _LAYERS = (io.TextIOWrapper, *_BUFFERS, io.FileIO)  # from the outermost
 _COMPRESSORS = ("gzip", "bz2", "lzma", "compression")  # their files are whole only when they are closed
-_CONTAINERS = ("zipfile", "tarfile", "wave", "dbm", "mailbox", "tempfile")  # their files are no logs
+_ARCHIVES = ("zipfile", "tarfile")
+_CONTAINERS = (*_ARCHIVES, "wave", "dbm", "mailbox", "tempfile")  # their files are no logs
 # These open the files of a framework or of the script, not savegame's.
 _FOR_OTHERS = ("savegame.integrations.lightning._loggers", "savegame.state.kinds.log_files")
 _TORCH_WRITER = "_open_zipfile_writer"  # of `torch.serialization`. It opens a path in native code.
@@ -58,10 +59,13 @@ class Observer:
         """Hear that a file has been opened with "w", "x" or "a"."""
 
     def replacing(self, path: str) -> None:
-        """Hear that a file is about to be renamed to this path."""
+        """Hear that a file is about to be renamed to this path, or that an archive is about to be written there."""
 
     def listing(self, path: str) -> None:
         """Hear that a folder is about to be listed."""
+
+    def removing(self, path: str) -> None:
+        """Hear that a file is about to be deleted."""
 
 
 _observers: list[weakref.ref[Observer]] = []
@@ -78,9 +82,13 @@ def watch(observer: Observer) -> None:
 
 
 def wrap_others() -> None:
-    """After `watch`: also hear of `torch.save`, of renames and of listings."""
+    """After `watch`: also hear of `torch.save`, and of renames, listings and deletions."""
     of_torch = sys.modules.get("torch.serialization"), _TORCH_WRITER, _open_natively
-    of_os = {"replace": _rename, "rename": _rename, "listdir": _list, "scandir": _list}
+    of_os = {
+        **dict.fromkeys(("replace", "rename"), functools.partial(_tell, "replacing", 2)),
+        **dict.fromkeys(("listdir", "scandir"), functools.partial(_tell, "listing", 1)),
+        **dict.fromkeys(("remove", "unlink"), functools.partial(_tell, "removing", 1)),
+    }
     for owner, name, call in (of_torch, *((os, *pair) for pair in of_os.items())):
         if hasattr(owner, name) and not any(one[:2] == (owner, name) for one in _replaced):
             _wrap(owner, name, call)
@@ -90,7 +98,7 @@ class _Wrapper(functools.partial[Any]):
     """A class does not bind it, as it would a function. It is pickled by name, as what it wraps would be."""
 
     def __reduce__(self) -> Any:
-        return pkgutil.resolve_name, (f"{self.__module__}:{self.args[0].__name__}",)
+        return pkgutil.resolve_name, (f"{self.__module__}:{self.args[-1].__name__}",)
 
 
 def _wrap(owner: Any, name: str, call: Any) -> None:
@@ -114,6 +122,8 @@ def _open(plain: Any, /, file: Any, mode: Any = "r", *arguments: Any, **options:
         return plain(file, mode, *arguments, **options)
     caller = _package_of(sys._getframe(1))
     if caller == "savegame" or caller in _CONTAINERS:
+        for observer in observers if caller in _ARCHIVES and "w" in mode else ():
+            observer.replacing(os.fsdecode(file))
         result = plain(file, mode, *arguments, **options)
         if "r" not in mode and (raw := _raw_of(result)) is not None:
             _own.add(raw)
@@ -134,19 +144,12 @@ def _open_natively(plain: Any, /, file: Any, *arguments: Any, **options: Any) ->
     return plain(file, *arguments, **options)
 
 
-def _rename(plain: Any, /, *arguments: Any, **options: Any) -> Any:
-    if len(arguments) == 2 and not options and _package_of(sys._getframe(1)) != "savegame":
-        for observer in filter(None, (one() for one in list(_observers))):
-            with suppress(TypeError):  # the call itself will say so
-                observer.replacing(os.fsdecode(arguments[1]))
-    return plain(*arguments, **options)
-
-
-def _list(plain: Any, /, *arguments: Any, **options: Any) -> Any:
-    is_by_path = len(arguments) == 1 and isinstance(arguments[0], str | os.PathLike)
+def _tell(event: str, count: int, plain: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Call a function of `os`. The observers first hear of its last argument, if it is given just `count` paths."""
+    is_by_path = len(arguments) == count and not options and isinstance(arguments[-1], str | os.PathLike)
     if is_by_path and _package_of(sys._getframe(1)) != "savegame":
         for observer in filter(None, (one() for one in list(_observers))):
-            observer.listing(os.fsdecode(arguments[0]))
+            getattr(observer, event)(os.fsdecode(arguments[-1]))
     return plain(*arguments, **options)
 
 

@@ -21,7 +21,9 @@ from savegame.state.objects import mapped, territory
 
 log = logging.getLogger("savegame")
 
-_NEW, _AGAIN, _READ = "new", "again", "read"  # a file was made, or overwritten; one in this folder was read back
+_NEW, _AGAIN, _GONE = "new", "again", "gone"  # a file was made, overwritten or deleted
+_READ = "read"  # the loop has listed this folder, or read a file of its own in it
+_DELETED = "was deleted after the checkpoint, and the loop reads files beside it. Keep such a pool in a variable"
 _AHEAD = (
     "was written after the checkpoint, by the loop or by this start, and the loop has read it. Keep its contents in a "
     "variable, or give each version a name of its own"
@@ -40,6 +42,7 @@ class ReadBack(opening.Observer):
         self._since_save: set[str] = set()
         self._folders: dict[str, str] = {}  # those that the loop reads back from, each with its mark
         self._ahead: set[str] = set()  # they are as a later step or the set-up left them
+        self._lacking: dict[str, str] = {}  # by folder: a file that a later step deleted
         self._length = 0
 
     def start(self) -> None:
@@ -66,7 +69,8 @@ class ReadBack(opening.Observer):
         entries = self._ledger.read_diary()
         marks = {path: mark for event, path, mark in entries if event == _READ}
         firsts = {path: event for event, path, _ in reversed(entries[length:]) if event != _READ}
-        self._ahead = set()
+        deleted = (path for event, path, _ in entries[length:] if event == _GONE and firsts[path] != _NEW)
+        self._ahead, self._lacking = set(), {os.path.dirname(one): one for one in deleted if not os.path.exists(one)}
         if entries and not is_fresh(os.stat(self._ledger.diary)):  # so what this process has written is the set-up's
             known = {path for event, path, _ in entries[:length] if event != _READ and os.path.dirname(path) in marks}
             self._ahead = {one for one in known if one not in logs and os.path.isfile(one) and is_fresh(os.stat(one))}
@@ -104,6 +108,12 @@ class ReadBack(opening.Observer):
         if self._parents and (real := os.path.realpath(path)) in self._parents and _is_named_by_user(path):
             self._looking_into(real)
 
+    def removing(self, path: str) -> None:
+        if os.path.basename(path) in self._names and (real := os.path.realpath(path)) in self._written:
+            with self._lock:
+                self._add(_GONE, real)
+                self._since_save.discard(real)
+
     def _looking_into(self, folder: str) -> None:
         if folder not in self._folders:
             with self._lock:
@@ -113,10 +123,15 @@ class ReadBack(opening.Observer):
     def _reading(self, path: str) -> None:
         if path in self._written:
             self._looking_into(os.path.dirname(path))
+            if (deleted := self._lacking.pop(os.path.dirname(path), None)) not in (None, path):
+                self._report(Gap(str(deleted), _DELETED))
         if path in self._ahead:
             self._ahead.discard(path)
-            log.warning("The resume was inexact: %s.", gap := Gap(path, _AHEAD))
-            self.on_gap(gap)
+            self._report(Gap(path, _AHEAD))
+
+    def _report(self, gap: Gap) -> None:
+        log.warning("The resume was inexact: %s.", gap)
+        self.on_gap(gap)
 
     def _add(self, event: str, path: str, mark: str = "") -> None:
         with suppress(OSError):  # the user's own write will fail too, or else is worth more

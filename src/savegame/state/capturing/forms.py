@@ -5,6 +5,7 @@ Another thread may change a container meanwhile, so each is first copied by one 
 
 from __future__ import annotations
 
+import builtins
 import collections
 import sys
 from collections.abc import Callable, Iterable
@@ -131,7 +132,12 @@ def _are_texts(keys: list[Any]) -> bool:
 def _dicts(found: list[Any], kind: Kind, scope: Scope) -> Results:
     cls = type(found[0])
     if cls is dict:
-        yield Batch("dict", None, *_entries(list(map(dict.copy, found))))
+        picks = None
+        if id(vars(builtins)) in map(id, found):  # `eval` has put it into a namespace, and would again
+            yield Batch("keep", [at for at, one in enumerate(found) if one is vars(builtins)], data=[{}])
+            picks = [at for at, one in enumerate(found) if one is not vars(builtins)]
+        if picks != []:
+            yield Batch("dict", picks, *_entries(list(map(dict.copy, bulk.take(found, picks)))))
         return
     head = {"class": next((name for name, known in DICTS.items() if known is cls), None) or class_name(cls)}
     copies = _copies(cls, found)

@@ -179,6 +179,8 @@ def _layout(graph: Graph, low: int, high: int) -> list[np.ndarray]:
 
 def _differs(then: Table, now: Table, ours: Any, theirs: Any) -> np.ndarray:
     """Compare rows of two tables of plain values, bit for bit."""
+    if isinstance(then.data, np.ndarray) and then.data.dtype.char in "gG":  # long doubles have bytes of padding
+        return np.fromiter(map(ne, map(repr, then.data[ours]), map(repr, now.data[theirs])), bool)
     if isinstance(then.data, np.ndarray):
         rows = [table.data[picks].view(f"V{table.data.itemsize}") for table, picks in ((then, ours), (now, theirs))]
         if then.data.itemsize in (1, 2, 4, 8):

@@ -17,7 +17,16 @@ from savegame.format.specs import ArraySpec
 from savegame.saved import memory
 from savegame.state.objects import mapped, overlaps
 from savegame.state.restoring import inputs
-from savegame.state.restoring.wants import Offer, Want, clash, dense_strides, overlapping, priority, what_was_read
+from savegame.state.restoring.wants import (
+    Offer,
+    Want,
+    clash,
+    dense_strides,
+    lies_alike,
+    overlapping,
+    priority,
+    what_was_read,
+)
 from savegame.state.start.inputs import SavedMaps
 from savegame.state.start.jax_values import Arrivals
 
@@ -99,6 +108,7 @@ class Placement:
         inputs.withdraw_offers(self.wants.values(), self.maps)
         groups = self._groups()
         for want in self.wants.values():
+            want.offers = [offer for offer in want.offers if lies_alike(offer, want)]
             if want.offers:
                 want.offers.sort(key=lambda offer: (not offer.fixed, offer.rank))
                 want.taken = want.offers[0]

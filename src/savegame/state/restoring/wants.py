@@ -67,6 +67,13 @@ def fits(live: Any, spec: ArraySpec, shape: tuple[int, ...]) -> bool:
     return (leaf.kind == "numpy", leaf.dtype, leaf.shape) == (spec.kind == "numpy", spec.dtype, shape)
 
 
+def lies_alike(offer: Offer, want: Want) -> bool:
+    """Return False for an array that can give way, and has another order in memory. Sums round differently by that."""
+    if offer.fixed or offer.rank < 0 or want.view is not None:
+        return True
+    return list(offer.leaf.order() or ()) == list(want.spec.order or ())
+
+
 def what_was_read(want: Want) -> Leaf:
     source = want.column or want
     if want.view is not None:

@@ -26,7 +26,8 @@ class ArrayHandler(Handler):
         return outer._replace(private=True, opaque=True)
 
     def capture(self, obj: Any, scope: Scope) -> Captured:
-        if not obj.ptr or not obj.size or "warp.Texture" in lineage(obj.dtype):  # whose elements are handles
+        has_handles = isinstance(obj.dtype, type) and "warp.Texture" in lineage(obj.dtype)  # a struct is no class
+        if not obj.ptr or not obj.size or has_handles:
             return Captured(None)
         elements = np.array(obj.numpy())
         if elements.dtype.names and any(map(_has_ids, _fields_of(elements))):

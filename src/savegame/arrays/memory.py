@@ -65,7 +65,11 @@ scratch = Lender()  # only the pages that are used become resident
 
 
 def available_bytes() -> int:
-    """Memory that this process could still take, by the machine's and every enclosing cgroup's account."""
+    """Return how much memory this process could still take, by the machine's and every enclosing cgroup's account.
+
+    psutil would not do: it knows nothing of cgroups, and it is their limit that kills a job under SLURM or in a
+    container. Without `/proc`, the answer is a guess. It only sets the default cap of a snapshot.
+    """
     try:
         available = _field(Path("/proc/meminfo"), "MemAvailable:") * 1024
     except (OSError, ValueError):

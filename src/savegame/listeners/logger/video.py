@@ -13,7 +13,7 @@ import xxhash
 from savegame.store import durable
 
 _CHANNELS = (1, 3, 4)
-_CODECS = {"libx264": {"preset": "veryfast", "crf": "23"}, "libopenh264": {}, "mpeg4": {}}  # as PyAV's build has them
+_X264_OPTIONS = {"preset": "veryfast", "crf": "23"}  # any other encoder of H.264 ignores them
 
 
 def file_name(mode: str, name: str, step: int) -> str:
@@ -77,11 +77,10 @@ def write(source: np.ndarray | bytes, path: Path, fps: float) -> None:
 def _encode(video: np.ndarray, path: Path, fps: float) -> None:
     import av
 
-    codec = next(name for name in _CODECS if name in av.codecs_available)
     height, width = video.shape[1:3]
     padding = ((0, height % 2), (0, width % 2), (0, 0))  # the colour planes have half the size
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
-        stream = container.add_stream(codec, rate=Fraction(fps).limit_denominator(1001), options=_CODECS[codec])
+        stream = container.add_stream("h264", rate=Fraction(fps).limit_denominator(1001), options=_X264_OPTIONS)
         stream.height, stream.width, stream.pix_fmt = height + height % 2, width + width % 2, "yuv420p"
         stream.codec_context.thread_count = 1  # the other cores are the training's
         for image in video:

@@ -2,6 +2,9 @@
 
 obstore's threads do not survive a fork, and a request in the child then waits for them for ever. So such a child
 sends its requests to helper processes, which are started afresh and end with it.
+
+obstore has no call that restarts its threads. Refusing a forked child would break an evaluator that is started with
+`multiprocessing` and reads the mirror.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""A parallel map on daemon threads. Unlike `concurrent.futures` it still works while the interpreter exits."""
+"""A parallel map on daemon threads. Unlike `concurrent.futures` it still works while the interpreter exits.
+
+It spreads the tasks of one call over many threads. For jobs that run in order there is `loop/background.py`.
+"""
 
 from __future__ import annotations
 

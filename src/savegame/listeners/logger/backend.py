@@ -57,7 +57,10 @@ class Backend:
 
 
 class Feed:
-    """Passes calls on to back ends in batches, so that a call costs its caller one append."""
+    """The queue of calls to the back ends, which a thread delivers in batches once a second.
+
+    It is no `Background`, which wakes its thread for every job: here a logged row costs the training thread one append.
+    """
 
     def __init__(self, backends: list[Backend]) -> None:
         self._backends = backends

@@ -26,7 +26,11 @@ _TIDYING_SECONDS = 10.0  # the most that closing waits for work that no checkpoi
 
 
 class BackgroundUpload:
-    """However many commits it has missed, it starts from the newest."""
+    """The thread that brings the store up to date whenever it is asked.
+
+    It is no `Background`, because it has no queue of jobs: however many commits it has missed, it starts from the
+    newest, and after a failure it tries again by itself, with growing pauses.
+    """
 
     def __init__(self, directory: Path, bucket: Bucket, owner: Ownership, alert: Callable[[str, str], None]) -> None:
         self._remote = Remote(bucket.with_patience(0))  # it retries by itself

@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from savegame.errors import CheckpointNotFoundError, SaveFailedError, SavegameError
 from savegame.format.manifest import META_ITEM, Position
-from savegame.loop import exit_status, registry, resuming
+from savegame.loop import candidates, exit_status, registry, resuming
 from savegame.loop.announcement import Announcement
 from savegame.loop.arguments import cap, check_settings, classes, coordinator_for, finite_score
 from savegame.loop.coordinator import FAIL, SAVE, STOP, Orders
@@ -23,7 +23,6 @@ from savegame.loop.deadline import Deadline
 from savegame.loop.events import Listeners, Start
 from savegame.loop.experiment import Experiment
 from savegame.loop.failures import Failures
-from savegame.loop.head_start import HeadStart
 from savegame.loop.phases import Phase
 from savegame.loop.pipeline import Pipeline, PipelineOptions, Save
 from savegame.loop.report import ResumeReport
@@ -136,6 +135,7 @@ class Checkpointer:
         self._listeners.open(self._run, Deadline(grace_seconds, self._signals.signalled_at), self._pipeline.clock)
 
     def _open(self, rules: Mapping[str, Any], staging: Staging, undo: ExitStack) -> None:
+        """Check the items, record their baseline, and take the run directory. `undo` gives it up on a failure."""
         self._tracker = Tracker(self._state, among_ranks=self._coordinator.count > 1, watches=True)
         self._tracker.allow_replay(self._max_replay)
         with self._coordinator.together("to check its items"), collector.paused():
@@ -189,15 +189,16 @@ class Checkpointer:
         check_settings(settings)
         self._prepare_restore(rewinds_logs=True)
         self._tracker.baseline.settings.choose(settings, self._always_scripts)
-        candidates, phase = resuming.on_offer(self._run, start_from, self._coordinator), self._phase or Phase()
+        offered = candidates.for_resume(self._run, start_from, self._coordinator)
+        phase = self._phase or Phase()
         if self._phase and not self._started:
-            candidates = phase.choose(candidates, self.directory)
+            offered = phase.choose(offered, self.directory)
             self._pipeline.position, self._pipeline.files.is_past = Position(phase.number, phase.first), phase.is_past
-        if candidates:
+        if offered:
             with self._coordinator.together("to check its experiment"):
                 if self._coordinator.is_leader and not self._started:
-                    resuming.check_experiment(self._experiment(), candidates, request)
-            return self._restore(candidates, replace(request, healthy_only=False) if phase.is_past else request)
+                    resuming.check_experiment(self._experiment(), offered, request)
+            return self._restore(offered, replace(request, healthy_only=False) if phase.is_past else request)
         if phase.is_past:
             return phase.first
         if phase.before is not None:
@@ -221,7 +222,7 @@ class Checkpointer:
         if isinstance(to, str) and to != "best":
             raise ValueError(f'rollback takes a step or "best", not {to!r}')
         self._prepare_restore()
-        step = self._restore(resuming.agreed(self._coordinator, lambda: [resuming.named(self._run, to)]), request)
+        step = self._restore(candidates.for_rollback(self._run, to, self._coordinator), request)
         assert self.resumed
         checkpoint = self.resumed.checkpoint
         self.save(step, meta=checkpoint.meta if META_ITEM in stored(checkpoint).items else None)
@@ -229,6 +230,7 @@ class Checkpointer:
         return step
 
     def _carry_on(self, step: int) -> None:
+        """Go on from the run's newest checkpoint with the live objects as they are."""
         self._prepare_restore()
         if latest := self._run.latest:
             items = [name for name in self._state if name in stored(latest).items]
@@ -246,6 +248,7 @@ class Checkpointer:
         )
 
     def _prepare_restore(self, *, rewinds_logs: bool = False) -> None:
+        """Finish the save in flight, fetch the run from any mirror, and refuse saves until a restore succeeds."""
         self._check_open()
         check_items(self._state)
         self.wait()
@@ -261,9 +264,10 @@ class Checkpointer:
         self._pipeline.files.prepare(self._tracker, rewinds=rewinds_logs)
         self._announcement.read_seeds(self._tracker.baseline)
 
-    def _restore(self, candidates: Sequence[resuming.Candidate], request: resuming.Request) -> int:
+    def _restore(self, offered: Sequence[candidates.Candidate], request: resuming.Request) -> int:
+        """Restore the first usable candidate, start training from it, and return its step."""
         with collector.paused():
-            report, weights = resuming.restore_first(candidates, request, self._coordinator)
+            report, weights = resuming.restore_first(offered, request, self._coordinator)
             self._pipeline.start_from(report, weights, request.skip)
             del weights
         self.resumed, self._may_save = report, not (self._phase and self._phase.is_past)
@@ -278,6 +282,7 @@ class Checkpointer:
         return report.step
 
     def _start(self, step: int) -> None:
+        """Begin training at `step`: tell the user and the listeners, and set the triggers."""
         if not self._started:
             self._announcement.read_seeds(self._tracker.baseline)
             self._pipeline.seeds = self._announcement.begin(self.resumed)
@@ -288,13 +293,13 @@ class Checkpointer:
         self._arm(step)
         due = self._coordinator.due_since()
         if self._coordinator.count == 1 and due < math.inf:  # ranks would not look at their states at the same step
-            chore = HeadStart(monotonic(), due, self._pipeline.look_ahead, self._pipeline.write_ahead)
-            self._coordinator.chores.add(chore, chore.first_look)
+            self._pipeline.head_start.schedule(self._coordinator.chores, self._tracker, monotonic(), due)
 
     def _experiment(self) -> Experiment:
         return self._announcement.experiment(self._tracker.baseline, self._phase.program if self._phase else None)
 
     def _arm(self, step: int, stall_seconds: float = 0) -> None:
+        """Set the step and the time of the next save, counting from `step` and from now."""
         self._step, self._due_step = step, self._triggers.due_step(step)
         self._coordinator.set_timer(monotonic() + self._triggers.interval(stall_seconds, self._pipeline.write_seconds))
 
@@ -341,7 +346,7 @@ class Checkpointer:
         self._submit(save)
 
     def _apply_orders(self, orders: Orders, save: Save) -> bool:
-        """Returns whether they call for this save."""
+        """Act on what a timer, a signal or a failure has ordered. Return True if that calls for this save."""
         if STOP in orders:
             self._coordinator.stop(orders[STOP])
             self._preempt(replace(save, audit_all=True))
@@ -350,7 +355,7 @@ class Checkpointer:
         return SAVE in orders
 
     def _wait_for_last_save(self) -> bool:
-        """Raises its failure, unless another save mends that. Returns whether it is to be mended."""
+        """Wait for the save in flight. If it failed, return True if another save mends that, or else raise."""
         self._pipeline.wait()
         return self._failures.raise_unless_mendable()
 
@@ -372,6 +377,7 @@ class Checkpointer:
         return Save(step, score, meta, final=self._triggers.is_final(before, step))
 
     def _preempt(self, save: Save) -> None:
+        """Take a last save, wait until it is durable, and raise the interruption for the signal."""
         self._pipeline.wait()
         self._failures.take()  # it was reported as an alert, and this save takes its place
         self._submit(save)
@@ -444,18 +450,24 @@ class Checkpointer:
 
 
 def continue_without_restoring(checkpointer: Checkpointer, step: int) -> None:
-    """In place of `resume`, for an adapter that closed this run itself and whose objects have only moved on since."""
+    """Go on from `step` in place of `resume`, and restore nothing.
+
+    This is for an adapter that closed this run itself, and whose objects have only moved on since.
+    """
     checkpointer._carry_on(step)
 
 
 def fit_to_framework(checkpointer: Checkpointer, frame: FrameType | None, from_script: Iterable[str]) -> None:
-    """For `Adapter.open`: signals count only while `frame` runs, and the settings in `from_script` are no edits."""
+    """Make signals count only while `frame` runs, and the settings in `from_script` count as no edits.
+
+    `Adapter.open` calls this.
+    """
     checkpointer._signals.within, checkpointer._always_scripts = frame, tuple(from_script)
     checkpointer._pipeline.files.may_go_on = True
 
 
 def advise_on_whole_items(checkpointer: Checkpointer, patterns: Iterable[str]) -> None:
-    """For `Adapter.open`: the remedy in a refusal skips all of such an item, or nothing of it."""
+    """Make the remedy in a refusal skip all of a matching item, or nothing of it. For `Adapter.open`."""
     checkpointer._whole_items = tuple(patterns)
 
 
@@ -477,6 +489,9 @@ def baseline_of(checkpointer: Checkpointer) -> Baseline:
 
 
 def held_announcement(checkpointer: Checkpointer) -> Announcement:
-    """For a loop that can only tell after `resume` whether its run has finished, and then shows the line itself."""
+    """Hold back the line that announces the run, and return the object that shows it.
+
+    This is for a loop that can only tell after `resume` whether its run has finished.
+    """
     checkpointer._announcement.is_held = True
     return checkpointer._announcement

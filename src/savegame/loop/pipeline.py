@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import os
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
@@ -23,6 +22,7 @@ from savegame.loop.best import ScoreTrigger
 from savegame.loop.environment import describe_environment
 from savegame.loop.events import Listeners
 from savegame.loop.files.item import UserFiles
+from savegame.loop.head_start import HeadStart
 from savegame.loop.losses import Losses
 from savegame.loop.peers import DirectoryLostError, Peers
 from savegame.loop.phases import Phase
@@ -32,7 +32,6 @@ from savegame.policy.health import Health
 from savegame.policy.quantities import format_size
 from savegame.policy.retention import Retention
 from savegame.run import Checkpoint, checkpoint_of, retention_of, stored
-from savegame.snapshot.ahead import Ahead
 from savegame.snapshot.sources import Encoded
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.taking import Snapshot
@@ -42,7 +41,7 @@ from savegame.state.global_random import GlobalRandom
 from savegame.state.objects.gradients import StepWatch
 from savegame.state.start import doubts
 from savegame.state.tracker import Taken, Tracker, for_load
-from savegame.store import catalog, collector, durable, keeper, locks, marks
+from savegame.store import catalog, durable, keeper, locks, marks
 from savegame.store.catalog import Entry
 from savegame.store.draft import Draft
 from savegame.store.stored import StoredCheckpoint
@@ -61,6 +60,8 @@ _MISSED = {
 
 @dataclass(frozen=True)
 class Save:
+    """The request for one save."""
+
     step: int
     score: float | None = None
     meta: Any = None
@@ -73,6 +74,8 @@ class Save:
 
 @dataclass(frozen=True)
 class PipelineOptions:
+    """What a `Pipeline` takes from its Checkpointer."""
+
     directory: Path
     rules: Mapping[str, Any]  # of retention, as the user gives them
     staging: Staging
@@ -81,11 +84,33 @@ class PipelineOptions:
     on_failure: Callable[[SaveFailedError], None]
 
 
+def _unhealthy_message(head: Manifest) -> str | None:
+    if not head.unhealthy:
+        return None
+    more = f" and {len(head.unhealthy) - 3} more" if len(head.unhealthy) > 3 else ""
+    return (
+        f"At step {head.step}, NaN or infinity has appeared in {', '.join(head.unhealthy[:3])}{more}. "
+        "The newest healthy checkpoint is kept, and resume() takes that."
+    )
+
+
+def _over_budget_message(directory: Path, used: int | None, budget: int | None) -> str | None:
+    if used is None or budget is None or used <= budget:
+        return None
+    return (
+        f"{directory} takes {format_size(used)}, over its disk budget of {format_size(budget)}. What is "
+        "left is protected: the newest, best, pinned, held and keep_every checkpoints, and other files."
+    )
+
+
 class Pipeline:
-    """Owns a run directory. Call `wait` before any other method: one save is in flight at most."""
+    """The one writer of a run directory. Call `wait` before any other method: one save is in flight at most."""
 
     def __init__(self, options: PipelineOptions, peers: Peers) -> None:
-        """Only rank 0 locks, lists and prunes the directory. The other ranks learn from `sync` what it found."""
+        """Open the run.
+
+        Only rank 0 locks, lists and prunes the directory. The other ranks learn from `sync` what it found.
+        """
         self.directory = directory = options.directory
         self._rules, self.retention = options.rules, Retention().but(options.rules)
         self.committed_step = 0  # of the newest commit on this line of training
@@ -109,7 +134,6 @@ class Pipeline:
         self._tracker = Tracker({})
         self._steps = StepWatch()
         self._writer = Writer(self._staging, on_damage=lambda message: listeners.alert("damage", message))
-        self._wanted = threading.Event()  # something waits for the background, so writing ahead has to stop
         self._lock: locks.FileLock | None = None
         try:
             if peers.is_leader:
@@ -119,6 +143,7 @@ class Pipeline:
                 self.rescan()
             self.files = UserFiles(directory, peers.rank)
             self._background = Background("savegame-writer")
+            self.head_start = HeadStart(directory, self._writer, self._background)
         except BaseException as error:
             if self._lock:
                 self._lock.release()
@@ -127,6 +152,7 @@ class Pipeline:
             raise
 
     def rescan(self) -> None:
+        """List the directory, and take the run's id, commit numbers and retention rules from it."""
         listing = catalog.scan(self.directory)
         self.run_id = listing.run_id = listing.run_id or uuid.uuid4().hex
         self.empty = not (listing.entries or listing.unreadable)
@@ -136,11 +162,13 @@ class Pipeline:
         self.keeper = keeper.Keeper(self.directory, listing, self.retention)
 
     def sync(self) -> None:
+        """Share what rank 0 knows of the run with the other ranks."""
         known = [self.run_id, self.empty, self._last_commit, asdict(self.retention)] if self._peers.is_leader else None
         self.run_id, self.empty, self._last_commit, rules = self._peers.from_first(known, "to list the run")
         self.retention = Retention(**rules)
 
     def begin(self, tracker: Tracker) -> None:
+        """Take the tracker of the state to save, and start to watch the optimizers' steps."""
         self._tracker = tracker
         self._steps.open()
 
@@ -151,6 +179,7 @@ class Pipeline:
             self._health.accept(health.health_roles(encoded), health.nonfinite(encoded))
 
     def record_run_id(self) -> None:
+        """Write the run's id into its directory, unless it is there."""
         if self._peers.is_leader and not (self.directory / catalog.RUN_ID).exists():
             with suppress(OSError):  # every manifest has it too
                 durable.replace_file(self.directory / catalog.RUN_ID, self.run_id.encode())
@@ -165,7 +194,8 @@ class Pipeline:
         ours = head.run_id == self.run_id and checkpoint.path == self.directory / place
         # Files that a skip left unread are not known to be good, and another run's are never linked.
         whole = [name for name in report.items if not any(f"{path}.".startswith(f"{name}.") for path in report.skipped)]
-        self._adopt(checkpoint if ours else None, [*whole, *[FILES_ITEM] * self.files.is_verified])
+        verified = [*whole, FILES_ITEM] if self.files.is_verified else whole
+        self._adopt(checkpoint if ours else None, verified)
         if self._peers.is_leader:
             self._note_damaged({path for path, _ in report.passed_over})
             newest = self.keeper.entries.get(max(self.keeper.entries, default=0))
@@ -183,46 +213,38 @@ class Pipeline:
             self._losses.keep_end_of(phase.number - 1)
 
     def _note_damaged(self, passed_over: set[str]) -> None:
+        """Tell retention which checkpoints the resume passed over for damage, and not for their health."""
         for commit, entry in list(self.keeper.entries.items()):
             if str(entry.path) in passed_over and not entry.head.unhealthy:
                 self.keeper.note_damaged(commit)
 
     def _adopt(self, checkpoint: Checkpoint | None, whole: list[str]) -> None:
+        """Let the next save link the files of the items named in `whole` from this checkpoint."""
         if checkpoint is None:
             self._writer.adopt(None, {})
         else:
             self._writer.adopt(Path(checkpoint.path), {name: stored(checkpoint).items[name] for name in whole})
 
     def _always_nonfinite(self, checkpoint: Checkpoint, encoded: Mapping[str, Encoded], whole: list[str]) -> set[str]:
+        """Return the names of the weights that hold NaN or infinity as training starts."""
         unread = {name: item for name, item in encoded.items() if name not in whole}
         return {*health.nonfinite_in(stored(checkpoint).items), *health.nonfinite(unread)}
 
     def wait(self) -> None:
+        """Wait for the save in flight, with its listeners and retention."""
         if (self._background.is_current or self.listeners.are_calling) and not self._background.wait(0):
             raise RuntimeError("A listener cannot save, wait or close from `committed`: the save is waiting for it.")
-        self._wanted.set()
+        self.head_start.interrupt()
         self._background.wait()
 
     def give_back(self, now: float) -> float:
-        """A chore: free the snapshot's memory on devices once its write has ended."""
+        """Free the snapshot's memory on devices once its write has ended. Return when to be called again."""
         if self._background.wait(0):
             self._staging.give_back()
         return now + _LOOK_SECONDS if self._staging.holds_device_memory else math.inf
 
-    def look_ahead(self) -> Ahead | None:
-        """Return what could be written ahead now. None once a save has begun."""
-        if self._writer.has_base or not self._background.wait(0):
-            return None
-        with collector.paused():
-            return Ahead(self._tracker.rehearse())
-
-    def write_ahead(self, ahead: Ahead) -> None:
-        folder = durable.hidden_sibling(self.directory / "ahead", "writing")
-        self._wanted.clear()
-        self._background.submit(lambda: self._writer.write_ahead(ahead, folder, self._wanted.is_set))
-
     def enters_best(self, score: float) -> bool:
-        """Whether a checkpoint with this score would be kept for it. May be called while a save is in flight."""
+        """Return True if a checkpoint with this score would be kept for it. A save may be in flight."""
         return self._score_trigger.fires(score, self.keeper)
 
     def submit(self, save: Save, started: float) -> None:
@@ -244,7 +266,7 @@ class Pipeline:
         self._background.submit(lambda: self._finish(contents, plan, draft, encoded, stall))
 
     def _keep_directory(self) -> None:
-        """Before a save: take the directory again if it was deleted or moved, and the lock with it."""
+        """Take the directory again before a save if it was deleted or moved, and the lock with it."""
         try:
             if self._lock is None:  # a rank other than 0, which may get here first
                 durable.make_directory(self.directory)
@@ -291,6 +313,7 @@ class Pipeline:
         return contents
 
     def _capture(self, save: Save) -> Taken:
+        """Capture the state, the global generators, the user's files and `meta`, and warn of new gaps."""
         self._staging.recycle()
         all_gradients = save.audit_all or save.final or bool(save.within)
         taken = self._tracker.capture({RANDOM_ITEM: GlobalRandom()}, all_gradients=all_gradients)
@@ -317,6 +340,7 @@ class Pipeline:
         self._report(self._failure_of(error, step, encoded))
 
     def _failure_of(self, error: BaseException, step: int, encoded: Mapping[str, Encoded]) -> SaveFailedError:
+        """Return the error that the user gets for a failed save."""
         action = f"Saving step {step} to {self.directory}"
         if not (isinstance(error, FileNotFoundError) or self.has_lost_directory()):
             return failure(error, action, self.directory, encoded)
@@ -334,6 +358,7 @@ class Pipeline:
     def _finish(
         self, contents: Manifest, plan: Snapshot, draft: Draft, encoded: Mapping[str, Encoded], stall: float
     ) -> None:
+        """Write and commit a snapshot. This runs in the background."""
         started = time.perf_counter()
         try:
             try:
@@ -368,6 +393,7 @@ class Pipeline:
         return Entry(target, replace(contents, items={}, ranks=[]))
 
     def _committed(self, entry: Entry) -> None:
+        """Record a commit, tell the listeners, and apply retention."""
         head = entry.head
         self.empty, self.has_committed, self.committed_step = False, True, head.step
         self._newest_commit, self._lost_last_save = head.commit, False
@@ -377,35 +403,25 @@ class Pipeline:
         self._losses.committed(head)
         exit_status.failed.discard(self.directory)
         log.info("Saved %s: wrote %s", entry.path, format_size(head.stats["bytes_written"]))
-        more = f" and {len(head.unhealthy) - 3} more" if len(head.unhealthy) > 3 else ""
-        self._alert_on_change(
-            "unhealthy",
-            head.unhealthy
-            and f"At step {head.step}, NaN or infinity has appeared in {', '.join(head.unhealthy[:3])}{more}. "
-            "The newest healthy checkpoint is kept, and resume() takes that.",
-        )
+        self._alert_on_change("unhealthy", _unhealthy_message(head))
         self.listeners.relay("committed", checkpoint_of(StoredCheckpoint(entry.path, head)))
         if not self.listeners.are_behind:
             self.retain()
 
     def retain(self) -> None:
+        """Delete the checkpoints that no rule keeps. A failure is only an alert."""
         try:
             used = self.keeper.apply().used_bytes
         except (OSError, SavegameError) as error:
             self.listeners.alert("retention", f"Old checkpoints in {self.directory} could not be deleted: {error}")
             return
-        budget = self.retention.max_bytes
-        self._alert_on_change(
-            "disk_budget",
-            used is not None
-            and budget is not None
-            and used > budget
-            and f"{self.directory} takes {format_size(used)}, over its disk budget of {format_size(budget)}. What is "
-            "left is protected: the newest, best, pinned, held and keep_every checkpoints, and other files.",
-        )
+        self._alert_on_change("disk_budget", _over_budget_message(self.directory, used, self.retention.max_bytes))
 
-    def _alert_on_change(self, kind: str, message: Any) -> None:
-        """Alert when a condition sets in, and not again at every save while it lasts."""
+    def _alert_on_change(self, kind: str, message: str | None) -> None:
+        """Alert when a condition sets in, and not again at every save while it lasts.
+
+        `message` is None while the condition does not hold.
+        """
         if not message:
             self._alerted.discard(kind)
         elif kind not in self._alerted:
@@ -413,6 +429,10 @@ class Pipeline:
             self.listeners.alert(kind, message)
 
     def _report_missed(self, missed: Mapping[str, tuple[str, int]]) -> None:
+        """Alert of each array that changed unnoticed, and mark the checkpoints that may lack the change.
+
+        `missed` gives, by the array's name, the detector that failed and the last commit that is known to be right.
+        """
         for name, (detector, clean_commit) in missed.items():
             suspects = [entry for commit, entry in self.keeper.entries.items() if commit > clean_commit]
             self.listeners.alert(detector, _MISSED[detector].format(name=name, count=len(suspects)))
@@ -429,6 +449,7 @@ class Pipeline:
             self.retain()
 
     def close(self) -> None:
+        """Release the thread, the memory and the lock."""
         self._background.stop()
         self._writer.drop_ahead()
         self._staging.release()

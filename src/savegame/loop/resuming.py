@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass, replace
 from functools import partial
@@ -18,10 +18,10 @@ from savegame.errors import (
     StateMismatchError,
     raise_if_out_of_memory,
 )
-from savegame.format import names
 from savegame.format.manifest import FILES_ITEM, META_ITEM, RANDOM_ITEM, RESERVED_ITEMS, Gap, Item
 from savegame.format.paths import matches
 from savegame.loop import advice
+from savegame.loop.candidates import Candidate
 from savegame.loop.environment import describe_environment
 from savegame.loop.experiment import Experiment
 from savegame.loop.files.item import UserFiles
@@ -29,7 +29,7 @@ from savegame.loop.newcomer import Newcomer
 from savegame.loop.peers import Peers
 from savegame.loop.report import ResumeReport
 from savegame.policy import spelling
-from savegame.run import Checkpoint, Run, open_entry, open_source, stored
+from savegame.run import Checkpoint, stored
 from savegame.saved.source import Source
 from savegame.snapshot.sources import Encoded
 from savegame.state.census.entrances import Surrounded
@@ -40,18 +40,17 @@ from savegame.state.kinds.modules import unsettled_buckets
 from savegame.state.restoring import mismatch, normalisers
 from savegame.state.restoring.restore import Restore
 from savegame.state.tracker import Tracker
-from savegame.store import marks, reader, search
+from savegame.store import marks, reader
 
 log = logging.getLogger("savegame")
 
 _MOST_SEARCHED = 3  # checkpoints that are read whole, to find all their damage
 
-# A checkpoint, or the path of one whose manifest cannot be read and the reason.
-Candidate = Checkpoint | tuple[str, CorruptCheckpointError]
-
 
 @dataclass(frozen=True)
 class Request:
+    """What one call of `resume` or `rollback` asks for, and the live objects that it restores into."""
+
     tracker: Tracker
     directory: Path  # of the run
     files: UserFiles
@@ -67,57 +66,12 @@ class Request:
         return Rules(self.skip, self.allow_new)
 
 
-def newest_first(run: Run) -> list[Candidate]:
-    listing = stored(run).scan()
-    numbered: list[tuple[int, Candidate]] = [(entry.head.commit, open_entry(run, entry)) for entry in listing.entries]
-    numbered += ((names.commit_in(path.name) or 0, (str(path), error)) for path, error in listing.unreadable.items())
-    return [candidate for _, candidate in sorted(numbered, key=lambda pair: -pair[0])]
-
-
-def offered_by(source: Run | Checkpoint) -> list[Candidate]:
-    return newest_first(source) if isinstance(source, Run) else [source]
-
-
-def on_offer(run: Run, start_from: Any, peers: Peers) -> Sequence[Candidate]:
-    """The run's own checkpoints, or while it has none those of `start_from`."""
-    candidates = agreed(peers, lambda: newest_first(run))
-    if not candidates and start_from is not None:
-        candidates = agreed(peers, lambda: offered_by(open_source(start_from)))
-        if not candidates:
-            hint = search.runs_hint(getattr(open_source(start_from), "directory", None))
-            raise CheckpointNotFoundError(f"start_from={start_from!r} holds no checkpoint.{hint}")
-    return candidates
-
-
-def named(run: Run, which: int | str) -> Checkpoint:
-    checkpoint = run.best if isinstance(which, str) else run.at(which)
-    if checkpoint is None:
-        raise CheckpointNotFoundError(f"{run.directory} has no checkpoint with a score.")
-    return checkpoint
-
-
-def agreed(peers: Peers, find: Callable[[], Sequence[Candidate]]) -> Sequence[Candidate]:
-    """What rank 0 finds, in its order, so that no rank can be left with another checkpoint."""
-    with peers.together("to list the run"):
-        candidates = find()
-    if peers.count == 1:
-        return candidates
-    ours = {stored(one).head.hash: one for one in candidates if isinstance(one, Checkpoint)}
-    listed = [
-        (one[0], None, str(one[1])) if isinstance(one, tuple) else (str(one.path), stored(one).head.hash, "")
-        for one in candidates
-    ]
-    theirs = peers.from_first(listed, "to list the run")
-    with peers.together("to list the run"):
-        for path, digest, _ in theirs:
-            if digest is not None and digest not in ours:
-                raise CheckpointNotFoundError(f"Rank 0 sees {path}, and rank {peers.rank} does not.")
-    return [ours[digest] if digest else (path, CorruptCheckpointError(why)) for path, digest, why in theirs]
-
-
 def check_experiment(experiment: Experiment, candidates: Sequence[Candidate], request: Request) -> None:
-    """Another run's checkpoint is only a starting point, which any experiment may take."""
-    newest = next((one for one in candidates if isinstance(one, Checkpoint)), None)
+    """Raise if this start is another experiment than the one that the run holds.
+
+    Another run's checkpoint is only a starting point, which any experiment may take.
+    """
+    newest = next((found for found in candidates if isinstance(found, Checkpoint)), None)
     if newest is not None and Path(newest.path).parent == request.directory:
         experiment.check(stored(newest).head, request.directory, Rules(request.skip, request.allow_new))
 
@@ -125,7 +79,10 @@ def check_experiment(experiment: Experiment, candidates: Sequence[Candidate], re
 def restore_first(
     candidates: Sequence[Candidate], request: Request, peers: Peers
 ) -> tuple[ResumeReport, dict[str, Encoded]]:
-    """Return the report and the restored weights. A checkpoint that one rank cannot use is passed over by all."""
+    """Restore the first candidate that is usable, and return the report and the restored weights.
+
+    A checkpoint that one rank cannot use is passed over by all.
+    """
     passed_over: list[tuple[str, str]] = []
     errors: list[SavegameError] = []
     touched = False
@@ -186,7 +143,7 @@ def restore_first(
 
 @contextmanager
 def _explained(checkpoint: Checkpoint, request: Request, peers: Peers) -> Iterator[None]:
-    """Add the way on to an error that is put down to some paths. A lack of memory is put down to none."""
+    """Add a remedy to an error that blames some paths of the state. A lack of memory blames none."""
     try:
         yield
     except Exception as error:
@@ -202,6 +159,7 @@ def _explained(checkpoint: Checkpoint, request: Request, peers: Peers) -> Iterat
 
 
 def _refused(checkpoint: Checkpoint, request: Request, peers: Peers) -> advice.Refused:
+    """Describe a refused restore to `advice`, with a function that plans it again under other rules."""
     saved, newcomer = _items_for(checkpoint, request, peers)
 
     def rehearse(folder: reader.Folder, rules: Rules) -> None:
@@ -210,7 +168,9 @@ def _refused(checkpoint: Checkpoint, request: Request, peers: Peers) -> advice.R
         _plan(checkpoint, Source(folder, objects), rules, request, GlobalRandom(), newcomer).discard()
 
     state = request.tracker.state
-    whole = [name for name in state if _is_ring(state[name]) or any(matches(name, one) for one in request.whole)]
+    whole = [
+        name for name in state if _is_ring(state[name]) or any(matches(name, pattern) for pattern in request.whole)
+    ]
     method = None if isinstance(state, Surrounded) else request.method
     return advice.Refused(stored(checkpoint).folder, saved, request.rules, rehearse, whole, method)
 
@@ -227,6 +187,7 @@ def _plan(
     generators: GlobalRandom,
     newcomer: Newcomer | None,
 ) -> Restore:
+    """Plan the restore and check its files. No live object changes."""
     skip = (pattern for pattern in rules.skip if pattern != FILES_ITEM)
     restore = request.tracker.plan(
         source,
@@ -245,7 +206,7 @@ def _plan(
 
 
 def _keep_normalisers(source: Source, request: Request) -> dict[str, tuple[Any, Any]]:
-    """Returns how the skipped envs that got theirs have changed."""
+    """Give skipped vector envs their saved normalisers. Return `(then, now)` for each, by its path."""
     if not any(map(request.rules.skips, request.tracker.baseline.layouts)):
         return {}
     carried = normalisers.carry_over(source, request.tracker.look(), request.rules.skips)
@@ -253,6 +214,7 @@ def _keep_normalisers(source: Source, request: Request) -> dict[str, tuple[Any, 
 
 
 def _items_for(checkpoint: Checkpoint, request: Request, peers: Peers) -> tuple[dict[str, Item], Newcomer | None]:
+    """Return the saved items that this rank restores, and its `Newcomer` if the checkpoint has no such rank."""
     contents, newcomer = stored(checkpoint).manifest, None
     if peers.rank >= max(1, len(contents.ranks)):
         newcomer = Newcomer(contents, request.tracker.state, peers.rank)
@@ -263,7 +225,10 @@ def _items_for(checkpoint: Checkpoint, request: Request, peers: Peers) -> tuple[
 
 
 def _moved(item: Item, device: str) -> Item:
-    """Rank 0 wrote it from its GPU. Left at that, every rank would put a fresh optimizer's slots there."""
+    """Return the item with its arrays assigned to this rank's GPU.
+
+    Rank 0 wrote it from its own. Left at that, every rank would put a fresh optimizer's slots there.
+    """
     devices = {spec.device for spec in item.arrays if spec.device}
     if len(devices) != 1 or not devices.pop().startswith("cuda"):
         return item
@@ -271,15 +236,15 @@ def _moved(item: Item, device: str) -> Item:
 
 
 def _across_ranks(report: ResumeReport, peers: Peers) -> ResumeReport:
-    """A resume is exact only if it is on every rank."""
+    """Add the other ranks' gaps to the report: a resume is exact only if it is on every rank."""
     saved = len(stored(report.checkpoint).manifest.ranks)
     if peers.count > 1:
         everyones = peers.from_all([astuple(gap) for gap in report.gaps], "to report on its resume")
-        found = [dict.fromkeys(Gap(*fields) for fields in its) for its in everyones]
+        found = [dict.fromkeys(Gap(*fields) for fields in gaps) for gaps in everyones]
         report.gaps = [
             gap if all(gap in other for other in found) else replace(gap, rank=rank)
-            for rank, its in enumerate(found)
-            for gap in its
+            for rank, gaps in enumerate(found)
+            for gap in gaps
         ]
     report.gaps += (
         Gap("", "no longer here, so its own items are dropped", rank=rank) for rank in range(peers.count, saved)
@@ -288,16 +253,18 @@ def _across_ranks(report: ResumeReport, peers: Peers) -> ResumeReport:
 
 
 def _remedies(candidates: Sequence[Candidate], request: Request, peers: Peers) -> Iterator[str]:
-    """Yield the way on with the least damaged of the newest checkpoints, and that with an unhealthy one."""
-    readable = [one for one in candidates if isinstance(one, Checkpoint)]
-    tried = [one for one in readable if one.healthy or not request.healthy_only]
+    """Yield a remedy for the least damaged of the newest checkpoints, and one for those that are unhealthy."""
+    readable = [checkpoint for checkpoint in candidates if isinstance(checkpoint, Checkpoint)]
+    tried = [checkpoint for checkpoint in readable if checkpoint.healthy or not request.healthy_only]
     found = []
-    for one in tried[:_MOST_SEARCHED]:
+    for checkpoint in tried[:_MOST_SEARCHED]:
         with suppress(SavegameError):
-            contents = stored(one).manifest
-            found.append((advice.damaged_files(stored(one).folder, (contents.items, *contents.ranks)), one))
-    for damaged, one in sorted(found, key=lambda pair: len({name for its in pair[0].values() for name in its})):
-        if remedy := damaged and advice.for_damage(_refused(one, request, peers), damaged):
+            contents = stored(checkpoint).manifest
+            damaged = advice.damaged_files(stored(checkpoint).folder, (contents.items, *contents.ranks))
+            found.append((damaged, checkpoint))
+    found.sort(key=lambda pair: len({name for arrays in pair[0].values() for name in arrays}))
+    for damaged, checkpoint in found:
+        if remedy := damaged and advice.for_damage(_refused(checkpoint, request, peers), damaged):
             yield remedy
             break
     if len(tried) < len(readable):
@@ -313,6 +280,7 @@ def _report(
     generators: GlobalRandom,
     peers: Peers,
 ) -> ResumeReport:
+    """Build this rank's report of a restore that has succeeded."""
     found = restore.findings
     restored = [name for name in request.tracker.state if name in saved and name not in found.skipped]
     gaps = [gap for name in restored for gap in saved[name].gaps] + found.gaps + generators.gaps
@@ -330,7 +298,8 @@ def _report(
     changed.update((path, ("as at the first start", "as the script has it now")) for path in found.edited)
     changed.update((path, ("another text", "the script's")) for path in restore.other_texts)
     if moved := restore.moved:
-        changed["devices"] = ", ".join(sorted({a for a, _ in moved})), ", ".join(sorted({b for _, b in moved}))
+        saved_on, live_on = {device for device, _ in moved}, {device for _, device in moved}
+        changed["devices"] = ", ".join(sorted(saved_on)), ", ".join(sorted(live_on))
     items = [name for name in restored if name not in RESERVED_ITEMS]
     skipped, new = list(dict.fromkeys(found.skipped)), list(dict.fromkeys(found.new))
     return ResumeReport(

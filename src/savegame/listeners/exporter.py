@@ -39,6 +39,7 @@ class _Ledger:
 
     @classmethod
     def read(cls, path: Path) -> _Ledger | None:
+        """Return the ledger in a file, or None if it is missing or damaged."""
         with suppress(OSError, ValueError, TypeError):
             found = cls(**json.loads(path.read_bytes()))
             if all(type(number) is int for number in (found.commit, *found.steps)):
@@ -47,7 +48,10 @@ class _Ledger:
 
 
 class Exporter:
-    """Subclasses supply `_write`. All but the choice of checkpoints happens on a thread of the listener's own."""
+    """The base of the listeners that write one file for a checkpoint.
+
+    Subclasses supply `_write`. All but the choice of checkpoints happens on a thread of the listener's own.
+    """
 
     _run: Run
 
@@ -145,7 +149,7 @@ class Exporter:
         return bool(self._when(checkpoint)) if callable(self._when) else self._when == "every" or checkpoint.final
 
     def path_of(self, step: int) -> Path:
-        """Where the file of this `step` goes. A subclass may name it differently."""
+        """Return where the file of this `step` goes. A subclass may name it differently."""
         return self._run.directory / self._pattern.format(step=step)
 
     def _look_for_best(self, new: Checkpoint | None = None) -> None:
@@ -156,6 +160,7 @@ class Exporter:
             self._worker.submit(self._export_best, replaces="best")
 
     def _export_best(self) -> None:
+        """Export the run's best checkpoint, unless the file has that one or a better one already."""
         best, ledger = self._run.best, self._ledger
         if best is None or best == self._failed or (score := best.score) is None:
             return
@@ -178,6 +183,7 @@ class Exporter:
             self._export(best)
 
     def _export(self, checkpoint: Checkpoint) -> None:
+        """Write one checkpoint's file, delete those beyond `keep`, and update the ledger."""
         path = self.path_of(checkpoint.step)
         try:
             self._write(checkpoint, path, path.with_name(self._temporary))
@@ -216,12 +222,12 @@ def _hooks(exporter: Exporter) -> Hooks:
 
 
 def pattern_in(folder: Path, name: str) -> str:
-    """The pattern for `name` in `folder`. Only `name` may have `{step}`: the folder's own braces are doubled."""
+    """Return the pattern for `name` in `folder`. Only `name` may have `{step}`: the folder's own braces are doubled."""
     return os.path.join(str(folder).replace("{", "{{").replace("}", "}}"), name)
 
 
 def _has_step(pattern: str) -> bool:
-    """Whether each step gets a name of its own. Raises ValueError for a pattern that cannot name a file."""
+    """Return True if each step gets a name of its own. Raise ValueError for a pattern that cannot name a file."""
     try:
         fields = {name for _, name, _, _ in string.Formatter().parse(pattern) if name is not None}
         example = pattern.format(step=1) if fields <= {"step"} else None

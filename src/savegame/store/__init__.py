@@ -1,1 +1,1 @@
-"""Checkpoints on disk: snapshots, change detection, writing, reading and the run directory."""
+"""Checkpoints on a disk or in an object store: writing, reading, listing and deleting their files."""

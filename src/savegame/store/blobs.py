@@ -1,4 +1,7 @@
-"""A blob is the future content of one safetensors file, read on demand from live arrays."""
+"""A *blob* is the future content of one safetensors file, read on demand from live arrays.
+
+It holds either several whole arrays or one *part*, which is a range of the bytes of one large array.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ _move_short = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c
 
 
 class Layout:
-    """Where each array lies in a file. Wider types come first, so that every array is aligned."""
+    """The header of a file, and where each array lies in it. Wider types come first, so that all are aligned."""
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
@@ -45,7 +48,10 @@ class Layout:
         self.size = self.bounds[-1]
 
     def overlaps(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """(position in the file's order, start, stop) for each array's share of these bytes of the file."""
+        """Yield `(position, start, stop)` for each array's share of these bytes of the file.
+
+        `position` counts the arrays in the file's order.
+        """
         bounds = self.bounds
         for position in range(max(0, bisect.bisect_right(bounds, start) - 1), len(self.keys)):
             low, high = bounds[position], bounds[position + 1]
@@ -57,14 +63,16 @@ class Layout:
 
 @lru_cache(maxsize=2048)
 def part_layout(dtype: str, shape: tuple[int, ...], nbytes: int) -> Layout:
-    """The layout of a part that holds `nbytes` of an array whose rows have this shape."""
+    """Return the layout of a part that holds `nbytes` of an array whose rows have this shape."""
     count, row = nbytes // dtypes.item_bytes(dtype), math.prod(shape)
     return Layout(((safetensors.PART_KEY, dtype, (count,) if count % row else (count // row, *shape)),))
 
 
 class Blob:
+    """The bytes of one file, read from its arrays when they are asked for."""
+
     def __init__(self, layout: Layout, leaves: Sequence[Leaf], offset: int = 0, *, is_part: bool = False) -> None:
-        """`leaves` are in the file's order. A part is the bytes of its one leaf from `offset` on."""
+        """Take `leaves` in the file's order. A part is the bytes of its one leaf from `offset` on."""
         self.layout = layout
         self.size = layout.size
         self.leaves = leaves
@@ -73,6 +81,7 @@ class Blob:
 
     @classmethod
     def part(cls, leaf: Leaf, start: int, stop: int) -> Blob:
+        """Return the blob that holds bytes `start` to `stop` of an array."""
         return cls(part_layout(leaf.dtype, leaf.shape[1:], stop - start), (leaf,), start, is_part=True)
 
     def fill(self, out: np.ndarray, start: int = 0, *, enqueue: bool = False) -> None:
@@ -91,7 +100,7 @@ class Blob:
                 leaf.read(source, out[low - start : high - start])
 
     def copies(self, buffer: np.ndarray, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
-        """The whole file, or these bytes of it, through `buffer`."""
+        """Yield the whole file, or these bytes of it, in chunks that are copied into `buffer`."""
         stop = self.size if stop is None else stop
         for at in range(start, stop, buffer.size):
             chunk = buffer[: stop - at]
@@ -99,7 +108,7 @@ class Blob:
             yield chunk
 
     def data(self) -> Iterator[np.ndarray]:
-        """The bytes after the header."""
+        """Yield the bytes after the header, in chunks."""
         for position, low, high in self.layout.overlaps(0, self.size):
             yield from chunks_of(self.leaves[position], self.offset, self.offset + high - low)
 
@@ -113,7 +122,7 @@ class Blob:
         return all(is_zero(chunk) for chunk in self.data())
 
     def refreshed(self) -> Blob | None:
-        """The same blob, safe to read while training goes on; None if an array is no longer what it was."""
+        """Return the same blob, safe to read while training goes on. None if an array's dtype or shape has changed."""
         leaves = [leaf.held() for leaf in self.leaves]
         if any((new.dtype, new.shape) != (old.dtype, old.shape) for new, old in zip(leaves, self.leaves, strict=True)):
             return None
@@ -121,7 +130,7 @@ class Blob:
 
 
 def chunks_of(leaf: Leaf, start: int, stop: int) -> Iterator[np.ndarray]:
-    """These bytes of an array, without a copy where it allows. Each chunk is only valid until the next."""
+    """Yield these bytes of an array, without a copy where it allows. Each chunk is only valid until the next."""
     if leaf.address:
         yield leaf.view(start, stop)
         return
@@ -137,7 +146,7 @@ def is_zero(data: np.ndarray) -> bool:
 
 
 class Digest:
-    """Hashes a file, and each tensor of a large one, and looks for NaN, in one pass over its chunks."""
+    """The hash of a file and of each tensor in a large one, and its NaN, found in one pass over its chunks."""
 
     def __init__(self, layout: Layout, *, check_health: bool, hash_each: bool) -> None:
         self._layout = layout
@@ -152,7 +161,7 @@ class Digest:
         self.counts: dict[str, list[int]] = {}  # of any other arrays, as in `File`
 
     def update(self, data: np.ndarray) -> None:
-        """Chunks must end on multiples of 16 bytes, or at the end of the file."""
+        """Take the next chunk. It must end on a multiple of 16 bytes, or at the end of the file."""
         if not (self._each or self._has_floats):
             self._whole.update(data.data)
             return
@@ -178,6 +187,7 @@ class Digest:
                     self._inspect(layout.keys[position], layout.dtypes[position], chunk[low - at : high - at])
 
     def _inspect(self, key: str, dtype: str, data: np.ndarray) -> None:
+        """Note any NaN or infinity in one array's share of a chunk."""
         if dtypes.all_finite(dtype, data):
             return
         if self._check_health:
@@ -187,6 +197,7 @@ class Digest:
         self.counts[key] = [before[0] + nonfinite, before[1] + nan]
 
     def watch(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Pass the chunks on, and digest each on the way."""
         for chunk in chunks:
             self.update(chunk)
             yield chunk

@@ -16,11 +16,14 @@ RUN_ID = ".run-id"
 
 @dataclass(frozen=True)
 class Entry:
+    """One checkpoint in a listing."""
+
     path: Path
     head: Manifest  # without its items
 
     @property
     def key(self) -> str:
+        """The name under which its marks are stored."""
         return marks.key_of(self.head.commit, self.head.hash)
 
     @property
@@ -31,6 +34,8 @@ class Entry:
 
 @dataclass
 class Listing:
+    """The checkpoints that a run had at one scan."""
+
     run_id: str | None = None
     entries: list[Entry] = field(default_factory=list)  # in commit order
     unreadable: dict[Path, CorruptCheckpointError] = field(default_factory=dict)
@@ -77,7 +82,7 @@ def scan(directory: Path, cache: _Cache | None = None) -> Listing:
 
 
 def _entry(child: os.DirEntry[str], old: _Cache, new: _Cache, *, expected: bool) -> Entry | None:
-    """`expected` says that the name is a checkpoint's."""
+    """Return the checkpoint in a folder, or None if it holds none. `expected` says that the name is a checkpoint's."""
     if not child.is_dir(follow_symlinks=False):
         if expected and child.is_symlink():  # ignoring it could make a run look empty
             raise CorruptCheckpointError(
@@ -98,6 +103,7 @@ def _read(child: os.DirEntry[str]) -> Entry:
 
 
 def _run_id(directory: Path, found: list[Entry]) -> str | None:
+    """Return the run's id: the one in its file, or if that is damaged or missing, one from the manifests."""
     written = (durable.read_small(directory / RUN_ID) or b"").decode("latin-1").strip()
     in_use = dict.fromkeys(entry.head.run_id for entry in reversed(found))
     if written in in_use:

@@ -15,7 +15,10 @@ _paused = False
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Of pauses that overlap, in any threads, the one that found the collector running starts it again."""
+    """Turn the collector off for the block.
+
+    Of pauses that overlap, in any threads, the one that found the collector running starts it again.
+    """
     global _paused
     running = gc.isenabled()
     if running:

@@ -24,7 +24,7 @@ _CHUNK_BYTES = 4 << 20
 
 
 def chunks(folder: reader.Folder, file: File, item: str) -> Iterator[bytes]:
-    """A file's bytes as they are stored. If they are not the right ones, it raises in place of ending."""
+    """Yield a file's bytes as they are stored. If they are not the right ones, raise in place of ending."""
     with reader.blame(folder, item, file.path):
         if folder.size(file) != file.size:
             raise ValueError(f"it has {folder.size(file)} bytes, not {file.size}")

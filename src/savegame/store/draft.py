@@ -31,7 +31,7 @@ _local = threading.local()
 
 @dataclass(frozen=True)
 class Place:
-    """Where a blob goes in a checkpoint."""
+    """Where a blob goes in a checkpoint, and how it is stored there."""
 
     path: str
     is_part: bool  # of one array; only such a file is compressed, or left out for being all zero
@@ -44,8 +44,10 @@ class Place:
 
 
 class Draft:
+    """The hidden folder of one new checkpoint. Several threads may put files into it."""
+
     def __init__(self, path: Path, base: Path | None = None, known: Mapping[str, File] | None = None) -> None:
-        """`known` maps content hashes to the files of the checkpoint at `base` that may be linked.
+        """Begin a draft. `known` maps content hashes to the files of the checkpoint at `base` that may be linked.
 
         A file that turns out to be lost is taken out of `self.known`.
         """
@@ -62,7 +64,7 @@ class Draft:
         self._links = True
 
     def place(self, relative: str) -> Path:
-        """Where a file goes, with its folders made."""
+        """Return the full path of a file, having made its folders."""
         folder, _, name = relative.rpartition("/")
         if folder not in self._folders:
             self.make_folder(folder)
@@ -120,7 +122,7 @@ class Draft:
         return _file(place, blob, digests[-1])
 
     def link(self, place: Place, before: File) -> File | None:
-        """Share a file of the previous checkpoint. None if that file is gone or damaged."""
+        """Share a file of the previous checkpoint. Return None if that file is gone or damaged."""
         if before.content_hash in self.in_doubt:
             self.reread.wait()
         # Of several files with this content it must be the known one, since only that one is read back.
@@ -146,6 +148,7 @@ class Draft:
             return False
 
     def _share(self, source: str, target: Path, known: File) -> bool:
+        """Link a known file, or copy it where there are no links. Return False if it is lost."""
         lacks_links = False
         if self._links:
             try:
@@ -165,6 +168,7 @@ class Draft:
         return copied
 
     def _copy(self, source: str, target: Path, known: File) -> bool:
+        """Copy a known file and check its hash. Return False, and leave nothing, if it is unreadable or damaged."""
         state = xxhash.xxh3_128()
         read_errors: list[OSError] = []
 
@@ -205,7 +209,7 @@ class Draft:
         self.sync()
 
     def publish(self, target: Path) -> None:
-        """The commit: one rename, made durable."""
+        """Commit the draft with one rename, and make that durable."""
         if os.path.lexists(target):
             raise SaveFailedError(f"{target} exists already.")
         durable.rename(self.path, target)
@@ -218,7 +222,7 @@ class Draft:
             raise
 
     def discard(self) -> bool:
-        """Remove what is left of it, and tell whether that worked."""
+        """Remove what is left of the draft. Return True if that worked."""
         try:
             durable.retry(lambda: durable.remove_tree(self.path))
         except OSError:
@@ -227,6 +231,7 @@ class Draft:
 
 
 def _try_link(source: str, target: Path) -> bool:
+    """Make a hard link. Return False if the filesystem has none."""
     try:
         fs.link(source, target)
     except FileExistsError:  # an earlier try that reported a failure had done it
@@ -249,6 +254,7 @@ def _file(place: Place, blob: Blob, digest: Digest) -> File:
 
 
 def _compressed(data: np.ndarray, body: np.ndarray) -> bytes | None:
+    """Return a part's file compressed, or None if samples of its `body` show that this does not pay."""
     if not hasattr(_local, "compressor"):
         _local.compressor = zstandard.ZstdCompressor(level=1)
     compress = _local.compressor.compress

@@ -1,4 +1,4 @@
-"""File operations that reach the disk itself and are complete when they return, built on the seam."""
+"""File operations that reach the disk itself and are complete when they return. They are built on `fs.py`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _said: set[tuple[str, int]] = set()
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
-    """A user's path, proof against a later change of the working directory."""
+    """Return a user's path as an absolute one, which a later change of the working directory cannot affect."""
     text = os.fsdecode(path)
     if not text.strip() or "\0" in text:
         raise ValueError(f"{text!r} is not a path")
@@ -92,7 +92,7 @@ def write_file(path: Path, chunks: Callable[[], Iterable[Any]], *, read_only: bo
 
 
 def sync_file(fd: int, path: Path) -> None:
-    """`path` is the name of `fd`. A filesystem that cannot sync costs a warning, and no failure."""
+    """Sync `fd`, whose name is `path`. A filesystem that cannot sync costs a warning, and no failure."""
     try:
         fs.fsync(fd)
     except OSError as error:
@@ -110,7 +110,10 @@ def write_all(fd: int, data: np.ndarray) -> None:
 
 
 def _write_direct(fd: int, data: np.ndarray, path: Path) -> int:
-    """Write as much as can bypass the page cache, which spares a copy and the training's memory."""
+    """Write as much as can bypass the page cache, and return how much that was.
+
+    Direct writes spare a copy and the training's memory.
+    """
     if data.size < _DIRECT_FROM_BYTES or data.ctypes.data % fs.BLOCK_BYTES:
         return 0
     done, stop = 0, data.size - data.size % fs.BLOCK_BYTES
@@ -132,7 +135,10 @@ def _write_direct(fd: int, data: np.ndarray, path: Path) -> int:
 
 
 def read_uncached(file: io.FileIO, buffer: np.ndarray, nbytes: int) -> int:
-    """One read of `nbytes` from the disk itself, into an aligned buffer that has room for whole blocks."""
+    """Read up to `nbytes` from the disk itself, and return how many came.
+
+    `buffer` must be aligned, and have room for whole blocks.
+    """
     fd = file.fileno()
     if nbytes >= _DIRECT_FROM_BYTES:
         with suppress(OSError):  # however a filesystem refuses this, only an ordinary read may call a file damaged
@@ -166,7 +172,10 @@ def sync_ancestors(path: Path) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    """A network filesystem may report a failure and have done it all the same. The next try then finds no source."""
+    """Rename, with retries.
+
+    A network filesystem may report a failure and have done it all the same. The next try then finds no source.
+    """
     tries = 0
 
     def attempt() -> None:
@@ -195,6 +204,7 @@ def make_directory(path: Path) -> None:
 
 
 def hidden_sibling(path: Path, purpose: str) -> Path:
+    """Return an unused name beside `path`, such as `.writing-3fa91c07b2d4`."""
     return path.with_name(f".{purpose}-{os.urandom(6).hex()}")
 
 
@@ -213,7 +223,7 @@ def replace_file(path: Path, data: bytes, *, sync: bool = True) -> None:
 
 
 def read_small(path: Path) -> bytes | None:
-    """The start of a small file, or None if there is no such file. A link or a folder is none."""
+    """Return the first MiB of a file, or None if there is no such file. A link or a folder counts as none."""
 
     def read() -> bytes | None:
         with fs.open_read(path) as file:
@@ -244,7 +254,7 @@ def files_under(path: str | Path) -> list[os.DirEntry[str]]:
 
 
 def _walk(path: str | Path, pace: parallel.Pace) -> tuple[list[list[str | Path]], list[os.DirEntry[str]]]:
-    """The folders by depth, and the files. Those come from each folder in turn, so that threads do not meet."""
+    """Return the folders by depth, and the files. These come from each folder in turn, so that threads do not meet."""
 
     def entries(folder: str | Path) -> list[os.DirEntry[str]]:
         try:

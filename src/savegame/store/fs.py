@@ -1,4 +1,4 @@
-"""The seam: every operation that savegame does on a run directory, one system call each.
+"""Every operation that savegame does on a run directory, one system call each.
 
 Callers write `fs.link(...)` and never import the names, so that tests can stand in for any of them.
 """
@@ -110,12 +110,12 @@ def scan(path: str | Path) -> list[os.DirEntry[str]]:
 
 
 def stat(path: str | Path) -> os.stat_result:
-    """Does not follow a symbolic link."""
+    """Return a file's status, without following a symbolic link."""
     return os.lstat(path)
 
 
 def open_read(path: str | Path) -> io.FileIO:
-    """Does not follow a symbolic link in the last place, and does not block on a pipe."""
+    """Open a file for reading, without following a symbolic link in the last place or blocking on a pipe."""
     fd = os.open(path, os.O_RDONLY | _BINARY | _NO_FOLLOW)
     try:
         return io.FileIO(fd, "r")
@@ -132,12 +132,15 @@ def drop_cache(fd: int) -> None:
 
 
 def open_lock(path: Path) -> int:
-    """Does not follow a symbolic link: a note is written into the file, and a run may come from a stranger."""
+    """Open or create a lock file, without following a symbolic link.
+
+    A note is written into the file, and a run may come from a stranger.
+    """
     return os.open(path, os.O_RDWR | os.O_CREAT | _BINARY | _NO_FOLLOW, 0o666)
 
 
 def try_lock(fd: int, *, shared: bool = False) -> bool:
-    """Take a lock that dies with its process. Raises OSError where the filesystem has none."""
+    """Take a lock that dies with its process, or return False. Raise OSError where the filesystem has none."""
     try:
         if sys.platform == "win32":
             os.lseek(fd, 1 << 20, os.SEEK_SET)  # past the text, which others must be able to read

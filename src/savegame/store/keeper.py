@@ -28,6 +28,7 @@ _LEFTOVER = re.compile(r"\.(writing|deleting)-[0-9a-f]{12}")
 
 
 def facts_of(entry: Entry, run_id: str | None, found: dict[str, str], *, damaged: bool = False) -> Facts:
+    """Return what retention needs to know of a checkpoint. `found` has its marks, by kind."""
     head, late = entry.head, marks.score_in(found)
     score = head.score if late is None else late
     return Facts(
@@ -41,12 +42,12 @@ def facts_of(entry: Entry, run_id: str | None, found: dict[str, str], *, damaged
         foreign=head.run_id != run_id or not entry.in_place,
         damaged=damaged,
         released=found.get(marks.RELEASED) == marks.AS_FALLBACK,
-        fallbacks=tuple((one.commit, fallbacks.REASONS.get(one.cause, "fallback")) for one in head.fallbacks),
+        fallbacks=tuple((kept.commit, fallbacks.REASONS.get(kept.cause, "fallback")) for kept in head.fallbacks),
     )
 
 
 def sizes_under(path: str | Path) -> dict[Hashable, int]:
-    """File sizes, under keys that are equal for hard links to one file."""
+    """Return the sizes of the files below `path`, under keys that are equal for hard links to one file."""
     sizes: dict[Hashable, int] = {}
 
     def measure(entry: os.DirEntry[str]) -> None:
@@ -84,12 +85,17 @@ def _remove_leftovers(folder: Path) -> None:
 
 @dataclass
 class Outcome:
+    """What one round of retention did."""
+
     deleted: list[Entry] = field(default_factory=list)
     used_bytes: int | None = None  # known only under a disk budget
 
 
 class Keeper:
-    """Knows a run's checkpoints. Its work at a save does not grow with the number that are kept for good."""
+    """A run's checkpoints, as its writer knows them.
+
+    Its work at a save does not grow with the number that are kept for good: it *watches* only the others.
+    """
 
     def __init__(self, directory: Path, listing: Listing, retention: Retention) -> None:
         self.directory = directory
@@ -119,7 +125,7 @@ class Keeper:
         """Look again at the checkpoints whose marks changed."""
         commits = [self._commits[key] for key in keys if key in self._commits]
         changed = {commit: self._facts(self.entries[commit]) for commit in commits}
-        if any(one.commit in changed and changed[one.commit].score != one.score for one in self.best()):
+        if any(best.commit in changed and changed[best.commit].score != best.score for best in self.best()):
             self._watch_all()  # any of those kept for good may be among the best now
         elif changed:
             self._watched = dict(sorted({**self._watched, **changed}.items()))
@@ -136,15 +142,15 @@ class Keeper:
             self._watch_all()
 
     def best(self) -> list[Facts]:
-        """The best so far. Safe from any thread: `_watched` is replaced, never changed."""
+        """Return the best so far. This is safe from any thread: `_watched` is replaced, never changed."""
         return self.retention.ranked(self._watched.values(), self.retention.keep_best)
 
     def best_has_changed(self) -> bool:
-        """Whether one of the best has another score on the disk, or is gone. Safe from any thread."""
-        for one in self.best():
-            if (entry := self.entries.get(one.commit)) is not None:
+        """Return True if one of the best has another score on the disk, or is gone. Safe from any thread."""
+        for best in self.best():
+            if (entry := self.entries.get(best.commit)) is not None:
                 late = {marks.SCORE: self.marks.text(f"{entry.key}.{marks.SCORE}") or ""}
-                if facts_of(entry, self._run_id, late).score != one.score or _is_gone(entry):
+                if facts_of(entry, self._run_id, late).score != best.score or _is_gone(entry):
                     return True
         return False
 
@@ -154,8 +160,8 @@ class Keeper:
             if os.path.isdir(self.marks.path):
                 with self.marks.locked():
                     self._watch(self.marks.update())
-            self._watch(self.marks.recheck([self.entries[one.commit].key for one in self.best()]))
-            while gone := [one.commit for one in self.best() if _is_gone(self.entries[one.commit])]:
+            self._watch(self.marks.recheck([self.entries[best.commit].key for best in self.best()]))
+            while gone := [best.commit for best in self.best() if _is_gone(self.entries[best.commit])]:
                 self._forget(gone)
                 self._watch_all()
 
@@ -193,6 +199,7 @@ class Keeper:
         return outcome
 
     def _decide(self, ignore_busy: bool) -> tuple[list[int], int | None]:
+        """Return the commits to delete, and under a disk budget the bytes that are in use afterwards."""
         policy = self.retention
         other = 0 if policy.max_bytes is None else self._other_bytes()
         while True:
@@ -200,11 +207,11 @@ class Keeper:
             why = self._reasons(watched, ignore_busy)
             # A checkpoint that the user removed must not stand in for one that is still there.
             relied_on = [
-                one.commit
-                for one in watched
-                if set(why[one.commit]) & {"newest", "newest healthy", "best", "top score"}
+                facts.commit
+                for facts in watched
+                if set(why[facts.commit]) & {"newest", "newest healthy", "best", "top score"}
             ]
-            relied_on += [one.commit for one in watched[-(policy.keep_last or 1) :]]
+            relied_on += [facts.commit for facts in watched[-(policy.keep_last or 1) :]]
             gone = {commit for commit in relied_on if _is_gone(self.entries[commit])}
             if not gone:
                 break
@@ -213,7 +220,7 @@ class Keeper:
         doomed = [commit for commit, reasons in why.items() if not reasons]
         for_good = {"milestone", "pinned", "foreign"} | ({"recent"} if policy.keep_last is None else set())
         self._watched = {
-            one.commit: one for one in watched if not (why[one.commit] and set(why[one.commit]) <= for_good)
+            facts.commit: facts for facts in watched if not (why[facts.commit] and set(why[facts.commit]) <= for_good)
         }
         if policy.max_bytes is None:
             return doomed, None
@@ -224,8 +231,11 @@ class Keeper:
         return sorted({*doomed, *dropped}), used
 
     def _reasons(self, facts: list[Facts], ignore_busy: bool) -> dict[int, list[str]]:
+        """Return why each checkpoint is kept, by commit."""
         why = self.retention.reasons(facts)
-        return {commit: [r for r in its if r != "busy"] for commit, its in why.items()} if ignore_busy else why
+        if not ignore_busy:
+            return why
+        return {commit: [reason for reason in reasons if reason != "busy"] for commit, reasons in why.items()}
 
     def _other_bytes(self) -> int:
         """Measure new checkpoints, and return the size of all else in the directory: exports, logs, videos."""
@@ -250,8 +260,9 @@ class Keeper:
         return sum(size for key, size in sizes.items() if not self._users[key])
 
     def _forget(self, commits: Iterable[int]) -> None:
+        """Stop tracking these checkpoints and counting their bytes. Nothing is deleted."""
         commits = set(commits)
-        self._watched = {commit: one for commit, one in self._watched.items() if commit not in commits}
+        self._watched = {commit: facts for commit, facts in self._watched.items() if commit not in commits}
         for commit in commits:
             del self._commits[self.entries.pop(commit).key]
             for key, size in self._files.pop(commit, {}).items():
@@ -272,6 +283,7 @@ class Keeper:
         log.debug("Deleted %s", entry.path)
 
     def _rescue_extras(self, entry: Entry) -> None:
+        """Move the files that a user put into a checkpoint's folder to `extras/`, before it is deleted."""
         try:
             ours = manifest.paths_in(reader.manifest_bytes(entry.path))
         except SavegameError:
@@ -289,7 +301,10 @@ class Keeper:
 
 
 def _looks_ours(file: os.DirEntry[str]) -> bool:
-    """For when the manifest cannot tell. A user's own export is writable, and savegame's files are not."""
+    """Guess whether savegame wrote a file, for when the manifest cannot tell.
+
+    A user's own export is writable, and savegame's files are not.
+    """
     return ".safetensors" in file.name and (os.name == "nt" or not fs.stat(file.path).st_mode & 0o222)
 
 

@@ -21,6 +21,8 @@ _guard = threading.RLock()  # no fork falls between opening a lock file and list
 
 
 class FileLock:
+    """An exclusive lock on one file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.enforced = True  # False where the filesystem has no locks; only this process is then kept out
@@ -29,6 +31,7 @@ class FileLock:
         self._has_identity = True  # False on mounts that number a file anew at each look
 
     def acquire(self, timeout: float) -> bool:
+        """Take the lock. Return False if it was not free within `timeout` seconds."""
         deadline = time.monotonic() + timeout
         try:
             fd = durable.retry(self._open)
@@ -61,11 +64,11 @@ class FileLock:
             return self._taken
 
     def note_identity(self) -> None:
-        """Once it is taken, for `is_in_place`."""
+        """Find out whether `is_in_place` can recognise the file on this mount. Call it once the lock is taken."""
         self._has_identity = self.is_in_place()
 
     def is_in_place(self) -> bool:
-        """False once its file has been deleted, moved or replaced: it then keeps nobody out."""
+        """Return False once the file has been deleted, moved or replaced: the lock then keeps nobody out."""
         if self._fd is None:
             return False
         try:
@@ -81,6 +84,7 @@ class FileLock:
         os.write(self._fd, json.dumps({"pid": os.getpid(), "host": socket.gethostname()}).encode().ljust(320))
 
     def holder(self) -> str:
+        """Describe the process that holds the lock, from the note that it left."""
         try:
             note = json.loads(durable.read_small(self.path) or b"")
             return f"process {note['pid']!s:.20} on {note['host']!s:.255}"
@@ -114,6 +118,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def lock_writer(directory: Path) -> FileLock:
+    """Take a run's writer's lock, or raise RunLockedError."""
     lock = FileLock(directory / WRITER_LOCK)
     if not lock.acquire(timeout=0.25):  # long enough to outlast `has_writer`
         raise RunLockedError(
@@ -127,7 +132,10 @@ def lock_writer(directory: Path) -> FileLock:
 
 
 def has_writer(directory: Path) -> bool:
-    """Changes nothing, so it also works on a run that is read-only. False where that cannot be told."""
+    """Return True if a process holds the run's lock, and False where that cannot be told.
+
+    This changes nothing, so it also works on a run that is read-only.
+    """
     try:
         with _guard, fs.open_read(directory / WRITER_LOCK) as file:
             return not fs.try_lock(file.fileno(), shared=True)
@@ -137,6 +145,7 @@ def has_writer(directory: Path) -> bool:
 
 @contextmanager
 def briefly(path: Path) -> Iterator[None]:
+    """Hold a lock for the block, having waited up to a minute for it."""
     lock = FileLock(path)
     if not lock.acquire(timeout=60):
         raise RunLockedError(f"{path} has been locked for a minute. Is a process that uses this run suspended?")

@@ -33,7 +33,7 @@ class Curve(NamedTuple):
 
 
 def parse(line: bytes) -> Row | None:
-    """None for a line that a crash tore or a power cut filled with zeros."""
+    """Return the row in a line, or None for a line that a crash tore or a power cut filled with zeros."""
     try:
         row = json.loads(line) if line.endswith(b"\n") else None
     except (ValueError, RecursionError):
@@ -43,13 +43,13 @@ def parse(line: bytes) -> Row | None:
 
 
 def read(path: Path) -> Iterator[Row]:
-    """The whole rows of a file that may be missing, damaged or still growing."""
+    """Yield the whole rows of a file that may be missing, damaged or still growing."""
     with suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
         yield from filter(None, map(parse, file))
 
 
 def curves(rows: Iterable[Row]) -> dict[str, Curve]:
-    """The numbers in these rows, by name. Values of one step stay in the order in which they were logged."""
+    """Return the numbers in these rows, by name. Values of one step stay in the order in which they were logged."""
     steps: dict[str, array[int]] = defaultdict(lambda: array("q"))
     values: dict[str, array[float]] = defaultdict(lambda: array("d"))
     for row in rows:
@@ -71,7 +71,7 @@ def metrics(run: Path) -> dict[str, Curve]:
 
 
 def config(run: Path) -> dict[str, Any]:
-    """The settings of the run's last start, or an empty dict if none were recorded."""
+    """Return the settings of the run's last start, or an empty dict if none were recorded."""
     path = run / FOLDER / CONFIG
     try:
         settings = json.loads(path.read_bytes())

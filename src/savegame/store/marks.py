@@ -1,4 +1,4 @@
-"""Facts about a checkpoint that arrive after its commit: one small file each in the run's `marks` folder."""
+"""A *mark* is a fact about a checkpoint that arrives after its commit. Each is a small file in the folder `marks`."""
 
 from __future__ import annotations
 
@@ -22,11 +22,16 @@ _JOURNAL_LINES = 128
 
 
 def key_of(commit: int, manifest_hash: str) -> str:
-    """The hash keeps a mark from passing to another checkpoint that is given the same number."""
+    """Return the name under which a checkpoint's marks are stored, such as `c0012-3fa91c07b2d4`.
+
+    The hash keeps a mark from passing to another checkpoint that is given the same number.
+    """
     return f"c{commit:04d}-{manifest_hash[:12]}"
 
 
 class Marks:
+    """The `marks` folder of one run."""
+
     def __init__(self, directory: Path) -> None:
         self.path = directory / FOLDER
         self.known: dict[str, dict[str, str]] = {}  # as of the last `update`
@@ -34,7 +39,10 @@ class Marks:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Held to change a mark, and by retention from reading the marks until its deletions are decided."""
+        """Lock the marks for the block.
+
+        The lock is held to change a mark, and by retention from reading the marks until its deletions are decided.
+        """
         if os.path.islink(self.path):
             raise OSError(errno.ELOOP, "a symbolic link is in the place of a folder of savegame's", str(self.path))
         durable.make_directory(self.path)
@@ -42,7 +50,7 @@ class Marks:
             yield
 
     def read(self) -> dict[str, dict[str, str]]:
-        """Each checkpoint's marks by kind."""
+        """Return each checkpoint's marks by kind, under its key."""
         marks: dict[str, dict[str, str]] = {}
         with suppress(FileNotFoundError, NotADirectoryError):
             for entry in durable.retry(lambda: fs.scan(self.path)):
@@ -52,6 +60,7 @@ class Marks:
         return marks
 
     def text(self, name: str) -> str | None:
+        """Return the text of the mark with this file name, or None if there is none."""
         data = durable.read_small(self.path / name)
         return None if data is None else data.decode(errors="replace")
 
@@ -68,7 +77,7 @@ class Marks:
         return changed
 
     def recheck(self, keys: Iterable[str]) -> set[str]:
-        """`update` for these keys alone, whatever the journal says."""
+        """Do `update` for these keys alone, whatever the journal says."""
         found = {
             key: {kind: text for kind in _KINDS if (text := self.text(f"{key}.{kind}")) is not None} for key in keys
         }
@@ -80,7 +89,10 @@ class Marks:
         return changed
 
     def put(self, key: str, kind: str, text: str = "") -> None:
-        """Needs the lock. A busy mark only matters while its process lives, so it is not synced."""
+        """Write a mark. Needs the lock.
+
+        A busy mark only matters while its process lives, so it is not synced.
+        """
         self._announce(key)
         durable.replace_file(self.path / f"{key}.{kind}", text.encode(errors="replace"), sync=kind != BUSY)
 
@@ -96,6 +108,7 @@ class Marks:
                 fs.unlink(self.path / f"{key}.{kind}")
 
     def _announce(self, key: str) -> None:
+        """Add a key to the journal, before one of its marks changes."""
         try:
             lines = (self.text(_JOURNAL) or "").splitlines()[-_JOURNAL_LINES:]
             text = "\n".join([*lines, f"{uuid.uuid4().hex[:12]} {key}"])
@@ -106,6 +119,7 @@ class Marks:
 
 
 def score_in(marks: dict[str, str]) -> float | None:
+    """Return the score in a checkpoint's marks, or None if it has no valid one."""
     with suppress(KeyError, ValueError):
         if math.isfinite(score := float(marks[SCORE])):
             return score

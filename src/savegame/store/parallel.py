@@ -26,6 +26,8 @@ GRACE_SECONDS = 0.015  # so that one hiccup does not decide
 
 
 class _Job(Generic[T, R]):
+    """One call of `run`: its tasks and results, shared by the caller and the threads that help it."""
+
     def __init__(self, function: Callable[[T], R], tasks: Sequence[T]) -> None:
         self.function: Any = function
         self.tasks = tasks
@@ -36,6 +38,7 @@ class _Job(Generic[T, R]):
         self._changed = threading.Condition()
 
     def work(self) -> None:
+        """Do tasks until none is left or one has failed."""
         try:
             while self.error is None:
                 try:
@@ -65,6 +68,8 @@ class _Job(Generic[T, R]):
 
 
 class _Pool:
+    """The helper threads. They are started on demand, and never end."""
+
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[_Job[Any, Any]] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -72,6 +77,7 @@ class _Pool:
         self._wanted = 0
 
     def offer(self, job: _Job[Any, Any], helpers: int) -> None:
+        """Ask for so many helpers for a job, and start the threads that are lacking."""
         with self._lock:
             self._wanted += helpers
             while self._workers < min(self._wanted, _MOST_WORKERS):
@@ -105,7 +111,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def run(function: Callable[[T], R], tasks: Sequence[T], threads: int) -> list[R]:
-    """`function` of each task, on the calling thread and up to `threads - 1` others. Raises the first error."""
+    """Return `function(task)` for each task, using this thread and up to `threads - 1` more. Raise the first error."""
     helpers = min(threads, len(tasks)) - 1
     if helpers <= 0:
         return [function(task) for task in tasks]
@@ -119,7 +125,7 @@ def run(function: Callable[[T], R], tasks: Sequence[T], threads: int) -> list[R]
 
 
 class Pace:
-    """Finds out whether a filesystem is slow, from the calls that are made on it anyway.
+    """A judgement of whether a filesystem is slow, from the calls that are made on it anyway.
 
     On a local disk, threads that link or delete only get in each other's way. They help where each call waits: for a
     network, for a copy in place of a link, or for a training loop that holds the GIL.
@@ -130,11 +136,11 @@ class Pace:
 
     @property
     def io_threads(self) -> int:
-        """For reading or writing whole files."""
+        """The number of threads for reading or writing whole files."""
         return SLOW_IO_THREADS if self.slow else IO_THREADS
 
     def run(self, call: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
-        """Like `run`, for calls that move no data: one after another, until they prove slow."""
+        """Map calls that move no data: one after another, and in parallel once they prove slow."""
         results: list[R] = []
         started = time.monotonic()
         for task in tasks:

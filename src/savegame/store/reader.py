@@ -33,15 +33,17 @@ class Folder(Protocol):
     """Where a checkpoint's files come from. `str()` names it in messages. Failures are OSError or ValueError."""
 
     def open(self, file: File) -> Any:
-        """A binary file with `read`, `readinto` and `seek`, usable in a `with`."""
+        """Return a binary file with `read`, `readinto` and `seek`, usable in a `with`."""
 
     def size(self, file: File) -> int: ...
 
     def exists(self) -> bool:
-        """False once the checkpoint has been deleted."""
+        """Return false once the checkpoint has been deleted."""
 
 
 class LocalFolder:
+    """A `Folder` on a filesystem."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.pace = parallel.Pace()
@@ -51,6 +53,7 @@ class LocalFolder:
         return str(self.path)
 
     def _inside(self, relative: str) -> str:
+        """Return the full path of a file, having checked that no folder on the way is a symbolic link."""
         parent = relative.rpartition("/")[0]
         if parent not in self._checked:
             if not stat.S_ISDIR(fs.stat(self._inside(parent)).st_mode):
@@ -121,7 +124,7 @@ def _check_size(folder: Folder, file: File) -> None:
 
 
 class _Stream:
-    """Reads exact amounts, and hashes them."""
+    """A reader that takes exact amounts from a file, and hashes them."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
@@ -147,6 +150,7 @@ class _Stream:
                 self.into(buffer[: min(_CHUNK_BYTES, nbytes - start)])
 
     def fill(self, leaf: Leaf, start: int, stop: int) -> None:
+        """Read the next bytes into bytes `start` to `stop` of an array."""
         if leaf.address:
             self.into(leaf.view(start, stop))
             return
@@ -158,16 +162,18 @@ class _Stream:
                 leaf.write(at, chunk)
 
     def expect(self, digest: str | None) -> None:
+        """Raise ValueError unless what was read has this hash."""
         if self.state.hexdigest() != digest:
             raise ValueError("its hash does not match")
 
     def header(self, file_bytes: int) -> tuple[int, list[safetensors.Tensor]]:
+        """Read a safetensors header. Return its size and its tensors."""
         length = safetensors.header_length(self.take(min(8, file_bytes)), file_bytes)
         return 8 + length, safetensors.parse(self.take(length), file_bytes - 8 - length)
 
 
 def _fetch(source: Any, buffer: np.ndarray, nbytes: int) -> np.ndarray:
-    """The next bytes of a file, in a scratch buffer. Those of a local one come from the disk and not from its cache."""
+    """Read the next bytes of a file into a scratch buffer. Those of a local file come from the disk, not its cache."""
     done = durable.read_uncached(source, buffer, nbytes) if isinstance(source, io.FileIO) else 0
     while done < nbytes and (count := source.readinto(buffer[done:nbytes].data)):
         done += count
@@ -221,7 +227,10 @@ def _read_whole_arrays(folder: Folder, file: File, wanted: list[tuple[ArraySpec,
 
 
 def _read_part(folder: Folder, file: File, leaf: Leaf, start: int, stop: int) -> None:
-    """A buffer is large and is read once, so its parts bypass the page cache. A model's files may have more readers."""
+    """Read one part into bytes `start` to `stop` of its array, and verify it.
+
+    A buffer is large and is read once, so its parts bypass the page cache. A model's files may have more readers.
+    """
     if file.size > memory.SCRATCH_BYTES:
         raise ValueError("it is larger than a part can be")
     with folder.open(file) as source, leaf.scratch() as buffer:
@@ -257,6 +266,7 @@ def _clear(leaf: Leaf, start: int, stop: int) -> None:
 
 
 def _tasks(folder: Folder, item: Item, targets: Targets) -> Iterator[tuple[File | None, Callable[[], None]]]:
+    """Yield the reads that fill the targets, each with its file. An all-zero part has no file."""
     shared: dict[int, list[tuple[ArraySpec, Leaf]]] = {}
     for spec, leaf in shards.stored(item, targets):
         if spec.parts is None:
@@ -334,7 +344,7 @@ def read(folder: Folder, items: Mapping[str, Item], targets: Mapping[str, Target
 
 
 def holds(item: Item, spec: ArraySpec, leaf: Leaf) -> bool:
-    """Whether `leaf` has the saved contents of an array that is stored in parts."""
+    """Return True if `leaf` has the saved contents of an array that is stored in parts."""
     assert spec.parts is not None
     parts, spans, leaf = spec.parts, spec.spans(), shards.as_cut(spec, leaf)
     wait_for_devices()

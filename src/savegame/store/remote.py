@@ -62,6 +62,8 @@ class Copy:
 
 
 class Remote:
+    """A reader of one mirror, which also writes its index. It fetches no version of an object twice."""
+
     def __init__(self, bucket: Bucket) -> None:
         self.bucket = bucket
         # What was read last, by the name and version of its object.
@@ -71,7 +73,7 @@ class Remote:
         self._warned_of = 0
 
     def _settled(self, look: Callable[[], T]) -> T:
-        """`look` raises FileNotFoundError when a writer has overtaken it."""
+        """Return `look()`, repeated while it raises FileNotFoundError, which means that a writer has overtaken it."""
         for _ in range(_MOST_LOOKS):
             with suppress(FileNotFoundError):
                 return look()
@@ -85,10 +87,12 @@ class Remote:
         return {number: found[name] for name in found if (number := remote_index.number_in(name))}
 
     def _check_newest(self, number: int) -> None:
+        """Raise FileNotFoundError if this is no longer the newest index."""
         if max(self._list_indexes(), default=0) != number:
             raise FileNotFoundError(remote_index.key_of(number))
 
     def _index(self) -> Index:
+        """Read the newest index, or make one up from the manifests if there is no good one."""
         found = self._list_indexes()
         newest = max(found, default=0)
         if found and (index := self._read_index(newest, *found[newest])):
@@ -115,6 +119,7 @@ class Remote:
         return None
 
     def _mark_files(self) -> Marks:
+        """Read the marks of the first layout, which has an object for each."""
         marks: Marks = {}
         known, self._marks = self._marks, {}
         for name, (size, version) in self.bucket.list(MARKS).items():
@@ -126,7 +131,7 @@ class Remote:
         return marks
 
     def write_index(self, index: Index) -> bool:
-        """Whether it is now the one that counts. If not, another writer was first."""
+        """Write an index. Return True if it is now the one that counts, and False if another writer was first."""
         key, data = remote_index.key_of(index.number), remote_index.dumps(index)
         if index.number == 1:
             guard = remote_index.GUARD_BYTES
@@ -142,6 +147,7 @@ class Remote:
             return False
 
     def scan(self) -> Contents:
+        """Read the index and the manifests that it names."""
         return self._settled(self._scan)
 
     def _scan(self) -> Contents:
@@ -164,12 +170,12 @@ class Remote:
                 self._stored[name, version] = Stored(name, entry, hashes, version)
             return self._stored[name, version]
 
-        fetched = [one for one in parallel.run(fetch, present, parallel.IO_THREADS) if one]
-        self._stored = {(one.name, one.version): one for one in fetched}
+        fetched = [manifest for manifest in parallel.run(fetch, present, parallel.IO_THREADS) if manifest]
+        self._stored = {(manifest.name, manifest.version): manifest for manifest in fetched}
         # Without an index, two machines may each have left a commit of one number. The later one counts.
-        fetched.sort(key=lambda one: (one.entry.head.commit, one.entry.head.time))
-        stored = list({one.entry.head.commit: one for one in fetched}.values())
-        listing = Listing(entries=[one.entry for one in stored])
+        fetched.sort(key=lambda manifest: (manifest.entry.head.commit, manifest.entry.head.time))
+        stored = list({manifest.entry.head.commit: manifest for manifest in fetched}.values())
+        listing = Listing(entries=[manifest.entry for manifest in stored])
         listing.unreadable = {Path(_checkpoint_in(name)): error for name, error in unreadable.items()}
         if stored:
             listing.run_id, listing.last_commit = stored[-1].entry.head.run_id, stored[-1].entry.head.commit
@@ -185,14 +191,14 @@ class Remote:
         return read()
 
     def find(self, checkpoint: str) -> str:
-        """The name of a checkpoint's manifest."""
+        """Return the name of a checkpoint's manifest."""
         names = [name for name in self.index().manifests if _checkpoint_in(name) == checkpoint]
         if not names:
             raise CheckpointNotFoundError(f"{self.bucket.url}/{checkpoint} does not exist, or has been deleted.")
         return names[-1]
 
     def manifest(self, name: str) -> tuple[Manifest, bytes]:
-        """A whole manifest, parsed and as it is stored."""
+        """Return a whole manifest, parsed and as it is stored."""
         try:
             return self._read_manifest(name)
         except FileNotFoundError:
@@ -200,7 +206,7 @@ class Remote:
             raise CheckpointNotFoundError(f"{where} does not exist, or has been deleted.") from None
 
     def objects(self) -> dict[str, Copy]:
-        """The latest copy of each file, by hash. An earlier one may be about to be deleted."""
+        """Return the latest copy of each file, by hash. An earlier one may be about to be deleted."""
         found = self.bucket.list(OBJECTS)
         copies: dict[str, Copy] = {}
         for name, (size, _) in found.items():
@@ -217,7 +223,8 @@ class Remote:
 
 
 def hashes_of(stored: Iterable[Stored]) -> frozenset[str]:
-    return frozenset[str]().union(*(one.hashes for one in stored))
+    """Return the hashes of all the objects that these manifests need."""
+    return frozenset[str]().union(*(manifest.hashes for manifest in stored))
 
 
 def _checkpoint_in(manifest_name: str) -> str:
@@ -255,7 +262,7 @@ class RemoteFolder:
 
 
 class _Object(io.RawIOBase):
-    """Reads ahead, but only a little at first where single tensors may be wanted."""
+    """An object as a file. It reads ahead, but only a little at first where single tensors may be wanted."""
 
     def __init__(self, bucket: Bucket, key: str, file: File) -> None:
         self._bucket = bucket

@@ -25,6 +25,8 @@ Marks = dict[str, dict[str, str]]  # each checkpoint's marks by kind
 
 @dataclass(frozen=True)
 class Index:
+    """One version of the index."""
+
     number: int
     generation: int  # uploads carry it in their names, and only what carries a lower one is ever deleted
     writer: str | None = None
@@ -42,12 +44,18 @@ def number_in(name: str) -> int | None:
 
 
 def manifest_name(checkpoint: str, manifest_hash: str, generation: int) -> str:
-    """With the hash, since two machines may each make a checkpoint of one name."""
+    """Return a manifest's name in the store, such as `step-000001000-c0003.7-3fa91c07b2d4.json`.
+
+    It has the hash, since two machines may each make a checkpoint of one name.
+    """
     return f"{checkpoint}.{generation}-{manifest_hash[:12]}.json"
 
 
 def parse_manifest_name(name: str) -> tuple[str, int] | None:
-    """The checkpoint's name and the generation, which is 0 in the first layout. None for a file that is not ours."""
+    """Return the checkpoint's name and the generation, or None for a file that is not ours.
+
+    The generation is 0 in the first layout.
+    """
     match = _MANIFEST.fullmatch(name)
     return (match[1], int(match[2] or 0)) if match and name != GUARD else None
 
@@ -57,13 +65,13 @@ def object_name(hash: str, generation: int) -> str:
 
 
 def parse_object_name(name: str) -> tuple[str, int] | None:
-    """The hash and the generation, which is 0 in the first layout. None for a file that is not ours."""
+    """Return the hash and the generation, which is 0 in the first layout. None for a file that is not ours."""
     match = _OBJECT.fullmatch(name)
     return (match[1], int(match[2] or 0)) if match else None
 
 
 def is_mark_name(name: str) -> bool:
-    """The first layout has a file for each mark."""
+    """Return True for the name of a mark in the first layout, which has a file for each."""
     return _MARK.fullmatch(name) is not None
 
 
@@ -80,7 +88,7 @@ def dumps(index: Index) -> bytes:
 
 
 def loads(data: bytes, number: int, where: str) -> Index | None:
-    """None if it is damaged."""
+    """Parse an index, or return None if it is damaged."""
     if envelope.verified_hash(data) is None:
         return None
     try:

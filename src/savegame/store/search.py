@@ -30,7 +30,7 @@ def _holds_run(children: list[str]) -> bool:
 
 
 def runs_in(folder: Path) -> list[Path]:
-    """The runs at any depth, the folder itself included, with `seed2` before `seed10`."""
+    """Return the runs at any depth, the folder itself included, with `seed2` before `seed10`."""
     found = []
     for path, children in _walk(folder):
         if isinstance(children, OSError):
@@ -41,7 +41,10 @@ def runs_in(folder: Path) -> list[Path]:
 
 
 def runs_hint(folder: Any) -> str:
-    """Sentences to add to an error about a folder with no checkpoint. Empty for a URL, or with no run below."""
+    """Return sentences that name the runs below a folder, for an error that it has no checkpoint.
+
+    The result is empty for a URL, or with no run below.
+    """
     if not isinstance(folder, Path):
         return ""
     walk = _walk(folder)
@@ -58,7 +61,7 @@ def runs_hint(folder: Any) -> str:
 
 
 def _walk(top: Path) -> Iterator[tuple[Path, list[str] | OSError]]:
-    """Each folder once, with its children's names: the nearest first, and those behind links last."""
+    """Yield each folder once, with its children's names: the nearest first, and those behind links last."""
     folders, links = deque([top]), deque[Path]()
     seen: set[str] = set()
     while folders or links:
@@ -88,7 +91,7 @@ def _walk(top: Path) -> Iterator[tuple[Path, list[str] | OSError]]:
 
 
 def _natural(path: Path) -> list[tuple[list[Any], str]]:
-    """Numbers count by their value, so that `lr3e-05` comes before `lr0.001`."""
+    """Return a sort key in which numbers count by their value, so that `lr3e-05` comes before `lr0.001`."""
 
     def pieces(part: str) -> list[Any]:
         return [float(piece) if index % 2 else piece for index, piece in enumerate(_NUMBER.split(part))]

@@ -26,7 +26,7 @@ class Region(Leaf):
 
 
 class _Window(Leaf):
-    """Takes all the bytes of a shard as they stream past, and keeps the box at `offset` in `value`."""
+    """A target that takes all the bytes of a shard as they stream past, and keeps the box at `offset` in `value`."""
 
     __slots__ = ("offset",)
 
@@ -54,7 +54,7 @@ class _Window(Leaf):
 
 
 def stored(item: Item, targets: Mapping[int, Leaf]) -> Iterator[tuple[ArraySpec, Leaf]]:
-    """What to read in order to fill the targets: arrays that lie in files, each with a leaf of its own shape."""
+    """Yield what to read in order to fill the targets: arrays that lie in files, each with a leaf of its own shape."""
     for index, leaf in targets.items():
         spec = item.arrays[index]
         if isinstance(leaf, Region):
@@ -67,19 +67,20 @@ def stored(item: Item, targets: Mapping[int, Leaf]) -> Iterator[tuple[ArraySpec,
 
 
 def as_cut(spec: ArraySpec, leaf: Leaf) -> Leaf:
-    """The view of `leaf` whose bytes are in the order of the array's parts."""
+    """Return the view of `leaf` whose bytes are in the order of the array's parts."""
     if not spec.axis:
         return leaf
     return (leaf_of(_elements(spec, leaf)) if leaf.address and leaf.shape != spec.shape else leaf).moved(spec.axis)
 
 
 def _elements(spec: ArraySpec, leaf: Leaf) -> np.ndarray:
-    """Through NumPy, so that the command reads tensors where torch is not installed."""
+    """Return a leaf's raw elements as a NumPy array, so that the command reads tensors where torch is not installed."""
     size = dtypes.item_bytes(spec.dtype)
     return leaf.view(0, leaf.nbytes).view(f"u{size}" if size in (1, 2, 4, 8) else f"S{size}").reshape(spec.shape)
 
 
 def _resharded(spec: ArraySpec, region: Region) -> Iterator[tuple[ArraySpec, Leaf]]:
+    """Yield each saved shard that overlaps the region, with the target for its bytes."""
     boxes = [(shard.offset or (0,) * len(spec.shape), shard.shape) for shard in spec.pieces]
     for number, source, target, sizes in _overlaps(boxes, region.offset, region.shape):
         shard, box = spec.pieces[number], _box(region.value.detach(), target, sizes)
@@ -93,7 +94,7 @@ def _box(tensor: Any, offset: Sequence[int], sizes: Sequence[int]) -> Any:
 def _overlaps(
     boxes: Sequence[tuple[Sequence[int], Sequence[int]]], offset: Sequence[int], shape: Sequence[int]
 ) -> Iterator[tuple[int, Sequence[int], Sequence[int], Sequence[int]]]:
-    """For each box that meets the wanted one: its number, the overlap's offset in each of the two, and its sizes."""
+    """Yield `(number, offset in it, offset in the wanted box, sizes)` for each box that overlaps the wanted one."""
     size = import_torch().Size
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
     from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list

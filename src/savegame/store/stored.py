@@ -24,7 +24,10 @@ log = logging.getLogger("savegame")
 
 
 class StoredCheckpoint:
-    """`head` is the manifest without its items. A caller that has it spares reading the file."""
+    """One checkpoint's manifest, files and marks.
+
+    `head` is the manifest without its items. A caller that has it spares reading the file.
+    """
 
     _manifest: Manifest | None = None
 
@@ -46,7 +49,7 @@ class StoredCheckpoint:
         return reader.read_manifest(self.path)
 
     def forget(self) -> None:
-        """Read it afresh from now on."""
+        """Drop the cached manifest, so that it is read afresh."""
         self._manifest = None
 
     @property
@@ -55,7 +58,7 @@ class StoredCheckpoint:
 
     @property
     def items(self) -> dict[str, Item]:
-        """Rank 0's, the reserved ones included."""
+        """Rank 0's items, the reserved ones included."""
         return self.manifest.items_of()
 
     def items_of(self, rank: int) -> dict[str, Item]:
@@ -65,7 +68,7 @@ class StoredCheckpoint:
         return self.manifest.items_of(rank)
 
     def mark(self, kind: str) -> str | None:
-        """The text of its mark of this kind, or None if it has none."""
+        """Return the text of its mark of this kind, or None if it has none."""
         try:
             return marks.Marks(self.path.parent).text(f"{self.key}.{kind}")
         except OSError as error:
@@ -73,7 +76,7 @@ class StoredCheckpoint:
 
     @contextmanager
     def marking(self) -> Iterator[marks.Marks]:
-        """The run's marks, locked so that retention cannot delete this checkpoint during the block."""
+        """Give the run's marks, locked so that retention cannot delete this checkpoint during the block."""
         if not self.head.commit:
             raise SavegameError(f"{self.path} was written by savegame.save(); only a run's checkpoints take marks.")
         notes = marks.Marks(self.path.parent)
@@ -87,6 +90,8 @@ class StoredCheckpoint:
 
 
 class StoredRun:
+    """One run's directory, for a reader."""
+
     def __init__(self, directory: Path) -> None:
         if not directory.is_dir():
             raise CheckpointNotFoundError(f"There is no run at {directory}: it is not a directory.")
@@ -101,7 +106,7 @@ class StoredRun:
             raise CheckpointNotFoundError(f"The run at {self.directory} cannot be listed: {error}") from error
 
     def scan(self) -> Listing:
-        """Warns once of each checkpoint whose manifest cannot be read."""
+        """List the run, and warn once of each checkpoint whose manifest cannot be read."""
         listing = self.scan_quietly()
         for path in listing.unreadable.keys() - self.reported:
             self.reported.add(path)

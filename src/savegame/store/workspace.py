@@ -21,7 +21,7 @@ _OTHER_HOSTS_AFTER_SECONDS = 24 * 3600
 
 @contextmanager
 def workspace(parent: Path) -> Iterator[Path]:
-    """Yields an unused path in `parent` and removes what is there afterwards, as well as what killed saves left."""
+    """Give an unused path in `parent`, and remove what is there afterwards. First remove what killed saves left."""
     host = xxhash.xxh32_hexdigest(socket.gethostname().encode(errors="replace"))
     with suppress(OSError):
         for entry in fs.scan(parent):
@@ -39,6 +39,7 @@ def workspace(parent: Path) -> Iterator[Path]:
 
 
 def _reclaim(lock: locks.FileLock) -> None:
+    """Remove the folder of another save, if its lock shows that its process has ended."""
     if lock.acquire(timeout=0):
         if lock.enforced:
             _remove(lock)

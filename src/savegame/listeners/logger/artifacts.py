@@ -19,6 +19,8 @@ KINDS = ("model", "buffer")
 
 
 class Artifacts:
+    """The uploads of one session to W&B, done in the background."""
+
     def __init__(
         self,
         wandb: WandB,
@@ -45,11 +47,19 @@ class Artifacts:
                 self._submit(best, ["best"])
             self._latest = None
         if checkpoint != self._latest or (best == checkpoint and best != self._best):
-            self._submit(checkpoint, ["latest", *["best"] * (checkpoint == best), *["final"] * checkpoint.final])
+            aliases = ["latest"]
+            if checkpoint == best:
+                aliases.append("best")
+            if checkpoint.final:
+                aliases.append("final")
+            self._submit(checkpoint, aliases)
         self._best, self._latest = best, checkpoint
 
     def _submit(self, checkpoint: Checkpoint, aliases: list[str]) -> None:
-        """A slow link skips to the newest of each sort, so it holds back a bounded number of checkpoints."""
+        """Queue an upload, in place of any waiting one with the same aliases.
+
+        So a slow link skips to the newest of each sort, and holds back a bounded number of checkpoints.
+        """
         self._worker.submit(partial(self._upload, checkpoint, aliases), checkpoint, replaces=tuple(aliases))
 
     def _upload(self, checkpoint: Checkpoint, aliases: list[str]) -> None:
@@ -70,9 +80,9 @@ class Artifacts:
             self._wandb.upload(self.names[kind], kind, files, aliases, {**facts, "items": items})
 
     def add_paths(self, kind: str, paths: list[Path], aliases: list[str]) -> None:
-        """Files or folders that are no checkpoint. They must stay as they are until `wait` returns."""
-        found = [(one, path.parent) for path in paths for one in (path.rglob("*") if path.is_dir() else [path])]
-        files = {one.relative_to(parent).as_posix(): one for one, parent in found if one.is_file()}
+        """Upload files or folders that are no checkpoint. They must stay as they are until `wait` returns."""
+        found = [(file, path.parent) for path in paths for file in (path.rglob("*") if path.is_dir() else [path])]
+        files = {file.relative_to(parent).as_posix(): file for file, parent in found if file.is_file()}
         self._worker.submit(partial(self._wandb.upload, self.names[kind], kind, files, aliases, {}))
 
     def wait(self) -> None:
@@ -80,7 +90,7 @@ class Artifacts:
 
     def close(self) -> None:
         try:
-            if self._items and (healthy := [one for one in self._run.checkpoints if one.healthy]):
+            if self._items and (healthy := [saved for saved in self._run.checkpoints if saved.healthy]):
                 self.committed(healthy[-1])
         finally:
             if not self._worker.stop(self._deadline):

@@ -23,6 +23,7 @@ _BACKLOG_ROWS = 200_000
 
 
 def need(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional module without drawing from the global generators. If it is missing, name its extra."""
     if module in sys.modules and sys.modules[module] is not None:
         return sys.modules[module]
     try:
@@ -33,27 +34,30 @@ def need(module: str, extra: str, purpose: str) -> Any:
 
 
 class Backend:
-    """Called on one thread only. Nothing here may draw from a global generator."""
+    """A place that logs are passed on to.
+
+    It is called on one thread only, and must not draw from a global generator.
+    """
 
     name: str
 
     def rewind(self, step: int, staying: list[Row]) -> None:
-        """This step and all later ones were abandoned, but for these rows, which it has had before."""
+        """Forget this step and all later ones, but for the rows in `staying`, which it has had before."""
 
     def row(self, row: Row) -> None:
-        """Numbers and strings."""
+        """Log a row of numbers and strings."""
 
     def video(self, name: str, path: Path, step: int) -> None:
-        """A finished mp4."""
+        """Log a finished mp4."""
 
     def alert(self, alert: Alert) -> None:
-        """The user has been warned already."""
+        """Log an alert. The user has been warned already."""
 
     def recover(self) -> None:
-        """The run's `logs` folder was deleted or moved, and has been made again."""
+        """Write its files again: the run's `logs` folder was deleted or moved, and has been made anew."""
 
     def flush(self) -> None:
-        """After each batch of the calls above."""
+        """Finish a batch of the calls above."""
 
 
 class Feed:
@@ -72,6 +76,7 @@ class Feed:
         self._thread.start()
 
     def put(self, method: str, *arguments: Any) -> None:
+        """Queue a call of a `Backend` method. Rows are dropped while the backlog is full."""
         if method == "row" and len(self._calls) >= _BACKLOG_ROWS:
             names = " and ".join(backend.name for backend in self._backends)
             self._warn(f"{names} cannot keep up, so some rows are only in the run folder. Log less often.")
@@ -79,14 +84,14 @@ class Feed:
             self._calls.append((method, arguments))
 
     def wait(self, timeout: float) -> None:
-        """Until all calls so far are delivered."""
+        """Wait until all calls so far are delivered, or for `timeout` seconds."""
         done = threading.Event()
         self._calls.append(("reached", (done,)))
         self._wake.set()
         done.wait(timeout)
 
     def stop(self, deadline: Deadline) -> bool:
-        """Returns whether all calls were delivered in time. The rest are dropped."""
+        """End the thread. Return True if all calls were delivered in time. The rest are dropped."""
         self._stopping = True
         self._wake.set()
         if deadline.wait(self._has_ended):

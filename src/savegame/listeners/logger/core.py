@@ -32,7 +32,7 @@ _EARLY_CALLS = 10_000
 
 
 def _goes_unheard() -> bool:
-    """Where it is no mistake that a Logger has no Checkpointer: on ranks other than 0, and under `savegame check`."""
+    """Return True where a Logger rightly has no Checkpointer: on ranks other than 0, and under `savegame check`."""
     return own_rank() > 0 or "SAVEGAME_CHECK" in os.environ
 
 
@@ -145,6 +145,7 @@ class Logger(Listener):
         return {"step": quantities.count(step, "step", least=0), "time": self._clock.now()}
 
     def _deliver(self, row: Row, call: Callable[[Session], None]) -> None:
+        """Make a call on the session, or keep it until the run has started."""
         session = self._session
         if session is not None and os.getpid() != self._pid:
             raise SavegameError("A Logger only works in its Checkpointer's process, and not in a forked child.")
@@ -191,7 +192,7 @@ class Logger(Listener):
                     call(session)
 
     def _catch_up(self) -> None:
-        """No checkpoint may be ahead of the history."""
+        """Put the history on the disk before a commit, since no checkpoint may be ahead of it."""
         if self._session:
             self._session.catch_up()
 
@@ -221,10 +222,10 @@ def _hooks(logger: Logger) -> Hooks:
 
 
 def session_of(logger: Logger) -> Session | None:
-    """For adapters. None before a Checkpointer has opened it, and on ranks other than 0."""
+    """Return a Logger's session, for adapters. It is None before the Logger is opened, and on ranks other than 0."""
     return logger._session
 
 
 def keep_history(logger: Logger) -> None:
-    """For an adapter whose script resumes by its own means: a start at step 0 then drops no earlier rows."""
+    """Keep a start at step 0 from dropping earlier rows, for an adapter whose script resumes by its own means."""
     logger._options.follows_checkpoints = False

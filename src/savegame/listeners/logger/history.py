@@ -27,11 +27,12 @@ def line_of(row: Row) -> bytes:
 
 
 def values_of(row: Row) -> dict[str, Any]:
+    """Return a row without its step and time."""
     return {key: value for key, value in row.items() if key not in ("step", "time")}
 
 
 def _backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Each line with its offset, last first, so that a resume reads only the end of a long history."""
+    """Yield each line with its offset, last first, so that a resume reads only the end of a long history."""
     start, rest = file.seek(0, os.SEEK_END), b""
     while start:
         size = min(start, max(_BLOCK_BYTES, len(rest)))
@@ -71,6 +72,7 @@ class Journal:
         self._size = 0
 
     def _open(self) -> BinaryIO:
+        """Return the open file. On opening it, cut off any torn lines at its end."""
         if self._file is None:
             durable.make_directory(self.path.parent)
             with self.path.open("a+b") as file:
@@ -87,7 +89,7 @@ class Journal:
                 file.close()
 
     def append(self, row: Row) -> None:
-        """Never fails: while the disk refuses them, lines wait in memory."""
+        """Add a row. This never fails: while the disk refuses them, lines wait in memory."""
         with self._lock:
             self._backlog.append(line_of(row))
             self._drain()
@@ -113,7 +115,7 @@ class Journal:
             self._failing = True
 
     def recover(self) -> bool:
-        """If the file was deleted or moved while it was open, write it again. Returns whether it was."""
+        """Write the file again if it was deleted or moved while it was open. Return True if it was."""
         if self._file is None or self.path.exists():
             return False
         with self._lock:
@@ -152,7 +154,7 @@ class Metrics(Journal):
     """
 
     def __init__(self, folder: Path, on_drop: Callable[[int, list[Row]], None]) -> None:
-        """`on_drop` hears the lowest step that was dropped, and the rows from that step on that stay."""
+        """Open the history. `on_drop` hears the lowest step that was dropped, and the rows from there on that stay."""
         super().__init__(folder / METRICS)
         self._on_drop = on_drop
         self._doubt: dict[str, int] = {}  # by name, the highest step that is in doubt
@@ -201,6 +203,7 @@ class Metrics(Journal):
             super().append(row)
 
     def _drop(self, names: set[str], step: int) -> None:
+        """Drop the values in doubt that have these names, from `step` on."""
         kept, dropped = [], []
         with self.path.open("rb") as file:
             file.seek(self._doubt_from)
@@ -212,7 +215,7 @@ class Metrics(Journal):
         self._replace_tail(self._doubt_from, kept, dropped)
 
     def _replace_tail(self, offset: int, kept: list[Row], dropped: list[Row]) -> None:
-        """In one step, and only once the dropped rows are safe elsewhere."""
+        """Replace the file from `offset` on with `kept`, in one step, once the dropped rows are safe elsewhere."""
         if dropped:
             abandoned = Journal(self.path.with_name(ABANDONED))
             for row in dropped:
@@ -246,7 +249,7 @@ class Metrics(Journal):
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Files that a killed process did not finish. Needs the run's lock."""
+    """Remove the files that a killed process did not finish. Needs the run's lock."""
     for path in (*folder.glob(".writing-*"), *folder.glob(f"{VIDEOS}/.writing-*")):
         with suppress(OSError):
             path.unlink()

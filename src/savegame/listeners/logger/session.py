@@ -43,6 +43,8 @@ _SAVE_STATS = ("stall_seconds", "write_seconds", "bytes_written", "bytes_total")
 
 @dataclass
 class Options:
+    """What a Logger was given."""
+
     settings: dict[str, Any]
     name: str | None
     notes: str | None
@@ -56,6 +58,8 @@ class Options:
 
 @dataclass
 class _Totals:
+    """The figures for the summary at the end."""
+
     began: float = field(default_factory=time.monotonic)
     first_step: int = 0
     saves: int = 0
@@ -66,6 +70,8 @@ class _Totals:
 
 
 class Session:
+    """The files and back ends that a Logger has open for one Checkpointer."""
+
     def __init__(
         self, options: Options, run: Run, alert: Callable[[str, str], None], deadline: Deadline, clock: RunClock
     ) -> None:
@@ -89,7 +95,7 @@ class Session:
 
     @contextmanager
     def _optional(self, what: str) -> Iterator[None]:
-        """One part's failure leaves the others working."""
+        """Log a failure in the block as a warning, so that one part's failure leaves the others working."""
         try:
             yield
         except Exception as error:
@@ -99,14 +105,16 @@ class Session:
         self._events.append({"event": kind, "step": step, "time": self._clock.now(), **facts})
 
     def start(self, start: Start) -> None:
-        """Called again by a rollback."""
+        """Take the logs back to the start's step, and record the start. A rollback calls this again."""
         first, self.started = not self.started, True
         self._step = self._totals.first_step = start.step
         self._totals.last = {}
         events: list[Row] = []
         with self._optional(f"Reading {self._events.path}"):
             events = list(logs.read(self._events.path))
-        self._saves = {one["step"]: one for one in events if one.get("event") == "save" and one["step"] <= start.step}
+        self._saves = {
+            event["step"]: event for event in events if event.get("event") == "save" and event["step"] <= start.step
+        }
         if first:
             with self._optional("Storing the config"):
                 self._store_settings()
@@ -136,6 +144,7 @@ class Session:
             summary.show(f"{self.name} {how}", self._start_rows(start))
 
     def _cut(self, start: Start, events: list[Row]) -> tuple[float, float]:
+        """Return the step and the time that the metrics go back to."""
         if start.report is None:
             return (-1 if self.options.follows_checkpoints else math.inf), -math.inf
         checkpoint = start.report.checkpoint
@@ -145,6 +154,7 @@ class Session:
         return checkpoint.step, checkpoint.time
 
     def _dropped(self, step: int, staying: list[Row]) -> None:
+        """Tell the back ends that the history has lost its rows from `step` on."""
         if self._feed:
             saves = [_save_row(event) for saved, event in sorted(self._saves.items()) if saved >= step]
             self._feed.put("rewind", step, [*staying, *saves])
@@ -167,6 +177,7 @@ class Session:
             durable.replace_file(self.folder / logs.CONFIG, f"{json.dumps(settings, indent=2)}\n".encode())
 
     def _connect(self, start: Start, events: list[Row]) -> None:
+        """Start TensorBoard's writer and W&B, as far as they are wanted."""
         options = self.options
         if options.tensorboard:
             with self._optional("Starting TensorBoard's writer"):
@@ -180,7 +191,7 @@ class Session:
                     self._wandb, self.run, self.name, options.artifacts, self._raise_alert, self._deadline
                 )
                 atexit.register(self._close_at_exit)  # registered after W&B's own teardown, so it runs before that
-        backends: list[Backend] = [one for one in (self._board, self._wandb) if one is not None]
+        backends: list[Backend] = [backend for backend in (self._board, self._wandb) if backend is not None]
         if backends:
             self._feed = Feed(backends)
 
@@ -232,7 +243,7 @@ class Session:
         self._events.sync()
 
     def _recover_files(self) -> None:
-        """If the folder was deleted or moved, write the files that are open into a new one."""
+        """Write the open files into a new folder, if theirs was deleted or moved."""
         with self._optional(f"Making {self.folder} again"):
             if any([self._metrics.recover(), self._events.recover()]):
                 self._write_settings()
@@ -265,7 +276,7 @@ class Session:
             self._feed.put("alert", alert)
 
     def close(self, error: BaseException | None) -> None:
-        """`error` is what ends the run, if anything does."""
+        """Finish all work and record the end. `error` is what ends the run, if anything does."""
         atexit.unregister(self._close_at_exit)
         if self._wandb and isinstance(error, Interrupted):
             self._wandb.mark_preempted()  # first, since the deadline may cut off what follows

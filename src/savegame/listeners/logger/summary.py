@@ -17,12 +17,14 @@ _LISTED = 12
 
 
 def listing(values: Mapping[str, Any]) -> str:
+    """Return the first few values on one line, such as `lr=0.001  seed=1  and 3 more`."""
     flat = flatten(values)
     shown = [f"{name}={value:.6g}" if type(value) is float else f"{name}={value!s:.40}" for name, value in flat.items()]
     return "  ".join(shown[:_LISTED]) + (f"  and {len(shown) - _LISTED} more" if len(shown) > _LISTED else "")
 
 
 def show(title: str, rows: Mapping[str, str | None]) -> None:
+    """Print a title and the rows that are not empty to standard error."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")

@@ -22,6 +22,8 @@ def modules() -> tuple[Any, Any]:
 
 
 class TensorBoard(Backend):
+    """The back end that writes one event file for each start."""
+
     name = "TensorBoard"
 
     def __init__(self, logs: Path, step: int, settings: dict[str, Any]) -> None:
@@ -30,7 +32,7 @@ class TensorBoard(Backend):
         self.folder.mkdir(parents=True, exist_ok=True)
         # Files are read in the order of their names, and the next machine's clock may be behind.
         stamps = [path.name.split(".")[3] for path in self.folder.glob("events.out.tfevents.*.savegame")]
-        stamp = max([int(time.time()), *(int(one) + 1 for one in stamps if one.isdecimal())])
+        stamp = max([int(time.time()), *(int(older) + 1 for older in stamps if older.isdecimal())])
         self._path = self.folder / f"events.out.tfevents.{stamp}.savegame"
         self._file = self._path.open("x+b")
         self._writer = self._records.RecordWriter(self._file)

@@ -35,7 +35,7 @@ _TITLES = {
 
 
 def check_options(options: Any) -> dict[str, Any] | None:
-    """The arguments for `wandb.init`, or None where W&B is off."""
+    """Return the arguments for `wandb.init`, or None where W&B is off."""
     if options is None or options is False:
         return None
     if options is not True and not isinstance(options, Mapping):
@@ -50,17 +50,19 @@ def check_options(options: Any) -> dict[str, Any] | None:
 
 
 def artifact_name(name: str, run_id: str, kind: str) -> str:
-    """Valid whatever the run is called, and no other run's, whose aliases it would take."""
+    """Return a name that is valid whatever the run is called, and is no other run's, whose aliases it would take."""
     suffix = f"-{xxhash.xxh32_hexdigest(run_id.encode())}-{kind}"
     stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-.") or "run"
     return stem[: _NAME_CHARS - len(suffix)] + suffix
 
 
 class WandB(Backend):
+    """The back end for W&B. It joins the W&B run that the script has started, or else starts and *owns* one."""
+
     name = "W&B"
 
     def __init__(self, options: dict[str, Any], settings: dict[str, Any], earlier_id: str | None, new_id: str) -> None:
-        """`earlier_id` is the W&B run of the last start, and `new_id` is the same on any machine."""
+        """Connect. `earlier_id` is the W&B run of the last start, and `new_id` is the same on any machine."""
         self._wandb = wandb = need("wandb", "wandb", "W&B")
         self._defined: set[str] = set()
         self.owned = wandb.run is None
@@ -88,7 +90,8 @@ class WandB(Backend):
     def _log(self, values: dict[str, Any], step: int) -> None:
         for name in values.keys() - self._defined:  # one by one: a shared run's other metrics keep their axis
             self._defined.add(name)
-            self.run.define_metric(name.partition("*")[0] + "*" * ("*" in name), step_metric=STEP)
+            prefix, star, _ = name.partition("*")
+            self.run.define_metric(prefix + star, step_metric=STEP)
         self.run.log({**values, STEP: step})
 
     def row(self, row: Row) -> None:
@@ -104,7 +107,10 @@ class WandB(Backend):
         self.run.alert(title, alert.message[:4000], level=level)
 
     def upload(self, name: str, kind: str, files: Mapping[str, Path], aliases: list[str], facts: Row) -> None:
-        """Returns when W&B is done with the files. It reads them where they are, so it keeps no copy on the disk."""
+        """Upload an artifact, and return when W&B is done with the files.
+
+        It reads them where they are, so it keeps no copy on the disk.
+        """
         artifact = self._wandb.Artifact(name, type=kind, metadata=facts)
         for inner, path in files.items():
             artifact.add_file(str(path), name=inner, policy="immutable", skip_cache=True)
@@ -117,7 +123,7 @@ class WandB(Backend):
             self._closer.submit(self.run.mark_preempting)
 
     def close(self, error: BaseException | None, deadline: Deadline) -> None:
-        """A run that the user started is the user's to finish."""
+        """Finish the W&B run, unless the user started it: then it is the user's to finish."""
         if self.owned:
             code = error.code if isinstance(error, SystemExit) else error
             exit_code = code if isinstance(code, int) else int(code is not None)
@@ -127,7 +133,10 @@ class WandB(Backend):
             self._let_go()
 
     def _let_go(self) -> None:
-        """W&B's exit handler would wait for ever too. `teardown` removes that handler before it starts to wait."""
+        """Remove W&B's exit handler, which would wait for ever too.
+
+        `teardown` does that before it starts to wait, so it is left running on a thread.
+        """
         thread = threading.Thread(target=self._wandb.teardown, args=(1,), name="savegame-wandb", daemon=True)
         thread.start()
         thread.join(_TEARDOWN_SECONDS)

@@ -21,6 +21,7 @@ _PLAIN = (float, int, str)
 
 
 def add_metrics(row: dict[str, Any], metrics: Mapping[Any, Any], prefix: str) -> None:
+    """Add metrics to a row under flat names: `{"loss": {"q": 1}}` becomes `train/loss/q`."""
     for key, value in metrics.items():
         key = key if type(key) is str else str(key)
         name = key if key.startswith(prefix) else prefix + key
@@ -48,7 +49,7 @@ def _metric(value: Any, name: str) -> float | str:
 
 
 def settings_of(config: Any) -> dict[str, Any]:
-    """A config as a dict that is equal to itself after a trip through JSON, and in the next process."""
+    """Return a config as a dict that is equal to itself after a trip through JSON, and in the next process."""
     if config is None:
         return {}
     settings = _plain(config, ())
@@ -60,6 +61,7 @@ def settings_of(config: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any, above: tuple[int, ...]) -> Any:
+    """Return a value as JSON data. `above` has the ids of the containers that it lies in."""
     if value is None or type(value) in (bool, *_PLAIN):
         return value
     if id(value) in above:
@@ -90,7 +92,10 @@ def _plain(value: Any, above: tuple[int, ...]) -> Any:
 
 
 def _resolved(node: Any, omegaconf: Any, above: tuple[int, ...]) -> Any:
-    """Value by value, so that one which cannot be resolved here (`???`, `${hydra:...}`) stays as it was written."""
+    """Return an OmegaConf node as JSON data.
+
+    It goes value by value, so that one which cannot be resolved here (`???`, `${hydra:...}`) stays as it was written.
+    """
     written = omegaconf.OmegaConf.to_container(node, resolve=False)
 
     def value(key: Any) -> Any:
@@ -105,6 +110,7 @@ def _resolved(node: Any, omegaconf: Any, above: tuple[int, ...]) -> Any:
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested settings under dotted names: `{"a": {"b": 1}}` becomes `{"a.b": 1}`."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {prefix + key: value})
@@ -112,7 +118,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The settings that differ, by dotted name."""
+    """Return `(old, new)` for each setting that differs, by dotted name."""
     old, new = flatten(before), flatten(now)
     pairs = {name: (old.get(name, UNSET), new.get(name, UNSET)) for name in {**old, **new}}
     # NaN is unequal to itself, but its text is not.

@@ -31,7 +31,7 @@ def _host(frames: Any) -> Any:
 
 
 def copy_frames(frames: Any) -> np.ndarray:
-    """A copy as bytes of shape (time, height, width, channels), since the caller may draw over its own."""
+    """Return a copy as bytes of shape (time, height, width, channels), since the caller may draw over its own."""
     try:
         source = _host(frames)
         video = np.array(source if isinstance(source, np.ndarray) else [_host(frame) for frame in source])

@@ -55,9 +55,9 @@ class Mirror(Listener):
             self._upload.ask()
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Whether the store has caught up with the commits so far, within `timeout` seconds.
+        """Wait up to `timeout` seconds for the store to catch up with the commits so far. Return True if it has.
 
-        False at once if the store is not this run's to write, as when another process has taken it over.
+        This returns False at once if the store is not this run's to write, as when another process has taken it over.
         """
         return self._upload is None or self._upload.wait(timeout)
 

@@ -51,6 +51,7 @@ class BackgroundUpload:
         self._thread.start()
 
     def ask(self) -> None:
+        """Ask for the store to be brought up to date. This does not wait."""
         self._marks_asked = self._count_mark_changes()
         with self._changed:
             self._asked += 1
@@ -68,7 +69,10 @@ class BackgroundUpload:
             return self._changed.wait_for(lambda: self._served == self._asked, timeout) and not self._refusal
 
     def finish(self, timeout: float, deadline: Deadline) -> None:
-        """Returns within `timeout` seconds, and by the deadline, whatever the store does."""
+        """Wait for the uploads and stop.
+
+        This returns within `timeout` seconds and by the deadline, whatever the store does.
+        """
         began, url = time.monotonic(), self._remote.bucket.url
         try:
             with self._changed:
@@ -106,7 +110,7 @@ class BackgroundUpload:
                 self._owner.give_back(self._remote)
 
     def _next(self) -> int | None:
-        """The number of the request to serve, or None when it is time to end."""
+        """Wait for work. Return the number of the request to serve, or None when it is time to end."""
         while not self._uploader.stopped.is_set():
             if self._closing and not self._marks_checked:
                 if self._asked and self._count_mark_changes() != self._marks_asked:
@@ -125,7 +129,7 @@ class BackgroundUpload:
         return None
 
     def _catch_up(self) -> bool:
-        """False if it is to be tried again."""
+        """Upload until the store is up to date or proves not to be ours. Return False if it is to be tried again."""
         try:
             while not self._uploader.step(hurry=self._closing):
                 if not self._closing and time.monotonic() > self._swept_at + _SWEEP_SECONDS:

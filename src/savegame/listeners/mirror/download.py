@@ -1,4 +1,7 @@
-"""Fills a run directory from its mirror, where that is ahead."""
+"""Fills a run directory from its mirror, where that is ahead.
+
+`here` is always what the directory holds, and `there` what the store holds.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ _TRIES = 20  # to get in between the commits of a writer that is still at work
 def catch_up(
     bucket: Bucket, directory: Path, owner: Ownership, alert: Callable[[str, str], None], timeout: float
 ) -> bool:
-    """Take the store over, and tell whether it had anything new.
+    """Take the store over, and download what it has that is newer. Return True if there was any.
 
     With no local checkpoint, a store that does not answer is an error.
     """
@@ -77,7 +80,10 @@ def _is_ahead(there: Contents, here: Listing) -> bool:
 
 
 def _look(remote: Remote, here: Listing, owner: Ownership, is_awaited: Callable[[Contents], bool]) -> Contents:
-    """What the store holds. Taking it first keeps an earlier writer from changing that during the download."""
+    """Return what the store holds, having taken it over if `is_awaited` says that the caller still waits.
+
+    Taking it first keeps an earlier writer from changing its contents during the download.
+    """
     for _ in range(_TRIES):
         there = remote.scan()
         if not is_awaited(there) or owner.holds(there.index) or owner.has_owned or not _is_same_run(there, here):
@@ -91,7 +97,7 @@ def _look(remote: Remote, here: Listing, owner: Ownership, is_awaited: Callable[
 
 
 def _glance(bucket: Bucket, here: Listing, owner: Ownership) -> Contents:
-    """`_look`, but not for long."""
+    """Do `_look` on a thread, and give up on it after a few seconds."""
     answer: Future[Contents] = Future()
     seen: list[Contents] = []
     given_up = threading.Event()
@@ -118,6 +124,8 @@ def _glance(bucket: Bucket, here: Listing, owner: Ownership) -> Contents:
 
 
 class _Download:
+    """One attempt to bring the store's newer checkpoints into the directory."""
+
     def __init__(self, remote: Remote, directory: Path, incoming: Incoming) -> None:
         self._remote = remote
         self._directory = directory
@@ -125,26 +133,30 @@ class _Download:
         self._manifests: dict[str, bytes] = {}  # of the checkpoints that have arrived, by name in the store
 
     def bring(self, there: Contents, here: Listing) -> None:
-        """The checkpoints that `resume()` will try, and those that retention compares new ones with."""
-        newer = [one for one in there.stored[::-1] if one.entry.head.commit > here.last_commit]
-        usable = next((one for one in newer if self._fetch(one) and not one.entry.head.unhealthy), None)
+        """Download the checkpoints that `resume()` will try, and those that retention compares new ones with."""
+        newer = [saved for saved in there.stored[::-1] if saved.entry.head.commit > here.last_commit]
+        usable = next((saved for saved in newer if self._fetch(saved) and not saved.entry.head.unhealthy), None)
         noted, listing = there.index.marks, there.listing
         facts = [keeper.facts_of(entry, listing.run_id, noted.get(entry.key, {})) for entry in listing.entries]
         why = retention_of(listing).reasons(facts)
-        for one in newer:
-            if one.name not in self._manifests and _WANTED.intersection(why[one.entry.head.commit]):
-                self._fetch(one)
-        arrived = [one for one in newer if one.name in self._manifests]
+        for saved in newer:
+            if saved.name not in self._manifests and _WANTED.intersection(why[saved.entry.head.commit]):
+                self._fetch(saved)
+        arrived = [saved for saved in newer if saved.name in self._manifests]
         # Killed in between, the run must not resume from an older one.
-        self._publish(sorted(arrived, key=lambda one: one is not usable), there)
+        self._publish(sorted(arrived, key=lambda saved: saved is not usable), there)
 
-    def _fetch(self, one: Stored) -> bool:
-        """Whether it is whole. If not, it lacks its damaged files, and a resume passes over it as over any other."""
-        contents, self._manifests[one.name] = self._remote.manifest(one.name)
-        return self._incoming.fetch(one.name, contents)
+    def _fetch(self, saved: Stored) -> bool:
+        """Download one checkpoint, and return True if it is whole.
+
+        If not, it lacks its damaged files, and a resume passes over it as over any other.
+        """
+        contents, self._manifests[saved.name] = self._remote.manifest(saved.name)
+        return self._incoming.fetch(saved.name, contents)
 
     def _publish(self, arrived: list[Stored], there: Contents) -> None:
-        drafts = {one.name: Draft(durable.hidden_sibling(self._directory / "new", "writing")) for one in arrived}
+        """Commit the downloaded checkpoints in this order, with their marks and the run's id."""
+        drafts = {saved.name: Draft(durable.hidden_sibling(self._directory / "new", "writing")) for saved in arrived}
         try:
             for name, draft in drafts.items():
                 self._incoming.fill(draft, name)
@@ -152,12 +164,12 @@ class _Download:
                 draft.sync()
             notes = marks.Marks(self._directory)
             with notes.locked():
-                for key in (one.entry.key for one in arrived):
+                for key in (saved.entry.key for saved in arrived):
                     for kind in there.index.marks.get(key, {}).keys() & _KINDS:
                         notes.put(key, kind, there.index.marks[key][kind])
             durable.replace_file(self._directory / catalog.RUN_ID, str(there.listing.run_id).encode())
-            for one in arrived:
-                drafts[one.name].publish(self._directory / one.entry.path.name)
+            for saved in arrived:
+                drafts[saved.name].publish(self._directory / saved.entry.path.name)
         finally:
             for draft in drafts.values():
                 draft.discard()

@@ -26,6 +26,8 @@ _PROGRESS_SECONDS = 10.0
 
 
 class Incoming:
+    """The folder in which downloaded files gather, each under its hash."""
+
     def __init__(self, remote: Remote, directory: Path) -> None:
         self._remote = remote
         self._folder = directory / FOLDER
@@ -33,7 +35,7 @@ class Incoming:
         self._files: dict[str, list[File]] = {}  # by the name of the manifest
 
     def fetch(self, name: str, contents: Manifest) -> bool:
-        """Get the files of one manifest that are not here yet. False if the store has no good copy of some."""
+        """Get the files of one manifest that are not here yet. Return False if the store has no good copy of some."""
         durable.make_directory(self._folder)
         self._files[name] = [file for _, file in contents.files()]
         files = {file.hash: (item, file) for item, file in contents.files()}
@@ -87,7 +89,7 @@ class Incoming:
                 durable.write_file(target, partial(copying.chunks, reader.LocalFolder(source.parent), at_hand, ""))
 
     def _link(self, draft: Draft, file: File) -> File | None:
-        """Returns the file if it cannot be linked."""
+        """Link a file into the draft. Return it if that fails, and else None."""
         try:
             fs.link(self._verified[file.hash], draft.place(file.path))
         except OSError:
@@ -101,7 +103,7 @@ class Incoming:
 
 
 class _Progress:
-    """Logs at the start, and then now and again."""
+    """A count of the bytes downloaded, which is logged at the start and then now and again."""
 
     def __init__(self, step: int, url: str, done: int, total: int) -> None:
         self._step, self._done, self._total = step, done, total

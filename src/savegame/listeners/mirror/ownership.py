@@ -26,24 +26,29 @@ class Ownership:
         self._taken_from: Index | None = None
 
     def holds(self, index: Index) -> bool:
+        """Return True if the index names this writer, and remember that it did."""
         self.has_owned = self.has_owned or index.writer == self.token
         return index.writer == self.token
 
     def has_lost(self, index: Index) -> bool:
-        """It takes the store only once, or two writers would take it from each other for ever."""
+        """Return True if another writer has taken the store from this one.
+
+        Each takes it only once, or two writers would take it from each other for ever.
+        """
         return not self.holds(index) and self.has_owned and index.writer is not None
 
     def take(self, remote: Remote, index: Index) -> bool:
-        """False if the index has changed since it was read."""
+        """Write a new index that names this writer. Return False if the index has changed since it was read."""
         self._taken_from = index
         taken = replace(index, number=index.number + 1, writer=self.token)
         return remote.write_index(taken) and self.holds(taken)
 
     def note_change(self) -> None:
+        """Record that this writer has changed the store, and so does not give it back."""
         self._taken_from = None
 
     def give_back(self, remote: Remote) -> None:
-        """A process that resumed and changed nothing, such as an evaluation, lets the earlier writer go on."""
+        """Let the earlier writer go on, if this process resumed and changed nothing, as an evaluation does."""
         if self._taken_from is not None and self._taken_from.writer is not None:
             index = remote.index()
             if self.holds(index):

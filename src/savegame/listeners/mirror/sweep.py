@@ -15,6 +15,7 @@ from savegame.store.remote import MANIFESTS, MARKS, OBJECTS, Contents, hashes_of
 
 
 def sweep(bucket: Bucket, there: Contents, check_running: Callable[[], None]) -> None:
+    """Delete the unneeded manifests, objects, indexes and old marks. `check_running` raises when it is time to stop."""
     if len(there.stored) < len(there.index.manifests):  # what the others need is unknown
         return
     for folder, garbage in ((MANIFESTS, _manifests), (OBJECTS, _objects), (remote_index.FOLDER, _indexes)):
@@ -41,7 +42,7 @@ def _objects(names: Iterable[str], there: Contents) -> Iterator[str]:
 
 
 def _indexes(names: Iterable[str], there: Contents) -> Iterator[str]:
-    """The one before the newest stays, for its marks, in case the newest is damaged."""
+    """Yield the old indexes. The one before the newest stays, for its marks, in case the newest is damaged."""
     for name in names:
         number = remote_index.number_in(name)
         if number is not None and number < there.index.number - 1:

@@ -26,6 +26,8 @@ from savegame.store.stored import StoredCheckpoint
 
 
 class Uploader:
+    """The steps that bring a store up to date. `here` is what the run holds, and `there` what the store holds."""
+
     def __init__(self, directory: Path, remote: Remote, owner: Ownership, alert: Callable[[str, str], None]) -> None:
         self.marks = LocalMarks(directory)
         self.stopped = threading.Event()
@@ -41,7 +43,7 @@ class Uploader:
         self._refused_number = 0
 
     def step(self, *, hurry: bool = False) -> bool:
-        """Make one change to the index, and tell whether the store has caught up. `hurry` puts the newest first."""
+        """Make one change to the index, and return True if the store has caught up. `hurry` puts the newest first."""
         there, here = self._remote.scan(), self._scan_local()
         if not here.entries:
             return True
@@ -61,7 +63,7 @@ class Uploader:
             if (new := self._upload(entry, there)) is None:
                 return False
             self._newest_first = entry is not here.entries[-1] or len(wanted) == 1
-            stored = [one for one in stored if one.entry.head.commit != entry.head.commit] + [new]
+            stored = [saved for saved in stored if saved.entry.head.commit != entry.head.commit] + [new]
         return self._publish(there, self._kept(here, stored, noted), noted) and len(wanted) <= 1
 
     def _scan_local(self) -> Listing:
@@ -71,6 +73,7 @@ class Uploader:
             return Listing()
 
     def _check_ownership(self, here: Listing, there: Contents) -> None:
+        """Raise NotOursError if the store has another writer, another run or newer commits."""
         url = self._bucket.url
         if self._owner.has_lost(there.index):
             raise NotOursError(
@@ -83,18 +86,19 @@ class Uploader:
             raise NotOursError(f"{url} has newer commits than {self._directory}, and is left as it is until then.")
 
     def _merged_marks(self, here: Listing, there: Contents) -> Marks:
-        """The marks of local and remote checkpoints alike. The run knows better, of those that it has or had."""
+        """Return the marks of local and remote checkpoints alike. The run's own count, for those that it has or had."""
         return {**there.index.marks, **{entry.key: {} for entry in here.entries}, **self.marks.current()}
 
     def _reasons(self, here: Listing, entries: list[Entry], noted: Marks) -> dict[int, list[str]]:
-        """The run's own rules, but for its disk budget."""
+        """Return why each entry is kept, by the run's own rules but without its disk budget."""
         entries = sorted(entries, key=lambda entry: entry.head.commit)
         facts = [keeper.facts_of(entry, here.run_id, noted.get(entry.key, {})) for entry in entries]
         local = {entry.head.commit for entry in here.entries}  # one that still waits for a score is among these
-        return retention_of(here).reasons([one if one.commit in local else replace(one, held=False) for one in facts])
+        facts = [known if known.commit in local else replace(known, held=False) for known in facts]
+        return retention_of(here).reasons(facts)
 
     def _wanted(self, here: Listing, there: Contents, noted: Marks) -> list[Entry]:
-        """What the store lacks, newest first: the newest, and those that are kept for good or for their score."""
+        """Return what the store lacks, newest first: the newest, and those kept for good or for their score."""
         by_commit = {entry.head.commit: entry for entry in (*here.entries, *there.listing.entries)}
         by_commit[here.entries[-1].head.commit] = here.entries[-1]  # only this displaces another machine's commit
         why = self._reasons(here, list(by_commit.values()), noted)
@@ -104,19 +108,21 @@ class Uploader:
         return [entry for entry in ours if set(why[entry.head.commit]) - {"recent", "foreign"}]
 
     def _kept(self, here: Listing, stored: list[Stored], noted: Marks) -> list[Stored]:
-        why = self._reasons(here, [one.entry for one in stored], noted)
-        return [one for one in stored if why[one.entry.head.commit]]
+        why = self._reasons(here, [saved.entry for saved in stored], noted)
+        return [saved for saved in stored if why[saved.entry.head.commit]]
 
     def _next_index(self, there: Contents, stored: list[Stored], noted: Marks) -> Index:
-        number, stored = there.index.number + 1, sorted(stored, key=lambda one: one.entry.head.commit)
-        marks = {one.entry.key: noted[one.entry.key] for one in stored if noted.get(one.entry.key)}
-        return Index(number, number, self._owner.token, [one.name for one in stored], marks)
+        number, stored = there.index.number + 1, sorted(stored, key=lambda saved: saved.entry.head.commit)
+        marks = {saved.entry.key: noted[saved.entry.key] for saved in stored if noted.get(saved.entry.key)}
+        return Index(number, number, self._owner.token, [saved.name for saved in stored], marks)
 
     def _is_current(self, here: Listing, there: Contents, noted: Marks) -> bool:
+        """Return True if the index lists the manifests and the marks that it should."""
         due = self._next_index(there, self._kept(here, there.stored, noted), noted)
         return set(due.manifests) == set(there.index.manifests) and due.marks == there.index.marks
 
     def _publish(self, there: Contents, stored: list[Stored], noted: Marks) -> bool:
+        """Write the next index, with these manifests. Return False if another writer was first."""
         self._check_running()
         for name in there.unreadable:
             self._remote.set_aside(MANIFESTS, name)
@@ -129,13 +135,16 @@ class Uploader:
         return written
 
     def _expect_progress(self, written: bool, base: Index) -> None:
-        """A write fails only because another succeeded, so the same number cannot fail twice in a row."""
+        """Raise if the same index has been refused twice in a row.
+
+        That cannot be a race: a write fails only because another succeeded.
+        """
         if not written and self._refused_number == base.number + 1:
             raise MirrorError(f"{self._bucket.url} does not list what was just written to it")
         self._refused_number = 0 if written else base.number + 1
 
     def _upload(self, entry: Entry, there: Contents) -> Stored | None:
-        """None if the local checkpoint is damaged, or retention was quicker."""
+        """Upload a checkpoint's files and manifest. Return None if it is damaged, or retention was quicker."""
         folder, generation = reader.LocalFolder(entry.path), there.index.generation
 
         def chunks(item: str, file: File) -> Iterator[bytes]:
@@ -169,7 +178,7 @@ class Uploader:
         return Stored(name, Entry(Path(folder_name), entry.head), frozenset(files), None)
 
     def _reusable(self, there: Contents) -> dict[str, int]:
-        """The sizes of the files that no sweep, however late, deletes: those in use or of this generation."""
+        """Return the sizes of the files that no sweep, however late, deletes: those in use or of this generation."""
         in_use, damaged = hashes_of(there.stored), self._bucket.list(DAMAGED)
         return {
             hash: copy.size
@@ -186,6 +195,6 @@ class Uploader:
                 sweep.sweep(self._bucket, there, self._check_running)
 
     def _check_running(self) -> None:
-        """Once its Checkpointer has closed, it starts no more requests."""
+        """Raise once the Checkpointer has closed, so that no more requests start."""
         if self.stopped.is_set():
             raise MirrorError("stopped")

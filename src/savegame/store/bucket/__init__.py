@@ -38,12 +38,13 @@ class Bucket:
         self._next_notice = 0.0
 
     def with_patience(self, seconds: float) -> Bucket:
-        """The same store, where a request that is turned away for now is repeated for this long."""
+        """Return the same store, where a request that is turned away for now is repeated for this long."""
         other = copy.copy(self)
         other._patience = seconds
         return other
 
     def _patiently(self, request: str, *arguments: Any) -> Any:
+        """Make a request, and repeat it while the store is busy and patience lasts."""
         patience = self._patience if self._answered else min(self._patience, _FIRST_ANSWER_SECONDS)
         started = time.monotonic()
         while True:
@@ -62,16 +63,17 @@ class Bucket:
                 return answer
 
     def list(self, folder: str) -> dict[str, tuple[int, Any]]:
-        """The size of each object in a folder, and something that changes when it is replaced, by name."""
+        """Return by name the size of each object in a folder, and a version that changes when it is replaced."""
         found: dict[str, tuple[int, Any]] = self._patiently("list", folder)
         return found
 
     def get(self, key: str, start: int, stop: int) -> bytes:
+        """Return bytes `start` to `stop` of an object."""
         data: bytes = self._patiently("get", key, start, stop) if start < stop else b""
         return data
 
     def put(self, key: str, chunks: Iterable[bytes], nbytes: int) -> None:
-        """The object appears whole, and not at all if `chunks` raises. Patience does not apply."""
+        """Write an object. It appears whole, and not at all if `chunks` raises. A busy store is not tried again."""
         self._connection.call("put", key, iter(chunks), nbytes)
 
     def create(self, key: str, data: bytes) -> None:
@@ -87,6 +89,7 @@ class Bucket:
 
 
 def _checked(url: Any) -> str:
+    """Return a store's URL without a slash at the end. Raise ValueError if it is unusable or holds credentials."""
     if not is_url(url) or urlsplit(url).scheme not in _SCHEMES:
         raise ValueError('A store is named by a URL such as "s3://bucket/prefix"; gs://, az:// and file:// work too.')
     parts = urlsplit(url)

@@ -1,4 +1,4 @@
-"""`~/.aws` and `AWS_PROFILE`, which obstore reads only through boto3."""
+"""Reads `~/.aws` and `AWS_PROFILE`, which obstore reads only through boto3."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _KEYS_LAST = timedelta(minutes=10)  # boto3 hands out no temporary keys that hav
 
 
 def options_from_profile(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The credentials, region and endpoint of the user's profile, as far as options and environment leave them open."""
+    """Return the credentials, region and endpoint of the user's profile, where nothing else sets them.
+
+    The options and the environment both come first.
+    """
     given = _given(options)
     has_keys = bool(given.get("access_key_id") or given.get("credential_provider"))
     has_keys = has_keys or str(given.get("skip_signature")).lower() in ("true", "1", "yes", "y", "on")
@@ -51,13 +54,14 @@ def options_from_profile(url: str, options: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:
-    """By name in lower case, without the `aws_` that obstore allows before each."""
+    """Return the options and the environment's settings, in lower case and without the `aws_` that obstore allows."""
     environment = {name: text for name, text in os.environ.items() if name.startswith("AWS_")}
     settings = {**environment, **options, **(options.get("config") or {})}
     return {name.lower().removeprefix("aws_"): value for name, value in settings.items()}
 
 
 def _read(session: Any, has_keys: bool) -> dict[str, Any]:
+    """Return obstore's options for a boto3 session. Its credentials are left out if the user `has_keys`."""
     import botocore.config
     from obstore.auth.boto3 import Boto3CredentialProvider
 

@@ -25,11 +25,11 @@ _PROBE, _PROBE_ROUNDS = "probe", 8
 
 
 class BusyError(MirrorError):
-    """The failure is of a kind that passes: a 503, a broken connection, or no answer."""
+    """A failure of a kind that passes: a 503, a broken connection, or no answer."""
 
 
 class Client:
-    """Does the work of the `Bucket` methods of the same names."""
+    """The connection that does the work of the `Bucket` methods of the same names."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url = url
@@ -53,6 +53,7 @@ class Client:
 
     @contextmanager
     def _request(self, action: str, key: str | None = None) -> Iterator[None]:
+        """Turn obstore's errors into MirrorError or BusyError, or into FileNotFoundError if `key` is missing."""
         started = time.monotonic()
         try:
             yield
@@ -65,6 +66,7 @@ class Client:
             raise (BusyError if busy else MirrorError)(f"{self._url} cannot {action}: {self._summary(error)}") from None
 
     def _summary(self, error: Exception) -> str:
+        """Return an error's text on one line, without secrets, signed queries or XML."""
         text = str(error).partition("\n\nDebug source")[0]
         code = re.search(r"<Code>(\w+)</Code>", text)
         text = re.sub(r"\?\S+", "", text.partition("<")[0])
@@ -78,7 +80,9 @@ class Client:
     def list(self, folder: str) -> dict[str, tuple[int, Any]]:
         with self._request("be listed"):
             found = self._store.list(folder, chunk_size=1000).collect()
-        return {one["path"][len(folder) + 1 :]: (one["size"], (one["e_tag"], one["last_modified"])) for one in found}
+        return {
+            meta["path"][len(folder) + 1 :]: (meta["size"], (meta["e_tag"], meta["last_modified"])) for meta in found
+        }
 
     def get(self, key: str, start: int, stop: int) -> bytes:
         with self._request("be read", key):
@@ -103,7 +107,10 @@ class Client:
             raise (failures[0] if failures else error) from None
 
     def create(self, key: str, data: bytes) -> None:
-        """A store is taken to lack conditional writes if it keeps refusing them while it takes plain ones in turn."""
+        """Write an object unless there is one.
+
+        A store is taken to lack conditional writes if it keeps refusing them while it takes plain ones in turn.
+        """
         if self._conditional:
             for _ in range(_PROBE_ROUNDS):
                 with suppress(MirrorError):
@@ -135,6 +142,7 @@ def _settings(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _for_network(url: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options with the AWS profile, timeouts and retries added."""
     if url.startswith("s3"):
         options = {**options, **aws.options_from_profile(url, options)}
     endpoint = re.compile(r"((aws|azure|azure_storage)_)?endpoint(_url(_s3)?)?", re.IGNORECASE)

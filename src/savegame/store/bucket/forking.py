@@ -25,7 +25,10 @@ _SERVE = "import sys; sys.path[:] = sys.argv[1:]; from savegame.store.bucket imp
 
 
 def _may_have_missed_a_fork() -> bool:
-    """This module is imported on first use, which may be in the child of a program that uses obstore itself."""
+    """Return True in a child of multiprocessing.
+
+    This module is imported on first use, which may be in the child of a program that uses obstore itself.
+    """
     multiprocessing = sys.modules.get("multiprocessing")
     return multiprocessing is not None and multiprocessing.parent_process() is not None
 
@@ -45,7 +48,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Connection:
-    """Calls the methods of a `Client`, in this process if it can."""
+    """The way to a `Client`: in this process if it can, and in a helper process after a fork."""
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self._url = url
@@ -81,7 +84,7 @@ class Connection:
 
 
 class _Helper:
-    """Serves one request at a time."""
+    """A helper process, which serves one request at a time."""
 
     def __init__(self) -> None:
         command = [sys.executable, "-c", _SERVE, *map(str, sys.path)]
@@ -89,6 +92,7 @@ class _Helper:
         self._process: Any = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def ask(self, store: bytes, method: str, arguments: tuple[Any, ...]) -> tuple[bool, Any]:
+        """Send a request, and return `(failed, answer)`. The answer of a failed one is its exception."""
         try:
             if method == "put":
                 key, chunks, nbytes = arguments
@@ -114,7 +118,10 @@ def _send(pipe: IO[bytes], message: Any) -> None:
 
 
 def serve() -> None:
-    """A helper's life. A scheduler signals every process of a job, and the last upload comes after that."""
+    """Answer requests from standard input until the parent ends. This is a helper's main function.
+
+    It ignores signals: a scheduler signals every process of a job, and the last upload comes after that.
+    """
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")

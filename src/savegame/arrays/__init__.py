@@ -31,7 +31,7 @@ _BY_KIND = {kind: backend for backend in _BACKENDS for kind in backend.KINDS}
 
 
 def is_array(value: Any) -> bool:
-    """Whether `leaf_of` takes this: a JAX array, or a dense NumPy array, tensor or parameter of no subclass."""
+    """Return True if `leaf_of` takes this: a JAX array, or a dense NumPy array, tensor or parameter of no subclass."""
     return numpy_arrays.is_plain(value) or torch_tensors.is_plain(value) or jax_arrays.is_plain(value)
 
 
@@ -43,7 +43,11 @@ def leaf_of(value: Any) -> Leaf:
 
 
 def weak_ref(array: Any) -> Callable[[], Any]:
-    """An older torch breaks a tensor that only it held, such as a gradient, once a plain reference has returned it."""
+    """Return a weak reference to an array of any library.
+
+    Tensors get torch's own kind. An older torch breaks a tensor that only it held, such as a gradient, once a plain
+    reference has returned it.
+    """
     if not is_tensor(array):
         return weakref.ref(array)
     from torch.utils.weak import TensorWeakRef
@@ -55,7 +59,7 @@ def weak_ref(array: Any) -> Callable[[], Any]:
 def allocate(
     kind: str, dtype: str, shape: Sequence[int], *, order: Sequence[int] | None = None, device: Any = "cpu"
 ) -> Any:
-    """A new array or tensor to restore into. NumPy's is zero and not yet resident; torch's is uninitialised."""
+    """Return a new array or tensor to restore into. NumPy's is zero and not yet resident; torch's is uninitialised."""
     stored = [shape[dim] for dim in order] if order else shape
     back = [list(order).index(dim) for dim in range(len(order))] if order else None
     return _BY_KIND[kind].allocate(dtype, stored, back, device)

@@ -53,6 +53,7 @@ def words_at(owner: Any, addresses: np.ndarray, offset: int = 0) -> np.ndarray:
 
 
 def take(values: Sequence[Any], picks: Picks) -> Any:
+    """Return the values at these positions."""
     if picks is None:
         return values
     return list(map(values.__getitem__, picks if isinstance(picks, list) else picks.tolist()))
@@ -78,7 +79,7 @@ def group_rows(columns: list[np.ndarray]) -> list[Picks]:
         return [None]
     found = _alike(varying[0])
     for column in varying[1:]:
-        found = [picks[some] for picks in found for some in _alike(column[picks])]
+        found = [picks[subset] for picks in found for subset in _alike(column[picks])]
     found.sort(key=lambda picks: int(picks[0]))
     return list(found)
 
@@ -104,7 +105,9 @@ def _alike(codes: np.ndarray) -> list[np.ndarray]:
         if len(found) == 16:
             rest = np.flatnonzero(left)
             rest = rest[np.argsort(codes[rest], kind="stable")]
-            return found + sorted(np.split(rest, np.flatnonzero(np.diff(codes[rest])) + 1), key=lambda some: some[0])
+            return found + sorted(
+                np.split(rest, np.flatnonzero(np.diff(codes[rest])) + 1), key=lambda positions: positions[0]
+            )
         same = codes == codes[first]
         found.append(np.flatnonzero(same))
         left ^= same

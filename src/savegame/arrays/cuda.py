@@ -37,6 +37,7 @@ _making = threading.Lock()  # the threads of a restore all ask at once
 
 
 def device(name: str) -> CudaDevice | None:
+    """Return the one `CudaDevice` of this name, such as "cuda:0", or None for any other type of device."""
     if name not in _devices and name.startswith("cuda"):
         with _making:
             _devices[name] = _devices.get(name) or CudaDevice(name, Runtime(name))
@@ -72,6 +73,7 @@ class CudaDevice:
         return not self._is_stuck and self._passes("Snapshots", self._test_copies, "Saves copy to the host")
 
     def _passes(self, name: str, test: Callable[[], None], otherwise: str) -> bool:
+        """Run a self-test once, and return True if it has passed. `otherwise` tells the user what a failure costs."""
         if name not in self._verdicts:
             self._verdicts[name] = False
             try:
@@ -114,6 +116,7 @@ class CudaDevice:
             self._adopt(fingerprint.with_torch, source, expected)
 
     def _adopt(self, fill: Callable[[Any, Any], None], source: Any, expected: Any) -> None:
+        """Make fingerprints with `fill` from now on, and raise if it gets that of `source` wrong."""
         self._fill_prints = fill
         if not self._torch.equal(self._prints([source]).cpu(), expected):
             raise RuntimeError("a fingerprint came out wrong")
@@ -182,7 +185,10 @@ class CudaDevice:
             self._windows.put(window)
 
     def _through(self, window: _Window, source: Any) -> None:
-        """It watches the flag, since waiting for CUDA on this thread would break a graph capture on another."""
+        """Copy device memory into the window, and wait for it.
+
+        This watches the flag, since waiting for CUDA on this thread would break a graph capture on another.
+        """
         if self._is_stuck:  # that copy may yet set the flag
             raise SaveFailedError(f"An earlier copy from {self.name} has not finished.")
         window.flag_view[0] = 0
@@ -240,15 +246,19 @@ class CudaDevice:
 
 
 def _as_integers(tensor: Any, like: Any) -> Any:
-    """The batched kernel lacks some dtypes, and sends narrow floats through float32, which changes a NaN's bits."""
+    """View a tensor as integers that are as wide as the elements of `like`.
+
+    The batched kernel lacks some dtypes, and sends narrow floats through float32, which changes a NaN's bits.
+    """
     torch = import_torch()
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(like.itemsize, like.dtype))
 
 
 def _is_words(tensor: Any) -> bool:
+    """Return True if the tensor's memory can be viewed as 64-bit words without a copy."""
     return bool(tensor.is_contiguous() and tensor.storage_offset() * tensor.itemsize % 8 == tensor.data_ptr() % 8 == 0)
 
 
 def _bytes_of(tensor: Any) -> Any:
-    """Of a contiguous tensor. One with a single element may have any stride, which `view` would refuse."""
+    """View a contiguous tensor as bytes. One with a single element may have any stride, which `view` would refuse."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(import_torch().uint8)

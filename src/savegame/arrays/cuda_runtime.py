@@ -13,6 +13,8 @@ from savegame.arrays.torch_devices import import_torch
 
 
 class Runtime:
+    """The calls to CUDA for one device."""
+
     def __init__(self, name: str) -> None:
         self._torch = import_torch()
         self.device = self._torch.device(name)
@@ -20,7 +22,10 @@ class Runtime:
         self._side: Any = None
 
     def open_side_stream(self) -> None:
-        """torch deals out its streams in rotation, so a script might capture a graph on any of those."""
+        """Make the stream for `copy_aside`, through the driver.
+
+        torch deals out its streams in rotation, so a script might capture a graph on any of those.
+        """
         if platform.system() == "Windows" or "microsoft" in platform.release().lower():
             raise RuntimeError("the driver of Windows may hold a copy back until something waits for it")
         with self.selected():
@@ -29,12 +34,15 @@ class Runtime:
 
     @contextmanager
     def selected(self) -> Iterator[None]:
-        """Triton launches on the current device, whichever the tensors are on."""
+        """Make this the current device for the block. Triton launches on that one, whichever the tensors are on."""
         with self._torch.cuda.device(self.device):
             yield
 
     def empty(self, nbytes: int) -> Any:
-        """It never lies in a block that training has had, where it would keep the rest from being used whole."""
+        """Return uninitialised bytes on the device.
+
+        They never lie in a block that training has had, where they would keep the rest from being used whole.
+        """
         with self._torch.cuda.stream(self._apart):
             return self._torch.empty(nbytes, dtype=self._torch.uint8, device=self.device)
 
@@ -66,7 +74,7 @@ class Runtime:
         self._torch.cuda.synchronize(self.device)
 
     def free_and_total(self) -> tuple[int, int]:
-        """As far as this process may have them."""
+        """Return the device's free and total bytes, as far as this process may have them."""
         cuda = self._torch.cuda
         free, total = cuda.mem_get_info(self.device)
         # An older torch can be given a fraction, but cannot be asked for it.
@@ -77,11 +85,12 @@ class Runtime:
         return min(free, allowed - cuda.memory_reserved(self.device)), allowed
 
     def below_peak(self) -> int:
-        """Bytes that torch has had and given back, and may want again."""
+        """Return the bytes that torch has had and given back, and may want again."""
         cuda = self._torch.cuda
         return int(cuda.max_memory_reserved(self.device) - cuda.memory_reserved(self.device))
 
     def register(self, address: int, nbytes: int) -> bool:
+        """Page-lock host memory. Return False if CUDA refuses."""
         with self.selected():
             if int(self._torch.cuda.cudart().cudaHostRegister(address, nbytes, 0)) == 0:
                 return True

@@ -12,7 +12,7 @@ from savegame.arrays.leaf import BLOCK_BYTES
 from savegame.arrays.torch_devices import import_torch
 
 BLOCK_WORDS = BLOCK_BYTES // 8
-_STEP, _FIRST, _SECOND = (one - 2**64 for one in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_STEP, _FIRST, _SECOND = (word - 2**64 for word in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 _CHUNK_BLOCKS = 8192  # bounds the temporaries, at twice 32 MiB
 
 
@@ -34,12 +34,12 @@ def _mixed(values: Any) -> Any:
 
 
 def _folded(values: Any, bits: int) -> Any:
-    """`values ^ (values >> bits)` in place, with the shift of an unsigned number."""
+    """Compute `values ^ (values >> bits)` in place, with the shift of an unsigned number."""
     return values.bitwise_xor_((values >> bits).bitwise_and_((1 << 64 - bits) - 1))
 
 
 def with_triton(words: Any, out: Any) -> None:
-    """The same values in one pass over the memory."""
+    """Fill `out` as `with_torch` does, in one pass over the memory."""
     from savegame.arrays.fingerprint_kernel import kernel
 
     kernel[(len(out),)](words, out, len(words), BLOCK_WORDS)

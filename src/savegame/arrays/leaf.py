@@ -1,4 +1,7 @@
-"""An array seen as a range of bytes in C order, whatever its strides or device, and what its device can do for it."""
+"""A *leaf* is an array seen as a range of bytes in C order, whatever its library, strides or device.
+
+The protocols at the end say what a device with memory of its own does for a snapshot.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ class GoneError(TypeError):
 
 
 class Memory:
-    """Lets NumPy view memory by address. `Tensor.numpy()` would forbid resizing that tensor ever after."""
+    """Memory that NumPy can view by its address. `Tensor.numpy()` would forbid resizing that tensor ever after."""
 
     def __init__(self, owner: Any, address: int, shape: Sequence[int], itemsize: int, strides: Any = None) -> None:
         self.owner = owner
@@ -34,13 +37,16 @@ class Memory:
 
 
 def reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
-    """The extent of an array that is not empty, from its first element."""
+    """Return the lowest byte of a non-empty array and the one after its highest, counted from its first element."""
     steps = [stride * (size - 1) for stride, size in zip(strides, shape, strict=True)]
     return sum(min(0, step) for step in steps), sum(max(0, step) for step in steps) + itemsize
 
 
 def blocks(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Any, ...]]:
-    """Indexes of the rectangular blocks that make up elements `start` to `stop` in C order."""
+    """Yield the indexes of the rectangular blocks that make up elements `start` to `stop` in C order.
+
+    For the shape (3, 4), elements 2 to 9 are `[0, 2:4]`, `[1:2]` and `[2, 0:1]`.
+    """
     if not shape:
         yield (None,)
         return
@@ -78,30 +84,30 @@ class Leaf:
 
     @property
     def grain(self) -> int:
-        """`write` takes multiples of this many bytes."""
+        """The number of bytes that `write` takes multiples of."""
         return max(1, self.itemsize)
 
     def layout(self) -> tuple[int, tuple[int, ...]]:
-        """The address of the first element, and the strides in bytes."""
+        """Return the address of the first element, and the strides in bytes."""
         raise NotImplementedError
 
     def owner(self) -> Any:
-        """The object whose life is that of the memory. It can be referred to weakly."""
+        """Return the object whose life is that of the memory. It can be referred to weakly."""
         raise NotImplementedError
 
     def moved(self, axis: int) -> Leaf:
-        """A view of the same memory with this axis first."""
+        """Return a view of the same memory with this axis first."""
         raise NotImplementedError
 
     def held(self) -> Leaf:
-        """The array as it is now, in a leaf that keeps its memory alive whatever becomes of `value`."""
+        """Return the array as it is now, in a leaf that keeps its memory alive whatever becomes of `value`."""
         raise NotImplementedError
 
     def release(self) -> None:
-        """It is not read again, so memory that only this leaf keeps on a device may go."""
+        """Let go of memory that only this leaf keeps on a device. The leaf is not read again."""
 
     def addresses(self, rows: list[Any], ids: np.ndarray) -> np.ndarray:
-        """Of the first element of each of `rows`, arrays like this one whose `id` values are `ids`."""
+        """Return the address of the first element of each of `rows`: arrays like this one, whose `id`s are `ids`."""
         raise NotImplementedError
 
     def stack(self, rows: list[Any], out: np.ndarray) -> None:
@@ -109,14 +115,14 @@ class Leaf:
         raise NotImplementedError
 
     def unstack(self, data: np.ndarray) -> Iterable[Any]:
-        """New arrays like this one, from the bytes of several."""
+        """Return new arrays like this one, from the bytes of several."""
         raise NotImplementedError
 
     def is_read_only(self) -> bool:
         raise NotImplementedError
 
     def has_other_viewers(self) -> bool:
-        """Whether anything but `value` keeps its memory alive, such as an array that it is a view of."""
+        """Return True if anything but `value` keeps its memory alive, such as an array that it is a view of."""
         raise NotImplementedError
 
     def is_trainable(self) -> bool:
@@ -128,15 +134,15 @@ class Leaf:
         return False
 
     def whole_memory(self) -> Leaf:
-        """All the memory that it is known to lie in, as one row of bytes."""
+        """Return all the memory that it is known to lie in, as one row of bytes."""
         raise NotImplementedError
 
     def on(self, memory: Leaf, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Any:
-        """An array of this library and dtype that views `memory`, a row of bytes. All measures are in bytes."""
+        """Return an array of this library and dtype that views `memory`, a row of bytes. All measures are in bytes."""
         raise NotImplementedError
 
     def extent(self) -> tuple[int, int]:
-        """The lowest address that it touches, and the one after the highest."""
+        """Return the lowest address that it touches, and the one after the highest."""
         if self.address:
             return self.address, self.address + self.nbytes
         address, strides = self.layout()
@@ -144,21 +150,21 @@ class Leaf:
         return address + low, address + high
 
     def accelerator(self) -> Accelerator | None:
-        """The device that holds it, if snapshots can be taken there."""
+        """Return the device that holds it, if snapshots can be taken there."""
         return None
 
     def scratch(self) -> AbstractContextManager[np.ndarray]:
-        """A buffer on loan that `read` and `write` are quickest with."""
+        """Lend a buffer that `read` and `write` are quickest with."""
         return memory.scratch()
 
     def identity(self) -> Any:
-        """Equal for two leaves exactly when they are the same view of the same memory."""
+        """Return a key that is equal for two leaves exactly when they are the same view of the same memory."""
         if not self.nbytes:
             return id(self.value)
         return self.address or (self.device, self.layout()), self.kind, self.dtype, self.shape
 
     def order(self) -> list[int] | None:
-        """The dimensions from slowest to fastest, if that is not C order. Kernels round differently by layout."""
+        """Return the dimensions from slowest to fastest, or None for C order. Kernels round differently by layout."""
         if self.address or not self.nbytes:
             return None
         strides = self.layout()[1]
@@ -166,6 +172,7 @@ class Leaf:
         return None if 0 in strides or order == sorted(order) else order
 
     def writable(self) -> bool:
+        """Return True if each element can be given a value of its own."""
         if self.is_read_only():
             return False
         if self.address or not self.nbytes:
@@ -178,12 +185,12 @@ class Leaf:
         return True
 
     def elements(self) -> np.ndarray:
-        """A NumPy view of the raw elements. For a device's memory it is only good for address arithmetic."""
+        """Return a NumPy view of the raw elements. For a device's memory it is only good for address arithmetic."""
         address, strides = self.layout()
         return np.asarray(Memory(self.value, address, self.shape, self.itemsize, strides))
 
     def view(self, start: int, stop: int) -> np.ndarray:
-        """These bytes without a copy. Needs an `address`."""
+        """Return these bytes without a copy. Needs an `address`."""
         return np.asarray(Memory(self.value, self.address + start, (stop - start,), 1))
 
     def read(self, start: int, out: np.ndarray) -> None:
@@ -200,10 +207,11 @@ class Leaf:
             self.transfer(start, out, store=False)
 
     def enqueue_read(self, start: int, out: np.ndarray) -> None:
-        """Like `read` for whole elements, but `out` is only valid after `wait_for_devices`."""
+        """Start a `read` of whole elements. `out` is only valid after `wait_for_devices`."""
         self.read(start, out)
 
     def write(self, start: int, data: np.ndarray) -> None:
+        """Copy the byte array `data` into the array, from byte `start` on."""
         if self.address:
             self.view(start, start + data.size)[:] = data
         elif data.size:
@@ -221,7 +229,7 @@ class Leaf:
             np.copyto(*((block, flat) if store else (flat, block)))
 
     def pairs(self, whole: Any, start: int, flat: Any) -> Iterator[tuple[Any, Any]]:
-        """Blocks of `whole` from byte `start` on, each with its share of the elements `flat`."""
+        """Yield the blocks of `whole` from byte `start` on, each with its share of the elements `flat`."""
         first, at = start // self.itemsize, 0
         for index in blocks(self.shape, first, first + len(flat)):
             block = whole[index]
@@ -248,7 +256,7 @@ class Accelerator(Protocol):
         """Page-lock host memory, and return what undoes it. Where that is refused, copies are only slower."""
 
     def fingerprint(self, leaves: Sequence[Leaf]) -> Any:
-        """A value for each block of these arrays' memory, kept on the device. None if they cannot be had.
+        """Return a value for each block of these arrays' memory, kept on the device. None if they cannot be had.
 
         For a single array that is contiguous, block `i` is its bytes from `i * BLOCK_BYTES` on.
         """
@@ -256,29 +264,32 @@ class Accelerator(Protocol):
     def is_contiguous(self, leaf: Leaf) -> bool: ...
 
     def changed_blocks(self, before: Any, after: Any) -> np.ndarray:
-        """The runs of blocks whose fingerprints differ, as rows of [start, stop)."""
+        """Return the runs of blocks whose fingerprints differ, as rows of [start, stop)."""
 
 
 class SlabDevice(Accelerator, Protocol):
-    """An accelerator for mutable arrays. They are copied into slabs, which are freed when the write has ended."""
+    """An accelerator for mutable arrays.
+
+    They are copied into *slabs*, large blocks of device memory that are freed when the write has ended.
+    """
 
     def scratch(self) -> AbstractContextManager[np.ndarray]:
-        """A page-locked host buffer on loan, to any thread."""
+        """Lend a page-locked host buffer, to any thread."""
 
     def spare_bytes(self) -> int:
-        """Free memory that training has not needed so far."""
+        """Return how much memory is free and has not been needed by training so far."""
 
     def allocate(self, nbytes: int) -> Any:
-        """Device memory, or None if there is none."""
+        """Return device memory, or None if there is none."""
 
     def free(self, memory: Any) -> None:
         """Give back what `allocate` returned. Nothing may read it afterwards."""
 
     def twin(self, memory: Any, offset: int, like: Leaf, shape: Sequence[int]) -> Any:
-        """A contiguous array in `memory`, whose elements are as wide as those of `like`."""
+        """Return a contiguous array in `memory` to copy into, whose elements are as wide as those of `like`."""
 
     def pieces(self, leaf: Leaf, start: int, stop: int) -> list[Any]:
-        """Views that make up these bytes of an array, in order."""
+        """Return views that make up these bytes of an array, in order."""
 
     def copy(self, twins: list[Any], sources: list[Any]) -> None:
         """Queue all these copies at once."""
@@ -295,8 +306,10 @@ class CloningDevice(Accelerator, Protocol):
 
 
 class Cloner(Protocol):
+    """The copies that one save makes on a `CloningDevice`."""
+
     def add(self, spans: Sequence[tuple[Leaf, int, int]]) -> list[Leaf] | None:
-        """For each array, one like it of which any thread can read these bytes. None if there is no room."""
+        """Return for each array one like it, of which any thread can read these bytes. None if there is no room."""
 
     def queue(self) -> None:
         """Start the copies. They keep the values of now, whatever training does next."""

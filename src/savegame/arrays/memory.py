@@ -20,6 +20,7 @@ SCRATCH_BYTES = limits.PART_BYTES + PAGE_BYTES  # any one part, with its header
 
 
 def aligned(nbytes: int, *, huge_pages: bool = False) -> np.ndarray:
+    """Return zeroed bytes that begin at a page boundary, as direct I/O needs."""
     if sys.platform == "win32":
         memory = mmap.mmap(-1, nbytes)
     else:
@@ -41,7 +42,7 @@ def keep_from_forks(buffer: np.ndarray) -> None:
 
 
 class Lender:
-    """Lends buffers of SCRATCH_BYTES, and keeps them for the next borrower."""
+    """A stock of buffers of SCRATCH_BYTES, each lent for a `with` block and then kept for the next borrower."""
 
     def __init__(self, prepare: Callable[[np.ndarray], object] = lambda buffer: None) -> None:
         self._prepare = prepare
@@ -83,6 +84,7 @@ def available_bytes() -> int:
 
 
 def _cgroup_room(membership: str, root: Path) -> Iterator[int]:
+    """Yield the bytes left under the limit of each cgroup in `membership`, and of each above those."""
     for line in membership.splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers:

@@ -16,10 +16,12 @@ KINDS = ("numpy",)
 
 
 def owns(value: Any) -> bool:
+    """Return True for any NumPy array, also one of a subclass."""
     return issubclass(type(value), np.ndarray)
 
 
 def is_plain(value: Any) -> bool:
+    """Return True for an array or memory map of no subclass that holds no Python objects."""
     cls = type(value)
     return (cls is np.ndarray or cls is np.memmap) and not value.dtype.hasobject
 
@@ -52,6 +54,8 @@ def group_by_layout(arrays: list[Any]) -> list[bulk.Picks]:
 
 
 class NumpyLeaf(Leaf):
+    """The `Leaf` of a NumPy array."""
+
     __slots__ = ()
 
     def __init__(self, value: np.ndarray) -> None:

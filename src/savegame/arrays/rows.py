@@ -10,6 +10,8 @@ from savegame.arrays.leaf import Leaf
 
 
 class Rows(Leaf):
+    """The `Leaf` of a stack. `value` is the list of its rows, each of which is an array like `like`."""
+
     __slots__ = ("_like",)
 
     def __init__(self, rows: list[Any], like: Leaf) -> None:

@@ -30,7 +30,7 @@ def copy(target: Any, source: Any, *, wait: bool) -> None:
 
 
 def _in_use(torch: Any) -> Iterator[str]:
-    """The types of device that this process has started. Asking the others anything would start them."""
+    """Yield the types of device that this process has started. Asking the others anything would start them."""
     for name in _TYPES:
         if torch.backends.mps.is_available() if name == "mps" else _has_started(getattr(torch, name, None)):
             yield name
@@ -55,9 +55,9 @@ def wait_for_devices() -> None:
 
 
 def generator_states(torch: Any) -> dict[str, list[np.ndarray]]:
-    """The state of each device's global generator, by the type of device."""
+    """Return the state of each device's global generator, by the type of device."""
     return {
-        name: [one.numpy() for one in ([torch.mps.get_rng_state()] if name == "mps" else _all_states(torch, name))]
+        name: [state.numpy() for state in ([torch.mps.get_rng_state()] if name == "mps" else _all_states(torch, name))]
         for name in _in_use(torch)
     }
 
@@ -67,11 +67,11 @@ def _all_states(torch: Any, name: str) -> Any:
 
 
 def set_generator_states(torch: Any, saved: Mapping[str, Any]) -> list[str]:
-    """Restore what `generator_states` gave. Returns a sentence for each type of device of which some are missing."""
+    """Restore what `generator_states` gave. Return a sentence for each type of device of which some are missing."""
     missing = []
     for name in (name for name in _TYPES if saved.get(name)):
         module: Any = getattr(torch, name, None)
-        states = [torch.from_numpy(one) for one in saved[name]]
+        states = [torch.from_numpy(array) for array in saved[name]]
         if name == "mps":
             if present := int(torch.backends.mps.is_available()):
                 module.set_rng_state(states[0])

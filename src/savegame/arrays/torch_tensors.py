@@ -25,6 +25,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_plain(value: Any) -> bool:
+    """Return True for a dense tensor or parameter of no subclass."""
     torch, cls = sys.modules.get("torch"), type(value)
     return (
         torch is not None
@@ -69,7 +70,7 @@ def _name(dtype: Any) -> str:
 
 
 def _users(tensor: Any) -> tuple[int, int]:
-    """How many tensors have this one's storage, and how many references there are to the tensor that it views."""
+    """Count the tensors that have this one's storage, and the references to the tensor that it views."""
     storage, base = tensor.untyped_storage(), bulk.boxed([tensor._base], 1)
     return import_torch()._C._storage_Use_Count(storage._cdata), 0 if base[0] is None else bulk.count_holders(base)[0]
 

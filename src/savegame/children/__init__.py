@@ -31,6 +31,8 @@ _NUDGE = 0.05  # seconds until the signal is sent again. One that comes just bef
 
 @dataclass(eq=False)
 class Line:
+    """The parent's end of the line to one child."""
+
     process: Any
     end: Any
     is_of_pool: bool
@@ -46,6 +48,7 @@ class Line:
             self.nudge()
 
     def nudge(self) -> None:
+        """Signal the child, so that it reads its end of the line."""
         with suppress(ProcessLookupError):
             os.kill(self.process.pid, signal.SIGURG)
 
@@ -77,7 +80,7 @@ def lines() -> list[Line]:
 
 @contextmanager
 def as_in_a_child() -> Iterator[None]:
-    """Within this, the process sees its children as a fork of it would."""
+    """Make the process see its children, during the block, as a fork of it would."""
     global _lines, is_child
     before = _lines, is_child
     _lines, is_child = [], True
@@ -88,15 +91,15 @@ def as_in_a_child() -> Iterator[None]:
 
 
 @contextmanager
-def holding(some: Sequence[Line], patience: float) -> Iterator[Failure | None]:
+def holding(workers: Sequence[Line], patience: float) -> Iterator[Failure | None]:
     """Keep these workers where they are, once all wait for a message. If they do not in time, this gives a Failure."""
     deadline, pause = monotonic() + patience, 0.001
     while True:
-        asked = [line for line in some if not line.owed or line.reply(0) is None or not line.owed]
+        asked = [line for line in workers if not line.owed or line.reply(0) is None or not line.owed]
         try:
             for line in asked:
                 line.send(Request(inside.check_waiting, stays=True))
-            failure = next(filter(None, [line.reply(deadline) for line in some]), None)
+            failure = next(filter(None, [line.reply(deadline) for line in workers]), None)
             if failure is None or monotonic() > deadline:
                 yield failure
                 return
@@ -106,11 +109,11 @@ def holding(some: Sequence[Line], patience: float) -> Iterator[Failure | None]:
         sleep(pause := min(2 * pause, _NUDGE))
 
 
-def call(some: Sequence[Line], function: str, arguments: Iterable[Any]) -> list[Any]:
+def call(workers: Sequence[Line], function: str, arguments: Iterable[Any]) -> list[Any]:
     """Return `function(frame, argument)` of each worker that is being held, or a Failure. They run side by side."""
-    for line, argument in zip(some, arguments, strict=True):
+    for line, argument in zip(workers, arguments, strict=True):
         line.send(Request.to_call(function, argument))
-    return [inside.unpack(line.reply(float("inf"))) for line in some]
+    return [inside.unpack(line.reply(float("inf"))) for line in workers]
 
 
 def shield(signals: tuple[int, ...]) -> None:
@@ -122,13 +125,13 @@ def shield(signals: tuple[int, ...]) -> None:
 
 
 def end_with_the_process() -> None:
-    """A worker that has outlasted the signal would keep the interpreter from exiting."""
+    """Make the children daemons. One that has outlasted the signal would keep the interpreter from exiting."""
     for line in _lines:
         line.process._config["daemon"] = True
 
 
 def _terminate(line: Line, send_sigterm: Callable[[], None]) -> None:
-    """Stands for `terminate`, which a child would outlast while it is shielded."""
+    """Stand in for `terminate`, which a child would outlast while it is shielded."""
     if signal.SIGTERM not in _shielded:
         return send_sigterm()
     line.send(Request(inside.shield, (), stays=True))
@@ -147,7 +150,7 @@ def _forget() -> None:
 
 
 def _prepare_server(process: Any) -> None:
-    """A fork server has to outlast signals too, since multiprocessing takes its children for dead once it is."""
+    """Make a fork server outlast signals too, since multiprocessing takes its children for dead once it is."""
     method = getattr(process, "_start_method", None) or multiprocessing.get_start_method(allow_none=True)
     if (method or _DEFAULT) == "forkserver":
         server = pkgutil.resolve_name("multiprocessing.forkserver:_forkserver")
@@ -155,6 +158,7 @@ def _prepare_server(process: Any) -> None:
 
 
 def install() -> None:
+    """Wrap `Process.start`, so that each child from now on gets a line."""
     start = BaseProcess.start
 
     @functools.wraps(start)
@@ -163,10 +167,10 @@ def install() -> None:
         home = str(getattr(process._target or type(process), "__module__", ""))
         if home.startswith(_WITHOUT_LINES) or "run" in vars(process) or process._popen or process._closed:
             return start(process)
-        ours, its = multiprocessing.Pipe()
+        ours, theirs = multiprocessing.Pipe()
         line = Line(process, ours, home in _OF_POOLS)
-        process.run = functools.partial(_run, its, _shielded, at_start_of_pool if line.is_of_pool else None)
-        with its:
+        process.run = functools.partial(_run, theirs, _shielded, at_start_of_pool if line.is_of_pool else None)
+        with theirs:
             try:
                 start(process)
             finally:
@@ -181,7 +185,7 @@ def install() -> None:
 
 
 def _run(end: Any, signals: tuple[int, ...], first: str | None) -> None:
-    """In the child."""
+    """Begin to listen on the line, and then run the process's own code. This runs in the child."""
     global is_child
     process, is_child = multiprocessing.current_process(), True
     del process.run

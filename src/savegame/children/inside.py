@@ -22,17 +22,24 @@ _OF_A_MESSAGE = {"buf", "res"}  # variables of `recv` and `get` that are bound o
 
 @dataclass
 class Failure:
+    """The reply to a request that was not served. `why` completes a sentence about the worker."""
+
     why: str
 
 
 class Request(NamedTuple):
+    """One message from the parent. With no `function`, it lets a child that is being held go on."""
+
     function: Callable[[Any, Any], Any] | None  # of the frame that was interrupted, and of the argument
     argument: Any = None
     stays: bool = False  # the child replies, and waits for the next request
 
     @classmethod
     def to_call(cls, function: str, argument: Any) -> Request:
-        """It goes as bytes, because multiprocessing would move tensors to shared memory."""
+        """Return a request to call the function of this name.
+
+        It goes as bytes, because multiprocessing would move tensors to shared memory.
+        """
         return cls(_call, pickle.dumps((function, argument), pickle.HIGHEST_PROTOCOL), stays=True)
 
 
@@ -55,6 +62,8 @@ _is_serving = False
 
 
 def listen(end: Any, signals: tuple[int, ...]) -> None:
+    """Serve the requests on `end` at each SIGURG from now on, and outlast `signals`."""
+
     def serve(number: int, frame: Any) -> None:
         global _is_serving
         if _is_serving or os.getpid() != pid:
@@ -83,7 +92,7 @@ def frames_of(top: FrameType | None) -> tuple[list[FrameType], list[FrameType]]:
     while top is not None and top is not _first_frame:
         frames.append(top)
         top = top.f_back
-    own = next((at for at, one in enumerate(frames) if one.f_globals.get("__name__") not in _BELOW_A_WAIT), 0)
+    own = next((at for at, frame in enumerate(frames) if frame.f_globals.get("__name__") not in _BELOW_A_WAIT), 0)
     return frames[own:][::-1], frames[:own][::-1]
 
 
@@ -93,7 +102,7 @@ def check_waiting(top: FrameType, _: None) -> Failure | None:
     if not wait or wait[0].f_code.co_name not in _WAITING or wait[0].f_globals["__name__"] not in _CHANNELS:
         return Failure("is busy, and does not wait for a message")
     given = wait[0].f_locals
-    has_begun = any(_OF_A_MESSAGE.intersection(one.f_locals) for one in wait if one.f_code.co_name != "_recv")
+    has_begun = any(_OF_A_MESSAGE.intersection(frame.f_locals) for frame in wait if frame.f_code.co_name != "_recv")
     is_brief = given.get("timeout") == 0 or given.get("block") is False
     if has_begun or is_brief or any(map(has_message, given.get("object_list") or [given["self"]])):
         return Failure("is busy with a message")
@@ -113,6 +122,7 @@ _parent = 0
 
 
 def shield(_: Any, signals: tuple[int, ...]) -> None:
+    """Outlast these signals and no others, apart from those for which the worker has a handler of its own."""
     global _parent
     _parent = os.getppid()
     for number in _own_handlers.keys() - signals:
@@ -127,7 +137,10 @@ def shield(_: Any, signals: tuple[int, ...]) -> None:
 
 
 def _ignore(number: int, frame: Any) -> None:
-    """A simulator that the worker launches would inherit SIG_IGN. An orphan has no save to wait for."""
+    """Ignore a signal, unless the parent is gone: an orphan has no save to wait for.
+
+    SIG_IGN would not do, since a simulator that the worker launches would inherit it.
+    """
     if os.getppid() != _parent:
         signal.signal(number, _own_handlers.pop(number))
         signal.raise_signal(number)

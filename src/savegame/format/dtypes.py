@@ -51,7 +51,7 @@ def item_bytes(name: str) -> int:
 
 @lru_cache(maxsize=256)
 def numpy_name(dtype: np.dtype[Any]) -> str:
-    """A common type's plain name; for any other, its `.npy` description as JSON text."""
+    """Return a common type's plain name, and for any other its `.npy` description as JSON text."""
     if dtype.isnative and dtype.name in _KNOWN:
         return dtype.name
     if dtype.hasobject or dtype.isbuiltin == 2 or dtype.kind not in "biufcmMSUV":
@@ -61,6 +61,7 @@ def numpy_name(dtype: np.dtype[Any]) -> str:
 
 @lru_cache(maxsize=256)
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Return the type that `numpy_name` gave this name. Raise TypeError unless it is plain data."""
     if name in _KNOWN:
         extension = getattr(sys.modules.get("ml_dtypes"), name, None)
         return np.dtype(extension or name)
@@ -101,7 +102,10 @@ def can_be_nan(name: str) -> bool:
 
 
 def all_finite(name: str, data: np.ndarray) -> bool:
-    """Whether raw bytes of this type hold no NaN or infinity. Two integer reductions, with no temporary array."""
+    """Return True if raw bytes of this type hold no NaN or infinity.
+
+    This takes two integer reductions, and no temporary array.
+    """
     if name.endswith("fnuz"):  # the pattern of minus zero is their NaN
         return not data.size or int(data.view(np.int8).min()) > -128
     if name not in _NON_FINITE_FROM or not data.size:

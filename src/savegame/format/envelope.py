@@ -13,14 +13,14 @@ _START = re.compile(rb'\{"hash":"([0-9a-f]{32})",')
 
 
 def seal(text: bytes) -> tuple[bytes, str]:
-    """The JSON object `text` with its hash as the first field, and that hash."""
+    """Return the JSON object `text` with its hash as the first field, and that hash."""
     body = text[1:]
     digest = xxhash.xxh3_128_hexdigest(body)
     return b'{"hash":"%s",%s' % (digest.encode(), body), digest
 
 
 def verified_hash(data: bytes) -> str | None:
-    """None if `data` is damaged."""
+    """Return the hash that `data` begins with, or None if the rest does not match it."""
     start = _START.match(data)
     if start is None:
         return None

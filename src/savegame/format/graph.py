@@ -103,9 +103,11 @@ class Graph:
         return self.tables[bisect.bisect_right(self._starts, number) - 1]
 
     def children(self, number: int) -> list[int]:
+        """Return the numbers in a node's cells."""
         return self._cells[self._first[number] : self._first[number + 1]].tolist()
 
     def count(self, number: int) -> int:
+        """Return how many cells a node has."""
         return self._first[number + 1] - self._first[number]
 
     def nodes_of(self, *types: str, item: str | None = None) -> Iterator[Node]:
@@ -228,6 +230,7 @@ class Graph:
         return None
 
     def _label(self, owner: int, position: int) -> Any:
+        """Return what the cell at this position of a node adds to a path."""
         table = self.table_of(owner)
         if table.type in ("object", "extras") or ("attrs" in table.head and position == self.count(owner) - 1):
             return ""
@@ -244,7 +247,7 @@ class Graph:
 
 
 def _distinct(numbers: np.ndarray) -> np.ndarray:
-    """Return them sorted, each once. Mostly they are that already."""
+    """Return these numbers sorted, each once. Mostly they are that already."""
     if len(numbers) < 2 or (numbers[1:] > numbers[:-1]).all():
         return numbers
     ordered = np.sort(numbers)  # `np.unique` hashes, which takes ten times as long

@@ -20,13 +20,13 @@ ROW_BYTES = 48  # about the least that a Python object in a list takes
 
 
 def too_many_tokens(text: bytes) -> bool:
-    """Counts without parsing, so punctuation inside strings counts too."""
+    """Return True if JSON text is too costly to parse. Punctuation inside strings counts too."""
     return len(text) > JSON_TOKENS and sum(map(text.count, (b",", b":", b"[", b"{"))) > JSON_TOKENS
 
 
 @cache
 def memory_bytes() -> int:
-    """All the memory of this machine. What would need more is refused, and not left to the out-of-memory killer."""
+    """Return the size of this machine's memory. What needs more is refused, not left to the out-of-memory killer."""
     try:
         return max(0, os.sysconf("SC_PHYS_PAGES")) * os.sysconf("SC_PAGE_SIZE") or ARRAY_BYTES
     except (AttributeError, OSError, ValueError):

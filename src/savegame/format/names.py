@@ -20,18 +20,18 @@ def folder_name(step: int, commit: int) -> str:
 
 
 def commit_in(folder: str) -> int | None:
-    """The commit number in a name that `folder_name` gave."""
+    """Return the commit number in a name that `folder_name` gave, and None for any other name."""
     match = _FOLDER.fullmatch(folder)
     return int(match[2]) if match else None
 
 
 def is_safe(path: str) -> bool:
-    """Whether a path from a manifest stays inside its folder on every system."""
+    """Return True if a path from a manifest stays inside its folder on every system."""
     return len(path) <= limits.PATH_CHARS and all(map(_SEGMENT.fullmatch, path.split("/")))
 
 
 def printable(text: str, *, keep: str = "") -> str:
-    """For a terminal: control characters other than `keep` are shown as escapes, and so are never obeyed."""
+    """Return text for a terminal. Control characters other than `keep` become escapes, and so are never obeyed."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
@@ -45,12 +45,13 @@ def _stem(name: str) -> str:
 
 
 class Stems:
-    """Gives out stems that differ even where case is ignored, and that no suffix can make collide."""
+    """A supply of file stems that differ even where case is ignored, and that no suffix can make collide."""
 
     def __init__(self) -> None:
         self._used: dict[str, int] = {}
 
     def take(self, name: str) -> str:
+        """Return an unused stem that resembles `name`: "policy", and then "policy~2"."""
         stem = _stem(name)
         count = self._used[stem.lower()] = self._used.get(stem.lower(), 0) + 1
         return stem if count == 1 else f"{stem}~{count}"

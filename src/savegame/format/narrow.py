@@ -8,6 +8,8 @@ import numpy as np
 
 
 class _Float(NamedTuple):
+    """The bit layout of one narrow floating-point type."""
+
     exponent_bits: int
     mantissa_bits: int
     least_exponent: int
@@ -33,7 +35,7 @@ DTYPES = ("bfloat16", *ONE_BYTE)
 
 
 def as_numpy(raw: np.ndarray, dtype: str) -> np.ndarray:
-    """Of raw elements. Narrow floats become float32, and narrow integers take eight bits."""
+    """Return raw elements as a type that NumPy has. Narrow floats become float32, and narrow integers take 8 bits."""
     if dtype == "bfloat16":
         return np.asarray(raw.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
     if dtype in ONE_BYTE:
@@ -42,7 +44,7 @@ def as_numpy(raw: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def values_of(dtype: str) -> np.ndarray:
-    """The value of each of the 256 bytes."""
+    """Return the value of each of the 256 bytes."""
     patterns = np.arange(256)
     if dtype in _INTEGERS:
         span = 1 << _INTEGERS[dtype]

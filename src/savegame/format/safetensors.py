@@ -24,13 +24,13 @@ class Tensor(NamedTuple):
 
 
 def stored_as(dtype: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
-    """The code and shape in the file. A type that safetensors lacks gains a last dimension of bytes."""
+    """Return the code and shape in the file. A type that safetensors lacks gains a last dimension of bytes."""
     code = dtypes.safetensors_code(dtype)
     return (code, shape) if code else ("U8", (*shape, dtypes.item_bytes(dtype)))
 
 
 def header(tensors: Iterable[Tensor]) -> bytes:
-    """The length prefix and JSON header, padded so that the data starts aligned."""
+    """Return the length prefix and JSON header, padded so that the data starts aligned."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     for key, code, shape, start, stop in tensors:
         entries[key] = {"dtype": code, "shape": shape, "data_offsets": (start, stop)}
@@ -40,7 +40,7 @@ def header(tensors: Iterable[Tensor]) -> bytes:
 
 
 def header_length(prefix: bytes, file_bytes: int) -> int:
-    """The length of the JSON header, from a file's first 8 bytes. Raises ValueError if it cannot be right."""
+    """Return the length of the JSON header, from a file's first 8 bytes. Raise ValueError if it cannot be right."""
     length = int.from_bytes(prefix, "little")
     if len(prefix) != 8 or length > min(limits.HEADER_BYTES, file_bytes - 8):
         raise ValueError(f"its header claims {length} bytes in a file of {file_bytes}")
@@ -48,7 +48,7 @@ def header_length(prefix: bytes, file_bytes: int) -> int:
 
 
 def parse(text: bytes, data_bytes: int) -> list[Tensor]:
-    """The tensors in file order. Raises ValueError unless they cover the `data_bytes` exactly."""
+    """Return the tensors in file order. Raise ValueError unless they cover the `data_bytes` exactly."""
     if limits.too_many_tokens(text):
         raise ValueError(f"its header has more than {limits.JSON_TOKENS:,} values")
     try:
@@ -58,7 +58,8 @@ def parse(text: bytes, data_bytes: int) -> list[Tensor]:
     if type(entries) is not dict:
         raise ValueError("its header is not a JSON object")
     entries.pop("__metadata__", None)
-    tensors = sorted((_tensor(key, entry) for key, entry in entries.items()), key=lambda t: (t.start, t.stop))
+    tensors = [_tensor(key, entry) for key, entry in entries.items()]
+    tensors.sort(key=lambda tensor: (tensor.start, tensor.stop))
     at = 0
     for tensor in tensors:
         if tensor.start != at:

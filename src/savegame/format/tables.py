@@ -55,7 +55,9 @@ def encode(graph: Graph, item: str, store: Store) -> Stored:
     codes = np.repeat(_narrowed(np.arange(len(stored))), [table["n"] for table in stored])[cells]
     steps = np.diff(cells[np.argsort(codes, kind="stable")], prepend=np.int32(-1))
     parents = (table for table in tables if table.type in PARENTS)
-    counts = np.concatenate([steps[:0], *(np.diff(graph.first[t.start : t.span.stop + 1]) for t in parents)])
+    counts = np.concatenate(
+        [steps[:0], *(np.diff(graph.first[parent.start : parent.span.stop + 1]) for parent in parents)]
+    )
     columns = {"codes": codes, "steps": _narrowed(steps), "counts": _narrowed(counts)}
     return {"tables": stored, **{name: _column(name, column, store) for name, column in columns.items()}}
 
@@ -64,10 +66,16 @@ def is_inline(graph: Graph, item: str) -> bool:
     """Return True if `encode` is sure to need no array."""
     most = _INLINE_VALUES // 4  # a character takes up to 4 bytes
     tables = [table for table in graph.tables if table.item == item]
-    if tables and graph.first[tables[-1].span.stop] - graph.first[tables[0].start] + sum(t.size for t in tables) > most:
+    if (
+        tables
+        and graph.first[tables[-1].span.stop] - graph.first[tables[0].start] + sum(table.size for table in tables)
+        > most
+    ):
         return False
     texts = (table.data for table in tables if table.type in ("str", "bytes", "bytearray", *_SETS))
-    is_narrow = all(t.type != "bigint" and (t.type != "scalar" or t.data.nbytes <= _INLINE_BYTES) for t in tables)
+    is_narrow = all(
+        table.type != "bigint" and (table.type != "scalar" or table.data.nbytes <= _INLINE_BYTES) for table in tables
+    )
     return is_narrow and all(sum(map(len, values)) <= most for values in texts)
 
 
@@ -97,6 +105,7 @@ def spans_of(tables: Sequence[Table]) -> dict[str, tuple[int, int]]:
 
 
 def _narrowed(column: np.ndarray) -> np.ndarray:
+    """Return a column of integers in the narrowest type that holds them."""
     largest = max(int(column.max()), -int(column.min())) if len(column) else 0
     return column.astype(np.int8 if largest < 1 << 7 else np.int16 if largest < 1 << 15 else np.int32)
 
@@ -113,6 +122,7 @@ def _data(table: Table, store: Store) -> Stored:
 
 
 def _column(name: str, column: np.ndarray, store: Store) -> Any:
+    """Return the stored form of a column: a list, base64, or if it is long the index of an array."""
     if len(column) > _INLINE_VALUES or column.nbytes > _INLINE_BYTES:
         return {"array": store(name, column)}
     if column.dtype.kind in "bi" or (column.dtype == np.float64 and np.isfinite(column).all()):
@@ -121,7 +131,10 @@ def _column(name: str, column: np.ndarray, store: Store) -> Any:
 
 
 def _texts(kind: str, values: list[Any], store: Store) -> Stored:
-    """Join them into one column of bytes. `sizes` counts characters for text, so that it is decoded in one call."""
+    """Return the stored form of texts or bytes, joined into one column unless they are short.
+
+    `sizes` counts characters for text, so that it is decoded in one call.
+    """
     values = list(map(hex, values)) if kind == "bigint" else values
     if kind in ("str", "bigint"):
         text = "".join(values)
@@ -213,6 +226,7 @@ def size_of(stored: Stored) -> int:
 
 
 def columns_of(stored: Stored) -> Iterator[Any]:
+    """Yield each column of an item's stored graph."""
     yield from (stored.get(name) for name in ("codes", "steps", "counts"))
     for table in stored["tables"]:
         if table["t"] not in _WITH_INFO:
@@ -255,7 +269,9 @@ def decode(stored: Stored, item: str, read: Read, spend: Callable[[int], None]) 
     if cells.min() < 0 or cells.max() >= total:
         raise ValueError("a cell points to a node that is not there")
     foreign = (table for table in stored["tables"] if table["t"] == "ref")
-    references = [(t["item"], np.cumsum(_sized(_integers(t["v"], read), t["n"]), dtype=np.int64)) for t in foreign]
+    references = [
+        (ref["item"], np.cumsum(_sized(_integers(ref["v"], read), ref["n"]), dtype=np.int64)) for ref in foreign
+    ]
     return Section(tables, counts, cells, references)
 
 
@@ -322,8 +338,10 @@ def _cut(kind: str, joined: bytes, sizes: np.ndarray) -> list[Any]:
 
 def assemble(sections: Mapping[str, Section]) -> Graph:
     """Join items into one graph. They must include every item that one of them refers to."""
-    starts = dict(zip(sections, accumulate((len(one.counts) for one in sections.values()), initial=0), strict=False))
-    if sum(len(one.counts) + len(one.cells) for one in sections.values()) > np.iinfo(np.int32).max:
+    starts = dict(
+        zip(sections, accumulate((len(section.counts) for section in sections.values()), initial=0), strict=False)
+    )
+    if sum(len(section.counts) + len(section.cells) for section in sections.values()) > np.iinfo(np.int32).max:
         raise ValueError(f"its items have more than {limits.VALUES:,} values")
     tables, cells, roots = [], [np.zeros(0, np.int32)], {}
     for name, section in sections.items():
@@ -345,6 +363,7 @@ def assemble(sections: Mapping[str, Section]) -> Graph:
 
 
 def _known(sections: Mapping[str, Section], item: str, ids: np.ndarray) -> np.ndarray:
+    """Return the nodes of another item that references name by these ids."""
     if item not in sections:
         raise ValueError(f"a reference points into the item {item!r:.40}, which is not there")
     numbers = sections[item].numbers(ids)

@@ -50,7 +50,7 @@ def tag_of(node: Tree) -> str:
 
 
 def walk(node: Tree, *, parts: bool = True) -> Iterator[dict[str, Any]]:
-    """Every tagged node at or below `node`. References are not followed."""
+    """Yield every tagged node at or below `node`. References are not followed."""
     stack = [node]
     while stack:
         node = stack.pop()
@@ -99,12 +99,14 @@ def check_sharing(origins: dict[str, Any], links: list[Any]) -> None:
         kinds = list(map(type, link)) if type(link) is list else []
         if kinds not in ([int, str, int, int, list, list], [int, type(None), int, int, list, list]):
             raise ValueError("a link between arrays is malformed")
-        if not all(type(one) is int and abs(one) <= limits.ARRAY_BYTES for one in (link[3], *link[4], *link[5])):
+        if not all(
+            type(measure) is int and abs(measure) <= limits.ARRAY_BYTES for measure in (link[3], *link[4], *link[5])
+        ):
             raise ValueError("a link between arrays has an impossible offset or stride")
 
 
 def _is_consistent(tag: str, node: Tree, arrays: Sequence[Any]) -> bool:
-    """For a node whose children have been checked."""
+    """Return True if a node's fields fit each other and the arrays. Its children must have been checked."""
     if tag == "array":
         return type(node["i"]) is int and 0 <= node["i"] < len(arrays)
     if tag == "columns":
@@ -125,7 +127,7 @@ def _is_consistent(tag: str, node: Tree, arrays: Sequence[Any]) -> bool:
 
 
 def _length(node: Tree) -> int:
-    """Of a list of nodes or of columns; -1 for anything else."""
+    """Return the length of a list of nodes or of columns, and -1 for anything else."""
     return len(node) if type(node) is list else node["n"] if tag_of(node) == "columns" else -1
 
 
@@ -159,7 +161,7 @@ def _is_column(node: Tree, arrays: Sequence[Any]) -> bool:
 
 
 def children(node: Tree) -> list[tuple[Any, Tree]] | None:
-    """The (key node, value node) pairs of a container, or None if it is no container or is stored as columns."""
+    """Return the (key node, value node) pairs of a container, or None if it is no container or is stored as columns."""
     tag = tag_of(node)
     if tag in ("object", "part"):
         return children(node["v"])

@@ -8,7 +8,7 @@ _TICK_SECONDS = 1e-6
 
 
 class RunClock:
-    """Each reading is later than all before it. After the system's clock steps back, this one waits for it."""
+    """A clock of which each reading is later than all before. If the system's steps back, this one waits for it."""
 
     def __init__(self) -> None:
         self.last = 0.0
@@ -18,5 +18,5 @@ class RunClock:
         return now
 
     def pass_by(self, moment: float) -> None:
-        """Later readings are after `moment`, which may be from a machine whose clock was ahead."""
+        """Make later readings come after `moment`, which may be from a machine whose clock was ahead."""
         self.last = max(self.last, moment)

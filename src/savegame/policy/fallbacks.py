@@ -35,26 +35,26 @@ def after_save(earlier: Sequence[Fallback], commit: int, before: Tallies, now: T
     found: list[Fallback] = []
     for cause in ("nonfinite", "nan"):
         counts = {name: count for name, tally in now.items() if (count := getattr(tally, cause))}
-        for one in (one for one in earlier if one.cause == cause):
-            still = {name: then for name, then in one.paths.items() if counts.get(name, 0) > then}
-            found.append(Fallback(one.commit, cause, still))
+        for old in earlier:
+            if old.cause != cause:
+                continue
+            still = {name: then for name, then in old.paths.items() if counts.get(name, 0) > then}
+            found.append(Fallback(old.commit, cause, still))
             counts = {name: count for name, count in counts.items() if name not in still}
         previous = {name: getattr(before[name], cause) for name in counts if name in before}
         found.append(Fallback(commit, cause, {name: then for name, then in previous.items() if counts[name] > then}))
-    return [
-        *(one for one in earlier if one.cause in ("skip", "phase")),
-        *_gravest([one for one in found if one.paths], now),
-    ]
+    unrelated = [old for old in earlier if old.cause in ("skip", "phase")]
+    return unrelated + _gravest([fallback for fallback in found if fallback.paths], now)
 
 
 def _gravest(found: list[Fallback], now: Tallies) -> list[Fallback]:
-    """Limit their number. The arrays with the least left that is finite count first, and then the earliest."""
+    """Return those of a few checkpoints: first for the arrays with the least left that is finite, then the earliest."""
 
-    def rank(one: Fallback) -> tuple[float, int]:
-        return -max(now[name].nonfinite / now[name].size for name in one.paths), one.commit
+    def rank(fallback: Fallback) -> tuple[float, int]:
+        return -max(now[name].nonfinite / now[name].size for name in fallback.paths), fallback.commit
 
-    commits = list(dict.fromkeys(one.commit for one in sorted(found, key=rank)))[:MOST_BEFORE_NAN]
-    return [one for one in found if one.commit in commits]
+    commits = list(dict.fromkeys(fallback.commit for fallback in sorted(found, key=rank)))[:MOST_BEFORE_NAN]
+    return [fallback for fallback in found if fallback.commit in commits]
 
 
 def after_skip(earlier: Sequence[Fallback], commit: int, patterns: Iterable[str]) -> list[Fallback]:
@@ -64,8 +64,8 @@ def after_skip(earlier: Sequence[Fallback], commit: int, patterns: Iterable[str]
     """
     found = list(earlier)
     for pattern in patterns:
-        alike = [one for one in found if one.cause == "skip" and pattern in one.paths]
-        found = [one for one in found if one not in alike[1:]]
+        alike = [fallback for fallback in found if fallback.cause == "skip" and pattern in fallback.paths]
+        found = [fallback for fallback in found if fallback not in alike[1:]]
         if not alike or alike[0].commit != commit:
             found.append(Fallback(commit, "skip", {pattern: 0}))
     return found
@@ -77,9 +77,10 @@ def after_phase(earlier: Sequence[Fallback], commit: int, phase: int) -> list[Fa
 
 
 def end_of_phase(fallbacks: Sequence[Fallback], phase: int) -> int | None:
-    return next((one.commit for one in fallbacks if one.cause == "phase" and str(phase) in one.paths), None)
+    """Return the commit with which this loop ended, if it is among the fallbacks."""
+    return next((kept.commit for kept in fallbacks if kept.cause == "phase" and str(phase) in kept.paths), None)
 
 
 def after_rollback(restored: Sequence[Fallback], newest: Sequence[Fallback]) -> list[Fallback]:
     """Return the fallbacks when a run goes on from an earlier checkpoint. What was skipped since stays skipped."""
-    return [one for one in restored if one.cause != "skip"] + [one for one in newest if one.cause == "skip"]
+    return [kept for kept in restored if kept.cause != "skip"] + [kept for kept in newest if kept.cause == "skip"]

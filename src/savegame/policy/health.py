@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 
 
 class Health:
+    """The record of which weights have been NaN or infinite from the start."""
+
     def __init__(self) -> None:
         self._normal: dict[str, bool] = {}  # by tensor name: whether it has been non-finite since it was first seen
 
@@ -14,7 +16,7 @@ class Health:
         self._normal = {name: name in nonfinite for name in names}
 
     def judge(self, roles: Mapping[str, str], nonfinite: Collection[str]) -> list[str]:
-        """The tensors that have turned non-finite. `roles` gives each one's holder: "module" or "optimizer"."""
+        """Return the tensors that have turned non-finite. `roles` gives each one's holder: "module" or "optimizer"."""
         for name, role in roles.items():
             # A buffer may be built late and hold infinity from the start; an optimizer's late slots may not.
             self._normal[name] = name in nonfinite and self._normal.get(name, role == "module")

@@ -20,7 +20,7 @@ _SECONDS = {
 
 
 def count(value: Any, name: str, *, least: int = 1) -> int:
-    """A whole number. `1e6` is one, since configs are full of them."""
+    """Return a whole number as an int, or raise an error about `name`. `1e6` counts, since configs are full of them."""
     if type(value) is not int:
         value = scalar(value)
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -34,22 +34,22 @@ def count(value: Any, name: str, *, least: int = 1) -> int:
 
 
 def scalar(value: Any) -> Any:
-    """The Python number in a NumPy scalar, or in an array or tensor of one element."""
+    """Return the Python number in a NumPy scalar, or in an array or tensor of one element. Leave all else as it is."""
     if hasattr(value, "item") and math.prod(getattr(value, "shape", (2,))) == 1:
         return value.item()
     return value
 
 
 def names(value: Any, name: str) -> tuple[str, ...]:
-    """One name or several."""
+    """Return one name or several as a tuple, or raise an error about `name`."""
     found = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    if not all(isinstance(one, str) for one in found):
+    if not all(isinstance(text, str) for text in found):
         raise TypeError(f"{name} must be a name or a list of names, not {value!r:.80}")
     return found
 
 
 def size(value: Any, name: str, *, least: int = 1) -> int:
-    """Bytes, from a number or from text such as "50 GB" (powers of 1000) or "1.5GiB" (powers of 1024)."""
+    """Return bytes, from a number or from text such as "50 GB" (powers of 1000) or "1.5GiB" (powers of 1024)."""
     if not isinstance(value, str):
         return count(value, name, least=least)
     match = re.fullmatch(rf"\s*({_NUMBER}(?:e\+?\d+)?)\s*(?:([kmgtp])(i?)b?|b|bytes?)?\s*", value.lower(), re.ASCII)
@@ -61,7 +61,7 @@ def size(value: Any, name: str, *, least: int = 1) -> int:
 
 
 def seconds(value: str | timedelta, name: str) -> float:
-    """Seconds, from a timedelta or from text such as "30s", "10 min" or "2h30m"."""
+    """Return seconds, from a timedelta or from text such as "30s", "10 min" or "2h30m"."""
     if isinstance(value, timedelta):
         total = value.total_seconds()
     elif not isinstance(value, str):

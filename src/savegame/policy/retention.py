@@ -46,6 +46,8 @@ class Facts:
 
 @dataclass(frozen=True)
 class Retention:
+    """The rules of a run for what to keep. `Checkpointer` explains each."""
+
     keep_last: int | None = 3
     keep_best: int = 1
     mode: str = "max"
@@ -71,40 +73,42 @@ class Retention:
         return self.parse(**{**asdict(self), **given})
 
     def ranked(self, checkpoints: Iterable[Facts], count: int) -> list[Facts]:
-        """The `count` best, best first. Of equal scores the earlier wins."""
+        """Return the `count` best, best first. Of equal scores the earlier wins."""
         sign = -1 if self.mode == "max" else 1
-        usable = (one for one in checkpoints if one.healthy and not one.damaged)
-        scored = ((sign * one.score, one.commit, one) for one in usable if one.score is not None)
-        return [one for _, _, one in heapq.nsmallest(count, scored, key=lambda row: row[:2])]
+        usable = (facts for facts in checkpoints if facts.healthy and not facts.damaged)
+        scored = ((sign * facts.score, facts.commit, facts) for facts in usable if facts.score is not None)
+        return [facts for _, _, facts in heapq.nsmallest(count, scored, key=lambda row: row[:2])]
 
     def enters_best(self, score: float, best: Sequence[Facts]) -> bool:
-        """Whether a new checkpoint with this score would be kept for it, beside the `best` so far."""
-        new = Facts(max((one.commit for one in best), default=0) + 1, score)
+        """Return True if a new checkpoint with this score would be kept for it, beside the `best` so far."""
+        new = Facts(max((facts.commit for facts in best), default=0) + 1, score)
         return new in self.ranked([*best, new], self.keep_best)
 
     def reasons(self, checkpoints: Sequence[Facts]) -> dict[int, list[str]]:
-        """Why each checkpoint is kept, by commit. They come in commit order; one with no reason can go."""
-        why: dict[int, list[str]] = {one.commit: [] for one in checkpoints}
-        whole = [one for one in checkpoints if not one.damaged]
+        """Return why each checkpoint is kept, by commit. They come in commit order; one with no reason can go."""
+        why: dict[int, list[str]] = {facts.commit: [] for facts in checkpoints}
+        whole = [facts for facts in checkpoints if not facts.damaged]
         recent = whole[-self.keep_last :] if self.keep_last else whole
-        for one in checkpoints:
-            if not recent or one.commit >= recent[0].commit or self.keep_last is None:
-                why[one.commit].append("newest" if one is checkpoints[-1] else "recent")
+        for facts in checkpoints:
+            if not recent or facts.commit >= recent[0].commit or self.keep_last is None:
+                why[facts.commit].append("newest" if facts is checkpoints[-1] else "recent")
             flags = ("milestone", "pinned", "held", "busy", "foreign")
-            why[one.commit] += (flag for flag in flags if getattr(one, flag))
-        healthy = next((one for one in reversed(whole) if one.healthy), None)
+            why[facts.commit] += (flag for flag in flags if getattr(facts, flag))
+        healthy = next((facts for facts in reversed(whole) if facts.healthy), None)
         if healthy is not None and healthy is not checkpoints[-1]:
             why[healthy.commit].append("newest healthy")
-        needed = why.keys() - {one.commit for one in checkpoints if one.released}
-        for commit, reason in dict.fromkeys(pair for one in (*checkpoints[-1:], *whole[-1:]) for pair in one.fallbacks):
+        needed = why.keys() - {facts.commit for facts in checkpoints if facts.released}
+        newest = (*checkpoints[-1:], *whole[-1:])
+        for commit, reason in dict.fromkeys(pair for facts in newest for pair in facts.fallbacks):
             if commit in needed:
                 why[commit].append(reason)
-        for place, one in enumerate(self.ranked(checkpoints, self.keep_best)):
-            why[one.commit].append("top score" if place else "best")
+        for place, facts in enumerate(self.ranked(checkpoints, self.keep_best)):
+            why[facts.commit].append("top score" if place else "best")
         # A damaged best does not displace a whole one, but stays: its weights may still be readable.
         if self.keep_best and len(whole) < len(checkpoints):
-            for one in self.ranked([replace(one, damaged=False) for one in checkpoints], 1):
-                why[one.commit] += () if "best" in why[one.commit] else ("best",)
+            for facts in self.ranked([replace(facts, damaged=False) for facts in checkpoints], 1):
+                if "best" not in why[facts.commit]:
+                    why[facts.commit].append("best")
         return why
 
     def within_budget(
@@ -114,25 +118,25 @@ class Retention:
         files: Mapping[int, Mapping[Hashable, int]],
         other_bytes: int = 0,
     ) -> tuple[list[int], int]:
-        """The further commits to delete for `max_bytes`, and the bytes in use afterwards, which may still be over.
+        """Return the further commits to delete for `max_bytes`, and the bytes in use then, which may still be over.
 
         `files` gives each commit's file sizes, under keys that are equal for a shared file.
         """
-        kept = [one for one in checkpoints if why[one.commit]]
-        users = Counter(key for one in kept for key in files[one.commit])
-        used = other_bytes + sum({key: size for one in kept for key, size in files[one.commit].items()}.values())
-        yielding = [one for one in kept if set(why[one.commit]) <= set(_YIELDING)]
-        scored = self.ranked([one for one in yielding if "top score" in why[one.commit]], len(yielding))
+        kept = [facts for facts in checkpoints if why[facts.commit]]
+        users = Counter(key for facts in kept for key in files[facts.commit])
+        used = other_bytes + sum({key: size for facts in kept for key, size in files[facts.commit].items()}.values())
+        yielding = [facts for facts in kept if set(why[facts.commit]) <= set(_YIELDING)]
+        scored = self.ranked([facts for facts in yielding if "top score" in why[facts.commit]], len(yielding))
         dropped = []
-        for one in [one for one in yielding if one not in scored] + scored[::-1]:
+        for facts in [facts for facts in yielding if facts not in scored] + scored[::-1]:
             if self.max_bytes is None or used <= self.max_bytes:
                 break
-            users.subtract(files[one.commit].keys())
-            used -= sum(size for key, size in files[one.commit].items() if not users[key])
-            dropped.append(one.commit)
+            users.subtract(files[facts.commit].keys())
+            used -= sum(size for key, size in files[facts.commit].items() if not users[key])
+            dropped.append(facts.commit)
         return dropped, used
 
 
 def given_rules(*rules: Any) -> dict[str, Any]:
-    """Return by name those that the user has given. They come in the order of the fields of `Retention`."""
+    """Return by name the rules that the user has given. They come in the order of the fields of `Retention`."""
     return {field.name: rule for field, rule in zip(fields(Retention), rules, strict=True) if rule is not STORED}

@@ -24,7 +24,7 @@ def options(*, method: str | None = None, **given: Any) -> str:
 
 def _flags(name: str, value: Any) -> str:
     if isinstance(value, list):
-        return " ".join(f"--{name} {shlex.quote(one)}" for one in value)
+        return " ".join(f"--{name} {shlex.quote(entry)}" for entry in value)
     return f"--no-{name}" if value is False else f"--{name} {value}"
 
 

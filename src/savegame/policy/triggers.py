@@ -21,6 +21,8 @@ def next_multiple(step: int, interval: int) -> int:
 
 @dataclass(frozen=True)
 class Triggers:
+    """When a run saves: at multiples of each of `steps`, after `seconds`, by its costs if `auto`, and at `total`."""
+
     steps: tuple[int, ...] = ()
     seconds: float = math.inf
     auto: bool = False
@@ -30,30 +32,31 @@ class Triggers:
     def parse(cls, every: Any, total: Any = None) -> Triggers:
         several = isinstance(every, Sequence) and not isinstance(every, str)
         steps, seconds, auto = list[int](), math.inf, False
-        for one in () if every is None else every if several else [every]:
-            if isinstance(one, str) and one.strip().lower() == "auto":
+        for trigger in () if every is None else every if several else [every]:
+            if isinstance(trigger, str) and trigger.strip().lower() == "auto":
                 auto = True
-            elif isinstance(one, str | timedelta):
-                seconds = min(seconds, quantities.seconds(one, "every"))
+            elif isinstance(trigger, str | timedelta):
+                seconds = min(seconds, quantities.seconds(trigger, "every"))
             else:
-                steps.append(quantities.count(one, "every"))
+                steps.append(quantities.count(trigger, "every"))
         return cls(tuple(steps), seconds, auto, None if total is None else quantities.count(total, "total"))
 
     def and_every(self, steps: int | None) -> Triggers:
         return replace(self, steps=(*self.steps, steps)) if steps else self
 
     def due_step(self, after: int) -> float:
-        """The lowest step past `after` at which a step trigger fires. Reaching or jumping over it both count."""
+        """Return the lowest step past `after` at which a step trigger fires. Reaching or jumping over it both count."""
         due = [next_multiple(after, interval) for interval in self.steps]
         if self.total is not None and after < self.total:
             due.append(self.total)
         return min(due, default=math.inf)
 
     def is_final(self, before: int, step: int) -> bool:
+        """Return True if the move from `before` to `step` reaches the total."""
         return self.total is not None and before < self.total <= step
 
     def interval(self, stall_seconds: float = 0, write_seconds: float = 0) -> float:
-        """Seconds from a save with these costs until a time trigger fires."""
+        """Return the seconds from a save with these costs until a time trigger fires."""
         if not self.auto:
             return self.seconds
         return min(self.seconds, max(AUTO_MIN_SECONDS, stall_seconds / AUTO_SHARE, write_seconds / AUTO_BUSY_SHARE))

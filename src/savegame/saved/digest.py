@@ -69,6 +69,7 @@ def size_of(found: str | None) -> int | None:
 
 
 def _of_leaf(node: Node, source: Source, of_array: Callable[[Leaf], str] | None, omits: Omits | None) -> str:
+    """Return the text that stands for a node without children."""
     if node.type == "array":
         return of_array(source.leaf(node)) if of_array else "array"
     if node.type == "part":
@@ -83,8 +84,11 @@ def _of_leaf(node: Node, source: Source, of_array: Callable[[Leaf], str] | None,
 
 
 def _of_parent(node: Node, children: list[str], omits: Omits | None) -> str:
+    """Return the hash of a node, from the texts that stand for its children."""
     head = sorted(
-        (name, str(list(v) if type(v) is tuple else v)) for name, v in node.head.items() if name not in _NOT_CONTENT
+        (name, str(list(value) if type(value) is tuple else value))
+        for name, value in node.head.items()
+        if name not in _NOT_CONTENT
     )
     if node.type in ("set", "frozenset"):  # their order differs between processes
         children.sort()

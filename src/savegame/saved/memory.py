@@ -14,7 +14,7 @@ from savegame.format.specs import ArraySpec
 
 
 def saved_device(spec: ArraySpec) -> str:
-    """The device that a tensor was saved from, if this machine has it."""
+    """Return the device that a tensor was saved from if this machine has it, and else "cpu"."""
     if spec.device is None or spec.kind == "numpy":
         return "cpu"
     torch = import_torch()
@@ -25,6 +25,7 @@ def saved_device(spec: ArraySpec) -> str:
 
 
 def new_leaf(spec: ArraySpec, device: Any) -> Leaf:
+    """Allocate an array to read a saved one into."""
     try:
         if spec.kind == jax_arrays.KIND:
             return jax_arrays.blank(spec.dtype, spec.shape)

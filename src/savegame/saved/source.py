@@ -1,4 +1,7 @@
-"""Saved items as a graph, whichever format they were written in, and the arrays that the graph refers to."""
+"""Saved items as a graph, whichever format they were written in, and the arrays that the graph refers to.
+
+A *part* is a capture that was made on its own, such as in a worker process, and lies in an item as one node.
+"""
 
 from __future__ import annotations
 
@@ -37,9 +40,8 @@ class Source:
         self.folder, self.items = folder, dict(items)
         self._stored = dict(items)  # `items` has the links and origins of format 3
         self._leaves = leaves
-        self.weights: set[tuple[str, int]] = (
-            set()
-        )  # of a capture: the item and index of each array that health is judged by
+        # For a capture: the item and index of each array that health is judged by.
+        self.weights: set[tuple[str, int]] = set()
         self._room = limits.memory_bytes()
         self._inner: dict[Graph, Source] = {}  # of the parts that `enter` has opened
         self._stacks: dict[tuple[str, int], Leaf] = {}
@@ -106,6 +108,7 @@ class Source:
         return node
 
     def of(self, node: Node) -> Source:
+        """Return the source of a node: this one, or that of the part that `enter` found it in."""
         return self._inner.get(node.graph, self)
 
     def below(self, top: Node, path: str, *, widest: int | None = None) -> Iterator[tuple[str, Node]]:
@@ -184,9 +187,13 @@ class Source:
         for item, index in wanted:
             indexes.setdefault(item, []).append(index)
         self.check(indexes, indexes)
-        specs = {(item, index): self.items[item].arrays[index] for item, some in indexes.items() for index in some}
+        specs = {
+            (item, index): self.items[item].arrays[index] for item, numbers in indexes.items() for index in numbers
+        }
         arrays = {key: np.zeros(spec.shape, f"V{dtypes.item_bytes(spec.dtype)}") for key, spec in specs.items()}
-        targets = {item: {index: leaf_of(arrays[item, index]) for index in some} for item, some in indexes.items()}
+        targets = {
+            item: {index: leaf_of(arrays[item, index]) for index in numbers} for item, numbers in indexes.items()
+        }
         self.read(targets, are_new=True)
         return arrays
 
@@ -198,6 +205,7 @@ class Source:
         return leaf_of(self._stacks[item, index].value[row])
 
     def array(self, item: str, index: int) -> Leaf:
+        """Return a stored array, read into new host memory unless it is in memory already."""
         if self._leaves is not None:
             return self._leaves[item][index]
         self.check({item: [index]}, {item: [index]})
@@ -216,6 +224,7 @@ class Source:
             reader.check_memory(self.folder, self.items, on_host)
 
     def read(self, targets: Mapping[str, Mapping[int, Leaf]], *, are_new: bool = False) -> None:
+        """Fill the targets, which are given by item and index."""
         if self.folder is not None:
             return reader.read(self.folder, self.items, targets, are_new=are_new)
         assert self._leaves is not None

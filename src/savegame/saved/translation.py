@@ -33,6 +33,8 @@ def old_tree(item: Item) -> OldTree:
 
 @dataclass
 class _Rows:
+    """A table that is being filled."""
+
     table: Table
     data: list[Any] = field(default_factory=list)
     children: list[Any] = field(default_factory=list)  # a list or an array for each row, or one array for all rows
@@ -40,7 +42,10 @@ class _Rows:
 
 
 class Translation:
-    """Each method that makes nodes returns *handles*: a table and a row, or `~n` for the n-th reference."""
+    """The nodes that one item's tree has given so far.
+
+    Each method that makes nodes returns *handles*: a table and a row, or `~n` for the n-th reference.
+    """
 
     def __init__(self, name: str, item: Item, read: Callable[[int], Leaf], spend: Callable[[int], None]) -> None:
         self._name, self._item, self.read, self._spend = name, item, read, spend
@@ -52,6 +57,7 @@ class Translation:
         self.in_workers = False
 
     def add(self, kind: str, head: dict[str, Any] | None = None, data: Any = None, children: Any = ()) -> int:
+        """Add one node, and return its handle."""
         number = self._by_head.setdefault(repr((kind, head)), len(self._tables))
         if number == len(self._tables):
             self._tables.append(_Rows(Table(kind, self._name, head or {})))
@@ -63,11 +69,13 @@ class Translation:
         return number << _ROW_BITS | rows.table.size - 1
 
     def _add_column(self, kind: str, head: Any, size: int, read: Callable[[], Any] = list, fields: Any = ()) -> Any:
+        """Add a whole table, and return its handles. `fields` has an array of handles for each child."""
         children = [np.stack(fields, 1).ravel()] if len(fields) else []
         self._tables.append(_Rows(Table(kind, self._name, head, size, 0, read), [], children, [len(fields)] * size))
         return (len(self._tables) - 1 << _ROW_BITS) + np.arange(size)
 
     def refer(self, item: str, ids: Any) -> Any:
+        """Return handles for the objects that had these ids in an item."""
         self._references.append((item, np.array(ids, np.int64, ndmin=1)))
         self._referred += np.size(ids)
         return ~np.arange(self._referred - np.size(ids), self._referred)
@@ -79,6 +87,7 @@ class Translation:
         return self.add("tuple", None, None, [self.node(key) for key in keys])
 
     def node(self, tree: Tree) -> int:
+        """Translate a tree, and return the handle of its root."""
         if type(tree) is list:
             return self.add("list", None, None, self._values(tree))
         if type(tree) is not dict:
@@ -218,14 +227,14 @@ class Translation:
             if rows.data:
                 rows.table.read = _reader(rows)
         self._starts = np.array([rows.table.start for rows in self._tables], np.int64)
-        pieces = (np.asarray(some, np.int64) for rows in self._tables for some in rows.children if len(some))
+        pieces = (np.asarray(group, np.int64) for rows in self._tables for group in rows.children if len(group))
         handles = np.concatenate([[root], *pieces])
         targets, references = [np.zeros(0, np.int64)], list[tuple[str, np.ndarray]]()
         for item, ids in self._references:
             if item == self._name:
                 targets.append(self.numbers(ids))
             else:
-                targets.append(size + sum(len(some) for _, some in references) + np.arange(len(ids)))
+                targets.append(size + sum(len(group) for _, group in references) + np.arange(len(ids)))
                 references.append((item, ids))
         cells, is_reference = self._numbered(np.maximum(handles, 0)), handles < 0
         cells[is_reference] = np.concatenate(targets)[~handles[is_reference]]

@@ -52,6 +52,7 @@ def translate(
 
 
 def _links(name: str, items: Mapping[str, Item]) -> Iterator[Link]:
+    """Yield an item's links in today's form, which names arrays by index and row, and not by id."""
     found: dict[str, list[tuple[int, int, int | None]]] = {}
 
     def locate(item: str, number: int) -> tuple[int, int | None]:
@@ -72,7 +73,7 @@ def _links(name: str, items: Mapping[str, Item]) -> Iterator[Link]:
 
 
 class _Training:
-    """Format 2 had one dict for all extras, by their whole paths."""
+    """The translation of format 2's record of what training did. That had one dict for all extras, by whole paths."""
 
     def __init__(self, nodes: Translation, items: Mapping[str, Item]) -> None:
         self._nodes, self._items = nodes, items
@@ -130,6 +131,7 @@ class _Training:
         return *self._extras.setdefault((owner, kind), ({}, {})), path[len(owner) + 1 :]
 
     def _find_owners(self, item: str, unvisited: list[tuple[str, Tree]]) -> None:
+        """Note the path of each module, optimizer and array in these trees."""
         for path, tree in unvisited:
             tag = tag_of(tree)
             if tag == "array" or (tag == "object" and tree["kind"] in ("module", "optimizer")):

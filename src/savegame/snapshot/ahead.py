@@ -2,6 +2,8 @@
 
 Training may write to a part while it is read. That is harmless: a file is hashed as it is written, and the save links
 it only if the live part then has that hash.
+
+`units.py` explains units, parts and tracks.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ from savegame.store.blobs import Blob
 
 
 class Ahead:
-    """Make it on the training thread, and `write` on any."""
+    """The arrays that can be written ahead. Make it on the training thread, and call `write` on any."""
 
     def __init__(self, items: Mapping[str, Encoded]) -> None:
         names = Names("")
@@ -32,7 +34,7 @@ class Ahead:
     def write(
         self, store: Callable[[Unit, int, Blob], File | None], is_stopped: Callable[[], bool]
     ) -> dict[tuple[str, str], Track]:
-        """Return a track for each array, as far as it was written before the stop."""
+        """Store the parts, and return a track for each array, as far as it was written before the stop."""
 
         def put(part: tuple[Unit, int]) -> None:
             unit, index = part
@@ -44,7 +46,10 @@ class Ahead:
 
 
 def _can_go_ahead(unit: Unit) -> bool:
-    """Another thread cannot read a device's memory, or a JAX array that may be donated. Weights would change anyway."""
+    """Return True for a large, mutable host array that is cut evenly and is no weight.
+
+    Another thread cannot read a device's memory, or a JAX array that may be donated. Weights would change anyway.
+    """
     array = unit.arrays[0]
     is_steady = unit.cut is not None and not unit.by_content and array.group.health is None
     return is_steady and array.leaf.device == "cpu" and not array.leaf.immutable

@@ -21,6 +21,8 @@ class Occasion:
 
 @dataclass(frozen=True)
 class Audit:
+    """How far the checking of one array has come. A *lap* hashes each part once, over several saves."""
+
     clean_commit: int  # commits up to this one are known to be right
     lap_commit: int  # the last commit before this lap began
     saves: int = 1
@@ -29,10 +31,11 @@ class Audit:
 
     @classmethod
     def begun(cls, commit: int, before: Audit | None) -> Audit:
+        """Return the audit that starts at this commit. A detector that was found `broken` stays so."""
         return cls(commit, commit, broken=before is not None and before.broken)
 
     def advanced(self, occasion: Occasion, nbytes: int, count: int) -> tuple[Audit, range]:
-        """The audit after this save, and which parts this save audits of `count` that take `nbytes` in all."""
+        """Return the audit after this save, and which parts this save audits of `count` that take `nbytes` in all."""
         commit, state = occasion.commit, replace(self, saves=self.saves + 1)
         amount = max(1, AUDIT_BYTES * count // max(nbytes, occasion.audited_bytes))
         if occasion.audit_all or self.saves < FULL_AUDITS or amount >= count:

@@ -32,9 +32,11 @@ class Probe:
     hot_saves: int = 0  # in a row that changed every part of a cut along the second axis
 
     def successor(self) -> Probe:
+        """Return the probe that the next save starts from."""
         return Probe(self.axis, dict(self.hashes), max(0, self.rest - 1), self.hot_saves)
 
     def watches(self, leaf: Leaf) -> bool:
+        """Return True if this save should hash the array's rows."""
         return not (self.axis or self.rest) and can_turn(leaf)
 
     def see(self, leaf: Leaf, index: int, start: int, data: np.ndarray) -> None:
@@ -73,8 +75,10 @@ class Probe:
 
 
 def can_turn(leaf: Leaf) -> bool:
+    """Return True if the array could be cut along its second axis."""
     return len(leaf.shape) > 1 and leaf.shape[0] > 1 and leaf.shape[1] >= _LEAST_LENGTH and not isinstance(leaf, Rows)
 
 
 def _rows(leaf: Leaf) -> set[int]:
+    """Return the three rows that are hashed."""
     return {0, leaf.shape[0] // 2, leaf.shape[0] - 1}

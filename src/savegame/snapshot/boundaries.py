@@ -41,7 +41,7 @@ _OF_BYTES = _mixed(np.arange(256, dtype=np.uint64) * _WEIGHTS[:1]).astype(np.uin
 
 
 def of_rows(leaf: Leaf, piece_bytes: int) -> list[int]:
-    """The byte at which each piece of an array begins, and then its size. Pieces are whole rows."""
+    """Return the byte at which each piece of an array begins, and then its size. Pieces are whole rows."""
     if leaf.nbytes <= piece_bytes:
         return [0, leaf.nbytes]
     row_bytes = leaf.nbytes // leaf.shape[0]
@@ -56,7 +56,7 @@ def of_rows(leaf: Leaf, piece_bytes: int) -> list[int]:
 
 
 def of_arrays(leaves: Sequence[Leaf], piece_bytes: int) -> list[int]:
-    """The index at which each run of whole arrays begins, and then their number."""
+    """Return the index at which each run of whole arrays begins, and then their number."""
     own = np.array([_array_mark(leaf) for leaf in leaves], np.uint32)
     marks = own.copy()
     for lag in range(1, _REPEATS_WITHIN):  # a field that is the same in every episode must not outrank all others
@@ -65,6 +65,7 @@ def of_arrays(leaves: Sequence[Leaf], piece_bytes: int) -> list[int]:
 
 
 def _row_marks(leaf: Leaf, row_bytes: int) -> np.ndarray:
+    """Return the mark of each row, as a weighted sum of some of its words."""
     word = min(8, 1 << row_bytes.bit_length() - 1)
     stride = -(-(row_bytes // word) // _WORDS)
     weights = _WEIGHTS[: row_bytes // word // stride]
@@ -90,7 +91,10 @@ def _row_marks(leaf: Leaf, row_bytes: int) -> np.ndarray:
 
 
 def _array_mark(leaf: Leaf) -> int:
-    """From its size and its middle, since episodes begin alike. A read from a device would wait, so there by size."""
+    """Return an array's mark, from its size and its middle, since episodes begin alike.
+
+    On a device the size alone counts, because a read would wait.
+    """
     sample = np.empty(min(leaf.nbytes, _SAMPLE_BYTES) if leaf.device == "cpu" else 0, np.uint8)
     if sample.size:
         leaf.read((leaf.nbytes - sample.size) // 2, sample)
@@ -98,7 +102,10 @@ def _array_mark(leaf: Leaf) -> int:
 
 
 def _cuts(marks: np.ndarray, offsets: Sequence[int], piece_bytes: int) -> list[int]:
-    """The entries that begin a piece, and then their number. `offsets` has the start of each entry, and their end."""
+    """Return the entries that begin a piece, and then their number.
+
+    `offsets` has the start of each entry, and the end of the last.
+    """
     count, reach = marks.size, piece_bytes // 2
     peaks, at = [0], 0
     while at < count:
@@ -132,7 +139,7 @@ class Landmark:
         return cls(offset, leaf.view(offset, min(leaf.nbytes, offset + _LANDMARK_BYTES)).tobytes())
 
     def has_moved(self, leaf: Leaf) -> bool:
-        """Whether the bytes have left their place for one that is nearer the start."""
+        """Return True if the bytes have left their place for one that is nearer the start."""
         stop = self.offset + len(self.data)
         if stop > leaf.nbytes or np.array_equal(leaf.view(self.offset, stop), np.frombuffer(self.data, np.uint8)):
             return False

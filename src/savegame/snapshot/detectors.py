@@ -1,4 +1,7 @@
-"""Three ways to tell which parts have changed since the previous commit: a `Ring`, a fingerprint, and hashing."""
+"""Three ways to tell which parts have changed since the previous commit: a `Ring`, a fingerprint, and hashing.
+
+`units.py` explains units and parts.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +38,7 @@ def scan(unit: Unit, occasion: Occasion) -> Finding:
 
 
 def _by_hash(unit: Unit, occasion: Occasion) -> Finding:
+    """Compare the parts that have a previous file, unless copying is cheaper. This works for any unit."""
     everything = range(unit.count)
     small = unit.layout is not None and unit.layout.size < _ALWAYS_COPY_BYTES
     # Hashing a device's memory means copying it to the host anyway.
@@ -47,6 +51,7 @@ def _by_hash(unit: Unit, occasion: Occasion) -> Finding:
 
 
 def _by_ring(unit: Unit, occasion: Occasion) -> Finding | None:
+    """Copy the rows that a `Ring` says were written. Return None where there is no such promise to trust."""
     hint, leaf = unit.arrays[0].ring, unit.arrays[0].leaf
     if hint is None or not unit.part_bytes or not leaf.shape or isinstance(leaf, Rows):
         return None
@@ -69,7 +74,7 @@ def _by_ring(unit: Unit, occasion: Occasion) -> Finding | None:
 
 
 def _parts_of_rows(unit: Unit, spans: Iterable[Sequence[int]]) -> set[int]:
-    """The parts that hold these rows along the axis of the cut. A span may wrap around."""
+    """Return the parts that hold these rows along the axis of the cut. A span may wrap around."""
     rows = unit.source.shape[0]
     row_bytes = unit.source.nbytes // rows
     parts: set[int] = set()
@@ -82,6 +87,7 @@ def _parts_of_rows(unit: Unit, spans: Iterable[Sequence[int]]) -> set[int]:
 
 
 def _by_fingerprint(unit: Unit, occasion: Occasion) -> Finding | None:
+    """Copy the parts whose fingerprints on the device have changed. Return None where that cannot be told."""
     device, before = unit.arrays[0].leaf.accelerator(), unit.watched("fingerprint")
     if device is None or not occasion.on_device or unit.watch is not None:
         return None
@@ -102,7 +108,7 @@ def _by_fingerprint(unit: Unit, occasion: Occasion) -> Finding | None:
         device.name,
         unit.cut,
         unit.layout and unit.layout.signature,
-        [_arrangement(one) for one in unit.arrays],
+        [_arrangement(member) for member in unit.arrays],
     )
     unit.watch = Watch("fingerprint", Audit.begun(occasion.commit, None), (arrangement, prints))
     if before is None or before.seen[0] != arrangement:
@@ -134,6 +140,7 @@ def _arrangement(array: Array) -> tuple[int, tuple[int, ...]]:
 
 
 def _audit(unit: Unit, before: Audit, occasion: Occasion) -> tuple[Audit, range]:
+    """Return the unit's audit after this save, and the parts that this save audits."""
     if unit.layout is None:
         return before.advanced(occasion, unit.source.nbytes, unit.count)
     # A file is audited as if it were the last of several parts.
@@ -142,7 +149,7 @@ def _audit(unit: Unit, before: Audit, occasion: Occasion) -> tuple[Audit, range]
 
 
 def _parts_of_bytes(unit: Unit, runs: np.ndarray, in_cut_order: bool) -> set[int]:
-    """The parts that hold any of these runs of bytes in the array's memory."""
+    """Return the parts that hold any of these runs of bytes in the array's memory."""
     leaf = unit.arrays[0].leaf
     step = unit.part_bytes if in_cut_order else math.prod(leaf.shape[unit.axis + 1 :]) * leaf.itemsize
     first, stop = runs[:, 0] // step, (np.minimum(runs[:, 1], leaf.nbytes) - 1) // step + 1
@@ -153,7 +160,7 @@ def _parts_of_bytes(unit: Unit, runs: np.ndarray, in_cut_order: bool) -> set[int
 
 
 def _merged(starts: np.ndarray, stops: np.ndarray) -> list[tuple[int, int]]:
-    """The union of these spans. Each of thousands of environments has about the same one."""
+    """Return the union of these spans. Each of thousands of environments has about the same one."""
     if not starts.size:
         return []
     order = np.argsort(starts)

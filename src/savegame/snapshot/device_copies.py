@@ -16,7 +16,7 @@ _MOST_HOST_BYTES = 1 << 20  # of host arrays in a file of device arrays, such as
 
 
 class DeviceCopy(Blob):
-    """The file's body lies in `slab` from `offset` on, but for the arrays that were on the host."""
+    """A blob whose body lies in `slab` from `offset` on, but for the arrays that were on the host."""
 
     def __init__(self, blob: Blob, device: SlabDevice, slab: Slab, offset: int, host: dict[int, np.ndarray]) -> None:
         super().__init__(blob.layout, ())
@@ -48,7 +48,10 @@ class Batch:
         self._cloners: dict[CloningDevice, Cloner] = {}
 
     def add(self, blob: Blob, remote: Leaf) -> Blob | None:
-        """`remote` is one of its arrays on a device. None if the blob has to go to the host."""
+        """Plan a copy on the device, and return the blob that will read it. None if the blob has to go to the host.
+
+        `remote` is one of its arrays that lie on a device.
+        """
         device = remote.accelerator()
         elsewhere = {at: leaf for at, leaf in enumerate(blob.leaves) if leaf.accelerator() is not device}
         if sum(leaf.nbytes for leaf in elsewhere.values()) > _MOST_HOST_BYTES or device is None:
@@ -58,6 +61,7 @@ class Batch:
         return self._copy(blob, cast(SlabDevice, device), elsewhere)
 
     def _clone(self, blob: Blob, device: CloningDevice, elsewhere: dict[int, Leaf]) -> Blob | None:
+        """Do `add` for immutable arrays, whose copies are new arrays."""
         if not device.can_stage():
             return None
         if device not in self._cloners:
@@ -73,6 +77,7 @@ class Batch:
         return Blob(blob.layout, clones, blob.offset, is_part=blob.is_part)
 
     def _copy(self, blob: Blob, device: SlabDevice, elsewhere: dict[int, Leaf]) -> Blob | None:
+        """Do `add` for mutable arrays, whose copies lie in a slab."""
         place = self._staging.on_device(device, blob.size - blob.layout.header.size)
         if place is None:
             return None
@@ -97,6 +102,7 @@ class Batch:
             offset += piece.nbytes
 
     def queue(self) -> None:
+        """Start all the copies."""
         for device, (twins, sources) in self._pairs.items():
             device.copy(twins, sources)
         for cloner in self._cloners.values():

@@ -1,4 +1,8 @@
-"""Decides which files an item's arrays go into."""
+"""Decides which files an item's arrays go into.
+
+A *column* is an array whose rows may shift towards its start. A *pack* is a file of some arrays of a long list. Both
+are cut by their content, so that their files stay the same after a shift. `units.py` explains units and tracks.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ FILES_IN_ONE_FOLDER = 32
 
 
 class Planner:
-    """Lays out one item at one save."""
+    """The planner of one item's files at one save."""
 
     def __init__(self, item: str, encoded: Encoded, tracks: dict[tuple[str, str], Track], names: Names) -> None:
         self._item = item
@@ -33,6 +37,7 @@ class Planner:
         self._stems = Stems()
 
     def plan(self, size: shifting.PieceSize) -> list[Unit]:
+        """Return the item's units. Large arrays are cut into parts, and the others share files by their group."""
         arrays = self._arrays
         listed, columns = shifting.listed(arrays), self._columns()
         piece_bytes = size.choose(self._bytes(listed | columns), len(columns))
@@ -76,7 +81,7 @@ class Planner:
         return self._names.prefix + self._names.folders.take("data" if self._item == ROOT_ITEM else self._item)
 
     def _columns(self) -> set[int]:
-        """The arrays to cut by content: stacked rows, a graph's columns, and numbers that were seen to shift."""
+        """Return the arrays to cut by content: stacked rows, a graph's columns, and numbers that were seen to shift."""
 
         def is_column(array: Array) -> bool:
             if isinstance(array.leaf, Rows):
@@ -107,7 +112,7 @@ class Planner:
         return unit
 
     def _files(self, group: Group, members: list[int]) -> Iterator[Unit]:
-        """Files of whole arrays under their own names."""
+        """Yield the files of whole arrays under their own names."""
         stem = self._names.prefix + self._names.files.take(group.name or "data")
         shards = list(_shards(group, members, self._arrays))
         keys = _keys(group, members, self._arrays)
@@ -121,7 +126,7 @@ class Planner:
             yield unit
 
     def _packs(self, group: Group, members: list[int], piece_bytes: int) -> Iterator[Unit]:
-        """Files of a list's arrays, keyed by their order in the file, so that each is the same after a shift."""
+        """Yield the packs of a list's arrays. The keys count within a file, so that it is the same after a shift."""
         stem = f"{self._folder}/{self._stems.take('entries')}"
         cuts = boundaries.of_arrays([self._arrays[index].leaf for index in members], piece_bytes)
         for number, (start, stop) in enumerate(pairwise(cuts)):
@@ -163,7 +168,7 @@ def _below(name: str, parent: str) -> str:
 
 
 def _keys(group: Group, members: list[int], arrays: list[Array]) -> dict[int, str]:
-    """Keys that differ from each other and that the stock reader takes."""
+    """Return for each member a key that differs from the others' and that the stock reader takes."""
     keys, taken, skip = {}, {"__metadata__"}, len(group.name) + 1 if group.name else 0
     for index in members:
         key = arrays[index].name[skip:] or group.name or "data"
@@ -177,7 +182,7 @@ def _keys(group: Group, members: list[int], arrays: list[Array]) -> dict[int, st
 
 
 def _shards(group: Group, members: list[int], arrays: list[Array]) -> Iterator[tuple[bool, list[int]]]:
-    """Runs of members for one file each, and whether that file is expected to change at every save."""
+    """Yield `(changing, members)` for each file of a group. `changing` says that it should change at every save."""
     total = sum(arrays[index].leaf.nbytes for index in members)
     if total < units.SHARD_FROM_BYTES:
         yield True, members
@@ -201,6 +206,7 @@ def _shards(group: Group, members: list[int], arrays: list[Array]) -> Iterator[t
 
 
 def _part_target(item_bytes: int) -> int:
+    """Return the size of part to aim at, as a power of two."""
     return min(max(1 << (item_bytes // units.PARTS_PER_ITEM - 1).bit_length(), units.MIN_PART_BYTES), limits.PART_BYTES)
 
 
@@ -214,7 +220,10 @@ def _choose_axis(unit: Unit) -> None:
 
 
 def _part_bytes(unit: Unit, target: int) -> int:
-    """Whole rows where a row fits. The boundaries of a growing array stay put until it has grown eightfold."""
+    """Return the size of a unit's parts: whole rows, where a row fits.
+
+    The boundaries of a growing array stay put until it has grown eightfold.
+    """
     leaf, previous = unit.source, unit.previous
     if previous and previous.cut:
         dtype, shape, part_bytes, axis = previous.cut

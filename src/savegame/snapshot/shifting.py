@@ -17,7 +17,7 @@ _FEW_PIECES, _FEW_PIECES_PER_COLUMN = 32, 4
 
 
 def listed(arrays: Sequence[Array]) -> set[int]:
-    """The arrays that are named by an index in a list, if they are many. Their names change when the list shifts."""
+    """Return the arrays that are named by an index in a list, if they are many. Their names change when it shifts."""
     numbered = {
         index: array
         for index, array in enumerate(arrays)
@@ -30,7 +30,11 @@ def listed(arrays: Sequence[Array]) -> set[int]:
 
 
 def _is_carried(array: Array) -> bool:
-    """A JAX loop keeps its state in tuples, which never shift. Reading each array's mark would wait for the device."""
+    """Return True for a JAX array on a device.
+
+    A JAX loop keeps its state in tuples, which never shift, and reading each array to choose cuts would wait for the
+    device.
+    """
     return array.leaf.immutable and array.leaf.device != "cpu"
 
 
@@ -47,7 +51,7 @@ class PieceSize:
         self._renewals = 0  # saves in a row that had next to nothing to link
 
     def choose(self, nbytes: int, columns: int) -> int:
-        """For a save of `nbytes` that can shift, some of them in this many columns."""
+        """Return the size for a save of `nbytes` that can shift, some of them in this many columns."""
         count = units.PARTS_PER_ITEM
         if self._renewals >= _RENEWALS:
             count = min(count, max(_FEW_PIECES, _FEW_PIECES_PER_COLUMN * columns))
@@ -58,7 +62,7 @@ class PieceSize:
         return self._bytes
 
     def note(self, new_share: float) -> None:
-        """The share of that save's pieces that the commit before it did not have."""
+        """Note the share of that save's pieces that the commit before it did not have."""
         if self._changed:
             return
         if new_share > _RENEWED_FROM:
@@ -72,6 +76,6 @@ def least_piece_bytes() -> int:
 
 
 def may_be_column(array: Array) -> bool:
-    """Whether it looks like a column of numbers."""
+    """Return True if it looks like a column of numbers."""
     leaf = array.leaf
     return leaf.kind == "numpy" and len(leaf.shape) == 1 and bool(leaf.address) and array.ring is None

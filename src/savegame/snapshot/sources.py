@@ -34,6 +34,8 @@ class RingHint:
 
 @dataclass(slots=True)
 class Array:
+    """One live array of an item."""
+
     leaf: Leaf
     name: str
     group: Group
@@ -45,7 +47,7 @@ class Array:
     mapped: dict[str, Any] | None = None
 
     def spec(self) -> ArraySpec:
-        """Its description in the manifest, but for where it lies."""
+        """Return its description in the manifest, without where it lies."""
         leaf = self.leaf
         return ArraySpec(
             self.name,
@@ -80,4 +82,5 @@ class Encoded:
         return self.encode()
 
     def item(self, specs: list[ArraySpec], files: list[File]) -> Item:
+        """Return the item for the manifest, once its arrays lie in these files."""
         return Item(self.graph, specs, files, self.gaps, self.origins, self.links, self.views, self.firsts)

@@ -19,6 +19,8 @@ _MOST_STALLED = 0.01  # of the time between saves. Beyond that a save is staged 
 
 
 class Slab:
+    """One large block of staging memory, which is handed out from its start."""
+
     def __init__(self, content: Any, size: int) -> None:
         self.memory = content
         self.size = size
@@ -28,7 +30,10 @@ class Slab:
 
 
 class Pool:
-    """Slabs. The host's are reused from save to save: copying into fresh memory is several times slower."""
+    """The slabs of the host or of one device.
+
+    The host's are reused from save to save: copying into fresh memory is several times slower.
+    """
 
     def __init__(self, cap_bytes: int | None, spare: Callable[[], int], allocate: Callable[[int], Any]) -> None:
         self._cap_bytes = cap_bytes
@@ -38,7 +43,7 @@ class Pool:
         self.slabs: list[Slab] = []
 
     def take(self, nbytes: int) -> tuple[Slab, int] | None:
-        """A slab and a page-aligned offset in it."""
+        """Reserve `nbytes`. Return a slab and a page-aligned offset in it, or None if the cap is reached."""
         padded = nbytes + -nbytes % memory.PAGE_BYTES
         slab = next((slab for slab in self.slabs if slab.used + padded <= slab.size), None) or self._grow(padded)
         if slab is None:
@@ -62,6 +67,7 @@ class Pool:
         return self.slabs[-1]
 
     def recycle(self) -> None:
+        """Mark all slabs as free, and drop those that have long been idle."""
         for slab in self.slabs:
             slab.idle, slab.used = 0 if slab.used else slab.idle + 1, 0
         self.slabs = [slab for slab in self.slabs if slab.idle < _IDLE_SAVES]
@@ -69,10 +75,10 @@ class Pool:
 
 
 class Staging:
-    """Hands out the memory of one save. Only the training thread may use it, since it calls on the device."""
+    """The memory of one save at a time. Only the training thread may use it, since it calls on the device."""
 
     def __init__(self, host_bytes: int | None, device_bytes: int | None = 0) -> None:
-        """The caps. That for devices holds for each one."""
+        """Take the caps. That for devices holds for each one."""
         self.uses_devices = device_bytes != 0
         self.device_bytes = device_bytes
         self._host = Pool(host_bytes, memory.available_bytes, _host_memory)
@@ -86,6 +92,7 @@ class Staging:
         return nbytes / _BUS_BYTES_PER_SECOND > self._period * _MOST_STALLED
 
     def on_host(self, nbytes: int, pinned_for: Accelerator | None = None) -> np.ndarray | None:
+        """Return a host buffer, page-locked if it is `pinned_for` a device. None if there is no room."""
         place = self._host.take(nbytes)
         if place is None:
             return None
@@ -97,6 +104,7 @@ class Staging:
         return buffer
 
     def on_device(self, device: SlabDevice, nbytes: int) -> tuple[Slab, int] | None:
+        """Return a slab on the device and an offset in it, or None if there is no room."""
         if not (nbytes and device.can_stage()):
             return None
         if device not in self._devices:

@@ -1,4 +1,7 @@
-"""Takes a snapshot: asks the detectors what changed, and copies that out of the live arrays."""
+"""Takes a snapshot: asks the detectors what changed, and copies that out of the live arrays.
+
+`units.py` explains units and parts.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +31,8 @@ _MIN_COPY_BYTES, _MAX_COPY_BYTES = 1 << 20, 256 << 20
 
 @dataclass
 class Snapshot:
+    """One save between its stall and its commit: each item, with the units that its arrays go into."""
+
     items: dict[str, tuple[Encoded, list[Unit]]]
     known: Mapping[str, File]  # the previous commit's files, by the hash of their content
     # Arrays that changed where a detector said they had not: which one, and the last commit known to be right.
@@ -37,6 +42,7 @@ class Snapshot:
         return [unit for _, units in self.items.values() for unit in units]
 
     def note_missed(self, unit: Unit) -> None:
+        """Record that the unit's detector missed a change, and trust it no more."""
         assert unit.previous and unit.previous.watch and unit.watch
         self.missed[unit.arrays[0].name] = unit.watch.detector, unit.previous.watch.audit.clean_commit
         unit.watch = unit.previous.watch = unit.watch.broken()  # also if this save fails
@@ -45,7 +51,7 @@ class Snapshot:
 def take(
     snapshot: Snapshot, staging: Staging, spill: Callable[[list[Part]], None], commit: int, audit_all: bool
 ) -> None:
-    """Afterwards every part is staged, done or known to be unchanged. `spill` writes what staging cannot hold."""
+    """Stage each part, unless it is found to be zero or unchanged. `spill` writes what staging cannot hold."""
     units = snapshot.units()
     wait_for_devices()
     watched = sum(unit.source.nbytes for unit in units if unit.part_bytes and unit.previous and unit.previous.watch)
@@ -75,6 +81,8 @@ def threads_for(nbytes: int) -> int:
 
 
 def _changed(snapshot: Snapshot, parts: list[Part]) -> list[Part]:
+    """Hash these parts, and return those for which the previous commit has no file to link."""
+
     def differs(part: Part) -> bool:
         unit, index = part
         blob = unit.blob(index)
@@ -91,7 +99,7 @@ def _changed(snapshot: Snapshot, parts: list[Part]) -> list[Part]:
 
 
 def _note_if_moved(snapshot: Snapshot, unit: Unit, index: int, content: str) -> bool:
-    """Whether the previous commit has a file with this content that can be linked without a copy being taken."""
+    """Return True, and note it, if the previous commit has a file with this content to link without a copy."""
     file = snapshot.known.get(content)
     # An audit asks about this very place, and NaN is looked for in the copy.
     if file is None or file.nonfinite or unit.watch or unit.arrays[0].group.health:
@@ -107,13 +115,11 @@ def _without_zeros(parts: list[Part]) -> list[Part]:
     # Most parts give themselves away in their first bytes.
     likely = [(unit, index) for unit, index in parts if unit.part_bytes and _begins_with_zero(unit, index)]
     threads = threads_for(sum(unit.part_bytes for unit, _ in likely) // 32)
-    for (unit, index), zero in zip(
-        likely, parallel.run(lambda p: p[0].blob(p[1]).is_zero(), likely, threads), strict=True
-    ):
-        if zero:
-            unit.done[index] = None
-            if unit.probe:
-                unit.probe.hashes[index] = {}
+    are_zero = parallel.run(lambda part: part[0].blob(part[1]).is_zero(), likely, threads)
+    for unit, index in compress(likely, are_zero):
+        unit.done[index] = None
+        if unit.probe:
+            unit.probe.hashes[index] = {}
     return [(unit, index) for unit, index in parts if index not in unit.done]
 
 

@@ -1,4 +1,9 @@
-"""A unit is one file of whole arrays, or one array cut into parts. A track is what a commit holds of one."""
+"""The pieces that a save is planned in.
+
+A *unit* is one file of whole arrays, or one large array that is cut into *parts*, a file for each. A unit of whole
+arrays counts as having one part. A *track* is what the previous commit holds of a unit, for the next save to compare
+with. A *detector* is a way to tell which parts have changed since.
+"""
 
 from __future__ import annotations
 
@@ -60,6 +65,8 @@ class Track:
 
 @dataclass(eq=False)
 class Unit:
+    """One file of whole arrays, which has a `layout`, or one array in parts, which has `part_bytes`."""
+
     key: tuple[str, str]  # finds this unit's track at the next save
     path: str  # of the file; for parts, without number and suffix
     members: list[int]  # indexes into the item's arrays
@@ -91,6 +98,7 @@ class Unit:
 
     @property
     def count(self) -> int:
+        """The number of its parts."""
         if self.bounds:
             return len(self.bounds) - 1
         return -(-self.source.nbytes // self.part_bytes) if self.part_bytes else 1
@@ -102,17 +110,19 @@ class Unit:
         return Cut(self.source.dtype, self.source.shape, self.part_bytes, self.axis)
 
     def span(self, index: int) -> tuple[int, int]:
-        """The bytes of `source` that a part holds."""
+        """Return the bytes of `source` that a part holds."""
         if self.bounds:
             return self.bounds[index], self.bounds[index + 1]
         return index * self.part_bytes, min((index + 1) * self.part_bytes, self.source.nbytes)
 
     def blob(self, index: int) -> Blob:
+        """Return the content of a part's file, which still reads from the live arrays."""
         if self.layout is None:
             return Blob.part(self.source, *self.span(index))
         return Blob(self.layout, [self.arrays[member].leaf for member in self.layout.order])
 
     def place(self, index: int) -> Place:
+        """Return where a part's file goes in the checkpoint."""
         path = f"{self.path}-{index:05d}.safetensors" if self.part_bytes else self.path
         if self.folders:
             (first, count), (parent, _, name) = self.folders, path.rpartition("/")
@@ -121,18 +131,19 @@ class Unit:
         return Place(path, is_part=bool(self.part_bytes), check_health=check_health, hash_each=not self.by_content)
 
     def unchanged(self, index: int) -> File | None:
-        """The previous commit's file for a part that the snapshot did not copy."""
+        """Return the previous commit's file for a part that the snapshot did not copy."""
         if index in self.moved:
             return self.moved[index]
         assert self.previous
         return self.previous.files[index]
 
     def watched(self, detector: str) -> Watch | None:
+        """Return what this detector remembered at the previous commit, if it was the one that followed the unit."""
         watch = self.previous.watch if self.previous else None
         return watch if watch and watch.detector == detector else None
 
     def has_past(self, index: int) -> bool:
-        """Whether the previous commit has a file in this place to compare with."""
+        """Return True if the previous commit has a file in this place to compare with."""
         previous, cut = self.previous, self.cut
         if previous is None or self.by_content or index >= len(previous.files):
             return False

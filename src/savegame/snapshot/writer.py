@@ -1,4 +1,7 @@
-"""Turns successive snapshots into files, and remembers the last commit so that the next writes only what changed."""
+"""Turns successive snapshots into files, and remembers the last commit so that the next writes only what changed.
+
+That commit is the *base*. `units.py` explains units, parts and tracks.
+"""
 
 from __future__ import annotations
 
@@ -44,10 +47,13 @@ _REREAD_FILE_BYTES = 256 << 10  # what a smaller file counts as: opening it take
 
 
 class Writer:
-    """For each save: `begin` on the training thread, then `write` and `committed` or `abandon` on any thread."""
+    """The writer of one run's successive checkpoints.
+
+    For each save, call `begin` on the training thread, and then `write` and `committed` or `abandon` on any thread.
+    """
 
     def __init__(self, staging: Staging, prefix: str = "", on_damage: Callable[[str], None] = log.warning) -> None:
-        """`prefix` is a folder, with its slash, that all files go into."""
+        """Begin with no base. `prefix` is a folder, with its slash, that all files go into."""
         self._staging = staging
         self._prefix = prefix
         self._on_damage = on_damage
@@ -107,6 +113,7 @@ class Writer:
         self._rebase(base)
 
     def _rebase(self, base: Path | None) -> None:
+        """Make this folder the base. The tracks must describe its files already."""
         self.drop_ahead()
         self._base = base
         self._known = {file.content_hash: file for track in self._tracks.values() for file in track.files if file}
@@ -122,7 +129,10 @@ class Writer:
             del self._known[content]
 
     def _notice_deletions(self) -> None:
-        """Look before the snapshot, while deleted data can still be taken from the live arrays. One stat a folder."""
+        """Forget the files that have been deleted from the base, at the cost of one stat for each folder.
+
+        This comes before the snapshot, while the deleted data can still be taken from the live arrays.
+        """
         now = _stamps(self._base, self._stamps)
         changed = {name for name, then in self._stamps.items() if not then or now[name] != then}
         if not changed:
@@ -182,7 +192,7 @@ class Writer:
             for index in range(unit.count)
             if index not in unit.staged and index not in unit.done
         ]
-        kept.sort(key=lambda one: one[2] is not None and one[2].content_hash in draft.in_doubt)
+        kept.sort(key=lambda part: part[2] is not None and part[2].content_hash in draft.in_doubt)
 
         def put(unit: Unit, index: int) -> None:
             staged = unit.staged[index]
@@ -198,7 +208,7 @@ class Writer:
             draft.pace.run(draft.make_folder, [""])  # never answered from a cache, so it shows the pace
         parallel.run(lambda task: task(), tasks, draft.pace.io_threads)
         _check_audits(plan)
-        return {name: _describe(encoded, its, draft) for name, (encoded, its) in plan.items.items()}
+        return {name: _describe(encoded, item_units, draft) for name, (encoded, item_units) in plan.items.items()}
 
     def _keep(self, draft: Draft, part: tuple[Unit, int, File | None]) -> None:
         """Link an unchanged part."""
@@ -224,14 +234,13 @@ class Writer:
         return file
 
     def _due_for_reread(self, everything: list[Unit]) -> list[File]:
-        """The next few files that this save may link, in the order of their hashes, which stays put."""
+        """Return the next few files that this save may link, in the order of their hashes, which stays put."""
         self._reread_credit = min(self._reread_credit, 0) + REREAD_BYTES
         # Files that change at every save would use up the credit and never be linked.
-        changing = {
-            file.content_hash for u in everything if u.previous and u.previous.hot for file in u.previous.files if file
-        }
+        hot = (unit.previous for unit in everything if unit.previous and unit.previous.hot)
+        changing = {file.content_hash for track in hot for file in track.files if file}
         due, credit = [], self._reread_credit
-        for content in sorted(self._known.keys() - changing, key=lambda h: (h <= self._reread_after, h)):
+        for content in sorted(self._known.keys() - changing, key=lambda digest: (digest <= self._reread_after, digest)):
             if credit <= 0:
                 break
             due.append(self._known[content])
@@ -258,11 +267,13 @@ class Writer:
             draft.reread.set()
 
     def _tell(self, draft: Draft, damage: str, *, always: bool) -> None:
+        """Report damage in the base, unless the base was deleted. Without `always`, only a save's first is reported."""
         first = self._told_of_loss.acquire(blocking=False)
         if (first or always) and os.path.exists(f"{draft.base}/{names.MANIFEST}"):
             self._on_damage(f"{damage} It is written anew; earlier checkpoints that share it stay damaged.")
 
     def committed(self, plan: Snapshot, path: Path) -> None:
+        """Make the checkpoint at `path`, which was written from `plan`, the base."""
         self._tracks = {}
         for unit in plan.units():
             files = [unit.done[index] for index in range(unit.count)]
@@ -275,14 +286,14 @@ class Writer:
             self._tracks[unit.key] = Track(
                 files, unit.layout, unit.cut, hot, unit.watch, unit.probe or Probe(), unit.by_content, unit.landmark
             )
-        for name, (_, its) in plan.items.items():
-            if pieces := [file for unit in its if unit.by_content for file in unit.done.values() if file]:
+        for name, (_, item_units) in plan.items.items():
+            if pieces := [file for unit in item_units if unit.by_content for file in unit.done.values() if file]:
                 new_bytes = sum(file.size for file in pieces if file.content_hash not in self._known)
                 self._piece_sizes[name].note(new_bytes / sum(file.size for file in pieces))
         self._rebase(path)
 
     def abandon(self, draft: Draft) -> None:
-        """After a failure nothing is assumed: the next save hashes everything, and rewrites what was found lost."""
+        """Discard a failed save, and assume nothing: the next hashes everything, and rewrites what was found lost."""
         self._discard(draft)
         self._forget(self._known.keys() - draft.known.keys())
         for track in self._tracks.values():
@@ -329,6 +340,8 @@ def _content(file: File | None) -> str | None:
 
 
 def _stamps(base: Path | None, folders: Iterable[str]) -> dict[str, tuple[int, int] | None]:
+    """Return the inode and the time of each of the base's folders, or None for one that cannot be read."""
+
     def stamp(folder: str) -> tuple[str, tuple[int, int] | None]:
         try:
             found = fs.stat(f"{base}/{folder}")
@@ -339,7 +352,8 @@ def _stamps(base: Path | None, folders: Iterable[str]) -> dict[str, tuple[int, i
     return dict(parallel.Pace().run(stamp, list(folders)))
 
 
-def _describe(encoded: Encoded, its: Iterable[Unit], draft: Draft) -> Item:
+def _describe(encoded: Encoded, item_units: Iterable[Unit], draft: Draft) -> Item:
+    """Return an item for the manifest. Write the index of each group that has several files."""
     specs = [array.spec() for array in encoded.arrays]
     files: list[File] = []
     indexes: dict[str, list[Unit]] = {}
@@ -350,7 +364,7 @@ def _describe(encoded: Encoded, its: Iterable[Unit], draft: Draft) -> Item:
         files.append(file)
         return len(files) - 1
 
-    for unit in its:
+    for unit in item_units:
         if unit.layout is None:
             spec = specs[unit.members[0]]
             spec.parts = [listed(unit.done[index]) for index in range(unit.count)]

@@ -44,7 +44,7 @@ Every = int | str | timedelta
 
 
 class Checkpointer:
-    """Saves the items of `state` into a run directory as training goes on, and restores them in place.
+    """The writer of a run: it saves the items of `state` as training goes on, and restores them in place.
 
     Args:
         directory: The run's folder. It is made if it does not exist.
@@ -241,9 +241,9 @@ class Checkpointer:
         self._may_save = True
         self._start(step)
 
-    def _request(self, skip: Iterable[str], allow_new: Iterable[str], *, healthy_only: bool) -> resuming.Request:
+    def _request(self, skip: Iterable[str], allow_new: Iterable[str], *, healthy_only: bool) -> resuming.RestoreRequest:
         patterns = quantities.names(skip, "skip"), quantities.names(allow_new, "allow_new")
-        return resuming.Request(
+        return resuming.RestoreRequest(
             self._tracker, self.directory, self._pipeline.files, self._types, *patterns, healthy_only, self._whole_items
         )
 
@@ -264,7 +264,7 @@ class Checkpointer:
         self._pipeline.files.prepare(self._tracker, rewinds=rewinds_logs)
         self._announcement.read_seeds(self._tracker.baseline)
 
-    def _restore(self, offered: Sequence[candidates.Candidate], request: resuming.Request) -> int:
+    def _restore(self, offered: Sequence[candidates.Candidate], request: resuming.RestoreRequest) -> int:
         """Restore the first usable candidate, start training from it, and return its step."""
         with collector.paused():
             report, weights = resuming.restore_first(offered, request, self._coordinator)

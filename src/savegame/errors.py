@@ -70,7 +70,10 @@ class Interrupted(SystemExit):
 
 
 def missing_extra(purpose: str, extra: str, *packages: str) -> ImportError:
-    """The command names the packages and not `savegame[extra]`, which pip might look for under that name."""
+    """Return the error for optional packages that are not installed.
+
+    Its command names the packages and not `savegame[extra]`, which pip might look for under that name.
+    """
     return ImportError(
         f"{purpose} needs {' and '.join(packages)}, from savegame's extra {extra!r}: pip install {' '.join(packages)}"
     )
@@ -102,4 +105,5 @@ def raise_if_out_of_memory(error: BaseException, what: str) -> None:
 
 
 def unsupported(path: str, problem: str) -> UnsupportedValueError:
+    """Return the error for the value at `path`, which may be empty."""
     return UnsupportedValueError(f"{path}: {problem}" if path else problem)

@@ -13,10 +13,12 @@ from savegame.store.stored import StoredCheckpoint, StoredRun
 
 
 class RemoteCheckpoint(StoredCheckpoint):
+    """One checkpoint in a mirror."""
+
     path: Any  # its URL
 
     def __init__(self, path: Any, *, _known: tuple[str, Manifest] | None = None, _run: RemoteRun | None = None) -> None:
-        """`_known` is its manifest's name in the store and its head, from a listing."""
+        """Open it by its URL. `_known` is its manifest's name in the store and its head, from a listing."""
         url, _, name = path.rstrip("/").rpartition("/")
         self._run = _run or RemoteRun(url)
         self.path = f"{self._run.directory}/{name}"
@@ -39,6 +41,8 @@ class RemoteCheckpoint(StoredCheckpoint):
 
 
 class RemoteRun(StoredRun):
+    """The run in a mirror."""
+
     directory: Any  # its URL
 
     def __init__(self, directory: Any) -> None:
@@ -49,7 +53,7 @@ class RemoteRun(StoredRun):
 
     def scan_quietly(self) -> Listing:
         contents = self._remote.scan()
-        self._names.update((one.entry.key, one.name) for one in contents.stored)
+        self._names.update((saved.entry.key, saved.name) for saved in contents.stored)
         return contents.listing
 
     def open(self, entry: Entry) -> StoredCheckpoint:

@@ -66,7 +66,7 @@ class Checkpoint:
 
     @property
     def final(self) -> bool:
-        """Whether it marks the end of the run."""
+        """True if it marks the end of the run."""
         return self._stored.head.final
 
     @property
@@ -87,7 +87,7 @@ class Checkpoint:
 
     @property
     def pinned(self) -> bool:
-        """Whether `pin` is keeping it from retention."""
+        """True if `pin` is keeping it from retention."""
         return self._stored.mark(marks.PIN) is not None
 
     @property
@@ -163,8 +163,8 @@ class Checkpoint:
         with self._stored.marking() as notes:
             notes.remove(self._stored.key, marks.PIN)
             newest = catalog.scan(notes.path.parent).entries[-1:]
-            kept = (one for entry in newest for one in entry.head.fallbacks if one.cause != "phase")
-            if any(one.commit == self.commit for one in kept):
+            kept = (fallback for entry in newest for fallback in entry.head.fallbacks if fallback.cause != "phase")
+            if any(fallback.commit == self.commit for fallback in kept):
                 notes.put(self._stored.key, marks.RELEASED, marks.AS_FALLBACK)
             elif self._stored.head.hold:
                 notes.put(self._stored.key, marks.RELEASED)
@@ -179,7 +179,10 @@ class Checkpoint:
 
     @contextmanager
     def lease(self) -> Iterator[Checkpoint]:
-        """For listeners: retention leaves it alone until the block ends. Unlike a pin, this ends with the process."""
+        """Keep it from retention until the block ends, as a listener may need.
+
+        Unlike a pin, this ends with the process.
+        """
         with _leases_lock:
             if not _leases[self.path]:
                 with self._stored.marking() as notes:
@@ -246,7 +249,7 @@ class Run:
         return logs.config(self._local_directory())
 
     def metrics(self) -> dict[str, logs.Curve]:
-        """The numbers that the run's `Logger` recorded, as `{"eval/return": (steps, values)}` of NumPy arrays."""
+        """Return the numbers that the run's `Logger` recorded, as `{"eval/return": (steps, values)}` in NumPy."""
         return logs.metrics(self._local_directory())
 
     def _local_directory(self) -> Path:
@@ -255,7 +258,7 @@ class Run:
         return self.directory
 
     def at(self, step: int) -> Checkpoint:
-        """The newest checkpoint of this `step`, and if possible none from within the next one.
+        """Return the newest checkpoint of this `step`, and if possible none from within the next one.
 
         Raises CheckpointNotFoundError if there is none.
         """
@@ -324,7 +327,7 @@ def stored(public: Checkpoint) -> StoredCheckpoint: ...
 @overload
 def stored(public: Run) -> StoredRun: ...
 def stored(public: Checkpoint | Run) -> StoredCheckpoint | StoredRun:
-    """The way in for savegame's own packages: manifests, files, listings and marks."""
+    """Return what lies behind a public object, for savegame's own packages: manifests, files, listings and marks."""
     return public._stored
 
 
@@ -336,14 +339,14 @@ def source_of(checkpoint: Checkpoint, rank: int = 0) -> Source:
 
 
 def checkpoint_of(found: StoredCheckpoint) -> Checkpoint:
-    """The way back out, which reads nothing."""
+    """Return the public object for a stored checkpoint. This reads nothing."""
     checkpoint = object.__new__(Checkpoint)
     checkpoint._stored, checkpoint.path = found, found.path
     return checkpoint
 
 
 def open_entry(run: Run, entry: Entry) -> Checkpoint:
-    """The checkpoint for an entry of `stored(run).scan()`."""
+    """Return the checkpoint for an entry of `stored(run).scan()`."""
     return run._open(entry)
 
 
@@ -354,7 +357,7 @@ def _remote() -> Any:
 
 
 def retention_of(listing: catalog.Listing) -> Retention:
-    """The rules under which a run's newest checkpoint was written."""
+    """Return the rules under which a run's newest checkpoint was written."""
     if not listing.entries:
         return Retention()
     newest = listing.entries[-1]
@@ -366,7 +369,7 @@ def retention_of(listing: catalog.Listing) -> Retention:
 
 
 def open_source(source: Any) -> Run | Checkpoint:
-    """What a user means by a path or an object that is a run or a checkpoint."""
+    """Return the run or the checkpoint that a user means by a path, a URL or an object."""
     if isinstance(source, Run | Checkpoint):
         return source
     if is_url(source):
@@ -387,7 +390,7 @@ def open_source(source: Any) -> Run | Checkpoint:
 
 
 def open_checkpoint(source: Any) -> Checkpoint:
-    """Like `open_source`, where a run stands for its newest checkpoint."""
+    """Return the checkpoint that a user means, as `open_source` does. A run stands for its newest."""
     opened = open_source(source)
     found = opened.latest if isinstance(opened, Run) else opened
     if found is None:
@@ -398,5 +401,5 @@ def open_checkpoint(source: Any) -> Checkpoint:
 
 
 def replaced_copy(path: Path) -> Path:
-    """Where `savegame.save` keeps the old checkpoint for a moment, on systems that cannot swap two folders."""
+    """Return where `savegame.save` keeps the old checkpoint for a moment, on systems that cannot swap two folders."""
     return path.with_name(f".{path.name}.replaced")

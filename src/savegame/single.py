@@ -88,16 +88,20 @@ def load(
 
 
 def _is_items(tree: Any) -> bool:
-    """Items are stored apart, so a dict of many values, or of one array under two keys, stays one tree."""
+    """Return True if the tree is a dict whose entries can be the checkpoint's items.
+
+    Items are stored apart, so a dict of many values, or of one array under two keys, stays one tree.
+    """
     if type(tree) is not dict or len(tree) > _MOST_ITEMS:
         return False
+    if not all(type(key) is str and key and key not in RESERVED_ITEMS for key in tree):
+        return False
     arrays = [id(value) for value in tree.values() if is_array(value)]
-    return all(type(key) is str and key and key not in RESERVED_ITEMS for key in tree) and len(set(arrays)) == len(
-        arrays
-    )
+    return len(set(arrays)) == len(arrays)
 
 
 def _check_target(target: Path, overwrite: bool) -> None:
+    """Raise unless the target is free, or is an earlier result of `save` that may be replaced."""
     if not os.path.lexists(target) or (target.is_dir() and not target.is_symlink() and _is_empty(target)):
         return
     try:
@@ -121,7 +125,10 @@ def _is_empty(folder: Path) -> bool:
 
 
 def _replace(new: Path, target: Path) -> None:
-    """Afterwards `new` holds the old checkpoint or nothing. At every moment `load(target)` finds one of the two."""
+    """Put `new` in the place of `target`. At every moment `load(target)` finds one of the two.
+
+    Afterwards `new` holds the old checkpoint or nothing.
+    """
     inode = durable.retry(lambda: fs.stat(new)).st_ino
     try:
         fs.exchange(new, target)
@@ -138,6 +145,7 @@ def _replace(new: Path, target: Path) -> None:
 
 
 def _replace_in_steps(new: Path, target: Path) -> None:
+    """Do `_replace` by renames, on a system that cannot swap two folders."""
     old = replaced_copy(target)
     if old.is_symlink():
         fs.unlink(old)

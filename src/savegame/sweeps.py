@@ -11,7 +11,7 @@ from savegame.store.bucket import is_url
 
 
 def find_runs(directory: str | os.PathLike[str]) -> list[Run]:
-    """The runs in a folder, at any depth, in the order of their paths: `seed2` comes before `seed10`.
+    """Return the runs in a folder, at any depth, in the order of their paths: `seed2` comes before `seed10`.
 
     `directory` is a local folder, and is in the list if it is a run itself. A run that has started is found even if it
     has no checkpoint yet. Hidden folders are not searched, and a run that links also lead to is listed once.

@@ -375,7 +375,7 @@ def test_names_stay_text(seam, tmp_path, as_items):
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from(AWKWARD) | st.text("aA.-~_/2con0", max_size=8), max_size=12))
 def test_stems_never_collide(wanted):
-    taken = names.Names()
+    taken = names.TakenNames()
     paths = [names.MANIFEST]
     for name in wanted:
         stem = taken.files.take(name)

@@ -44,7 +44,7 @@ def device(name: str) -> CudaDevice | None:
     return _devices.get(name)
 
 
-class _Window:
+class _PinnedWindow:
     """Pinned memory for one copy, and a flag that a second copy sets behind it."""
 
     def __init__(self, runtime: Runtime) -> None:
@@ -60,7 +60,7 @@ class CudaDevice:
         self._runtime = runtime
         self._torch = import_torch()
         self._lender = memory.Lender(self.pin)
-        self._windows: queue.SimpleQueue[_Window] = queue.SimpleQueue()
+        self._windows: queue.SimpleQueue[_PinnedWindow] = queue.SimpleQueue()
         self._one: Any = None
         self._fill_prints: Callable[[Any, Any], None] = fingerprint.with_torch
         self._verdicts: dict[str, bool] = {}  # of the self-tests
@@ -93,7 +93,7 @@ class CudaDevice:
         torch, runtime, (host, source) = self._torch, self._runtime, self._sample()
         runtime.open_side_stream()
         for _ in range(_WINDOWS):
-            self._windows.put(_Window(runtime))
+            self._windows.put(_PinnedWindow(runtime))
         self._one, target, found = runtime.empty(1).fill_(1), runtime.slab(host.size), np.empty_like(host)
         try:
             turned = source[64:].view(torch.int32).view(64, -1).T
@@ -184,7 +184,7 @@ class CudaDevice:
         finally:
             self._windows.put(window)
 
-    def _through(self, window: _Window, source: Any) -> None:
+    def _through(self, window: _PinnedWindow, source: Any) -> None:
         """Copy device memory into the window, and wait for it.
 
         This watches the flag, since waiting for CUDA on this thread would break a graph capture on another.

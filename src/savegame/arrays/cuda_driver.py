@@ -9,7 +9,7 @@ from typing import Any
 _OUT_OF_MEMORY, _NON_BLOCKING = 2, 1
 
 
-class Block:
+class DriverMemory:
     """Memory of the current device, in the form that `torch.as_tensor` takes. Only `free` gives it back."""
 
     def __init__(self, nbytes: int) -> None:

@@ -49,7 +49,7 @@ class Runtime:
     def slab(self, nbytes: int) -> Any:
         """Return memory that `free` gives back to the driver, and so to simulators too. Raises MemoryError."""
         with self.selected():
-            return self._torch.as_tensor(cuda_driver.Block(nbytes), device=self.device)
+            return self._torch.as_tensor(cuda_driver.DriverMemory(nbytes), device=self.device)
 
     def free(self, slab: Any) -> None:
         with self.selected():

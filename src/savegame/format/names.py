@@ -57,7 +57,7 @@ class Stems:
         return stem if count == 1 else f"{stem}~{count}"
 
 
-class Names:
+class TakenNames:
     """The names in use at the top of one checkpoint's folder, or of one rank's folder in it."""
 
     def __init__(self, prefix: str = "") -> None:

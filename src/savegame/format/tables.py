@@ -55,9 +55,8 @@ def encode(graph: Graph, item: str, store: Store) -> Stored:
     codes = np.repeat(_narrowed(np.arange(len(stored))), [table["n"] for table in stored])[cells]
     steps = np.diff(cells[np.argsort(codes, kind="stable")], prepend=np.int32(-1))
     parents = (table for table in tables if table.type in PARENTS)
-    counts = np.concatenate(
-        [steps[:0], *(np.diff(graph.first[parent.start : parent.span.stop + 1]) for parent in parents)]
-    )
+    widths = (np.diff(graph.first[parent.start : parent.span.stop + 1]) for parent in parents)
+    counts = np.concatenate([steps[:0], *widths])
     columns = {"codes": codes, "steps": _narrowed(steps), "counts": _narrowed(counts)}
     return {"tables": stored, **{name: _column(name, column, store) for name, column in columns.items()}}
 
@@ -66,11 +65,8 @@ def is_inline(graph: Graph, item: str) -> bool:
     """Return True if `encode` is sure to need no array."""
     most = _INLINE_VALUES // 4  # a character takes up to 4 bytes
     tables = [table for table in graph.tables if table.item == item]
-    if (
-        tables
-        and graph.first[tables[-1].span.stop] - graph.first[tables[0].start] + sum(table.size for table in tables)
-        > most
-    ):
+    cells = graph.first[tables[-1].span.stop] - graph.first[tables[0].start] if tables else 0
+    if cells + sum(table.size for table in tables) > most:
         return False
     texts = (table.data for table in tables if table.type in ("str", "bytes", "bytearray", *_SETS))
     is_narrow = all(
@@ -338,9 +334,8 @@ def _cut(kind: str, joined: bytes, sizes: np.ndarray) -> list[Any]:
 
 def assemble(sections: Mapping[str, Section]) -> Graph:
     """Join items into one graph. They must include every item that one of them refers to."""
-    starts = dict(
-        zip(sections, accumulate((len(section.counts) for section in sections.values()), initial=0), strict=False)
-    )
+    sizes = (len(section.counts) for section in sections.values())
+    starts = dict(zip(sections, accumulate(sizes, initial=0), strict=False))
     if sum(len(section.counts) + len(section.cells) for section in sections.values()) > np.iinfo(np.int32).max:
         raise ValueError(f"its items have more than {limits.VALUES:,} values")
     tables, cells, roots = [], [np.zeros(0, np.int32)], {}

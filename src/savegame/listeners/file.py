@@ -16,7 +16,7 @@ __all__ = ["File"]
 
 
 class File(Exporter):
-    """Turns checkpoints into files with `write(checkpoint, file)`, atomically and in the background.
+    """A listener that turns checkpoints into files with `write(checkpoint, file)`, atomically and in the background.
 
     `file` is binary, and can only be written to. `pattern`, `when` and `keep` are as for `TorchFile`.
     """

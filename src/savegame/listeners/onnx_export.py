@@ -19,7 +19,7 @@ __all__ = ["OnnxExport"]
 
 
 class OnnxExport(Exporter):
-    """Exports checkpoints as `export_onnx` does, each in a new process. Unhealthy ones are left out.
+    """A listener that exports healthy checkpoints as `export_onnx` does, each in a new process.
 
     Args:
         pattern: A path, relative to the run or absolute. With `{step}` in it, each step gets a file of its own.

@@ -16,7 +16,7 @@ __all__ = ["TorchFile"]
 
 
 class TorchFile(Exporter):
-    """Writes checkpoints as `torch.save` files, atomically and in the background. Unhealthy ones are left out.
+    """A listener that writes healthy checkpoints as `torch.save` files, atomically and in the background.
 
     Args:
         pattern: A path, relative to the run or absolute. With `{step}` in it, each step gets a file of its own.

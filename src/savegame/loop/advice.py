@@ -1,4 +1,4 @@
-"""The way on from a refused resume. Planning a restore touches nothing, so each remedy is tried before it is given."""
+"""Finds the remedy for a refused resume. Planning a restore touches nothing, so each is tried before it is given."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Refused:
 
 def for_misfit(refused: Refused, findings: Findings) -> str | None:
     """Return the sentence that says how to go on with what fits."""
-    search = _Search(refused, refused.folder)
+    search = _RemedySearch(refused, refused.folder)
     skip, new = list[str](), list[str]()
     found: Findings | None = findings
     for _ in range(_MOST_ROUNDS):
@@ -59,7 +59,7 @@ def for_misfit(refused: Refused, findings: Findings) -> str | None:
 
 def for_damage(refused: Refused, damaged: Mapping[str, Iterable[str]]) -> str | None:
     """Return the sentence that says how to go on without some files. `damaged` has the names of the arrays in each."""
-    search = _Search(refused, _Without(refused.folder, damaged))
+    search = _RemedySearch(refused, _Without(refused.folder, damaged))
     arrays = (name for names in damaged.values() for name in names if not refused.rules.skips(name))
     skip = search.narrowing.least(arrays, are_damaged=True)
     if search.attempt(skip) is not None:  # others hold those arrays too
@@ -85,14 +85,17 @@ def damaged_files(folder: reader.Folder, every_ranks: Iterable[Mapping[str, Item
 
 
 def _arrays_in(item: Item, file: int) -> Iterator[str]:
-    return (spec.name for spec in item.arrays if any(file in (one.parts or [one.file]) for one in spec.pieces))
+    """Yield the names of the arrays that have bytes in this file of the item."""
+    return (spec.name for spec in item.arrays if any(file in (piece.parts or [piece.file]) for piece in spec.pieces))
 
 
 def _is_named(path: str, patterns: Iterable[str]) -> bool:
     return any(matches(path, pattern) for pattern in patterns)
 
 
-class _Search:
+class _RemedySearch:
+    """The search for the least that a refused resume has to skip."""
+
     def __init__(self, refused: Refused, folder: reader.Folder) -> None:
         self._refused, self._folder = refused, folder
         source = Source(folder, refused.items)
@@ -117,21 +120,21 @@ class _Search:
         added = [path for path in paths if path in unsaved and not _is_named(path, new)]
         lost = list(skip)
         for path in (path for path in paths if path not in added):
-            tried = next((one for one in skip if matches(path, one)), None)
+            tried = next((earlier for earlier in skip if matches(path, earlier)), None)
             lost.append(path if tried is None else self.narrowing.parent(tried) or tried)
         return self.narrowing.least(lost), [*new, *added]
 
     def needed(self, paths: list[str], others: list[str], new: Iterable[str] = ()) -> list[str]:
         """Return `others`, and those of `paths` that a resume cannot do without. It works with all of both."""
         for path in list(paths):
-            rest = [one for one in paths if one != path]
+            rest = [other for other in paths if other != path]
             paths = rest if self.attempt([*others, *rest], new) is None else paths
         return outermost([*others, *paths])
 
     def without_idle_variables(self, skip: list[str], new: Iterable[str] = ()) -> list[str]:
-        """In place of all of a loop's variables, name those that stand in the way."""
+        """Return `skip` with only the variables that stand in the way, where it has all of a loop's."""
         for path in filter(self.narrowing.has_variables, list(skip)):
-            others, variables = [one for one in skip if one != path], self.narrowing.children(path)
+            others, variables = [other for other in skip if other != path], self.narrowing.children(path)
             if self.attempt([*others, *variables], new) is None and self.attempt(others, new) is not None:
                 skip = self.needed(variables, others, new)
         return skip

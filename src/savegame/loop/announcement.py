@@ -23,6 +23,8 @@ log = logging.getLogger("savegame")
 
 
 class Announcement:
+    """What one Checkpointer tells the user as it starts. Only rank 0 says anything."""
+
     def __init__(self, directory: Path, total: int | None, is_leader: bool) -> None:
         self.is_held = False  # a loop that knows better whether it has finished calls `log` and `show` itself
         self._directory, self._total, self._is_leader = directory, total, is_leader
@@ -46,16 +48,17 @@ class Announcement:
             log.log(logging.INFO if gap.declared else logging.WARNING, "%s", gap)
 
     def read_seeds(self, start: Baseline) -> None:
-        """Before the first restore."""
+        """Read the script's seeds, once. Call it before the first restore, which replaces the generators' states."""
         if self._seeds is None:
             self._seeds = seeds.read(start) if self._is_leader else {}
 
     def experiment(self, start: Baseline, program: Program | None) -> Experiment:
+        """Return the experiment that this start is."""
         self.read_seeds(start)
         return Experiment(start.givens or Givens(), {**(self._seeds or {}), **self._keys}, program)
 
     def begin(self, report: ResumeReport | None) -> dict[str, int]:
-        """Returns the run's seeds, for its manifests."""
+        """Announce the start, unless the line is held. Return the run's seeds, for its manifests."""
         ours, self._report = {**(self._seeds or {}), **self._keys}, report
         self.warn_of_gaps(report)
         saved = {}
@@ -74,7 +77,7 @@ class Announcement:
         return not any(matches(path, kept) for kept in (*self._report.skipped, *self._report.new))
 
     def _is_trained_key(self, name: str) -> bool:
-        """Whether it is the saved one already, as when a notebook's cell is run again."""
+        """Return True if this JAX key is the saved one already, as when a notebook's cell is run again."""
         if name not in self._keys or self._report is None:
             return False
         try:
@@ -88,11 +91,13 @@ class Announcement:
             print(f"savegame: {self._state_of_run(is_finished)}{self._other_seed()}", file=sys.stderr)
 
     def show_past(self, report: ResumeReport) -> None:
+        """Say that a loop which had ended in an earlier start is passed by."""
         if self._is_leader and log.level <= logging.INFO:
             ended = f"a loop of {self._directory} had ended at step {report.step}"
             print(f"savegame: {ended}; its state is restored{'' if report.exact else ', inexactly'}", file=sys.stderr)
 
     def log(self, report: ResumeReport) -> None:
+        """Log the report: as a warning, unless the resume was exact and nothing has changed."""
         if self._is_leader:
             is_plain = report.exact and not report.changed and not report.overwritten
             log.log(logging.INFO if is_plain else logging.WARNING, "%s", report)

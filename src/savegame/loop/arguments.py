@@ -16,6 +16,7 @@ log = logging.getLogger("savegame")
 
 
 def coordinator_for(signals: SignalGuard, distributed: bool, rank_timeout_seconds: float) -> Coordinator:
+    """Return the coordinator of a single process, or that of a group of ranks."""
     if not distributed or world_size() == 1:
         return Coordinator(signals)
     from savegame.loop.ranks.group import Group
@@ -24,6 +25,7 @@ def coordinator_for(signals: SignalGuard, distributed: bool, rank_timeout_second
 
 
 def cap(value: int | str | None, name: str) -> int | None:
+    """Return a cap on memory in bytes, or None if none was given."""
     return None if value is None else quantities.size(value, name, least=0)
 
 
@@ -40,6 +42,7 @@ def classes(types: Any) -> tuple[type, ...]:
 
 
 def finite_score(score: Any, ranks: int) -> float | None:
+    """Return the score as a float, or None if there is none or it is not finite."""
     value = None if score is None else as_score(score)
     if value is not None and not math.isfinite(value):
         if not (ranks > 1 and math.isnan(value)):  # that is how a rank says that it has none

@@ -1,4 +1,4 @@
-"""Whether a score calls for a save. Other processes may change the scores of checkpoints, or delete them."""
+"""Decides whether a score calls for a save. Other processes may change checkpoints' scores, or delete them."""
 
 from __future__ import annotations
 
@@ -15,13 +15,15 @@ _RESERVE_SECONDS = 1.0
 
 
 class ScoreTrigger:
+    """The trigger that fires for a score among the best."""
+
     def __init__(self, wait_for_save: Callable[[], None]) -> None:
         self._wait_for_save = wait_for_save
         self._credit_seconds = _RESERVE_SECONDS
         self._credited_at = monotonic()
 
     def fires(self, score: float, keeper: Keeper) -> bool:
-        """Whether a checkpoint with this score would be kept for it."""
+        """Return True if a checkpoint with this score would be kept for it."""
         if not keeper.retention.enters_best(score, keeper.best()) and not self._best_has_changed(keeper):
             return False
         self._wait_for_save()  # the save in flight may have a better one
@@ -30,6 +32,7 @@ class ScoreTrigger:
         return keeper.retention.enters_best(score, keeper.best())
 
     def _best_has_changed(self, keeper: Keeper) -> bool:
+        """Look at the disk if the budget allows. Return True if one of the best has another score, or is gone."""
         now = monotonic()
         self._credit_seconds = min(_RESERVE_SECONDS, self._credit_seconds + (now - self._credited_at) * _SHARE)
         self._credited_at = now

@@ -1,4 +1,4 @@
-"""Work that the training thread does between saves."""
+"""A *chore* is work that the training thread does between saves."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ Chore = Callable[[float], float]  # takes the time, and returns when it wants to
 
 
 class Chores:
-    """Each is done by the first call of `step` from its time on. Times are by `monotonic`."""
+    """The chores that are waiting. Each is done by the first call of `step` from its time on, by `monotonic`."""
 
     def __init__(self) -> None:
         self.due = math.inf
         self._times: dict[Chore, float] = {}
 
     def add(self, chore: Chore, time: float) -> None:
+        """Plan a chore for this time, in place of any earlier plan for it."""
         self._times[chore] = time
         self.due = min(self._times.values())
 

@@ -14,7 +14,7 @@ Wait = Callable[[float], bool]  # waits for up to so many seconds, and tells whe
 
 
 class Deadline:
-    """There is none until a signal comes, which may be in the middle of a wait."""
+    """The time to stop waiting. There is none until a signal comes, which may be in the middle of a wait."""
 
     def __init__(self, grace_seconds: float | None, signalled_at: Callable[[], float | None]) -> None:
         self._grace_seconds = grace_seconds
@@ -40,14 +40,14 @@ class Deadline:
         return monotonic() >= max(signalled_at + self._grace_seconds, self._closing_at + LEAST_SECONDS)
 
     def wait(self, done: Wait) -> bool:
-        """For closing. Returns False if the deadline came first."""
+        """Wait for work while closing. Return False if the deadline came first."""
         while not done(_POLL_SECONDS):
             if self.has_passed():
                 return False
         return True
 
     def wait_up_to(self, done: Wait, timeout_seconds: float) -> bool:
-        """For a listener with a timeout of its own. Only a grace period that the user has set cuts that short."""
+        """Wait for a listener that has a timeout of its own. Only a grace period that the user set cuts that short."""
         until = monotonic() + timeout_seconds
         while not done(min(_POLL_SECONDS, max(0.0, until - monotonic()))):
             if monotonic() >= until or (self._grace_seconds is not None and self.has_passed()):
@@ -55,7 +55,7 @@ class Deadline:
         return True
 
     def wait_before_saving(self, done: Wait) -> bool:
-        """For what a save has to wait for. After a signal the save comes first, so this soon returns False."""
+        """Wait for work that comes before a save. After a signal the save comes first, so this soon gives up."""
         while not self.is_stopping:
             if done(_POLL_SECONDS):
                 return True

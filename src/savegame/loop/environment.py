@@ -15,7 +15,10 @@ _LIBRARIES = (
 
 
 def describe_environment() -> dict[str, Any]:
-    """Runs at every save, so it imports nothing and starts no device."""
+    """Return the versions and the settings that affect results.
+
+    This runs at every save, so it imports nothing and starts no device.
+    """
     found: dict[str, Any] = {
         "savegame": __version__,
         "python": platform.python_version(),

@@ -57,25 +57,25 @@ class Alert:
 
 
 class Listener:
-    """Hears what a Checkpointer does. Any object with some of these methods will do.
+    """An object that hears what a Checkpointer does. Any object with some of these methods will do.
 
     An exception in one is logged as a warning, and never costs a save.
     """
 
     def opened(self, run: Run, alert: Any) -> None:
-        """The Checkpointer has taken the `run`. Call `alert(kind, message)` to warn the user and every listener."""
+        """Hear that the Checkpointer has taken the `run`. `alert(kind, message)` warns the user and every listener."""
 
     def resumed(self, start: Start) -> None:
-        """Training begins at `start`: after `resume` or `rollback`, or at the first step if neither was called."""
+        """Hear where training will `start`: after `resume` or `rollback`, or at the first step if neither was called."""
 
     def committed(self, checkpoint: Checkpoint) -> None:
-        """A `checkpoint` is durable. This is called in the background, before retention.
+        """Hear that a `checkpoint` is durable. This is called in the background, before retention.
 
         The next save waits for it. For slow work, enter `checkpoint.lease()` here and leave it on a thread of your own.
         """
 
     def alert(self, alert: Alert) -> None:
-        """There is an `alert`. This may be called on any thread."""
+        """Hear of an `alert`. This may be called on any thread."""
 
     def closed(self) -> None:
         """Finish all work. After a signal it is called in the background, and waited for until the deadline."""
@@ -96,7 +96,7 @@ class Hooks:
 
 @singledispatch
 def hooks_of(listener: Any) -> Hooks:
-    """A listener's class registers here, which keeps the hooks out of its public names."""
+    """Return a listener's hooks. Its class registers here, which keeps them out of its public names."""
     return Hooks()
 
 
@@ -115,7 +115,10 @@ def _call(listener: Any, event: str, *arguments: Any) -> None:
 
 
 class Listeners:
-    """A user's listener may block for ever. So each has a thread for the calls that a save or the exit waits for."""
+    """The listeners of one Checkpointer.
+
+    A user's listener may block for ever. So each has a thread for the calls that a save or the exit waits for.
+    """
 
     def __init__(self, listeners: Iterable[Any]) -> None:
         try:
@@ -138,12 +141,12 @@ class Listeners:
         self.tell("opened", run, self._alert_of_listener)
 
     def tell(self, event: str, *arguments: Any) -> None:
-        """On the caller's thread."""
+        """Call every listener on the caller's thread."""
         for listener in self._all:
             _call(listener, event, *arguments)
 
     def relay(self, event: str, *arguments: Any) -> None:
-        """Like `tell`, but after a signal a slow listener is left to catch up."""
+        """Call every listener on its own thread, and wait. After a signal a slow one is left to catch up."""
         for place, listener in enumerate(self._all):
             thread = self._threads.get(place)
             if thread is None or thread.is_current:
@@ -156,12 +159,12 @@ class Listeners:
 
     @property
     def are_behind(self) -> bool:
-        """Whether a signal has left one at work, perhaps on a checkpoint that retention would delete."""
+        """True if a signal has left a listener at work, perhaps on a checkpoint that retention would delete."""
         return self._deadline.is_stopping and not all(thread.wait(0) for thread in self._threads.values())
 
     @property
     def are_calling(self) -> bool:
-        """Whether the caller is a listener, inside a call that was relayed."""
+        """True if the caller is a listener, inside a call that was relayed."""
         return any(thread.is_current for thread in self._threads.values())
 
     def alert(self, kind: str, message: str) -> None:
@@ -175,7 +178,7 @@ class Listeners:
         deliver("alert", Alert(kind, message))
 
     def close(self) -> bool:
-        """One after the other; after a signal, side by side. Returns whether all have finished."""
+        """Close the listeners in turn, or after a signal side by side. Return True if all have finished."""
         self._deadline.begin_closing()
         waiting, bounded = list(range(len(self._all))), list[threading.Thread]()
         try:
@@ -196,7 +199,10 @@ class Listeners:
         return not late
 
     def _close_in_background(self, place: int, bounded: list[threading.Thread]) -> bool:
-        """Returns whether it can be. The thread of a listener that keeps to the deadline is added to `bounded`."""
+        """Start to close a listener, or return False if it must close on the caller's thread.
+
+        The thread of a listener that keeps to the deadline is added to `bounded`.
+        """
         close = partial(_call, self._all[place], "closed")
         if place in self._threads:
             self._threads[place].submit(close)

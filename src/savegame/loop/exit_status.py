@@ -25,7 +25,7 @@ def fail(directory: Path, error: Exception) -> None:
 
 
 def exit_if_forked() -> None:
-    """At the very end of a child of multiprocessing. Unless it was spawned, it runs no exit handlers."""
+    """Set the status at the very end of a child of multiprocessing. Unless spawned, it runs no exit handlers."""
     if sys.modules["multiprocessing"].get_start_method(allow_none=True) != "spawn":
         _exit_now()
 

@@ -26,11 +26,15 @@ class Program:
     variables: tuple[str, ...]
 
     def digests(self) -> dict[str, str]:
+        """Return short digests of its statements, its variables and its place, for a manifest."""
         lists = {"statements": self.statements, "variables": self.variables, "place": [self.place]}
-        return {name: " ".join(sorted({digest_of(one)[:6] for one in some})) for name, some in lists.items()}
+        return {name: " ".join(sorted({digest_of(text)[:6] for text in texts})) for name, texts in lists.items()}
 
     def is_another(self, then: Mapping[str, str]) -> bool:
-        """A loop may be rewritten where it is, and it may be moved. Both at once make another program."""
+        """Return True if the loop with these digests is another program.
+
+        A loop may be rewritten where it is, and it may be moved. Both at once make another program.
+        """
         saved, ours = self._as_sets(then), self._as_sets(self.digests())
         has_other_variables = bool(saved["variables"]) and not saved["variables"] & ours["variables"]
         return not self.is_like(then) and (saved["place"] != ours["place"] or has_other_variables)
@@ -45,7 +49,7 @@ class Program:
 
 
 class Experiment:
-    """That of this start. `seeds` are those of its generators and keys, by path."""
+    """The experiment that this start is. `seeds` are those of its generators and keys, by path."""
 
     def __init__(self, givens: Givens, seeds: Mapping[str, int], program: Program | None) -> None:
         self._givens, self._seeds, self._program = givens, seeds, program
@@ -66,7 +70,10 @@ class Experiment:
             raise _refusal(directory, problem, "To go on with the run and its own seed, put that back. Or", SEED)
 
     def _edited_seed(self, head: Manifest, rules: Rules) -> tuple[str, object, int] | None:
-        """A seed that the script has drawn differs too, but is nowhere to be read in what the start was given."""
+        """Return `(name, then, now)` for a seed that the user has edited, or None.
+
+        A seed that the script has drawn differs too, but is nowhere to be read in what the start was given.
+        """
         since = self._givens.since(head.givens)
         generators = [
             (name, head.environment[SEED_OF + name], seed)
@@ -78,7 +85,7 @@ class Experiment:
             is_the_seed = name.rpartition(".")[2].lower() == SEED and not _is_skipped("random", rules)
             if is_edited and (generators or is_the_seed):
                 return name, head.givens[SEED_OF + name], seed
-        typed = (one for one in generators if since.has_typed(one[2]))
+        typed = ((name, then, now) for name, then, now in generators if since.has_typed(now))
         return next(typed, None) if self._givens.has_other_texts(head.givens) else None
 
 

@@ -1,4 +1,7 @@
-"""Follows what a run has lost to NaN or to a skip, from one commit to the next, so that its fallbacks are kept."""
+"""Follows what a run has lost to NaN or to a skip, from one commit to the next, so that its fallbacks are kept.
+
+A *fallback* is an earlier checkpoint that holds something which the newest has lost.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from savegame.run import stored
 
 
 class Losses:
-    """`counts_nan` is False for a model in which NaN is normal."""
+    """The fallbacks of the last commit, and its counts of NaN. `counts_nan` is False where NaN is normal."""
 
     def __init__(self, counts_nan: bool) -> None:
         self._counts_nan = counts_nan
@@ -42,7 +45,7 @@ class Losses:
         self._fallbacks = fallbacks.after_phase(self._fallbacks, self._commit, phase)
 
     def fallbacks_of(self, contents: Manifest) -> list[Fallback]:
-        """Return those of a checkpoint that is about to be committed."""
+        """Return the fallbacks of a checkpoint that is about to be committed."""
         self._next = self._tally(contents)
         return fallbacks.after_save(self._fallbacks, self._commit, self._tallies, self._next)
 

@@ -25,6 +25,8 @@ _LEFT_OUT = "the run began with a loop that the script no longer has, so what on
 
 @dataclass
 class Phase:
+    """One loop of a run, and where the run stands in relation to it."""
+
     number: int = 0
     first: int = 0  # the step at which it begins
     follows_saved: bool = False  # the newest checkpoint has the state with which the phase before it ended
@@ -35,7 +37,7 @@ class Phase:
 
     def choose(self, offered: Sequence[Candidate], directory: Path) -> Sequence[Candidate]:
         """Return the checkpoints that this loop may restore, and note where the run is."""
-        readable = [one for one in offered if isinstance(one, Checkpoint)]
+        readable = [found for found in offered if isinstance(found, Checkpoint)]
         if not readable or Path(readable[0].path).parent != directory:
             return offered
         newest = stored(readable[0]).head
@@ -44,11 +46,11 @@ class Phase:
             return []
         if newest.position.phase > self.number:
             commit = fallbacks.end_of_phase(newest.fallbacks, self.number)
-            ends = [one for one in readable if one.commit == commit]
+            ends = [found for found in readable if found.commit == commit]
             if not (ends and self._is_like(newest) and not self._is_like(stored(ends[0]).head)):
                 return self._past(ends, is_missing=commit is not None and not ends)
             self.number, self.gaps = newest.position.phase, [*self.gaps, Gap("", _LEFT_OUT)]
-        return [one for one in offered if not isinstance(one, Checkpoint) or _phase_of(one) == self.number]
+        return [found for found in offered if not isinstance(found, Checkpoint) or _phase_of(found) == self.number]
 
     def _past(self, ends: list[Candidate], *, is_missing: bool) -> list[Candidate]:
         self.is_past = True

@@ -45,7 +45,7 @@ class ResumeReport:
 
     @property
     def inexact(self) -> list[str]:
-        """Why the state is not all that the saved run had."""
+        """The reasons why the state is not all that the saved run had."""
         ranks: dict[str, list[int | None]] = {}
         for gap in dict.fromkeys(self.gaps):
             ranks.setdefault(str(gap), []).append(gap.rank)
@@ -53,7 +53,7 @@ class ResumeReport:
 
     @property
     def exact(self) -> bool:
-        """Whether the live objects now hold everything that they held at the save."""
+        """True if the live objects now hold everything that they held at the save."""
         return not (self.gaps or self.skipped or self.new)
 
     def __str__(self) -> str:

@@ -48,7 +48,7 @@ _MOST_SEARCHED = 3  # checkpoints that are read whole, to find all their damage
 
 
 @dataclass(frozen=True)
-class Request:
+class RestoreRequest:
     """What one call of `resume` or `rollback` asks for, and the live objects that it restores into."""
 
     tracker: Tracker
@@ -66,7 +66,7 @@ class Request:
         return Rules(self.skip, self.allow_new)
 
 
-def check_experiment(experiment: Experiment, candidates: Sequence[Candidate], request: Request) -> None:
+def check_experiment(experiment: Experiment, candidates: Sequence[Candidate], request: RestoreRequest) -> None:
     """Raise if this start is another experiment than the one that the run holds.
 
     Another run's checkpoint is only a starting point, which any experiment may take.
@@ -77,7 +77,7 @@ def check_experiment(experiment: Experiment, candidates: Sequence[Candidate], re
 
 
 def restore_first(
-    candidates: Sequence[Candidate], request: Request, peers: Peers
+    candidates: Sequence[Candidate], request: RestoreRequest, peers: Peers
 ) -> tuple[ResumeReport, dict[str, Encoded]]:
     """Restore the first candidate that is usable, and return the report and the restored weights.
 
@@ -142,7 +142,7 @@ def restore_first(
 
 
 @contextmanager
-def _explained(checkpoint: Checkpoint, request: Request, peers: Peers) -> Iterator[None]:
+def _explained(checkpoint: Checkpoint, request: RestoreRequest, peers: Peers) -> Iterator[None]:
     """Add a remedy to an error that blames some paths of the state. A lack of memory blames none."""
     try:
         yield
@@ -158,7 +158,7 @@ def _explained(checkpoint: Checkpoint, request: Request, peers: Peers) -> Iterat
         raise StateMismatchError(text) from error.__cause__
 
 
-def _refused(checkpoint: Checkpoint, request: Request, peers: Peers) -> advice.Refused:
+def _refused(checkpoint: Checkpoint, request: RestoreRequest, peers: Peers) -> advice.Refused:
     """Describe a refused restore to `advice`, with a function that plans it again under other rules."""
     saved, newcomer = _items_for(checkpoint, request, peers)
 
@@ -183,7 +183,7 @@ def _plan(
     checkpoint: Checkpoint,
     source: Source,
     rules: Rules,
-    request: Request,
+    request: RestoreRequest,
     generators: GlobalRandom,
     newcomer: Newcomer | None,
 ) -> Restore:
@@ -205,7 +205,7 @@ def _plan(
     return restore
 
 
-def _keep_normalisers(source: Source, request: Request) -> dict[str, tuple[Any, Any]]:
+def _keep_normalisers(source: Source, request: RestoreRequest) -> dict[str, tuple[Any, Any]]:
     """Give skipped vector envs their saved normalisers. Return `(then, now)` for each, by its path."""
     if not any(map(request.rules.skips, request.tracker.baseline.layouts)):
         return {}
@@ -213,7 +213,9 @@ def _keep_normalisers(source: Source, request: Request) -> dict[str, tuple[Any, 
     return {path: (then, now) for path, then, now in carried}
 
 
-def _items_for(checkpoint: Checkpoint, request: Request, peers: Peers) -> tuple[dict[str, Item], Newcomer | None]:
+def _items_for(
+    checkpoint: Checkpoint, request: RestoreRequest, peers: Peers
+) -> tuple[dict[str, Item], Newcomer | None]:
     """Return the saved items that this rank restores, and its `Newcomer` if the checkpoint has no such rank."""
     contents, newcomer = stored(checkpoint).manifest, None
     if peers.rank >= max(1, len(contents.ranks)):
@@ -252,7 +254,7 @@ def _across_ranks(report: ResumeReport, peers: Peers) -> ResumeReport:
     return report
 
 
-def _remedies(candidates: Sequence[Candidate], request: Request, peers: Peers) -> Iterator[str]:
+def _remedies(candidates: Sequence[Candidate], request: RestoreRequest, peers: Peers) -> Iterator[str]:
     """Yield a remedy for the least damaged of the newest checkpoints, and one for those that are unhealthy."""
     readable = [checkpoint for checkpoint in candidates if isinstance(checkpoint, Checkpoint)]
     tried = [checkpoint for checkpoint in readable if checkpoint.healthy or not request.healthy_only]
@@ -275,7 +277,7 @@ def _report(
     checkpoint: Checkpoint,
     saved: Mapping[str, Item],
     restore: Restore,
-    request: Request,
+    request: RestoreRequest,
     passed_over: list[tuple[str, str]],
     generators: GlobalRandom,
     peers: Peers,

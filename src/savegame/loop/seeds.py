@@ -19,7 +19,7 @@ _KEY_NAME = re.compile("key|rng", re.I)
 
 
 def read(start: Baseline) -> dict[str, int]:
-    """Those of the global generators, and of the first seeded generator in each item, by its path."""
+    """Return the seeds of the global generators, and of the first seeded generator in each item, by path."""
     found = {"random": seeding.python_seed(random), "numpy": seeding.numpy_seed(np.random.get_state(legacy=False))}
     if torch := sys.modules.get("torch"):
         found["torch"] = torch.initial_seed()
@@ -34,7 +34,10 @@ def read(start: Baseline) -> dict[str, int]:
 
 
 def keys_in(encoded: Mapping[str, Encoded]) -> dict[str, int]:
-    """The first of JAX's keys in each item, by its path. One that was split no longer tells its seed, but differs."""
+    """Return the first of JAX's keys in each item as a number, by its path.
+
+    One that was split no longer tells its seed, but differs with it.
+    """
     found = {}
     for item in encoded.values():
         if key := next(filter(_is_key, item.arrays), None):

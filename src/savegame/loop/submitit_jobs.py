@@ -26,7 +26,10 @@ def _name_of(handler: Any) -> str | None:
 
 
 def allow_requeue(handler: Any) -> None:
-    """At its time limit, submitit requeues only a job that has a `checkpoint` method. This one resumes without."""
+    """Let submitit requeue this job at its time limit.
+
+    It requeues only a job that has a `checkpoint` method, and this one resumes without.
+    """
     with suppress(AttributeError):  # then submitit's own rule stands
         delayed, path = handler.__self__._delayed, handler.__self__._job_paths.submitted_pickle
         if not hasattr(delayed.function, "checkpoint"):
@@ -34,7 +37,7 @@ def allow_requeue(handler: Any) -> None:
 
 
 class _AsSubmitted:
-    """Stands in for a job's function, and has it submitted again with the arguments that it began with."""
+    """A stand-in for a job's function, which has it submitted again with the arguments that it began with."""
 
     def __init__(self, submission: Any, path: Any) -> None:
         self._submission, self._path = submission, path

@@ -54,7 +54,10 @@ def forget() -> None:
 
 
 def _instances(cls: type) -> list[Any]:
-    """Also those that are no items: an evaluation env with dead workers breaks the loop just as well."""
+    """Return every object of this class in the process.
+
+    That includes those that are no items: an evaluation env with dead workers breaks the loop just as well.
+    """
     if not sys.modules["multiprocessing"].active_children():
         return []
     return [found for found in gc.get_objects() if type.__subclasscheck__(cls, type(found))]  # runs no code of theirs
@@ -73,6 +76,7 @@ def _wrap_constructor(cls: Any, pipes: str) -> None:
 
 
 def _tell(pool: Any, pipes: str) -> None:
+    """Tell each worker of a vector env which signals to ignore."""
     for process, pipe in zip(vars(pool).get("processes", ()), vars(pool).get(pipes, ()), strict=False):
         popen = getattr(process, "_popen", None)
         if pipe is None or popen is None or process._parent_pid != os.getpid():
@@ -85,7 +89,7 @@ def _tell(pool: Any, pipes: str) -> None:
 
 
 class _Notice:
-    """Takes effect as the worker unpickles it, and then stands for the next command in the pipe.
+    """A message that takes effect as the worker unpickles it, and then stands for the next command in the pipe.
 
     The worker's loop never sees it and sends no reply, so it is safe while a step is under way.
     """
@@ -101,6 +105,7 @@ _receiving = False
 
 
 def _in_worker(signals: tuple[int, ...]) -> Any:
+    """Shield this worker, and return the next real command from its pipe."""
     global _receiving
     inside.shield(None, signals)
     if _receiving:

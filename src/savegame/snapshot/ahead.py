@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from itertools import count, takewhile
 
-from savegame.format.names import Names
+from savegame.format.names import TakenNames
 from savegame.format.specs import File
 from savegame.snapshot.axes import Probe
 from savegame.snapshot.planning import Planner
@@ -26,7 +26,7 @@ class Ahead:
     """The arrays that can be written ahead. Make it on the training thread, and call `write` on any."""
 
     def __init__(self, items: Mapping[str, Encoded]) -> None:
-        names = Names("")
+        names = TakenNames("")
         planned = (unit for name, item in items.items() for unit in Planner(name, item, {}, names).plan(PieceSize()))
         self._units = list(filter(_can_go_ahead, planned))
         self.nbytes = sum(unit.source.nbytes for unit in self._units)

@@ -16,7 +16,7 @@ from savegame.arrays import Rows
 from savegame.arrays.leaf import BLOCK_BYTES
 from savegame.snapshot.audit import Audit, Occasion
 from savegame.snapshot.sources import Array
-from savegame.snapshot.units import Unit, Watch
+from savegame.snapshot.units import DetectorState, Unit
 
 _ALWAYS_COPY_BYTES = 256 << 10  # a smaller file is compared in the background
 FINGERPRINT_FROM_BYTES = 16 << 20  # a smaller file of whole arrays is copied sooner than it is fingerprinted
@@ -61,7 +61,7 @@ def _by_ring(unit: Unit, occasion: Occasion) -> Finding | None:
     # An address alone may be reused by a new array. An immutable array is a new one after each write.
     owner, identity = (type(leaf), None) if leaf.immutable else (leaf.owner(), leaf.identity())
     audit = Audit.begun(occasion.commit, before.audit if before else None)
-    unit.watch = Watch("ring", audit, (weakref.ref(owner), identity, hint.written))
+    unit.watch = DetectorState("ring", audit, (weakref.ref(owner), identity, hint.written))
     if before is None or before.audit.broken or unit.previous is None or unit.cut != unit.previous.cut:
         return None
     old_owner, old_identity, written = before.seen
@@ -110,7 +110,7 @@ def _by_fingerprint(unit: Unit, occasion: Occasion) -> Finding | None:
         unit.layout and unit.layout.signature,
         [_arrangement(member) for member in unit.arrays],
     )
-    unit.watch = Watch("fingerprint", Audit.begun(occasion.commit, None), (arrangement, prints))
+    unit.watch = DetectorState("fingerprint", Audit.begun(occasion.commit, None), (arrangement, prints))
     if before is None or before.seen[0] != arrangement:
         return None
     runs = device.changed_blocks(before.seen[1], prints) * BLOCK_BYTES

@@ -39,7 +39,7 @@ class DeviceCopy(Blob):
             yield from self.copies(buffer, self.layout.header.size)
 
 
-class Batch:
+class CopyBatch:
     """The copies of one save, to be queued with one call for each device."""
 
     def __init__(self, staging: Staging) -> None:

@@ -14,7 +14,7 @@ from itertools import pairwise
 from savegame.arrays import Leaf, Rows
 from savegame.format import limits
 from savegame.format.manifest import ROOT_ITEM
-from savegame.format.names import Names, Stems
+from savegame.format.names import Stems, TakenNames
 from savegame.snapshot import boundaries, shifting, units
 from savegame.snapshot.axes import Probe, can_turn
 from savegame.snapshot.boundaries import Landmark
@@ -29,7 +29,7 @@ FILES_IN_ONE_FOLDER = 32
 class Planner:
     """The planner of one item's files at one save."""
 
-    def __init__(self, item: str, encoded: Encoded, tracks: dict[tuple[str, str], Track], names: Names) -> None:
+    def __init__(self, item: str, encoded: Encoded, tracks: dict[tuple[str, str], Track], names: TakenNames) -> None:
         self._item = item
         self._arrays = encoded.arrays
         self._tracks = tracks

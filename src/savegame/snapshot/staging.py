@@ -29,7 +29,7 @@ class Slab:
         self.pinned = False
 
 
-class Pool:
+class SlabPool:
     """The slabs of the host or of one device.
 
     The host's are reused from save to save: copying into fresh memory is several times slower.
@@ -81,8 +81,8 @@ class Staging:
         """Take the caps. That for devices holds for each one."""
         self.uses_devices = device_bytes != 0
         self.device_bytes = device_bytes
-        self._host = Pool(host_bytes, memory.available_bytes, _host_memory)
-        self._devices: dict[SlabDevice, Pool] = {}
+        self._host = SlabPool(host_bytes, memory.available_bytes, _host_memory)
+        self._devices: dict[SlabDevice, SlabPool] = {}
         self._saved_at, self._period = monotonic(), 0.0  # the seconds from the save before to this one
 
     def prefers_devices(self, nbytes: int) -> bool:
@@ -108,7 +108,7 @@ class Staging:
         if not (nbytes and device.can_stage()):
             return None
         if device not in self._devices:
-            self._devices[device] = Pool(self.device_bytes, device.spare_bytes, device.allocate)
+            self._devices[device] = SlabPool(self.device_bytes, device.spare_bytes, device.allocate)
         return self._devices[device].take(nbytes)
 
     def recycle(self) -> None:

@@ -15,7 +15,7 @@ from savegame.arrays import wait_for_devices
 from savegame.format.specs import File
 from savegame.snapshot import detectors
 from savegame.snapshot.audit import Occasion
-from savegame.snapshot.device_copies import Batch
+from savegame.snapshot.device_copies import CopyBatch
 from savegame.snapshot.sources import Encoded
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.units import Unit
@@ -135,7 +135,7 @@ def _stage(parts: list[Part], staging: Staging) -> list[Part]:
     """Copy parts into staging memory, and return those for which there is none."""
     overflow: list[Part] = []
     on_host: list[tuple[Blob, np.ndarray]] = []
-    batch, blobs = Batch(staging), [unit.blob(index) for unit, index in parts]
+    batch, blobs = CopyBatch(staging), [unit.blob(index) for unit, index in parts]
     remotes = [next((leaf for leaf in blob.leaves if leaf.device != "cpu"), None) for blob in blobs]
     on_device = staging.prefers_devices(sum(blob.size for blob in compress(blobs, remotes)))
     for (unit, index), blob, remote in zip(parts, blobs, remotes, strict=True):

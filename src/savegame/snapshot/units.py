@@ -20,7 +20,7 @@ from savegame.snapshot.axes import Probe
 from savegame.snapshot.boundaries import Landmark
 from savegame.snapshot.sources import Array
 from savegame.store.blobs import Blob, Layout
-from savegame.store.draft import Place
+from savegame.store.draft import BlobPlace
 
 CUT_FROM_BYTES = 1 << 20  # smaller arrays share a file
 MIN_PART_BYTES = 512 << 10
@@ -28,7 +28,7 @@ PARTS_PER_ITEM = 512  # aimed at, within the bounds on a part's size
 SHARD_FROM_BYTES = 64 << 20  # a larger group is several files
 
 
-class Cut(NamedTuple):
+class Partition(NamedTuple):
     """How an array is cut into parts."""
 
     dtype: str
@@ -38,14 +38,14 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Watch:
+class DetectorState:
     """What a detector remembers of a unit from one save to the next."""
 
     detector: str
     audit: Audit
     seen: Any
 
-    def broken(self) -> Watch:
+    def broken(self) -> DetectorState:
         return replace(self, audit=replace(self.audit, broken=True))
 
 
@@ -55,9 +55,9 @@ class Track:
 
     files: list[File | None]  # None for a part that is all zero
     layout: Layout | None = None
-    cut: Cut | None = None
+    cut: Partition | None = None
     hot: bool = False  # it changed wholly last time, so copying it beats hashing it
-    watch: Watch | None = None
+    watch: DetectorState | None = None
     probe: Probe = field(default_factory=Probe)
     by_content: bool = False
     landmark: Landmark | None = None
@@ -87,7 +87,7 @@ class Unit:
     moved: dict[int, File] = field(default_factory=dict)  # the previous commit has these in another place
     audited: list[int] = field(default_factory=list)  # parts that are stored to see that they are unchanged
     fully_read: bool = False  # no part is taken on trust
-    watch: Watch | None = None
+    watch: DetectorState | None = None
     probe: Probe | None = None
 
     @cached_property
@@ -104,10 +104,10 @@ class Unit:
         return -(-self.source.nbytes // self.part_bytes) if self.part_bytes else 1
 
     @property
-    def cut(self) -> Cut | None:
+    def cut(self) -> Partition | None:
         if self.bounds or not self.part_bytes:
             return None
-        return Cut(self.source.dtype, self.source.shape, self.part_bytes, self.axis)
+        return Partition(self.source.dtype, self.source.shape, self.part_bytes, self.axis)
 
     def span(self, index: int) -> tuple[int, int]:
         """Return the bytes of `source` that a part holds."""
@@ -121,14 +121,14 @@ class Unit:
             return Blob.part(self.source, *self.span(index))
         return Blob(self.layout, [self.arrays[member].leaf for member in self.layout.order])
 
-    def place(self, index: int) -> Place:
+    def place(self, index: int) -> BlobPlace:
         """Return where a part's file goes in the checkpoint."""
         path = f"{self.path}-{index:05d}.safetensors" if self.part_bytes else self.path
         if self.folders:
             (first, count), (parent, _, name) = self.folders, path.rpartition("/")
             path = f"{parent}/{(first + index) % count:02d}/{name}"
         check_health = self.arrays[0].group.health is not None
-        return Place(path, is_part=bool(self.part_bytes), check_health=check_health, hash_each=not self.by_content)
+        return BlobPlace(path, is_part=bool(self.part_bytes), check_health=check_health, hash_each=not self.by_content)
 
     def unchanged(self, index: int) -> File | None:
         """Return the previous commit's file for a part that the snapshot did not copy."""
@@ -137,7 +137,7 @@ class Unit:
         assert self.previous
         return self.previous.files[index]
 
-    def watched(self, detector: str) -> Watch | None:
+    def watched(self, detector: str) -> DetectorState | None:
         """Return what this detector remembered at the previous commit, if it was the one that followed the unit."""
         watch = self.previous.watch if self.previous else None
         return watch if watch and watch.detector == detector else None

@@ -35,7 +35,7 @@ from savegame.snapshot.shifting import PieceSize
 from savegame.snapshot.sources import Encoded
 from savegame.snapshot.staging import Staging
 from savegame.snapshot.taking import Part, Snapshot
-from savegame.snapshot.units import Cut, Track, Unit
+from savegame.snapshot.units import Partition, Track, Unit
 from savegame.store import fs, parallel, reader
 from savegame.store.blobs import Blob
 from savegame.store.draft import Draft
@@ -66,7 +66,7 @@ class Writer:
         self._told_of_loss = threading.Lock()  # taken by the first to report one in a save
         self._reread_after = ""
         self._reread_credit = 0
-        self._watches: list[units.Watch | None] = []
+        self._watches: list[units.DetectorState | None] = []
         self._ahead: Draft | None = None  # it stands in for the base until the first commit
 
     @property
@@ -105,7 +105,7 @@ class Writer:
                     track = Track([None if part is None else item.files[part] for part in spec.parts])
                     track.probe, track.by_content = Probe(axis=int(spec.axis == 1)), spec.part_sizes is not None
                     if spec.part_bytes:
-                        track.cut = Cut(spec.dtype, spec.cut_shape, spec.part_bytes, spec.axis or 0)
+                        track.cut = Partition(spec.dtype, spec.cut_shape, spec.part_bytes, spec.axis or 0)
                     self._tracks[units.cut_key(name, spec.name)] = track
                 elif spec.file is not None and spec.file not in seen:
                     seen.add(spec.file)
@@ -159,7 +159,7 @@ class Writer:
         self._watches = [track.watch for track in self._tracks.values()]
         self._notice_deletions()
         self._told_of_loss = threading.Lock()
-        taken = names.Names(self._prefix)
+        taken = names.TakenNames(self._prefix)
         plan = Snapshot({}, self._known)
         for name, item in items.items():
             planner = planning.Planner(name, item, self._tracks, taken)
@@ -300,7 +300,7 @@ class Writer:
             track.watch = _if_broken(track)
 
 
-def _if_broken(track: Track) -> units.Watch | None:
+def _if_broken(track: Track) -> units.DetectorState | None:
     return track.watch if track.watch and track.watch.audit.broken else None
 
 
@@ -396,7 +396,7 @@ def stats_of(contents: Manifest, bytes_written: int, stall_seconds: float, write
 
 
 def failure(error: BaseException, action: str, directory: Path, items: Mapping[str, Encoded]) -> SaveFailedError:
-    """The error for a save that did not complete. For a full disk it gives the sizes."""
+    """Return the error for a save that did not complete. For a full disk it gives the sizes."""
     message = (
         f"{action} failed: {error if isinstance(error, OSError | SavegameError) else repr(error)}".rstrip(".") + "."
     )

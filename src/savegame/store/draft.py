@@ -30,7 +30,7 @@ _local = threading.local()
 
 
 @dataclass(frozen=True)
-class Place:
+class BlobPlace:
     """Where a blob goes in a checkpoint, and how it is stored there."""
 
     path: str
@@ -89,7 +89,7 @@ class Draft:
         self._count(len(data))
         return File(relative, len(data), xxhash.xxh3_128_hexdigest(data))
 
-    def put(self, place: Place, blob: Blob, data: np.ndarray) -> File | None:
+    def put(self, place: BlobPlace, blob: Blob, data: np.ndarray) -> File | None:
         """Store a part from a private copy of its bytes: as nothing, as a link, compressed or as it is."""
         body = data[blob.layout.header.size :]
         if place.is_part and is_zero(body):
@@ -108,7 +108,7 @@ class Draft:
         self._count(file.size)
         return file
 
-    def stream(self, place: Place, blob: Blob) -> File | None:
+    def stream(self, place: BlobPlace, blob: Blob) -> File | None:
         """Store a file of any size. It goes through a buffer, so the hash is of what is written."""
         with memory.scratch() as buffer:
             digests = []
@@ -121,7 +121,7 @@ class Draft:
         self._count(blob.size)
         return _file(place, blob, digests[-1])
 
-    def link(self, place: Place, before: File) -> File | None:
+    def link(self, place: BlobPlace, before: File) -> File | None:
         """Share a file of the previous checkpoint. Return None if that file is gone or damaged."""
         if before.content_hash in self.in_doubt:
             self.reread.wait()
@@ -244,11 +244,11 @@ def _try_link(source: str, target: Path) -> bool:
     return True
 
 
-def _digest(place: Place, blob: Blob) -> Digest:
+def _digest(place: BlobPlace, blob: Blob) -> Digest:
     return Digest(blob.layout, check_health=place.check_health, hash_each=place.hash_each)
 
 
-def _file(place: Place, blob: Blob, digest: Digest) -> File:
+def _file(place: BlobPlace, blob: Blob, digest: Digest) -> File:
     found = digest.tensors or None, list(digest.nonfinite) or None, digest.counts or None
     return File(place.path, blob.size, digest.hexdigest(), None, *found)
 

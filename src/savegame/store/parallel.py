@@ -25,7 +25,7 @@ _SLOW_CALL_SECONDS = 0.0005  # on average
 GRACE_SECONDS = 0.015  # so that one hiccup does not decide
 
 
-class _Job(Generic[T, R]):
+class _MapCall(Generic[T, R]):
     """One call of `run`: its tasks and results, shared by the caller and the threads that help it."""
 
     def __init__(self, function: Callable[[T], R], tasks: Sequence[T]) -> None:
@@ -67,16 +67,16 @@ class _Job(Generic[T, R]):
         return results
 
 
-class _Pool:
+class _HelperThreads:
     """The helper threads. They are started on demand, and never end."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[_Job[Any, Any]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[_MapCall[Any, Any]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._workers = 0
         self._wanted = 0
 
-    def offer(self, job: _Job[Any, Any], helpers: int) -> None:
+    def offer(self, job: _MapCall[Any, Any], helpers: int) -> None:
         """Ask for so many helpers for a job, and start the threads that are lacking."""
         with self._lock:
             self._wanted += helpers
@@ -98,12 +98,12 @@ class _Pool:
             self._jobs.get().help()
 
 
-_pool = _Pool()
+_pool = _HelperThreads()
 
 
 def _reset_in_child() -> None:
     global _pool
-    _pool = _Pool()
+    _pool = _HelperThreads()
 
 
 if hasattr(os, "register_at_fork"):
@@ -115,7 +115,7 @@ def run(function: Callable[[T], R], tasks: Sequence[T], threads: int) -> list[R]
     helpers = min(threads, len(tasks)) - 1
     if helpers <= 0:
         return [function(task) for task in tasks]
-    job, pool = _Job(function, tasks), _pool
+    job, pool = _MapCall(function, tasks), _pool
     pool.offer(job, helpers)
     try:
         job.work()

@@ -33,7 +33,7 @@ _MOST_LOOKS = 100
 
 
 @dataclass(frozen=True)
-class Stored:
+class RemoteManifest:
     """One manifest in the store. The entry's path is only its folder's name."""
 
     name: str  # in `manifests/`
@@ -43,11 +43,11 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Contents:
+class RemoteContents:
     """What the store held at one moment."""
 
     index: Index
-    stored: list[Stored]  # one for each of the listing's entries
+    stored: list[RemoteManifest]  # one for each of the listing's entries
     listing: Listing
     unreadable: dict[str, CorruptCheckpointError]  # by name in `manifests/`
 
@@ -67,7 +67,7 @@ class Remote:
     def __init__(self, bucket: Bucket) -> None:
         self.bucket = bucket
         # What was read last, by the name and version of its object.
-        self._stored: dict[tuple[str, Any], Stored] = {}
+        self._stored: dict[tuple[str, Any], RemoteManifest] = {}
         self._indexes: dict[tuple[int, Any], Index] = {}
         self._marks: dict[tuple[str, Any], str] = {}
         self._warned_of = 0
@@ -146,18 +146,18 @@ class Remote:
         except FileNotFoundError:
             return False
 
-    def scan(self) -> Contents:
+    def scan(self) -> RemoteContents:
         """Read the index and the manifests that it names."""
         return self._settled(self._scan)
 
-    def _scan(self) -> Contents:
+    def _scan(self) -> RemoteContents:
         index, unreadable = self._index(), {}
         found = self.bucket.list(MANIFESTS) if index.manifests else {}
         present = [name for name in index.manifests if name in found]
         if len(present) < len(index.manifests):
             self._check_newest(index.number)  # if so, the user has deleted them
 
-        def fetch(name: str) -> Stored | None:
+        def fetch(name: str) -> RemoteManifest | None:
             size, version = found[name]
             if (name, version) not in self._stored:
                 try:
@@ -167,7 +167,7 @@ class Remote:
                     return None
                 entry = Entry(Path(_checkpoint_in(name)), replace(contents, items={}, ranks=[]))
                 hashes = frozenset(file.hash for _, file in contents.files())
-                self._stored[name, version] = Stored(name, entry, hashes, version)
+                self._stored[name, version] = RemoteManifest(name, entry, hashes, version)
             return self._stored[name, version]
 
         fetched = [manifest for manifest in parallel.run(fetch, present, parallel.IO_THREADS) if manifest]
@@ -179,7 +179,7 @@ class Remote:
         listing.unreadable = {Path(_checkpoint_in(name)): error for name, error in unreadable.items()}
         if stored:
             listing.run_id, listing.last_commit = stored[-1].entry.head.run_id, stored[-1].entry.head.commit
-        return Contents(index, stored, listing, unreadable)
+        return RemoteContents(index, stored, listing, unreadable)
 
     def _read_manifest(self, name: str, size: int = limits.MANIFEST_BYTES) -> tuple[Manifest, bytes]:
         def read() -> tuple[Manifest, bytes]:
@@ -222,7 +222,7 @@ class Remote:
             self.bucket.rename(f"{folder}/{name}", f"{DAMAGED}/{name}")
 
 
-def hashes_of(stored: Iterable[Stored]) -> frozenset[str]:
+def hashes_of(stored: Iterable[RemoteManifest]) -> frozenset[str]:
     """Return the hashes of all the objects that these manifests need."""
     return frozenset[str]().union(*(manifest.hashes for manifest in stored))
 

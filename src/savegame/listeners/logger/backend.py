@@ -60,7 +60,7 @@ class Backend:
         """Finish a batch of the calls above."""
 
 
-class Feed:
+class BackendFeed:
     """The queue of calls to the back ends, which a thread delivers in batches once a second.
 
     It is no `Background`, which wakes its thread for every job: here a logged row costs the training thread one append.

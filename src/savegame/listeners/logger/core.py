@@ -14,7 +14,7 @@ from typing import Any, Literal
 from savegame.errors import SavegameError
 from savegame.listeners.logger import to_tensorboard, to_wandb, values, video
 from savegame.listeners.logger.backend import need
-from savegame.listeners.logger.session import Options, Session
+from savegame.listeners.logger.session import LoggerOptions, Session
 from savegame.loop.deadline import Deadline
 from savegame.loop.events import Alert, Hooks, Listener, Start, hooks_of
 from savegame.loop.peers import own_rank
@@ -41,7 +41,7 @@ def _names(given: Any, what: str) -> list[str]:
 
 
 class Logger(Listener):
-    """Keeps a run's config, metrics and videos in its `logs` folder, and passes them on to TensorBoard and W&B.
+    """A listener that keeps a run's config, metrics and videos in `logs/`, and passes them to TensorBoard and W&B.
 
     Give it to a Checkpointer as one of its `listeners`.
 
@@ -83,7 +83,7 @@ class Logger(Listener):
             "model": _names(model_artifact, "model_artifact"),
             "buffer": _names(buffer_artifact, "buffer_artifact"),
         }
-        self._options = Options(
+        self._options = LoggerOptions(
             settings, name, notes, _names(tags, "tags"), tensorboard, to_wandb.check_options(wandb), items, summary
         )
         self._session: Session | None = None

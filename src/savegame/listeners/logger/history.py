@@ -60,7 +60,7 @@ def copy_back(file: BinaryIO, path: Path) -> None:
     durable.sync_directory(path.parent)
 
 
-class Journal:
+class JsonLines:
     """A file of JSON lines. A line is with the kernel when `append` returns, so a kill cannot take it."""
 
     def __init__(self, path: Path) -> None:
@@ -145,7 +145,7 @@ class Journal:
                 log.warning("%d lines could not be written to %s.", len(self._backlog), self.path)
 
 
-class Metrics(Journal):
+class Metrics(JsonLines):
     """The history of one line of training, with no step twice.
 
     A resume must drop what it will do again, and steps alone cannot tell: a loop may log step n before or after it
@@ -217,7 +217,7 @@ class Metrics(Journal):
     def _replace_tail(self, offset: int, kept: list[Row], dropped: list[Row]) -> None:
         """Replace the file from `offset` on with `kept`, in one step, once the dropped rows are safe elsewhere."""
         if dropped:
-            abandoned = Journal(self.path.with_name(ABANDONED))
+            abandoned = JsonLines(self.path.with_name(ABANDONED))
             for row in dropped:
                 abandoned.append(row)
             abandoned.close()

@@ -21,7 +21,7 @@ from savegame.errors import Interrupted
 from savegame.format.names import printable
 from savegame.listeners.logger import history, summary, values, video
 from savegame.listeners.logger.artifacts import Artifacts
-from savegame.listeners.logger.backend import Backend, Feed
+from savegame.listeners.logger.backend import Backend, BackendFeed
 from savegame.listeners.logger.to_tensorboard import TensorBoard
 from savegame.listeners.logger.to_wandb import WandB
 from savegame.listeners.worker import Worker
@@ -42,7 +42,7 @@ _SAVE_STATS = ("stall_seconds", "write_seconds", "bytes_written", "bytes_total")
 
 
 @dataclass
-class Options:
+class LoggerOptions:
     """What a Logger was given."""
 
     settings: dict[str, Any]
@@ -73,7 +73,7 @@ class Session:
     """The files and back ends that a Logger has open for one Checkpointer."""
 
     def __init__(
-        self, options: Options, run: Run, alert: Callable[[str, str], None], deadline: Deadline, clock: RunClock
+        self, options: LoggerOptions, run: Run, alert: Callable[[str, str], None], deadline: Deadline, clock: RunClock
     ) -> None:
         self._deadline, self._clock = deadline, clock
         self.options, self.run, self._raise_alert = options, run, alert
@@ -86,9 +86,9 @@ class Session:
         self._totals = _Totals()
         self._metrics = history.Metrics(self.folder, self._dropped)
         self._saves: dict[int, Row] = {}  # by step, those that lead up to this start
-        self._events = history.Journal(self.folder / logs.EVENTS)
+        self._events = history.JsonLines(self.folder / logs.EVENTS)
         self._videos = Worker("videos", lambda error: alert("video", f"A video could not be written: {error}"))
-        self._feed: Feed | None = None
+        self._feed: BackendFeed | None = None
         self._board: TensorBoard | None = None
         self._wandb: WandB | None = None
         self._close_at_exit = partial(registry.close_holder_of, run.directory)
@@ -193,7 +193,7 @@ class Session:
                 atexit.register(self._close_at_exit)  # registered after W&B's own teardown, so it runs before that
         backends: list[Backend] = [backend for backend in (self._board, self._wandb) if backend is not None]
         if backends:
-            self._feed = Feed(backends)
+            self._feed = BackendFeed(backends)
 
     def _start_rows(self, start: Start) -> dict[str, str | None]:
         report, wandb = start.report, self._wandb.run if self._wandb else None

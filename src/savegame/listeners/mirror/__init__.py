@@ -19,7 +19,7 @@ from savegame.store.bucket import Bucket
 
 
 class Mirror(Listener):
-    """Uploads commits in the background, and lets `resume()` find them where the local disk does not have them.
+    """A listener that uploads commits in the background. `resume()` finds them where the local disk lacks them.
 
     Args:
         url: A prefix that belongs to this run alone, such as "s3://bucket/runs/ant".

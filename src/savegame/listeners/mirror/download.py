@@ -21,7 +21,7 @@ from savegame.store import catalog, durable, keeper, marks
 from savegame.store.bucket import Bucket
 from savegame.store.catalog import Listing
 from savegame.store.draft import Draft
-from savegame.store.remote import Contents, Remote, Stored
+from savegame.store.remote import Remote, RemoteContents, RemoteManifest
 
 _GLANCE_SECONDS = 10  # that a resume which has local checkpoints waits for the store, and the least patience of any
 _WANTED = {"best", "top score", "held", fallbacks.REASONS["phase"]}  # of the reasons to keep a checkpoint
@@ -71,15 +71,17 @@ def catch_up(
         ) from None
 
 
-def _is_same_run(there: Contents, here: Listing) -> bool:
+def _is_same_run(there: RemoteContents, here: Listing) -> bool:
     return not (here.entries and there.stored) or here.run_id == there.listing.run_id
 
 
-def _is_ahead(there: Contents, here: Listing) -> bool:
+def _is_ahead(there: RemoteContents, here: Listing) -> bool:
     return _is_same_run(there, here) and there.listing.last_commit > here.last_commit
 
 
-def _look(remote: Remote, here: Listing, owner: Ownership, is_awaited: Callable[[Contents], bool]) -> Contents:
+def _look(
+    remote: Remote, here: Listing, owner: Ownership, is_awaited: Callable[[RemoteContents], bool]
+) -> RemoteContents:
     """Return what the store holds, having taken it over if `is_awaited` says that the caller still waits.
 
     Taking it first keeps an earlier writer from changing its contents during the download.
@@ -96,13 +98,13 @@ def _look(remote: Remote, here: Listing, owner: Ownership, is_awaited: Callable[
     return there
 
 
-def _glance(bucket: Bucket, here: Listing, owner: Ownership) -> Contents:
+def _glance(bucket: Bucket, here: Listing, owner: Ownership) -> RemoteContents:
     """Do `_look` on a thread, and give up on it after a few seconds."""
-    answer: Future[Contents] = Future()
-    seen: list[Contents] = []
+    answer: Future[RemoteContents] = Future()
+    seen: list[RemoteContents] = []
     given_up = threading.Event()
 
-    def is_awaited(found: Contents) -> bool:
+    def is_awaited(found: RemoteContents) -> bool:
         seen.append(found)
         return not given_up.is_set()
 
@@ -132,7 +134,7 @@ class _Download:
         self._incoming = incoming
         self._manifests: dict[str, bytes] = {}  # of the checkpoints that have arrived, by name in the store
 
-    def bring(self, there: Contents, here: Listing) -> None:
+    def bring(self, there: RemoteContents, here: Listing) -> None:
         """Download the checkpoints that `resume()` will try, and those that retention compares new ones with."""
         newer = [saved for saved in there.stored[::-1] if saved.entry.head.commit > here.last_commit]
         usable = next((saved for saved in newer if self._fetch(saved) and not saved.entry.head.unhealthy), None)
@@ -146,7 +148,7 @@ class _Download:
         # Killed in between, the run must not resume from an older one.
         self._publish(sorted(arrived, key=lambda saved: saved is not usable), there)
 
-    def _fetch(self, saved: Stored) -> bool:
+    def _fetch(self, saved: RemoteManifest) -> bool:
         """Download one checkpoint, and return True if it is whole.
 
         If not, it lacks its damaged files, and a resume passes over it as over any other.
@@ -154,7 +156,7 @@ class _Download:
         contents, self._manifests[saved.name] = self._remote.manifest(saved.name)
         return self._incoming.fetch(saved.name, contents)
 
-    def _publish(self, arrived: list[Stored], there: Contents) -> None:
+    def _publish(self, arrived: list[RemoteManifest], there: RemoteContents) -> None:
         """Commit the downloaded checkpoints in this order, with their marks and the run's id."""
         drafts = {saved.name: Draft(durable.hidden_sibling(self._directory / "new", "writing")) for saved in arrived}
         try:

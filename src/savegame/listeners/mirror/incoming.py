@@ -43,7 +43,9 @@ class Incoming:
         parallel.run(self._adopt, [files[hash][1] for hash in left_behind & files.keys()], parallel.IO_THREADS)
         missing = [pair for hash, pair in files.items() if hash not in self._verified]
         total = sum(file.size for _, file in files.values())
-        progress = _Progress(contents.step, self._remote.bucket.url, total - sum(f.size for _, f in missing), total)
+        progress = _DownloadProgress(
+            contents.step, self._remote.bucket.url, total - sum(f.size for _, f in missing), total
+        )
         for _ in range(2):  # the damage may have been the download's
             source = RemoteFolder(self._remote, name)
             errors = parallel.run(partial(self._download, source, progress), missing, parallel.IO_THREADS)
@@ -63,7 +65,7 @@ class Incoming:
             self._verified[file.hash] = self._folder / file.hash
 
     def _download(
-        self, source: RemoteFolder, progress: _Progress, pair: tuple[str, File]
+        self, source: RemoteFolder, progress: _DownloadProgress, pair: tuple[str, File]
     ) -> CorruptCheckpointError | None:
         item, file = pair
         target = self._folder / file.hash
@@ -102,7 +104,7 @@ class Incoming:
                 durable.remove_tree(self._folder)
 
 
-class _Progress:
+class _DownloadProgress:
     """A count of the bytes downloaded, which is logged at the start and then now and again."""
 
     def __init__(self, step: int, url: str, done: int, total: int) -> None:

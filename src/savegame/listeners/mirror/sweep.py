@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from savegame.store import remote_index
 from savegame.store.bucket import Bucket
-from savegame.store.remote import MANIFESTS, MARKS, OBJECTS, Contents, hashes_of
+from savegame.store.remote import MANIFESTS, MARKS, OBJECTS, RemoteContents, hashes_of
 
 
-def sweep(bucket: Bucket, there: Contents, check_running: Callable[[], None]) -> None:
+def sweep(bucket: Bucket, there: RemoteContents, check_running: Callable[[], None]) -> None:
     """Delete the unneeded manifests, objects, indexes and old marks. `check_running` raises when it is time to stop."""
     if len(there.stored) < len(there.index.manifests):  # what the others need is unknown
         return
@@ -25,7 +25,7 @@ def sweep(bucket: Bucket, there: Contents, check_running: Callable[[], None]) ->
     bucket.delete([f"{MARKS}/{name}" for name in bucket.list(MARKS) if remote_index.is_mark_name(name)])
 
 
-def _manifests(names: Iterable[str], there: Contents) -> Iterator[str]:
+def _manifests(names: Iterable[str], there: RemoteContents) -> Iterator[str]:
     needed = set(there.index.manifests)
     for name in names:
         parsed = remote_index.parse_manifest_name(name)
@@ -33,7 +33,7 @@ def _manifests(names: Iterable[str], there: Contents) -> Iterator[str]:
             yield name
 
 
-def _objects(names: Iterable[str], there: Contents) -> Iterator[str]:
+def _objects(names: Iterable[str], there: RemoteContents) -> Iterator[str]:
     needed = hashes_of(there.stored)
     for name in names:
         parsed = remote_index.parse_object_name(name)
@@ -41,7 +41,7 @@ def _objects(names: Iterable[str], there: Contents) -> Iterator[str]:
             yield name
 
 
-def _indexes(names: Iterable[str], there: Contents) -> Iterator[str]:
+def _indexes(names: Iterable[str], there: RemoteContents) -> Iterator[str]:
     """Yield the old indexes. The one before the newest stays, for its marks, in case the newest is damaged."""
     for name in names:
         number = remote_index.number_in(name)

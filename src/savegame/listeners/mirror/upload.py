@@ -20,7 +20,7 @@ from savegame.listeners.mirror.ownership import NotOursError, Ownership
 from savegame.run import checkpoint_of, retention_of
 from savegame.store import catalog, copying, keeper, parallel, reader, remote_index
 from savegame.store.catalog import Entry, Listing
-from savegame.store.remote import DAMAGED, MANIFESTS, OBJECTS, Contents, Remote, Stored, hashes_of
+from savegame.store.remote import DAMAGED, MANIFESTS, OBJECTS, Remote, RemoteContents, RemoteManifest, hashes_of
 from savegame.store.remote_index import Index, Marks
 from savegame.store.stored import StoredCheckpoint
 
@@ -72,7 +72,7 @@ class Uploader:
         except FileNotFoundError:  # it was deleted, and the next save makes it again
             return Listing()
 
-    def _check_ownership(self, here: Listing, there: Contents) -> None:
+    def _check_ownership(self, here: Listing, there: RemoteContents) -> None:
         """Raise NotOursError if the store has another writer, another run or newer commits."""
         url = self._bucket.url
         if self._owner.has_lost(there.index):
@@ -85,7 +85,7 @@ class Uploader:
         if there.listing.last_commit > here.last_commit:
             raise NotOursError(f"{url} has newer commits than {self._directory}, and is left as it is until then.")
 
-    def _merged_marks(self, here: Listing, there: Contents) -> Marks:
+    def _merged_marks(self, here: Listing, there: RemoteContents) -> Marks:
         """Return the marks of local and remote checkpoints alike. The run's own count, for those that it has or had."""
         return {**there.index.marks, **{entry.key: {} for entry in here.entries}, **self.marks.current()}
 
@@ -97,7 +97,7 @@ class Uploader:
         facts = [known if known.commit in local else replace(known, held=False) for known in facts]
         return retention_of(here).reasons(facts)
 
-    def _wanted(self, here: Listing, there: Contents, noted: Marks) -> list[Entry]:
+    def _wanted(self, here: Listing, there: RemoteContents, noted: Marks) -> list[Entry]:
         """Return what the store lacks, newest first: the newest, and those kept for good or for their score."""
         by_commit = {entry.head.commit: entry for entry in (*here.entries, *there.listing.entries)}
         by_commit[here.entries[-1].head.commit] = here.entries[-1]  # only this displaces another machine's commit
@@ -107,21 +107,21 @@ class Uploader:
         ours = [entry for entry in lacking[::-1] if entry.head.run_id == here.run_id]
         return [entry for entry in ours if set(why[entry.head.commit]) - {"recent", "foreign"}]
 
-    def _kept(self, here: Listing, stored: list[Stored], noted: Marks) -> list[Stored]:
+    def _kept(self, here: Listing, stored: list[RemoteManifest], noted: Marks) -> list[RemoteManifest]:
         why = self._reasons(here, [saved.entry for saved in stored], noted)
         return [saved for saved in stored if why[saved.entry.head.commit]]
 
-    def _next_index(self, there: Contents, stored: list[Stored], noted: Marks) -> Index:
+    def _next_index(self, there: RemoteContents, stored: list[RemoteManifest], noted: Marks) -> Index:
         number, stored = there.index.number + 1, sorted(stored, key=lambda saved: saved.entry.head.commit)
         marks = {saved.entry.key: noted[saved.entry.key] for saved in stored if noted.get(saved.entry.key)}
         return Index(number, number, self._owner.token, [saved.name for saved in stored], marks)
 
-    def _is_current(self, here: Listing, there: Contents, noted: Marks) -> bool:
+    def _is_current(self, here: Listing, there: RemoteContents, noted: Marks) -> bool:
         """Return True if the index lists the manifests and the marks that it should."""
         due = self._next_index(there, self._kept(here, there.stored, noted), noted)
         return set(due.manifests) == set(there.index.manifests) and due.marks == there.index.marks
 
-    def _publish(self, there: Contents, stored: list[Stored], noted: Marks) -> bool:
+    def _publish(self, there: RemoteContents, stored: list[RemoteManifest], noted: Marks) -> bool:
         """Write the next index, with these manifests. Return False if another writer was first."""
         self._check_running()
         for name in there.unreadable:
@@ -143,7 +143,7 @@ class Uploader:
             raise MirrorError(f"{self._bucket.url} does not list what was just written to it")
         self._refused_number = 0 if written else base.number + 1
 
-    def _upload(self, entry: Entry, there: Contents) -> Stored | None:
+    def _upload(self, entry: Entry, there: RemoteContents) -> RemoteManifest | None:
         """Upload a checkpoint's files and manifest. Return None if it is damaged, or retention was quicker."""
         folder, generation = reader.LocalFolder(entry.path), there.index.generation
 
@@ -175,9 +175,9 @@ class Uploader:
         folder_name = names.folder_name(entry.head.step, entry.head.commit)  # the user may have renamed it
         name = remote_index.manifest_name(folder_name, entry.head.hash, generation)
         self._bucket.put(f"{MANIFESTS}/{name}", [data], len(data))
-        return Stored(name, Entry(Path(folder_name), entry.head), frozenset(files), None)
+        return RemoteManifest(name, Entry(Path(folder_name), entry.head), frozenset(files), None)
 
-    def _reusable(self, there: Contents) -> dict[str, int]:
+    def _reusable(self, there: RemoteContents) -> dict[str, int]:
         """Return the sizes of the files that no sweep, however late, deletes: those in use or of this generation."""
         in_use, damaged = hashes_of(there.stored), self._bucket.list(DAMAGED)
         return {

@@ -444,9 +444,12 @@ class Checkpointer:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise SavegameError(f"This Checkpointer of {self.directory} is closed.")
+            raise SavegameError(f"This Checkpointer of {self.directory} is closed. Make a new one, and call resume().")
         if os.getpid() != self._pid:
-            raise SavegameError("A Checkpointer only works in the process that made it, and not in a forked child.")
+            raise SavegameError(
+                "A Checkpointer only works in the process that made it, and not in a forked child. Save in the "
+                "parent; savegame.Run() reads the run from any process."
+            )
 
 
 def continue_without_restoring(checkpointer: Checkpointer, step: int) -> None:

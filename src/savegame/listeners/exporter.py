@@ -238,7 +238,7 @@ def _has_step(pattern: str) -> bool:
             f"the pattern {pattern!r} may hold only {{step}}, with a format such as {{step:06d}}. Double other braces."
         )
     if os.path.basename(example) in ("", ".", ".."):
-        raise ValueError(f"the pattern {pattern!r} must name a file")
+        raise ValueError(f"the pattern {pattern!r} must name a file, and not a folder. Add a name at its end.")
     return bool(fields)
 
 

@@ -45,7 +45,9 @@ def _offered_by(source: Run | Checkpoint) -> list[Candidate]:
 def _named(run: Run, which: int | str) -> Checkpoint:
     checkpoint = run.best if isinstance(which, str) else run.at(which)
     if checkpoint is None:
-        raise CheckpointNotFoundError(f"{run.directory} has no checkpoint with a score.")
+        raise CheckpointNotFoundError(
+            f'{run.directory} has no checkpoint with a score. Give a step in place of "best".'
+        )
     return checkpoint
 
 
@@ -60,7 +62,9 @@ def _agreed(peers: Peers, find: Callable[[], Sequence[Candidate]]) -> Sequence[C
     with peers.together("to list the run"):
         for path, digest, _ in theirs:
             if digest is not None and digest not in ours:
-                raise CheckpointNotFoundError(f"Rank 0 sees {path}, and rank {peers.rank} does not.")
+                raise CheckpointNotFoundError(
+                    f"Rank 0 sees {path}, and rank {peers.rank} does not. Use a filesystem that all ranks share."
+                )
     return [ours[digest] if digest else (path, CorruptCheckpointError(why)) for path, digest, why in theirs]
 
 

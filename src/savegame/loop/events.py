@@ -66,7 +66,7 @@ class Listener:
         """Hear that the Checkpointer has taken the `run`. `alert(kind, message)` warns the user and every listener."""
 
     def resumed(self, start: Start) -> None:
-        """Hear where training will `start`: after `resume` or `rollback`, or at the first step if neither was called."""
+        """Hear of the `start` of training: after `resume` or `rollback`, or else at the first step."""
 
     def committed(self, checkpoint: Checkpoint) -> None:
         """Hear that a `checkpoint` is durable. This is called in the background, before retention.
@@ -124,7 +124,7 @@ class Listeners:
         try:
             self._all = list(listeners)
         except TypeError:
-            raise TypeError("listeners must be a list") from None
+            raise TypeError(f"listeners must be a list, not {listeners!r:.80}. Put a single one in brackets.") from None
         for listener in self._all:
             if isinstance(listener, type) or not any(hasattr(listener, event) for event in _EVENTS):
                 raise TypeError(f"{listener!r} is not a listener: it needs one of the methods {', '.join(_EVENTS)}")

@@ -211,7 +211,7 @@ class Draft:
     def publish(self, target: Path) -> None:
         """Commit the draft with one rename, and make that durable."""
         if os.path.lexists(target):
-            raise SaveFailedError(f"{target} exists already.")
+            raise SaveFailedError(f"{target} exists already, and is never replaced. Move it out of the way.")
         durable.rename(self.path, target)
         try:
             durable.sync_directory(target.parent)

@@ -77,7 +77,10 @@ class Remote:
         for _ in range(_MOST_LOOKS):
             with suppress(FileNotFoundError):
                 return look()
-        raise MirrorError(f"{self.bucket.url} cannot be read: it keeps listing objects that it does not have.")
+        raise MirrorError(
+            f"{self.bucket.url} cannot be read: it keeps listing objects that it does not have. A mirror needs a "
+            "store whose listings are up to date."
+        )
 
     def index(self) -> Index:
         return self._settled(self._index)

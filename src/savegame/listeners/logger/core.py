@@ -148,7 +148,10 @@ class Logger(Listener):
         """Make a call on the session, or keep it until the run has started."""
         session = self._session
         if session is not None and os.getpid() != self._pid:
-            raise SavegameError("A Logger only works in its Checkpointer's process, and not in a forked child.")
+            raise SavegameError(
+                "A Logger only works in its Checkpointer's process, and not in a forked child. Send the values to "
+                "the parent, and log them there."
+            )
         if session is not None and session.started:
             if session.closed and not self._warned_closed:
                 self._warned_closed = True

@@ -64,7 +64,10 @@ class BackgroundUpload:
 
     def wait(self, timeout: float | None) -> bool:
         if os.getpid() != self._pid:
-            raise SavegameError("A Mirror uploads in the process of its Checkpointer, so a forked child cannot wait.")
+            raise SavegameError(
+                "A Mirror uploads in the process of its Checkpointer, so a forked child cannot wait. Call wait() in "
+                "the parent."
+            )
         with self._changed:
             return self._changed.wait_for(lambda: self._served == self._asked, timeout) and not self._refusal
 

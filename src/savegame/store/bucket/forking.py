@@ -104,7 +104,10 @@ class _Helper:
                 _send(self._process.stdin, (store, method, arguments))
             answer: tuple[bool, Any] = pickle.load(self._process.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            raise MirrorError("The process that reaches the store for this forked one has ended.") from None
+            raise MirrorError(
+                "The helper process that reaches the store for this forked one has ended. The next request starts "
+                'another; a process started with multiprocessing.get_context("spawn") needs none.'
+            ) from None
         return answer
 
     def kill(self) -> None:

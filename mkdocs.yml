@@ -42,48 +42,21 @@ plugins:
 
 nav:
   - README.md
-  - Training:
-      - docs/resumable.md
-      - docs/shapes.md
+  - docs/tutorial.md
+  - Manual:
       - docs/guide.md
       - docs/state.md
-      - docs/files.md
       - docs/environments.md
-      - docs/simulators.md
-      - docs/loaders.md
-      - docs/jax.md
-      - docs/gpu.md
-      - docs/ranks.md
-      - docs/checking.md
-  - When a run is killed:
-      - docs/preemption.md
-      - docs/mirror.md
-      - docs/durability.md
-  - Using checkpoints:
-      - docs/cli.md
-      - docs/logging.md
-      - docs/report.md
-      - docs/transfer.md
-      - docs/export.md
-  - Frameworks:
       - docs/frameworks.md
-      - docs/integrations/sb3.md
-      - docs/integrations/torchrl.md
-      - docs/integrations/rsl_rl.md
-      - docs/integrations/rl_games.md
-      - docs/integrations/skrl.md
-      - docs/integrations/tianshou.md
-      - docs/integrations/lightning.md
-      - docs/integrations/transformers.md
-      - docs/integrations/mlagents.md
-      - docs/integrations/ding.md
-      - docs/integrations/lerobot.md
-      - docs/adapters.md
+      - docs/jax.md
+      - docs/clusters.md
+      - docs/tools.md
+      - docs/durability.md
   - Reference:
       - docs/api.md
+      - docs/tested.md
       - docs/benchmarks.md
       - docs/format.md
-      - docs/old-formats.md
       - docs/architecture.md
       - CONTRIBUTING.md
       - CHANGELOG.md

@@ -1,1 +1,1 @@
-"""savegame beside its peers. docs/benchmarks.md has the method and the results."""
+"""savegame beside its peers. README.md has the method, and results.md the results."""

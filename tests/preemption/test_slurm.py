@@ -1,4 +1,4 @@
-"""The batch script of docs/preemption.md, under the real torchrun and with stand-ins for SLURM's commands."""
+"""The batch script of docs/tutorial.md, under the real torchrun and with stand-ins for SLURM's commands."""
 
 import os
 import re
@@ -51,13 +51,11 @@ with savegame.Checkpointer("run", {"done": savegame.per_rank(done)}, grace_perio
 @pytest.fixture
 def submit(start, tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
-    (script,) = re.findall(r"```bash\n(#!.*?)```", (ROOT / "docs/preemption.md").read_text(), re.DOTALL)
+    (script,) = re.findall(r"```bash\n(#!.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
 
     def submit(ranks):
-        if ranks == 1:
-            return start(BATCH, STAND_INS + re.sub(r"srun torchrun .* train.py", "srun python train.py", script))
-        local = " ".join(torchrun_arguments(ranks))  # its address and a free port
-        return start(BATCH, STAND_INS + script.replace("srun torchrun", f"srun python {local}"))
+        launcher = " ".join(torchrun_arguments(ranks)) if ranks > 1 else ""  # with its address and a free port
+        return start(BATCH, STAND_INS + re.sub(r"srun .*\.py", f"srun python {launcher} train.py", script))
 
     return submit
 

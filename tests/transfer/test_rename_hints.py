@@ -1,4 +1,4 @@
-"""The `rename=` that `warm_start` suggests pairs each weight with its own layer, or there is none."""
+"""The `rename=` that `warm_start` recommends pairs each weight with its own layer, or there is none."""
 
 import ast
 import random
@@ -29,7 +29,7 @@ def hint_of(module, source, **options):
         text = str(warm_start(module, source, item=None, dry_run=True, **options))
     except StateMismatchError as error:
         text = str(error)
-    found = re.search(r"(\{.*\})", text)
+    found = re.search(r"(?:pass rename=|as in )(\{.*\})", text)
     return found and ast.literal_eval(found[1])
 
 

@@ -10,9 +10,10 @@ from typing import Any
 import click
 
 from savegame.cli import common
-from savegame.errors import CheckpointNotFoundError, SavegameError
+from savegame.errors import SavegameError
+from savegame.format.names import printable
 from savegame.single import save
-from savegame.store import durable, search
+from savegame.store import durable
 from savegame.transfer.foreign import containers, orbax_folders, read_path, sniff
 from savegame.transfer.foreign.reading import LeftOut
 
@@ -48,25 +49,30 @@ def command(source: str, dest: str, overwrite: bool, as_json: bool) -> None:
     """
     origin, target = durable.absolute(source), durable.absolute(dest)
     passed_over = LeftOut()
-    jobs = list(_each(origin, target, passed_over))
+    jobs = list(_jobs(origin, target, passed_over))
     if not jobs:
-        raise CheckpointNotFoundError(f"{origin} holds no checkpoint of another tool.{search.runs_hint(origin)}")
+        raise containers.nothing_found(origin, passed_over, "checkpoint of another tool")
     rows = []
     with common.progress("Importing", len(jobs)) as advance:
-        for one, to in jobs:
-            rows.append(_convert(one, to, overwrite))
+        for job_source, job_target in jobs:
+            rows.append(_convert(job_source, job_target, overwrite))
             advance(1)
     for sentence in [*(sentence for row in rows for sentence in row.get("left_out", ())), *passed_over.sentences()]:
         log.warning("%s", sentence)
     if as_json:
         common.print_json(rows)
-    for row in () if as_json else rows:
-        common.say(f"FAILED    {row['error']}" if "error" in row else f"imported  {row['source']} -> {row['path']}")
+    else:
+        for row in rows:
+            if "error" in row:
+                click.echo(printable(f"FAILED    {row['error']}", keep="\n"))  # a command may be on a line of its own
+            else:
+                common.say(f"imported  {row['source']} -> {row['path']}")
     if any("error" in row for row in rows):
         raise SystemExit(1)
 
 
 def _convert(source: Path, target: Path, overwrite: bool) -> dict[str, Any]:
+    """Import one checkpoint, and return its row of the output."""
     left_out = LeftOut()
     try:
         items = save(target, read_path(source, left_out), overwrite=overwrite).items
@@ -77,15 +83,18 @@ def _convert(source: Path, target: Path, overwrite: bool) -> dict[str, Any]:
     return {"source": source, "path": target, "items": items, "left_out": left_out.sentences()}
 
 
-def _each(source: Path, target: Path, passed_over: LeftOut) -> Iterator[tuple[Path, Path]]:
+def _jobs(source: Path, target: Path, passed_over: LeftOut) -> Iterator[tuple[Path, Path]]:
+    """Yield each checkpoint at or below `source`, with the path that it is to be imported to."""
     if not source.is_dir() or _is_checkpoint_folder(source):
         yield source, target
         return
     for key, path in containers.listing(source, passed_over).items():
-        if not containers.is_savegame(path) if path.is_dir() else _is_checkpoint_file(path):
-            yield from _each(path, target / key, passed_over)
-        else:
+        if containers.is_savegame(path):
             passed_over.add(str(source), path.name)
+        elif path.is_dir() or _is_checkpoint_file(path):
+            yield from _jobs(path, target / key, passed_over)
+        else:
+            containers.pass_over(path, passed_over)
 
 
 def _is_checkpoint_folder(folder: Path) -> bool:
@@ -93,7 +102,7 @@ def _is_checkpoint_folder(folder: Path) -> bool:
 
 
 def _is_checkpoint_file(path: Path) -> bool:
-    """By its content, or by its name: a damaged one must be reported."""
+    """Tell a checkpoint by its content, or by its name, since a damaged one must be reported."""
     if path.name.endswith(_SUFFIXES):
         return True
     with path.open("rb") as file:

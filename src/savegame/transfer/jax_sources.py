@@ -18,23 +18,26 @@ from savegame.run import Checkpoint, source_of
 from savegame.saved.source import Source
 from savegame.transfer import naming, sources
 
-# These repeat a model's names, and are taken only if `item` asks for them.
-_COPIES = re.compile(r"(?:^|[._])(?:opt_state|optimizer|target)(?:[._]|$)")
+_OPTIMIZER = re.compile(r"(?:^|[._])(?:opt_state|optimizer)(?:[._]|$)")
 _GENERATORS = re.compile(r"(?:^|\.)rngs\.")
-_MOST_LINES = 30
 
 
 def find_weights(source: Any, item: str | None, live: Collection[str], rename: naming.Rename | None) -> sources.Weights:
-    """`live` has the model's names. Of a checkpoint, only the weights that are chosen are read."""
+    """Return the weights that `item` means. `live` has the model's names.
+
+    Of a checkpoint, only the weights that are chosen are read.
+    """
     opened = sources.open_any(source, item)
     if isinstance(opened, Checkpoint):
         saved = source_of(opened)
-        origin, hint, arrays = str(saved), "", dict(_in_checkpoint(saved))
+        origin, hint, remedies = str(saved), "", ""
+        arrays = dict(_in_checkpoint(saved))
     else:
-        origin, hint, arrays = opened.origin, opened.hint, sources.arrays_under(opened.tree, "")
+        origin, hint, remedies = opened.origin, opened.hint, opened.remedies
+        arrays = sources.arrays_under(opened.tree, "")
     arrays = {name: array for name, array in arrays.items() if not _GENERATORS.search(name)}
     if not arrays:
-        raise CheckpointNotFoundError(f"{origin} holds no weights.{hint}")
+        raise CheckpointNotFoundError(f"{origin} holds no weights.{hint}{remedies}")
     places = _places(arrays, live, rename)
     path = _choose(origin, arrays, places, item)
     chosen = _below(arrays, path)
@@ -50,7 +53,7 @@ def _below(arrays: dict[str, Any], path: str) -> dict[str, Any]:
 
 
 def _places(names: Collection[str], live: Collection[str], rename: naming.Rename | None) -> Counter[str]:
-    """The paths below which the source has some of the model's names, and how many."""
+    """Count, for each path in the source, how many of the model's names are below it."""
     renamer = naming.Renamer(None if callable(rename) else rename)  # a function expects only the chosen names
     found = Counter[str]()
     for name in names:
@@ -64,6 +67,7 @@ def _places(names: Collection[str], live: Collection[str], rename: naming.Rename
 
 
 def _choose(origin: str, arrays: dict[str, Any], places: Counter[str], item: str | None) -> str:
+    """Return the path that `item` means, or raise an error that lists those that it could."""
     if not item:
         return ""
     if item in places:
@@ -71,7 +75,7 @@ def _choose(origin: str, arrays: dict[str, Any], places: Counter[str], item: str
     fitting = [path for path in places if f".{item}." in f".{path}."]
     if not fitting and item == sources.DEFAULT_ITEM:
         fitting = list(places)
-    fitting = [path for path in fitting if not _COPIES.search(path.rpartition(item)[2])] or fitting
+    fitting = [path for path in fitting if not _repeats_a_model(path.rpartition(item)[2])] or fitting
     if len(fitting) == 1:
         return fitting[0]
     if not fitting and _below(arrays, item):
@@ -79,16 +83,17 @@ def _choose(origin: str, arrays: dict[str, Any], places: Counter[str], item: str
     if not places and item == sources.DEFAULT_ITEM and len({name.partition(".")[0] for name in arrays}) == 1:
         return ""
     listed = fitting or list(places) or ["", *dict.fromkeys(_owner(name) for name in arrays if "." in name)]
-    lines = [
-        f"  item={path or None!r}  {len(_below(arrays, path))} arrays, {places[path]} named as in the module"
-        for path in listed[:_MOST_LINES]
-    ]
-    problem = "has several candidates for" if fitting else "has no weights under"
-    raise CheckpointNotFoundError("\n".join([f"{origin} {problem} {item!r}. Pass one of:", *lines]))
+    counts = {path: (len(_below(arrays, path)), places[path]) for path in listed}
+    raise sources.item_not_found(origin, item, counts, "arrays", is_ambiguous=bool(fitting))
+
+
+def _repeats_a_model(path: str) -> bool:
+    """Return True for an optimizer's state or a target network, which are taken only if `item` asks for them."""
+    return naming.is_target(path) or bool(_OPTIMIZER.search(path))
 
 
 def _owner(name: str) -> str:
-    """A guess at the path of the model that a weight belongs to."""
+    """Guess the path of the model that a weight belongs to."""
     found = re.match(r"(.*?params)\.", name)
     return found[1] if found else name.partition(".")[0]
 

@@ -1,4 +1,7 @@
-"""Finds the weights that a user means in a run, a checkpoint, a foreign file or a tree."""
+"""Finds the weights that a user means in a run, a checkpoint, another tool's file or a dict.
+
+A *candidate* is the dotted path of a state dict in the source, which `item=` could name.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +24,10 @@ from savegame.format.manifest import ROOT_ITEM
 from savegame.format.paths import join
 from savegame.run import Checkpoint, Run, open_checkpoint, open_source, replaced_copy, source_of, stored
 from savegame.saved.source import Source
+from savegame.state.kinds.modules import is_lazy
 from savegame.state.objects.records import Record
 from savegame.store import durable, search
+from savegame.transfer import naming
 from savegame.transfer.foreign import containers, orbax_folders, read_path
 from savegame.transfer.foreign.reading import LeftOut
 
@@ -35,42 +40,51 @@ _MODEL_FILES = ("pretrained_model", "model", "pytorch_model")
 _LEROBOT_MODEL = "pretrained_model.model"
 _MOST_FILES = 12
 _MOST_UNNAMED = 256
+MOST_LISTED = 30
 
 
 @dataclass(frozen=True)
 class _Stub:
-    """An array of a checkpoint that has not been read."""
+    """What is known of an array without reading it."""
 
     tensor: bool
     floating: bool
+    shape: tuple[int, ...]
 
 
 @dataclass
 class Weights:
+    """The weights that were chosen from a source."""
+
     origin: str
     item: str  # "" for the whole source
     values: dict[str, Any]
     candidates: list[str]
     hint: str = ""
+    outside: dict[str, Any] = field(default_factory=dict)  # the other candidates' arrays or stubs, by their whole paths
 
 
 @dataclass
-class Tree:
+class LoadedSource:
     """A source that is no savegame checkpoint, read whole."""
 
     origin: str
     tree: Any
     hint: str = ""  # sentences on what else is there, each with a space in front
+    remedies: str = ""  # lines on how to convert the files that were not read
 
 
-def open_any(source: Any, item: str | None) -> Checkpoint | Tree:
-    """A run stands for its newest healthy checkpoint. Of another tool's folder, only what `item` needs is read."""
-    if isinstance(source, Tree):
+def open_any(source: Any, item: str | None) -> Checkpoint | LoadedSource:
+    """Open any source of a warm start.
+
+    A run stands for its newest healthy checkpoint. Of another tool's folder, only what `item` needs is read.
+    """
+    if isinstance(source, LoadedSource):
         return source
     if is_module(source):
         source = source.state_dict()
     if isinstance(source, Mapping | Record):
-        return Tree("the given state", source)
+        return LoadedSource("the given state", source)
     if not isinstance(source, str | os.PathLike | Run | Checkpoint):
         raise TypeError(f"source must be a run, a checkpoint, a path or a state dict, not {type(source).__name__}")
     if isinstance(source, Run | Checkpoint) or "://" in os.fspath(source):
@@ -82,7 +96,8 @@ def open_any(source: Any, item: str | None) -> Checkpoint | Tree:
         tree, runs = read_path(path, left_out), ""
     else:
         tree, runs = containers.read_folder(path, left_out, _files_for(path, item)), search.runs_hint(path)
-    return Tree(str(path), tree, runs or "".join(f" {sentence}" for sentence in left_out.sentences()))
+    hint = runs or "".join(f" {sentence}" for sentence in left_out.sentences())
+    return LoadedSource(str(path), tree, hint, left_out.remedies())
 
 
 def is_module(value: Any) -> bool:
@@ -91,16 +106,28 @@ def is_module(value: Any) -> bool:
 
 
 def find_weights(source: Any, item: str | None, wanted: Callable[[str], bool]) -> Weights:
-    """`wanted` tells whether the module has a weight of some name."""
+    """Return the weights that `item` means. `wanted` tells whether the module has a weight of some name."""
     opened = open_any(source, item)
     if isinstance(opened, Checkpoint):
         return _in_checkpoint(opened, item, wanted)
-    path, candidates = _choose(opened.origin, opened.tree, item, wanted, opened.hint)
-    return Weights(opened.origin, path, arrays_under(opened.tree, path), candidates, opened.hint)
+    path, candidates = _choose(opened.origin, opened.tree, item, wanted, opened.hint + opened.remedies)
+    values = arrays_under(opened.tree, path)
+    return Weights(opened.origin, path, values, candidates, opened.hint, _outside(opened.tree, path, candidates))
+
+
+def _outside(tree: Any, item: str, candidates: list[str]) -> dict[str, Any]:
+    """Return the candidates' arrays that are not below `item`, by their whole paths."""
+    if not item:
+        return {}
+    arrays = {}
+    for path in candidates:
+        for name, array in arrays_under(tree, path).items():
+            arrays[f"{path}.{name}" if path else name] = array
+    return {name: array for name, array in arrays.items() if not name.startswith(f"{item}.")}
 
 
 def _files_for(folder: Path, item: str | None) -> list[str] | None:
-    """The keys of a foreign folder that are worth reading; None for all."""
+    """Return the keys of another tool's folder that are worth reading, or None for all."""
     if orbax_folders.is_tree(folder):
         return None
     files = containers.listing(folder, LeftOut())
@@ -122,14 +149,15 @@ def _newest_healthy(source: Any) -> Checkpoint:
     newest = open_checkpoint(opened)
     if newest.healthy:
         return newest
-    healthy = [one for one in opened.checkpoints if one.healthy] if isinstance(opened, Run) else []
+    checkpoints = opened.checkpoints if isinstance(opened, Run) else []
+    healthy = [checkpoint for checkpoint in checkpoints if checkpoint.healthy]
     instead = f"Taking step {healthy[-1].step}." if healthy else "It is used all the same."
     log.warning("%s holds NaN or infinity. %s", stored(newest).folder, instead)
     return healthy[-1] if healthy else newest
 
 
 def _in_checkpoint(checkpoint: Checkpoint, item: str | None, wanted: Callable[[str], bool]) -> Weights:
-    """Chooses from the manifest, and then reads nothing but the choice."""
+    """Choose the weights from the manifest, and then read nothing but the choice."""
     source = source_of(checkpoint)
     origin, names = str(source), [ROOT_ITEM] if ROOT_ITEM in source.items else checkpoint.items
     with source.blamed("its outline"):
@@ -140,7 +168,7 @@ def _in_checkpoint(checkpoint: Checkpoint, item: str | None, wanted: Callable[[s
     while holder and source.find(holder) is None:
         holder = holder.rpartition(".")[0]
     values = arrays_under(checkpoint.load(holder or None), path[len(holder) :].removeprefix("."))
-    return Weights(origin, path, values, candidates)
+    return Weights(origin, path, values, candidates, outside=_outside(outline, path, candidates))
 
 
 def _outline(source: Source, node: Node, seen: set[Any], depth: int = 0) -> Any:
@@ -150,7 +178,7 @@ def _outline(source: Source, node: Node, seen: set[Any], depth: int = 0) -> Any:
     node = source.enter(node)
     if node.type == "array":
         spec = source.of(node).spec(node)
-        return _Stub(spec.kind != "numpy", "float" in spec.dtype)
+        return _Stub(spec.kind != "numpy", "float" in spec.dtype, tuple(spec.shape))
     if is_repeated or depth > limits.DEPTH or is_bulk(node) or (entries := node.entries()) is None:
         return None
     inner = {str(key): _outline(source, child, seen, depth + 1) for key, child in entries}
@@ -165,18 +193,20 @@ def is_bulk(node: Node) -> bool:
 def _choose(
     origin: str, tree: Any, item: str | None, wanted: Callable[[str], bool], hint: str = ""
 ) -> tuple[str, list[str]]:
+    """Return the path that `item` means, and all candidates. Raise an error that lists them if it means none."""
     found = dict(_state_dicts(tree, ""))
     # Statistics and generator states look like state dicts too.
-    for trait in ("tensor", "floating"):
-        found = {path: its for path, its in found.items() if any(getattr(stub, trait) for stub in its)} or found
+    found = {path: stubs for path, stubs in found.items() if any(stub.tensor for stub in stubs)} or found
+    found = {path: stubs for path, stubs in found.items() if any(stub.floating for stub in stubs)} or found
     candidates = list(found)
     if not item:
         return "", candidates
     if inside := arrays_under(tree, item):
         whole = arrays_under(tree, "") if item == DEFAULT_ITEM and candidates == [""] else {}
         # In a bare state dict, "policy." may be just a part of the module that is being loaded.
-        return "" if any(map(wanted, whole)) and not any(map(wanted, inside)) else item, candidates
-    alike = [path for path in candidates if _plain(item) in (_plain(path), _plain(path.rpartition(".")[2]))]
+        is_part_of_module = any(map(wanted, whole)) and not any(map(wanted, inside))
+        return "" if is_part_of_module else item, candidates
+    alike = [path for path in candidates if _stem(item) in (_stem(path), _stem(path.rpartition(".")[2]))]
     if len(alike) == 1:
         return alike[0], candidates
     if item == DEFAULT_ITEM and len(candidates) == 1:
@@ -185,28 +215,44 @@ def _choose(
         return _LEROBOT_MODEL, candidates
     if not candidates:
         raise CheckpointNotFoundError(f"{origin} holds no weights.{hint}")
-    lines = []
-    for path in (alike or candidates)[:30]:
+    counts = {}
+    for path in alike or candidates:
         names = arrays_under(tree, path)
-        lines.append(f"  item={path or None!r}  {len(names)} tensors, {sum(map(wanted, names))} named as in the module")
-    problem = "has several candidates for" if alike else "has no weights under"
-    raise CheckpointNotFoundError("\n".join([f"{origin} {problem} {item!r}. Pass one of:", *lines]))
+        counts[path] = len(names), sum(map(wanted, names))
+    raise item_not_found(origin, item, counts, "tensors", is_ambiguous=bool(alike))
 
 
-def _plain(name: str) -> str:
+def item_not_found(
+    origin: str, item: str, counts: Mapping[str, tuple[int, int]], unit: str, *, is_ambiguous: bool
+) -> CheckpointNotFoundError:
+    """Return the error that lists the values for `item=`, the likeliest first and target networks last.
+
+    `counts` has, for each candidate, how many arrays it holds and how many of them are named as in the module.
+    """
+    problem = "has several candidates for" if is_ambiguous else "has no weights under"
+    lines = [f"{origin} {problem} {item!r}. Pass one of:"]
+    for path in sorted(counts, key=lambda path: (naming.is_target(path), -counts[path][1]))[:MOST_LISTED]:
+        arrays, named = counts[path]
+        note = ", a target network" if naming.is_target(path) else ""
+        lines.append(f"  item={path or None!r}  {arrays} {unit}, {named} named as in the module{note}")
+    return CheckpointNotFoundError("\n".join(lines))
+
+
+def _stem(name: str) -> str:
+    """Reduce "Actor_state_dict" to "actor"."""
     return re.sub(r"_?(state_dict|state|weights)$", "", name.lower())
 
 
 def _stub(value: Any) -> _Stub | None:
     if is_tensor(value):
-        return _Stub(True, value.is_floating_point())
+        return _Stub(True, value.is_floating_point(), () if is_lazy(value) else tuple(value.shape))
     if is_numeric(value):
-        return _Stub(False, "float" in value.dtype.name)
+        return _Stub(False, "float" in value.dtype.name, value.shape)
     return value if isinstance(value, _Stub) else None
 
 
 def is_numeric(value: Any) -> bool:
-    """Whether it is an array of numbers, NumPy's or JAX's. A key is none."""
+    """Return True for a NumPy or JAX array of numbers. A random key is not one."""
     if not (isinstance(value, np.ndarray) or is_immutable(value)) or not isinstance(value.dtype, np.dtype):
         return False
     return value.dtype.kind in "biufc" or dtypes.is_known(value.dtype.name)
@@ -217,14 +263,13 @@ def _is_saved_module(value: Any) -> bool:
 
 
 def _children(value: Any) -> dict[str, Any]:
-    """A pickled module shows the names that its `state_dict` would give."""
+    """Return what a value holds, by name. A pickled module shows the names that its `state_dict` would give."""
     if isinstance(value, Record):
         fields = vars(value)
         if "_modules" not in fields:
             return fields
-        return {
-            k: v for part in ("_parameters", "_buffers", "_modules") for k, v in _children(fields.get(part)).items()
-        }
+        groups = [_children(fields.get(group)) for group in ("_parameters", "_buffers", "_modules")]
+        return {name: child for group in groups for name, child in group.items()}
     if isinstance(value, np.ndarray) and value.dtype == object and not value.shape:
         return _children(value.item())
     if isinstance(value, Mapping):
@@ -235,6 +280,7 @@ def _children(value: Any) -> dict[str, Any]:
 
 
 def _state_dicts(value: Any, path: str) -> Iterator[tuple[str, list[_Stub]]]:
+    """Yield the path and the arrays of each innermost dict of arrays, and of each pickled module."""
     children = _children(value)
     if _is_saved_module(value):
         yield path, [stub for inner in arrays_under(value, "").values() if (stub := _stub(inner))]
@@ -246,14 +292,15 @@ def _state_dicts(value: Any, path: str) -> Iterator[tuple[str, list[_Stub]]]:
             for found in _state_dicts(child, join(path, key))
         ]
         own = [stub for key, child in children.items() if not key.isdigit() and (stub := _stub(child))]
-        if inner:
-            yield from inner
-        elif own and not isinstance(value, Record):
+        # Loose arrays beside a state dict are counters and the like. Beside a target network, they are the online one.
+        is_beside_target = all(naming.is_target(inner_path[len(path) :]) for inner_path, _ in inner)
+        if own and is_beside_target and not isinstance(value, Record):
             yield path, own
+        yield from inner
 
 
 def arrays_under(value: Any, path: str) -> dict[str, Any]:
-    """The arrays below a dotted path, by the rest of their paths."""
+    """Return the arrays below a dotted path, by the rest of their paths."""
     found: dict[str, Any] = {}
     for key, child in _children(value).items():
         if path and f"{path}.".startswith(f"{key}."):

@@ -1,178 +1,142 @@
-"""Suggests `rename=` rules. A wrong rule loads a layer's weights into another, so a doubtful one is never given."""
+"""Suggests the arguments with which a warm start would load the weights that it missed.
+
+A wrong rule loads one layer's weights into another. So rules are recommended only where the names support them, and
+where several parts of the source fit equally well, each is offered and the user chooses.
+"""
 
 from __future__ import annotations
 
-import difflib
-import itertools
 import json
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from savegame.transfer import naming
+from savegame.transfer import likeness, naming
+from savegame.transfer.likeness import Pairs, Shapes
+from savegame.transfer.rename_rules import rules_for
 
-Shapes = Mapping[str, str]  # by name
-Rule = tuple[str, str]
-
-_MOST_RULES = 16
+_MOST_CHOICES = 8
 
 
-@dataclass(frozen=True)
-class _Link:
-    """Two names that may be one weight's."""
+@dataclass
+class Attempt:
+    """A warm start that left some of the module's weights missing.
 
-    saved: str
-    live: str
-    shared: int  # words, without the last
-    rule: Rule  # what differs, once their common end is taken off
+    The names in `saved` start below `item`. A *full* name starts at the top of the source, as with `item=None`.
+    """
+
+    item: str
+    given: Mapping[str, str]  # the user's rules
+    saved: Shapes
+    outside: Shapes  # the source's weights that are not below `item`, by full name
+    live: Shapes
+    paired: Pairs  # from a saved name to a live one
+    unexpected: list[str]
+    missing: list[str]
+
+    def full(self, name: str) -> str:
+        return f"{self.item}.{name}" if self.item else name
+
+    def with_full_names(self, pairs: Pairs) -> Pairs:
+        return {self.full(name): other for name, other in pairs.items()}
+
+    def spare(self) -> Shapes:
+        """Return the source's weights that fill none of the module's, by full name."""
+        return {**{self.full(name): self.saved[name] for name in self.unexpected}, **self.outside}
+
+    def lacking(self) -> Shapes:
+        return {name: self.live[name] for name in self.missing}
 
 
-def hint(
-    saved: Shapes, live: Shapes, unexpected: list[str], missing: list[str], given: Mapping[str, str]
-) -> str | None:
-    """A sentence with rules that pair more of the names, followed by the rules that were `given`."""
-    pairs = _by_names(saved, live, unexpected, missing)
-    fitting = sum(saved[name] == live[other] for name, other in pairs.items())
-    if 2 * fitting < len(pairs) < len(unexpected):
-        return None  # most have another size, and the right weights may be among the rest
-    rules = _rules(pairs, saved, live, unexpected, given)
-    if not rules:
-        return None
-    return f"If these are the same weights under other names, pass rename={json.dumps({**rules, **given})}."
+def hint(attempt: Attempt) -> str | None:
+    """Return the arguments that pair more of the names, as advice. Its rules include those that the user gave."""
+    pairs: Pairs = {}
+    choices: list[Pairs] = []
+    for role in _by_role(attempt):
+        spare, missing = role.spare(), role.lacking()
+        found = _sure_pairs(role)
+        pairs |= found
+        if not found and not choices:
+            # With nothing paired, the item itself may be the wrong one, and the report lists the others.
+            choices = likeness.alternatives(spare if attempt.paired else _without(spare, role.outside), missing)
+    if pairs and (arguments := _arguments(attempt, pairs)):
+        return f"If these are the same weights under other names, pass {arguments}.{_unused_target(attempt, pairs)}"
+    offers = [arguments for choice in choices[:_MOST_CHOICES] if (arguments := _arguments(attempt, choice))]
+    if len(offers) > 1:
+        return "\n  ".join(["Several parts of the source fit, and the names do not tell which. Pass one of:", *offers])
+    return None
 
 
 def example(saved: Shapes, live: Shapes) -> str:
-    """For names that support no rule. It names weights only where there is nothing to mix them up with."""
+    """Return the advice for names that support no rule. It names weights only if they cannot be mixed up."""
     alike = [{name: other} for name in saved for other in live if saved[name] == live[other]] if len(saved) == 1 else []
     as_in = f", as in {json.dumps(alike[0])}" if len(alike) == 1 else ""
     return f"The names do not tell which weights belong together. Pair them with rename={as_in}."
 
 
-def _parts(name: str) -> list[str]:
-    return naming.unwrapped(name).split(".")
+def _by_role(attempt: Attempt) -> Iterator[Attempt]:
+    """Yield the attempt as far as it concerns online networks, and then as far as it concerns target networks.
+
+    A target network has the names and shapes of its online network, and must not be taken for it.
+    """
+    saved_targets, live_targets = _target_names(attempt.saved), _target_names(attempt.live)
+    for is_target in (False, True):
+        saved = {name: shape for name, shape in attempt.saved.items() if (name in saved_targets) == is_target}
+        live = {name: shape for name, shape in attempt.live.items() if (name in live_targets) == is_target}
+        yield replace(
+            attempt,
+            saved=saved,
+            outside={name: shape for name, shape in attempt.outside.items() if naming.is_target(name) == is_target},
+            live=live,
+            unexpected=[name for name in attempt.unexpected if name in saved],
+            missing=[name for name in attempt.missing if name in live],
+        )
 
 
-def _by_names(saved: Shapes, live: Shapes, unexpected: list[str], missing: list[str]) -> dict[str, str]:
-    """Names that are more like each other than like any other. Shapes only decide between equals."""
-    links = list(_links(saved, live, unexpected, missing))
-    links = _best_of_both(links, {link: link.shared for link in links})
-    fit: Counter[Rule] = Counter()
-    for link in links:
-        fit[link.rule] += 1 if saved[link.saved] == live[link.live] else -1
-    best = _best_of_both(links, {link: fit[link.rule] for link in links})
-    uses = Counter(end for link in best for end in (("saved", link.saved), ("live", link.live)))
-    sure = {link for link in best if uses["saved", link.saved] == uses["live", link.live] == 1}
-    doubtful = {link.rule for link in links if link not in sure}
-    fitting = {link.rule for link in sure if saved[link.saved] == live[link.live]}
-    return {
-        link.saved: link.live
-        for link in best
-        if link.rule not in doubtful and (link.rule in fitting or not _replaces(link))
-    }
+def _target_names(names: Shapes) -> set[str]:
+    """Return the names that are a target network's. If all are, there is nothing to mix them up with."""
+    targets = set(filter(naming.is_target, names))
+    return targets if len(targets) < len(names) else set()
 
 
-def _replaces(link: _Link) -> bool:
-    old, new = set(_parts(link.saved)), set(_parts(link.live))
-    return bool(old - new and new - old)
+def _sure_pairs(attempt: Attempt) -> Pairs:
+    """Return the pairs that the names support, by full name."""
+    inside = likeness.pair_by_parts(attempt.saved, attempt.live, attempt.unexpected, attempt.missing)
+    fitting = sum(attempt.saved[name] == attempt.live[other] for name, other in inside.items())
+    if 2 * fitting < len(inside) < len(attempt.unexpected):
+        return {}  # most have another size, and the right weights may be among the rest
+    pairs = attempt.with_full_names(inside)
+    known = attempt.with_full_names(attempt.paired) | pairs
+    if not known:
+        return {}
+    spare, missing = _without(attempt.spare(), pairs), _without(attempt.lacking(), pairs.values())
+    return pairs | likeness.pair_by_words(spare, missing, known)
 
 
-def _links(saved: Shapes, live: Shapes, unexpected: list[str], missing: list[str]) -> Iterator[_Link]:
-    """Pairs where one name only adds parts to the other, or where they share a part and a word was replaced."""
-    saved_words, live_words = _words(saved), _words(live)
-    alike = defaultdict(list)
-    for name in missing:
-        parts = _parts(name)
-        alike[_ending(parts)].append((name, parts, set(parts[:-1]), _numbers(parts)))
-    for name in unexpected:
-        parts = _parts(name)
-        words, numbers = set(parts[:-1]), _numbers(parts)
-        for other, other_parts, other_words, other_numbers in alike[_ending(parts)]:
-            if any(a != b for a, b in zip(reversed(numbers), reversed(other_numbers), strict=False)):
-                continue
-            lost, gained, shared = words - other_words, other_words - words, len(words & other_words)
-            # A word that both sides know, such as "critic" or "k_proj", names another layer and has not been renamed.
-            if lost and gained and (not shared or lost & live_words or gained & saved_words):
-                continue
-            yield _Link(name, other, shared, _difference(parts, other_parts))
+def _without(shapes: Shapes, names: Iterable[str]) -> Shapes:
+    dropped = set(names)
+    return {name: shape for name, shape in shapes.items() if name not in dropped}
 
 
-def _words(names: Shapes) -> set[str]:
-    return {part for name in names for part in _parts(name)[:-1]}
+def _arguments(attempt: Attempt, pairs: Pairs) -> str | None:
+    """Return the arguments that add these pairs, or None if no rules make them. The pairs go by full name."""
+    inside = {name: pairs[attempt.full(name)] for name in attempt.saved if attempt.full(name) in pairs}
+    if len(inside) < len(pairs) and (rules := _rules_for_whole_source(attempt, pairs)):
+        return f"item=None, rename={json.dumps(rules)}"
+    rules = rules_for(inside, attempt.saved, attempt.live, attempt.unexpected, attempt.given)
+    return f"rename={json.dumps({**rules, **attempt.given})}" if rules else None
 
 
-def _numbers(parts: list[str]) -> list[str]:
-    return [part for part in parts if part.isdigit()]
+def _rules_for_whole_source(attempt: Attempt, pairs: Pairs) -> dict[str, str]:
+    """Return rules for `item=None` that make these pairs and keep the earlier ones, or none if they would lose any."""
+    wanted = attempt.with_full_names(attempt.paired) | pairs
+    names = [*map(attempt.full, attempt.saved), *attempt.outside]
+    rules = rules_for(wanted, names, attempt.live, names, {})
+    renamer = naming.Renamer(rules)
+    return rules if all(renamer(name) is not None for name in wanted) else {}
 
 
-def _ending(parts: list[str]) -> tuple[str, ...]:
-    return parts[-1], *_numbers(parts)[-1:]
-
-
-def _difference(old: list[str], new: list[str]) -> Rule:
-    common = 0
-    while common < min(len(old), len(new)) and old[-1 - common] == new[-1 - common]:
-        common += 1
-    return ".".join(old[: len(old) - common]), ".".join(new[: len(new) - common])
-
-
-def _best_of_both(links: list[_Link], scores: Mapping[_Link, int]) -> list[_Link]:
-    """The links that no other link of either of their names beats."""
-    for_saved: dict[str, int] = {}
-    for_live: dict[str, int] = {}
-    for link in links:
-        for_saved[link.saved] = max(scores[link], for_saved.get(link.saved, scores[link]))
-        for_live[link.live] = max(scores[link], for_live.get(link.live, scores[link]))
-    return [link for link in links if scores[link] == for_saved[link.saved] == for_live[link.live]]
-
-
-def _rules(
-    pairs: Mapping[str, str], saved: Shapes, live: Shapes, unexpected: list[str], given: Mapping[str, str]
-) -> dict[str, str]:
-    """Few rules that make these pairs. Each is tried out, and must neither make another pair nor undo one."""
-    rules: dict[str, str] = {}
-    unpaired, targets = set(unexpected), set(map(naming.bare, live))
-    untouched = dict.fromkeys(saved)  # the first rule that fits a name wins
-
-    def is_right(old: str, new: str) -> bool:
-        if old in pairs:
-            return new == naming.unwrapped(pairs[old])
-        return old in unpaired and naming.bare(new) not in targets
-
-    def moves(rule: Rule) -> list[str]:
-        renamer, moved = naming.Renamer(dict([rule])), []
-        for old in untouched:
-            if (new := renamer(old)) is not None:
-                if not is_right(old, new):
-                    return []
-                moved.append(old)
-        return moved
-
-    for name in pairs:
-        if name not in untouched or len(rules) == _MOST_RULES:
-            continue
-        tried = {rule: moves(rule) for rule in _candidates(_parts(name), _parts(pairs[name])) if rule[0] not in given}
-        usable = [rule for rule, moved in tried.items() if name in moved]
-        if usable:
-            widest = max(usable, key=lambda rule: sum(old in pairs for old in tried[rule]))
-            rules[widest[0]] = widest[1]
-            for old in tried[widest]:
-                del untouched[old]
-    return rules
-
-
-def _candidates(old: list[str], new: list[str]) -> Iterator[Rule]:
-    """Rules that turn one name into the other, the plainest first."""
-    start, new_start = (text.split(".") if text else [] for text in _difference(old, new))
-    for kept in range(len(old) - len(start) + 1):
-        yield ".".join(old[: len(start) + kept]), ".".join(new[: len(new_start) + kept])
-    pattern, replacement = [], []
-    blocks = difflib.SequenceMatcher(None, start, new_start, autojunk=False).get_opcodes()
-    for (kind, i, j, k, m), following in itertools.zip_longest(blocks, blocks[1:]):
-        ours, theirs = start[i:j], new_start[k:m]
-        if kind == "equal":
-            # A * needs a part after it to end at. Where parts are only added, that is the last one in common.
-            anchor = ours[-1:] if following is None or following[0] == "insert" else []
-            ours = theirs = ["*", *anchor] if len(ours) > len(anchor) else anchor
-        pattern += ours
-        replacement += theirs
-    yield ".".join(pattern), ".".join(replacement)
+def _unused_target(attempt: Attempt, pairs: Pairs) -> str:
+    """Return a sentence that says so if the source has a target network that these pairs leave out."""
+    targets = _target_names(attempt.saved)
+    unused = [name for name in attempt.unexpected if name in targets and attempt.full(name) not in pairs]
+    return f" That takes the online network, and leaves out the target network ({unused[0]}, ...)." if unused else ""

@@ -175,7 +175,7 @@ def _plan(
     for name, target in left.items():
         if target in choice:
             report._add("unexpected", name, shape_of(found.values[name]), "", "" if target == name else f"as {target}")
-    report._hints = _hints(report, found, live, rename, resize)
+    report._hints = [*_rename_hints(report, found, live, pairs, rename), *_other_hints(report, found, resize)]
 
     if not new:
         lines = [f"Nothing in {report._origin} fits the module, which is unchanged.", *report._table()]
@@ -208,25 +208,49 @@ def _named(name: str, patterns: list[str]) -> bool:
     return any(matches(name, pattern) or matches(naming.unwrapped(name), pattern) for pattern in patterns)
 
 
-def _hints(
-    report: WarmStartReport, found: sources.Weights, live: dict[str, Any], rename: naming.Rename | None, resize: bool
+def _rename_hints(
+    report: WarmStartReport,
+    found: sources.Weights,
+    live: dict[str, Any],
+    pairs: dict[str, str],
+    rename: naming.Rename | None,
 ) -> list[str]:
-    hints, nothing = [], not report.loaded and not report.resized
-    if report.unexpected and report.missing:
-        saved = {name: shape_of(value) for name, value in found.values.items()}
-        own = {name: shape_of(value) for name, value in live.items()}
-        # Rules cannot be added to a function.
-        hint = (
-            None if callable(rename) else suggesting.hint(saved, own, report.unexpected, report.missing, rename or {})
+    """Return the advice on how to fill the missing weights from the source's spare ones, if there is any."""
+    if not report.missing:
+        return []
+    saved_shapes, live_shapes = _shapes(found.values), _shapes(live)
+    if not callable(rename):  # rules cannot be added to a function
+        attempt = suggesting.Attempt(
+            item=found.item,
+            given=rename or {},
+            saved=saved_shapes,
+            outside=_shapes(found.outside),
+            live=live_shapes,
+            paired={saved_name: name for name, saved_name in pairs.items()},
+            unexpected=report.unexpected,
+            missing=report.missing,
         )
-        if hint or nothing:
-            hints.append(hint or suggesting.example(saved, {name: own[name] for name in report.missing}))
+        if hint := suggesting.hint(attempt):
+            return [hint]
+    if report.unexpected and not report.loaded and not report.resized:
+        return [suggesting.example(saved_shapes, {name: live_shapes[name] for name in report.missing})]
+    return []
+
+
+def _shapes(weights: dict[str, Any]) -> dict[str, str]:
+    return {name: shape_of(value) for name, value in weights.items()}
+
+
+def _other_hints(report: WarmStartReport, found: sources.Weights, resize: bool) -> list[str]:
+    """Return the advice on `resize`, `include` and `item`, and on what was left out of the source."""
+    hints = []
+    nothing = not report.loaded and not report.resized
     if not resize and any(not report._cells["mismatched", name][2] for name in report.mismatched):
         hints.append("resize=True copies the overlap of weights whose sizes differ.")
     if nothing and report.excluded:
         hints.append("Check include= and exclude=, which go by the module's names.")
     if nothing and (others := [path for path in found.candidates if path and path != found.item]):
-        hints.append(f"Other candidates for item=: {', '.join(others[:30])}.")
+        hints.append(f"Other candidates for item=: {', '.join(others[: sources.MOST_LISTED])}.")
     return [*hints, found.hint.strip()] if found.hint else hints
 
 

@@ -78,7 +78,7 @@ def _saved(source: Any, item: str | None) -> tuple[str, dict[str, list[Statistic
         origin, found = str(opened.path), list(normalisers.in_tree(_likely_items(opened, item)))
         hint = f" Name the env with item=. The items are: {', '.join(opened.items)}."
     else:
-        origin, hint = opened.origin, opened.hint
+        origin, hint = opened.origin, opened.hint + opened.remedies
         found = [
             (place, statistics)
             for place, statistics in normalisers.in_tree(opened.tree)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
-from savegame.errors import CheckpointNotFoundError, SavegameError
+from savegame.errors import CheckpointNotFoundError, SavegameError, UnsupportedValueError
 from savegame.store import durable
-from savegame.transfer.foreign import containers
+from savegame.transfer.foreign import containers, conversions
 from savegame.transfer.foreign.reading import LeftOut
 
 __all__ = ["read_foreign"]
@@ -34,6 +35,7 @@ def read_foreign(path: str | os.PathLike[str]) -> Any:
 
 
 def read_path(path: str | os.PathLike[str], left_out: LeftOut) -> Any:
+    """Read a file or a folder as `read_foreign` does, and note in `left_out` what was not read."""
     if "://" in os.fspath(path):
         raise ValueError(f"read_foreign reads local files. Download {path} first.")
     found = durable.absolute(path)
@@ -41,6 +43,10 @@ def read_path(path: str | os.PathLike[str], left_out: LeftOut) -> Any:
         raise SavegameError(f"{found} was written by savegame. Read it with savegame.load(), which verifies it.")
     if found.is_dir():
         return containers.read_folder(found, left_out)
+    if conversions.is_tensorflow_file(found):
+        raise UnsupportedValueError(conversions.for_tensorflow(found.with_suffix("")))
+    if not found.exists() and conversions.is_tensorflow_file(Path(f"{found}.index")):  # how TensorFlow names one
+        raise UnsupportedValueError(conversions.for_tensorflow(found))
     if not found.is_file():
         zipped = f"{found.name}.zip"  # Stable-Baselines3 adds the suffix by itself
         hint = f" Did you mean {zipped}?" if found.with_name(zipped).exists() else ""

@@ -23,7 +23,7 @@ from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, Uns
 from savegame.format import names
 from savegame.policy.quantities import format_size
 from savegame.store import durable, search
-from savegame.transfer.foreign import archives, flax_files, orbax_folders, readers, sniff
+from savegame.transfer.foreign import archives, conversions, flax_files, orbax_folders, readers, sniff
 from savegame.transfer.foreign.reading import LeftOut, Reading, check_memory, some
 
 # Beside other files, one that is named like this must be readable. Any other that is not is passed over.
@@ -88,6 +88,8 @@ def _explained(reading: Reading, kind: str) -> Iterator[None]:
 def read_file(path: Path, left_out: LeftOut, *, among_others: bool = False) -> Any:
     with path.open("rb") as file:
         reading = Reading(str(path), os.fstat(file.fileno()).st_size, left_out)
+        if not among_others and sniff.is_hdf5(file):
+            raise CorruptCheckpointError(conversions.for_hdf5(path), file=str(path))
         if sniff.format_of(file, reading.size) == "json" and (index := _index_in(file)):
             return _read_shards(path, index, left_out)
         return _read_member(file, reading, path.name, 0) if among_others else _read(file, reading, 0)
@@ -227,10 +229,7 @@ def listing(folder: Path, left_out: LeftOut) -> dict[str, Path]:
     if orbax_folders.is_step(folder):
         found = [path for path in found if path.name not in orbax_folders.BOOKKEEPING]
     if any(path.suffix == ".distcp" for path in found):
-        raise UnsupportedValueError(
-            f"{folder} was written by torch.distributed.checkpoint. Convert it first: "
-            "python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER FILE"
-        )
+        raise UnsupportedValueError(conversions.for_distributed_checkpoint(folder))
     shards: set[str] = set()
     for path in found:
         if path.name.endswith(".index.json"):
@@ -242,11 +241,34 @@ def listing(folder: Path, left_out: LeftOut) -> dict[str, Path]:
             left_out.add(str(folder), f"{path.name} (a link to a folder)")
         elif orbax_folders.is_unfinished(path):
             left_out.add(str(folder), f"{path.name} (a save that Orbax did not finish)")
+        elif conversions.is_tensorflow_file(path):  # its raw bytes can look like any format
+            remedy = conversions.for_tensorflow(path.with_suffix(""))
+            left_out.add(str(folder), f"{path.with_suffix('.index').name} (a TensorFlow checkpoint)", remedy)
         elif not (path.is_dir() or path.is_file() or _SUFFIX.search(path.name)):
             left_out.add(str(folder), path.name)
         elif path.name not in shards:
             wanted.append(path.name)
     return {key: folder / name for name, key in _keys(wanted).items()}
+
+
+def pass_over(path: Path, left_out: LeftOut) -> None:
+    """Note that a file in a folder is not read, with a remedy if its format is known."""
+    with path.open("rb") as file:
+        if sniff.is_hdf5(file):
+            remedy: str | None = conversions.for_hdf5(path)
+        else:
+            known = sniff.identify(file)
+            remedy = known and f"{path} is {known}"
+    left_out.add(str(path.parent), path.name, remedy)
+
+
+def nothing_found(folder: Path, left_out: LeftOut, wanted: str = "checkpoint") -> CheckpointNotFoundError:
+    """Return the error for a folder in which nothing could be read. It says what is there instead."""
+    runs = search.runs_hint(folder)
+    if not runs and (remedies := left_out.remedies()):
+        return CheckpointNotFoundError(f"{folder} has no file in a format that savegame reads.{remedies}")
+    hint = runs or f" Its files: {some(sorted(os.listdir(folder)))}."
+    return CheckpointNotFoundError(f"{folder} holds no {wanted}.{hint}")
 
 
 def read_folder(folder: Path, left_out: LeftOut, only: Collection[str] | None = None) -> Any:
@@ -257,8 +279,7 @@ def read_folder(folder: Path, left_out: LeftOut, only: Collection[str] | None = 
         return _read_orbax(folder, left_out)
     tree = _read_folder(folder, left_out, only)
     if not tree:
-        hint = search.runs_hint(folder) or f" Its files: {some(sorted(os.listdir(folder)))}."
-        raise CheckpointNotFoundError(f"{folder} holds no checkpoint.{hint}")
+        raise nothing_found(folder, left_out)
     return tree
 
 
@@ -290,7 +311,7 @@ def _read_folder(folder: Path, left_out: LeftOut, only: Collection[str] | None =
         elif not path.is_file():
             raise CorruptCheckpointError(f"{path} is a link to a file that is missing.", file=str(path))
         elif (value := read_file(path, left_out, among_others=True)) is _SKIPPED:
-            left_out.add(str(folder), path.name)
+            pass_over(path, left_out)
         else:
             tree[key] = value
     return tree

@@ -14,6 +14,7 @@ from savegame.policy.quantities import format_size
 MOST_VALUES, VALUES_PER_BYTE = 10_000_000, 10
 MOST_BYTES, BYTES_PER_BYTE = 4_000_000_000, 100
 _NAMED = 10
+_MOST_REMEDIES = 3
 
 
 class LeftOut:
@@ -21,9 +22,17 @@ class LeftOut:
 
     def __init__(self) -> None:
         self._parts: dict[str, dict[str, None]] = {}
+        self._remedies: dict[str, None] = {}
 
-    def add(self, where: str, what: str) -> None:
+    def add(self, where: str, what: str, remedy: str | None = None) -> None:
+        """Note that `what` was not read. `remedy` says what it is and how to make it readable, if that is known."""
         self._parts.setdefault(where, {})[what] = None
+        if remedy:
+            self._remedies[remedy] = None
+
+    def remedies(self) -> str:
+        """Return the end of an error that says that nothing was found: the last few remedies, each on a new line."""
+        return "".join(f"\n{remedy}" for remedy in list(self._remedies)[-_MOST_REMEDIES:])
 
     def sentences(self) -> list[str]:
         return [f"Left out of {where}: {some(list(parts))}." for where, parts in self._parts.items()]

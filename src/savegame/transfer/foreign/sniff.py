@@ -7,6 +7,7 @@ import re
 from typing import IO
 
 _HEAD_BYTES = 1024
+_HDF5 = b"\x89HDF"
 _AGAIN = "Download or copy it again."
 _UNPACK = "Unpack it first."
 # How a file starts -> what it is, and what to do about it.
@@ -24,7 +25,7 @@ _OTHERS = {
     rb"\x28\xb5\x2f\xfd": "a zstd archive. " + _UNPACK,
     rb"7z\xbc\xaf|Rar!": "a 7z or RAR archive. " + _UNPACK,
     rb"(?s).{257}ustar": "a tar archive. " + _UNPACK,
-    rb"\x89HDF": "an HDF5 file. Read it with h5py.",
+    _HDF5: "an HDF5 file. Read it with h5py.",
     rb"GGUF": "a GGUF model, which savegame does not read.",
     rb"(?s)\x08.\x12.(pytorch|tf2onnx|onnx)": "an ONNX model. Use the checkpoint that it was exported from.",
     rb"\x78[\x01\x5e\x9c\xda]": "a zlib stream, as joblib writes. Read it with the tool that wrote it.",
@@ -45,7 +46,7 @@ def _head(file: IO[bytes]) -> bytes:
 
 
 def format_of(file: IO[bytes], size: int) -> str | None:
-    """One of "zip", "npy", "safetensors", "pickle", "msgpack" and "json", or None."""
+    """Return "zip", "npy", "safetensors", "pickle", "msgpack", "json" or None."""
     head = _head(file)
     if head[4:9] == b"\0\0\0\0{":  # first, since the length before it can look like anything
         return "safetensors"
@@ -66,15 +67,27 @@ def format_of(file: IO[bytes], size: int) -> str | None:
     return "json" if re.match(rb"(\xef\xbb\xbf)?\s*[\[{]", head) else None
 
 
-def explain(file: IO[bytes]) -> str:
-    """What a file that is no checkpoint is, to follow "... is"."""
+def is_hdf5(file: IO[bytes]) -> bool:
+    return _head(file).startswith(_HDF5)
+
+
+def identify(file: IO[bytes]) -> str | None:
+    """Return what a file of a known but unreadable kind is and what to do about it, to follow "... is"."""
     head = _head(file)
-    if not head:
-        return "empty: its write or download never began. " + _AGAIN
     for start, text in _OTHERS.items():
         if re.match(start, head):
             title = re.search(rb"(?i)<(?:title|code)>([^<]{1,100})<", head)
             return text.format(title=f" ({title[1].decode(errors='replace').strip()!r})" if title else "")
+    return None
+
+
+def explain(file: IO[bytes]) -> str:
+    """Return what any file that is no checkpoint is, to follow "... is"."""
+    head = _head(file)
+    if not head:
+        return "empty: its write or download never began. " + _AGAIN
+    if known := identify(file):
+        return known
     if re.fullmatch(rb"[\t\r\n\x20-\x7e]+", head[:100]):
         return f"text, and not a checkpoint. It starts with {head[:100].decode()!r}."
     return (

@@ -97,13 +97,6 @@ def test_a_donated_array_and_a_tracer_are_refused(tmp_path):
             jax.jit(step)(1.0)
 
 
-def test_an_array_of_other_processes_is_refused(tmp_path, monkeypatch):
-    array = on_mesh(jnp.ones(4), ["d"])
-    monkeypatch.setattr(type(array), "is_fully_addressable", False)
-    with pytest.raises(savegame.UnsupportedValueError, match=r"loop\.w.*other processes"):
-        savegame.Checkpointer(tmp_path, {"loop": {"w": array}})
-
-
 @pytest.mark.parametrize(
     ("live", "problem"),
     [

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from savegame.arrays import jax_clones, jax_devices, jax_placement, jax_versions, memory
+from savegame.arrays import jax_clones, jax_devices, jax_placement, jax_shards, jax_versions, memory
+from savegame.arrays.jax_shards import Box, HeldBox
 from savegame.arrays.leaf import Accelerator, GoneError, Leaf
 from savegame.format import dtypes
 
@@ -34,7 +35,7 @@ def leaf_of(value: Any) -> Leaf:
     _check_readable(jax, value)
     is_key = type(value).__name__ == "PRNGKeyArray"
     data = jax.random.key_data(value) if is_key else value
-    leaf: JaxLeaf = HostLeaf(data) if jax_placement.is_on_host(data.sharding) else DeviceLeaf(data)
+    leaf = _leaf_of_data(data)
     leaf.value = value
     traits = leaf.traits = dict[str, Any]()
     if is_key:
@@ -46,6 +47,31 @@ def leaf_of(value: Any) -> Leaf:
     return leaf
 
 
+def _leaf_of_data(data: Any) -> JaxLeaf:
+    if jax_shards.spans_processes(data):
+        division = jax_shards.division_of(data.sharding, data.shape)
+        if not division.held:
+            raise TypeError("this JAX array lies only on devices of other processes. Give it a mesh that has them all")
+        if division.is_split:
+            return SplitLeaf(data)
+        if data.is_fully_replicated:
+            data = data.addressable_data(0)
+    return HostLeaf(data) if jax_placement.is_on_host(data.sharding) else DeviceLeaf(data)
+
+
+def is_replica(leaf: Leaf) -> bool:
+    """Return True if other processes hold all of this array too."""
+    return type(leaf) is not SplitLeaf and is_plain(leaf.value) and jax_shards.spans_processes(leaf.value)
+
+
+def held_leaves(leaf: Leaf) -> list[tuple[HeldBox, Leaf]]:
+    """Return the boxes that this process holds of an array that spans processes, each with its elements."""
+    if isinstance(leaf, SplitLeaf):
+        return leaf.boxes
+    held = jax_shards.division_of(leaf.value.sharding, leaf.value.shape).held[0]
+    return [(held._replace(box=jax_shards.box_at(None, leaf.shape)), leaf)]
+
+
 def _check_readable(jax: Any, value: Any) -> None:
     if isinstance(value, jax.core.Tracer):
         raise TypeError("it is a tracer, which has no value. Save between calls of jitted code, not inside jit or scan")
@@ -53,11 +79,6 @@ def _check_readable(jax: Any, value: Any) -> None:
         raise GoneError(
             "this JAX array was donated or deleted, so `state` holds an old value. Assign each new value to the place "
             'that is saved, as in `loop["params"] = update(loop["params"])`, or use savegame.resumable()'
-        )
-    if not value.is_fully_addressable:
-        raise TypeError(
-            "this JAX array lies partly on devices of other processes. Gather it with "
-            "jax.experimental.multihost_utils.process_allgather(), and save the result in one process"
         )
 
 
@@ -179,6 +200,41 @@ class DeviceLeaf(JaxLeaf):
         jax_clones.read(self, start, data)
 
 
+class SplitLeaf(JaxLeaf):
+    """An array of which this process holds only `boxes`.
+
+    `shape` is the whole array's. Its bytes are those of the boxes, one after another, so `nbytes` is less than that of
+    the whole. They do for a hash or a search for NaN. Only `held_leaves` of it are ever written.
+    """
+
+    __slots__ = ("boxes",)
+
+    def __init__(self, data: Any) -> None:
+        self.data, self.address = data, 0
+        self.device = jax_placement.name_of(data.sharding)
+        self._describe(_dtype_name(data), data.shape)
+        self.boxes: list[tuple[HeldBox, Leaf]] = []
+        for held, shard in jax_shards.held_shards(data):
+            leaf = _leaf_of_data(shard)
+            leaf.value, leaf.traits = shard, {}
+            self.boxes.append((held, leaf))
+        self.nbytes = sum(leaf.nbytes for _, leaf in self.boxes)
+
+    def layout(self) -> tuple[int, tuple[int, ...]]:
+        return 0, self.boxes[0][1].shape
+
+    def release(self) -> None:
+        self.value, self.data, self.boxes = None, None, []
+
+    def transfer(self, start: int, data: np.ndarray, *, store: bool) -> None:
+        first = 0
+        for _, leaf in self.boxes:
+            low, high = max(start, first), min(start + data.size, first + leaf.nbytes)
+            if low < high:
+                leaf.read(low - first, data[low - start : high - start])
+            first += leaf.nbytes
+
+
 def blank(dtype: str, shape: Sequence[int]) -> Leaf:
     """Host memory to read a saved array into. Its `value` is the raw elements."""
     leaf = HostLeaf.__new__(HostLeaf)
@@ -204,6 +260,8 @@ def is_representable(dtype: str) -> bool:
 
 def build(raw: np.ndarray, dtype: str, traits: dict[str, Any], home: jax_placement.Home) -> Any:
     """The array with these elements, which `blank` made the room for."""
+    if home.spans_processes:
+        return build_spanning({jax_shards.box_at(None, raw.shape): raw}, raw.shape, dtype, traits, home)
     jax, host = sys.modules["jax"], raw.view(dtypes.numpy_dtype(dtype))
     with jax_clones.plain_settings():
         if "key" in traits:
@@ -211,3 +269,38 @@ def build(raw: np.ndarray, dtype: str, traits: dict[str, Any], home: jax_placeme
         if not traits.get("weak"):
             return home.take(host)
         return home.take(jax_versions.weakly_typed(jax.device_put(host)))
+
+
+def boxes_at(home: jax_placement.Home, shape: tuple[int, ...], traits: dict[str, Any]) -> dict[Box, list[Any]]:
+    """Return the boxes of a saved array that this process is to hold, each with its devices."""
+    outer = shape[:-1] if "key" in traits else shape  # a key's own words are never divided
+    inner = jax_shards.box_at(None, shape[len(outer) :])
+    return {held.box + inner: held.devices for held in jax_shards.division_of(home.sharding, outer).held}
+
+
+def build_spanning(
+    pieces: Mapping[Box, np.ndarray],
+    shape: tuple[int, ...],
+    dtype: str,
+    traits: dict[str, Any],
+    home: jax_placement.Home,
+) -> Any:
+    """Return an array that spans processes, from pieces that cover `boxes_at`.
+
+    `jax.device_put` would compare the whole array among the processes, which is a collective operation.
+    """
+    shards: list[Any] = []
+    for box, devices in boxes_at(home, shape, traits).items():
+        raw = pieces[box] if box in pieces else _cut_from(pieces, box, dtype)
+        shards += (build(raw, dtype, traits, home.on_one(device)) for device in devices)
+    outer = shape[:-1] if "key" in traits else shape
+    array = sys.modules["jax"].make_array_from_single_device_arrays(outer, home.sharding, shards)
+    return jax_versions.weakly_joined(array) if traits.get("weak") else array
+
+
+def _cut_from(pieces: Mapping[Box, np.ndarray], box: Box, dtype: str) -> np.ndarray:
+    raw: np.ndarray = blank(dtype, jax_shards.shape_of(box)).value
+    for other, piece in pieces.items():
+        if (common := jax_shards.overlap(box, other)) is not None:
+            raw[jax_shards.within(common, box)] = piece[jax_shards.within(common, other)]
+    return raw

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from savegame.arrays import jax_versions, memory
+from savegame.arrays.jax_shards import Box, held_shards, overlap, within
 from savegame.arrays.leaf import Leaf, blocks
 from savegame.errors import is_out_of_memory
 
-Box = tuple[tuple[int, int], ...]  # the start and stop along each axis
 _WHOLE_SHARD_BYTES = 1 << 20  # a smaller shard is copied whole, which needs no compilation for each size of piece
 _SIZE_BITS = 3  # the size of a piece is rounded up to so many significant bits, for the same reason
 
@@ -50,11 +50,7 @@ def shards_of(array: Any) -> list[Piece]:
     """One of each, where there are replicas."""
     if len(array.sharding.device_set) == 1:
         return [Piece(tuple((0, size) for size in array.shape), array)]
-    found = (shard for shard in array.addressable_shards if shard.replica_id == 0)
-    return [
-        Piece(tuple(one.indices(size)[:2] for one, size in zip(shard.index, array.shape, strict=True)), shard.data)
-        for shard in found
-    ]
+    return [Piece(held.box, data) for held, data in held_shards(array)]
 
 
 def _boxes(shape: Sequence[int], axis: int, start: int, stop: int) -> Iterator[Box]:
@@ -63,15 +59,6 @@ def _boxes(shape: Sequence[int], axis: int, start: int, stop: int) -> Iterator[B
         spans = [(one.start, one.stop) if isinstance(one, slice) else (one, one + 1) for one in index if shape]
         spans += ((0, size) for size in shape[len(spans) :])
         yield (*spans[1 : axis + 1], *spans[:1], *spans[axis + 1 :])
-
-
-def _common(box: Box, other: Box) -> Box | None:
-    found = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(box, other, strict=True))
-    return found if all(low < high for low, high in found) else None
-
-
-def _within(box: Box, outer: Box) -> tuple[Any, ...]:
-    return (*(slice(low - first, high - first) for (low, high), (first, _) in zip(box, outer, strict=True)), ...)
 
 
 def volume(box: Box) -> int:
@@ -107,7 +94,7 @@ def _cuts(leaf: Any, start: int, stop: int) -> list[Cut]:
     boxes = list(_boxes(leaf.shape, leaf.axis, start // leaf.itemsize, stop // leaf.itemsize))
     cuts: list[Cut] = []
     for shard in shards:
-        wanted = [found for box in boxes if (found := _common(box, shard.box)) is not None]
+        wanted = [found for box in boxes if (found := overlap(box, shard.box)) is not None]
         if wanted and volume(shard.box) * leaf.itemsize < _WHOLE_SHARD_BYTES // len(shards):
             wanted = [shard.box]
         cuts += (Cut(shard, _rounded(box, shard.box)) for box in wanted)
@@ -135,10 +122,10 @@ class Clone(Leaf):
             block = flat[at : at + volume(box)].reshape(sizes.pop(self._axis), *sizes) if box else flat.reshape(())
             block, at = np.moveaxis(block, 0, self._axis) if box else block, at + volume(box)
             for piece in self.pieces:
-                if (common := _common(box, piece.box)) is not None:
+                if (common := overlap(box, piece.box)) is not None:
                     with sys.modules["jax"].transfer_guard("allow"):
                         piece.data = np.asarray(piece.data)
-                    block[_within(common, box)] = piece.data.view(element)[_within(common, piece.box)]
+                    block[within(common, box)] = piece.data.view(element)[within(common, piece.box)]
 
 
 def read(leaf: Any, start: int, out: np.ndarray) -> None:

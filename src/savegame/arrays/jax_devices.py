@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from savegame.arrays.jax_clones import Box, Cloning, kernels, plain_settings, shards_of, unless_full, volume
+from savegame.arrays.jax_clones import Cloning, kernels, plain_settings, shards_of, unless_full, volume
+from savegame.arrays.jax_shards import Box
 from savegame.arrays.leaf import BLOCK_BYTES
 
 log = logging.getLogger("savegame")

@@ -19,6 +19,15 @@ class Home(NamedTuple):
     sharding: Any = None
     committed: bool = False
 
+    @property
+    def spans_processes(self) -> bool:
+        return self.sharding is not None and not self.sharding.is_fully_addressable
+
+    def on_one(self, device: Any) -> Home:
+        """Return the place of a shard on one of its devices."""
+        single = sys.modules["jax"].sharding.SingleDeviceSharding
+        return Home(single(device, memory_kind=self.sharding.memory_kind), True)
+
     def take(self, array: Any) -> Any:
         jax = sys.modules["jax"]
         if self.sharding is None:
@@ -53,12 +62,17 @@ def describe(sharding: Any, committed: bool) -> Description | None:
         return None
     is_named = isinstance(sharding, jax.sharding.NamedSharding)
     devices = list(sharding.mesh.devices.flat) if is_named else sorted(sharding.device_set, key=lambda one: one.id)
+    spans = not sharding.is_fully_addressable
+    among = _devices(devices[0].platform, spans=spans)
+    numbers = {device: number for number, device in enumerate(among)}
     found = {
         "platform": devices[0].platform,
-        "devices": [device.id for device in devices],
-        "of": jax.device_count(devices[0].platform),
+        "devices": None if spans and devices == among else [numbers[device] for device in devices],
+        "of": len(among),
         "memory": getattr(sharding, "memory_kind", None),
     }
+    if jax.process_count() > 1:
+        found |= {"processes": jax.process_count(), "spans": spans}
     if is_named and all(isinstance(name, str) for name in sharding.mesh.axis_names):
         mesh = sharding.mesh
         axes = zip(mesh.axis_names, mesh.devices.shape, jax_versions.axis_kinds(mesh), strict=True)
@@ -67,18 +81,27 @@ def describe(sharding: Any, committed: bool) -> Description | None:
     return found
 
 
+def _devices(platform: str, *, spans: bool) -> list[Any]:
+    """Return the devices that a description counts in: those of all processes, or those of this one."""
+    jax = sys.modules["jax"]
+    return list(jax.devices(platform) if spans else jax.local_devices(backend=platform))
+
+
 def described(place: Description | None) -> Home | None:
     """What `describe` was given. None unless this process has just the devices that the other one had."""
     jax = sys.modules["jax"]
     if place is None:
         return Home()
     try:
-        present = {device.id: device for device in jax.devices(place["platform"])}
+        present = dict(enumerate(_devices(place["platform"], spans=place.get("spans", False))))
     except RuntimeError:  # there is no such platform here
         return None
-    if len(present) != place["of"] or not present.keys() >= set(place["devices"]):
+    numbers = place["devices"] or list(present)
+    if (len(present), jax.process_count()) != (place["of"], place.get("processes", 1)):
         return None
-    devices = [present[number] for number in place["devices"]]
+    if not present.keys() >= set(numbers):
+        return None
+    devices = [present[number] for number in numbers]
     memory = {"memory_kind": place["memory"]} if place["memory"] else {}
     if "mesh" not in place:
         single = jax.sharding.SingleDeviceSharding(devices[0], **memory)
@@ -92,5 +115,7 @@ def described(place: Description | None) -> Home | None:
 def in_words(place: Description | None) -> str:
     if place is None:
         return "the default device"
-    devices = place["devices"]
+    devices = place["devices"] or range(place["of"])
+    if place.get("spans"):
+        return f"{len(devices)} {place['platform']} devices of {place['processes']} processes"
     return f"{place['platform']}:{devices[0]}" if len(devices) == 1 else f"{len(devices)} {place['platform']} devices"

@@ -38,6 +38,12 @@ def weakly_typed(array: Any) -> Any:
     return convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
 
 
+def weakly_joined(array: Any) -> Any:
+    """Make an array that spans processes weak again, without a computation that all would have to join."""
+    shards = [shard.data for shard in array.addressable_shards]
+    return type(array)(array.aval.update(weak_type=True), array.sharding, shards, committed=True)
+
+
 def key_implementation(key: Any) -> str | None:
     """Its name, or None for a custom generator."""
     found = sys.modules["jax"].random.key_impl(key)

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from savegame.errors import CorruptCheckpointError, FormatVersionError, UnsupportedValueError
@@ -104,7 +104,19 @@ class Manifest:
 
     def items_of(self, rank: int = 0) -> dict[str, Item]:
         """The items as one rank sees them."""
-        return {**self.items, **(self.ranks[rank] if rank < len(self.ranks) else {})}
+        own = self.ranks[rank] if rank < len(self.ranks) else {}
+        return {**self.items, **{name: self._with_shared(name, item) for name, item in own.items()}}
+
+    def _with_shared(self, name: str, item: Item) -> Item:
+        """Return a rank's item with the shards and the files of the arrays that it shares with rank 0."""
+        if all(spec.shared is None for spec in item.arrays):
+            return item
+        first, arrays, count = self.ranks[0][name], list(item.arrays), len(item.files)
+        for index, spec in enumerate(arrays):
+            if spec.shared is not None:
+                shards = [shard.renumbered(lambda number: count + number) for shard in first.arrays[spec.shared].pieces]
+                arrays[index] = replace(spec, shared=None, shards=shards)
+        return replace(item, arrays=arrays, files=item.files + first.files)
 
     def files(self) -> Iterator[tuple[str, File]]:
         """Every file, with the name of its item."""
@@ -220,7 +232,20 @@ def _manifest(raw: dict[str, Any], with_items: bool) -> Manifest:
             raise ValueError("it lists a file twice")
         for items in (manifest.items, *manifest.ranks):
             _check_across(items, manifest.items)
+            _check_shared(items, manifest.ranks[0] if manifest.ranks and items is not manifest.items else {})
     return manifest
+
+
+def _check_shared(items: dict[str, Item], first: dict[str, Item]) -> None:
+    """Check the arrays that refer to those of rank 0's own items, which are `first`."""
+    for name, item in items.items():
+        arrays = first[name].arrays if name in first else []
+        for spec in item.arrays:
+            if spec.shared is None:
+                continue
+            other = arrays[spec.shared] if 0 <= spec.shared < len(arrays) else spec
+            if not other.shards or (other.kind, other.dtype, other.shape) != (spec.kind, spec.dtype, spec.shape):
+                raise ValueError(f"array {spec.name!r:.80} refers to an array that rank 0 does not have")
 
 
 def _position(raw: dict[str, Any] | None) -> Position:

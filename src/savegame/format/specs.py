@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -53,6 +54,12 @@ class ArraySpec:
     axis: int | None = None  # the parts are of the array with this axis moved to the front
     shards: list[ArraySpec] | None = None  # in place of a file or parts: the boxes that ranks wrote of it
     offset: list[int] | None = None  # of a shard in its array
+    shared: int | None = None  # in place of a file or parts: it has the shards of this array in rank 0's own item
+
+    def renumbered(self, new: Callable[[int], int]) -> ArraySpec:
+        """Return a copy for another list of files. `new` gives a file's number there."""
+        parts = self.parts and [None if number is None else new(number) for number in self.parts]
+        return replace(self, file=None if self.file is None else new(self.file), parts=parts)
 
     @property
     def pieces(self) -> list[ArraySpec]:
@@ -179,6 +186,7 @@ _OPTIONAL = {
     "part_sizes": list,
     "parts": list,
     "axis": int,
+    "shared": int,
 }
 _TRAITS = {"key": str, "weak": bool, "place": dict, "as_at_start": str, "weights": int}
 
@@ -189,7 +197,7 @@ def description_problem(spec: ArraySpec) -> str | None:
         return "is of an unknown kind or dtype"
     if any(type(value) is not _TRAITS.get(name) for name, value in (spec.traits or {}).items()):
         return "has unknown traits"
-    if spec.kind == "jax" and (spec.rows or spec.grad or spec.order or spec.shards is not None):
+    if spec.kind == "jax" and (spec.rows or spec.grad or spec.order):
         return "is laid out as no JAX array is"
     if len(spec.shape) > limits.DIMENSIONS + 1 or any(not 0 <= size <= limits.ARRAY_BYTES for size in spec.shape):
         return "has an impossible shape"
@@ -221,6 +229,9 @@ def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec])
         like = (spec.kind, spec.dtype, spec.shape, spec.rows, None)
         if first is None or (first.kind, first.dtype, first.shape, first.rows, first.same) != like:
             return "is tied to an unlike array"
+    if spec.shared is not None:
+        is_plain = spec.kind == "jax" and (spec.file, spec.parts, spec.shards, spec.offset) == (None,) * 4
+        return None if is_plain else "is both its own and rank 0's"
     if spec.shards is not None:
         plain = spec.kind != "numpy" and not spec.rows and spec.file is None and spec.parts is None
         return None if plain and shards_fill(spec) else "has shards that do not fill it exactly"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,10 @@ import xxhash
 
 from savegame.format import manifest
 from savegame.format.manifest import RANDOM_ITEM, TRAINING_ITEM, Gap, Item, Manifest
+from savegame.format.paths import matches
 from savegame.loop.report import ResumeReport
+from savegame.state.capturing.capture import Capture, OwnPlace
+from savegame.state.census.entrances import Surrounded
 from savegame.state.objects import generators
 from savegame.state.tracker import look_once
 
@@ -20,8 +23,8 @@ from savegame.state.tracker import look_once
 class Newcomer:
     """It restores rank 0's items, apart from what each rank has for itself. That stays as the script built it.
 
-    There are two exceptions: a module or optimizer is never left untrained, and an item that was the same on all
-    ranks stays so.
+    There are two exceptions: a module, an optimizer or JAX's weights are never left untrained, and an item that was the
+    same on all ranks stays so.
     """
 
     def __init__(self, contents: Manifest, state: Mapping[str, Any], rank: int) -> None:
@@ -33,6 +36,7 @@ class Newcomer:
             if name not in first or name in (*state, TRAINING_ITEM)
         }
         own = {name: places for name, places in capture.own.items() if not _same_everywhere(contents, name)}
+        own = {name: list(_around_jax_arrays(places, name, capture, contents, state)) for name, places in own.items()}
         self.fresh = [place.path for places in own.values() for place in places if not place.trained]
         self._copied = [place.path for places in own.values() for place in places if place.trained]
         self._generators = [pair for name in own for pair in capture.generators.get(name, ())]
@@ -52,10 +56,10 @@ class Newcomer:
         for path, generator in self._generators:
             self._reseed(generator, path)
         if self._globals:
-            torch = sys.modules["torch"]
             random.seed(self._seed("python", random.getrandbits(64)))
             np.random.seed(self._seed("numpy", np.random.bytes(8)) % 2**32)
-            torch.manual_seed(self._seed("torch", torch.initial_seed()))
+            if torch := sys.modules.get("torch"):
+                torch.manual_seed(self._seed("torch", torch.initial_seed()))
 
     def _seed(self, path: str, drawn: Any) -> int:
         return xxhash.xxh3_64_intdigest(repr((self._salt, path, drawn)).encode()) >> 1
@@ -71,6 +75,29 @@ class Newcomer:
             generators.set_state(generator, generators.state_of(type(bits)(self._seed(path, bits.random_raw()))))
         else:
             generator.manual_seed(self._seed(path, generator.initial_seed()))
+
+
+def _around_jax_arrays(
+    places: list[OwnPlace], name: str, capture: Capture, contents: Manifest, state: Mapping[str, Any]
+) -> Iterator[OwnPlace]:
+    """Yield the places of an item. One that holds JAX arrays of all ranks is trained, but for its generators and envs.
+
+    Nobody has said of a loop's variables that they differ between ranks, so there any JAX array counts.
+    """
+    saved = contents.items_of(0).get(name)
+    specs = [*(array.spec() for array in capture.items[name].arrays), *(saved.arrays if saved else ())]
+    common = [
+        spec.name
+        for spec in specs
+        if spec.kind == "jax" and (isinstance(state, Surrounded) or (spec.traits or {}).get("place", {}).get("spans"))
+    ]
+    for place in places:
+        if place.trained or not any(matches(path, place.path) for path in common):
+            yield place
+            continue
+        yield OwnPlace(place.path, trained=True)
+        inner = (capture.graph.path(node) for node, met in capture.contexts.objects.items() if met.handler.per_rank)
+        yield from (OwnPlace(path, trained=False) for path in inner if matches(path, place.path))
 
 
 def _same_everywhere(contents: Manifest, name: str) -> bool:

@@ -52,15 +52,25 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def world_size() -> int:
-    """Of the default process group. Whoever has one has imported torch."""
-    distributed: Any = sys.modules.get("torch.distributed")
-    return int(distributed.get_world_size()) if distributed and _is_up(distributed) else 1
+    """Return the number of ranks: of torch's default process group, or else of `jax.distributed`."""
+    if distributed := torch_distributed():
+        return int(distributed.get_world_size())
+    return int(sys.modules["jax"].process_count()) if _has_jax_joined() else 1
 
 
 def own_rank() -> int:
+    if distributed := torch_distributed():
+        return int(distributed.get_rank())
+    return int(sys.modules["jax"].process_index()) if _has_jax_joined() else 0
+
+
+def torch_distributed() -> Any:
+    """Return `torch.distributed` if a process group is up, and otherwise None. Whoever has one has imported it."""
     distributed: Any = sys.modules.get("torch.distributed")
-    return int(distributed.get_rank()) if distributed and _is_up(distributed) else 0
+    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
 
 
-def _is_up(distributed: Any) -> bool:
-    return bool(distributed.is_available() and distributed.is_initialized())
+def _has_jax_joined() -> bool:
+    """Asking JAX itself for its processes would start its backends, after which it can join no others."""
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    return state is not None and state.client is not None

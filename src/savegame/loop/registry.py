@@ -36,7 +36,7 @@ def add(directory: Path, holder: Closable) -> None:
     if multiprocessing and multiprocessing.parent_process():  # its children exit without running atexit
         from multiprocessing.util import Finalize
 
-        Finalize(None, _close_all, exitpriority=100)
+        Finalize(None, close_all, exitpriority=100)
         Finalize(None, exit_status.exit_if_forked, exitpriority=-sys.maxsize)
 
 
@@ -53,7 +53,7 @@ def _close(holder: Closable) -> None:
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     for holder in list(_open.values()):
         _close(holder)
 

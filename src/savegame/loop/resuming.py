@@ -221,7 +221,7 @@ def _items_for(
     if peers.rank >= max(1, len(contents.ranks)):
         newcomer = Newcomer(contents, request.tracker.state, peers.rank)
     saved = newcomer.saved if newcomer else contents.items_of(peers.rank)
-    if peers.rank and (cuda := sys.modules["torch"].cuda).is_initialized():
+    if peers.rank and "torch" in sys.modules and (cuda := sys.modules["torch"].cuda).is_initialized():
         saved = {name: _moved(item, f"cuda:{cuda.current_device()}") for name, item in saved.items()}
     return {name: item for name, item in saved.items() if name != META_ITEM}, newcomer
 

@@ -5,6 +5,7 @@ Handlers belong to the process, so all open Checkpointers share one, and may lea
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import os
 import signal
@@ -25,9 +26,11 @@ log = logging.getLogger("savegame")
 DEFAULT = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name))
 # The first two have no handlers. After one of the others, a handler that returns runs into the same fault again.
 _UNUSABLE = ("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
+_SIGACTION_BYTES = 512  # more than any system's `struct sigaction`
 
 _guards: list[SignalGuard] = []
 _earlier: dict[int, Any] = {}  # the handlers that ours took the place of
+_native: dict[int, Any] = {}  # where Python knew of none: a library may have had its own, as JAX has for SIGTERM
 _owed: list[int] = []  # signals that have come, and that those have yet to hear of
 _passing: set[int] = set()
 
@@ -66,6 +69,9 @@ class SignalGuard:
         for number in self._watched:
             if signal.getsignal(number) is not _handle:
                 _earlier[number] = signal.getsignal(number) or signal.SIG_DFL
+                if _earlier[number] == signal.SIG_DFL and os.name == "posix":
+                    _native[number] = ctypes.create_string_buffer(_SIGACTION_BYTES)
+                    ctypes.CDLL(None).sigaction(number, None, _native[number])
                 signal.signal(number, _handle)
         workers.shield(_watched())
 
@@ -156,6 +162,8 @@ def _put_back() -> None:
         for number in _earlier.keys() - _watched():
             if signal.getsignal(number) is _handle:
                 signal.signal(number, _earlier[number])
+                if number in _native:
+                    ctypes.CDLL(None).sigaction(number, _native.pop(number), None)
 
 
 def _is_running(wanted: FrameType | None, frame: FrameType | None) -> bool:
@@ -222,6 +230,7 @@ def _drop_in_child() -> None:
         guard.pending = None
     _guards.clear()
     _owed.clear()
+    _native.clear()  # the threads that they report to are not in the child
     _put_back()
     workers.forget()
     _after_fork()

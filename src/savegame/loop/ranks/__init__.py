@@ -1,1 +1,1 @@
-"""One Checkpointer across the ranks of torch.distributed. Imported only when a process group is up."""
+"""One Checkpointer across the ranks of `torch.distributed` or `jax.distributed`. Imported only if there are several."""

@@ -1,4 +1,4 @@
-"""Messages between rank 0 and the others, through torch's key-value store and never through a collective.
+"""Messages between rank 0 and the others, through torch's or JAX's key-value store and never through a collective.
 
 Each rank has an inbox of numbered keys. A thread polls it, so a rank answers whatever its training thread is doing.
 """
@@ -32,8 +32,8 @@ _FAREWELL_SECONDS = 3.0
 _CHUNK_BYTES = 4 << 20  # TCPStore refuses values over 8 MiB
 _ABSENT = "absent"
 _ADVICE = (
-    "With a process group up, every rank must make the Checkpointer and make the same calls to it. For one that "
-    "belongs to a single rank, pass distributed=False. If ranks are only slow, raise rank_timeout."
+    "With a process group or jax.distributed up, every rank must make the Checkpointer and make the same calls to it. "
+    "For one that belongs to a single rank, pass distributed=False. If ranks are only slow, raise rank_timeout."
 )
 
 

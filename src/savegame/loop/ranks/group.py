@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,9 +11,11 @@ from typing import Any
 
 from savegame import errors
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SaveFailedError, SavegameError
+from savegame.loop import registry
 from savegame.loop.coordinator import Coordinator, Orders
-from savegame.loop.peers import name_ranks
+from savegame.loop.peers import name_ranks, own_rank, torch_distributed, world_size
 from savegame.loop.pipeline import Pipeline, PipelineOptions
+from savegame.loop.ranks import jax_store
 from savegame.loop.ranks.channel import Channel, RankLostError
 from savegame.loop.ranks.pipeline import RankPipeline, mean
 from savegame.loop.ranks.schedule import Schedule
@@ -33,9 +34,8 @@ _KINDS: dict[str, type[Exception]] = {
 class Group(Coordinator):
     def __init__(self, timeout: float, signals: SignalGuard) -> None:
         super().__init__(signals)  # `quiet_until` stays in the past, since every call is counted
-        distributed = sys.modules["torch.distributed"]
-        self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
-        self.channel = Channel(distributed.distributed_c10d._get_default_store(), self.rank, self.count, timeout)
+        self.rank, self.count = own_rank(), world_size()
+        self.channel = Channel(_store(), self.rank, self.count, timeout)
         self.schedule = Schedule(self.channel, signals)
         self._stopping = False  # on a signal
         self._raises = True
@@ -173,6 +173,13 @@ class Group(Coordinator):
             with suppress(RankLostError):
                 self.channel.wait(lambda: {0} - self.channel.gone.keys(), "to close the run", pings=False)
         self.channel.close(self.schedule.calls)
+
+
+def _store() -> Any:
+    if distributed := torch_distributed():
+        return distributed.distributed_c10d._get_default_store()
+    jax_store.before_shutdown(registry.close_all)  # the last save has yet to be committed, which takes the store
+    return jax_store.JaxStore()
 
 
 def _enter(token: Path, rank: int, seconds: float) -> str | None:

@@ -15,14 +15,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from savegame.arrays.jax_arrays import DeviceLeaf
 from savegame.errors import SaveFailedError
 from savegame.format import names
 from savegame.format.manifest import Item, Manifest
 from savegame.loop.peers import DirectoryLostError, Peers, RanksDisagreeError
 from savegame.loop.pipeline import Pipeline, PipelineOptions, Save
-from savegame.loop.ranks import parts
+from savegame.loop.ranks import parts, spanning
 from savegame.loop.ranks.channel import Channel, RankLostError
 from savegame.loop.ranks.parts import Part, Share
+from savegame.loop.ranks.spanning import Spanning, shards_item
 from savegame.run import Checkpoint, stored
 from savegame.snapshot.sources import Encoded
 from savegame.snapshot.taking import Snapshot
@@ -39,6 +41,8 @@ class _Job:
     contents: Manifest
     part: Part
     share: Share | None = None
+    spanning: Spanning | None = None
+    shards: dict[str, Any] = field(default_factory=dict)  # what `spanning` reports
     begun: list[tuple[Writer, Snapshot, Draft]] = field(default_factory=list)  # the rank's folder, then the top
 
 
@@ -63,11 +67,15 @@ class RankPipeline(Pipeline):
         if checkpoint is not None:
             base, contents = Path(checkpoint.path), stored(checkpoint).manifest
             for name, item in contents.items.items():
-                if any(spec.shards is not None for spec in item.arrays):
+                if any(spec.shards is not None and spec.kind != "jax" for spec in item.arrays):
                     own[name] = _written_under(self._prefix, item)
                 elif rank == 0:
                     top[name] = item
             own.update(contents.ranks[rank] if rank < len(contents.ranks) else {})
+            for name, item in contents.items_of(0).items():
+                if boxes := [spec for spec in item.arrays if spec.shards and spec.kind == "jax"]:
+                    own[shards_item(name)] = _written_under(self._prefix, replace(item, arrays=boxes))
+            whole = [*whole, *map(shards_item, whole)]
         for writer, items in (self._writer, top), (self._own_writer, own):
             writer.adopt(base, {name: item for name, item in items.items() if name in whole})
 
@@ -93,14 +101,21 @@ class RankPipeline(Pipeline):
         commit, rank, encoded = job.contents.commit, self._peers.rank, dict[str, Encoded]()
         try:
             encoded, found, _ = self._capture(save if self._peers.is_leader else replace(save, meta=None))
-            share = job.share = Share(encoded, found, rank)
-            writes = [(self._own_writer, share.own)]
+            spans = job.spanning = Spanning(encoded, found)
+            share = job.share = Share(spans.rest, found, rank)
+            writes = [(self._own_writer, spans.shards | share.own)]
             if self._peers.is_leader:
                 writes.append((self._writer, share.top))
+            spans.hash_live()
+            # A snapshot lets go of JAX's arrays on devices, so it is too late to hash those afterwards.
+            hashes_first = any(type(one.leaf) is DeviceLeaf for item in share.top.values() for one in item.arrays)
+            if hashes_first:
+                share.hash_live(())
             for writer, items in writes:
                 begun = writer.begin(items, self._folder(commit, rank), commit, audit_all=save.audit_all or save.final)
                 job.begun.append((writer, *begun))
-            share.hash_live(plan for _, plan, _ in job.begun)
+            if not hashes_first:
+                share.hash_live(plan for _, plan, _ in job.begun)
         except Exception as error:
             self._note(job, error, encoded, fatal=not isinstance(error, OSError))
         except BaseException:
@@ -113,10 +128,10 @@ class RankPipeline(Pipeline):
 
     def _write(self, job: _Job) -> dict[str, Item]:
         """Make this rank's files durable and fill in its part. Returns the items at the top."""
-        share, part, top = job.share, job.part, dict[str, Item]()
-        if share is None or part.error:
+        share, spans, part, top = job.share, job.spanning, job.part, dict[str, Item]()
+        if share is None or spans is None or part.error:
             return top
-        encoded = {**share.own, **share.top}
+        encoded = {**spans.shards, **share.own, **share.top}
         try:
             part.prints, part.indexes = share.prints(), share.indexes
             for writer, plan, draft in job.begun:
@@ -124,8 +139,12 @@ class RankPipeline(Pipeline):
                 draft.sync()
                 part.bytes_written += draft.bytes_written
             if self._health:
-                found = health.nonfinite_in(part.written | top)
-                part.unhealthy = self._health.judge(health.health_roles(encoded), found)
+                found = list(map(spans.array_name, health.nonfinite_in(part.written | top)))
+                roles = {spans.array_name(name): role for name, role in health.health_roles(encoded).items()}
+                part.unhealthy = self._health.judge(roles, found)
+            job.shards = spans.report(part.written)
+            spans.put_back(part.written)
+            spans.put_back(top)
         except BaseException as error:
             self._note(job, error, encoded)
         job.part.missed = {name: found for _, plan, _ in job.begun for name, found in plan.missed.items()}
@@ -135,7 +154,7 @@ class RankPipeline(Pipeline):
     def _follow(self, job: _Job) -> None:
         channel, contents = self._channel, job.contents
         self._write(job)
-        channel.send(0, f"part/{contents.commit}", vars(job.part))
+        channel.send(0, f"part/{contents.commit}", [vars(job.part), job.shards])
         try:
             (outcome,) = channel.receive(f"outcome/{contents.commit}", [0], f"to commit step {contents.step}")
         except RankLostError as error:
@@ -169,13 +188,14 @@ class RankPipeline(Pipeline):
             top = self._write(job)
             action = f"to write its part of step {contents.step}"
             others = channel.receive(f"part/{contents.commit}", channel.others, action, pings=False)
-            found = [job.part, *(Part(**fields) for fields in others)]
+            found = [job.part, *(Part(**fields) for fields, _ in others)]
+            shards = [job.shards, *(its for _, its in others)]
             for kind, text in (alert for part in found for alert in part.alerts):
                 self.listeners.alert(kind, text)
             missed = sorted(((name, tuple(how)) for part in found for name, how in part.missed.items()), reverse=True)
             self._report_missed(dict[str, Any](missed))  # of the ranks' last clean commits, the earliest
             failed = next((self._failure_in(part, job) for part in found if part.error), None)
-            entry = None if failed else self._publish(contents, *self._gather(job, top, found), started)
+            entry = None if failed else self._publish(contents, *self._gather(job, top, found, shards), started)
         except BaseException as error:
             failed, entry = self._failure_of(error, contents.step, {}), None
             if isinstance(error, RanksDisagreeError):
@@ -197,7 +217,9 @@ class RankPipeline(Pipeline):
             return self._failure_of(SaveFailedError(part.error), part.step, {})
         return SaveFailedError(part.error)
 
-    def _gather(self, job: _Job, top: dict[str, Item], found: list[Part]) -> tuple[Draft, int, float]:
+    def _gather(
+        self, job: _Job, top: dict[str, Item], found: list[Part], shards: list[Any]
+    ) -> tuple[Draft, int, float]:
         """Complete the manifest and the draft. Returns that, the bytes written and the longest stall."""
         assert job.share
         contents, draft = job.contents, job.begun[0][2]
@@ -205,6 +227,7 @@ class RankPipeline(Pipeline):
         sharded, contents.ranks = job.share.merge(found)
         both = top | sharded
         contents.items = {name: both[name] for name in (*job.part.prints, *both) if name in both}
+        spanning.join(contents, shards)
         contents.score = mean([part.score for part in found if part.score is not None])
         contents.hold = contents.hold and contents.score is None
         contents.unhealthy = list(dict.fromkeys(name for part in found for name in part.unhealthy))

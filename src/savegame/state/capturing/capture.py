@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from savegame.arrays import bulk, leaf_of, wait_for_devices
+from savegame.arrays import bulk, jax_arrays, leaf_of, wait_for_devices
 from savegame.errors import unsupported
 from savegame.format import graph_checks, tables
 from savegame.format.graph import Graph, Node
@@ -43,6 +43,10 @@ _LOST = "is %s, which a restart will not have. Make or define it before the loop
 _ONLY_A_SHARD = (
     "this rank holds only a shard of this DTensor. Save it with a Checkpointer that every rank makes, or gather it "
     "with full_tensor()."
+)
+_ONLY_SOME_SHARDS = (
+    "this JAX array lies partly on devices of other processes. Save it in the state of a Checkpointer that every "
+    "process makes, or gather it with jax.experimental.multihost_utils.process_allgather()."
 )
 
 
@@ -278,6 +282,9 @@ class Capture:
             for index, placement in shards.items():
                 if placement.shape != placement.whole:
                     raise unsupported(self.items[name].arrays[index].name, _ONLY_A_SHARD)
+        for array in (array for item in self.items.values() for array in item.arrays):
+            if type(array.leaf) is jax_arrays.SplitLeaf:
+                raise unsupported(array.name, _ONLY_SOME_SHARDS)
         return {}
 
     def _ring_hints(self) -> dict[int, RingHint]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from savegame.arrays import Leaf, import_torch, is_array, leaf_of
+from savegame.arrays import Leaf, import_torch, is_array, jax_shards, leaf_of
 from savegame.errors import StateMismatchError
 from savegame.format.manifest import Item
 from savegame.store.shards import Region
@@ -19,7 +19,11 @@ _boxes: dict[Any, tuple[tuple[int, ...], tuple[int, ...]]] = {}
 
 
 def is_sharded(value: Any) -> bool:
-    return type(value).__name__ == "DTensor" and type(value).__module__.startswith("torch.")
+    """Return True for a DTensor, and for a JAX array that is split among processes. The rest is about the first."""
+    name = type(value).__name__
+    if name == "DTensor":
+        return type(value).__module__.startswith("torch.")
+    return name in ("ArrayImpl", "PRNGKeyArray") and is_array(value) and jax_shards.is_split(value)
 
 
 @dataclass(frozen=True)

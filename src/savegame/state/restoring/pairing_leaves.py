@@ -67,7 +67,7 @@ class Leaves:
     def _array(self, node: Node, live: Any, path: str, at: At) -> Any:
         plan, pairing = self._plan, self._pairing
         address = plan.source.address(node)
-        if sharded.is_sharded(live):
+        if sharded.is_sharded(live) and not is_immutable(live):
             copy, late = at.place is Place.COPY, pairing.rules.may_be_new(path)
             item = plan.source.items[address.item]
             found = plan.shards.plan(address.item, item, address.index, live, path, copy=copy, late=late)

@@ -16,7 +16,7 @@ from savegame.format.manifest import Gap, Item
 from savegame.format.specs import ArraySpec
 from savegame.saved import memory
 from savegame.state.objects import mapped, overlaps
-from savegame.state.restoring import inputs
+from savegame.state.restoring import inputs, jax_boxes
 from savegame.state.restoring.wants import (
     Offer,
     Want,
@@ -46,6 +46,7 @@ class Placement:
         self.maps: SavedMaps | None = None
         self.wants: dict[Address, Want] = {}
         self.arrivals = Arrivals(loads)
+        self.boxes = jax_boxes.BoxReads()
         self.problems: list[tuple[str, str]] = []
         self.gaps: list[Gap] = []
         self._displaced: set[Want] = set()
@@ -233,6 +234,10 @@ class Placement:
             self._copies += ((want, one) for one in others)
             self.gaps += (Gap(one.path, _UNTIED) for one in others if one.leaf.nbytes)
         if want.column is not None or want.view is not None or isinstance(want.value, Want):
+            return
+        if want.arrival is not None and (boxes := self.arrivals.boxes(want.arrival)) is not None:
+            self.boxes.add(want.item, want.arrival, boxes)
+            want.read_into, want.is_read = jax_boxes.nothing(want.spec), True
             return
         if want.home is None and want.spec.mapped and not self._loads:
             spec = want.spec

@@ -249,7 +249,7 @@ class Restore:
             if name not in saved and not planners.pairing.keeps(name):
                 findings.not_saved(name, "in `state`, but not saved")
         if self._baseline.has_shards:  # a whole tensor in a DTensor's place would only fail later, at its first use
-            wants = (want for want in planners.plan.placement.wants.values() if not want.offers)
+            wants = (want for want in planners.plan.placement.wants.values() if not (want.offers or want.arrival))
             findings.problems += ((want.spec.name, _NO_DTENSOR) for want in wants if want.spec.shards is not None)
         for name in () if self._partial else saved:
             if name not in self._state and name != TRAINING_ITEM and not planners.pairing.skips(name):
@@ -284,11 +284,12 @@ class Restore:
         for name, index, region in plan.shards.targets:
             self._add_target(name, index, region)
         on_host: dict[str, list[int]] = {}
-        for want in plan.placement.wants.values():
+        for want in (want for want in plan.placement.wants.values() if not want.is_read):
             if want.read_into is not None and want.read_into.device == "cpu" and want.read_into is not want.home:
                 on_host.setdefault(want.item, []).append(want.index)
         for targets in self._passes:
             self._source.check(targets, on_host)
+        plan.placement.boxes.check(self._source)
         with self._source.blamed(", ".join(self._names)):
             plan.read_columns()
 
@@ -316,6 +317,7 @@ class Restore:
         self._planners.plan.run_replays()
         for targets in self._passes:
             self._source.read(targets)
+        self._planners.plan.placement.boxes.read(self._source)
 
     def apply(self) -> None:
         self._passes, self._state = [], {}
@@ -412,6 +414,7 @@ class Restore:
                 want.is_read = True
             plan.run_replays()
             self._source.read(plan.placement.targets())
+            plan.placement.boxes.read(self._source)
             planners.building = building = Building(plan)
             places.apply()
             planners.extras.apply(planners.leaves.tensors)

@@ -12,6 +12,7 @@ import numpy as np
 
 from savegame.arrays import is_immutable, jax_arrays, jax_placement
 from savegame.arrays.jax_placement import Description, Home
+from savegame.arrays.jax_shards import Box
 from savegame.format import dtypes, narrow
 from savegame.format.specs import ArraySpec
 from savegame.snapshot.sources import Array
@@ -86,6 +87,7 @@ class Arrival:
     spec: ArraySpec
     saved: Home | None  # None if its devices are not here
     live: Any = None  # the array that it takes the place of
+    pieces: dict[Box, np.ndarray] | None = None  # the saved shards that were read, in place of the whole array
 
 
 class Arrivals:
@@ -110,20 +112,38 @@ class Arrivals:
                 self.changes.add((jax_placement.in_words(place), jax_placement.in_words(now)))
         return arrival
 
+    def home(self, arrival: Arrival) -> Home:
+        """Return where an array goes. It is only settled once all have been expected."""
+        live = arrival.live
+        was_moved = live is None or not _kept(arrival.spec, "place")
+        if arrival.saved is not None and not self._script_has_changed and was_moved:
+            return arrival.saved
+        return Home() if live is None else jax_placement.home_of(live)
+
+    def boxes(self, arrival: Arrival) -> list[Box] | None:
+        """Return the boxes that this process needs of an array in shards, or None if it needs the whole."""
+        spec, home = arrival.spec, self.home(arrival)
+        if spec.shards is None or not home.spans_processes:
+            return None
+        return list(jax_arrays.boxes_at(home, spec.shape, spec.traits or {}))
+
     def value(self, arrival: Arrival, raw: np.ndarray) -> Any:
-        spec, live = arrival.spec, arrival.live
-        if problem_with(spec):  # only `load` gets this far
-            return narrow.as_numpy(raw, spec.dtype)
-        home = Home() if live is None else jax_placement.home_of(live)
-        if arrival.saved is not None and not self._script_has_changed and (live is None or not _kept(spec, "place")):
-            home = arrival.saved
+        live = arrival.live
+        if problem_with(arrival.spec):  # only `load` gets this far
+            return narrow.as_numpy(raw, arrival.spec.dtype)
         try:
-            return jax_arrays.build(raw, spec.dtype, spec.traits or {}, home)
+            return self._build(arrival, raw)
         except RuntimeError as error:
             if live is None or live.is_deleted() or "RESOURCE_EXHAUSTED" not in str(error):
                 raise
         live.delete()  # a buffer that fills most of its device cannot be there twice
-        return jax_arrays.build(raw, spec.dtype, spec.traits or {}, home)
+        return self._build(arrival, raw)
+
+    def _build(self, arrival: Arrival, raw: np.ndarray) -> Any:
+        spec, home = arrival.spec, self.home(arrival)
+        if arrival.pieces is None:
+            return jax_arrays.build(raw, spec.dtype, spec.traits or {}, home)
+        return jax_arrays.build_spanning(arrival.pieces, spec.shape, spec.dtype, spec.traits or {}, home)
 
 
 def problem_with(spec: ArraySpec) -> str | None:

@@ -184,6 +184,8 @@ def value_of(node: Node, source: Source) -> Any:
         spec = source.spec(node)
         if spec.grad or not is_small(spec.dtype, spec.shape):
             return NOT_PLAIN
+        if spec.kind == "jax" and (spec.shards or source.leaf(node).nbytes != spec.nbytes):  # split among processes
+            return NOT_PLAIN
         array = source.leaf(node).tobytes().view(spec.dtype).reshape(spec.shape)
         return (array.astype(str).astype(float) if array.dtype.kind == "f" else array).tolist()  # the shortest digits
     if node.type == "enum":

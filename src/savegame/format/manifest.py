@@ -71,6 +71,8 @@ class OldTree:
 
 @dataclass
 class Item:
+    """One named entry of the state: its graph, its arrays, and the files that they lie in."""
+
     graph: tables.Stored | OldTree
     arrays: list[ArraySpec]
     files: list[File]
@@ -83,6 +85,8 @@ class Item:
 
 @dataclass
 class Manifest:
+    """The contents of one manifest.json."""
+
     run_id: str
     commit: int
     step: int
@@ -103,7 +107,7 @@ class Manifest:
     hash: str = ""
 
     def items_of(self, rank: int = 0) -> dict[str, Item]:
-        """The items as one rank sees them."""
+        """Return the items as one rank sees them."""
         own = self.ranks[rank] if rank < len(self.ranks) else {}
         return {**self.items, **{name: self._with_shared(name, item) for name, item in own.items()}}
 
@@ -119,7 +123,7 @@ class Manifest:
         return replace(item, arrays=arrays, files=item.files + first.files)
 
     def files(self) -> Iterator[tuple[str, File]]:
-        """Every file, with the name of its item."""
+        """Yield every file, with the name of its item."""
         for items in (self.items, *self.ranks):
             for name, item in items.items():
                 yield from ((name, file) for file in item.files)
@@ -144,7 +148,7 @@ def to_json(value: Any) -> bytes:
 
 
 def dumps(manifest: Manifest) -> bytes:
-    """The file's bytes. Sets `manifest.hash`."""
+    """Return the file's bytes, and set `manifest.hash`."""
     fields = {name: value for name, value in vars(manifest).items() if name not in ("hash", "items", "ranks")}
     fields = {"format": "savegame", "version": VERSION, **fields, "items": manifest.items, "ranks": manifest.ranks}
     data, digest = envelope.seal(to_json(fields))
@@ -188,7 +192,10 @@ def _parse(text: bytes, digest: str, where: str, with_items: bool) -> Manifest:
 
 
 def paths_in(data: bytes) -> set[str] | None:
-    """The files that a manifest from `dumps` lists, or None if it is damaged. Far quicker than parsing it."""
+    """Return the files that a manifest from `dumps` lists, or None if it is damaged. This does not parse it.
+
+    That makes it far quicker than `loads`.
+    """
     return {path.decode() for path in _LISTED.findall(data)} if envelope.verified_hash(data) else None
 
 
@@ -210,10 +217,10 @@ def _manifest(raw: dict[str, Any], with_items: bool) -> Manifest:
         milestone=field_of(raw, "milestone", bool),
         position=_position(field_of(raw, "position", dict, optional=True)),
         unhealthy=list_of(raw, "unhealthy", str),
-        fallbacks=[_fallback(one) for one in list_of(raw, "fallbacks", dict, optional=True) or ()],
+        fallbacks=[_fallback(entry) for entry in list_of(raw, "fallbacks", dict, optional=True) or ()],
         retention=field_of(raw, "retention", dict),
         environment=field_of(raw, "environment", dict),
-        givens={name: str(one) for name, one in (field_of(raw, "givens", dict, optional=True) or {}).items()},
+        givens={name: str(entry) for name, entry in (field_of(raw, "givens", dict, optional=True) or {}).items()},
         stats=field_of(raw, "stats", dict),
         hash=raw["hash"],
     )
@@ -267,7 +274,7 @@ def _check_across(items: dict[str, Item], shared: dict[str, Item]) -> None:
     for item in items.values():
         named = {link.leader_item for link in item.links} | {view.base_item for view in item.views}
         others = {name: items.get(name) or shared.get(name) for name in named if name is not None}
-        sharing.check_places(item.links, item.views, {name: one.arrays for name, one in others.items() if one})
+        sharing.check_places(item.links, item.views, {name: other.arrays for name, other in others.items() if other})
 
 
 def parse_items(raw: dict[str, Any]) -> dict[str, Item]:
@@ -313,6 +320,6 @@ def _old_tree(entry: dict[str, Any], arrays: list[ArraySpec]) -> OldTree:
 
 
 def _gap_of_version_1(text: str) -> Gap:
-    """It was a sentence that begins with the path."""
+    """Parse a gap of format 1, which was a sentence that begins with the path."""
     path, declared, _ = text.rpartition(": declared inexact")
     return Gap(path, "declared inexact", True) if declared else Gap(*text.partition(" ")[::2])

@@ -17,6 +17,8 @@ _DEVICE = re.compile(r"[a-z_]{1,32}(:[0-9]{1,3})?")
 
 @dataclass(slots=True)
 class File:
+    """One file of a checkpoint, as its manifest describes it."""
+
     path: str
     size: int
     hash: str
@@ -63,11 +65,11 @@ class ArraySpec:
 
     @property
     def pieces(self) -> list[ArraySpec]:
-        """What lies in files: its shards, or itself."""
+        """The arrays that lie in files: its shards, or itself."""
         return [self] if self.shards is None else self.shards
 
     def spans(self) -> list[tuple[int, int]]:
-        """The bytes that each part holds."""
+        """Return the `(start, stop)` of the bytes that each part holds."""
         if self.part_sizes is not None:
             return list(pairwise([0, *accumulate(self.part_sizes)]))
         assert self.part_bytes
@@ -75,6 +77,7 @@ class ArraySpec:
 
     @property
     def cut_shape(self) -> tuple[int, ...]:
+        """Its shape with the axis of the cut first."""
         axis = self.axis
         return (self.shape[axis], *self.shape[:axis], *self.shape[axis + 1 :]) if axis else self.shape
 
@@ -84,6 +87,7 @@ class ArraySpec:
 
 
 def field_of(raw: Any, name: str, expected: Any, *, optional: bool = False) -> Any:
+    """Return a field of a JSON object. Raise ValueError unless it is of exactly the expected type."""
     if type(raw) is not dict:
         raise ValueError(f"expected an object with {name!r}")
     value = raw.get(name)
@@ -93,6 +97,7 @@ def field_of(raw: Any, name: str, expected: Any, *, optional: bool = False) -> A
 
 
 def list_of(raw: Any, name: str, expected: type, *, optional: bool = False) -> Any:
+    """Return a field that is a list. Raise ValueError unless each entry is of exactly the expected type."""
     value = field_of(raw, name, list, optional=optional)
     if any(type(inner) is not expected for inner in value or ()):
         raise ValueError(f"{name!r} holds a value of the wrong type")
@@ -265,7 +270,7 @@ def _parts_problem(spec: ArraySpec, parts: list[int | None], files: list[File]) 
 
 
 def shards_fill(spec: ArraySpec) -> bool:
-    """Whether the shards are the cells of a grid over the array, so that each element is in exactly one."""
+    """Return True if the shards are the cells of a grid over the array, so that each element is in exactly one."""
     cells = set()
     for shard in spec.pieces:
         offset = shard.offset or []

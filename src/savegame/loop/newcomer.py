@@ -21,7 +21,9 @@ from savegame.state.tracker import look_once
 
 
 class Newcomer:
-    """It restores rank 0's items, apart from what each rank has for itself. That stays as the script built it.
+    """A rank that the checkpoint does not have.
+
+    It restores rank 0's items, apart from what each rank has for itself. That stays as the script built it.
 
     There are two exceptions: a module, an optimizer or JAX's weights are never left untrained, and an item that was the
     same on all ranks stays so.
@@ -48,11 +50,16 @@ class Newcomer:
         self._salt = f"{contents.step}/{rank}"
 
     def finish(self, report: ResumeReport) -> None:
-        """Scripts seed all ranks alike or by their number, and neither gives a stream that no rank has used."""
+        """Seed this rank's own generators afresh, and add its gaps to the report.
+
+        Scripts seed all ranks alike or by their number, and neither gives a stream that no rank has used.
+        """
         report.skipped = [path for path in report.skipped if path not in self.fresh]
-        afresh = [*self.fresh, *["the global generators"] * self._globals]
-        report.gaps += [Gap("", f"new to the run, with a fresh start for {', '.join(afresh)}")] if afresh else []
-        report.gaps += [Gap("", f"new to the run, with rank 0's {', '.join(self._copied)}")] if self._copied else []
+        afresh = [*self.fresh, "the global generators"] if self._globals else self.fresh
+        if afresh:
+            report.gaps.append(Gap("", f"new to the run, with a fresh start for {', '.join(afresh)}"))
+        if self._copied:
+            report.gaps.append(Gap("", f"new to the run, with rank 0's {', '.join(self._copied)}"))
         for path, generator in self._generators:
             self._reseed(generator, path)
         if self._globals:

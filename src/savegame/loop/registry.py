@@ -12,6 +12,8 @@ from savegame.loop import exit_status  # its exit handler is registered first, a
 
 
 class Closable(Protocol):
+    """What the registry needs of a Checkpointer."""
+
     directory: Path
 
     def close(self) -> None: ...
@@ -25,7 +27,7 @@ def holder_of(directory: Path) -> Closable | None:
 
 
 def close_holder_of(directory: Path) -> None:
-    """A notebook cell that is run again replaces its Checkpointer."""
+    """Close the directory's Checkpointer, if it has one: a notebook cell that is run again replaces it."""
     if holder := holder_of(directory):
         _close(holder)
 

@@ -36,7 +36,7 @@ _passing: set[int] = set()
 
 
 class SignalGuard:
-    """Holds back `signals`, or the usual ones if that is None, between `install` and `uninstall`.
+    """A guard that holds back `signals`, or the usual ones if that is None, between `install` and `uninstall`.
 
     `pending` is the number of one that has come. Whoever sees it saves, and then raises `interruption(step)`.
     """
@@ -83,7 +83,7 @@ class SignalGuard:
             workers.shield(_watched())
 
     def warn_if_unused(self) -> None:
-        """Call it when training is under way."""
+        """Warn once if signals were chosen and the guard was never installed. Call it when training is under way."""
         if self._chosen and not self._was_entered:
             self._was_entered = True  # once is enough
             log.warning(
@@ -99,11 +99,11 @@ class SignalGuard:
             self.pending = number
 
     def signalled_at(self) -> float | None:
-        """When the signal came that is stopping this process, by `monotonic`. Safe from any thread."""
-        return min((one._came_at for one in (self, *_guards) if one.pending or one.obeyed), default=None)
+        """Return when the signal came that is stopping this process, by `monotonic`. Safe from any thread."""
+        return min((guard._came_at for guard in (self, *_guards) if guard.pending or guard.obeyed), default=None)
 
     def interruption(self, step: int, error: BaseException | None = None) -> BaseException:
-        """What to raise for the pending signal, in place of `error`, now that `step` is the last that is saved.
+        """Return what to raise for the pending signal, in place of `error`. `step` is the last that is saved.
 
         Earlier handlers are called here and no sooner, because many of them end the process.
         """
@@ -125,12 +125,14 @@ class SignalGuard:
 def _parse(signals: Any) -> tuple[int, ...]:
     several = isinstance(signals, Iterable) and not isinstance(signals, str)
     numbers = []
-    for one in signals if several else [signals]:
-        if isinstance(one, bool) or not isinstance(one, int | str):
-            raise TypeError(f'signals takes a list such as [signal.SIGTERM, "SIGUSR2"], or [] for none, not {one!r}')
-        number = signal.Signals.__members__.get("SIG" + one.upper().removeprefix("SIG")) if type(one) is str else one
+    for given in signals if several else [signals]:
+        if isinstance(given, bool) or not isinstance(given, int | str):
+            raise TypeError(f'signals takes a list such as [signal.SIGTERM, "SIGUSR2"], or [] for none, not {given!r}')
+        number = (
+            signal.Signals.__members__.get("SIG" + given.upper().removeprefix("SIG")) if type(given) is str else given
+        )
         if number not in signal.valid_signals():
-            raise ValueError(f"signals: this system has no signal {one!r}")
+            raise ValueError(f"signals: this system has no signal {given!r}")
         if _name(int(number)) in _UNUSABLE:
             raise ValueError(f"signals: a process cannot go on to save after {_name(int(number))}; leave it out")
         numbers.append(int(number))
@@ -140,7 +142,7 @@ def _parse(signals: Any) -> tuple[int, ...]:
 def _submitits() -> list[int]:
     """Return the warning signal of submitit, if this is one of its jobs."""
     found = {number: signal.getsignal(number) for number in signal.Signals}
-    handlers = {number: _earlier[number] if one is _handle else one for number, one in found.items()}
+    handlers = {number: _earlier[number] if live is _handle else live for number, live in found.items()}
     return [number for number, handler in handlers.items() if submitit_jobs.requeues(handler)]
 
 
@@ -157,7 +159,10 @@ def _watched() -> set[int]:
 
 
 def _put_back() -> None:
-    """A handler that was installed over ours stays. Off the main thread ours stays too, and passes signals on."""
+    """Give the signals that no guard watches back to their earlier handlers.
+
+    A handler that was installed over ours stays. Off the main thread ours stays too, and passes signals on.
+    """
     if _on_main_thread():
         for number in _earlier.keys() - _watched():
             if signal.getsignal(number) is _handle:
@@ -181,7 +186,10 @@ def _pass_on(number: int, frame: Any) -> None:
 
 
 def _handle(number: int, frame: Any) -> None:
-    """Runs between any two bytecodes of the main thread, so it takes no lock, not even logging's."""
+    """Note a signal for the guards that watch it, or else pass it on.
+
+    This runs between any two bytecodes of the main thread, so it takes no lock, not even logging's.
+    """
     if number in _passing:
         return
     guards = [guard for guard in _guards if number in guard._watched and _is_running(guard.within, frame)]

@@ -10,7 +10,7 @@ from tests.support import ROOT
 # From the top down. Those in one row may use each other, as long as that makes no circle.
 LAYERS = [
     ["__main__"],
-    ["cli", "integrations"],
+    ["cli", "launch", "integrations"],
     ["check", "report"],
     ["discovery"],
     ["batches", "listeners", "transfer"],

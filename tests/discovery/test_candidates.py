@@ -153,6 +153,21 @@ FOUND = {
         for _ in range(9):
             env.step(0)
     """,
+    "left to a framework, and then evaluated": """
+        import stable_baselines3 as sb3
+        sb3.PPO().learn(100)
+        for _ in range(9):
+            env.step(0)
+    """,
+    "left to a subclass of a framework's trainer": """
+        import transformers
+        class Mine(transformers.Trainer): pass
+        Mine().train()
+    """,
+    "left to Lightning's command": """
+        from lightning.pytorch.cli import LightningCLI
+        LightningCLI(Model)
+    """,
 }
 
 REFUSED = {
@@ -177,17 +192,6 @@ REFUSED = {
         from jax.lax import fori_loop
         fori_loop(0, 9, lambda i, w: w + noise(i), 0)
     """,
-    "savegame.integrations.sb3": """
-        import stable_baselines3 as sb3
-        sb3.PPO().learn(100)
-        for _ in range(9):
-            env.step(0)
-    """,
-    "savegame.integrations.transformers": """
-        import transformers
-        class Mine(transformers.Trainer): pass
-        Mine().train()
-    """,
     "trains in work.., which it runs in another process": """
         import multiprocessing
         def work():
@@ -199,6 +203,11 @@ REFUSED = {
     "uses savegame itself": """
         import savegame
         for _ in savegame.resumable(range(9), "run"): pass
+    """,
+    "train.py uses savegame itself": """
+        import stable_baselines3 as sb3
+        from savegame.integrations.sb3 import SavegameCallback
+        sb3.PPO().learn(100, SavegameCallback("run"))
     """,
     "have no loop": "print(1)",
 }

@@ -31,7 +31,7 @@ import numpy as np
 import torch
 
 import savegame.cli.run
-import savegame.discovery.launch
+import savegame.launch.script
 
 LIMIT_SECONDS = 60  # for one process
 
@@ -120,8 +120,8 @@ def run_savegame(arguments):
     os.execvp = lambda _, command: words.extend(command)
     savegame.cli.main(arguments, standalone_mode=False)
     os.execvp = execvp
-    sys.argv = words[words.index("savegame.discovery.launch") :]
-    savegame.discovery.launch.main()
+    sys.argv = words[words.index("savegame.launch") :]
+    savegame.launch.script.main()
 
 
 def run(command):

@@ -19,7 +19,7 @@ import types
 from pathlib import Path
 
 import savegame.cli.run
-import savegame.discovery.launch
+import savegame.launch.script
 import savegame.state
 from savegame.discovery import waking
 
@@ -44,8 +44,8 @@ def run_program(file, interface):
     if interface == "run":
         words, os.execvp = [], lambda _, command: words.extend(command)
         savegame.cli.main(["run", "run", "--keep-last", "2", "--", "python", file], standalone_mode=False)
-        sys.argv = words[words.index("savegame.discovery.launch") :]
-        return savegame.discovery.launch.main()
+        sys.argv = words[words.index("savegame.launch") :]
+        return savegame.launch.script.main()
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__ = os.path.abspath(file)
     return exec(compile(Path(file).read_text(), main.__file__, "exec"), vars(main))

@@ -59,15 +59,19 @@ def named(places: Iterable[tuple[str, int]]) -> list[Candidate]:
 
 
 def find(script: Source) -> list[Candidate]:
-    """Search the script and the user's files that it imports. If no loop there takes gradients, add libraries."""
+    """Search the script and the user's files that it imports. If no loop there takes gradients, add libraries.
+
+    The result is empty if the script leaves its training to a framework.
+    """
     files = Files(script.path)
     outlines = _outline_own_files(script, files)
     search = _Search(script, outlines, {}, files)
     name = os.path.relpath(script.path)
-    if any(one.parts[0] == "savegame" and one.parts[-1] in ("resumable", "Checkpointer") for one in search.graph.used):
+    if any(_saves(used.parts) for used in search.graph.used):
         raise SavegameError(f"{name} uses savegame itself. Run it as it is, or choose another loop with --loop.")
     if search.best > Tier.GRADIENTS:
-        _refuse_framework(name, search.frameworks)
+        if search.framework_methods:
+            return []
         search = _with_libraries(script, outlines, files, search)
     if scan := search.training_scan():
         raise SavegameError(
@@ -91,6 +95,10 @@ def find(script: Source) -> list[Candidate]:
         f"{name} and the files that it imports have no loop. Name one with --loop FILE:LINE. If a framework runs the "
         "loop, use its adapter in savegame.integrations."
     )
+
+
+def _saves(name: tuple[str, ...]) -> bool:
+    return name[0] == "savegame" and (name[-1] in ("resumable", "Checkpointer") or "integrations" in name[1:2])
 
 
 def _outline_own_files(script: Source, files: Files) -> dict[Path, Outline]:
@@ -118,24 +126,16 @@ def _with_libraries(script: Source, own: dict[Path, Outline], files: Files, with
     return search if search.best <= without.best else without
 
 
-def _refuse_framework(script: str, frameworks: list[signs.Framework]) -> None:
-    if frameworks:
-        title, adapter = frameworks[0].title, frameworks[0].adapter
-        raise SavegameError(
-            f"{script} leaves its training loop to {title}. Use the adapter in savegame.integrations.{adapter}, which "
-            f"docs/integrations/{adapter}.md describes. If a loop of your own trains, name it with --loop FILE:LINE."
-        )
-
-
 class _Search:
     def __init__(self, script: Source, own: dict[Path, Outline], installed: dict[Path, Outline], files: Files) -> None:
         graph = self.graph = Graph(own | installed, files)
         self._script, self._installed = script, installed
         self._paths = frozenset(map(str, own | installed))
         self._called = set[str]().union(*graph.words.values())
-        self.frameworks = [one for one in signs.FRAMEWORKS if self._trains_with(one)]
+        known = (sign for framework in signs.FRAMEWORKS for sign in framework.signs)
+        self.framework_methods = {method for pattern, method in known if self._trains_with(pattern, method)}
         self._signs = {
-            Tier.GRADIENTS: signs.GRADIENTS | {one.method for one in self.frameworks},
+            Tier.GRADIENTS: signs.GRADIENTS | self.framework_methods,
             Tier.STEPS: signs.STEPS,
         }
         self._showing = {tier: graph.calling(words, Doubt.BY_VALUE) for tier, words in self._signs.items()}
@@ -190,10 +190,8 @@ class _Search:
         stepping = outermost & self.graph.calling(signs.STEPS, Doubt.NONE)
         return sure | (outermost if len(outermost) == 1 else stepping)
 
-    def _trains_with(self, framework: signs.Framework) -> bool:
-        if framework.method not in self._called:
-            return False
-        return any(re.fullmatch(framework.used_by, ".".join(name.parts)) for name in self.graph.used)
+    def _trains_with(self, pattern: str, method: str) -> bool:
+        return method in self._called and any(re.fullmatch(pattern, ".".join(name.parts)) for name in self.graph.used)
 
     def _find_starts(self, own: dict[Path, Outline]) -> list[Block]:
         starts: list[Block] = [outline.module for outline in own.values()]

@@ -12,7 +12,7 @@ from savegame.errors import SavegameError
 VARIABLE = "SAVEGAME_RUN"  # holds the Orders as JSON
 HOOK = "__savegame_loop__"  # the builtin that a hooked loop calls
 HASH_SEED, FIXED_SEED = "PYTHONHASHSEED", "0"  # with it, sets of strings have one order at every start
-_LAUNCHER = ("-m", "savegame.discovery.launch")
+_LAUNCHER = ("-m", "savegame.launch")
 _STARTS_RANKS = ("torch.distributed.run", "torch.distributed.launch")
 
 

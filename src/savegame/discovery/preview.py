@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -20,18 +20,26 @@ def describe(frame: FrameType, loop: Loop, items: Iterable[Any], exclude: Iterab
     variables = Variables(frame, loop, None, tuple(exclude), Items(items).changeable())
     values, saved = variables.values(), {**variables.own_items, **variables.state()}
     live = {label: value for label, value in values.items() if label not in saved}
-    encoded = look_once(variables.items()).items
     sections = {
         "Saved": [f"{label} ({short_name(type(value)).partition('.')[2]})" for label, value in saved.items()],
         "Saved once the loop assigns them": variables.unbound(),
         "Settings, which stay the script's": [label for label in live if not settings.is_wiring(live[label])],
         "Code and outputs, which stay live": [one for one in live if settings.is_wiring(live[one]) and "." not in one],
     }
+    return _listing(sections, variables.items())
+
+
+def describe_items(items: Mapping[str, Any]) -> str:
+    """Describe what a framework's adapter would save."""
+    return _listing({"Saved": list(items)}, items)
+
+
+def _listing(sections: Mapping[str, list[str]], items: Mapping[str, Any]) -> str:
     lines = []
     for title, names in sections.items():
         if names:
             lines += [f"{title}:", textwrap.fill(", ".join(names), 100, initial_indent="  ", subsequent_indent="  ")]
-    if gaps := [f"  {gap}" for item in encoded.values() for gap in item.gaps]:
+    if gaps := [f"  {gap}" for item in look_once(items).items.values() for gap in item.gaps]:
         lines += ["Cannot be saved, so a resume is inexact:", *gaps]
     return "\n".join(lines)
 

@@ -32,20 +32,55 @@ class Framework(NamedTuple):
     """A library that runs the loop itself, and has an adapter."""
 
     title: str
-    used_by: str  # a pattern for the dotted names whose use shows that the program trains with it
-    method: str  # that trains
-    adapter: str  # its module in savegame.integrations, and its page in the docs
+    adapter: str  # its module in savegame.integrations
+    classes: tuple[str, ...]  # as "module:name". Every trainer inherits from one.
+    entry: str  # the method of those that trains
+    # What shows in a program's source that it trains with this: a pattern for dotted names, and a method that it calls.
+    signs: tuple[tuple[str, str], ...]
 
 
 FRAMEWORKS = (
-    Framework("Stable-Baselines3", r"(stable_baselines3|sb3_contrib)\..*", "learn", "sb3"),
-    Framework("transformers", r"(transformers|trl)\..*Trainer", "train", "transformers"),
-    Framework("Lightning", r"(pytorch_)?lightning\..*Trainer", "fit", "lightning"),
-    Framework("rsl_rl", r"rsl_rl\..*", "learn", "rsl_rl"),
-    Framework("rl_games", r"rl_games\..*Runner", "run", "rl_games"),
-    Framework("skrl", r"skrl\..*Trainer", "train", "skrl"),
-    Framework("skrl", r"skrl\..*Runner", "run", "skrl"),
-    Framework("TorchRL", r"torchrl\.trainers\..*", "train", "torchrl"),
+    Framework(
+        "Stable-Baselines3",
+        "sb3",
+        ("stable_baselines3.common.base_class:BaseAlgorithm",),
+        "learn",
+        ((r"(stable_baselines3|sb3_contrib)\..*", "learn"),),
+    ),
+    Framework(
+        "transformers",
+        "transformers",
+        ("transformers.trainer:Trainer",),
+        "train",
+        ((r"(transformers|trl)\..*Trainer", "train"),),
+    ),
+    Framework(
+        "Lightning",
+        "lightning",
+        ("lightning.pytorch.trainer.trainer:Trainer", "pytorch_lightning.trainer.trainer:Trainer"),
+        "fit",
+        ((r"(pytorch_)?lightning\..*Trainer", "fit"), (r"(pytorch_)?lightning\..*LightningCLI", "LightningCLI")),
+    ),
+    Framework(
+        "rsl_rl", "rsl_rl", ("rsl_rl.runners.on_policy_runner:OnPolicyRunner",), "learn", ((r"rsl_rl\..*", "learn"),)
+    ),
+    Framework(
+        "rl_games",
+        "rl_games",
+        ("rl_games.interfaces.base_algorithm:BaseAlgorithm",),
+        "train",
+        ((r"rl_games\..*Runner", "run"),),
+    ),
+    Framework(
+        "skrl",
+        "skrl",
+        ("skrl.trainers.torch.base:Trainer",),
+        "train",
+        ((r"skrl\.trainers\.torch\..*Trainer", "train"), (r"skrl\.utils\.runner\.torch\..*Runner", "run")),
+    ),
+    Framework(
+        "TorchRL", "torchrl", ("torchrl.trainers.trainers:Trainer",), "train", ((r"torchrl\.trainers\..*", "train"),)
+    ),
 )
 # They have an adapter, or are large and run nobody's training.
 NOT_SEARCHED = TRACING_PACKAGES | {

@@ -1,0 +1,3 @@
+from savegame.launch.script import main
+
+main()

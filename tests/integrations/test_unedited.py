@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.integrations.forking import KILLED, server_of
 from tests.support import assert_same, run_python
 
 server = server_of("tests.integrations.unedited_scripts")
+SCRIPTS = Path(__file__).parent / "unedited"
 EVERY_STEP = ["--every", "1"]
 TERMINATED = 128 + signal.SIGTERM
 
@@ -47,7 +49,12 @@ def test_a_dry_run_lists_the_items(server, tmp_path):
 
 
 def test_the_ranks_that_lightning_starts_are_saved(server, tmp_path):
-    assert_ends_as_straight(server, tmp_path, ["lit.py", "ranks"], [6])
+    server.run("start", tmp_path / "straight", "lit.py", "ranks")
+    command = ["-m", "savegame", "run", "run", "--", sys.executable, SCRIPTS / "lit.py", "ranks"]
+    run_python(*command, cwd=tmp_path, GLOO_SOCKET_IFNAME="lo", STOP_AT="6", returncode=TERMINATED, timeout=120)
+    printed = run_python(*command, cwd=tmp_path, GLOO_SOCKET_IFNAME="lo", timeout=120).stderr
+    assert "savegame: resuming" in printed and "inexact" not in printed, printed
+    assert_same(*(torch.load(folder / "result.pt") for folder in (tmp_path, tmp_path / "straight")))
 
 
 def test_a_framework_is_noticed_as_the_script_imports_it(tmp_path):

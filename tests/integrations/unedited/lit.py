@@ -1,5 +1,7 @@
 """Its module takes gradients in a loop, which is no loop to save. With an argument, Lightning starts a second rank."""
 
+import os
+import signal
 import sys
 
 import lightning
@@ -17,8 +19,10 @@ class Model(lightning.LightningModule):
 
     def training_step(self, batch):
         self.level += 1
-        if self.global_rank == 0 and not is_tuning:
+        if not has_ranks and not is_tuning:
             tick()
+        if self.global_rank == 0 and os.environ.get("STOP_AT") == str(self.level):
+            signal.raise_signal(signal.SIGTERM)
         if self.automatic_optimization:
             return self.layer(batch + torch.randn(3)).square().mean() * self.level
         for _ in range(2):

@@ -21,7 +21,7 @@ for step in range(4):
 for_first = {"callback": lambda *_: note("first", first.num_timesteps), "reset_num_timesteps": False}
 first.learn(4, **for_first)
 first.learn(4, **for_first)
-second = DQN("MlpPolicy", "CartPole-v1", buffer_size=20, learning_starts=2, train_freq=2, batch_size=2)
+second = DQN("MlpPolicy", "CartPole-v1", buffer_size=20, learning_starts=2, train_freq=2, batch_size=2, seed=1)
 second.learn(10, lambda *_: note("second", second.num_timesteps))
 with open("log.txt") as file:
     torch.save([first.policy.state_dict(), second.policy.state_dict(), file.read()], "result.pt")

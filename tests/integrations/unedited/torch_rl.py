@@ -7,7 +7,7 @@ parts = importlib.import_module("tests.integrations.torchrl_scripts")
 
 torch.manual_seed(0)
 trainer = parts.dqn(120)
-CountFramesLog().register(trainer, "frames")
+CountFramesLog(1).register(trainer, "frames")
 trainer.register_op("post_steps", lambda: tick())
 trainer.train()
 torch.save(parts.outcome(trainer), "result.pt")

@@ -193,3 +193,45 @@ def test_a_file_that_a_later_step_deleted_from_a_pool_is_a_gap(tmp_path):
     script = Script(tmp_path, code)
     script.kill(10)
     assert script.finish().stdout.split() == [str(tmp_path / "pool/07.npy")]
+
+
+ASKING = """
+import shutil
+from pathlib import Path
+
+def is_readable(path):
+    try:
+        open(path).close()
+    except FileNotFoundError:
+        return False
+    return True
+
+ways = {
+    "written": (os.path.exists, lambda path: Path(path).write_text("done")),
+    "touched": (lambda path: Path(path).exists(), lambda path: Path(path).touch()),
+    "opened": (is_readable, lambda path: shutil.copy2("train.py", path)),
+    "listed": (lambda path: os.path.basename(path) in os.listdir("listed"), lambda path: open(path, "w").close()),
+}
+seen = []
+for name in ways:
+    os.makedirs(name, exist_ok=True)
+for step in savegame.resumable(range(30), "run", every=10):
+    for name, (exists, make) in ways.items():
+        if step >= 13 and not exists(f"{name}/marker"):
+            make(f"{name}/marker")
+            seen.append((name, step))
+    if step >= 12:
+        has_header = os.path.exists("late.log")
+        with open("late.log", "a") as log:
+            print(*([] if has_header else ["step"]), step, file=log)
+    stop(step)
+print(seen, open("late.log").read())
+"""
+
+
+def test_a_file_that_the_loop_asks_for_is_not_found_too_early(tmp_path):
+    killed = Script(tmp_path / "killed", ASKING)
+    killed.kill(13)
+    killed.kill(15)
+    finished = killed.finish()
+    assert finished.stdout == Script(tmp_path / "straight", ASKING).finish().stdout and "inexact" not in finished.stderr

@@ -1,6 +1,7 @@
 """What a loop switches in mid-run: its scheduler's class, its arrays' order, and settings of the process."""
 
 import sqlite3
+import types
 
 import numpy as np
 import pytest
@@ -67,8 +68,40 @@ def evaluates_in_a_namespace():
     return {"loop": loop}, step, lambda: repr(loop["names"]["x"])
 
 
+def keeps_subclasses_of_arrays():
+    scores = np.ma.masked_all(8)
+    loop = {"scores": scores, "gain": np.ones((2, 2)).view(np.matrix), "frozen": None, "rows": None}
+
+    def step(i):
+        scores[i % 8] = np.random.rand() + (loop["frozen"]["bonus"] + loop["rows"].reward.sum() if i else 0)
+        loop["gain"] = loop["gain"] * np.random.rand(2, 2)
+        loop["frozen"] = types.MappingProxyType({"bonus": scores.mean()})
+        loop["rows"] = np.rec.fromarrays([np.arange(i + 1), np.random.rand(i + 1)], names="step,reward")
+
+    return {"loop": loop}, step, lambda: [scores.filled(-1), np.asarray(loop["gain"]), type(loop["gain"]).__name__]
+
+
+def rebinds_views_of_arrays_that_it_drops():
+    loop = {"array": np.zeros((40, 33), "f4"), "tensor": torch.zeros(8)[::2], "frames": []}
+    seen = []
+
+    def step(i):
+        first = [frame.flags.c_contiguous for frame in loop["frames"][:1]]
+        seen.append((np.ones(40, "f4") @ loop["array"], np.sign(loop["array"].strides), first))
+        seen.append((loop["array"].flags.f_contiguous, loop["tensor"].is_contiguous()))
+        loop["array"], loop["tensor"] = np.asfortranarray(np.random.rand(40, 66), "f4")[::-1, ::2], torch.rand(4)
+        loop["frames"] += [np.random.rand(2, 3)[:, ::-1] for _ in range(150)]
+
+    return {"loop": loop, "seen": seen}, step, lambda: [seen, loop["frames"]]
+
+
 @pytest.mark.parametrize("schedule", ["once", "twice", "rollback-without-restart"])
-@cases([averages_weights_at_the_end, keeps_views_of_a_dict, rebinds_arrays_in_another_order, evaluates_in_a_namespace])
+@cases(
+    [
+        *(averages_weights_at_the_end, keeps_views_of_a_dict, rebinds_arrays_in_another_order),
+        *(evaluates_in_a_namespace, keeps_subclasses_of_arrays),
+    ]
+)
 def test_a_restarted_program_ends_as_a_straight_one(tmp_path, program, schedule):
     assert_resumes_exactly(program, tmp_path, schedule)
 
@@ -102,18 +135,24 @@ def test_a_connection_to_sqlite_is_a_gap(tmp_path):
     assert [gap.path for gap in ckpt.resumed.gaps] == ["agent.trials"]
 
 
-def test_switches_of_torch_that_the_loop_has_turned_are_turned_again(tmp_path):
+def test_switches_that_the_loop_has_turned_are_turned_again(tmp_path):
     code = """
-        import torch
+        import csv, io, torch
+        table = io.StringIO()
+        writer = csv.writer(table, lineterminator=",")
         loop = savegame.resumable(range(6), "run", every=2)
         for step in loop:
             if step == 1:
                 torch.set_default_dtype(torch.float64)
                 torch.set_float32_matmul_precision("medium")
+                torch.set_grad_enabled(False)
+                np.seterr(over="raise")
+            writer.writerow([step])
             stop(step)
         print(torch.ones(1).dtype, torch.get_float32_matmul_precision(), loop.resumed.exact)
+        print(torch.is_grad_enabled(), np.geterr()["over"], table.getvalue())
     """
     script = Script(tmp_path, code)
     script.kill(3)
     script.kill(5)
-    assert script.finish().stdout.split() == ["torch.float64", "medium", "True"]
+    assert script.finish().stdout.split() == ["torch.float64", "medium", "True", "False", "raise", "0,1,2,3,4,5,"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -11,6 +12,7 @@ import numpy as np
 
 from savegame.arrays import is_array, is_immutable, leaf_of
 from savegame.discovery import constants, labels, omissions, search, settings
+from savegame.discovery.modes import Modes
 from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place
 from savegame.discovery.reach import Reach
 from savegame.discovery.syntax import Loop
@@ -28,6 +30,7 @@ from savegame.store import collector
 
 VARIABLES, PROGRESS = "loop", "resumable"  # the names of the two items that every such run has
 PASS, ITEMS = "(pass)", "(items)"  # the labels of a pass that is under way, and of what the loop goes over
+MODES = "(modes)"
 _YIELDS = (
     "yields, and the variables of the code that takes its values are not found. Pass those in state=, or state={} if "
     "none of them matters"
@@ -71,7 +74,7 @@ class Variables(Facet):
         with collector.paused():
             self._sort(reach)
         self.exclude, self._given, self._pass = set(exclude), given or {}, dict[str, Any]()
-        self._places[PASS] = Key(self._pass, PASS)
+        self._places |= {PASS: Key(self._pass, PASS), MODES: Modes()}
         self._owners = {label: (owner, set(records.members_of(owner))) for label, owner in reach.owners.items()}
         self._followed, self._package = [*reach.places.values(), *reach.shared], reach.package
         self._excluded = [place for label, place in reach.excluded.items() if label in exclude]
@@ -295,10 +298,13 @@ class _Config:
 
 
 def _matters_unnamed(name: str, value: Any) -> bool:
-    """Whether a variable counts though the loop does not name it: a setting, or what compiled code may train."""
+    """Return True for a variable that counts though the loop does not name it.
+
+    That is a setting, what compiled code may train, or a file in memory that a writer or `print` may fill.
+    """
     if value is MISSING or settings.is_wiring(value):
         return False
-    if _is_trained(value) or pytrees.is_mutable(value):
+    if _is_trained(value) or pytrees.is_mutable(value) or type(value) in (io.StringIO, io.BytesIO):
         return True
     return constants.is_constant(value) or settings.config_entries(name, value) is not None
 

@@ -33,7 +33,7 @@ class Trainers:
         base = getattr(module, name)
         earlier = vars(base).get("__init_subclass__")
 
-        def init_subclass(cls: type, **options: Any) -> None:
+        def init_subclass(cls: Any, /, **options: Any) -> None:
             (earlier.__get__(None, cls) if earlier else super(base, cls).__init_subclass__)(**options)
             self._wrap(framework, cls)
 

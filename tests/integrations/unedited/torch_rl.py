@@ -6,7 +6,7 @@ from torchrl.trainers import CountFramesLog
 parts = importlib.import_module("tests.integrations.torchrl_scripts")
 
 torch.manual_seed(0)
-trainer = parts.dqn(120)
+trainer = parts.by_hand(120)
 CountFramesLog(1).register(trainer, "frames")
 trainer.register_op("post_steps", lambda: tick())
 trainer.train()

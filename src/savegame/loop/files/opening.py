@@ -22,7 +22,7 @@ from itertools import compress
 from types import FrameType
 from typing import Any, NamedTuple
 
-from savegame.state.objects import records
+from savegame.state.objects import records, territory
 from savegame.state.objects.lineage import module_of
 
 _BUFFERS = (io.BufferedWriter, io.BufferedRandom)
@@ -32,6 +32,7 @@ _ARCHIVES = ("zipfile", "tarfile")
 _CONTAINERS = (*_ARCHIVES, "wave", "dbm", "mailbox", "tempfile")  # their files are no logs
 # These open the files of a framework or of the script, not savegame's.
 _FOR_OTHERS = ("savegame.integrations.lightning._loggers", "savegame.state.kinds.log_files")
+_PASSING_ON = ("pathlib", "genericpath", __name__)
 _TORCH_WRITER = "_open_zipfile_writer"  # of `torch.serialization`. It opens a path in native code.
 
 
@@ -67,6 +68,9 @@ class Observer:
     def removing(self, path: str) -> None:
         """Hear that a file is about to be deleted."""
 
+    def missing(self, path: str) -> None:
+        """Hear that the user's code has asked for a file, and found none."""
+
 
 _observers: list[weakref.ref[Observer]] = []
 _own: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
@@ -82,14 +86,17 @@ def watch(observer: Observer) -> None:
 
 
 def wrap_others() -> None:
-    """After `watch`: also hear of `torch.save`, and of renames, listings and deletions."""
+    """After `watch`: also hear of `torch.save`, and of renames, listings, deletions and files that are asked for."""
     of_torch = sys.modules.get("torch.serialization"), _TORCH_WRITER, _open_natively
     of_os = {
         **dict.fromkeys(("replace", "rename"), functools.partial(_tell, "replacing", 2)),
         **dict.fromkeys(("listdir", "scandir"), functools.partial(_tell, "listing", 1)),
         **dict.fromkeys(("remove", "unlink"), functools.partial(_tell, "removing", 1)),
+        "stat": _ask,
+        "open": _open_descriptor,
     }
-    for owner, name, call in (of_torch, *((os, *pair) for pair in of_os.items())):
+    of_accessor = getattr(pathlib, "_normal_accessor", None), "stat", _ask
+    for owner, name, call in (of_torch, of_accessor, *((os, *pair) for pair in of_os.items())):
         if hasattr(owner, name) and not any(one[:2] == (owner, name) for one in _replaced):
             _wrap(owner, name, call)
 
@@ -99,6 +106,13 @@ class _Wrapper(functools.partial[Any]):
 
     def __reduce__(self) -> Any:
         return pkgutil.resolve_name, (f"{self.__module__}:{self.args[-1].__name__}",)
+
+    def __eq__(self, other: object) -> bool:
+        """Count as the function that it wraps, in sets such as `os.supports_fd`."""
+        return other is self or other is self.args[-1]
+
+    def __hash__(self) -> int:
+        return hash(self.args[-1])
 
 
 def _wrap(owner: Any, name: str, call: Any) -> None:
@@ -117,7 +131,7 @@ def unwatch(observer: Observer | None) -> None:
 
 
 def _open(plain: Any, /, file: Any, mode: Any = "r", *arguments: Any, **options: Any) -> Any:
-    observers = [observer for one in _observers if (observer := one()) is not None]
+    observers = _listening()
     if not observers or type(mode) is not str or not isinstance(file, str | bytes | os.PathLike):
         return plain(file, mode, *arguments, **options)
     caller = _package_of(sys._getframe(1))
@@ -131,7 +145,11 @@ def _open(plain: Any, /, file: Any, mode: Any = "r", *arguments: Any, **options:
     path = given = os.fsdecode(file)
     for observer in observers:
         path = observer.redirect(path, mode)
-    result = plain(file if path is given else path, mode, *arguments, **options)
+    try:
+        result = plain(file if path is given else path, mode, *arguments, **options)
+    except FileNotFoundError:
+        _tell_missing(given, sys._getframe(1))
+        raise
     if "r" not in mode and path is given and (opened := describe(result, caller in _COMPRESSORS)):
         for observer in observers:
             observer.opened(path, opened)
@@ -139,28 +157,59 @@ def _open(plain: Any, /, file: Any, mode: Any = "r", *arguments: Any, **options:
 
 
 def _open_natively(plain: Any, /, file: Any, *arguments: Any, **options: Any) -> Any:
-    for observer in (one() for one in list(_observers)) if isinstance(file, str) else ():
-        file = file if observer is None else observer.redirect(file, "wb")
+    for observer in _listening() if isinstance(file, str) else ():
+        file = observer.redirect(file, "wb")
     return plain(file, *arguments, **options)
+
+
+def _ask(plain: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Call `os.stat`, as every test for a file's existence does."""
+    try:
+        return plain(*arguments, **options)
+    except FileNotFoundError as error:
+        if isinstance(error.filename, str | os.PathLike) and options.get("dir_fd") is None:
+            _tell_missing(os.fsdecode(error.filename), sys._getframe(1))
+        raise
+
+
+def _tell_missing(path: str, frame: FrameType) -> None:
+    if (caller := _caller_from(frame)) and territory.owner_of(caller.f_globals) is territory.Owner.USER:
+        for observer in _listening():
+            observer.missing(path)
+
+
+def _open_descriptor(plain: Any, /, path: Any, flags: int, *arguments: Any, **options: Any) -> Any:
+    """Call `os.open`, by which `Path.touch` makes a file."""
+    if flags & os.O_CREAT and sys._getframe(1).f_code.co_name == "touch" and not os.path.lexists(path):
+        for observer in _listening():
+            observer.replacing(os.fsdecode(path))
+    return plain(path, flags, *arguments, **options)
+
+
+def _listening() -> list[Observer]:
+    return [observer for reference in _observers if (observer := reference()) is not None]
 
 
 def _tell(event: str, count: int, plain: Any, /, *arguments: Any, **options: Any) -> Any:
     """Call a function of `os`. The observers first hear of its last argument, if it is given just `count` paths."""
     is_by_path = len(arguments) == count and not options and isinstance(arguments[-1], str | os.PathLike)
     if is_by_path and _package_of(sys._getframe(1)) != "savegame":
-        for observer in filter(None, (one() for one in list(_observers))):
+        for observer in _listening():
             getattr(observer, event)(os.fsdecode(arguments[-1]))
     return plain(*arguments, **options)
 
 
-def _package_of(frame: FrameType | None) -> str:
-    """Return the package whose code opens a file, past those that only pass the call on."""
-    while frame is not None:
-        name = str(frame.f_globals.get("__name__"))
-        if not name.startswith("pathlib") and name != __name__:
-            return "" if name in _FOR_OTHERS else name.partition(".")[0]
-        frame = frame.f_back
-    return ""
+def _caller_from(frame: FrameType) -> FrameType | None:
+    """Return the frame whose code wants a file, past those that only pass the call on."""
+    callers = territory.frames_from(frame)
+    return next((one for one in callers if not str(one.f_globals.get("__name__")).startswith(_PASSING_ON)), None)
+
+
+def _package_of(frame: FrameType) -> str:
+    """Return the package whose code opens a file."""
+    caller = _caller_from(frame)
+    name = str(caller.f_globals.get("__name__")) if caller else ""
+    return "" if name in _FOR_OTHERS else name.partition(".")[0]
 
 
 def _raw_of(file: Any) -> io.FileIO | None:

@@ -23,11 +23,16 @@ log = logging.getLogger("savegame")
 
 _NEW, _AGAIN, _GONE = "new", "again", "gone"  # a file was made, overwritten or deleted
 _READ = "read"  # the loop has listed this folder, or read a file of its own in it
+_ASKED = "asked"  # the loop had found this file missing before it made it
+_BEGUN = "begun"  # likewise, and it made it to append to
+_OF_WRITING = (_NEW, _AGAIN, _GONE)
+_MOST_MISSED = 10_000  # paths that are remembered
 _DELETED = "was deleted after the checkpoint, and the loop reads files beside it. Keep such a pool in a variable"
 _AHEAD = (
     "was written after the checkpoint, by the loop or by this start, and the loop has read it. Keep its contents in a "
     "variable, or give each version a name of its own"
 )
+_TOO_EARLY = "was made after the checkpoint, and could not be moved away, so the loop may find it too early. Delete it"
 
 
 class ReadBack(opening.Observer):
@@ -43,12 +48,14 @@ class ReadBack(opening.Observer):
         self._folders: dict[str, str] = {}  # those that the loop reads back from, each with its mark
         self._ahead: set[str] = set()  # they are as a later step or the set-up left them
         self._lacking: dict[str, str] = {}  # by folder: a file that a later step deleted
+        self._missed: dict[str, None] = {}  # the files that the loop has asked for in vain, the latest last
+        self._listed: dict[str, None] = {}  # likewise the folders that it has listed before it wrote there
         self._length = 0
 
     def start(self) -> None:
         entries = self._ledger.read_diary()
         self._length = len(entries)
-        self._written = {path for event, path, _ in entries if event != _READ}
+        self._written = {path for event, path, _ in entries if event in _OF_WRITING}
         self._names = set(map(os.path.basename, self._written))
         self._parents = set(map(os.path.dirname, self._written))
         self._folders = {path: mark for event, path, mark in entries if event == _READ}
@@ -65,30 +72,52 @@ class ReadBack(opening.Observer):
             return {"diary": self._length, "ahead": sorted(self._ahead)} if self._length else {}
 
     def rewind(self, length: int, ahead: list[str], step: int, logs: Container[str] = ()) -> None:
-        """Set aside the files that were made after a checkpoint, in folders that the loop reads back from."""
+        """Set aside the files that were made after a checkpoint, if the loop asks for them or reads their folder."""
         entries = self._ledger.read_diary()
-        marks = {path: mark for event, path, mark in entries if event == _READ}
-        firsts = {path: event for event, path, _ in reversed(entries[length:]) if event != _READ}
+        marks = {path: mark for event, path, mark in entries if event in (_READ, _ASKED, _BEGUN)}
+        firsts = self._first_events(entries[length:])
         deleted = (path for event, path, _ in entries[length:] if event == _GONE and firsts[path] != _NEW)
-        self._ahead, self._lacking = set(), {os.path.dirname(one): one for one in deleted if not os.path.exists(one)}
+        self._lacking = {os.path.dirname(path): path for path in deleted if not os.path.exists(path)}
+        self._ahead = set()
         if entries and not is_fresh(os.stat(self._ledger.diary)):  # so what this process has written is the set-up's
-            known = {path for event, path, _ in entries[:length] if event != _READ and os.path.dirname(path) in marks}
-            self._ahead = {one for one in known if one not in logs and os.path.isfile(one) and is_fresh(os.stat(one))}
+            written = {path for event, path, _ in entries[:length] if event in _OF_WRITING and path not in logs}
+            read = (path for path in written if os.path.dirname(path) in marks and os.path.isfile(path))
+            self._ahead = {path for path in read if is_fresh(os.stat(path))}
         for path, event in (dict.fromkeys(ahead, _AGAIN) | firsts).items():
             with suppress(OSError):
                 if os.path.realpath(path) != path or not os.path.isfile(path) or is_fresh(os.stat(path)):
                     continue
                 self._ahead.add(path)
-                mark = marks.get(folder := os.path.dirname(path))
+                mark = marks.get(folder := os.path.dirname(path)) or marks.get(path)
                 if event == _NEW and path not in ahead and mark and mapped.mark_of(folder) == mark:
-                    kept = self._ledger.keep(path, step, chunks(path, 0, os.path.getsize(path)))
-                    os.unlink(path)
-                    self._ahead.discard(path)
-                    log.info("%s was made after step %d, so it is moved to %s.", path, step, kept)
+                    self._set_aside(path, step)
+                elif event == _NEW and path in marks:
+                    self._report(Gap(path, _TOO_EARLY))
+
+    def _first_events(self, entries: list[tuple[str, str, str]]) -> dict[str, str]:
+        """Return what the loop first did to each file, in these entries of the diary."""
+        begun = {path for event, path, _ in entries if event == _BEGUN}
+        firsts = {path: event for event, path, _ in reversed(entries) if event in _OF_WRITING}
+        return dict.fromkeys(self._written_alone(begun), _NEW) | firsts
+
+    def _set_aside(self, path: str, step: int) -> None:
+        kept = self._ledger.keep(path, step, chunks(path, 0, os.path.getsize(path)))
+        os.unlink(path)
+        self._ahead.discard(path)
+        log.info("%s was made after step %d, so it is moved to %s.", path, step, kept)
+
+    def _written_alone(self, logs: set[str]) -> list[str]:
+        """Return those of these logs that have only what the last process wrote. Other jobs may append to a log."""
+        lines = [line for line in self._ledger.read()[1] if line.path in logs and os.path.isfile(line.path)]
+        return [line.path for line in lines if line.start == 0 and line.end == os.path.getsize(line.path)]
 
     def redirect(self, path: str, mode: str) -> str:
         if "w" in mode or "x" in mode:
             self.replacing(path)
+        elif "a" in mode and self._missed and self._was_missed(path):
+            real = os.path.realpath(path)
+            with self._lock:
+                self._add(_BEGUN, real, mapped.mark(os.path.dirname(real)) or "")
         elif "r" in mode and os.path.basename(path) in self._names:
             self._reading(os.path.realpath(path))
         return path
@@ -101,12 +130,33 @@ class ReadBack(opening.Observer):
                 self._since_save.add(real)
                 self._written.add(real)
                 self._names.add(os.path.basename(real))
-                self._parents.add(os.path.dirname(real))
+                self._parents.add(folder := os.path.dirname(real))
+                if self._was_missed(path):
+                    self._add(_ASKED, real, mapped.mark(folder) or "")
+                if folder in self._listed:
+                    self._looking_into(folder)
         self._ahead.discard(real)
 
     def listing(self, path: str) -> None:
-        if self._parents and (real := os.path.realpath(path)) in self._parents and _is_named_by_user(path):
-            self._looking_into(real)
+        if (real := os.path.realpath(path)) not in self._folders and _is_named_by_user(path):
+            if real in self._parents:
+                self._looking_into(real)
+            else:
+                self._remember(self._listed, real)
+
+    def missing(self, path: str) -> None:
+        self._remember(self._missed, os.path.abspath(path))
+
+    def _was_missed(self, path: str) -> bool:
+        """Return True once for a file that the loop has asked for in vain."""
+        return self._missed.pop(os.path.abspath(path), True) is None
+
+    def _remember(self, paths: dict[str, None], path: str) -> None:
+        with self._lock:
+            paths.pop(path, None)
+            paths[path] = None
+            if len(paths) > _MOST_MISSED:
+                del paths[next(iter(paths))]
 
     def removing(self, path: str) -> None:
         if os.path.basename(path) in self._names and (real := os.path.realpath(path)) in self._written:

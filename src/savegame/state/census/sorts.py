@@ -16,7 +16,7 @@ import numpy as np
 from savegame.state import items, kinds
 from savegame.state.census import lenses
 from savegame.state.census.lenses import Lens
-from savegame.state.kinds import envs, loaders, processes, standard, tables
+from savegame.state.kinds import envs, functions, loaders, processes, standard, tables
 from savegame.state.kinds.base import Handler
 from savegame.state.objects import caches, records, territory
 from savegame.state.objects.lineage import inherits, is_a, lineage, member, module_of, package, per_class
@@ -45,8 +45,7 @@ class Sort(NamedTuple):
 
 
 _CONSTANT_FORMS = ("none", "bool", "int", "float", "str", "bytes", "scalar", "value", "enum")
-_OF_DICTS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
-_VIEWS = (*_OF_DICTS, types.MappingProxyType, operator.itemgetter)
+_VIEWS = (*functions.VIEWS, operator.itemgetter)
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType)
 _BY_CLASS: dict[Any, Sort] = {
     **dict.fromkeys((list, collections.deque, set), Sort(Role.UNIT, lenses.SEQUENCE)),

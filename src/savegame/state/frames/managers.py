@@ -17,13 +17,15 @@ _MODES = {
     **dict.fromkeys(("set_grad_enabled", "inference_mode"), ("mode",)),
     "autocast": ("device", "fast_dtype", "_enabled", "_cache_enabled"),
 }
+_OF_GRADIENTS = ("no_grad", "enable_grad", "set_grad_enabled")  # these also save the mode that they end with
 
 
 def state_of(manager: Any) -> tuple[Any, ...] | None:
     """Return what is saved of it. None if it may have changed the process in a way that is not known."""
     cls = type(manager)
     if mode := package(cls) == "torch" and next((name for name in _MODES if is_a(manager, f"torch.{name}")), None):
-        return mode, *(getattr(manager, name) for name in _MODES[mode])
+        outside = [manager.prev] if mode in _OF_GRADIENTS else []
+        return mode, *(getattr(manager, name) for name in _MODES[mode]), *outside
     if cls is _GENERATOR:
         return "generator", manager.gen
     if cls is contextlib.nullcontext:
@@ -39,8 +41,10 @@ def enter(state: tuple[Any, ...]) -> Any:
     """Return the manager as it was inside its block."""
     name, *arguments = state
     if is_mode(state):
-        manager = getattr(import_torch(), name)(*arguments)
+        manager = getattr(import_torch(), name)(*arguments[: len(_MODES[name])])
         manager.__enter__()
+        for outside in arguments[len(_MODES[name]) :]:
+            manager.prev = outside
         return manager
     if name == "generator":
         manager = object.__new__(_GENERATOR)

@@ -23,6 +23,7 @@ from savegame.state.kinds import (
     loaders,
     log_files,
     modules,
+    numpy_subclasses,
     optimizers,
     outputs,
     processes,
@@ -180,7 +181,10 @@ def unknown(cls: type) -> Kind:
     return Kind("unknown", reason=_UNKNOWN % short_name(cls))
 
 
-_LIBRARIES = (modules, optimizers, tensors, jax, warp, genesis, envs, standard, iterators, loaders, processes, tables)
+_LIBRARIES = (
+    *(modules, optimizers, tensors, jax, warp, genesis, envs),
+    *(standard, iterators, loaders, processes, tables, numpy_subclasses),
+)
 _ENTRIES: tuple[Callable[[type], Kind | None], ...] = (
     _ours,
     *(partial(_of_library, library.kind_of) for library in _LIBRARIES),
@@ -188,11 +192,8 @@ _ENTRIES: tuple[Callable[[type], Kind | None], ...] = (
     _simulator,
     data_kind,
 )
-_BUILDERS = {
-    one.name: one
-    for module in (tensors, jax, standard, iterators, functions, suspended, loaders, log_files, tables)
-    for one in module.BUILDERS
-}
+_BUILDING = (tensors, jax, standard, iterators, functions, suspended, loaders, log_files, tables, numpy_subclasses)
+_BUILDERS = {handler.name: handler for module in _BUILDING for handler in module.BUILDERS}
 
 
 def handler_of(value: Any, *, in_env: bool = False) -> Handler | None:

@@ -24,6 +24,7 @@ from savegame.state.objects.lineage import imported, is_a
 Definition = tuple[types.CodeType, dict[str, Any]]  # with its globals
 
 VIEWS: dict[type, str] = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
+VIEWS[types.MappingProxyType] = "proxy"
 _WITH_PLAIN_CLOSURES = (
     *("gymnasium.", "transformers.", "stable_baselines3."),
     *("torch.optim.swa_utils", "torch.utils._contextlib"),
@@ -203,7 +204,7 @@ class GetterHandler(CodeHandler):
 
 
 class ViewHandler(CodeHandler):
-    """What `keys`, `values` or `items` of a dict returned."""
+    """What `keys`, `values` or `items` of a dict returned, or a read-only proxy of one."""
 
     name = "dict view"
 
@@ -219,7 +220,8 @@ class ViewHandler(CodeHandler):
     def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
         if type(obj) in VIEWS and gc.get_referents(obj)[0] is state[0] and VIEWS[type(obj)] == state[1]:
             return obj
-        return {"keys": dict.keys, "values": dict.values, "items": dict.items}[state[1]](state[0])  # type: ignore[operator]
+        makers: dict[str, Any] = {"keys": dict.keys, "values": dict.values, "items": dict.items}
+        return (makers | {"proxy": types.MappingProxyType})[state[1]](state[0])
 
 
 class HookHandleHandler(CodeHandler):

@@ -1,4 +1,8 @@
-"""Turns the values that a resume loses into the entries of `state` that would save them."""
+"""Turns the values that a resume loses into the entries of `state` that would save them.
+
+The *straight* trial is the run that was never interrupted. A *path* is a Python expression for a live value, such as
+`trainer.buffer["obs"]`, and its *owner* is the expression for the object that has it as an attribute.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +16,32 @@ from savegame.run import stored
 
 
 def untracked(lost: Live, straight: Trial, has_changed: Callable[[str], bool]) -> list[Untracked]:
+    """Return, for each lost value, why it matters and the line that would save it."""
     whole, changed = _as_wholes(lost, straight, has_changed)
     paths = sorted(whole, key=lambda path: path not in straight.rebound)
-    names: dict[str, dict[str, None]] = {}
-    for seen in (whole[path] for path in paths if not whole[path].remedy):
-        names.setdefault(seen.owner, {})[seen.name] = None
+    names_by_owner: dict[str, dict[str, None]] = {}
+    for path in paths:
+        seen = whole[path]
+        if not seen.remedy and seen.owner not in (LOCAL, OUTSIDE):
+            names_by_owner.setdefault(seen.owner, {})[seen.name] = None
     taken = set(straight.last.checkpoint.items)
-    lines = {owner: _attrs_line(owner, list(names[owner]), taken) for owner in names if owner not in (LOCAL, OUTSIDE)}
+    lines = {owner: _attrs_line(owner, list(names), taken) for owner, names in names_by_owner.items()}
     found = []
     for path in paths:
         seen = whole[path]
-        line = f"# {path}: {seen.remedy}" if seen.remedy else lines.get(seen.owner)
-        line = line or _variable_line(seen, taken, path in straight.rebound)
+        if seen.remedy:
+            line = f"# {path}: {seen.remedy}"
+        else:
+            line = lines.get(seen.owner) or _variable_line(seen, taken, path in straight.rebound)
         found.append(Untracked(path, f"{seen.type}, {_why(path, seen, straight, path in changed)}", line))
     return found
 
 
 def _as_wholes(lost: Live, straight: Trial, has_changed: Callable[[str], bool]) -> tuple[Live, set[str]]:
-    """A container stands for what is in it, and a forgotten scheduler, say, for its attributes."""
+    """Replace lost values by the largest things that are lost whole. Also return the paths of those that changed.
+
+    A container stands for what is in it, and a forgotten scheduler, say, for its attributes.
+    """
     live, items = straight.last.live, stored(straight.last.checkpoint).items.values()
     saved = {table.get("class") for item in items if isinstance(item.graph, dict) for table in item.graph["tables"]}
     partly_saved = {seen.owner for path, seen in live.items() if path not in lost and has_changed(path)}
@@ -48,11 +60,15 @@ def _as_wholes(lost: Live, straight: Trial, has_changed: Callable[[str], bool]) 
 
 
 def _outermost_replaced(seen: Seen, straight: Trial) -> str | None:
-    """Of the objects above a value. `attrs` of such a one would stay with the first object for ever."""
+    """Return the path of the outermost object above a value that the run replaced by another, if there is one.
+
+    `attrs` of such an object would stay with the first one for ever.
+    """
     found, last = None, straight.last.live
     while (owner := last.get(path := seen.owner)) and owner is not seen:
         moments = (straight.start, *straight.points.values())
-        if len({one.live[path].identity if path in one.live else None for one in moments}) > 1:
+        identities = {moment.live[path].identity if path in moment.live else None for moment in moments}
+        if len(identities) > 1:
             found = path
         seen = owner
     return found
@@ -69,7 +85,7 @@ def _why(path: str, seen: Seen, straight: Trial, has_changed: bool) -> str:
 
 
 def _item_name(wanted: str, taken: set[str]) -> str:
-    """One that no item has, nor another line."""
+    """Return a name like `wanted` that no item has, nor another line, and add it to `taken`."""
     name = re.sub(r"[\W_]+", "_", wanted).strip("_")
     while name in taken:
         name += "_attrs"
@@ -78,7 +94,7 @@ def _item_name(wanted: str, taken: set[str]) -> str:
 
 
 def _attrs_line(owner: str, names: list[str], taken: set[str]) -> str:
-    """By name, which is right whether the loop changes the value in place or rebinds it."""
+    """Return an entry that saves attributes by name, which works whether the loop changes or rebinds them."""
     quoted = ", ".join(f'"{name}"' for name in names)
     item = _item_name({GLOBAL: "variables", CALLER: "locals"}.get(owner, owner), taken)
     return f'"{item}": savegame.attrs({owner}, {quoted}),'

@@ -1,6 +1,7 @@
 """Takes over the Checkpointer inside a script that `savegame check` runs.
 
 It writes to a scratch directory, has no listeners, saves where the plan says, and then ends the script.
+What it sees goes to the parent process as notes. A *safe point* is a call of `step()` or `save()` with a new step.
 """
 
 from __future__ import annotations
@@ -34,17 +35,19 @@ _NOT_THE_SCRIPT = (sysconfig.get_path("stdlib"), _SAVEGAME, "<frozen")
 
 
 def install() -> None:
-    """Changes the class itself, so that it holds however the script or an adapter imports it."""
-    session = _Session(Path(os.environ[plan.VARIABLE]))
+    """Wrap the methods of the Checkpointer class itself, so that it does not matter how the script imports it."""
+    takeover = _Takeover(Path(os.environ[plan.VARIABLE]))
     for name in ("__init__", "resume", "step", "save", "close"):
-        hook = session.construct if name == "__init__" else getattr(session, name)
-        setattr(Checkpointer, name, session.wrap(getattr(Checkpointer, name), hook))
+        hook = takeover.construct if name == "__init__" else getattr(takeover, name)
+        setattr(Checkpointer, name, takeover.wrap(getattr(Checkpointer, name), hook))
 
 
-class _Session:
+class _Takeover:
+    """The hooks that run in place of the Checkpointer's methods. Each gets the original method first."""
+
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._plan = plan.Plan.read(directory)
+        self._plan = plan.TrialPlan.read(directory)
         self._save: Callable[..., None] = Checkpointer.save
         self._inside = False  # a Checkpointer's methods call each other
         self._pid = 0  # of the process that has made the Checkpointer
@@ -79,33 +82,36 @@ class _Session:
         self._state, self._pid, self._caller = state, os.getpid(), next(_script_frames(), None)
         self._total = None if options.get("total") is None else quantities.count(options["total"], "total")
         variables, held = _variables(self._caller), dict(_held_by(state))
-        self._bound = {one.name: (path, one.value) for one in variables for path in held if held[path] is one.value}
-        self._note("start", **self._look(), inexact=[], resumed=False)
+        for variable in variables:
+            for path, value in held.items():
+                if value is variable.value:
+                    self._bound[variable.name] = path, value
+        self._note("start", **self._observe(), inexact=[], resumed=False)
 
     def resume(self, method: Any, checkpointer: Checkpointer, **options: Any) -> int:
         step: int = method(checkpointer, **{**options, "required": False})
         self._step = step
         resumed = checkpointer.resumed if self._plan.resumed_at else None
-        self._note("start", **self._look(), inexact=resumed.inexact if resumed else [], resumed=resumed is not None)
+        self._note("start", **self._observe(), inexact=resumed.inexact if resumed else [], resumed=resumed is not None)
         if resumed:
-            self._point(checkpointer, step)
+            self._save_and_record(checkpointer, step)
         return step
 
     def step(self, method: Any, checkpointer: Checkpointer, step: Any, **options: Any) -> Any:
         result = method(checkpointer, step, **options)
-        self._reach(checkpointer, quantities.count(step, "step", least=0))
+        self._on_safe_point(checkpointer, quantities.count(step, "step", least=0))
         return result
 
     save = step
 
     def close(self, method: Any, checkpointer: Checkpointer) -> None:
-        """What follows the loop would export a model that is hardly trained, perhaps over a real one."""
+        """Close, and end the script. The code after its loop might export a hardly trained model over a real one."""
         method(checkpointer)
         at_exit = not threading.main_thread().is_alive()
         if os.getpid() == self._pid and not (self._stopping or at_exit or sys.exc_info()[0]):
             self._stop()
 
-    def _reach(self, checkpointer: Checkpointer, step: int) -> None:
+    def _on_safe_point(self, checkpointer: Checkpointer, step: int) -> None:
         if self._stopping:  # the script caught it
             self._stop()
         if step == self._step:
@@ -114,52 +120,60 @@ class _Session:
         save, stop = self._decide(step)
         stop = stop or (self._total is not None and step >= self._total)
         if save or stop:
-            self._point(checkpointer, step)
+            self._save_and_record(checkpointer, step)
         if stop:
             self._stop()
 
     def _decide(self, step: int) -> tuple[bool, bool]:
+        """Return whether to save at this safe point, and whether to stop after it."""
         count, wanted = self._count, self._plan
         if wanted.counts is not None:
             return count in wanted.counts, count >= wanted.counts[-1]
         self._first_step_at = self._first_step_at or time.monotonic()
         if wanted.at is None:
             # The end is not known yet. With pairs at 1 and 2, 3 and 4, 7 and 8 and so on, one is near the middle.
-            save, may_stop = count & (count + 1) == 0 or count & (count - 1) == 0, count >= _FEWEST_POINTS
+            save = plan.is_power_of_two(count) or plan.is_power_of_two(count + 1)
+            may_stop = count >= _FEWEST_POINTS
         else:
             if self._interrupted_at is None and step >= wanted.at:
                 self._interrupted_at = count
             since = -1 if self._interrupted_at is None else count - self._interrupted_at
-            save, may_stop = count == 1 or (since >= 0 and since & (since - 1) == 0), since >= _FEWEST_POINTS // 2
+            save = count == 1 or since == 0 or plan.is_power_of_two(since)
+            may_stop = since >= _FEWEST_POINTS // 2
         if wanted.until is not None:
             return save, step >= wanted.until
         # Ranks must stop together, and their clocks differ.
         seconds = 0 if int(os.environ.get("WORLD_SIZE", 1)) > 1 else wanted.seconds
         return save, may_stop and time.monotonic() - self._first_step_at >= seconds
 
-    def _point(self, checkpointer: Checkpointer, step: int) -> None:
+    def _save_and_record(self, checkpointer: Checkpointer, step: int) -> None:
+        """Save, and tell the parent what is alive and which variables no longer hold the object of their item."""
         started = time.monotonic()
         self._save(checkpointer, step)
         checkpointer.wait()
-        now, held = {one.name: one.value for one in _variables(self._caller)}, dict(_held_by(self._state))
+        now = {variable.name: variable.value for variable in _variables(self._caller)}
+        held = dict(_held_by(self._state))
         rebound = {
             name: path
             for name, (path, value) in self._bound.items()
             if held.get(path) is value and now.get(name, value) is not value
         }
         folder = Run(checkpointer.directory).at(step).path.name
-        self._note("point", count=self._count, folder=folder, **self._look(), rebound=rebound)
+        self._note("point", count=self._count, folder=folder, **self._observe(), rebound=rebound)
         if self._first_step_at:
             self._first_step_at += time.monotonic() - started
 
     def _stop(self) -> None:
-        """Not `Interrupted`: a script may answer that by requeueing its job."""
+        """End the script, and not with `Interrupted`: a script may answer that by requeueing its job."""
         self._stopping = True
         self._note("stop")
         raise SystemExit(plan.STOPPED)
 
-    def _look(self) -> dict[str, Any]:
-        """Every rank takes its weights, since a `state_dict` may talk to the others."""
+    def _observe(self) -> dict[str, Any]:
+        """Return the fingerprints of the script's values and weights, on the first rank.
+
+        Every rank looks at its weights, since a `state_dict` may talk to the others.
+        """
         found = weights.fingerprints(self._state)
         return {"live": walk.walk(_variables(self._caller)), "weights": found} if plan.is_first_rank() else {}
 
@@ -169,7 +183,7 @@ class _Session:
 
 
 def _script_frames() -> Iterator[FrameType]:
-    """Those of the script's own functions that are running now, the innermost first."""
+    """Yield the frames of the script's own functions that are running now, the innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame := frame and frame.f_back:
         file = frame.f_code.co_filename
@@ -179,7 +193,10 @@ def _script_frames() -> Iterator[FrameType]:
 
 
 def _variables(caller: FrameType | None) -> list[walk.Variable]:
-    """Of those functions and their modules. The innermost has the name. `caller` has made the Checkpointer."""
+    """Return the variables of the script's running functions and of their modules.
+
+    Where several have one name, the innermost counts. `caller` is the frame that made the Checkpointer.
+    """
     found: dict[str, walk.Variable] = {}
     for frame in _script_frames():
         local = {} if frame.f_locals is frame.f_globals else frame.f_locals
@@ -191,7 +208,7 @@ def _variables(caller: FrameType | None) -> list[walk.Variable]:
 
 
 def _held_by(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The items, and the values of those that are dicts."""
+    """Yield the path and value of each item, and of the entries of those items that are dicts."""
     for name, item in state.items():
         yield name, (value := items.unwrap(item))
         if isinstance(value, dict):

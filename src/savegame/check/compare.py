@@ -1,4 +1,4 @@
-"""Where two trees, or two checkpoints, are not the same bit for bit."""
+"""Finds where two trees, or two checkpoints, are not the same bit for bit."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _SPEEDS = ("_runtime", "_samples_per_second", "_steps_per_second")  # after "tra
 
 @dataclass(frozen=True)
 class Difference:
+    """A saved value that is not the same in two runs: its `path`, and a `detail` that shows both sides."""
+
     path: str
     detail: str
     is_number: bool = field(default=False, compare=False, repr=False)  # a plain int or float in both
@@ -46,7 +48,7 @@ def _whole(path: str, shape: Sequence[int]) -> Sequence[int]:
 def between(
     one: Checkpoint, other: Checkpoint, ignore: Sequence[str] = (), written: Written = _whole
 ) -> list[Difference]:
-    """The differences of all items, the global generators included. Reads one item at a time."""
+    """Return the differences in all items, the global generators included. One item is read at a time."""
     found = [] if one.step == other.step else [Difference("step", f"{one.step} vs {other.step}")]
     first, second = stored(one).items, stored(other).items
     for name in {**first, **second}:
@@ -60,18 +62,18 @@ def between(
 
 
 def _contents(item: Item) -> str:
-    """Equal for items that need not be read. As text, because 0.0 == -0.0 and 1 == True."""
+    """Return a key that is equal for items that need not be read. It is text, because 0.0 == -0.0 and 1 == True."""
     return repr((item.graph, item.views, item.arrays, [file.content_hash for file in item.files]))
 
 
 def changed_items(one: Checkpoint, other: Checkpoint) -> list[str]:
-    """By their manifests alone."""
+    """Return the names of the items that are new or changed in `other`, going by the manifests alone."""
     first, second = stored(one).items, stored(other).items
     return [name for name in other.items if name not in first or _contents(first[name]) != _contents(second[name])]
 
 
 def is_clock(key: Any, keys: Container[Any]) -> bool:
-    """Whether the statistics of Gymnasium, Stable-Baselines3 or transformers keep a wall-clock time under this key."""
+    """Return True if Gymnasium, Stable-Baselines3 or transformers keep a wall-clock time under this one of `keys`."""
     if type(key) is not str:
         return False
     if key.endswith(_SPEEDS):
@@ -86,8 +88,11 @@ def is_ignored(path: str, patterns: Sequence[str]) -> bool:
 def differences(
     one: Any, other: Any, path: str = "", ignore: Sequence[str] = (), written: Written = _whole
 ) -> list[Difference]:
-    """Compares types and bits, so NaN equals itself and 0.0 is not -0.0. Gives one entry for a whole sequence."""
-    comparison = _Comparison(ignore, written)
+    """Return the differences between two trees, with at most one entry for a whole sequence.
+
+    Types and bits are compared, so NaN equals itself and 0.0 is not -0.0.
+    """
+    comparison = _TreeDiff(ignore, written)
     stack = [comparison.visit(one, other, path)]  # no recursion: a state may be a long chain of objects
     while stack:
         if (pair := next(stack[-1], None)) is None:
@@ -97,14 +102,16 @@ def differences(
     return comparison.found
 
 
-class _Comparison:
+class _TreeDiff:
+    """A walk over two trees side by side, which collects their differences in `found`."""
+
     def __init__(self, ignore: Sequence[str], written: Written) -> None:
         self.found: list[Difference] = []
         self._ignore, self._written = ignore, written
         self._met: dict[tuple[int, int], Any] = {}  # holds on to them, so that no id is used twice
 
     def visit(self, one: Any, other: Any, path: str) -> Iterator[Pair]:
-        """Notes how the two differ in themselves, and yields what they hold."""
+        """Note how two values differ in themselves, and yield the pairs that they hold."""
         if is_ignored(path, self._ignore):
             return
         if type(one) is not type(other):
@@ -130,7 +137,7 @@ class _Comparison:
         self.found.append(Difference(path, detail))
 
     def _are_new(self, one: Any, other: Any) -> bool:
-        """Objects may be shared, or refer to what holds them."""
+        """Return True the first time that a pair is met. Objects may be shared, or refer to what holds them."""
         pair = one, other
         return self._met.setdefault((id(one), id(other)), pair) is pair
 
@@ -158,6 +165,7 @@ class _Comparison:
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
+    """Return a mapping's entries or an object's attributes, or None for a value that has neither."""
     if isinstance(value, Mapping):
         return value
     if entry := items.registered(type(value)):
@@ -168,15 +176,16 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _array_difference(one: Leaf, other: Leaf, path: str, written: Written) -> str | None:
+    """Describe the first element that differs and count them all, or return None if the written parts are equal."""
     if not elements.are_alike(one, other):
         return f"{one.dtype} {one.shape} vs {other.dtype} {other.shape}"
     count, first, ends = 0, None, None
     for index in elements.unequal(one, other):
         ends = ends or written(path, one.shape) or [1]
-        counts = np.all([along < end for along, end in zip(index, ends, strict=True)], axis=0)
-        if first is None and counts.any():
-            first = [int(along[counts.argmax()]) for along in index]
-        count += int(counts.sum())
+        is_written = np.all([along < end for along, end in zip(index, ends, strict=True)], axis=0)
+        if first is None and is_written.any():
+            first = [int(along[is_written.argmax()]) for along in index]
+        count += int(is_written.sum())
     if first is None:
         return None
     shown, total = f"{elements.text_of(one, first)} vs {elements.text_of(other, first)}", math.prod(one.shape)

@@ -1,4 +1,7 @@
-"""Short fingerprints of live values, which are equal across processes when the values are."""
+"""Short fingerprints of live values, which are equal across processes when the values are.
+
+A *capture* is the engine's reading of a value for a save. A `Leaf` is an array of any library, seen as bytes.
+"""
 
 from __future__ import annotations
 
@@ -25,22 +28,23 @@ from savegame.state.kinds import handler_of, outputs
 from savegame.state.objects import generators, records, values
 
 # Objects of these packages change all the time, and are no part of what is learnt.
-_PLUMBING = (
+_INFRASTRUCTURE = (
     *("savegame", "tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "torch.utils.tensorboard", "loguru"),
     *("matplotlib", "pytest", "_pytest", "IPython", "stable_baselines3.common.logger", "torch.distributed"),
 )
 _STANDARD = sysconfig.get_path("stdlib")
 _DEPTH = 24
-_MANY, _MOST_SINGLY = 256, 20_000  # entries
+_MANY = 256  # a container with this many entries is digested through a capture
+_MOST_SINGLY = 20_000  # beyond this many entries, its stored form is digested and not each entry
 DONATED = "donated"  # the digest of what holds an array that JAX has deleted
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic, enum.Enum)
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 
 
-def is_plumbing(value: Any) -> bool:
-    """Files, locks, threads, loggers, progress bars and the like."""
+def is_infrastructure(value: Any) -> bool:
+    """Return True for files, locks, threads, loggers, progress bars and the like."""
     name = str(type(value).__module__)
-    if any(f"{name}.".startswith(f"{package}.") for package in _PLUMBING):
+    if any(f"{name}.".startswith(f"{package}.") for package in _INFRASTRUCTURE):
         return True
     if name.partition(".")[0] not in sys.stdlib_module_names or type(value) in records.NAMESPACES:
         return False
@@ -49,20 +53,20 @@ def is_plumbing(value: Any) -> bool:
 
 
 def is_opaque(value: Any) -> bool:
-    """Whether only a capture can tell what it holds: a module's tensors, an optimizer's slots, a simulator."""
+    """Return True if only a capture can tell what it holds: a module's tensors, an optimizer's slots, a simulator."""
     handler = None if isinstance(value, SCALARS) else handler_of(value)
     return handler is not None and handler.name not in ("state_dict", "generator")
 
 
 def is_plain_object(value: Any) -> bool:
-    """Whether its attributes are worth a look."""
+    """Return True for an object whose attributes may hold training state."""
     if isinstance(value, SCALARS + CONTAINERS) or is_array(value) or is_tensor(value) or generators.kind_of(value):
         return False
-    return not (items.is_configuration(value) or is_plumbing(value) or outputs.hides_state(value))
+    return not (items.is_configuration(value) or is_infrastructure(value) or outputs.hides_state(value))
 
 
 def digest(value: Any, *, objects: bool = True) -> str:
-    """Without `objects`, an object inside a container only counts by its class."""
+    """Return a value's fingerprint. Without `objects`, an object inside a container only counts by its class."""
     hasher = _Hasher(objects)
     hasher.add(value)
     return DONATED if hasher.met_donated else hasher.state.hexdigest()
@@ -73,44 +77,48 @@ def digest_of_leaf(leaf: Leaf) -> str:
 
 
 class _Hasher:
+    """A running hash, to which values are added with all that they hold."""
+
     def __init__(self, objects: bool) -> None:
         self.state = xxhash.xxh3_64()
         self.met_donated = False
         self._objects = objects
         self._open: set[int] = set()
 
-    def _text(self, *parts: Any) -> None:
+    def _add_text(self, *parts: Any) -> None:
         self.state.update(ascii(parts).encode())
 
     def add(self, value: Any) -> None:
-        self._text(type(value).__name__)
-        if isinstance(value, SCALARS):
-            self._text(
-                value.tobytes() if isinstance(value, np.generic) else hex(value) if type(value) is int else value
-            )
+        self._add_text(type(value).__name__)
+        if isinstance(value, np.generic):
+            self._add_text(value.tobytes())
+        elif type(value) is int:
+            self._add_text(hex(value))  # Python refuses to write a very long one in decimal
+        elif isinstance(value, SCALARS):
+            self._add_text(value)
         elif id(value) not in self._open and len(self._open) < _DEPTH:
             self._open.add(id(value))
             try:
-                self._compound(value)
+                self._add_compound(value)
             except GoneError:
                 self.met_donated = True
             except Exception:  # what cannot be read cannot be compared, and must not end the check
-                self._text("unreadable")
+                self._add_text("unreadable")
             self._open.remove(id(value))
 
-    def _compound(self, value: Any) -> None:
+    def _add_compound(self, value: Any) -> None:
         if is_array(value):
-            self._text(digest_of_leaf(leaf_of(value)))
+            self._add_text(digest_of_leaf(leaf_of(value)))
         elif generators.kind_of(value):
             self.add(generators.state_of(value))
         elif isinstance(value, set | frozenset):
-            self._text(sorted(map(digest, value)))
-        elif isinstance(value, CONTAINERS) and len(value) >= _MANY and self._captured(value):
+            self._add_text(sorted(map(digest, value)))
+        elif isinstance(value, CONTAINERS) and len(value) >= _MANY and self._add_captured(value):
             pass  # in bulk, which is many times faster than row by row
         elif isinstance(value, dict):
-            self._mapping(value)
+            self._add_mapping(value)
         elif isinstance(value, list | tuple | deque | np.ndarray):
-            self._text(len(value))
+            self._add_text(len(value))
             for inner in value:
                 self.add(inner)
         elif isinstance(value, bytearray):
@@ -118,19 +126,20 @@ class _Hasher:
         elif parts := values.take_apart(value):
             self.add(parts)
         elif type(value).__module__ == "itertools" and type(value).__name__ == "count":
-            self._text(value)
+            self._add_text(value)
         elif isinstance(value, types.GeneratorType):
-            self._text(value.gi_frame and digest(dict(value.gi_frame.f_locals), objects=False))
+            self._add_text(value.gi_frame and digest(dict(value.gi_frame.f_locals), objects=False))
         elif outputs.hides_state(value):
-            self._text(getattr(value, "_num_yielded", None))
+            self._add_text(getattr(value, "_num_yielded", None))
         elif self._objects and getattr(handler_of(value), "name", None) == "tensordict":
-            self._mapping(dict(value.items()))  # TorchRL's restore forgets the container's own device
+            self._add_mapping(dict(value.items()))  # TorchRL's restore forgets the container's own device
         elif self._objects and is_opaque(value):
-            self._captured(value)
+            self._add_captured(value)
         elif self._objects and is_plain_object(value):
-            self._mapping(records.fields_of(value))
+            self._add_mapping(records.fields_of(value))
 
-    def _captured(self, value: Any) -> bool:
+    def _add_captured(self, value: Any) -> bool:
+        """Add a value as the engine would save it. Return False, with nothing added, if the engine cannot."""
         try:
             capture = Capture({"value": value})
         except UnsupportedValueError:
@@ -140,11 +149,11 @@ class _Hasher:
         if not found:  # its stored form tells as much, apart from clocks and the order of sets, and far sooner
             item = capture.encode()["value"]
             found = ascii((item.graph, item.views, [digest_of_leaf(array.leaf) for array in item.arrays]))
-        self._text(found)
+        self._add_text(found)
         return True
 
-    def _mapping(self, mapping: Mapping[Any, Any]) -> None:
-        self._text(len(mapping))
+    def _add_mapping(self, mapping: Mapping[Any, Any]) -> None:
+        self._add_text(len(mapping))
         for key, inner in mapping.items():
             self.add(key)
             self.add(None if is_clock(key, mapping) else inner)

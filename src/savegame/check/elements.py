@@ -1,4 +1,4 @@
-"""Compares the elements of arrays, by their bytes and whichever library they are from."""
+"""Compares the elements of arrays, by their bytes and whichever library they are from. A `Leaf` is such an array."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Index = tuple[np.ndarray, ...]  # an array for each axis
 
 
 def canonical(leaf: Leaf) -> Leaf:
-    """Memory that was never written holds bools other than 0 and 1, which a copy may turn into 1."""
+    """Return the array with each bool as 0 or 1. Unwritten memory holds others, which a copy may turn into 1."""
     return leaf_of((leaf.tobytes() != 0).reshape(leaf.shape)) if leaf.dtype == "bool" else leaf
 
 
@@ -23,7 +23,10 @@ def are_alike(one: Leaf, other: Leaf) -> bool:
 
 
 def unequal(one: Leaf, other: Leaf) -> Iterator[Index]:
-    """Where two alike arrays differ, some elements at a time. One without axes counts as having one."""
+    """Yield the indexes at which two arrays of one dtype and shape differ, a chunk at a time.
+
+    An array without axes counts as having one.
+    """
     one, other, size = canonical(one), canonical(other), max(1, one.itemsize)
     stride = max(1, _CHUNK_BYTES // size) * size
     for start in range(0, one.nbytes, stride):
@@ -36,6 +39,7 @@ def unequal(one: Leaf, other: Leaf) -> Iterator[Index]:
 
 
 def text_of(leaf: Leaf, index: list[int]) -> str:
+    """Return one element as text: its value, or its bytes if NumPy lacks its type."""
     data = np.empty(leaf.itemsize, np.uint8)
     leaf.read(int(np.ravel_multi_index(index, leaf.shape or (1,))) * leaf.itemsize, data)
     if leaf.dtype == "bfloat16":

@@ -1,8 +1,8 @@
 """Tells a script that depends on the hashes of strings from one that only holds such a hash.
 
 Without PYTHONHASHSEED, each start of Python hashes strings in its own way. The check's first resume runs under another
-seed than the straight run, as a real restart would. If it matches, the seed does not matter. Otherwise the script is
-judged under one seed, and that first resume then shows what the other seed alone does.
+seed than the straight (uninterrupted) run, as a real restart would. If it matches, the seed does not matter. Otherwise
+the script is judged under one seed, and that first resume then shows what the other seed alone does.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 from savegame.check.compare import Difference
 from savegame.check.result import CheckResult
 from savegame.check.trial import Trial
-from savegame.check.verdict import Experiment
+from savegame.check.verdict import ResumeTest
 from savegame.discovery.orders import HASH_SEED
 
 OTHER_SEED = "1"
@@ -21,23 +21,25 @@ _DEPENDS = (
 )
 
 
-def leaves_no_trace(experiment: Experiment, resumed: Trial) -> bool:
+def leaves_no_trace(test: ResumeTest, resumed: Trial) -> bool:
     """Return True if a resume under the other seed is just like the straight run."""
-    return not _lost_orders(resumed) and not experiment.first_difference(experiment.straight, resumed, after=-1)
+    return not _lost_orders(resumed) and not test.first_difference(test.straight, resumed, after=-1)
 
 
-def judge(result: CheckResult, experiment: Experiment, resumed: Trial) -> None:
+def judge(result: CheckResult, test: ResumeTest, resumed: Trial) -> None:
     """Amend the result of a check under one seed by a resume under the other."""
     if result.verdict not in ("exact", "inconclusive"):
         return
     harmless: list[str] = []
     found: list[Difference] = []
-    while first := experiment.first_difference(experiment.straight, resumed, *harmless, after=-1):
+    while first := test.first_difference(test.straight, resumed, *harmless, after=-1):
+        count, differences = first
         # What the script computes at its start differs at once. It matters only if something else comes to differ.
-        is_start = first[0] == min(resumed.points)
-        paths = [one.path for one in first[1] if (is_start or _is_hash(one)) and one.path not in harmless]
+        is_start = count == min(resumed.points)
+        excusable = [difference.path for difference in differences if is_start or _is_hash(difference)]
+        paths = [path for path in excusable if path not in harmless]
         if not paths:
-            found = first[1]
+            found = differences
             break
         harmless += paths
     if found or _lost_orders(resumed):
@@ -52,4 +54,5 @@ def _is_hash(difference: Difference) -> bool:
 
 
 def _lost_orders(resumed: Trial) -> list[str]:
+    """Return a note for each set whose order the resume could not bring back under the other seed."""
     return [f"Inexact: {reason}" for reason in resumed.inexact if HASH_SEED in reason]

@@ -18,7 +18,7 @@ from typing import Any, cast
 from savegame.check import compare, walk, weights
 from savegame.check.result import CheckResult
 from savegame.check.trial import Moment, Point, Trial
-from savegame.check.verdict import Experiment
+from savegame.check.verdict import ResumeTest
 from savegame.checkpointer import Checkpointer
 from savegame.policy import quantities
 from savegame.run import Checkpoint, Run
@@ -37,7 +37,7 @@ def check_resume(
     types: Iterable[type] = (),
     scratch: str | os.PathLike[str] | None = None,
 ) -> CheckResult:
-    """Compare a straight run with runs that are saved, built anew and resumed. Prints the result and returns it.
+    """Compare a straight run with runs that are saved, built anew and resumed. Print the result and return it.
 
     Args:
         build: Makes new objects, as the start of your script does.
@@ -53,7 +53,7 @@ def check_resume(
     rounds, ignored = quantities.count(rounds, "rounds", least=2), quantities.names(ignore, "ignore")
     generators = GlobalRandom().state_dict()
     with tempfile.TemporaryDirectory(prefix="savegame-check-", dir=scratch) as directory:
-        runs = _Runs(build, advance, state, rounds, types, Path(directory))
+        runs = _InProcessRunner(build, advance, state, rounds, types, Path(directory))
         try:
             straight = runs.trial()
             runs.require_progress(straight)
@@ -65,14 +65,16 @@ def check_resume(
             def resume(at: int) -> Trial:
                 return runs.trial(straight.points[at].checkpoint)
 
-            result = Experiment(straight, resume, again, ignored, "round {}".format).judge(range(1, rounds + 1))
+            result = ResumeTest(straight, resume, again, ignored, "round {}".format).judge(range(1, rounds + 1))
         finally:
             GlobalRandom().load_state_dict(generators)
     print(result)
     return result
 
 
-class _Runs:
+class _InProcessRunner:
+    """Makes trials: each builds new objects, perhaps resumes them, and saves after each round."""
+
     def __init__(
         self,
         build: Callable[[], Any],
@@ -86,11 +88,12 @@ class _Runs:
         self._types = (types,) if isinstance(types, type) else tuple(types)
         self._directories = (directory / str(number) for number in itertools.count())
         self._name = _first_parameter(advance)
-        self._changing: set[str] = set()  # items
-        self._earlier: dict[str, Callable[[], Any]] = {}  # the first run's items
-        self._latest: list[Callable[[], Any]] = []
+        self._changing: set[str] = set()  # the names of the items that training changes
+        self._earlier: dict[str, Callable[[], Any]] = {}  # weak references to the first trial's items
+        self._latest: list[Callable[[], Any]] = []  # and to the latest trial's
 
     def trial(self, source: Checkpoint | None = None) -> Trial:
+        """Run from the start, or on from the checkpoint `source`, to the last round."""
         try:
             return self._trial(source)
         finally:
@@ -102,7 +105,8 @@ class _Runs:
         objects = self._build()
         state = self._items(objects)
         self._require_new(state)
-        directory, lent = next(self._directories), ChainMap[str, Any](cast(Any, state))
+        directory = next(self._directories)
+        lent = ChainMap[str, Any](cast(Any, state))  # a view that can be emptied without touching `state`
         with _quietly():
             checkpointer = Checkpointer(
                 directory, lent, every=None, keep_last=None, check_health=False, types=self._types, distributed=False
@@ -110,14 +114,16 @@ class _Runs:
         try:
             with _quietly():
                 first = checkpointer.resume(start_from=source)
-            trial = Trial(self._look(objects, state), {}, checkpointer.resumed.inexact if checkpointer.resumed else [])
+            trial = Trial(
+                self._observe(objects, state), {}, checkpointer.resumed.inexact if checkpointer.resumed else []
+            )
             for count in range(first, self._rounds + 1):
                 if count > first:
                     self._advance(objects)
                 if count:
                     checkpointer.save(count)
                     checkpointer.wait()
-                    now = trial.start if count == first else self._look(objects, state)
+                    now = trial.start if count == first else self._observe(objects, state)
                     trial.points[count] = Point(now.live, now.weights, Run(directory).at(count))
         finally:
             checkpointer.close()
@@ -125,6 +131,7 @@ class _Runs:
         return trial
 
     def _items(self, objects: Any) -> Mapping[str, Any]:
+        """Return the `state` dict for what `build` returned."""
         if self._state is not None:
             return self._state(objects)
         if isinstance(objects, Mapping):
@@ -139,7 +146,7 @@ class _Runs:
     def _object_name(self, objects: Any) -> str:
         return self._name if self._name not in ("self", "_", "") else type(objects).__name__.lower()
 
-    def _look(self, objects: Any, state: Mapping[str, Any]) -> Moment:
+    def _observe(self, objects: Any, state: Mapping[str, Any]) -> Moment:
         return Moment(self._walk(objects, state), weights.fingerprints(state))
 
     def _walk(self, objects: Any, state: Mapping[str, Any]) -> walk.Live:
@@ -148,22 +155,21 @@ class _Runs:
             # The items only add what cannot be reached from the objects, under a name that they do not use.
             name = self._object_name(objects)
             own = walk.Variable(name, objects, walk.LOCAL, holder=True)
-            return walk.walk(
-                [own], [one for one in variables if one.name != name], walk.variables_used_by(self._advance)
-            )
+            others = [variable for variable in variables if variable.name != name]
+            return walk.walk([own], others, walk.variables_used_by(self._advance))
         return walk.walk(variables, walk.variables_used_by(self._advance))
 
     def require_progress(self, straight: Trial) -> None:
+        """Raise if training changed nothing between the first round and the last."""
         first, last = straight.points[1].checkpoint, straight.points[self._rounds].checkpoint
         self._changing = set(compare.changed_items(first, last))
-        before, after = (
-            {path: seen.digest for path, seen in one.live.items()} for one in (straight.points[1], straight.last)
-        )
+        before = {path: seen.digest for path, seen in straight.points[1].live.items()}
+        after = {path: seen.digest for path, seen in straight.last.live.items()}
         if not self._changing and before == after:
             raise ValueError("advance() changed nothing in what build() returned, so there is nothing to check.")
 
     def _require_new(self, state: Mapping[str, Any]) -> None:
-        """An object that outlives a run would keep what the checkpoint leaves out."""
+        """Raise if `build` reused an object. One that outlives a run would keep what the checkpoint leaves out."""
         self._latest = []
         for name, item in state.items():
             value = items.unwrap(item)
@@ -177,7 +183,7 @@ class _Runs:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The result says once what every run would log about inexact items and its resume."""
+    """Silence warnings. The result says once what every run would log about inexact items and its resume."""
     log = logging.getLogger("savegame")
     level = log.level
     log.setLevel(logging.ERROR)
@@ -188,6 +194,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _first_parameter(function: Callable[..., Any]) -> str:
+    """Return what `advance` calls its argument, or "" if it does not tell. Paths in the result start with it."""
     try:
         signature = inspect.signature(function)
     except ValueError:  # native

@@ -19,7 +19,7 @@ _PLAN, _NOTES = "plan.json", "notes.jsonl"
 
 
 def redirected(directory: str | os.PathLike[str]) -> Path:
-    """The absolute run directory, or under a check what stands in for it. Adapters must not see the real one."""
+    """Return the absolute run directory, or under a check what stands in for it. Adapters must not see the real one."""
     if VARIABLE not in os.environ:
         return durable.absolute(directory)
     scratch = Path(os.environ[VARIABLE])
@@ -32,30 +32,40 @@ def is_first_rank() -> bool:
     return not (own_rank() and int(os.environ.get("WORLD_SIZE", 2)) > 1)
 
 
+def is_power_of_two(count: int) -> bool:
+    return count > 0 and count & (count - 1) == 0
+
+
 @dataclass
-class Plan:
-    """Safe points are counted and not named by their steps, so a run that resumes at a wrong step still lines up."""
+class TrialPlan:
+    """Where one start of the script is to save and to stop.
+
+    Safe points, the calls of `step()`, are counted and not named by their steps. So a run that resumes at a wrong step
+    still lines up.
+    """
 
     counts: list[int] | None = None  # where to save, ending at the last. None leaves that to the fields below.
     resumed_at: int = 0  # the count of the checkpoint that is in the run directory
-    at: int | None = None
-    until: int | None = None
-    seconds: float = 0
+    at: int | None = None  # the step to interrupt at
+    until: int | None = None  # the step to stop at
+    seconds: float = 0  # how long to train, without `until`
 
     def write(self, directory: Path) -> None:
         (directory / _PLAN).write_text(json.dumps(asdict(self)))
 
     @classmethod
-    def read(cls, directory: Path) -> Plan:
+    def read(cls, directory: Path) -> TrialPlan:
         return cls(**json.loads((directory / _PLAN).read_text()))
 
 
 def add_note(directory: Path, kind: str, **fields: Any) -> None:
+    """Tell the parent process of an event in the script."""
     with (directory / _NOTES).open("a") as file:
         file.write(json.dumps({"kind": kind, **fields}) + "\n")
 
 
 def notes(directory: Path) -> Iterator[dict[str, Any]]:
+    """Yield the script's notes in order, without a last one that was cut short."""
     if (directory / _NOTES).exists():
         with (directory / _NOTES).open() as file:
             yield from (json.loads(line) for line in file if line.endswith("\n"))

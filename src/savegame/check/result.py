@@ -39,28 +39,31 @@ class CheckResult:
 
     @property
     def lines(self) -> list[str]:
-        """What to add to `state`."""
-        return list(dict.fromkeys(one.line for one in self.untracked))
+        """The entries to add to `state`."""
+        return list(dict.fromkeys(value.line for value in self.untracked))
 
     def __bool__(self) -> bool:
         return self.verdict == "exact" and not self.untracked
 
     def __repr__(self) -> str:
-        """The whole text, so that a failed `assert` shows it."""
-        text = [self.summary, *_table([(one.path, one.detail) for one in _some_of_each_item(self.differences)])]
-        if (more := len(self.differences) - len(text) + 1) > 0:
+        """Return the whole text, so that a failed `assert` shows it."""
+        shown = _some_of_each_item(self.differences)
+        text = [self.summary, *_table([(difference.path, difference.detail) for difference in shown])]
+        if more := len(self.differences) - len(shown):
             text.append(f"  and {more} more")
         if self.untracked:
-            text += ["", "In no checkpoint:", *_table([(one.path, one.why) for one in self.untracked])]
+            text += ["", "In no checkpoint:", *_table([(value.path, value.why) for value in self.untracked])]
             text += ["", "Add to `state`:", *(f"    {line}" for line in self.lines)]
-        return "\n".join([*text, *(["", *self.notes] if self.notes else [])])
+        if self.notes:
+            text += ["", *self.notes]
+        return "\n".join(text)
 
 
 def _some_of_each_item(differences: list[Difference]) -> list[Difference]:
     by_item: dict[str, list[Difference]] = {}
-    for one in differences:
-        by_item.setdefault(one.path.partition(".")[0], []).append(one)
-    return [one for found in by_item.values() for one in found[:3]][:_SHOWN]
+    for difference in differences:
+        by_item.setdefault(difference.path.partition(".")[0], []).append(difference)
+    return [difference for found in by_item.values() for difference in found[:3]][:_SHOWN]
 
 
 def _table(rows: list[tuple[str, str]]) -> list[str]:

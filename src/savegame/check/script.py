@@ -1,4 +1,8 @@
-"""The check for a whole command, which runs once for each trial with its Checkpointer taken over."""
+"""The check for a whole command, which runs once for each trial with its Checkpointer taken over.
+
+A *trial* is one start of the script. The *straight* trial is not interrupted, and the others resume from one of its
+checkpoints. Its safe points, the calls of `step()`, are known by their *count* from the start of training.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +19,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from savegame.check import hashes, plan
-from savegame.check.plan import Plan
+from savegame.check.plan import TrialPlan
 from savegame.check.result import CheckResult
 from savegame.check.trial import Moment, Point, Trial
-from savegame.check.verdict import Experiment
+from savegame.check.verdict import ResumeTest
 from savegame.check.walk import Seen
 from savegame.discovery.orders import FIXED_SEED, HASH_SEED
 from savegame.errors import SavegameError
@@ -31,13 +35,14 @@ _TAIL_LINES = 25
 
 
 def check_script(
-    command: Sequence[str], scratch: Path, wanted: Plan, ignore: Sequence[str], progress: Callable[[str], None]
+    command: Sequence[str], scratch: Path, wanted: TrialPlan, ignore: Sequence[str], progress: Callable[[str], None]
 ) -> CheckResult:
+    """Run a command straight through and from a checkpoint, and return how the runs compare."""
     if (program := Path(command[0]).name) in _DETACHING:
         raise ValueError(
             f"{program} would start the script out of reach of the check. Put `savegame check` inside it instead."
         )
-    runner = _Runner(command, scratch, progress)
+    runner = _ScriptRunner(command, scratch, progress)
     straight = runner.trial("straight", wanted)
     at = _choose_interruption(straight, wanted, ignore)
     straight.earlier = [point.checkpoint for count, point in straight.points.items() if count < at]
@@ -46,33 +51,33 @@ def check_script(
         time.sleep(1)  # so that a name with the time in it differs
     counts = list(straight.points)
 
-    ready: list[Trial] = []
+    ready: list[Trial] = []  # a resume that has been run already, and need not be repeated
 
     def resume(at: int, seed: str | None = None) -> Trial:
         if ready:
             return ready.pop()
-        return runner.trial("resumed", Plan(counts, resumed_at=at), straight.points[at].checkpoint, seed)
+        return runner.trial("resumed", TrialPlan(counts, resumed_at=at), straight.points[at].checkpoint, seed)
 
     def again() -> Trial:
-        return runner.trial("straight", Plan(counts))
+        return runner.trial("straight", TrialPlan(counts))
 
     def name(count: int) -> str:
         return f"step {straight.points[count].checkpoint.step}"
 
     longer = "--at STEP, or with more --seconds"
-    experiment = Experiment(straight, resume, again, ignore, name, variables_come_late=True, longer=longer)
+    test = ResumeTest(straight, resume, again, ignore, name, variables_come_late=True, longer=longer)
     reseeded = None if runner.has_users_seed else resume(at, hashes.OTHER_SEED)
-    if reseeded and hashes.leaves_no_trace(experiment, reseeded):
+    if reseeded and hashes.leaves_no_trace(test, reseeded):
         ready, reseeded = [reseeded], None
-    result = experiment.judge([at])
+    result = test.judge([at])
     if reseeded:
-        hashes.judge(result, experiment, reseeded)
+        hashes.judge(result, test, reseeded)
     _judge_directory(result, runner.directories, command)
     return result
 
 
 def _judge_directory(result: CheckResult, directories: list[str], command: Sequence[str]) -> None:
-    """The check hands the checkpoint over itself. A real restart has to find it."""
+    """Amend the result if a real restart would not find its checkpoint, which the check hands over by itself."""
     first, *others = dict.fromkeys(directories)
     remedy = "Give it a name without the time or a random part. Under Hydra, keep it out of the output directory."
     if others:
@@ -85,12 +90,12 @@ def _judge_directory(result: CheckResult, directories: list[str], command: Seque
 
 
 def _names_today(text: str) -> bool:
-    """As a date, or in seconds since 1970."""
+    """Return True if a text holds today's date, or the time in seconds since 1970."""
     return has_timestamp(text) or re.search(time.strftime(r"(%y\D?%m\D?%d|%b%d)"), text) is not None
 
 
-def _choose_interruption(straight: Trial, wanted: Plan, ignore: Sequence[str]) -> int:
-    """Near the middle, or later if the weights had not changed by then."""
+def _choose_interruption(straight: Trial, wanted: TrialPlan, ignore: Sequence[str]) -> int:
+    """Return the count to resume from: near the middle, or later if the weights had not changed by then."""
     counts = [count for count, point in straight.points.items() if point.checkpoint.step >= (wanted.at or 0)]
     if len(counts) < 2:
         after = "" if wanted.at is None else f" from step {wanted.at} on"
@@ -100,12 +105,14 @@ def _choose_interruption(straight: Trial, wanted: Plan, ignore: Sequence[str]) -
         )
     if wanted.at is not None:
         return counts[0]
-    middle = max(count for count in counts[:-1] if count & (count + 1) == 0 and count * 1.5 <= counts[-1])
+    middle = max(count for count in counts[:-1] if plan.is_power_of_two(count + 1) and count * 1.5 <= counts[-1])
     fair = (count for count in counts[:-1] if count >= middle and straight.idle_side(count, ignore) is None)
     return next(fair, middle)
 
 
-class _Runner:
+class _ScriptRunner:
+    """Makes trials by starting the command, each time with a scratch directory of its own."""
+
     def __init__(self, command: Sequence[str], scratch: Path, progress: Callable[[str], None]) -> None:
         self.directories: list[str] = []  # the real one that each trial named
         self.has_users_seed = os.environ.get(HASH_SEED, "").isdecimal()  # and not "random"
@@ -115,7 +122,8 @@ class _Runner:
         self._progress = progress
         self._numbers = itertools.count(1)
 
-    def trial(self, name: str, wanted: Plan, source: Checkpoint | None = None, seed: str | None = None) -> Trial:
+    def trial(self, name: str, wanted: TrialPlan, source: Checkpoint | None = None, seed: str | None = None) -> Trial:
+        """Run the script once, from the checkpoint `source` if there is one, and return what its notes tell."""
         directory = self._scratch / f"{next(self._numbers)}-{name}"
         (directory / plan.RUN).mkdir(parents=True)
         wanted.write(directory)
@@ -131,11 +139,11 @@ class _Runner:
             if note["kind"] == "second":
                 raise SavegameError("The script makes two Checkpointers, and the check follows only one.")
             if note["kind"] == "start":
-                trial, resumed = Trial(Moment(live, note["weights"]), {}, note["inexact"]), note["resumed"]
+                trial = Trial(Moment(live, note["weights"]), {}, note["inexact"])
+                resumed = note["resumed"]
             elif note["kind"] == "point" and trial:
-                trial.points[note["count"]] = Point(
-                    live, note["weights"], Checkpoint(directory / plan.RUN / note["folder"])
-                )
+                checkpoint = Checkpoint(directory / plan.RUN / note["folder"])
+                trial.points[note["count"]] = Point(live, note["weights"], checkpoint)
                 trial.rebound.update(note["rebound"])
             stopped |= note["kind"] == "stop"
         if trial and source and not resumed and (stopped or not code or "Call resume()" in _tail(directory)):
@@ -150,6 +158,7 @@ class _Runner:
         return trial
 
     def _run(self, directory: Path, seed: str) -> int:
+        """Run the command with this PYTHONHASHSEED, and return its exit code."""
         environment = {**os.environ, plan.VARIABLE: str(directory), "WANDB_MODE": "disabled", HASH_SEED: seed}
         with (directory / "output.log").open("wb") as output:
             process = subprocess.Popen(

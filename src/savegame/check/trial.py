@@ -7,24 +7,28 @@ from dataclasses import dataclass, field
 
 from savegame.check import weights
 from savegame.check.walk import Live
-from savegame.check.weights import Weights
+from savegame.check.weights import WeightDigests
 from savegame.run import Checkpoint
 
 
 @dataclass
 class Moment:
+    """The fingerprints of a run's live values and of its weights at one time."""
+
     live: Live
-    weights: Weights
+    weights: WeightDigests
 
 
 @dataclass
 class Point(Moment):
+    """A moment at which the run was saved."""
+
     checkpoint: Checkpoint
 
 
 @dataclass
 class Trial:
-    """A resumed run has its first point right after the restore."""
+    """One run of the training under a check. A resumed run has its first point right after the restore."""
 
     start: Moment
     points: dict[int, Point]  # by the number of safe points since the start of training, in order
@@ -41,7 +45,7 @@ class Trial:
         return [*self.earlier, *(point.checkpoint for point in self.points.values())]
 
     def idle_side(self, at: int, ignore: Sequence[str]) -> str | None:
-        """Whether the weights stood still "before" or "after" this point, or "ever". None if it is a fair test."""
+        """Return when the weights did not change: "before" this point, "after" it or "ever". None means a fair test."""
         paths, middle = weights.paths_of(self.start.weights, ignore), self.points[at].weights
         before = not paths or weights.have_changed(paths, self.start.weights, middle)
         after = not paths or any(

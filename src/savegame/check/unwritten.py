@@ -13,19 +13,18 @@ _FEWEST_ROWS = 16  # a shorter axis is no buffer's
 
 
 def written_part(path: str, shape: Sequence[int], runs: Sequence[Sequence[Checkpoint]], step: int) -> list[int]:
-    """How far along each axis these runs had filled an array at a step. That is all of it, unless it is a buffer.
+    """Return how far along each axis these runs had filled an array at a step: all of it, unless it is a buffer.
 
     A buffer is filled from the front, along its first axis or, as `[envs, time, ...]`, its second.
     """
     if all(size < _FEWEST_ROWS for size in shape[:2]):
         return list(shape)
-    before = _changes(path, shape, [[one for one in run if one.step <= step] for run in runs])
+    before = _changes(path, shape, [[saved for saved in run if saved.step <= step] for run in runs])
     if before:
         ends = [max(along) + 1 for along in before]
     else:  # it has only just been made, so what counts is where the writing goes on
-        ends = [
-            min(along) for along in _changes(path, shape, [[one for one in run if one.step >= step] for run in runs])
-        ]
+        after = _changes(path, shape, [[saved for saved in run if saved.step >= step] for run in runs])
+        ends = [min(along) for along in after]
     for axis, end in enumerate(ends):
         if 0 < end < shape[axis] and shape[axis] >= _FEWEST_ROWS:
             return [*shape[:axis], end, *shape[axis + 1 :]]
@@ -33,17 +32,20 @@ def written_part(path: str, shape: Sequence[int], runs: Sequence[Sequence[Checkp
 
 
 def _changes(path: str, shape: Sequence[int], runs: Iterable[Sequence[Checkpoint]]) -> list[list[int]]:
-    """For each of the first two axes, indexes that include the lowest and the highest at which a run changed it."""
+    """Return, for each of the first two axes, indexes that include the lowest and the highest that a run changed."""
     found: dict[int, list[int]] = {}
     for checkpoints in runs:
         first, last = _first_with(path, shape, checkpoints), _first_with(path, shape, reversed(checkpoints))
-        for index in elements.unequal(first, last) if first and last and elements.are_alike(first, last) else ():
+        if not (first and last and elements.are_alike(first, last)):
+            continue
+        for index in elements.unequal(first, last):
             for axis, along in enumerate(index[:2]):
                 found.setdefault(axis, []).extend((int(along.min()), int(along.max())))
     return list(found.values())
 
 
 def _first_with(path: str, shape: Sequence[int], checkpoints: Iterable[Checkpoint]) -> Leaf | None:
+    """Return the array at `path` from the first checkpoint that has it in this shape."""
     for checkpoint in checkpoints:
         try:
             value = checkpoint.load(path)

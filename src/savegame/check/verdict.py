@@ -1,7 +1,8 @@
-"""The experiment that both checks make, and what follows from its outcome.
+"""The test that `check_resume` and `savegame check` both make, and what follows from its outcome.
 
 One run goes straight through, and others resume from its checkpoints. If they differ, a second straight run and a
-second resume tell lost state from chance.
+second resume tell lost state from chance. Each run is a `Trial`. Its saves are known by their *count*, the number of
+rounds or safe points since the start of training, and `at` is always the count that a run was resumed from.
 """
 
 from __future__ import annotations
@@ -30,12 +31,14 @@ _NO_SUSPECT = (
 
 
 @dataclass
-class Experiment:
+class ResumeTest:
+    """A straight run, and the means to make the other runs that it is compared with."""
+
     straight: Trial
-    resume: Callable[[int], Trial]
-    again: Callable[[], Trial]
+    resume: Callable[[int], Trial]  # runs on from the straight run's save of this count
+    again: Callable[[], Trial]  # runs straight through once more
     ignore: Sequence[str]
-    name_point: Callable[[int], str]
+    name_point: Callable[[int], str]  # a count as the user knows it, such as "step 500"
     # A script's variable that does not exist yet at the resume is one that the loop assigns before it reads it.
     variables_come_late: bool = False
     longer: str = "more rounds"  # how to have the check train for longer
@@ -43,6 +46,7 @@ class Experiment:
     _second_resumes: dict[int, Trial] = field(default_factory=dict)
 
     def judge(self, interruptions: Sequence[int]) -> CheckResult:
+        """Resume from each of these counts, and return the verdict."""
         resumed = {at: self.resume(at) for at in interruptions}
         timings = [path for at, trial in resumed.items() for path in self._saved_timings(at, trial)]
         self.ignore = [*self.ignore, *timings]
@@ -64,30 +68,39 @@ class Experiment:
         return result
 
     def _saved_timings(self, at: int, resumed: Trial) -> list[str]:
-        """`resumable` saves a script's rates and durations too. Where one steers training, the weights differ."""
+        """Return the paths of saved numbers that differ between any two runs, and so are taken for timings.
+
+        `resumable` saves a script's rates and durations too. Where one steers training, the weights differ.
+        """
         has_found_state = PROGRESS in resumed.last.checkpoint.items
         if not (has_found_state and weights.paths_of(self.straight.start.weights, self.ignore)):
             return []
         found = self.first_difference(self.straight, resumed, after=at)
-        if not (found and all(one.is_number for one in found[1])):
+        if not (found and all(difference.is_number for difference in found[1])):
             return []
         again = self._resumed_again(at)
         counts = resumed.points.keys() & again.points.keys()
-        varying = (one for count in sorted(counts) for one in self._differences(resumed, again, count))
-        paths = (one.path for one in varying if one.is_number and one.path.startswith(f"{VARIABLES}."))
+        varying = [difference for count in sorted(counts) for difference in self._differences(resumed, again, count)]
+        numbers = [difference.path for difference in varying if difference.is_number]
+        paths = [path for path in numbers if path.startswith(f"{VARIABLES}.")]
         return list(dict.fromkeys(re.sub(r"\.\d+$", "", path) for path in paths))  # a list of them as a whole
 
     def _require_learning(self, result: CheckResult, interruptions: Sequence[int]) -> None:
-        """State that only learning changes is still as the script sets it up, or is not read, until learning begins."""
+        """Make the result inconclusive unless the weights changed both before and after some interruption.
+
+        State that only learning changes is still as the script sets it up, or is not read, until learning begins.
+        """
         sides = {at: self.straight.idle_side(at, self.ignore) for at in interruptions}
         if None in sides.values():
             return
         at, last = min(sides), self.name_point(max(self.straight.points))
-        when = {"ever": f"up to {last}", "before": f"before {self.name_point(at)}, where the run was resumed"}
-        when["after"] = f"after {self.name_point(at)}, where the run was resumed"
-        names = list(
-            dict.fromkeys(self._holder(path) for path in weights.paths_of(self.straight.start.weights, self.ignore))
-        )
+        when = {
+            "ever": f"up to {last}",
+            "before": f"before {self.name_point(at)}, where the run was resumed",
+            "after": f"after {self.name_point(at)}, where the run was resumed",
+        }
+        paths = weights.paths_of(self.straight.start.weights, self.ignore)
+        names = list(dict.fromkeys(map(self._holder, paths)))
         result.verdict = "inconclusive"
         result.summary = (
             f"Inconclusive: the runs matched, but the weights ({', '.join(names[:4])}) did not change "
@@ -98,10 +111,12 @@ class Experiment:
         )
 
     def _holder(self, path: str) -> str:
-        """The item, or the variable of a loop that found its own state."""
+        """Return the start of a path: its item, or its variable if the loop found its own state."""
         return ".".join(path.split(".")[: 2 if path.startswith(f"{VARIABLES}.") else 1])
 
     def _differences(self, one: Trial, other: Trial, count: int, *unless: str) -> list[Difference]:
+        """Compare two trials' checkpoints of one count, apart from the paths in `unless` and unwritten rows."""
+
         def written(path: str, shape: Sequence[int]) -> list[int]:
             ends = unwritten.written_part(path, shape, (one.checkpoints, other.checkpoints), first.step)
             if ends != list(shape):
@@ -111,12 +126,14 @@ class Experiment:
         partly: dict[str, list[int]] = {}
         first, second = one.points[count].checkpoint, other.points[count].checkpoint
         found = compare.between(first, second, [*self.ignore, *unless], written)
-        self._unwritten |= {path: ends for path, ends in partly.items() if all(path != one.path for one in found)}
+        differing = {difference.path for difference in found}
+        self._unwritten |= {path: ends for path, ends in partly.items() if path not in differing}
         return found
 
     def first_difference(
         self, one: Trial, other: Trial, *unless: str, after: int
     ) -> tuple[int, list[Difference]] | None:
+        """Return the first count beyond `after` at which two trials differ, with the differences there."""
         for count, point in one.points.items():
             if count <= after:
                 continue
@@ -127,7 +144,7 @@ class Experiment:
         return None
 
     def _lost(self, at: int, resumed: Trial) -> Live:
-        """What the straight run held at the save, and the resumed one does not hold after the restore."""
+        """Return what the straight run held at the save, and the resumed one does not hold after the restore."""
         roots = {seen.root for seen in resumed.start.live.values()}
         return {
             path: seen
@@ -135,14 +152,16 @@ class Experiment:
             if (seen.digest or seen.saves_itself)
             and not _same(seen, resumed.start.live.get(path))
             and not (self.variables_come_late and seen.root not in roots)
-            and not any(compare.is_ignored(one, self.ignore) for one in (path, *containers_of(path)))
+            and not any(compare.is_ignored(whole, self.ignore) for whole in (path, *containers_of(path)))
         }
 
     def _changed(self, path: str) -> bool:
+        """Return True if the value at `path` changed during the straight run."""
         first = self.straight.start.live.get(path)
         return any(path in point.live and not _same(point.live[path], first) for point in self.straight.points.values())
 
     def _matched(self, resumed: dict[int, Trial], lost: dict[int, Live], *, exact: bool) -> CheckResult:
+        """Return the result for resumes that all matched the straight run. It names lost values that may yet matter."""
         last = max(self.straight.points)
         end, left_out = self.straight.points[last].live, {}
         recovered = set()  # scratch space: further steps made it right again
@@ -170,7 +189,8 @@ class Experiment:
         return result
 
     def _explain(self, at: int, resumed: Trial, count: int, found: list[Difference], lost: Live) -> CheckResult:
-        # Of what never changed, a scalar is mostly a time or a name, but an array is weights made without a seed.
+        """Return the result for a resume that differs at `count`: lost state, or a run that is not deterministic."""
+        # Among values that never changed, a scalar is mostly a time or a name, but an array is unseeded weights.
         suspects = {path: seen for path, seen in lost.items() if self._changed(path) or not seen.scalar}
         suspects = suspects or lost
         # A global generator that nobody seeds is harmless as long as nobody draws from it.
@@ -180,18 +200,16 @@ class Experiment:
                 f"Not deterministic: two straight runs already differ at {self.name_point(chance[0])}, so a resume "
                 f"cannot be judged. Two resumes from one checkpoint differ at {self.name_point(drift[0])}:"
             )
-            # Of all that went its own way, these can be the cause.
-            causes = self._untracked(
-                {p: seen for p, seen in suspects.items() if seen.outside or seen.type in _GENERATORS}
-            )
-            return CheckResult("not deterministic", summary, drift[1], causes, [_CHANCE])
+            # Among all the values that differ, only these can be the cause.
+            causes = {path: seen for path, seen in suspects.items() if seen.outside or seen.type in _GENERATORS}
+            return CheckResult("not deterministic", summary, drift[1], self._untracked(causes), [_CHANCE])
         summary = (
             f"Loses state: resumed at {self.name_point(at)}, the run differs from the straight one at "
             f"{self.name_point(count)} (straight vs resumed):"
         )
         restored = self._differences(self.straight, resumed, at)
         untracked = self._untracked(self._without_timings(suspects, at, resumed))
-        notes = [f"Saved, but different right after the restore: {one}" for one in restored[:5]]
+        notes = [f"Saved, but different right after the restore: {difference}" for difference in restored[:5]]
         if len(untracked) > 1:
             notes.append("A value that every step overwrites before it reads it, like a rollout buffer, can stay out.")
         if not (untracked or restored or resumed.inexact):
@@ -202,7 +220,7 @@ class Experiment:
         return advice.untracked(lost, self.straight, self._changed)
 
     def _without_timings(self, lost: Live, at: int, resumed: Trial) -> Live:
-        """A float that two resumes from one checkpoint end with differently is a time, and saving it would not help."""
+        """Drop the floats that two resumes from one checkpoint end with differently. Saving a time would not help."""
         if not (floats := [path for path, seen in lost.items() if seen.type == "float"]):
             return lost
         ends = resumed.last.live, self._resumed_again(at).last.live

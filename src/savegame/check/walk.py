@@ -1,6 +1,7 @@
 """Takes a fingerprint of every attribute that can be reached from some variables.
 
 Nothing here asks what a checkpoint covers. An attribute is in it if a restore brings its fingerprint back.
+A *path* is a Python expression for a value, such as `trainer.buffer["obs"]`.
 """
 
 from __future__ import annotations
@@ -30,6 +31,8 @@ GLOBAL, CALLER, LOCAL, OUTSIDE = "globals()", "locals()", "", "(outside)"
 
 
 class Variable(NamedTuple):
+    """A named value from which the walk starts."""
+
     name: str
     value: Any
     owner: str
@@ -37,6 +40,8 @@ class Variable(NamedTuple):
 
 
 class Seen(NamedTuple):
+    """The fingerprint of one live value, and what the advice on saving it needs to know."""
+
     digest: str  # empty for a plain object, whose attributes have the fingerprints
     type: str
     owner: str  # an expression for what has the attribute
@@ -44,7 +49,7 @@ class Seen(NamedTuple):
     root: str  # the variable that it was reached from
     scalar: bool
     in_place: bool  # whether it would do as an item by itself
-    outside: bool
+    outside: bool  # whether it outlives a run, since `build` does not make it
     saves_itself: str  # its class, if it has a `state_dict`
     remedy: str  # for what no entry of `state` can save
     identity: int  # tells within one run whether an object was replaced
@@ -54,17 +59,21 @@ Live = dict[str, Seen]  # by an expression for the value
 
 
 def walk(*groups: list[Variable]) -> Live:
-    """One group after the other and breadth first: an object that is held in several places goes by its first name."""
+    """Return the fingerprints of all that can be reached from these variables, by path.
+
+    The walk takes one group after the other, breadth first. An object held in several places goes by its first path.
+    """
     walker = _Walker()
     for variables in groups:
-        walker.queue += (_Place(one.value, one.name, one.owner, one.name, one) for one in variables)
+        for variable in variables:
+            walker.queue.append(_Reached(variable.value, variable.name, variable.owner, variable.name, variable))
         while walker.queue:
             walker.visit(walker.queue.popleft())
     return walker.found
 
 
 def variables_of(state: Mapping[str, Any]) -> list[Variable]:
-    """The objects behind the items, each under the name that a script would most likely have for it."""
+    """Return the objects behind the items, each under the name that a script would most likely have for it."""
     found: dict[str, Any] = {}
     for name, item in state.items():
         value = items.unwrap(item)
@@ -73,21 +82,22 @@ def variables_of(state: Mapping[str, Any]) -> list[Variable]:
             if isinstance(value, dict) and "__builtins__" in value:
                 continue  # a module's variables are not made by build()
             if not isinstance(value, Mapping) and type(value) not in records.NAMESPACES:
-                name = min(_snake_case(type(value).__name__), name, key=lambda one: one in state or one in found)
+                choices = _snake_case(type(value).__name__), name
+                name = min(choices, key=lambda choice: choice in state or choice in found)  # the first that is free
         found[name] = value
     return [Variable(name, value, LOCAL, True) for name, value in found.items()]
 
 
 def variables_used_by(function: Any) -> list[Variable]:
-    """What a function, and those that it calls in its own module, take from closures and module-level variables."""
+    """Return the closure and module variables that a function uses, or those that it calls in its own module."""
     found: dict[str, Variable] = {}
     functions = [function.func if isinstance(function, functools.partial) else getattr(function, "__func__", function)]
     home = getattr(functions[0], "__globals__", None)
-    for one in functions:
-        if not isinstance(one, types.FunctionType) or one.__globals__ is not home:
+    for called in functions:  # which grows on the way
+        if not isinstance(called, types.FunctionType) or called.__globals__ is not home:
             continue
-        used = {name: one.__globals__[name] for name in _names_in(one.__code__) if name in one.__globals__}
-        for name, value in {**used, **dict(_cells(one))}.items():
+        used = {name: called.__globals__[name] for name in _names_in(called.__code__) if name in called.__globals__}
+        for name, value in {**used, **dict(_cells(called))}.items():
             if name not in found:
                 found[name] = Variable(name, value, OUTSIDE)
                 functions += records.members_of(value).values() if isinstance(value, type) else [value]
@@ -110,7 +120,9 @@ def _snake_case(name: str) -> str:
     return "".join(f"_{char}" if split else char for char, split in zip(name, after_lower, strict=True)).lower()
 
 
-class _Place(NamedTuple):
+class _Reached(NamedTuple):
+    """A value that waits to be visited, and how the walk got to it."""
+
     value: Any
     path: str
     owner: str
@@ -121,94 +133,108 @@ class _Place(NamedTuple):
 
 
 class _Walker:
+    """A breadth-first walk, which collects fingerprints in `found`."""
+
     def __init__(self) -> None:
         self.found: Live = {}
-        self.queue: deque[_Place] = deque()
+        self.queue: deque[_Reached] = deque()
         self._visited: dict[int, Any] = {}  # holds on to them, so that no id is used twice
 
-    def visit(self, place: _Place) -> None:
-        value = place.value
-        if isinstance(value, items.Wrapper | items.Attrs) or place.depth > _MOST_DEPTH:
+    def visit(self, reached: _Reached) -> None:
+        value = reached.value
+        if isinstance(value, items.Wrapper | items.Attrs) or reached.depth > _MOST_DEPTH:
             return
         if isinstance(value, types.MethodType):
-            self._follow(place, value.__self__, f"{place.path}.__self__", place.path, "__self__")
+            self._follow(reached, value.__self__, f"{reached.path}.__self__", reached.path, "__self__")
         elif isinstance(value, types.FunctionType):
-            self._closure(place, value)
+            self._closure(reached, value)
         elif items.is_configuration(value):
             return
         elif isinstance(value, CONTAINERS):
-            self._container(place)
+            self._container(reached)
         elif not is_plain_object(value):
-            self._note(place, digest(value))
+            self._note(reached, digest(value))
         elif id(value) not in self._visited:
             self._visited[id(value)] = value
-            self._object(place)
+            self._object(reached)
 
-    def _closure(self, place: _Place, function: types.FunctionType) -> None:
-        """A `build` may return the function that trains, and keep everything in that one's closure."""
+    def _closure(self, reached: _Reached, function: types.FunctionType) -> None:
+        """Follow a function's closure. A `build` may return the function that trains, and keep everything in that."""
         library = "-packages" in function.__code__.co_filename
-        if not library and id(function) not in self._visited and place.root.owner != OUTSIDE:
+        if not library and id(function) not in self._visited and reached.root.owner != OUTSIDE:
             self._visited[id(function)] = function
             for name, value in _cells(function):
-                self._follow(place, value, name, LOCAL, name)
+                self._follow(reached, value, name, LOCAL, name)
 
-    def _container(self, place: _Place) -> None:
-        value = place.value
+    def _container(self, reached: _Reached) -> None:
+        value = reached.value
         small = len(value) <= _MOST_ELEMENTS and not isinstance(value, set | frozenset)
-        if place.root.holder and not place.depth and isinstance(value, dict | tuple) and small:
+        if reached.root.holder and not reached.depth and isinstance(value, dict | tuple) and small:
             for key, inner in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                path = _indexed(place.path, key)
-                self._follow(place, inner, path, *((place.path, key) if isinstance(key, str) else (LOCAL, path)))
+                path = _indexed(reached.path, key)
+                owner, name = (reached.path, key) if isinstance(key, str) else (LOCAL, path)
+                self._follow(reached, inner, path, owner, name)
             return
-        self._note(place, digest(value, objects=not small))
+        self._note(reached, digest(value, objects=not small))
         if small and id(value) not in self._visited:
             self._visited[id(value)] = value
             for key, inner in list(value.items() if isinstance(value, dict) else enumerate(value)):
                 if not isinstance(inner, SCALARS) and isinstance(key, SCALARS):
-                    self._follow(place, inner, _indexed(place.path, key), place.owner, place.name)
+                    self._follow(reached, inner, _indexed(reached.path, key), reached.owner, reached.name)
 
-    def _object(self, place: _Place) -> None:
-        value, torch = place.value, sys.modules.get("torch")
+    def _object(self, reached: _Reached) -> None:
+        value, torch = reached.value, sys.modules.get("torch")
         fields = records.fields_of(value)
         if is_opaque(value):
-            if not place.covered:
-                self._note(place, digest(value))
+            if not reached.covered:
+                self._note(reached, digest(value))
             if not (torch and isinstance(value, torch.nn.Module)):
                 return
             for name, child in value._modules.items():
-                self._attribute(place, name, child, covered=True)
+                self._attribute(reached, name, child, covered=True)
             own = {name: inner for name, inner in fields.items() if name not in _module_internals(torch)}
             fields = {**own, **{name: value._buffers.get(name) for name in value._non_persistent_buffers_set}}
-        elif place.depth or not place.root.holder:
-            self._note(place, "", class_name(type(value)) if has_state_dict(value) else "")
+        elif reached.depth or not reached.root.holder:
+            self._note(reached, "", class_name(type(value)) if has_state_dict(value) else "")
         for name, inner in fields.items():
-            self._attribute(place, name, inner)
+            self._attribute(reached, name, inner)
 
-    def _attribute(self, place: _Place, name: str, value: Any, *, covered: bool = False) -> None:
+    def _attribute(self, reached: _Reached, name: str, value: Any, *, covered: bool = False) -> None:
         if isinstance(name, str) and not name.startswith("__") and name not in CACHES and not is_clock(name, ()):
-            path = f"{place.path}[{name}]" if name.isdigit() else f"{place.path}.{name}"
-            self._follow(place, value, path, place.path, name, covered)
+            path = f"{reached.path}[{name}]" if name.isdigit() else f"{reached.path}.{name}"
+            self._follow(reached, value, path, reached.path, name, covered)
 
-    def _follow(self, place: _Place, value: Any, path: str, owner: str, name: str, covered: bool = False) -> None:
-        self.queue.append(_Place(value, path, owner, name, place.root, place.depth + 1, covered))
+    def _follow(self, reached: _Reached, value: Any, path: str, owner: str, name: str, covered: bool = False) -> None:
+        self.queue.append(_Reached(value, path, owner, name, reached.root, reached.depth + 1, covered))
 
-    def _note(self, place: _Place, fingerprint: str, saves_itself: str = "") -> None:
+    def _note(self, reached: _Reached, fingerprint: str, saves_itself: str = "") -> None:
         if fingerprint == DONATED:  # nothing can read it, so nothing is lost with it
             return
-        value = place.value
+        value = reached.value
         scalar = isinstance(value, SCALARS)
-        in_place = not scalar and _would_do_as_item(value)
-        facts = place.owner, place.name, place.root.name, scalar, in_place, place.root.owner == OUTSIDE
-        self.found.setdefault(
-            place.path, Seen(fingerprint, type(value).__name__, *facts, saves_itself, _remedy(value), id(value))
+        seen = Seen(
+            digest=fingerprint,
+            type=type(value).__name__,
+            owner=reached.owner,
+            name=reached.name,
+            root=reached.root.name,
+            scalar=scalar,
+            in_place=not scalar and _would_do_as_item(value),
+            outside=reached.root.owner == OUTSIDE,
+            saves_itself=saves_itself,
+            remedy=_remedy(value),
+            identity=id(value),
         )
+        self.found.setdefault(reached.path, seen)
 
 
 def containers_of(path: str) -> list[str]:
+    """Return the paths of the containers that a path goes through: `a.b[0][1]` gives `a.b` and `a.b[0]`."""
     return [path[:index] for index, char in enumerate(path) if char == "["]
 
 
 def _remedy(value: Any) -> str:
+    """Return the advice for a value that no entry of `state` can save as it is, or "" for any other."""
     if outputs.hides_state(value):
         return "take the batches from savegame.Batches(loader), and save that"
     if isinstance(value, types.GeneratorType):

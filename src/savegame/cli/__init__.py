@@ -30,6 +30,8 @@ _MODULES = {
 
 
 class _Commands(click.Group):
+    """A group that imports a subcommand when it is used, and shows expected errors without a traceback."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
@@ -49,7 +51,7 @@ class _Commands(click.Group):
             raise click.ClickException(printable(str(error), keep="\n")) from error
 
 
-class _Warnings(logging.Formatter):
+class _WarningFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return "Warning: " + printable(record.getMessage(), keep="\n")
 
@@ -64,6 +66,6 @@ def main(ctx: click.Context) -> None:
     """
     handler, log = logging.StreamHandler(), logging.getLogger("savegame")
     handler.setLevel(logging.WARNING)
-    handler.setFormatter(_Warnings())
+    handler.setFormatter(_WarningFormatter())
     log.addHandler(handler)
     ctx.call_on_close(lambda: log.removeHandler(handler))

@@ -1,4 +1,4 @@
-"""savegame check"""
+"""`savegame check`"""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _OPTIONS = (
 
 
 def options(function: Function) -> Function:
-    """`savegame run --check` has them too."""
+    """Add the check's options to a command. `savegame run --check` has them too."""
     for option in reversed(_OPTIONS):
         function = option(function)
     return function
@@ -54,7 +54,7 @@ def command(
     """
     import tempfile  # `savegame run` shares the options, and starts faster without these imports
 
-    from savegame.check.plan import Plan
+    from savegame.check.plan import TrialPlan
     from savegame.check.script import check_script
 
     if at is not None and until is not None and until <= at:
@@ -66,11 +66,11 @@ def command(
             scratch.mkdir(parents=True, exist_ok=True)
             directory = tempfile.mkdtemp(prefix="savegame-check-", dir=scratch)
             _say(f"Keeping the runs in {directory}")
-        result = check_script(
-            script, Path(directory).resolve(), Plan(at=at, until=until, seconds=seconds), ignore, _say
-        )
+        wanted = TrialPlan(at=at, until=until, seconds=seconds)
+        result = check_script(script, Path(directory).resolve(), wanted, ignore, _say)
     click.echo(printable(str(result), keep="\n"))
-    if not (result if strict else result.verdict == "exact"):
+    has_passed = bool(result) if strict else result.verdict == "exact"
+    if not has_passed:
         raise SystemExit(1)
 
 

@@ -25,17 +25,23 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 
 
 def is_selector(word: str) -> bool:
+    """Return True for a word that picks one of a run's checkpoints: "latest", "best" or a step."""
     return word in ("latest", "best") or (word.isascii() and word.replace("_", "").isdigit())
 
 
 def find(path: str, which: str | None = None) -> Checkpoint:
-    """The checkpoint at `path`, or the one of the run at `path` that `which` names: the latest by default."""
+    """Return the checkpoint at `path`. If that is a run, `which` picks the checkpoint: by default the latest."""
     if which is None:
         return open_checkpoint(path)
     if not is_selector(which):
         raise click.UsageError(f'A checkpoint of a run is named by "latest", "best" or a step, not {which!r}.')
     run = open_run(path)
-    found = run.latest if which == "latest" else run.best if which == "best" else run.at(int(which.replace("_", "")))
+    if which == "latest":
+        found = run.latest
+    elif which == "best":
+        found = run.best
+    else:
+        found = run.at(int(which.replace("_", "")))
     if found is None:
         hint = "" if run.latest else search.runs_hint(run.directory)
         raise CheckpointNotFoundError(f"{path} has no checkpoint{' with a score' if which == 'best' else ''}.{hint}")
@@ -43,6 +49,7 @@ def find(path: str, which: str | None = None) -> Checkpoint:
 
 
 def open_run(path: str, *, local: bool = False) -> Run:
+    """Open a run, and refuse a single checkpoint. With `local`, refuse a mirror too."""
     if local and is_url(path):
         raise click.UsageError(ONLY_READ)
     run = open_source(path)
@@ -52,7 +59,7 @@ def open_run(path: str, *, local: bool = False) -> Run:
 
 
 def runs_below(run: Run) -> list[Run]:
-    """The runs in a folder that has no checkpoint of its own. Empty for an ordinary run."""
+    """Return the runs in a folder that has no checkpoint of its own. An ordinary run has none."""
     if is_url(run.directory) or any(names.commit_in(name) is not None for name in os.listdir(run.directory)):
         return []
     return [found for found in find_runs(run.directory) if found.directory != run.directory]
@@ -63,6 +70,7 @@ def print_json(value: Any) -> None:
 
 
 def _finite(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON lacks, by their text."""
     if isinstance(value, dict):
         return {key: _finite(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -71,7 +79,15 @@ def _finite(value: Any) -> Any:
 
 
 def report(as_json: bool, text: str, **facts: Any) -> None:
-    print_json(facts) if as_json else say(text)
+    """Print a command's outcome: the facts as JSON, or else the text."""
+    if as_json:
+        print_json(facts)
+    else:
+        say(text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
 
 
 def say(text: str) -> None:
@@ -79,9 +95,9 @@ def say(text: str) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
-    """A column whose title starts with ">" is aligned to the right, and one with "<" or neither to the left.
+    """Print rows under their titles. Nothing is cut off, so lines can be piped.
 
-    Nothing is cut off, so lines can be piped.
+    A column whose title starts with ">" is aligned to the right, and one with "<" or neither to the left.
     """
     lines = [
         [printable(title[1:] if title[:1] in "<>" else title) for title in columns],
@@ -95,12 +111,14 @@ def print_table(columns: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
 
 
 def _cell(value: Any) -> str:
-    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else printable(str(value))
+    if value is None:
+        return ""
+    return f"{value:.6g}" if isinstance(value, float) else printable(str(value))
 
 
 @contextmanager
 def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Gives a function that advances a bar. There is only a bar on a terminal."""
+    """Yield a function that advances a bar. There is only a bar on a terminal."""
     if not sys.stderr.isatty():
         yield lambda amount: None
         return

@@ -1,4 +1,8 @@
-"""A checkpoint as a flat list of values, and its arrays as NumPy numbers. Needs neither torch nor users' classes."""
+"""A checkpoint as a flat list of values, and its arrays as NumPy numbers. Needs neither torch nor users' classes.
+
+An item is stored as a graph of nodes. Its *extras* are what a resume needs beside the item's own tree, such as the
+attributes that a `state_dict` leaves out.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +34,8 @@ _BATCH_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Value:
+    """One line of a listing: an array that has not been read, or a plain value."""
+
     path: str
     item: str
     rank: int | None = None  # for an item that each rank has its own of
@@ -40,10 +46,13 @@ class Value:
 
 
 def values(checkpoint: Checkpoint, patterns: Iterable[str] = (), *, generators: bool = False) -> list[Value]:
+    """Return the values whose paths match any pattern, or all of them. `generators` adds the global generators."""
     contents, patterns = stored(checkpoint).manifest, tuple(patterns)
     found: list[Value] = []
     for rank, items in ((None, contents.items), *enumerate(contents.ranks)):
-        for name in (name for name in items if name != FILES_ITEM and (generators or name != RANDOM_ITEM)):
+        for name in items:
+            if name == FILES_ITEM or (name == RANDOM_ITEM and not generators):
+                continue
             source = source_of(checkpoint, rank or 0)
             with source.blamed(name):
                 found += _values_of(source, name, rank)
@@ -52,16 +61,20 @@ def values(checkpoint: Checkpoint, patterns: Iterable[str] = (), *, generators: 
             shown = (name for name in stored(checkpoint).items if name not in (RANDOM_ITEM, FILES_ITEM))
             items_are = ", ".join(_TITLES.get(name, name) for name in shown)
             raise CheckpointNotFoundError(f"{checkpoint.path} has no {pattern!r}. Its items are: {items_are}.")
-    return [value for value in found if not patterns or any(matches(value.path, one) for one in patterns)]
+    return [value for value in found if not patterns or any(matches(value.path, pattern) for pattern in patterns)]
 
 
 def _values_of(source: Source, name: str, rank: int | None) -> Iterator[Value]:
-    graph, title = source.open([name]), _TITLES.get(name, name) + ("" if rank is None else f".rank{rank}")
+    """Yield the values of one item and of its extras. A long container gives its length, a digest and its arrays."""
+    graph = source.open([name])
+    title = _TITLES.get(name, name) + ("" if rank is None else f".rank{rank}")
     tops = [] if name == TRAINING_ITEM else [(title, graph.root(name))]
     for extra in graph.nodes_of("extras", item=name):
         if extra.head["kind"] != "blueprint":
             tops.append((f"{title}.{extra.head['kind']}.{extra.path}", graph[graph.children(extra.number)[1]]))
-    shown, has_long, containers = set[int](), False, set[Any]()
+    shown: set[int] = set()  # indexes into the item's arrays
+    containers: set[Any] = set()
+    has_long = False
     for path, node in (pair for top, start in tops for pair in source.below(start, top, widest=_WIDEST)):
         inner = source.of(node)
         if any(f".{key}." in f"{path}." for key in _NNX_BOOKKEEPING) or node.type in ("keep", "pointer"):
@@ -69,7 +82,8 @@ def _values_of(source: Source, name: str, rank: int | None) -> Iterator[Value]:
         if node.type == "array":
             item, index, row = inner.address(node)
             is_stored = inner is source and item == name and row is None
-            shown.update([index] if is_stored else [])
+            if is_stored:
+                shown.add(index)
             yield Value(path, name, rank, index if is_stored else None, inner.spec(node), node=(inner, node))
         elif node.type not in ("list", "tuple", "deque", "dict", "record") or not len(node):
             yield Value(path, name, rank, plain=_plain(inner, node))
@@ -79,16 +93,19 @@ def _values_of(source: Source, name: str, rank: int | None) -> Iterator[Value]:
             has_long = True
             yield Value(f"{path}.length", name, rank, plain=len(node))
             found = digest(node, inner, of_array=None, most=_MOST_DIGESTED).partition(":")[2]
-            # Of a larger one, the long columns are listed below, and the short ones lie in its item's graph.
+            # A larger one has no digest. Its long columns are listed below, and its short ones lie in the item's graph.
             found = found or xxhash.xxh3_64_hexdigest(ascii(source.items[name].graph).encode())
             yield Value(join(path, "digest"), name, rank, plain=found)
         containers.add((node.graph, node.number))
-    for index, spec in enumerate(source.items[name].arrays) if has_long else ():
+    if not has_long:
+        return
+    for index, spec in enumerate(source.items[name].arrays):
         if index not in shown:
             yield Value(title + spec.name.removeprefix("tree" if name == ROOT_ITEM else name), name, rank, index, spec)
 
 
 def _plain(source: Source, node: Node) -> Any:
+    """Return a value that is no array: as itself where JSON has its type, and otherwise as text."""
     if node.type in _EMPTY:
         return _EMPTY[node.type]
     if node.type == "record":
@@ -112,7 +129,7 @@ def _plain(source: Source, node: Node) -> Any:
 
 
 def read(checkpoint: Checkpoint, wanted: list[Value]) -> Iterator[np.ndarray]:
-    """The bytes of each of these arrays, verified. They are read in batches, since many may share a file."""
+    """Yield the bytes of each of these arrays, verified. They are read in batches, since many may share a file."""
     start = 0
     while start < len(wanted):
         first, batch, size = wanted[start], list[Value](), 0
@@ -133,11 +150,12 @@ def read(checkpoint: Checkpoint, wanted: list[Value]) -> Iterator[np.ndarray]:
 
 
 def _origin(value: Value) -> tuple[Any, ...]:
+    """Return a key that is equal for arrays that can be read in one batch."""
     return value.item, value.rank, value.node and value.node[0]
 
 
 def numbers(data: np.ndarray, dtype: str) -> Iterator[np.ndarray]:
-    """An array's bytes as float64, a chunk at a time. Nothing, if its elements are not real numbers."""
+    """Yield an array's elements as float64, a chunk at a time. Yield nothing if they are not real numbers."""
     step = _CHUNK * max(1, dtypes.item_bytes(dtype))
     for start in range(0, data.size, step):
         chunk = as_numpy(data[start : start + step], dtype)
@@ -148,7 +166,7 @@ def numbers(data: np.ndarray, dtype: str) -> Iterator[np.ndarray]:
 
 
 def as_numpy(data: np.ndarray, dtype: str) -> np.ndarray | None:
-    """Bytes as their NumPy type. A type that NumPy lacks is widened to one that holds its values exactly."""
+    """View bytes as their NumPy type. One that NumPy lacks is widened without loss if it can be, or else gives None."""
     if dtype in narrow.DTYPES:
         return narrow.as_numpy(data, dtype)
     try:
@@ -158,10 +176,12 @@ def as_numpy(data: np.ndarray, dtype: str) -> np.ndarray | None:
 
 
 def is_key(spec: ArraySpec) -> bool:
+    """Return True for a random key of JAX."""
     return "key" in (spec.traits or {})
 
 
 def describe(spec: ArraySpec) -> str:
+    """Return an array's type and shape, as in "float32[8, 4]"."""
     key = (spec.traits or {}).get("key")
     name, shape = (f"key<{key}>", spec.shape[:-1]) if key else (spec.dtype, spec.shape)
     return f"{name}[{', '.join(map(str, shape))}]"

@@ -42,9 +42,11 @@ def command(path: str, which: str | None, item: str, output: str, overwrite: boo
         arrays = [value for value in values if value.spec]
         left_out = [value.path for value in values if not value.spec]
         keys = [value.path.removeprefix(f"{item}.") for value in arrays]
-        if not arrays or len({"__metadata__", *keys}) <= len(keys):
-            raise ValueError(f"{item} has {'two arrays of one name' if arrays else 'no arrays'}. Export it as .pt.")
-        write = _npz if target.suffix == ".npz" else _safetensors
+        if not arrays:
+            raise ValueError(f"{item} has no arrays. Export it as .pt.")
+        if len(set(keys)) < len(keys) or "__metadata__" in keys:  # safetensors keeps that name for itself
+            raise ValueError(f"{item} has two arrays of one name. Export it as .pt.")
+        write = _write_npz if target.suffix == ".npz" else _write_safetensors
         files.write_atomically(target, lambda sink: write(sink, checkpoint, dict(zip(keys, arrays, strict=True))))
     note = f" {len(left_out)} values that are no arrays are left out; a .pt file holds them." if left_out else ""
     text = f"Wrote {item} of step {checkpoint.step} to {target}.{note}"
@@ -56,7 +58,8 @@ def _spec(value: contents.Value) -> ArraySpec:
     return value.spec
 
 
-def _safetensors(sink: files.Sink, checkpoint: Checkpoint, arrays: dict[str, contents.Value]) -> None:
+def _write_safetensors(sink: files.Sink, checkpoint: Checkpoint, arrays: dict[str, contents.Value]) -> None:
+    """Write the widest elements first, so that every array is aligned without padding."""
     tensors, at = [], 0
     for key in sorted(arrays, key=lambda key: -_alignment(_spec(arrays[key]))):
         spec = _spec(arrays[key])
@@ -68,11 +71,12 @@ def _safetensors(sink: files.Sink, checkpoint: Checkpoint, arrays: dict[str, con
 
 
 def _alignment(spec: ArraySpec) -> int:
+    """Return the largest power of two that divides the size of an element."""
     size = dtypes.item_bytes(spec.dtype)
     return size & -size
 
 
-def _npz(sink: Any, checkpoint: Checkpoint, arrays: dict[str, contents.Value]) -> None:
+def _write_npz(sink: Any, checkpoint: Checkpoint, arrays: dict[str, contents.Value]) -> None:
     with zipfile.ZipFile(sink, "w") as archive:
         for (key, value), data in zip(arrays.items(), contents.read(checkpoint, list(arrays.values())), strict=True):
             array = contents.as_numpy(data, _spec(value).dtype)

@@ -38,51 +38,54 @@ def command(run: str, as_json: bool) -> None:
         return common.print_json(rows)
     if not rows:
         return common.say(f"{run} has no checkpoints.")
-    common.print_table(
-        ("checkpoint", ">step", ">age", ">score", ">size", ">own", "kept as"),
-        (
-            (
-                *(row["name"], row["step"], format_duration(max(1, round(time.time() - row["time"]))), row["score"]),
-                *(format_size(row["bytes"]), format_size(row["own_bytes"]), _why(row)),
-            )
-            for row in rows
-        ),
-    )
-    common.say(f"{len(rows)} checkpoint{'s' * (len(rows) > 1)} in {format_size(total)}")
+    common.print_table(("checkpoint", ">step", ">age", ">score", ">size", ">own", "kept as"), map(_line, rows))
+    common.say(f"{common.counted(len(rows), 'checkpoint')} in {format_size(total)}")
+
+
+def _line(row: dict[str, Any]) -> list[Any]:
+    age = format_duration(max(1, round(time.time() - row["time"])))
+    sizes = format_size(row["bytes"]), format_size(row["own_bytes"])
+    return [row["name"], row["step"], age, row["score"], *sizes, _why_kept(row)]
 
 
 def _list_runs(folder: Path, runs: list[Run], as_json: bool) -> None:
     from savegame.report import groups, sweep  # listing one run starts sooner without them
 
     summaries = [sweep.summarise(run, folder) for run in runs]
-    for problem in (problem for one in summaries for problem in one.problems):
-        log.warning("%s", problem)
+    for summary in summaries:
+        for problem in summary.problems:
+            log.warning("%s", problem)
     differing = sweep.differing(summaries) if as_json else groups.shown(summaries)
     if as_json:
-        for one in summaries:
-            one.settings = {name: one.settings[name] for name in differing if name in one.settings}
-        return common.print_json([asdict(one) for one in summaries])
-    common.print_table(
-        ("run", "state", ">step", ">best", ">size", *(f"<{name}" for name in differing)),
-        (
-            [one.name, one.state, one.step, one.best_score, format_size(one.bytes)]
-            + [sweep.text_of(one, name) for name in differing]
-            for one in summaries
-        ),
-    )
-    common.say(f"{len(runs)} run{'s' * (len(runs) > 1)} in {format_size(sum(one.bytes for one in summaries))}")
+        for summary in summaries:
+            summary.settings = {name: summary.settings[name] for name in differing if name in summary.settings}
+        return common.print_json([asdict(summary) for summary in summaries])
+    rows = []
+    for summary in summaries:
+        settings = [sweep.text_of(summary, name) for name in differing]
+        size = format_size(summary.bytes)
+        rows.append([summary.name, summary.state, summary.step, summary.best_score, size, *settings])
+    common.print_table(("run", "state", ">step", ">best", ">size", *(f"<{name}" for name in differing)), rows)
+    total = sum(summary.bytes for summary in summaries)
+    common.say(f"{common.counted(len(runs), 'run')} in {format_size(total)}")
 
 
-def _why(row: dict[str, Any]) -> str:
-    notes = ["final"] * row["final"] + ["UNHEALTHY"] * (not row["healthy"])
-    return ", ".join([*(row["kept"] or ["due for deletion"]), *notes])
+def _why_kept(row: dict[str, Any]) -> str:
+    notes = list(row["kept"]) or ["due for deletion"]
+    if row["final"]:
+        notes.append("final")
+    if not row["healthy"]:
+        notes.append("UNHEALTHY")
+    return ", ".join(notes)
 
 
 def describe(run: Run) -> tuple[list[dict[str, Any]], int]:
-    """A row for each checkpoint, and the bytes that they take together."""
+    """Return a row for each checkpoint, and the bytes that they take together."""
     listing = stored(run).scan()
-    facts, checkpoints = stored(run).facts(listing), [open_entry(run, entry) for entry in listing.entries]
-    why, files = retention_of(listing).reasons(facts), [_sizes(checkpoint) for checkpoint in checkpoints]
+    facts = stored(run).facts(listing)
+    checkpoints = [open_entry(run, entry) for entry in listing.entries]
+    why = retention_of(listing).reasons(facts)
+    files = [_sizes(checkpoint) for checkpoint in checkpoints]
     users = Counter(key for sizes in files for key in sizes)
     rows = [
         {
@@ -104,6 +107,7 @@ def describe(run: Run) -> tuple[list[dict[str, Any]], int]:
 
 
 def _sizes(checkpoint: Checkpoint) -> dict[Hashable, int]:
+    """Return the size of each file, under a key that is the same in all checkpoints that share the file."""
     if is_url(checkpoint.path):
         return {file.hash: file.size for _, file in stored(checkpoint).manifest.files()}
     return keeper.sizes_under(checkpoint.path)

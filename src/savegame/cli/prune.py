@@ -38,7 +38,8 @@ def command(run: str, dry_run: bool, as_json: bool, **given: int | str | None) -
     sizes = {entry.head.commit: keeper.sizes_under(entry.path) for entry in listing.entries}
     deleted = pruning.apply(dry_run=dry_run, ignore_busy=not locks.has_writer(opened.directory)).deleted
     gone = {key: size for entry in deleted for key, size in sizes.pop(entry.head.commit).items()}
-    freed = sum(gone[key] for key in gone.keys() - {key for its in sizes.values() for key in its})
+    still_used = {key for files in sizes.values() for key in files}
+    freed = sum(size for key, size in gone.items() if key not in still_used)
     if as_json:
         return common.print_json({"deleted": [entry.path for entry in deleted], "bytes": freed, "dry_run": dry_run})
     for entry in deleted:
@@ -49,7 +50,7 @@ def command(run: str, dry_run: bool, as_json: bool, **given: int | str | None) -
 
 
 def _note_damage(run: Run, listing: Listing, pruning: keeper.Keeper) -> None:
-    """No checkpoint may go in favour of one that cannot be resumed."""
+    """Verify from the newest checkpoint back to a sound one, so that none goes in favour of a damaged one."""
     for entry in reversed(listing.entries):
         try:
             open_entry(run, entry).verify()

@@ -42,19 +42,19 @@ def command(run: str, output: Path | None, group_by: tuple[str, ...], as_json: b
         target /= _NAME
     elif target.exists() and target.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"{target} exists and is not an HTML file, so it is left as it is. Choose another -o.")
-    told: dict[str, Any]
+    summary: dict[str, Any]
     if runs := common.runs_below(source):
         with common.progress("Reading the runs", 1) as advance:
             document, sweep = sweep_page.render(source.directory, runs, group_by, advance)
-        groups = [{"label": group.label, "runs": [one.name for one in group.runs]} for group in sweep.groups]
-        told = {"runs": len(runs), "groups": groups, "metrics": list(sweep.metrics), "problems": sweep.problems}
+        groups = [{"label": group.label, "runs": [member.name for member in group.runs]} for group in sweep.groups]
+        summary = {"runs": len(runs), "groups": groups, "metrics": list(sweep.metrics), "problems": sweep.problems}
     elif group_by:
         raise click.UsageError("--group-by needs a folder of runs.")
     else:
         with common.progress("Comparing weights", 1) as advance:
             document, facts = page.render(source.directory, advance)
-        told = {"checkpoints": len(facts.kept), "metrics": list(facts.metrics), "problems": facts.problems}
-    for problem in told["problems"]:
+        summary = {"checkpoints": len(facts.kept), "metrics": list(facts.metrics), "problems": facts.problems}
+    for problem in summary["problems"]:
         log.warning("%s", problem)
     try:
         durable.make_directory(durable.absolute(target).parent)
@@ -62,4 +62,4 @@ def command(run: str, output: Path | None, group_by: tuple[str, ...], as_json: b
     except OSError as error:
         raise OSError(f"{target} cannot be written: {error.strerror or error}. Choose another place with -o.") from None
     text = f"Wrote {target} ({format_size(len(document))})"
-    common.report(as_json, text, path=durable.absolute(target), bytes=len(document), **told)
+    common.report(as_json, text, path=durable.absolute(target), bytes=len(document), **summary)

@@ -13,7 +13,7 @@ from savegame.cli import common, contents
 from savegame.policy.quantities import format_size
 from savegame.run import stored
 
-_UNASKED_BYTES = 64 << 20
+_DEFAULT_MOST_BYTES = 64 << 20
 _STATISTICS = ("mean", "std", "min", "max")
 _TEXT_CHARS = 48
 
@@ -33,7 +33,7 @@ def command(path: str, which: str | None, patterns: tuple[str, ...], stats: bool
         spec = value.spec
         facts = {"dtype": spec.dtype, "shape": spec.shape, "bytes": spec.nbytes} if spec else {"value": value.plain}
         rows[id(value)] = {"path": value.path, **facts}
-    limit = _UNASKED_BYTES if stats is None else math.inf if stats else -1
+    limit = {None: _DEFAULT_MOST_BYTES, True: math.inf, False: -1}[stats]
     wanted = [
         value for value in values if value.spec and value.spec.nbytes <= limit and not contents.is_key(value.spec)
     ]
@@ -67,7 +67,7 @@ def _line(value: contents.Value, row: dict[str, Any]) -> list[Any]:
 
 
 def _statistics(data: np.ndarray, dtype: str) -> dict[str, float]:
-    """Of the finite elements."""
+    """Return the mean, std, min and max of an array's finite elements, and the number of the others."""
     parts, nonfinite = [], 0
     with np.errstate(all="ignore"):
         for chunk in contents.numbers(data, dtype):

@@ -31,7 +31,8 @@ def command(path: str, which: str | None, as_json: bool) -> None:
             checkpoints = [open_entry(source, entry) for entry in listing.entries]
         else:
             checkpoints = [source]
-    with common.progress("Verifying", sum(one.stats.get("bytes_total", 0) for one in checkpoints)) as advance:
+    total_bytes = sum(checkpoint.stats.get("bytes_total", 0) for checkpoint in checkpoints)
+    with common.progress("Verifying", total_bytes) as advance:
         for checkpoint in checkpoints:
             try:
                 results[str(checkpoint.path)] = reader.damage(
@@ -44,14 +45,18 @@ def command(path: str, which: str | None, as_json: bool) -> None:
     if not results:
         hint = search.runs_hint(source.directory) if isinstance(source, Run) else ""
         raise CheckpointNotFoundError(f"{path} holds no checkpoint.{hint}")
-    rows: list[dict[str, Any]] = [
-        {"path": where, "damage": [{"file": one.file, "item": one.item, "message": str(one)} for one in errors]}
-        for where, errors in sorted(results.items())
-    ]
     if as_json:
-        common.print_json(rows)
-    for row in () if as_json else rows:
-        for line in [f"DAMAGED  {one['message']}" for one in row["damage"]] or [f"ok       {row['path']}"]:
-            common.say(line)
+        common.print_json([_row(where, errors) for where, errors in sorted(results.items())])
+    else:
+        for where, errors in sorted(results.items()):
+            for damage in errors:
+                common.say(f"DAMAGED  {damage}")
+            if not errors:
+                common.say(f"ok       {where}")
     if any(results.values()):
         raise SystemExit(1)
+
+
+def _row(where: str, errors: list[CorruptCheckpointError]) -> dict[str, Any]:
+    damage = [{"file": error.file, "item": error.item, "message": str(error)} for error in errors]
+    return {"path": where, "damage": damage}

@@ -1,4 +1,4 @@
-"""How far each layer's weights move from checkpoint to checkpoint. Needs no torch, and little memory."""
+"""Measures how far each layer's weights move from checkpoint to checkpoint. Needs no torch, and little memory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from savegame.errors import SavegameError
 from savegame.format import narrow
 from savegame.format.manifest import RESERVED_ITEMS, Item
 from savegame.format.specs import ArraySpec
-from savegame.report.facts import RunFacts, Save
+from savegame.report.facts import RunFacts, SaveRecord
 from savegame.saved.source import Source
 from savegame.state.objects import pytrees
 from savegame.store import reader
@@ -33,15 +33,19 @@ _NOT_WEIGHTS = re.compile(
 
 @dataclass
 class Drift:
+    """How far each layer had moved at each save."""
+
     layers: list[str]
-    saves: list[Save]
+    saves: list[SaveRecord]
     since_previous: np.ndarray  # layers by saves: the norm of the change over the norm before it. NaN where unknown
     since_first: np.ndarray
 
 
 @dataclass
-class _Source:
-    save: Save
+class _SavedWeights:
+    """Where one checkpoint's weights are stored."""
+
+    save: SaveRecord
     folder: reader.LocalFolder
     items: dict[str, Item]
     weights: dict[str, tuple[str, int]]  # by name: the item, and the index into its arrays
@@ -52,13 +56,13 @@ class _Source:
 
 
 def spread(things: Sequence[T], most: int) -> list[T]:
-    """At most this many, evenly spaced, the last among them."""
+    """Pick at most this many things, evenly spaced, with the last among them."""
     places = np.linspace(len(things) - 1, 0, min(most, len(things))).round().astype(int)
     return [things[place] for place in places[::-1]]
 
 
 def _weights(source: Source) -> dict[str, tuple[str, int]]:
-    """The floats of torch modules and of JAX's parameters. Without those, of all that looks like a model."""
+    """Find the float arrays of torch modules and of JAX's parameters, or else all that look like a model's."""
     in_modules, others = {}, {}
     for name, item in source.items.items():
         held = _held_by_objects(source, name)
@@ -86,7 +90,8 @@ def _held_by_objects(source: Source, name: str) -> dict[int, tuple[str, str]]:
     return {int(node.data): (str(holder.kind), holder.class_name) for holder, node in below if node.type == "array"}
 
 
-def _batches(source: _Source) -> Iterator[list[str]]:
+def _batches(source: _SavedWeights) -> Iterator[list[str]]:
+    """Yield the weights' names in groups that are small enough to read together."""
     batch: list[str] = []
     nbytes = 0
     for name in source.weights:
@@ -99,8 +104,8 @@ def _batches(source: _Source) -> Iterator[list[str]]:
         yield batch
 
 
-def _read(source: _Source, names: list[str], like: _Source) -> dict[str, np.ndarray]:
-    """Those of the named arrays that have the shape they have in `like`. bfloat16 comes as its bits."""
+def _read(source: _SavedWeights, names: list[str], like: _SavedWeights) -> dict[str, np.ndarray]:
+    """Read those of the named arrays that have the same shape as in `like`. bfloat16 comes as its bits."""
     found, targets = {}, {}  # type: ignore[var-annotated]
     for name in names:
         if name in source.weights and (spec := source.spec(name)).shape == like.spec(name).shape:
@@ -113,33 +118,34 @@ def _read(source: _Source, names: list[str], like: _Source) -> dict[str, np.ndar
     return found
 
 
-def _wide(values: np.ndarray) -> np.ndarray:
+def _as_float64(values: np.ndarray) -> np.ndarray:
     if values.dtype == np.uint16:
         values = narrow.as_numpy(values, "bfloat16")
     return values.astype(np.float64)
 
 
 def _squares(before: np.ndarray, now: np.ndarray) -> np.ndarray:
-    """The squared norms of the change and of `before`. An infinity that stays, as in a mask, is no change."""
+    """Return the squared norms of the change and of `before`. An infinity that stays, as in a mask, is no change."""
     total = np.zeros(2)
     for at in range(0, before.size, _CHUNK):
-        old, new = _wide(before[at : at + _CHUNK]), _wide(now[at : at + _CHUNK])
+        old, new = _as_float64(before[at : at + _CHUNK]), _as_float64(now[at : at + _CHUNK])
         total += np.square(new - old).sum(where=new != old), np.square(old).sum(where=np.isfinite(old))
     return total
 
 
 def measure(facts: RunFacts, progress: Callable[[float], None]) -> Drift | None:
-    """Along the line that the run is on. A checkpoint that cannot be read is left out, and named in `problems`."""
+    """Measure the drift over the kept checkpoints that no rollback has abandoned. Return None if there are too few.
+
+    A checkpoint that cannot be read is left out, and named in `facts.problems`.
+    """
     sources = []
-    for save in spread(list({one.step: one for one in facts.kept if not one.abandoned}.values()), MOST_CHECKPOINTS):
+    newest_by_step = {save.step: save for save in facts.kept if not save.abandoned}
+    for save in spread(list(newest_by_step.values()), MOST_CHECKPOINTS):
         assert save.path
         try:
             items = reader.read_manifest(save.path).items_of()
-            sources.append(
-                _Source(
-                    save, reader.LocalFolder(save.path), items, _weights(Source(reader.LocalFolder(save.path), items))
-                )
-            )
+            folder = reader.LocalFolder(save.path)
+            sources.append(_SavedWeights(save, folder, items, _weights(Source(folder, items))))
         except SavegameError as error:
             facts.problems.append(str(error))
     while len(sources) > 1 and sources[-1].weights:
@@ -147,12 +153,14 @@ def measure(facts: RunFacts, progress: Callable[[float], None]) -> Drift | None:
             result = _compare(sources, progress)
         if isinstance(result, Drift):
             return result
-        facts.problems.append(str(result[1]))
-        del sources[result[0]]
+        index, failure = result
+        facts.problems.append(str(failure))
+        del sources[index]
     return None
 
 
-def _compare(sources: list[_Source], progress: Callable[[float], None]) -> Drift | tuple[int, SavegameError]:
+def _compare(sources: list[_SavedWeights], progress: Callable[[float], None]) -> Drift | tuple[int, SavegameError]:
+    """Return the drift, or the index and the error of the first checkpoint that cannot be read."""
     newest = sources[-1]
     layer_of = {name: re.sub(r"\.(weight|kernel|scale|bias)$", "", name) for name in newest.weights}
     rows = {layer: row for row, layer in enumerate(dict.fromkeys(layer_of.values()))}

@@ -17,7 +17,7 @@ from savegame.store.logs import Curve, Row
 
 
 @dataclass
-class Save:
+class SaveRecord:
     """A commit, whether or not its checkpoint is still there."""
 
     commit: int
@@ -39,6 +39,8 @@ class Save:
 
 @dataclass
 class Video:
+    """A video that the run logged."""
+
     name: str
     step: int
     path: Path
@@ -46,9 +48,11 @@ class Video:
 
 @dataclass
 class RunFacts:
+    """All that is known of one run. `problems` names what could not be read."""
+
     name: str
     mode: str = "max"
-    saves: list[Save] = field(default_factory=list)
+    saves: list[SaveRecord] = field(default_factory=list)
     events: list[Row] = field(default_factory=list)
     metrics: dict[str, Curve] = field(default_factory=dict)
     texts: dict[str, tuple[int, str]] = field(default_factory=dict)  # the last value of each, with its step
@@ -60,11 +64,11 @@ class RunFacts:
     problems: list[str] = field(default_factory=list)
 
     @property
-    def kept(self) -> list[Save]:
+    def kept(self) -> list[SaveRecord]:
         return [save for save in self.saves if save.path]
 
     @property
-    def best(self) -> Save | None:
+    def best(self) -> SaveRecord | None:
         scored = [save for save in self.kept if save.score is not None and save.healthy]
         sign = -1 if self.mode == "max" else 1
         return min(scored, key=lambda save: sign * (save.score or 0), default=None)
@@ -82,18 +86,20 @@ class RunFacts:
 
 
 def number(value: Any) -> float | None:
+    """Return a finite int or float as a float, and None for anything else."""
     with suppress(OverflowError):
         return float(value) if type(value) in (int, float) and math.isfinite(value) else None
     return None
 
 
-def _save(commit: int, step: int, time: float, score: Any, healthy: bool, stats: dict[str, Any]) -> Save:
+def _save_record(commit: int, step: int, time: float, score: Any, healthy: bool, stats: dict[str, Any]) -> SaveRecord:
     stall, write = number(stats.get("stall_seconds")), number(stats.get("write_seconds"))
     written, total = number(stats.get("bytes_written")), number(stats.get("bytes_total"))
-    return Save(commit, step, time, number(score), stall, write, written, total, healthy)
+    return SaveRecord(commit, step, time, number(score), stall, write, written, total, healthy)
 
 
 def gather(directory: Path) -> RunFacts:
+    """Read a run's manifests and logs, but none of its arrays."""
     listing = catalog.scan(directory)
     facts = RunFacts(directory.name, events=list(logs.read(directory / logs.FOLDER / logs.EVENTS)))
     if not (listing.run_id or listing.unreadable or facts.events):
@@ -114,20 +120,22 @@ def gather(directory: Path) -> RunFacts:
 
 
 def _add_saves(facts: RunFacts, directory: Path, listing: catalog.Listing) -> None:
-    saves = {
-        row["commit"]: _save(row["commit"], row["step"], row["time"], row.get("score"), bool(row.get("healthy")), row)
-        for row in facts.events
-        if row.get("event") == "save" and type(row.get("commit")) is int
-    }
+    """Fill in the saves: those that the log tells of, with more detail for those that still have a checkpoint."""
+    saves = {}
+    for row in facts.events:
+        if row.get("event") == "save" and type(commit := row.get("commit")) is int:
+            healthy = bool(row.get("healthy"))
+            saves[commit] = _save_record(commit, row["step"], row["time"], row.get("score"), healthy, row)
     found, retention = marks.Marks(directory).read(), retention_of(listing)
     known = [keeper.facts_of(entry, listing.run_id, found.get(entry.key, {})) for entry in listing.entries]
     reasons, facts.mode = retention.reasons(known), retention.mode
     sizes = [keeper.sizes_under(entry.path) for entry in listing.entries]
     users: Counter[Hashable] = Counter(key for files in sizes for key in files)
     counted: set[Hashable] = set()
-    for entry, one, files in zip(listing.entries, known, sizes, strict=True):
+    for entry, judged, files in zip(listing.entries, known, sizes, strict=True):
         head = entry.head
-        save = saves[head.commit] = _save(head.commit, head.step, head.time, one.score, one.healthy, head.stats)
+        save = _save_record(head.commit, head.step, head.time, judged.score, judged.healthy, head.stats)
+        saves[head.commit] = save
         save.path, save.reasons = entry.path, reasons[head.commit]
         save.own_bytes = sum(size for key, size in files.items() if users[key] == 1)
         save.shared_bytes = sum(files.values()) - save.own_bytes
@@ -142,7 +150,7 @@ def _add_saves(facts: RunFacts, directory: Path, listing: catalog.Listing) -> No
 
 
 def _noting_media(facts: RunFacts, folder: Path) -> Iterator[Row]:
-    """The logged rows. Their texts and videos go into `facts` on the way."""
+    """Yield the logged rows. Their texts and videos go into `facts` on the way."""
     videos: dict[Path, Video] = {}
     for row in logs.read(folder / logs.METRICS):
         for name, value in row.items():

@@ -12,7 +12,7 @@ import numpy as np
 
 from savegame.policy.quantities import format_size
 from savegame.report.drift import Drift, spread
-from savegame.report.facts import RunFacts, Save
+from savegame.report.facts import RunFacts, SaveRecord
 from savegame.report.groups import Band
 from savegame.store.logs import Curve
 
@@ -27,12 +27,13 @@ MOST_LAYERS = 60
 _MOST_MARKS = 300
 
 
-def _text(name: str, most: int = 200) -> str:
-    """plotly.js reads tags and links in its labels."""
+def _label(name: str, most: int = 200) -> str:
+    """Shorten a name and escape it, since plotly.js reads tags and links in its labels."""
     return html.escape(name if len(name) <= most else f"…{name[1 - most :]}", quote=False)
 
 
 def _numbers(values: Iterable[float | None]) -> list[float | None]:
+    """Round values for a smaller page. What is not finite becomes None, which plotly.js draws as a gap."""
     return [float(f"{value:.7g}") if value is not None and math.isfinite(value) else None for value in values]
 
 
@@ -64,7 +65,7 @@ def _figure(traces: list[Figure], x: Figure | None = None, y: Figure | None = No
 def _line(name: str, x: Sequence[Any], y: Iterable[float | None], color: str, **more: Any) -> Figure:
     return {
         "type": "scatter",
-        "name": _text(name, 32),
+        "name": _label(name, 32),
         "x": list(x),
         "y": _numbers(y),
         "mode": "lines+markers" if len(x) <= 60 else "lines",
@@ -74,8 +75,8 @@ def _line(name: str, x: Sequence[Any], y: Iterable[float | None], color: str, **
     }
 
 
-def _marked(traces: list[Figure], facts: RunFacts, y: Figure | None = None, **layout: Any) -> Figure:
-    """With restarts as dashed lines, and the checkpoints that are kept as notches on the x axis."""
+def _marked_figure(traces: list[Figure], facts: RunFacts, y: Figure | None = None, **layout: Any) -> Figure:
+    """Return a figure with restarts as dashed lines, and the checkpoints that are kept as notches on the x axis."""
     kept, restarts = spread(facts.kept, _MOST_MARKS), spread(sorted(set(facts.restarts)), _MOST_MARKS)
     notches = {
         "name": "checkpoint",
@@ -100,11 +101,12 @@ def _marked(traces: list[Figure], facts: RunFacts, y: Figure | None = None, **la
 
 
 def score(facts: RunFacts) -> Figure | None:
+    """Plot each save's score, and mark the kept, the abandoned and the best. Return None if none has a score."""
     scored = [save for save in facts.saves if save.score is not None]
     if not scored:
         return None
 
-    def points(name: str, saves: list[Save], **marker: Any) -> list[Figure]:
+    def points(name: str, saves: list[SaveRecord], **marker: Any) -> list[Figure]:
         x, y = [save.step for save in saves], [save.score for save in saves]
         return [_line(name, x, y, BLUE, mode="markers", marker=marker)] if saves else []
 
@@ -115,11 +117,14 @@ def score(facts: RunFacts) -> Figure | None:
         *points("kept", [save for save in scored if save.path], color=BLUE, size=8),
         *points("best", [facts.best] if facts.best else [], color=GOLD, symbol="star", size=15),
     ]
-    return _marked(traces, facts, showlegend=True)
+    return _marked_figure(traces, facts, showlegend=True)
 
 
 def metric(name: str, curve: Curve, facts: RunFacts) -> Figure:
-    """A long series becomes means over stretches, in a band from the lowest value to the highest: spikes stay."""
+    """Plot a logged metric.
+
+    A long series becomes means over stretches, in a band from the lowest value to the highest, so that spikes stay.
+    """
     steps, values = curve.steps, np.where(np.isfinite(curve.values), curve.values, np.nan)
     color = TEAL if name.startswith("eval/") else BLUE
     hover = {"hovertemplate": "%{y:.5~g} at step %{x:,d}<extra></extra>"}
@@ -142,7 +147,7 @@ def metric(name: str, curve: Curve, facts: RunFacts) -> Figure:
         marker = {"symbol": "x", "size": 7, "color": RED}
         options = {"mode": "markers", "marker": marker, "yaxis": "y2", "hovertemplate": "not finite<extra></extra>"}
         traces.append(_line("not finite", broken, [0.96] * len(broken), RED, **options))
-    return _marked(traces, facts, showlegend=False)
+    return _marked_figure(traces, facts, showlegend=False)
 
 
 def _shade(color: str, opacity: float) -> str:
@@ -157,7 +162,10 @@ def color_of(group: int) -> str:
 
 
 def group_traces(group: int, label: str, band: Band, runs: int) -> list[Figure]:
-    """The mean is dotted where some of the `runs` have no value, since it jumps when one drops out."""
+    """Return the traces for one group of a sweep: its mean, in a band from its lowest run to its highest.
+
+    The mean is dotted where some of the `runs` have no value, since it jumps when one drops out.
+    """
     color, x = color_of(group), [round(step) for step in band.steps]
     whole, some = band.runs == runs, band.runs > 0
     traces = []
@@ -169,7 +177,7 @@ def group_traces(group: int, label: str, band: Band, runs: int) -> list[Figure]:
         ]
     hover = {
         # The label is the user's text, and so must not be a part of the template.
-        "hovertext": f"{group + 1}: {_text(label, 120)}",
+        "hovertext": f"{group + 1}: {_label(label, 120)}",
         "hovertemplate": "%{fullData.hovertext}<br>%{y:.5~g} at step %{x:,d}, over %{customdata} runs<extra></extra>",
         "customdata": band.runs.tolist(),
     }
@@ -186,10 +194,12 @@ def of_groups(traces: list[Figure]) -> Figure:
 
 
 def _moved_most(ratios: np.ndarray, most: int) -> list[int]:
+    """Return the rows of the layers that moved most, in the model's order."""
     return sorted(np.argsort(-np.nan_to_num(ratios).max(axis=1), kind="stable")[:most].tolist())
 
 
 def drift_map(drift: Drift) -> Figure:
+    """Plot how far each layer moved from each checkpoint to the next, as a heat map."""
     rows = _moved_most(drift.since_previous, MOST_LAYERS)
     places = list(range(len(rows)))
     heat = {
@@ -197,7 +207,7 @@ def drift_map(drift: Drift) -> Figure:
         "x": [f"{save.step:,}" for save in drift.saves[1:]],
         "y": places,
         "z": [_numbers(drift.since_previous[row, 1:]) for row in rows],
-        "text": [[_text(drift.layers[row])] * (len(drift.saves) - 1) for row in rows],
+        "text": [[_label(drift.layers[row])] * (len(drift.saves) - 1) for row in rows],
         "zmin": 0,
         "xgap": 2,
         "ygap": 2,
@@ -205,7 +215,7 @@ def drift_map(drift: Drift) -> Figure:
         "colorbar": {"thickness": 8, "outlinewidth": 0, "tickformat": ".3~p"},
         "hovertemplate": "%{text}<br>moved %{z:.3~p} up to step %{x}<extra></extra>",
     }
-    labels = [_text(drift.layers[row], 36) for row in rows]
+    labels = [_label(drift.layers[row], 36) for row in rows]
     y = {"tickvals": places, "ticktext": labels, "autorange": "reversed", "showgrid": False}
     return _figure(
         [heat], {"type": "category", "showline": False, "nticks": 8}, y, height=max(230, 15 * len(rows) + 40)
@@ -213,6 +223,7 @@ def drift_map(drift: Drift) -> Figure:
 
 
 def drift_lines(drift: Drift) -> Figure:
+    """Plot how far the layers that moved most have come since the first checkpoint."""
     steps = [save.step for save in drift.saves]
     rows = zip(_moved_most(drift.since_first, len(_PALETTE)), _PALETTE, strict=False)
     traces = [_line(drift.layers[row], steps, drift.since_first[row], color) for row, color in rows]
@@ -221,6 +232,7 @@ def drift_lines(drift: Drift) -> Figure:
 
 
 def save_time(facts: RunFacts) -> Figure:
+    """Plot how long each save stalled training, and how long its write took."""
     saves = sorted(facts.saves, key=lambda save: save.step)
     steps = [save.step for save in saves]
     traces = [
@@ -231,6 +243,7 @@ def save_time(facts: RunFacts) -> Figure:
 
 
 def save_bytes(facts: RunFacts) -> Figure:
+    """Plot each checkpoint's size, and how much of it had to be written."""
     saves = sorted(facts.saves, key=lambda save: save.step)
     steps = [save.step for save in saves]
     traces = [
@@ -241,6 +254,7 @@ def save_bytes(facts: RunFacts) -> Figure:
 
 
 def disk(facts: RunFacts) -> Figure:
+    """Plot the own and the shared bytes of each kept checkpoint, and their running total."""
     kept = facts.kept
 
     def bars(name: str, sizes: list[int], color: str) -> Figure:

@@ -26,13 +26,15 @@ _TIME_IN_NAME = re.compile(r"(?<!\d)(20\d\d-\d\d-\d\d(.\d\d[-:]\d\d([-:]\d\d)?)?
 
 
 @dataclass
-class Group:
+class RunGroup:
+    """Runs that are seeds of one experiment."""
+
     label: str
     runs: list[RunSummary]
 
 
 class Band(NamedTuple):
-    """At each step: the mean over the runs that have a value there, their lowest and highest, and their number."""
+    """A group's curve: at each step the mean, lowest and highest of the runs with a value there, and their number."""
 
     steps: np.ndarray
     mean: np.ndarray
@@ -42,7 +44,7 @@ class Band(NamedTuple):
 
 
 def shown(runs: Sequence[RunSummary]) -> list[str]:
-    """The settings that differ, without those that only name a run."""
+    """Return the settings that differ, without those that only name a run."""
     configured = [run for run in runs if run.settings]
 
     def only_names_the_run(name: str) -> bool:
@@ -52,17 +54,21 @@ def shown(runs: Sequence[RunSummary]) -> list[str]:
 
 
 def compared(runs: Sequence[RunSummary]) -> list[str]:
-    """Those of them that are no seed, and do not say where a run ran."""
+    """Return the shown settings that tell experiments apart: not a seed, nor where a run ran."""
     return [name for name in shown(runs) if not (_SEED.search(name) or _PLACE.search(name))]
 
 
-def by_settings(runs: Sequence[RunSummary], settings: Sequence[str]) -> list[Group]:
+def by_settings(runs: Sequence[RunSummary], settings: Sequence[str]) -> list[RunGroup]:
+    """Group the runs that agree in these settings."""
     alike = _split(runs, lambda run: tuple(identity(run, name) for name in settings))
-    return [Group(_label(some[0], settings), some) for some in alike]
+    return [RunGroup(_label(members[0], settings), members) for members in alike]
 
 
-def automatic(runs: Sequence[RunSummary]) -> list[Group]:
-    """By the compared settings. Folder names decide for runs with no settings, and between two runs of one seed."""
+def automatic(runs: Sequence[RunSummary]) -> list[RunGroup]:
+    """Group the runs by the compared settings.
+
+    Folder names decide for runs with no settings, and between two runs of one seed.
+    """
     groups = []
     for group in by_settings([run for run in runs if run.settings], compared(runs)):
         seeds = [seed for run in group.runs if (seed := _seed(run))]
@@ -70,9 +76,9 @@ def automatic(runs: Sequence[RunSummary]) -> list[Group]:
         if len(parts) == 1:
             groups.append(group)
         else:
-            groups += (Group(f"{_experiment(some[0])}: {group.label}", some) for some in parts)
+            groups += (RunGroup(f"{_experiment(members[0])}: {group.label}", members) for members in parts)
     bare = _split([run for run in runs if not run.settings], _experiment)
-    return [*groups, *(Group(_experiment(some[0]), some) for some in bare)]
+    return [*groups, *(RunGroup(_experiment(members[0]), members) for members in bare)]
 
 
 def _split(runs: Sequence[RunSummary], key: Callable[[RunSummary], Hashable]) -> list[list[RunSummary]]:
@@ -87,6 +93,7 @@ def _label(run: RunSummary, settings: Sequence[str]) -> str:
 
 
 def _seed(run: RunSummary) -> tuple[str | None, ...]:
+    """Return the seeds in a run's settings, or else those in its name."""
     recorded = tuple(
         identity(run, name) for name, value in run.settings.items() if _SEED.search(name) and value is not None
     )
@@ -94,12 +101,12 @@ def _seed(run: RunSummary) -> tuple[str | None, ...]:
 
 
 def _experiment(run: RunSummary) -> str:
-    """The run's name with a * for its seed and its time."""
+    """Return the run's name with a * for its seed and its time."""
     return _SEED_IN_NAME.sub(r"\1*", _TIME_IN_NAME.sub("*", run.name))
 
 
 def thinned(curve: Curve) -> Curve:
-    """One value for each step, and means over stretches if that leaves more than `MOST_POINTS`."""
+    """Reduce a curve to one value for each step, and to means over stretches if that leaves more than `MOST_POINTS`."""
     _, starts = np.unique(curve.steps, return_index=True)
     if len(starts) > MOST_POINTS:
         starts = starts[np.linspace(0, len(starts), MOST_POINTS, endpoint=False).astype(int)]
@@ -110,7 +117,7 @@ def thinned(curve: Curve) -> Curve:
 
 
 def band(curves: Sequence[Curve]) -> Band:
-    """Of thinned curves. Runs log at steps of their own, so each is interpolated, and never beyond its ends."""
+    """Combine thinned curves. Runs log at steps of their own, so each is interpolated, and never beyond its ends."""
     steps = np.unique(np.concatenate([curve.steps for curve in curves]))
     if len(steps) > MOST_POINTS:
         ends = [curve.steps[end] for curve in curves for end in (0, -1)]

@@ -23,8 +23,8 @@ _POLICY = (
 
 
 @dataclass
-class Cell:
-    """Of a sortable table. `before` is markup of our own."""
+class TableCell:
+    """A cell of a sortable table. `before` is markup of our own, which is not escaped."""
 
     text: str
     number: float | None = None  # what it sorts by; cells without one sort by their text
@@ -36,6 +36,7 @@ def escape(value: Any) -> str:
 
 
 def when(seconds: float) -> str:
+    """Format a time in UTC, or return "" for one that is out of range."""
     try:
         return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
     except (OverflowError, OSError, ValueError):
@@ -45,12 +46,12 @@ def when(seconds: float) -> str:
 def table(
     head: Sequence[str], rows: Sequence[Sequence[Any]], *, most: float = _MOST_ROWS, sortable: bool = False
 ) -> str:
-    """A head that ends in a space is that of a column of numbers."""
+    """Return a table of the last `most` rows. A title in `head` that ends in a space marks a column of numbers."""
     if not rows:
         return ""
     classes = [' class="n"' if name.endswith(" ") else "" for name in head]
     titles = [f"<button>{escape(name)}</button>" if sortable else escape(name) for name in head]
-    top = "".join(f"<th{its}>{title}</th>" for its, title in zip(classes, titles, strict=True))
+    top = "".join(f"<th{style}>{title}</th>" for style, title in zip(classes, titles, strict=True))
     left_out = int(max(0, len(rows) - most))
     note = f'<p class="note">{left_out:,} earlier rows are left out.</p>' if left_out else ""
     body = "".join("<tr>" + "".join(map(_cell, row, classes)) for row in rows[left_out:])
@@ -59,19 +60,21 @@ def table(
 
 
 def _cell(value: Any, attributes: str) -> str:
-    cell = value if isinstance(value, Cell) else Cell(str(value))
+    cell = value if isinstance(value, TableCell) else TableCell(str(value))
     if cell.number is not None:
         attributes += f' data-number="{cell.number!r}"'
     return f"<td{attributes}>{cell.before}{escape(cell.text)}</td>"
 
 
 def section(title: str, cards: Iterable[str], columns: int = 3, note: str = "") -> str:
-    content, aside = "".join(cards), note and f'<span class="note">{escape(note)}</span>'
+    """Return the cards in a grid under a heading, or "" if there are none."""
+    content = "".join(cards)
+    aside = note and f'<span class="note">{escape(note)}</span>'
     return content and f'<section><h2>{title}{aside}</h2><div class="grid of{columns}">{content}</div></section>'
 
 
 def tiles(figures: Iterable[tuple[str, str, str]]) -> str:
-    """Each has a title, a figure and a note."""
+    """Return a row of tiles, each from a title, a figure and a note."""
     cards = (
         f'<div class="card"><h3>{title}</h3><b>{escape(figure)}</b><p class="note">{escape(note)}</p></div>'
         for title, figure, note in figures
@@ -89,7 +92,7 @@ def footer(more: Iterable[str] = ()) -> str:
 
 
 class Document:
-    """Collects the plots of one page."""
+    """One HTML page, with the plots that have been added to it."""
 
     def __init__(self) -> None:
         try:
@@ -99,15 +102,17 @@ class Document:
         self._library = get_plotlyjs()
         self._figures: list[Figure] = []
 
-    def plot(self, title: str, figure: Figure, note: str = "", sort: str = "") -> str:
+    def plot(self, title: str, figure: Figure, note: str = "", css_class: str = "") -> str:
+        """Add a plot to the page, and return the card in which it will be drawn."""
         self._figures.append(figure)
         height = f' style="height:{int(figure["layout"].pop("height"))}px"' if "height" in figure["layout"] else ""
         return (
-            f'<div class="card {sort}"><h3>{escape(title)}<span class="note">{escape(note)}</span></h3>'
+            f'<div class="card {css_class}"><h3>{escape(title)}<span class="note">{escape(note)}</span></h3>'
             f'<div class="plot" id="plot-{len(self._figures) - 1}"{height}></div></div>'
         )
 
     def render(self, title: str, body: str) -> bytes:
+        """Return the whole file, with its style, scripts and plots inside it."""
         data = json.dumps(self._figures, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
         style, script = (resources.files("savegame.report").joinpath(name).read_text("utf-8") for name in _ASSETS)
         return (

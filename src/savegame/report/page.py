@@ -12,7 +12,7 @@ from pathlib import Path
 from savegame.listeners.logger.values import flatten
 from savegame.policy.quantities import format_duration, format_size
 from savegame.report import drift, figures, markup
-from savegame.report.facts import RunFacts, Video, gather
+from savegame.report.facts import RunFacts, SaveRecord, Video, gather
 from savegame.report.markup import escape, section, table, when
 from savegame.store.logs import Row
 
@@ -21,27 +21,17 @@ _MOST_VIDEOS = 12
 
 
 class _Page:
+    """The sections of a run's page, as HTML."""
+
     def __init__(self, facts: RunFacts, moved: drift.Drift | None, document: markup.Document) -> None:
         self.facts, self.moved = facts, moved
         self._plot = document.plot
 
     def body(self) -> str:
         facts = self.facts
-        checkpoints = table(
-            ("step ", "saved (UTC)", "score ", "size ", "its own ", "kept as"),
-            [
-                (
-                    f"{save.step:,}",
-                    when(save.time),
-                    "" if save.score is None else f"{save.score:.6g}",
-                    format_size(save.own_bytes + save.shared_bytes),
-                    format_size(save.own_bytes),
-                    ", ".join([*save.reasons, *["has NaN"] * (not save.healthy), *["rolled back"] * save.abandoned]),
-                )
-                for save in facts.kept
-            ],
-        )
-        events = [(f"{one['step']:,}", when(one["time"]), what) for one in facts.events if (what := _describe(one))]
+        titles = ("step ", "saved (UTC)", "score ", "size ", "its own ", "kept as")
+        checkpoints = table(titles, [_checkpoint_row(save) for save in facts.kept])
+        events = [(f"{row['step']:,}", when(row["time"]), what) for row in facts.events if (what := _describe(row))]
         texts = [(name, f"{step:,}", text) for name, (step, text) in facts.texts.items()]
         settings = table(("setting", "value"), list(flatten(facts.settings).items()), most=math.inf)
         versions = [f"{name} {version}" for name, version in facts.environment.items()]
@@ -61,7 +51,7 @@ class _Page:
     def _header(self) -> str:
         facts = self.facts
         start = facts.starts[-1] if facts.starts else {}
-        last = next((one for one in reversed(facts.events) if one.get("event") in ("start", "end")), None)
+        last = next((event for event in reversed(facts.events) if event.get("event") in ("start", "end")), None)
         status = last and last.get("status", "running or killed")
         pill = (
             f'<span class="pill {"good" if status == "finished" else "warn"}">{escape(status)}</span>' if status else ""
@@ -81,10 +71,7 @@ class _Page:
         made = f"of {facts.saves[-1].commit:,} saved" if facts.saves else "none saved yet"
         tiles.append(("Checkpoints", f"{len(facts.kept):,}", made))
         if facts.starts:
-            inexact = sum(start.get("exact") is False for start in facts.starts[1:])
-            afresh = sum(start.get("exact") is None for start in facts.starts[1:])
-            how = f"{inexact} inexact" if inexact else f"{afresh} from the beginning" if afresh else "resumed exactly"
-            tiles.append(("Restarts", f"{len(facts.restarts):,}", how if facts.restarts else "never restarted"))
+            tiles.append(("Restarts", f"{len(facts.restarts):,}", _how_restarted(facts)))
         if stalls := [save.stall_seconds for save in facts.saves if save.stall_seconds is not None]:
             median = format_duration(statistics.median(stalls))
             tiles.append(("Median stall", median, f"{format_duration(max(stalls))} at most"))
@@ -142,7 +129,30 @@ class _Page:
             yield f'<p class="note wide">{left_out:,} more are in the run\'s logs/videos folder.</p>'
 
 
+def _checkpoint_row(save: SaveRecord) -> list[str]:
+    notes = list(save.reasons)
+    if not save.healthy:
+        notes.append("has NaN")
+    if save.abandoned:
+        notes.append("rolled back")
+    score = "" if save.score is None else f"{save.score:.6g}"
+    sizes = format_size(save.own_bytes + save.shared_bytes), format_size(save.own_bytes)
+    return [f"{save.step:,}", when(save.time), score, *sizes, ", ".join(notes)]
+
+
+def _how_restarted(facts: RunFacts) -> str:
+    """Sum up the restarts by the worst kind among them."""
+    if not facts.restarts:
+        return "never restarted"
+    if inexact := sum(start.get("exact") is False for start in facts.starts[1:]):
+        return f"{inexact} inexact"
+    if afresh := sum(start.get("exact") is None for start in facts.starts[1:]):
+        return f"{afresh} from the beginning"
+    return "resumed exactly"
+
+
 def _describe(event: Row) -> str | None:
+    """Return the text for an alert, a start or an end, and None for the events that the page leaves out."""
     kind = event.get("event")
     if kind == "alert":
         return f"Alert ({event.get('kind')}): {' '.join(str(event.get('message')).split())}"
@@ -150,14 +160,15 @@ def _describe(event: Row) -> str | None:
         return str(event.get("status")).capitalize()
     if kind != "start":
         return None
-    what = "Started" if not event.get("commit") else "Resumed exactly" if event.get("exact") else "Resumed inexactly"
+    resumed = "Resumed exactly" if event.get("exact") else "Resumed inexactly"
+    what = resumed if event.get("commit") else "Started"
     changed = event["changed"] if isinstance(event.get("changed"), dict) else {}
     pairs = (f"{name}: {' → '.join(map(repr, pair))}" for name, pair in changed.items() if isinstance(pair, list))
     return "; ".join([what, *pairs])
 
 
 def render(directory: Path, progress: Callable[[float], None] = lambda share: None) -> tuple[bytes, RunFacts]:
-    """The file's bytes, and what they tell of. Only reads the run."""
+    """Return the page's bytes, and the facts that it shows. The run is only read."""
     document = markup.Document()
     facts = gather(directory)
     body = _Page(facts, drift.measure(facts, progress), document).body()

@@ -16,6 +16,8 @@ from savegame.store import catalog, keeper, locks, logs
 
 @dataclass
 class RunSummary:
+    """One run's row in the listing of a sweep, which is a folder of runs."""
+
     name: str  # its path below the sweep's folder
     path: Path
     state: str = "unreadable"
@@ -29,7 +31,7 @@ class RunSummary:
 
 
 def summarise(run: Run, folder: Path) -> RunSummary:
-    """What cannot be read goes into `problems`: one bad run must not hide the others."""
+    """Summarise a run. What cannot be read goes into `problems`: one bad run must not hide the others."""
     summary = RunSummary(run.directory.relative_to(folder).as_posix(), run.directory)
     try:
         summary.settings = flatten(run.config)
@@ -64,14 +66,14 @@ def _state(directory: Path, latest: Checkpoint | None) -> str:
 
 
 def differing(runs: Sequence[RunSummary]) -> list[str]:
-    """The settings that are not the same in all runs. A run that recorded none has no say."""
+    """Return the settings that are not the same in all runs. A run that recorded none has no say."""
     configured = [run for run in runs if run.settings]
     names = dict.fromkeys(name for run in configured for name in run.settings)
     return [name for name in names if len({identity(run, name) for run in configured}) > 1]
 
 
 def identity(run: RunSummary, setting: str) -> str | None:
-    """Equal for equal values, NaN and 1 against 1.0 included. None if it is not set."""
+    """Return a key for a setting's value, or None if it is not set. NaN equals NaN, and 1 equals 1.0."""
     if setting not in run.settings:
         return None
     value = run.settings[setting]

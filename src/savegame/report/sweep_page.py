@@ -15,8 +15,8 @@ import numpy as np
 from savegame.errors import SavegameError
 from savegame.policy.quantities import format_size
 from savegame.report import facts, figures, groups, markup, sweep
-from savegame.report.groups import Group
-from savegame.report.markup import Cell
+from savegame.report.groups import RunGroup
+from savegame.report.markup import TableCell
 from savegame.report.sweep import RunSummary
 from savegame.run import Run
 from savegame.store.logs import Curve
@@ -26,9 +26,11 @@ _SHOWN_GROUPS = 10
 
 @dataclass
 class SweepFacts:
+    """All that is known of a folder of runs. `problems` names what could not be read."""
+
     name: str
     runs: list[RunSummary]
-    groups: list[Group] = field(default_factory=list)  # the best first
+    groups: list[RunGroup] = field(default_factory=list)  # the best first
     settings: list[str] = field(default_factory=list)  # those that the groups go by
     modes: set[str] = field(default_factory=set)  # of the runs that have a score
     scores: dict[str, Curve] = field(default_factory=dict)  # by run
@@ -36,7 +38,7 @@ class SweepFacts:
     problems: list[str] = field(default_factory=list)
 
     def best_first(self, score: float | None) -> float:
-        """A key to sort by. Scores are not ranked where some runs maximise theirs and others minimise."""
+        """Return a key to sort by. Scores are not ranked where some runs maximise theirs and others minimise."""
         if score is None or len(self.modes) != 1:
             return math.inf
         return -score if self.modes == {"max"} else score
@@ -45,7 +47,7 @@ class SweepFacts:
 def render(
     folder: Path, runs: Sequence[Run], group_by: Sequence[str], progress: Callable[[float], None]
 ) -> tuple[bytes, SweepFacts]:
-    """The file's bytes, and what they tell of. Only reads the runs."""
+    """Return the page's bytes, and the facts that it shows. The runs are only read."""
     document = markup.Document()
     found = SweepFacts(folder.name, [sweep.summarise(run, folder) for run in runs])
     _check_names(group_by, found.runs)
@@ -70,25 +72,26 @@ def _check_names(group_by: Sequence[str], runs: Sequence[RunSummary]) -> None:
 
 
 def _add_curves(found: SweepFacts, run: RunSummary) -> None:
-    """Thinned at once, so that only one run's whole history is in memory."""
+    """Add a run's scores and metrics, thinned at once so that only one run's whole history is in memory."""
     try:
-        its = facts.gather(run.path)
+        gathered = facts.gather(run.path)
     except (SavegameError, OSError) as error:
         found.problems += dict.fromkeys([*run.problems, str(error)])
         return
-    found.problems += dict.fromkeys([*run.problems, *its.problems])
-    if scored := [(save.step, save.score) for save in its.saves if save.score is not None and not save.abandoned]:
+    found.problems += dict.fromkeys([*run.problems, *gathered.problems])
+    scored = [(save.step, save.score) for save in gathered.saves if save.score is not None and not save.abandoned]
+    if scored:
         found.scores[run.name] = groups.thinned(Curve(*np.array(scored, float).T))
-        found.modes.add(its.mode)
-    for name, curve in its.metrics.items():
+        found.modes.add(gathered.mode)
+    for name, curve in gathered.metrics.items():
         found.metrics.setdefault(name, {})[run.name] = groups.thinned(curve)
 
 
-def _scores(group: Group) -> list[float]:
+def _scores(group: RunGroup) -> list[float]:
     return [run.best_score for run in group.runs if run.best_score is not None]
 
 
-def _mean_score(group: Group) -> float | None:
+def _mean_score(group: RunGroup) -> float | None:
     return statistics.fmean(_scores(group)) if _scores(group) else None
 
 
@@ -97,14 +100,14 @@ def _body(found: SweepFacts, document: markup.Document) -> str:
     configured = next((run for run in found.runs if run.settings), None)
     shared = [pair for pair in configured.settings.items() if pair[0] not in differing] if configured else []
     ignored = ", ".join(name for name in differing if name not in found.settings)
-    of_groups = "tick those to draw" + (f"; runs of one group may differ in {ignored}" if ignored else "")
-    of_curves = "each group's mean, in a band from its lowest run to its highest; dotted where some runs have no value"
+    groups_note = "tick those to draw" + (f"; runs of one group may differ in {ignored}" if ignored else "")
+    band_note = "each group's mean, in a band from its lowest run to its highest; dotted where some runs have no value"
     parts = [
         f"<header><h1>{markup.escape(found.name)}</h1></header>",
         markup.problems(found.problems),
         markup.tiles(_tiles(found)),
-        markup.section("Groups", [_group_table(found)], note=of_groups),
-        markup.section("Curves", _plots(found, document), 2, of_curves),
+        markup.section("Groups", [_group_table(found)], note=groups_note),
+        markup.section("Curves", _plots(found, document), 2, band_note),
         markup.section("Runs", [_run_table(found, groups.shown(found.runs))], note="click a heading to sort"),
         markup.section("Settings that all share", [markup.table(("setting", "value"), shared, most=math.inf)]),
         markup.footer(),
@@ -127,14 +130,14 @@ def _plots(found: SweepFacts, document: markup.Document) -> Iterator[str]:
     def figure(curves: dict[str, Curve]) -> figures.Figure:
         traces = []
         for index, group in enumerate(found.groups):
-            if its := [curves[run.name] for run in group.runs if run.name in curves]:
-                traces += figures.group_traces(index, group.label, groups.band(its), len(its))
+            if members := [curves[run.name] for run in group.runs if run.name in curves]:
+                traces += figures.group_traces(index, group.label, groups.band(members), len(members))
         return figures.of_groups(traces)
 
     if found.scores:
         yield document.plot("Score", figure(found.scores), "of each save, by step", "wide")
     for name in sorted(found.metrics, key=lambda name: not name.startswith("eval/")):
-        yield document.plot(name, figure(found.metrics[name]), sort="tall")
+        yield document.plot(name, figure(found.metrics[name]), css_class="tall")
     if not found.metrics:
         yield '<p class="note wide">These runs have no metrics. savegame.listeners.Logger records them.</p>'
 
@@ -149,7 +152,7 @@ def _group_table(found: SweepFacts) -> str:
         )
         deviation = statistics.stdev(scores) if len(scores) > 1 else None
         spread = [_mean_score(group), deviation, min(scores, default=None), max(scores, default=None)]
-        rows.append([Cell(str(index + 1), index, box), _count(len(group.runs)), *map(_score, spread), group.label])
+        rows.append([TableCell(str(index + 1), index, box), _count(len(group.runs)), *map(_score, spread), group.label])
     head = ("group", "runs ", "mean best score ", "standard deviation ", "lowest ", "highest ", "settings")
     return markup.table(head, rows, most=math.inf, sortable=True)
 
@@ -160,20 +163,18 @@ def _run_table(found: SweepFacts, differing: list[str]) -> str:
     for run in found.runs:
         index = numbers[run.name]
         dot = f'<i class="dot" style="background:{figures.color_of(index)}"></i>'
-        rows.append(
-            [
-                *(run.name, Cell(str(index + 1), index, dot), run.state, _count(run.step)),
-                *(_score(run.best_score), _count(run.best_step), Cell(format_size(run.bytes), run.bytes)),
-                *(Cell(sweep.text_of(run, name), facts.number(run.settings.get(name))) for name in differing),
-            ]
-        )
+        group = TableCell(str(index + 1), index, dot)
+        best = _score(run.best_score), _count(run.best_step)
+        size = TableCell(format_size(run.bytes), run.bytes)
+        settings = [TableCell(sweep.text_of(run, name), facts.number(run.settings.get(name))) for name in differing]
+        rows.append([run.name, group, run.state, _count(run.step), *best, size, *settings])
     head = ("run", "group", "state", "step ", "best score ", "at step ", "size ", *map(str.rstrip, differing))
     return markup.table(head, rows, most=math.inf, sortable=True)
 
 
-def _count(value: int | None) -> Cell:
-    return Cell("" if value is None else f"{value:,}", value)
+def _count(value: int | None) -> TableCell:
+    return TableCell("" if value is None else f"{value:,}", value)
 
 
-def _score(value: float | None) -> Cell:
-    return Cell("" if value is None else f"{value:.5g}", value)
+def _score(value: float | None) -> TableCell:
+    return TableCell("" if value is None else f"{value:.5g}", value)

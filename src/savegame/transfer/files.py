@@ -15,7 +15,7 @@ from savegame.store import durable, fs
 
 
 class Sink:
-    """A file to write to through the seam. It remembers a failure, since torch reports one as its own RuntimeError."""
+    """A file that is written through `store.fs`. It remembers a failure, which torch turns into a RuntimeError."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
@@ -70,6 +70,6 @@ def write_atomically(path: Path, write: Callable[[Sink], object], temporary: Pat
 
 
 def save_torch(value: Any, path: str | os.PathLike[str], temporary: Path | None = None) -> None:
-    """`torch.save`, atomic and durable."""
+    """Do what `torch.save` does, atomically and durably."""
     torch = import_torch()
     write_atomically(durable.absolute(path), lambda sink: torch.save(value, sink), temporary)

@@ -20,7 +20,7 @@ _SHORTEST_ABBREVIATION = 4
 
 
 @dataclass(frozen=True)
-class _Link:
+class _Match:
     """Two names that may be one weight's."""
 
     saved: str
@@ -31,20 +31,20 @@ class _Link:
 
 def pair_by_parts(saved: Shapes, live: Shapes, unexpected: list[str], missing: list[str]) -> Pairs:
     """Pair the names that are more like each other than like any other. Shapes only decide between equals."""
-    links = list(_links(saved, live, unexpected, missing))
-    links = _best_of_both(links, {link: link.shared for link in links})
+    matches = list(_matches(saved, live, unexpected, missing))
+    matches = _best_of_both(matches, {match: match.shared for match in matches})
     fit: Counter[Rule] = Counter()
-    for link in links:
-        fit[link.rule] += 1 if saved[link.saved] == live[link.live] else -1
-    best = _best_of_both(links, {link: fit[link.rule] for link in links})
-    uses = Counter(end for link in best for end in (("saved", link.saved), ("live", link.live)))
-    sure = {link for link in best if uses["saved", link.saved] == uses["live", link.live] == 1}
-    doubtful = {link.rule for link in links if link not in sure}
-    fitting = {link.rule for link in sure if saved[link.saved] == live[link.live]}
+    for match in matches:
+        fit[match.rule] += 1 if saved[match.saved] == live[match.live] else -1
+    best = _best_of_both(matches, {match: fit[match.rule] for match in matches})
+    uses = Counter(end for match in best for end in (("saved", match.saved), ("live", match.live)))
+    sure = {match for match in best if uses["saved", match.saved] == uses["live", match.live] == 1}
+    doubtful = {match.rule for match in matches if match not in sure}
+    fitting = {match.rule for match in sure if saved[match.saved] == live[match.live]}
     return {
-        link.saved: link.live
-        for link in best
-        if link.rule not in doubtful and (link.rule in fitting or not _replaces_a_part(link))
+        match.saved: match.live
+        for match in best
+        if match.rule not in doubtful and (match.rule in fitting or not _replaces_a_part(match))
     }
 
 
@@ -106,7 +106,7 @@ def alternatives(spare: Shapes, missing: Shapes) -> list[Pairs]:
     return ways[max(contested, key=len)] if contested else []
 
 
-def _links(saved: Shapes, live: Shapes, unexpected: list[str], missing: list[str]) -> Iterator[_Link]:
+def _matches(saved: Shapes, live: Shapes, unexpected: list[str], missing: list[str]) -> Iterator[_Match]:
     """Yield the pairs where one name only adds parts to the other, or where they share a part and one was replaced."""
     saved_parts, live_parts = _layer_parts(saved), _layer_parts(live)
     missing_by_ending = defaultdict(list)
@@ -120,21 +120,21 @@ def _links(saved: Shapes, live: Shapes, unexpected: list[str], missing: list[str
             if lost and gained and (not shared or lost & live_parts or gained & saved_parts):
                 continue
             if _numbers_agree(name, other):
-                yield _Link(name, other, shared, naming.difference(name, other))
+                yield _Match(name, other, shared, naming.difference(name, other))
 
 
-def _best_of_both(links: list[_Link], scores: Mapping[_Link, int]) -> list[_Link]:
-    """Return the links that no other link of either of their names beats."""
+def _best_of_both(matches: list[_Match], scores: Mapping[_Match, int]) -> list[_Match]:
+    """Return the matches that no other match of either of their names beats."""
     for_saved: dict[str, int] = {}
     for_live: dict[str, int] = {}
-    for link in links:
-        for_saved[link.saved] = max(scores[link], for_saved.get(link.saved, scores[link]))
-        for_live[link.live] = max(scores[link], for_live.get(link.live, scores[link]))
-    return [link for link in links if scores[link] == for_saved[link.saved] == for_live[link.live]]
+    for match in matches:
+        for_saved[match.saved] = max(scores[match], for_saved.get(match.saved, scores[match]))
+        for_live[match.live] = max(scores[match], for_live.get(match.live, scores[match]))
+    return [match for match in matches if scores[match] == for_saved[match.saved] == for_live[match.live]]
 
 
-def _replaces_a_part(link: _Link) -> bool:
-    old, new = set(parts_of(link.saved)), set(parts_of(link.live))
+def _replaces_a_part(match: _Match) -> bool:
+    old, new = set(parts_of(match.saved)), set(parts_of(match.live))
     return bool(old - new and new - old)
 
 

@@ -1,4 +1,8 @@
-"""Gives an env the statistics of another's normalisers, whatever the number of envs on either side."""
+"""Gives an env the statistics of another's normalisers, whatever the number of envs on either side.
+
+A normaliser is any object with a `mean` and a `var`. Its *place* is the keys and attributes that lead to it, and a
+*layer* is an env or one of the wrappers around it.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from savegame.arrays import is_tensor
 from savegame.errors import StateMismatchError
 
 Statistics = dict[str, Any]  # "mean", "var", "count", and whatever other numbers the normaliser keeps
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
 REWARDS = "return_rms"
 _ALIASES = {"ret_rms": REWARDS}  # Stable-Baselines3's name for Gymnasium's
@@ -25,7 +29,7 @@ class Normaliser:
     """Running statistics in a live env."""
 
     layer: Any  # the wrapper that holds them
-    place: Place  # in that wrapper: an attribute, and a key if the observations are a dict
+    place: KeyPath  # in that wrapper: an attribute, and a key if the observations are a dict
     holder: Any
 
     @property
@@ -36,9 +40,9 @@ class Normaliser:
         for field, live in _numbers_in(vars(self.holder)).items():
             value = statistics.get(field, live)
             if is_tensor(live):
-                setattr(self.holder, field, live.new_tensor(_plain(value)))
+                setattr(self.holder, field, live.new_tensor(_copy_of(value)))
             else:
-                setattr(self.holder, field, _plain(value))
+                setattr(self.holder, field, _copy_of(value))
 
     def check_freezes(self) -> None:
         if not (self._switch or self._is_old_gym):
@@ -55,13 +59,16 @@ class Normaliser:
 
     @property
     def _switch(self) -> str | None:
-        """Looked up on this layer alone, since a wrapper passes unknown names on to the env inside."""
+        """The name of the attribute that turns the updates off, if there is one.
+
+        It is looked up on this layer alone, since a wrapper passes unknown names on to the env inside.
+        """
         names = ("update_running_mean", "training")
         return next((name for name in names if name in vars(self.layer) or hasattr(type(self.layer), name)), None)
 
     @property
     def _is_old_gym(self) -> bool:
-        """Before Gymnasium 1.0 the wrappers have no switch, and change their statistics only through `update`."""
+        """True for Gym's own wrappers. Before Gymnasium 1.0 they have no switch, and change only through `update`."""
         return type(self.layer).__module__ in ("gym.wrappers.normalize", "gymnasium.wrappers.normalize")
 
 
@@ -74,7 +81,7 @@ def is_env(value: Any) -> bool:
 
 
 def _layers(env: Any) -> Iterator[Any]:
-    """The env, its wrappers and those of its sub-envs in this process."""
+    """Yield the env, its wrappers and those of its sub-envs in this process."""
     yield env
     own = getattr(env, "__dict__", {})
     for inner in [own.get("env"), own.get("venv"), *(own["envs"] if isinstance(own.get("envs"), list) else ())]:
@@ -87,25 +94,26 @@ def has_workers(env: Any) -> bool:
 
 
 def in_env(env: Any) -> list[Normaliser]:
-    found: list[Normaliser] = []
+    """Return the normalisers in all of an env's layers."""
+    found = []
     for layer in _layers(env):
         for attribute, value in getattr(layer, "__dict__", {}).items():
-            places = {(attribute, k): v for k, v in value.items()} if isinstance(value, dict) else {(attribute,): value}
-            found += (
-                Normaliser(layer, place, holder)
-                for place, holder in places.items()
-                if _statistics(getattr(holder, "__dict__", {}))
-            )
+            holders: dict[KeyPath, Any] = {(attribute,): value}
+            if isinstance(value, dict):
+                holders = {(attribute, key): holder for key, holder in value.items()}
+            for place, holder in holders.items():
+                if _statistics(getattr(holder, "__dict__", {})):
+                    found.append(Normaliser(layer, place, holder))
     return found
 
 
 def tree_of(env: Any) -> list[Any]:
-    """A live env's statistics, as `in_tree` reads them."""
-    return [{type(one.layer).__name__: {one.name: one.holder}} for one in in_env(env)]
+    """Return a live env's statistics in the form that `in_tree` reads."""
+    return [{type(normaliser.layer).__name__: {normaliser.name: normaliser.holder}} for normaliser in in_env(env)]
 
 
-def in_tree(value: Any, place: Place = (), seen: set[int] | None = None) -> Iterator[tuple[Place, Statistics]]:
-    """The statistics in what `load` or `read_foreign` returned. Those that several envs share come once."""
+def in_tree(value: Any, place: KeyPath = (), seen: set[int] | None = None) -> Iterator[tuple[KeyPath, Statistics]]:
+    """Yield the statistics in what `load` or `read_foreign` returned. Those that several envs share come once."""
     seen = set() if seen is None else seen
     children = _children(value)
     if not children or id(value) in seen:
@@ -137,23 +145,24 @@ def _numbers_in(fields: Mapping[Any, Any]) -> Statistics:
 
 
 def _statistics(fields: Mapping[Any, Any]) -> Statistics | None:
+    """Return the numbers among these fields if they are a normaliser's, and otherwise None."""
     found = _numbers_in(fields) if "mean" in fields and "var" in fields else {}
     return found if "mean" in found and "var" in found else None
 
 
-def _plain(value: Any) -> Any:
-    """A copy that shares no memory with the source."""
+def _copy_of(value: Any) -> Any:
+    """Return a number or a NumPy array that shares no memory with the source."""
     if is_tensor(value):
         return value.detach().cpu().numpy().copy()
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def name_of(place: Place) -> str:
+def name_of(place: KeyPath) -> str:
     return ".".join(_ALIASES.get(str(part), str(part)) for part in place)
 
 
-def group(found: list[tuple[Place, Statistics]]) -> dict[str, list[Statistics]]:
-    """By name. Those whose places differ only in the index of a sub-env are one group."""
+def group(found: list[tuple[KeyPath, Statistics]]) -> dict[str, list[Statistics]]:
+    """Group statistics by name. Those whose places differ only in the index of a sub-env are one group."""
     groups: dict[str, list[Statistics]] = {}
     for place, statistics in found:
         groups.setdefault(name_of(tuple(part for part in place if not isinstance(part, int))), []).append(statistics)
@@ -161,14 +170,14 @@ def group(found: list[tuple[Place, Statistics]]) -> dict[str, list[Statistics]]:
 
 
 def match(live: Normaliser, names: list[str]) -> list[str]:
-    """The saved groups that may be this normaliser's."""
+    """Return the names of the saved groups that may be this normaliser's."""
     alike = [name for name in names if f".{name}".endswith(f".{live.name}")]
     return [name for name in alike if type(live.layer).__name__ in name.split(".")] or alike
 
 
 def pooled(name: str, parts: list[Statistics]) -> Statistics:
-    """What one normaliser would hold if it had seen the observations of them all."""
-    parts = [{field: _plain(value) for field, value in part.items()} for part in parts]
+    """Return what one normaliser would hold if it had seen the observations of them all."""
+    parts = [{field: _copy_of(value) for field, value in part.items()} for part in parts]
     first = parts[0]
     if all(equal(first, part) for part in parts[1:]):
         return first
@@ -181,12 +190,14 @@ def pooled(name: str, parts: list[Statistics]) -> Statistics:
         )
     means, variances, counts = ([np.asarray(part[field], np.float64) for part in parts] for field in moments)
     total = sum(counts)
-    mean = sum(count * one for count, one in zip(counts, means, strict=True)) / total
-    spreads = (var + (one - mean) ** 2 for var, one in zip(variances, means, strict=True))
+    mean = sum(count * own_mean for count, own_mean in zip(counts, means, strict=True)) / total
+    spreads = (var + (own_mean - mean) ** 2 for var, own_mean in zip(variances, means, strict=True))
     var = sum(count * spread for count, spread in zip(counts, spreads, strict=True)) / total
     dtype = np.asarray(first["mean"]).dtype
     return {**first, "mean": np.asarray(mean, dtype), "var": np.asarray(var, dtype), "count": np.asarray(total)[()]}
 
 
 def equal(one: Statistics, other: Statistics) -> bool:
-    return one.keys() == other.keys() and all(np.array_equal(_plain(one[key]), _plain(other[key])) for key in one)
+    if one.keys() != other.keys():
+        return False
+    return all(np.array_equal(_copy_of(one[key]), _copy_of(other[key])) for key in one)

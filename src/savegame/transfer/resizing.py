@@ -8,7 +8,7 @@ from savegame.arrays import import_torch
 
 
 def resized(saved: Any, live: Any, name: str, owner: Any, *, zero_new_inputs: bool) -> Any:
-    """The values of `live` with the overlap taken from `saved`. `owner` is the layer that calls the tensor `name`."""
+    """Return a copy of `live` with the overlap taken from `saved`. `owner` is the layer that calls it `name`."""
     nn = import_torch().nn
     result = live.detach().to("cpu", copy=True).contiguous()
     axis = _input_axis(name, owner) if zero_new_inputs and result.ndim > 1 else None
@@ -25,7 +25,10 @@ def resized(saved: Any, live: Any, name: str, owner: Any, *, zero_new_inputs: bo
 
 
 def _input_axis(name: str, owner: Any) -> int | None:
-    """Only a layer's weight has input columns. A zero in a normaliser's variance would be divided by."""
+    """Return the axis of a layer's weight that goes with its inputs, or None for any other tensor.
+
+    Nothing else may be zeroed: a zero in a normaliser's variance would be divided by.
+    """
     nn = import_torch().nn
     if "weight" not in name.split("_") or isinstance(owner, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm):
         return None

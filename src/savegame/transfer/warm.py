@@ -13,7 +13,7 @@ from savegame.format.paths import matches
 from savegame.policy import quantities
 from savegame.transfer import naming, normalisers, sources, suggesting, warm_envs, warm_jax
 from savegame.transfer.warm_modules import TorchModule, shape_of
-from savegame.transfer.warm_report import Plan, WarmStartReport, joined
+from savegame.transfer.warm_report import PendingLoad, WarmStartReport, joined
 
 __all__ = ["WarmStartReport", "warm_start"]
 
@@ -52,14 +52,14 @@ def warm_start(
         raise TypeError(f"item must be a name or a dotted path, not {item!r}")
     if zero_new_inputs and not resize:
         raise ValueError("zero_new_inputs needs resize=True")
-    choice, dry_run = _Choice(include, exclude), bool(dry_run)
+    selected, dry_run = _NameFilter(include, exclude), bool(dry_run)
 
-    def plan_for(target: Any, source: Any, item: str | None) -> Plan:
+    def plan_for(target: Any, source: Any, item: str | None) -> PendingLoad:
         if not _has_weights(target):
             return warm_envs.plan(target, source, item, freeze=bool(freeze), dry_run=dry_run)
         assign = partial(operator.setitem, module, item)
-        model = TorchModule(target) if sources.is_module(target) else warm_jax.Tree(target, assign)
-        return _plan(model, source, item, choice, rename, resize, zero_new_inputs, dry_run)
+        model = TorchModule(target) if sources.is_module(target) else warm_jax.JaxModel(target, assign)
+        return _plan(model, source, item, selected, rename, resize, zero_new_inputs, dry_run)
 
     several = _is_dict_of_items(module, item)
     targets = list(module.values()) if several else [module]
@@ -77,9 +77,8 @@ def warm_start(
     if several and item != sources.DEFAULT_ITEM:
         raise ValueError("The keys of the dict are the items, so item= cannot be given too.")
     if several:
-        opened = sources.open_any(
-            warm_jax.by_name(source), None
-        )  # once, so that all come from one checkpoint of a live run
+        # The source is opened once, so that all items come from one checkpoint of a live run.
+        opened = sources.open_any(warm_jax.by_name(source), None)
         plan = joined({name: plan_for(target, opened, name) for name, target in module.items()})
     else:
         plan = plan_for(module, warm_jax.by_name(source), item)
@@ -94,61 +93,65 @@ def _has_weights(target: Any) -> bool:
 
 
 def _is_dict_of_items(value: Any, item: str | None) -> bool:
-    """A dict of JAX's arrays may also be one model, as flax's parameters are."""
+    """Tell a dict of models and envs from a dict of JAX's arrays that is one model, as flax's parameters are."""
     if not isinstance(value, Mapping) or not value or not all(isinstance(name, str) for name in value):
         return False
     if not warm_jax.is_tree(value):
         return True
     if not isinstance(value, dict):
         return False
-    if any(sources.is_module(one) or warm_jax.is_module(one) or normalisers.is_env(one) for one in value.values()):
-        return True
+    for inner in value.values():
+        if sources.is_module(inner) or warm_jax.is_module(inner) or normalisers.is_env(inner):
+            return True
     return item == sources.DEFAULT_ITEM and item in value
 
 
 class _Model(Protocol):
-    """What a warm start asks of a framework's weights."""
+    """The interface through which a warm start reads and fills a framework's weights."""
 
     live: dict[str, Any]
 
     def find(self, source: Any, item: str | None, rename: naming.Rename | None) -> sources.Weights:
-        """The source's weights that are meant for this model."""
+        """Return the source's weights that are meant for this model."""
 
     def fitted(self, name: str, saved: Any) -> Any:
-        """The value that `load` takes for this name, which shares no memory with the model."""
+        """Return the value that `load` takes for this name. It shares no memory with the model."""
 
-    def fits(self, name: str, saved: Any) -> bool: ...
+    def fits(self, name: str, saved: Any) -> bool:
+        """Return True if `saved` can be loaded as it is."""
 
     def resized(self, name: str, saved: Any, zero_new_inputs: bool) -> Any:
-        """Like `fitted`: the live values, with the overlap taken from `saved`."""
+        """Return a value for `load` as `fitted` does: the live values, with the overlap taken from `saved`."""
 
     def memory(self, name: str) -> Any:
-        """Equal for the names of tied weights."""
+        """Return a key that is equal for the names of tied weights."""
 
-    def load(self, new: dict[str, Any]) -> None: ...
+    def load(self, new: dict[str, Any]) -> None:
+        """Put these values into the model, and leave its other weights as they are."""
 
 
 def _plan(
     model: _Model,
     source: Any,
     item: str | None,
-    choice: _Choice,
+    selected: _NameFilter,
     rename: naming.Rename | None,
     resize: bool,
     zero_new_inputs: bool,
     dry_run: bool,
-) -> Plan:
+) -> PendingLoad:
+    """Pair a model's weights with the source's, and return the load without making it."""
     renamer, live = naming.Renamer(rename), model.live
     found = model.find(source, item, rename)
     pairs, left = naming.pair(found.values, live, renamer)
-    choice.check([*live, *left.values()])
+    selected.warn_of_unused([*live, *left.values()])
 
     report = WarmStartReport(found.origin, found.item, dry_run)
     new: dict[str, Any] = {}
     writers: dict[Any, tuple[str, str]] = {}  # a live weight's memory -> the name that fills it, and how
     for name, saved_name in pairs.items():
         saved = found.values[saved_name]
-        if name not in choice:
+        if name not in selected:
             continue
         if model.fits(name, saved):
             result, value = "loaded", model.fitted(name, saved)
@@ -166,24 +169,25 @@ def _plan(
         if name in new:
             report._add(result, name, *shapes, "" if pairs[name] == name else f"from {pairs[name]}")
         elif first:
-            differs = name in pairs and name in choice
+            differs = name in pairs and name in selected
             note = f"tied to {first}" + (", and has the values of that" if differs else "")
             report._add("mismatched" if differs else result, name, *shapes, note)
+        elif name not in selected:
+            report._add("excluded", name, *shapes)
         else:
-            result = "excluded" if name not in choice else "mismatched" if name in pairs else "missing"
-            report._add(result, name, *shapes)
+            report._add("mismatched" if name in pairs else "missing", name, *shapes)
     for name, target in left.items():
-        if target in choice:
+        if target in selected:
             report._add("unexpected", name, shape_of(found.values[name]), "", "" if target == name else f"as {target}")
     report._hints = [*_rename_hints(report, found, live, pairs, rename), *_other_hints(report, found, resize)]
 
     if not new:
         lines = [f"Nothing in {report._origin} fits the module, which is unchanged.", *report._table()]
         raise StateMismatchError("\n".join(lines))
-    return Plan(report, lambda: model.load(new), bool(report.missing or report.mismatched))
+    return PendingLoad(report, lambda: model.load(new), bool(report.missing or report.mismatched))
 
 
-class _Choice:
+class _NameFilter:
     """The names that `include` and `exclude` leave."""
 
     def __init__(self, include: str | Iterable[str] | None, exclude: str | Iterable[str] | None) -> None:
@@ -191,12 +195,13 @@ class _Choice:
         self._exclude = _patterns(() if exclude is None else exclude, "exclude")
 
     def __contains__(self, name: str) -> bool:
-        return _named(name, self._include) and not _named(name, self._exclude)
+        return _matches_any(name, self._include) and not _matches_any(name, self._exclude)
 
-    def check(self, names: list[str]) -> None:
+    def warn_of_unused(self, names: list[str]) -> None:
+        """Warn of each pattern that matches none of these names."""
         for option, patterns in (("include", self._include), ("exclude", self._exclude)):
             for pattern in patterns:
-                if not any(_named(name, [pattern]) for name in names):
+                if not any(_matches_any(name, [pattern]) for name in names):
                     log.warning("%s=%r names no weight. Their names are like %s.", option, pattern, names[0])
 
 
@@ -204,7 +209,7 @@ def _patterns(given: Any, option: str) -> list[str]:
     return [pattern.removesuffix(".") for pattern in quantities.names(given, option)]
 
 
-def _named(name: str, patterns: list[str]) -> bool:
+def _matches_any(name: str, patterns: list[str]) -> bool:
     return any(matches(name, pattern) or matches(naming.unwrapped(name), pattern) for pattern in patterns)
 
 
@@ -255,5 +260,5 @@ def _other_hints(report: WarmStartReport, found: sources.Weights, resize: bool) 
 
 
 def _equal(one: Any, other: Any) -> bool:
-    """Only torch ties weights."""
+    """Compare two values for tied weights. Both are tensors, since only torch ties weights."""
     return one is other or (one.dtype == other.dtype and bool(one.cpu().equal(other.cpu())))

@@ -12,14 +12,15 @@ from savegame.errors import CheckpointNotFoundError, StateMismatchError
 from savegame.run import Checkpoint
 from savegame.transfer import normalisers, sources
 from savegame.transfer.normalisers import Normaliser, Statistics
-from savegame.transfer.warm_report import Plan, WarmStartReport
+from savegame.transfer.warm_report import PendingLoad, WarmStartReport
 
 # Without item=, only these are read: another item may be a replay buffer that does not fit into memory.
 _LIKELY_ITEM = re.compile(r"env|norm|rms", re.IGNORECASE)
 _IN_WORKERS = "Normalisers in worker processes are out of reach: call warm_start in the function that makes each env."
 
 
-def plan(env: Any, source: Any, item: str | None, *, freeze: bool, dry_run: bool) -> Plan:
+def plan(env: Any, source: Any, item: str | None, *, freeze: bool, dry_run: bool) -> PendingLoad:
+    """Pair the env's normalisers with the source's, and return the load without making it."""
     live = normalisers.in_env(env)
     if not live:
         remedy = _IN_WORKERS if normalisers.has_workers(env) else "Wrap it as the env of the training was wrapped."
@@ -29,25 +30,30 @@ def plan(env: Any, source: Any, item: str | None, *, freeze: bool, dry_run: bool
     report = WarmStartReport(origin, item or "", dry_run)
     loads: list[tuple[Normaliser, Statistics]] = []
     unused, pools = dict(saved), {}
-    for one in live:
-        names = normalisers.match(one, list(saved))
-        if not names and item in saved and one.name != normalisers.REWARDS:  # item= names the statistics themselves
-            names = [item]
+    for normaliser in live:
+        names = normalisers.match(normaliser, list(saved))
+        if not names and item in saved and normaliser.name != normalisers.REWARDS:
+            names = [item]  # item= names the statistics themselves
         for name in names:
             if unused.pop(name, None):
                 pools[name] = normalisers.pooled(name, saved[name])
         statistics = _only(origin, {name: pools[name] for name in names})
-        shapes = _shape(statistics), _shape(vars(one.holder))
-        result = "missing" if statistics is None else "loaded" if shapes[0] == shapes[1] else "mismatched"
+        saved_shape, live_shape = _shape(statistics), _shape(vars(normaliser.holder))
         notes = []
-        if statistics is not None and result == "loaded":
+        if statistics is None:
+            result = "missing"
+        elif saved_shape != live_shape:
+            result = "mismatched"
+        else:
+            result = "loaded"
+            loads.append((normaliser, statistics))
+            if (count := len(saved[names[0]])) > 1:
+                notes.append(f"pooled over {count} envs")
             if freeze:
-                one.check_freezes()
-            loads.append((one, statistics))
-            count = len(saved[names[0]])
-            notes = [f"pooled over {count} envs"] * (count > 1) + ["frozen"] * freeze
-        if one.name not in getattr(report, result):  # each sub-env may have its own
-            report._add(result, one.name, *shapes, ", ".join(notes))
+                normaliser.check_freezes()
+                notes.append("frozen")
+        if normaliser.name not in getattr(report, result):  # each sub-env may have its own
+            report._add(result, normaliser.name, saved_shape, live_shape, ", ".join(notes))
     for name, parts in unused.items():
         report._add("unexpected", name, _shape(parts[0]), "")
 
@@ -61,16 +67,16 @@ def plan(env: Any, source: Any, item: str | None, *, freeze: bool, dry_run: bool
         raise StateMismatchError("\n".join(lines))
 
     def apply() -> None:
-        for one, statistics in loads:
-            one.load(statistics)
+        for normaliser, statistics in loads:
+            normaliser.load(statistics)
             if freeze:
-                one.freeze()
+                normaliser.freeze()
 
-    return Plan(report, apply, bool(report.missing or report.mismatched or lacks_one))
+    return PendingLoad(report, apply, bool(report.missing or report.mismatched or lacks_one))
 
 
 def _saved(source: Any, item: str | None) -> tuple[str, dict[str, list[Statistics]]]:
-    """Where the source is, and its statistics by dotted name."""
+    """Return where the source is, and its statistics by dotted name."""
     hint = ""
     if normalisers.is_env(source):
         origin, found = "the given env", list(normalisers.in_tree(normalisers.tree_of(source)))
@@ -91,6 +97,7 @@ def _saved(source: Any, item: str | None) -> tuple[str, dict[str, list[Statistic
 
 
 def _likely_items(checkpoint: Checkpoint, item: str | None) -> Any:
+    """Load `item`, or else the items whose names suggest an env or a normaliser."""
     if item:
         return {item: checkpoint.load(item)}
     if not checkpoint.items:  # `savegame.save` was given something other than a dict of items
@@ -99,6 +106,7 @@ def _likely_items(checkpoint: Checkpoint, item: str | None) -> Any:
 
 
 def _only(origin: str, candidates: Mapping[str, Statistics]) -> Statistics | None:
+    """Return the statistics that all the candidates agree on, or None if there are none. Raise if they differ."""
     first = next(iter(candidates.values()), None)
     if first is not None and not all(normalisers.equal(first, other) for other in candidates.values()):
         raise CheckpointNotFoundError(

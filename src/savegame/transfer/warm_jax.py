@@ -24,7 +24,7 @@ def is_module(value: Any) -> bool:
 
 
 def is_tree(value: Any) -> bool:
-    """Whether it is a module, or a container with some JAX array in it."""
+    """Return True for an nnx module, or a container with some JAX array in it."""
     try:
         return is_module(value) or (pytrees.is_node(type(value)) and pytrees.has_arrays(value))
     except ValueError:  # a dict whose keys cannot be sorted is no pytree
@@ -32,16 +32,17 @@ def is_tree(value: Any) -> bool:
 
 
 def can_fill(value: Any) -> bool:
+    """Return True for a tree that can be changed in place."""
     return is_module(value) or (isinstance(value, MutableMapping) and is_tree(value))
 
 
 def by_name(source: Any) -> Any:
-    """A live pytree or nnx module as a dict of its leaves. Any other source stays as it is."""
+    """Turn a live pytree or nnx module into a dict of its leaves. Any other source stays as it is."""
     return dict(_flatten(source)[0]) if is_tree(source) else source
 
 
 def _flatten(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
-    """The leaves with their dotted names, and the tree's structure. An nnx variable stands for its value."""
+    """Return the leaves with their dotted names, and the tree's structure. An nnx variable stands for its value."""
     if is_module(tree):
         nnx = sys.modules["flax.nnx"]
         tree = nnx.state(tree, nnx.Not(nnx.RngState))
@@ -50,17 +51,17 @@ def _flatten(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
     named = []
     for path, leaf in leaves:
         is_variable = len(path) > 1 and path[-1] == util.GetAttrKey("value")
-        named.append((".".join(map(_text, path[:-1] if is_variable else path)), leaf))
+        named.append((".".join(map(_key_text, path[:-1] if is_variable else path)), leaf))
     return named, structure
 
 
-def _text(entry: Any) -> str:
-    """Of one entry of a key path."""
+def _key_text(entry: Any) -> str:
+    """Return one entry of a key path as a part of a dotted name."""
     return str(next((getattr(entry, field) for field in ("key", "name", "idx") if hasattr(entry, field)), entry))
 
 
-class Tree:
-    """`assign` takes the new tree, if `target` cannot be filled in place."""
+class JaxModel:
+    """A pytree or an nnx module as a warm start sees it. `assign` takes the new tree if `target` is immutable."""
 
     def __init__(self, target: Any, assign: Callable[[Any], None]) -> None:
         self._target, self._assign = target, assign
@@ -81,7 +82,7 @@ class Tree:
         return tuple(saved.shape) == tuple(self.live[name].shape)
 
     def fitted(self, name: str, saved: Any) -> Any:
-        """A copy, so that donating the model leaves the source alone."""
+        """Return a copy, so that donating the model leaves the source alone."""
         return np.array(_as_numpy(saved), self.live[name].dtype, order="C")
 
     def resized(self, name: str, saved: Any, zero_new_inputs: bool) -> Any:
@@ -113,7 +114,7 @@ def _as_numpy(array: Any) -> np.ndarray:
 
 
 def _like(live: Any, values: np.ndarray) -> Any:
-    """With the type and the placement of `live`, so that nothing is compiled again."""
+    """Give `values` the type and the placement of `live`, so that nothing is compiled again."""
     if not is_immutable(live):
         return values
     return jax_arrays.build(values, live.dtype.name, {"weak": live.weak_type}, jax_placement.home_of(live))

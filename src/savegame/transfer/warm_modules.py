@@ -13,6 +13,8 @@ from savegame.transfer import naming, resizing, sources
 
 
 class TorchModule:
+    """A torch module as a warm start sees it. `live` has its weights and extra state, under their unwrapped names."""
+
     def __init__(self, module: Any) -> None:
         self._module, self._layers = module, Submodules(module)
         self._state = self._layers.rename(module.state_dict(), self._layers.plain)
@@ -52,7 +54,10 @@ class TorchModule:
 
 
 def shape_of(value: Any) -> str:
-    return "lazy" if is_lazy(value) else str(tuple(value.shape)) if hasattr(value, "shape") else ""
+    """Return a weight's shape as the report shows it. Extra state has none."""
+    if is_lazy(value):
+        return "lazy"
+    return str(tuple(value.shape)) if hasattr(value, "shape") else ""
 
 
 def _as_tensor(value: Any) -> Any:
@@ -67,6 +72,7 @@ def _whole(tensor: Any) -> Any:
 
 
 def _placed_like(live: Any, value: Any) -> Any:
+    """Shard `value` as `live` is sharded."""
     if not is_sharded(live):
         return value
     from torch.distributed.tensor import distribute_tensor
@@ -75,6 +81,7 @@ def _placed_like(live: Any, value: Any) -> Any:
 
 
 def _memory(name: str, value: Any) -> Any:
+    """Return a key that is equal for tied weights. Where the memory cannot be told, it is the name."""
     if not is_tensor(value) or is_lazy(value) or is_sharded(value) or value.is_sparse or not value.numel():
         return name
     return value.device, value.data_ptr(), value.shape, value.stride()

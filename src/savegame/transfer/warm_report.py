@@ -42,6 +42,7 @@ class WarmStartReport:
         self._cells[result, name] = (saved_shape, live_shape, note)
 
     def _table(self) -> list[str]:
+        """Return the lines of the table, and then the hints."""
         rows = [("result", "weight", "source", "module", "")]
         for result in _RESULTS:
             names = getattr(self, result)
@@ -62,7 +63,7 @@ class WarmStartReport:
 
 
 @dataclass
-class Plan:
+class PendingLoad:
     """A warm start that has been checked, and has changed nothing yet."""
 
     report: WarmStartReport
@@ -70,8 +71,8 @@ class Plan:
     doubtful: bool  # worth a warning
 
 
-def joined(plans: Mapping[str, Plan]) -> Plan:
-    """One plan for several items. Each name starts with its item's."""
+def joined(plans: Mapping[str, PendingLoad]) -> PendingLoad:
+    """Combine the plans for several items into one. Each name starts with its item's."""
     first = next(iter(plans.values())).report
     report = WarmStartReport(first.source, "", first.dry_run)
     for item, plan in plans.items():
@@ -83,4 +84,4 @@ def joined(plans: Mapping[str, Plan]) -> Plan:
         for plan in plans.values():
             plan.apply()
 
-    return Plan(report, apply, any(plan.doubtful for plan in plans.values()))
+    return PendingLoad(report, apply, any(plan.doubtful for plan in plans.values()))

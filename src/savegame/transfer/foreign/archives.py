@@ -33,7 +33,7 @@ _OTHER_FORMATS = {
 
 
 def unpacked_size(archive: zipfile.ZipFile, size: int) -> int:
-    """Raises unless every member can be unpacked. `size` is that of the archive."""
+    """Return the members' total size, or raise if one cannot be unpacked. `size` is that of the archive."""
     for info in archive.infolist():
         if info.flag_bits & _ENCRYPTED:
             raise UnsupportedValueError("it is encrypted. Unpack it first.")
@@ -46,7 +46,7 @@ def unpacked_size(archive: zipfile.ZipFile, size: int) -> int:
 
 
 def torch_prefix(archive: zipfile.ZipFile) -> str | None:
-    """The folder inside an archive that `torch.save` or `torch.jit.save` wrote; None for other tools' archives."""
+    """Return the folder inside an archive of `torch.save` or `torch.jit.save`, or None for another tool's archive."""
     names = set(archive.namelist())
     for name in sorted(names):
         folder, _, member = name.partition("/") if "/" in name else ("", "", name)
@@ -64,6 +64,7 @@ def torch_prefix(archive: zipfile.ZipFile) -> str | None:
 
 
 def read_torch(archive: zipfile.ZipFile, prefix: str, reading: Reading) -> Any:
+    """Read what `torch.save` or `torch.jit.save` wrote into the folder `prefix` of an archive."""
     members = {info.filename.removeprefix(prefix): info for info in archive.infolist()}
     if not members["data.pkl"].CRC:  # torch can be told to write no checksums
         for info in members.values():
@@ -73,7 +74,7 @@ def read_torch(archive: zipfile.ZipFile, prefix: str, reading: Reading) -> Any:
     data: dict[str, np.ndarray] = {}
 
     def read(part: str) -> Any:
-        """The pickle `part.pkl`, whose storages are in the folder `part`."""
+        """Read the pickle `part.pkl`, whose storages are in the folder `part`."""
 
         def storage(found: StorageId) -> np.ndarray:
             name = f"{part}/{found.key}"

@@ -48,7 +48,7 @@ _MALFORMED = (
 
 
 def is_savegame(path: Path) -> bool:
-    """Whether this is a run or a checkpoint. Other tools write a manifest.json too."""
+    """Return True for a run or a checkpoint of savegame. Other tools write a manifest.json too."""
     if not path.is_dir():
         return False
     if names.commit_in(path.name) is not None or search.is_run(path):
@@ -59,7 +59,7 @@ def is_savegame(path: Path) -> bool:
 
 @contextmanager
 def _explained(reading: Reading, kind: str) -> Iterator[None]:
-    """Names the file, and tells one that is damaged from one that is valid but cannot be read here."""
+    """Name the file in any error, and tell a damaged file from a valid one that cannot be read here."""
     where = reading.where
     try:
         yield
@@ -86,6 +86,7 @@ def _explained(reading: Reading, kind: str) -> Iterator[None]:
 
 
 def read_file(path: Path, left_out: LeftOut, *, among_others: bool = False) -> Any:
+    """Read a file in whatever format it has. `among_others` is for a folder's file, which may give `_SKIPPED`."""
     with path.open("rb") as file:
         reading = Reading(str(path), os.fstat(file.fileno()).st_size, left_out)
         if not among_others and sniff.is_hdf5(file):
@@ -112,7 +113,7 @@ def _read(file: IO[bytes], reading: Reading, depth: int) -> Any:
 
 
 def _read_member(file: IO[bytes], reading: Reading, name: str, depth: int) -> Any:
-    """A file among others, which may also be a configuration, or of no interest."""
+    """Read a file of a folder or an archive. It may also be a configuration, or of no interest: `_SKIPPED`."""
     kind = sniff.format_of(file, reading.size)
     if _TEXT.search(name):
         with _explained(reading, "text file"):
@@ -129,7 +130,7 @@ def _read_member(file: IO[bytes], reading: Reading, name: str, depth: int) -> An
 
 
 def _keys(files: Iterable[str]) -> dict[str, str]:
-    """Each file's key: its name without the suffix, unless another file would get the same."""
+    """Return each file's key in the tree: its name without the suffix, unless another file would get the same."""
     stems = {name: _SUFFIX.sub("", name) or name for name in files}
     uses = collections.Counter(stems.values())
     return {name: stem if uses[stem] == 1 else name for name, stem in stems.items()}
@@ -154,6 +155,7 @@ def _read_zip(file: IO[bytes], reading: Reading, depth: int) -> Any:
 
 
 def _read_members(archive: zipfile.ZipFile, reading: Reading, depth: int) -> dict[str, Any]:
+    """Read an archive that is not torch's as a dict of its files."""
     members = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX/" not in name]
     with _explained(reading, "zip"):
         if any(name.endswith("/data/0") for name in members):
@@ -185,13 +187,14 @@ def _read_members(archive: zipfile.ZipFile, reading: Reading, depth: int) -> dic
 
 
 def _sb3_value(value: Any, reading: Reading) -> Any:
+    """Decode a value of Stable-Baselines3's `data`, where what JSON lacks is a pickle in base64."""
     if not isinstance(value, dict) or ":serialized:" not in value:
         return value
     return readers.read_inner_pickle(base64.b64decode(value[":serialized:"]), reading)
 
 
 def _index_in(file: IO[bytes]) -> dict[str, str] | None:
-    """Which shard holds each tensor, if this JSON file is the index of a sharded model."""
+    """Return which shard holds each tensor, if this JSON file is the index of a sharded model."""
     found = None
     if b'"weight_map"' in file.read(1 << 20):
         file.seek(0)
@@ -204,6 +207,7 @@ def _index_in(file: IO[bytes]) -> dict[str, str] | None:
 
 
 def _read_shards(path: Path, index: dict[str, str], left_out: LeftOut) -> dict[str, Any]:
+    """Read a sharded model as one state dict, given its index."""
     shards = {}
     for name in dict.fromkeys(index.values()):
         if name != os.path.basename(name):
@@ -224,7 +228,7 @@ def _read_shards(path: Path, index: dict[str, str], left_out: LeftOut) -> dict[s
 
 
 def listing(folder: Path, left_out: LeftOut) -> dict[str, Path]:
-    """A folder's files and folders by key. An index stands for its shards; links to folders are not followed."""
+    """Return a folder's files and folders by key. An index stands for its shards; links to folders are not followed."""
     found = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
     if orbax_folders.is_step(folder):
         found = [path for path in found if path.name not in orbax_folders.BOOKKEEPING]
@@ -272,7 +276,7 @@ def nothing_found(folder: Path, left_out: LeftOut, wanted: str = "checkpoint") -
 
 
 def read_folder(folder: Path, left_out: LeftOut, only: Collection[str] | None = None) -> Any:
-    """`only` limits the keys that are read."""
+    """Read a folder as a dict of its files, or of those whose keys are in `only`. Raise if none can be read."""
     if any(map(orbax_folders.is_unfinished, (folder, folder.parent))):
         raise CorruptCheckpointError(f"{folder} is a save that Orbax did not finish. Use an earlier step.")
     if orbax_folders.is_tree(folder):
@@ -307,7 +311,8 @@ def _read_folder(folder: Path, left_out: LeftOut, only: Collection[str] | None =
         elif path.is_dir() and (item := orbax_folders.json_item(path)):
             tree[key] = _read_json(item, left_out)
         elif path.is_dir():
-            tree.update({key: inner} if (inner := _read_folder(path, left_out)) else {})
+            if inner := _read_folder(path, left_out):
+                tree[key] = inner
         elif not path.is_file():
             raise CorruptCheckpointError(f"{path} is a link to a file that is missing.", file=str(path))
         elif (value := read_file(path, left_out, among_others=True)) is _SKIPPED:

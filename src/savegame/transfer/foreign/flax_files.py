@@ -18,7 +18,7 @@ _PLACEHOLDERS = ("//GDAPlaceholder:", "PLACEHOLDER://")
 
 
 def read_msgpack(file: IO[bytes], reading: Reading) -> Any:
-    """A tree of dicts and NumPy arrays, or a list for several in a row."""
+    """Return a tree of dicts and NumPy arrays, or a list for several in a row."""
     msgpack = import_reader("msgpack", "msgpack")
     check_memory(reading.size)
 
@@ -46,7 +46,7 @@ def read_msgpack(file: IO[bytes], reading: Reading) -> Any:
 
 
 def _mapping(found: dict[Any, Any]) -> Any:
-    """flax cuts an array of more than 1 GiB into flat chunks, and writes a dict of those."""
+    """Return a dict as it is, or the array that it stands for: flax cuts one of over 1 GiB into a dict of chunks."""
     for key, value in found.items():
         if type(value) is str and value.startswith(_PLACEHOLDERS):
             raise UnsupportedValueError(

@@ -6,29 +6,29 @@ from typing import Any
 
 from savegame.state.objects.records import Record
 from savegame.transfer.foreign.numpy_values import Convert, NotBuilt
-from savegame.transfer.foreign.pickles import Call
+from savegame.transfer.foreign.pickles import PickledCall
 
 
-def _array(call: Call, convert: Convert) -> Any:
-    """JAX pickles the parts that NumPy would, and then the weak type, which a NumPy array cannot have."""
+def _array(call: PickledCall, convert: Convert) -> Any:
+    """Build a NumPy array. JAX pickles the parts that NumPy would, and then the weak type, which NumPy lacks."""
     function, args, state, _ = call.args
     call.args = ()  # frees the pickled copy of its data
-    return convert(Call(function.text, args, state=state))
+    return convert(PickledCall(function.text, args, state=state))
 
 
-def _field(call: Call, name: str) -> Any:
+def _field(call: PickledCall, name: str) -> Any:
     if type(call.state) is not dict or name not in call.state:
         raise NotBuilt
     return call.state[name]
 
 
-def _key(call: Call, convert: Convert) -> Any:
-    """As `jax.random.key_data` gives it."""
+def _key(call: PickledCall, convert: Convert) -> Any:
+    """Return a random key's data, as `jax.random.key_data` does."""
     return convert(_field(call, "_base_array"))
 
 
-def _nnx_state(call: Call, convert: Convert) -> Any:
-    """As `nnx.to_pure_dict` gives it."""
+def _nnx_state(call: PickledCall, convert: Convert) -> Any:
+    """Return an nnx state as nested dicts of arrays, as `nnx.to_pure_dict` does."""
     return _without_variables(convert(_field(call, "_mapping")))
 
 

@@ -12,12 +12,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from savegame.errors import UnsupportedValueError
-from savegame.transfer.foreign.pickles import Call, Name
+from savegame.transfer.foreign.pickles import Name, PickledCall
 from savegame.transfer.foreign.reading import Reading, import_reader
 
 
 class Convert(Protocol):
-    """Gives the value for a part of a pickle's description."""
+    """A function that turns a part of a pickle's description into its value."""
 
     reading: Reading
 
@@ -29,7 +29,7 @@ class NotBuilt(Exception):
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
-    """One of NumPy's types of number, or one that ml_dtypes adds for JAX, such as bfloat16."""
+    """Return one of NumPy's types of number, or one that ml_dtypes adds for JAX, such as bfloat16."""
     if re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64|128)|complex(64|128|256)|(date|time)\w+64\[\w+\]", name):
         return np.dtype(name)
     added = re.fullmatch(r"(u?int|b?float|b?complex)\d+\w*", name)
@@ -41,7 +41,8 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 
 def dtype_of(node: Any, convert: Convert) -> np.dtype[Any]:
-    if not isinstance(node, Call) or node.name != "numpy:dtype":
+    """Build the dtype that a pickled `numpy.dtype(...)` describes."""
+    if not isinstance(node, PickledCall) or node.name != "numpy:dtype":
         raise NotBuilt
     code = node.args[0]
     if isinstance(code, Name) and code.text.startswith("ml_dtypes:"):
@@ -67,7 +68,7 @@ def dtype_of(node: Any, convert: Convert) -> np.dtype[Any]:
     return found
 
 
-def dtype(call: Call, convert: Convert) -> Any:
+def dtype(call: PickledCall, convert: Convert) -> Any:
     found = dtype_of(call, convert)
     if found.hasobject or found.subdtype:
         raise NotBuilt
@@ -75,6 +76,7 @@ def dtype(call: Call, convert: Convert) -> Any:
 
 
 def filled(data: Any, element: np.dtype[Any], shape: tuple[int, ...], order: Any) -> np.ndarray:
+    """Return a writable array over these bytes, once their length is seen to fit."""
     if type(data) is str:
         data = data.encode("latin1")
     if type(data) not in (bytes, bytearray) or len(data) != math.prod(shape) * element.itemsize:
@@ -85,7 +87,7 @@ def filled(data: Any, element: np.dtype[Any], shape: tuple[int, ...], order: Any
     return (flat if flat.flags.writeable else flat.copy()).reshape(shape, order=order)
 
 
-def array(call: Call, convert: Convert) -> np.ndarray:
+def array(call: PickledCall, convert: Convert) -> np.ndarray:
     *_, shape, described, fortran, data = call.state
     element, shape = dtype_of(described, convert), convert(shape)
     if not element.hasobject:
@@ -96,14 +98,14 @@ def array(call: Call, convert: Convert) -> np.ndarray:
     return objects.reshape(shape)
 
 
-def array_from_buffer(call: Call, convert: Convert) -> np.ndarray:
+def array_from_buffer(call: PickledCall, convert: Convert) -> np.ndarray:
     data, described, shape, order, *axes = call.args
     if order == "K":  # the shape is in the order of memory
         return filled(convert(data), dtype_of(described, convert), shape, "C").transpose(axes[0])
     return filled(convert(data), dtype_of(described, convert), shape, order)
 
 
-def scalar(call: Call, convert: Convert) -> Any:
+def scalar(call: PickledCall, convert: Convert) -> Any:
     element, data = dtype_of(call.args[0], convert), convert(call.args[1])
     if element.hasobject:
         return data

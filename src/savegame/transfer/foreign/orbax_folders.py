@@ -18,12 +18,12 @@ BOOKKEEPING = (_STEP, "commit_success.txt", "orbax.checkpoint")
 
 
 def is_tree(folder: Path) -> bool:
-    """Whether this folder is one pytree, be it whole or damaged."""
+    """Return True if a folder is one pytree, be it whole or damaged."""
     return any((folder / name).exists() for name in (_TREE, *_ARRAY_FILES))
 
 
 def is_step(folder: Path) -> bool:
-    """Whether this is one checkpoint: a pytree, or a folder for each of several items."""
+    """Return True if a folder is one checkpoint: a pytree, or a folder for each of several items."""
     return is_tree(folder) or (folder / _STEP).is_file()
 
 
@@ -32,14 +32,14 @@ def is_unfinished(folder: Path) -> bool:
 
 
 def json_item(folder: Path) -> Path | None:
-    """The one file of an item that was saved as JSON, as a step's configuration and its metrics are."""
+    """Return the one file of an item that was saved as JSON, as a step's configuration and its metrics are."""
     files = [path for path in folder.iterdir() if path.name not in BOOKKEEPING]
     is_item = (folder.parent / _STEP).is_file() and [path.name for path in files] in (["metadata"], ["metrics"])
     return files[0] if is_item and files[0].is_file() else None
 
 
 def read_tree(folder: Path) -> Any:
-    """Named tuples and dataclasses arrive as dicts, and keys as their data."""
+    """Read one pytree. Named tuples and dataclasses arrive as dicts, and random keys as their data."""
     if not (folder / _TREE).is_file():
         raise ValueError(f"it has no {_TREE}. If an early release of Orbax wrote it, restore it with that release")
     orbax = import_reader("orbax.checkpoint", "orbax-checkpoint")

@@ -1,7 +1,7 @@
 """Reads a pickle as a description of what it would do, and does none of it.
 
 The pickle machine never gets hold of a real class or function. Every name that it asks for becomes a `Name`, and every
-call a `Call`, so there is nothing in its reach that could run.
+call a `PickledCall`, so there is nothing in its reach that could run.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Persistent:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class PickledCall:
     """An object that the pickle would make, with all that it would then put into it."""
 
     name: str
@@ -61,10 +61,11 @@ class Call:
         self.pairs.append((key, value))
 
 
-def _describe(target: Any, args: Any, *, new: bool = False) -> Call | Name:
+def _describe(target: Any, args: Any, *, new: bool = False) -> PickledCall | Name:
+    """Describe the call of `target`, seeing through the helpers with which pickle makes an object of a class."""
     if isinstance(target, Persistent) and target.key[0] == "module":  # old torch files add the class's source text
         target = target.key[1]
-    if not isinstance(target, Name | Call) or type(args) is not tuple:
+    if not isinstance(target, Name | PickledCall) or type(args) is not tuple:
         raise ValueError("it calls something that is not callable")
     name = target.text if isinstance(target, Name) else f"{target.name}()"
     first = args[0] if args else None
@@ -72,27 +73,30 @@ def _describe(target: Any, args: Any, *, new: bool = False) -> Call | Name:
         if name == "builtins:getattr" and len(args) == 2 and type(args[1]) is str:
             return Name(f"{first.text}.{args[1]}")
         if name == "copyreg:__newobj__":
-            return Call(first.text, args[1:], True)
+            return PickledCall(first.text, args[1:], True)
         if name == "copyreg:_reconstructor":
             base = args[2]
             if type(base) is dict:
-                return Call(first.text, (), True, pairs=list(base.items()))
+                return PickledCall(first.text, (), True, pairs=list(base.items()))
             if type(base) is list:
-                return Call(first.text, (), True, elements=base)
-            return Call(first.text, () if base is None else base if type(base) is tuple else (base,), True)
+                return PickledCall(first.text, (), True, elements=base)
+            return PickledCall(first.text, () if base is None else base if type(base) is tuple else (base,), True)
         if name == "tensordict._reductions:_make_td":
-            return Call(first.text, (), True, args[1])
+            return PickledCall(first.text, (), True, args[1])
     if name in _CLASS_MAKERS:  # a class that was defined in the script, and pickled with its code
         return Name("__main__:" + next((arg for arg in args if type(arg) is str), "?"))
-    return Call(name, args, new)
+    return PickledCall(name, args, new)
 
 
 # The C unpickler has no hooks for calls, and one flipped bit can make it allocate tens of gigabytes for its memo.
 _Machine: Any = pickle._Unpickler  # type: ignore[attr-defined]
 
 
-class _Bounded:
-    """A damaged length must not be taken for a want of memory, nor a short read for other damage."""
+class _BoundedFile:
+    """A file that raises EOFError for a read past its end.
+
+    A damaged length must not be taken for a lack of memory, nor a short read for other damage.
+    """
 
     def __init__(self, file: IO[bytes], size: int) -> None:
         self._read, self._size = file.read, size
@@ -105,8 +109,10 @@ class _Bounded:
 
 
 class _Describer(_Machine):  # type: ignore[misc]
+    """Python's unpickler, with each instruction that would import or call something replaced by a description."""
+
     def __init__(self, file: IO[bytes], size: int, referred: list[Persistent]) -> None:
-        super().__init__(_Bounded(file, size), encoding="latin1")  # how Python 2's strings keep NumPy's bytes
+        super().__init__(_BoundedFile(file, size), encoding="latin1")  # how Python 2's strings keep NumPy's bytes
         self._size = size
         self._referred = referred
 
@@ -139,7 +145,7 @@ class _Describer(_Machine):  # type: ignore[misc]
 
     def _build(self) -> None:
         state = self.stack.pop()
-        if isinstance(self.stack[-1], Call):
+        if isinstance(self.stack[-1], PickledCall):
             self.stack[-1].state = state
         elif not isinstance(self.stack[-1], Name):  # of a class or function only the name is kept
             raise ValueError("it sets the state of something that is not an object")
@@ -171,9 +177,10 @@ class _Describer(_Machine):  # type: ignore[misc]
 
 
 def describe(file: IO[bytes], size: int, referred: list[Persistent] | None = None) -> Any:
-    """The next pickle in a file of `size` bytes: plain containers and scalars, `Name`s, `Call`s and `Persistent`s.
+    """Describe the next pickle in a file of `size` bytes.
 
-    The `Persistent`s are also added to `referred`.
+    The result is made of plain containers and scalars, `Name`s, `PickledCall`s and `Persistent`s. The `Persistent`s are
+    also added to `referred`.
     """
     try:
         return _Describer(file, size, [] if referred is None else referred).load()

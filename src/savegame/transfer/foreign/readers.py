@@ -18,7 +18,7 @@ from savegame.format import dtypes, limits, safetensors
 from savegame.policy.quantities import format_size
 from savegame.transfer.foreign import pickles, torch_values
 from savegame.transfer.foreign.numpy_values import Convert, dtype_named
-from savegame.transfer.foreign.pickles import Call, Persistent
+from savegame.transfer.foreign.pickles import Persistent, PickledCall
 from savegame.transfer.foreign.reading import Reading, check_memory
 from savegame.transfer.foreign.torch_values import StorageId
 from savegame.transfer.foreign.values import Converter
@@ -38,6 +38,8 @@ def read_bytes(file: Any, count: int) -> np.ndarray:
 
 
 def convert(description: Any, reading: Reading, storage: Callable[[StorageId], np.ndarray] | None = None) -> Any:
+    """Turn a pickle's description into values. `storage` gives the bytes of a torch storage that it refers to."""
+
     def outside(key: Any) -> Any:
         if storage is None:
             raise UnsupportedValueError(
@@ -51,8 +53,8 @@ def convert(description: Any, reading: Reading, storage: Callable[[StorageId], n
     return Converter(reading, outside, {"torch.storage:_load_from_bytes": _embedded_storage})(description)
 
 
-def _embedded_storage(call: Call, convert: Convert) -> Any:
-    """Plain `pickle` stores a tensor's data as a whole file of the old format."""
+def _embedded_storage(call: PickledCall, convert: Convert) -> Any:
+    """Read a tensor's data from a plain pickle, which holds it as a whole file of torch's old format."""
     return read_inner_pickle(convert(call.args[0]), convert.reading)
 
 
@@ -61,7 +63,7 @@ def read_inner_pickle(data: bytes, outer: Reading) -> Any:
 
 
 def read_pickle(file: IO[bytes], reading: Reading) -> Any:
-    """A pickle, a list for several in a row, or what `torch.save` wrote before version 1.6."""
+    """Read a pickle, several in a row as a list, or what `torch.save` wrote before version 1.6."""
     check_memory(reading.size)
     first = pickles.describe(file, reading.size)
     if type(first) is int and first == _TORCH_MAGIC:
@@ -73,6 +75,7 @@ def read_pickle(file: IO[bytes], reading: Reading) -> Any:
 
 
 def _read_old_torch(file: IO[bytes], reading: Reading) -> Any:
+    """Read on after the magic number: two pickles of header, the object, the storages' keys and their bytes."""
     size = reading.size
     _version, _system = pickles.describe(file, size), pickles.describe(file, size)
     referred: list[Persistent] = []
@@ -115,6 +118,7 @@ def read_npy(file: IO[bytes], reading: Reading) -> Any:
 
 
 def read_safetensors(file: IO[bytes], reading: Reading) -> dict[str, Any]:
+    """Read a safetensors file as tensors, or as NumPy arrays where torch is not installed."""
     length = safetensors.header_length(file.read(8), reading.size)
     text = file.read(length)
     if limits.too_many_tokens(text):
@@ -156,7 +160,7 @@ def _array(data: np.ndarray, code: str) -> Any:
 
 
 def read_json(file: IO[bytes], reading: Reading) -> Any:
-    """A JSON value, or a list for several in a row, as in a log with one on each line."""
+    """Read a JSON value, or several in a row as a list, as in a log with one on each line."""
     check_memory(reading.size)
     text, decoder = file.read().decode("utf-8-sig").strip(), json.JSONDecoder()
     found, at = [], 0

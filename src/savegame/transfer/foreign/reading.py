@@ -40,7 +40,7 @@ class LeftOut:
 
 @dataclass
 class Reading:
-    """One file, or one member of an archive."""
+    """The progress of reading one file, or one member of an archive."""
 
     where: str
     size: int  # in bytes, unpacked
@@ -53,6 +53,7 @@ class Reading:
         self.left_out.add(self.where, what)
 
     def expand(self, values: int, data_bytes: int) -> None:
+        """Count more values and bytes of the result, and raise once they are out of proportion to the file."""
         self.values += values
         self.data_bytes += data_bytes
         if self.values > MOST_VALUES and self.values > VALUES_PER_BYTE * self.size:
@@ -69,13 +70,13 @@ class Reading:
 
 
 def check_memory(size: int) -> None:
-    """Refuses at once what would otherwise be left to the out-of-memory killer."""
+    """Refuse at once what would otherwise be left to the out-of-memory killer."""
     if size > limits.memory_bytes():
         raise MemoryError
 
 
 def import_reader(module: str, package: str) -> Any:
-    """A library that only some formats need. The name is always one of savegame's own, and never from a file."""
+    """Import a library that only some formats need. The name always comes from savegame, and never from a file."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -83,5 +84,6 @@ def import_reader(module: str, package: str) -> Any:
 
 
 def some(names: list[str]) -> str:
+    """Join the first few names, and count the rest."""
     more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
     return ", ".join(names[:_NAMED]) + more or "none"

@@ -10,7 +10,7 @@ import numpy as np
 from savegame.arrays import import_torch
 from savegame.errors import UnsupportedValueError
 from savegame.transfer.foreign.numpy_values import Convert, NotBuilt
-from savegame.transfer.foreign.pickles import Call, Name
+from savegame.transfer.foreign.pickles import Name, PickledCall
 
 _STORAGES = {
     "Double": "float64",
@@ -37,6 +37,8 @@ _STORAGES = {
 
 @dataclass(frozen=True)
 class StorageId:
+    """A pickle's reference to one of the storages that `torch.save` keeps outside it."""
+
     key: str
     dtype: Any
     count: int  # of elements
@@ -57,7 +59,7 @@ class StorageId:
         return int(self.count * self.dtype.itemsize)
 
     def elements(self, data: np.ndarray) -> Any:
-        """The storage as a flat tensor."""
+        """Return the storage's bytes as a flat tensor."""
         if data.size < self.nbytes:
             raise ValueError(f"storage {self.key} has {data.size} bytes, and not {self.nbytes}")
         flat = from_bytes(data[: self.nbytes], self.dtype)
@@ -70,7 +72,7 @@ def from_bytes(data: np.ndarray, dtype: Any) -> Any:
 
 
 def constant(name: str) -> Any:
-    """The dtype that a name stands for, or None."""
+    """Return the dtype that a name stands for, or None."""
     module, _, attribute = name.partition(":")
     if module != "torch" or not attribute.islower():
         return None
@@ -79,7 +81,7 @@ def constant(name: str) -> Any:
     return found if isinstance(found, torch.dtype) else None
 
 
-def _tensor(call: Call, convert: Convert) -> Any:
+def _tensor(call: PickledCall, convert: Convert) -> Any:
     torch = import_torch()
     flat, offset, shape, strides, *rest = map(convert, call.args)
     if not isinstance(flat, torch.Tensor):
@@ -97,7 +99,7 @@ def _tensor(call: Call, convert: Convert) -> Any:
     return tensor.requires_grad_(bool(rest and rest[0]))
 
 
-def _parameter(call: Call, convert: Convert) -> Any:
+def _parameter(call: PickledCall, convert: Convert) -> Any:
     torch, data = import_torch(), convert(call.args[0])
     _leave_out_attributes(call.args[3] if len(call.args) > 3 else None, convert)
     if type(data) is not torch.Tensor or data.is_sparse:
@@ -105,10 +107,10 @@ def _parameter(call: Call, convert: Convert) -> Any:
     return torch.nn.Parameter(data, bool(call.args[1]))
 
 
-def _of_subclass(call: Call, convert: Convert) -> Any:
+def _of_subclass(call: PickledCall, convert: Convert) -> Any:
     function, _, args, state = call.args
     _leave_out_attributes(state, convert)
-    return convert(Call(function.text, args))
+    return convert(PickledCall(function.text, args))
 
 
 def _leave_out_attributes(state: Any, convert: Convert) -> None:
@@ -120,11 +122,11 @@ def _leave_out_attributes(state: Any, convert: Convert) -> None:
             convert.reading.leave_out("the state of a tensor subclass")
 
 
-def _from_device(call: Call, convert: Convert) -> Any:
+def _from_device(call: PickledCall, convert: Convert) -> Any:
     return import_torch().as_tensor(convert(call.args[0]), device="cpu").to(convert(call.args[1]))
 
 
-def _sparse(call: Call, convert: Convert) -> Any:
+def _sparse(call: PickledCall, convert: Convert) -> Any:
     layout, parts = call.args
     if getattr(layout, "args", None) != ("torch.sparse_coo",):
         raise NotBuilt
@@ -133,7 +135,7 @@ def _sparse(call: Call, convert: Convert) -> Any:
     return tensor.coalesce() if coalesced and coalesced[0] else tensor
 
 
-def _device(call: Call, convert: Convert) -> Any:
+def _device(call: PickledCall, convert: Convert) -> Any:
     try:
         return import_torch().device(*call.args)
     except RuntimeError:  # a backend that this torch does not know

@@ -21,10 +21,10 @@ from typing import Any
 from savegame.state.objects.records import FACTORIES, Record
 from savegame.transfer.foreign import jax_values, numpy_values, torch_values
 from savegame.transfer.foreign.numpy_values import Convert, NotBuilt
-from savegame.transfer.foreign.pickles import Call, Name, Persistent
+from savegame.transfer.foreign.pickles import Name, Persistent, PickledCall
 from savegame.transfer.foreign.reading import Reading
 
-Builder = Callable[[Call, Convert], Any]
+Builder = Callable[[PickledCall, Convert], Any]
 
 _SIZED = frozenset((str, bytes, bytearray))
 _SCALARS = _SIZED | {type(None), bool, int, float}
@@ -32,12 +32,15 @@ _IN_PROGRESS = object()
 
 
 def _cycle() -> Record:
-    """Stands in for a reference to an object from inside itself, which no tree can hold."""
+    """Return a stand-in for a reference to an object from inside itself, which no tree can hold."""
     return Record("savegame:Cycle", {})
 
 
 class Converter:
-    """`outside` gives the value of a persistent id. What was one object in the pickle stays one."""
+    """A function from a pickle's description to its value. What was one object in the pickle stays one.
+
+    `outside` gives the value of a persistent id, and `builders` adds to the table of types that are built.
+    """
 
     def __init__(self, reading: Reading, outside: Callable[[Any], Any], builders: Mapping[str, Builder]) -> None:
         self.reading = reading
@@ -64,7 +67,7 @@ class Converter:
             return _cycle() if value is _IN_PROGRESS else value
         self._seen[id(node)] = node, _IN_PROGRESS, 0, 0
         values, data_bytes = reading.values, reading.data_bytes
-        value = self._object(node) if cls is Call else self._container(node, cls)
+        value = self._object(node) if cls is PickledCall else self._container(node, cls)
         self._seen[id(node)] = node, value, reading.values - values, reading.data_bytes - data_bytes
         reading.expand(0, 0)  # repeated text may have passed the limit
         return value
@@ -76,7 +79,7 @@ class Converter:
             return _set(cls, node, self)
         return self(bytes(node)) if cls is memoryview else cls(map(self, node))
 
-    def _object(self, call: Call) -> Any:
+    def _object(self, call: PickledCall) -> Any:
         if builder := self._builders.get(call.name):
             with suppress(NotBuilt):
                 value = builder(call, self)
@@ -93,7 +96,10 @@ def _constant(name: str) -> Any:
 
 
 def _mapping(target: Any, pairs: Iterable[tuple[Any, Any]], convert: Convert) -> Any:
-    """Keys that were told apart by identity may be equal as records; then the result is a list of pairs."""
+    """Fill `target` with the converted pairs, and return it.
+
+    Keys that were told apart by identity may be equal as records. Then the result is a list of pairs.
+    """
     converted = [(convert(key), convert(value)) for key, value in pairs]
     with suppress(TypeError, ValueError, RuntimeError):
         for key, value in converted:
@@ -104,6 +110,7 @@ def _mapping(target: Any, pairs: Iterable[tuple[Any, Any]], convert: Convert) ->
 
 
 def _set(cls: type, elements: Iterable[Any], convert: Convert) -> Any:
+    """Return a set of the converted elements, or a list if they cannot be hashed or told apart."""
     converted = list(map(convert, elements))
     with suppress(TypeError, ValueError, RuntimeError):
         if len(found := cls(converted)) == len(converted):
@@ -112,17 +119,18 @@ def _set(cls: type, elements: Iterable[Any], convert: Convert) -> Any:
 
 
 def _attributes(state: Any) -> dict[str, Any] | None:
-    """The attributes in an object's state, unless its class gave that a form of its own."""
+    """Return the attributes in an object's state, or None if its class gave the state a form of its own."""
     if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:  # with slots
         state = {**(state[0] or {}), **state[1]} if state[0] is None or type(state[0]) is dict else state
-    if isinstance(state, Call) and state.name == "collections:OrderedDict":
+    if isinstance(state, PickledCall) and state.name == "collections:OrderedDict":
         state = dict(state.pairs)
     if state is None:
         return {}
     return state if type(state) is dict and all(type(key) is str for key in state) else None
 
 
-def _record(call: Call, convert: Convert) -> Any:
+def _record(call: PickledCall, convert: Convert) -> Any:
+    """Return an object of an unknown class as a `Record` of its arguments, attributes and contents."""
     attributes = _attributes(call.state)
     if not call.args and attributes is not None:  # a subclass of dict or list that holds nothing else
         if call.pairs and not call.elements and attributes.keys() <= {key for key, _ in call.pairs}:
@@ -143,7 +151,7 @@ def _record(call: Call, convert: Convert) -> Any:
     return Record(call.name, fields)
 
 
-def _ordered(call: Call, convert: Convert) -> Any:
+def _ordered_dict(call: PickledCall, convert: Convert) -> Any:
     value = _mapping(collections.OrderedDict(), [*(call.args[0] if call.args else ()), *call.pairs], convert)
     if isinstance(value, dict):  # a state dict's `_metadata`. No attribute may hide a method.
         found = (_attributes(call.state) or {}).items()
@@ -151,7 +159,7 @@ def _ordered(call: Call, convert: Convert) -> Any:
     return value
 
 
-def _default(call: Call, convert: Convert) -> Any:
+def _defaultdict(call: PickledCall, convert: Convert) -> Any:
     name = call.args[0].text if call.args and isinstance(call.args[0], Name) else ""
     factory = {"long": int, "unicode": str, **FACTORIES}.get(name.removeprefix("builtins:"))
     if factory is None and call.args and call.args[0] is not None:
@@ -159,12 +167,12 @@ def _default(call: Call, convert: Convert) -> Any:
     return _mapping(collections.defaultdict(factory), call.pairs, convert)
 
 
-def _deque(call: Call, convert: Convert) -> Any:
+def _deque(call: PickledCall, convert: Convert) -> Any:
     elements, maxlen = (*call.args, None, None)[:2]
     return collections.deque(map(convert, [*(elements or ()), *call.elements]), maxlen)
 
 
-def _bytes(call: Call, convert: Convert) -> bytes:
+def _bytes(call: PickledCall, convert: Convert) -> bytes:
     data = convert(call.args[0]) if call.args else b""
     if type(data) is str and call.args[1:] in (("latin1",), ("latin-1",)):
         return data.encode("latin1")
@@ -173,10 +181,10 @@ def _bytes(call: Call, convert: Convert) -> bytes:
     return data
 
 
-def _plain(make: Callable[..., Any]) -> Builder:
-    """For a small standard type whose constructor only stores its arguments."""
+def _constructor_builder(make: Callable[..., Any]) -> Builder:
+    """Return the builder for a small standard type whose constructor only stores its arguments."""
 
-    def build(call: Call, convert: Convert) -> Any:
+    def build(call: PickledCall, convert: Convert) -> Any:
         try:
             return make(*map(convert, call.args))
         except (TypeError, ValueError, ArithmeticError):
@@ -185,8 +193,8 @@ def _plain(make: Callable[..., Any]) -> Builder:
     return build
 
 
-def _moment(cls: type) -> Builder:
-    def build(call: Call, convert: Convert) -> Any:
+def _time_builder(cls: type) -> Builder:
+    def build(call: PickledCall, convert: Convert) -> Any:
         zone = call.args[1] if len(call.args) > 1 else None
         if zone is not None and getattr(zone, "name", None) != "datetime:timezone":
             raise NotBuilt
@@ -197,7 +205,7 @@ def _moment(cls: type) -> Builder:
 
 
 def _namespace(cls: type) -> Builder:
-    def build(call: Call, convert: Convert) -> Any:
+    def build(call: PickledCall, convert: Convert) -> Any:
         value = cls()
         vars(value).update((name, convert(inner)) for name, inner in (_attributes(call.state) or {}).items())
         return value
@@ -205,14 +213,14 @@ def _namespace(cls: type) -> Builder:
     return build
 
 
-def _function(call: Call, convert: Convert) -> Record:
-    """Of a function that was pickled with its code, only the name is kept."""
+def _function(call: PickledCall, convert: Convert) -> Record:
+    """Keep only the name of a function that was pickled with its code."""
     texts = [argument for argument in getattr(call.args[0], "args", ()) if type(argument) is str]
     return Record("builtins:function", {"name": texts[1] if len(texts) > 1 else None})
 
 
-def _config(call: Call, convert: Convert) -> Any:
-    """An OmegaConf node as the plain value that it holds. Interpolations stay text."""
+def _config(call: PickledCall, convert: Convert) -> Any:
+    """Return an OmegaConf node as the plain value that it holds. Interpolations stay text."""
     fields = _attributes(call.state) or {}
     if "_content" not in fields and "_val" not in fields:
         raise NotBuilt
@@ -223,8 +231,8 @@ _BUILDERS: dict[str, Builder] = {
     **numpy_values.BUILDERS,
     **torch_values.BUILDERS,
     **jax_values.BUILDERS,
-    "collections:OrderedDict": _ordered,
-    "collections:defaultdict": _default,
+    "collections:OrderedDict": _ordered_dict,
+    "collections:defaultdict": _defaultdict,
     "collections:Counter": lambda call, convert: _mapping(collections.Counter(), call.args[0].items(), convert),
     "collections:deque": _deque,
     "builtins:set": lambda call, convert: _set(set, call.args[0] if call.args else (), convert),
@@ -232,21 +240,21 @@ _BUILDERS: dict[str, Builder] = {
     "_codecs:encode": _bytes,
     "builtins:bytes": _bytes,
     "builtins:bytearray": lambda call, convert: bytearray(_bytes(call, convert)),
-    "builtins:complex": _plain(complex),
-    "builtins:range": _plain(range),
-    "builtins:xrange": _plain(range),
-    "builtins:slice": _plain(slice),
-    "datetime:datetime": _moment(datetime.datetime),
-    "datetime:time": _moment(datetime.time),
-    "datetime:date": _plain(datetime.date),
-    "datetime:timedelta": _plain(datetime.timedelta),
-    "decimal:Decimal": _plain(decimal.Decimal),
-    "fractions:Fraction": _plain(fractions.Fraction),
+    "builtins:complex": _constructor_builder(complex),
+    "builtins:range": _constructor_builder(range),
+    "builtins:xrange": _constructor_builder(range),
+    "builtins:slice": _constructor_builder(slice),
+    "datetime:datetime": _time_builder(datetime.datetime),
+    "datetime:time": _time_builder(datetime.time),
+    "datetime:date": _constructor_builder(datetime.date),
+    "datetime:timedelta": _constructor_builder(datetime.timedelta),
+    "decimal:Decimal": _constructor_builder(decimal.Decimal),
+    "fractions:Fraction": _constructor_builder(fractions.Fraction),
     "uuid:UUID": lambda call, convert: uuid.UUID(int=call.state["int"]),
-    "pathlib:PosixPath": _plain(pathlib.PurePosixPath if os.name == "nt" else pathlib.Path),
-    "pathlib:WindowsPath": _plain(pathlib.Path if os.name == "nt" else pathlib.PureWindowsPath),
-    "pathlib:PurePosixPath": _plain(pathlib.PurePosixPath),
-    "pathlib:PureWindowsPath": _plain(pathlib.PureWindowsPath),
+    "pathlib:PosixPath": _constructor_builder(pathlib.PurePosixPath if os.name == "nt" else pathlib.Path),
+    "pathlib:WindowsPath": _constructor_builder(pathlib.Path if os.name == "nt" else pathlib.PureWindowsPath),
+    "pathlib:PurePosixPath": _constructor_builder(pathlib.PurePosixPath),
+    "pathlib:PureWindowsPath": _constructor_builder(pathlib.PureWindowsPath),
     "argparse:Namespace": _namespace(argparse.Namespace),
     "types:SimpleNamespace": _namespace(types.SimpleNamespace),
     "omegaconf.dictconfig:DictConfig": _config,

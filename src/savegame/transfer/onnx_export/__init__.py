@@ -90,6 +90,8 @@ def require_packages(*packages: str) -> None:
 
 @dataclass
 class Options:
+    """The keyword arguments of `export_onnx`, checked and normalised."""
+
     recurrent: str | Sequence[str] | Mapping[str, str] = ()
     input_names: Sequence[str] | None = None
     output_names: Sequence[str] | None = None
@@ -109,10 +111,10 @@ class Options:
         self.opset = None if self.opset is None else quantities.count(self.opset, "opset")
         if clashing := [key for key in self.metadata or {} if key in _OWN_METADATA]:
             raise ValueError(f"the metadata key {clashing[0]!r} is written by savegame. Choose another.")
-        self.metadata = {str(key): _text(value) for key, value in (self.metadata or {}).items()}
+        self.metadata = {str(key): _metadata_text(value) for key, value in (self.metadata or {}).items()}
 
 
-def _text(value: Any) -> str:
+def _metadata_text(value: Any) -> str:
     def listed(inner: Any) -> Any:
         if not hasattr(inner, "tolist"):
             raise TypeError(f"metadata must be text or fit into JSON, and a {type(inner).__name__} does not")
@@ -122,11 +124,14 @@ def _text(value: Any) -> str:
 
 
 def checked_model(module: Any, example_inputs: Any, step: int | None, options: Options) -> bytes:
-    """The contents of the file. `module` must be a copy that nothing else uses."""
+    """Export a module, check the result against it, and return the file's bytes.
+
+    `module` must be a copy that nothing else uses.
+    """
     if sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers())) > _MOST_BYTES:
         raise SavegameError("The module takes over 2 GiB, which is more than one ONNX file can hold.")
     interface = _interface(module, example_inputs, options)
-    cases = list(checking.trials(interface))
+    cases = list(checking.cases_for(interface))
     failures: list[tuple[bool, Exception]] = []
     for dynamo in converting.exporters(options.dynamo):
         try:
@@ -151,6 +156,7 @@ def checked_model(module: Any, example_inputs: Any, step: int | None, options: O
 
 
 def _interface(module: Any, example_inputs: Any, options: Options) -> Interface:
+    """Name the module's inputs and outputs and find their batch axes. Raise if an export could not be checked."""
     interface = Interface(module, example_inputs, options.input_names)
     with confined_to(module):
         interface.name_outputs(options.output_names, options.recurrent)
@@ -167,8 +173,9 @@ def _interface(module: Any, example_inputs: Any, options: Options) -> Interface:
 
 
 def _annotate(model: Any, interface: Interface, step: int | None, options: Options) -> None:
+    """Write into the model's metadata what a program needs to know to run it."""
     used = {value.name for value in model.graph.input}  # an exporter drops an input that no output depends on
-    carried = {interface.inputs[one].name: interface.outputs[other].name for one, other in interface.carried.items()}
+    carried = {interface.inputs[state].name: interface.outputs[fed].name for state, fed in interface.carried.items()}
     entries = {
         **({} if step is None else {"step": step}),
         "inputs": [port.describe() for port in interface.inputs if port.name in used],
@@ -178,7 +185,7 @@ def _annotate(model: Any, interface: Interface, step: int | None, options: Optio
         **(options.metadata or {}),
     }
     for key, value in entries.items():
-        model.metadata_props.add(key=key, value=_text(value))
+        model.metadata_props.add(key=key, value=_metadata_text(value))
 
 
 def _root_cause(error: BaseException) -> str:

@@ -1,4 +1,7 @@
-"""Finds which axis of each tensor is the batch, and makes inputs of other batch sizes."""
+"""Finds which axis of each tensor is the batch, and makes inputs of other batch sizes.
+
+A `Port` is one input or output tensor of the exported model, with an example of it.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ _MOST_GUESSES = 64
 
 
 def at_size(port: Port, size: int) -> Any:
-    """The example's rows, repeated as needed."""
+    """Return a batch of this size, made of the example's rows, repeated as needed."""
     if port.batch_axis is None:
         return port.example.clone()
     rows = import_torch().arange(size) % port.example.shape[port.batch_axis]
@@ -22,7 +25,10 @@ def at_size(port: Port, size: int) -> Any:
 
 
 def _guesses(inputs: list[Port], given: Mapping[str, int | None]) -> Iterator[tuple[int | None, ...]]:
-    """The likeliest first. An LSTM's state has its batch in the second axis, and at size 1 any axis could be it."""
+    """Yield guesses at each input's batch axis, the likeliest first.
+
+    An LSTM's state has its batch in the second axis, and at size 1 any axis could be it.
+    """
     stated = [port.example.shape[axis] for port in inputs if (axis := given.get(port.name)) is not None]
     first = next((port.example.shape for port in inputs if port.name not in given and port.example.ndim), (0,))
     for size in dict.fromkeys(stated[:1] or first[:2]):
@@ -41,7 +47,7 @@ def find_axes(interface: Interface, given: Mapping[str, int | None]) -> list[int
             port.batch_axis = axis
         try:
             results = [interface.run([at_size(port, size) for port in interface.inputs]) for size in _PROBES]
-            return [_changing_axis(one.shape, other.shape) for one, other in zip(*results, strict=True)]
+            return [_changing_axis(small.shape, large.shape) for small, large in zip(*results, strict=True)]
         except Exception as error:
             failure = failure or error
     raise ValueError(
@@ -51,6 +57,7 @@ def find_axes(interface: Interface, given: Mapping[str, int | None]) -> list[int
 
 
 def _changing_axis(one: Any, other: Any) -> int | None:
+    """Return the axis in which an output's shapes at the two probed batch sizes differ, if there is one."""
     changes = [(axis, sizes) for axis, sizes in enumerate(zip(one, other, strict=True)) if sizes[0] != sizes[1]]
     if len(changes) > 1 or (changes and changes[0][1] != _PROBES):
         raise ValueError(f"an output has the shapes {tuple(one)} and {tuple(other)} at the batch sizes {_PROBES}.")
@@ -58,7 +65,7 @@ def _changing_axis(one: Any, other: Any) -> int | None:
 
 
 def varied(port: Port, size: int, generator: Any, *, gently: bool) -> Any:
-    """Inputs that differ from the example in every element. `gently` keeps signs and the range of whole numbers."""
+    """Return a batch that differs from the example in every element. `gently` keeps signs and the range of integers."""
     torch, base = import_torch(), at_size(port, size)
     if not base.numel():
         return base

@@ -1,4 +1,8 @@
-"""Runs one of torch's two ONNX exporters."""
+"""Runs one of torch's two ONNX exporters.
+
+Neither can stand in for the other. The tracer is the only one that serves on torch 2.4, is many times faster, and keeps
+an LSTM's batch free. The one built on `torch.export` knows operators that the tracer lacks, such as `sinh`.
+"""
 
 from __future__ import annotations
 
@@ -16,20 +20,25 @@ _OPSET = 17  # which torch 2.4 and old runtimes support
 
 
 def exporters(dynamo: bool | None) -> list[bool]:
-    """The values of `dynamo` to try. Tracing comes first: it is many times faster, and keeps an LSTM's batch free."""
+    """Return the values of `dynamo` to try: the user's choice, or else the tracer and then `torch.export`."""
     has_both = "dynamic_shapes" in inspect.signature(import_torch().onnx.export).parameters
     if dynamo and not has_both:
-        raise ValueError("dynamo=True needs torch 2.6 or later")
-    return [bool(dynamo)] if dynamo is not None else [False, True] if has_both else [False]
+        raise ValueError("dynamo=True needs torch 2.6 or later. Upgrade torch, or leave dynamo= out.")
+    if dynamo is not None:
+        return [bool(dynamo)]
+    return [False, True] if has_both else [False]
 
 
 def convert(interface: Interface, opset: int | None, *, dynamo: bool) -> tuple[Any, list[str]]:
-    """The ModelProto, and the places at which tracing took a tensor's value for a constant."""
+    """Return the ModelProto, and the places at which tracing took a tensor's value for a constant."""
     import onnx
 
     torch = import_torch()
     inputs = tuple(batches.at_size(port, _TRACED_SIZE) for port in interface.inputs)
-    names = {"input_names": [p.name for p in interface.inputs], "output_names": [p.name for p in interface.outputs]}
+    names = {
+        "input_names": [port.name for port in interface.inputs],
+        "output_names": [port.name for port in interface.outputs],
+    }
     with warnings.catch_warnings(record=True) as caught, torch.no_grad():
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", torch.jit.TracerWarning)
@@ -42,11 +51,10 @@ def convert(interface: Interface, opset: int | None, *, dynamo: bool) -> tuple[A
         else:
             ports = [port for port in (*interface.inputs, *interface.outputs) if port.batch_axis is not None]
             options = {
-                "dynamic_axes": {p.name: {p.batch_axis: "batch"} for p in ports},
+                "dynamo": False,
+                "dynamic_axes": {port.name: {port.batch_axis: "batch"} for port in ports},
                 "opset_version": opset or _OPSET,
             }
-            if "dynamo" in inspect.signature(torch.onnx.export).parameters:
-                options["dynamo"] = False
             torch.onnx.export(interface.flat, inputs, file := io.BytesIO(), **names, **options)
             model = onnx.load_from_string(file.getvalue())
     _declare_shapes(model, interface)
@@ -55,7 +63,7 @@ def convert(interface: Interface, opset: int | None, *, dynamo: bool) -> tuple[A
 
 
 def _declare_shapes(model: Any, interface: Interface) -> None:
-    """The exporters leave some sizes symbolic that are fixed, and give the batch many names."""
+    """Write each port's shape anew. The exporters leave some fixed sizes symbolic, and give the batch many names."""
     shapes = {port.name: port.describe()["shape"] for port in (*interface.inputs, *interface.outputs)}
     for value in (*model.graph.input, *model.graph.output):
         if value.name in shapes:

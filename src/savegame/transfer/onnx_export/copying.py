@@ -14,14 +14,17 @@ from savegame.state.kinds.modules import Submodules, is_lazy
 
 
 def cpu_copy(value: Any, modules: list[Any], memo: dict[int, Any]) -> Any:
-    """A deep copy of `value`, with its `modules` on the CPU, in evaluation mode and free of torch.compile and DDP.
+    """Deep-copy `value`, with its `modules` on the CPU, in evaluation mode and free of torch.compile and DDP.
 
     `memo` gets the copy of each object, by the original's id.
     """
     torch = import_torch()
 
     class Detaching(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
-        """deepcopy refuses a tensor with a gradient function, such as the hidden state that a training step left."""
+        """A mode in which deepcopy detaches tensors.
+
+        It would refuse one with a gradient function, such as the hidden state that a training step left.
+        """
 
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if function is torch.Tensor.__deepcopy__:
@@ -54,7 +57,7 @@ def cpu_copy(value: Any, modules: list[Any], memo: dict[int, Any]) -> Any:
 
 @contextmanager
 def confined_to(module: Any) -> Iterator[None]:
-    """Stops a call to weights that are not the copy's. A closure in the copy still points at the live layers."""
+    """Refuse any call to weights that are not the copy's. A closure in the copy still points at the live layers."""
     own, thread = set(map(id, module.modules())), threading.get_ident()
 
     def check(layer: Any, inputs: Any) -> None:

@@ -14,12 +14,14 @@ import numpy as np
 from savegame.arrays import import_torch, is_tensor
 from savegame.errors import SavegameError
 
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 _CONSTANTS = (type(None), bool, int, float, str)
 
 
 @dataclass
 class Port:
+    """One input or output tensor of the exported model."""
+
     name: str
     example: Any
     batch_axis: int | None = None
@@ -33,8 +35,8 @@ def _is_tensordict(value: Any) -> bool:
     return isinstance(value, Mapping) and hasattr(value, "batch_size")
 
 
-def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
-    """The tensors and arrays in `value`, in order."""
+def leaves(value: Any, place: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield the tensors and arrays in `value` in order, each with its place: the keys that lead to it."""
     if is_tensor(value) or isinstance(value, np.ndarray):
         yield place, value
     elif isinstance(value, Mapping):
@@ -51,6 +53,7 @@ def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
 
 
 def _refill(value: Any, tensors: Iterator[Any]) -> Any:
+    """Rebuild `value` with the next of `tensors` in the place of each of its own."""
     if is_tensor(value) or isinstance(value, np.ndarray):
         return next(tensors)
     if isinstance(value, Mapping):
@@ -67,7 +70,7 @@ def _refill(value: Any, tensors: Iterator[Any]) -> Any:
 
 
 def _arguments(module: Any, example: Any) -> tuple[dict[str, Any], bool]:
-    """forward's arguments by name, and whether they must be passed by keyword."""
+    """Return forward's arguments by name, and whether they must be passed by keyword."""
     try:
         signature = inspect.signature(module.forward)
     except (TypeError, ValueError):  # TorchScript
@@ -88,13 +91,13 @@ def _arguments(module: Any, example: Any) -> tuple[dict[str, Any], bool]:
     return dict(zip([*names, *others], args, strict=False)), False
 
 
-def _names(places: list[Place]) -> list[str]:
-    """A dict's keys name its tensors by themselves, unless that would make two alike."""
+def _names(places: list[KeyPath]) -> list[str]:
+    """Name the tensors at these places. A dict's keys do so by themselves, unless that would make two names alike."""
     full = ["_".join(map(str, place)) for place in places]
     short = ["_".join(map(str, place[1:])) if isinstance((*place, 0)[1], str) else "" for place in places]
     return [
-        one if one and short.count(one) == 1 and one not in full else other
-        for one, other in zip(short, full, strict=True)
+        brief if brief and short.count(brief) == 1 and brief not in full else whole
+        for brief, whole in zip(short, full, strict=True)
     ]
 
 
@@ -105,15 +108,19 @@ def _as_input(value: Any, floats: Any) -> Any:
     return tensor.to(floats) if not is_tensor(value) and tensor.dtype == torch.float64 else tensor
 
 
-def _given(names: Sequence[str] | None, defaults: list[str], option: str) -> list[str]:
-    given = defaults if names is None else [names] if isinstance(names, str) else list(names)
+def _chosen_names(names: Sequence[str] | None, defaults: list[str], option: str) -> list[str]:
+    """Return the user's names, once they are seen to fit, or else the defaults."""
+    if names is None:
+        given = defaults
+    else:
+        given = [names] if isinstance(names, str) else list(names)
     if len(given) != len(defaults) or not all(isinstance(name, str) and name for name in given):
         raise ValueError(f"{option} needs one name for each of {', '.join(defaults)}, and not {names!r}")
     return given
 
 
 class Interface:
-    """`flat` is the module as a function of `inputs` to `outputs`."""
+    """A module's inputs and outputs as flat lists of ports. `flat` is the module as a function between the two."""
 
     def __init__(self, module: Any, example: Any, input_names: Sequence[str] | None) -> None:
         torch = import_torch()
@@ -123,7 +130,7 @@ class Interface:
             raise ValueError("example_inputs holds no tensor")
         floats = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
         self._places = [place for place, _ in found]
-        names = _given(input_names, _names(self._places), "input_names")
+        names = _chosen_names(input_names, _names(self._places), "input_names")
         self.inputs = [Port(name, _as_input(value, floats)) for name, (_, value) in zip(names, found, strict=True)]
         self.outputs: list[Port] = []
         self.carried: dict[int, int] = {}  # the index of each recurrent input -> that of its next value
@@ -140,6 +147,7 @@ class Interface:
             return [output.clone() for output in self.flat(*(tensor.clone() for tensor in tensors))]
 
     def name_outputs(self, given: Sequence[str] | None, recurrent: str | Sequence[str] | Mapping[str, str]) -> None:
+        """Run the example to fill in `outputs`, and find which of them are the next values of recurrent inputs."""
         try:
             with import_torch().no_grad():
                 result = self._call([port.example.clone() for port in self.inputs])
@@ -163,7 +171,7 @@ class Interface:
             defaults = ["output"] if alone else _names(places[:count])
             defaults += (f"next_{self.inputs[index].name}" for index in states)
         taken = [port.name for port in self.inputs]
-        names = _given(given, [f"output_{name}" if name in taken else name for name in defaults], "output_names")
+        names = _chosen_names(given, [f"output_{name}" if name in taken else name for name in defaults], "output_names")
         if len({*taken, *names}) < len(taken) + len(names):
             raise ValueError(f"inputs and outputs must all have different names: {', '.join(taken + names)}")
         self.outputs = [Port(name, tensor) for name, (_, tensor) in zip(names, found, strict=True)]
@@ -180,6 +188,7 @@ class Interface:
                 )
 
     def _inputs_called(self, name: str) -> list[int]:
+        """Return the index of the input of this name, or else the indexes of all tensors in this argument."""
         found = [index for index, port in enumerate(self.inputs) if port.name == name]
         found = found or [index for index, place in enumerate(self._places) if place[0] == name]
         if not found:

@@ -34,6 +34,8 @@ _START = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {__name
 
 @dataclass
 class Job:
+    """All that the other process needs for an export, apart from the checkpoint."""
+
     module: Any  # a module, a dict of items, or a function that makes either
     example_inputs: Any
     item: str
@@ -41,7 +43,7 @@ class Job:
     options: Options
 
     def pack(self) -> bytes:
-        """Classes and functions of the main script travel with their code, so the script is not run again."""
+        """Pickle the job. The main script's classes and functions go with their code, so it is not run again."""
         import cloudpickle
 
         torch = import_torch()
@@ -79,6 +81,7 @@ class Job:
         return file.getvalue()
 
     def run(self, checkpoint: Checkpoint) -> bytes:
+        """Load the checkpoint into the module, and return the bytes of its ONNX file."""
         torch, module = import_torch(), self.module
         if not isinstance(module, torch.nn.Module | Mapping):
             module = module()
@@ -95,7 +98,10 @@ class Job:
 
 
 def export(job: bytes, checkpoint: Path, timeout: float) -> bytes:
-    """The contents of the file. The process writes nothing itself, so one that outlives a killed run does no harm."""
+    """Run a packed job in a new process, and return the bytes of the ONNX file.
+
+    The process writes nothing itself, so one that outlives a killed run does no harm.
+    """
     search_path = json.dumps([os.path.abspath(entry) for entry in sys.path])
     quiet = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     try:
@@ -122,7 +128,7 @@ def export(job: bytes, checkpoint: Path, timeout: float) -> bytes:
 
 
 def serve(checkpoint: str, timeout: str) -> None:
-    """The other process."""
+    """Be the other process: read a job from stdin, and write the reply to stdout."""
     faulthandler.dump_traceback_later(float(timeout) + 10, exit=True)  # in case no parent is left to stop it
     reply = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the module prints must not get into the reply

@@ -61,7 +61,7 @@ class Rules:
 
     @cached_property
     def _fixed_starts(self) -> list[str]:
-        """What each pattern has before its first wildcard."""
+        """Return what each pattern has before its first wildcard."""
         return [re.split(r"[*?]", f"{pattern}.")[0] for pattern in (*self.skip, *self.allow_new)]
 
 

@@ -28,7 +28,7 @@ class GlobalRandom:
         self.gaps: list[Gap] = []
 
     def state_dict(self) -> dict[str, Any]:
-        """The states of Python's, NumPy's and, if it is imported, torch's generators."""
+        """Return the states of Python's, NumPy's and, if it is imported, torch's generators."""
         state: dict[str, Any] = {"python": generators.python_state(random), "numpy": np.random.get_state(legacy=False)}
         torch = sys.modules.get("torch")
         if torch is not None:

@@ -12,18 +12,18 @@ from savegame.store import blobs
 
 
 def health_roles(encoded: Mapping[str, Encoded]) -> dict[str, str]:
-    """The tensors that health is judged by, each with the kind of object that holds it."""
+    """Return the names of the tensors that health is judged by, each with the kind of object that holds it."""
     return {array.name: array.group.health for item in encoded.values() for array in item.arrays if array.group.health}
 
 
 def nonfinite(encoded: Mapping[str, Encoded]) -> set[str]:
-    """Those of them that hold NaN or infinity now."""
+    """Return the names of the tensors that health is judged by and that hold NaN or infinity now."""
     arrays = (array for item in encoded.values() for array in item.arrays if array.group.health)
     return {array.name for array in arrays if not _finite(array.leaf)}
 
 
 def nonfinite_in(items: Mapping[str, Item]) -> list[str]:
-    """Those that held NaN or infinity when these items were written."""
+    """Return the names of the tensors that held NaN or infinity when these items were written."""
     found: list[str] = []
     for item in items.values():
         keys = {(number, key) for number, file in enumerate(item.files) for key in file.nonfinite or ()}

@@ -82,7 +82,10 @@ def _any_task() -> dict[str, Any]:
 
 
 def begin_for_forks(is_needed: bool) -> None:
-    """A worker that is forked later gets this start, so it also saves what training did before the fork."""
+    """Record the start for workers that are yet to be forked.
+
+    A worker that is forked later gets this start, so it also saves what training did before the fork.
+    """
     global _keeper_of_forks
     with children.as_in_a_child():
         _keeper_of_forks = _begun(Waiting([]), _any_task()) if is_needed else None

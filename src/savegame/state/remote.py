@@ -87,9 +87,10 @@ def _with_loop(frame: FrameType) -> Iterator[Any]:
 
 
 def capture_env(frame: FrameType, request: tuple[bool, float | None]) -> tuple[Part, Any, list[Gap], bytes]:
-    """All of its env, its global generators, the gaps, and the pickled part and generators that outlast an episode.
+    """Capture a worker's env.
 
-    The request says whether this is the start, and how many seconds a replay may take.
+    Return all of the env, the worker's global generators, the gaps, and the pickled part and generators that outlast an
+    episode. The request says whether this is the start, and how many seconds a replay may take.
     """
     starts, max_replay = request
     _worker.keeper.allow_replay(max_replay)

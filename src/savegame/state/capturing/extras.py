@@ -198,7 +198,10 @@ class Recorder:
 
 
 def digest_of_attribute(node: Any, item: str, source: Source, most: int | None = None) -> str:
-    """An object that an item holds is restored with that item, so only being rebound changes the attribute."""
+    """Return the digest by which a change of an attribute is noticed.
+
+    An object that an item holds is restored with that item, so only being rebound changes the attribute.
+    """
     return "0:elsewhere" if node.table.item != item and node.type != "array" else digest(node, source, most=most)
 
 
@@ -278,7 +281,10 @@ def gradient_path(prefix: str, name: str) -> str:
 
 
 def _strays(optimizer: Any, covered: set[int], notes: Notes) -> Literal | None:
-    """A frozen parameter is never stepped. Modules that rebind a counter leave such parameters behind."""
+    """Return an extra for the optimizer's trainable parameters that nothing else saves, if there are any.
+
+    A frozen parameter is never stepped. Modules that rebind a counter leave such parameters behind.
+    """
     stepped = enumerate(optimizers.parameters_of(optimizer))
     found = {
         f"parameters.{number}": one for number, one in stepped if id(one) not in covered and id(one) not in notes.seen

@@ -232,7 +232,7 @@ def _without_addresses(fields: list[dict[str, Any]], info: dict[str, Any]) -> li
 
 
 def _stand_ins(found: list[Any], kind: Kind, scope: Scope) -> Results:
-    """What `load` gave for objects whose class was not at hand. They are stored as those objects were."""
+    """Store the records that `load` gave for objects whose class was not at hand, as those objects were stored."""
     for at, record in enumerate(found):
         fields = records.fields_of(record)
         if records.stored_as(record) == "enum":
@@ -292,7 +292,10 @@ def gap_reason(value: Any) -> str:
 
 
 def _loaders(found: list[Any], kind: Kind, scope: Scope) -> Results:
-    """The census has the dataset, the sampler and the generator of each."""
+    """Leave idle loaders live, and mark the others as flawed.
+
+    The census has the dataset, the sampler and the generator of each.
+    """
     for is_idle, picks in bulk.group(list(map(loaders.is_idle, found))):
         reason = outputs.loader_reason(type(found[0]))
         yield Redirect(kinds.OUTPUT, picks) if is_idle else flawed(picks, len(found), Flaw(reason))

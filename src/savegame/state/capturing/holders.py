@@ -121,7 +121,7 @@ def is_same_value(first: Any, value: Any) -> bool:
 
 
 def class_of(holder: Any) -> type:
-    """A lazy module counts as what it will become."""
+    """Return a holder's class. A lazy module counts as what it will become."""
     return getattr(type(holder), "cls_to_become", None) or type(holder)
 
 

@@ -138,7 +138,10 @@ def _needing_live_values(walked: Walked, is_known: Callable[[Table], bool]) -> n
 
 
 def _is_worth_filling(leaf: Leaf) -> bool:
-    """A second copy of a large array would cost memory. An optimizer may hold one, and JAX's tell where they belong."""
+    """Return True if an array is better filled in place than replaced.
+
+    A second copy of a large array would cost memory. An optimizer may hold one, and JAX's tell where they belong.
+    """
     return leaf.nbytes > _LARGE_BYTES or leaf.grad or leaf.immutable or type(leaf.value) is np.memmap
 
 

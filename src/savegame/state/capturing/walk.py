@@ -419,7 +419,10 @@ def _may_be_rebuilt(kind: Kind, cls: type) -> bool:
 
 
 def _is_shared(sample: Any, queue: _Queue) -> bool:
-    """A module's file has every tensor of it, and nothing can tell a JAX array from its equal."""
+    """Return True if an array that is met again is stored only once.
+
+    A module's file has every tensor of it, and nothing can tell a JAX array from its equal.
+    """
     scope = queue.scope
     return not (is_immutable(sample) or (scope.private and scope.group is not None and scope.group.whole))
 

@@ -126,7 +126,7 @@ def _as_one_import() -> Iterator[None]:
 
 @contextmanager
 def put_off() -> Iterator[None]:
-    """No census grows within this."""
+    """Keep every census from growing during the block."""
     with _lock, _as_one_import():
         yield
 

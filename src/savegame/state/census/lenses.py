@@ -30,7 +30,10 @@ def _any_name(name: str, value: Any, words: Container[str]) -> bool:
 
 
 def _public_name(name: str, value: Any, words: Container[str]) -> bool:
-    """Libraries keep notes of their own on classes, functions and tensors, under names that the user has no use for."""
+    """Return True for an attribute that may hold the user's state.
+
+    Libraries keep notes of their own on classes, functions and tensors, under names that the user has no use for.
+    """
     if name.startswith("__") and name.endswith("__"):
         return name in _DEFAULTS
     return not name.startswith("_") or name in words or name in _HOOKS_OF_TENSORS

@@ -21,7 +21,10 @@ _MOST_CLIENTS = 64
 
 
 def unanswered(survey: Survey, stops: Stops, nodes: Any, *, is_of_program: bool) -> Iterator[Gap]:
-    """`nodes` has the live object of each node of the start's capture."""
+    """Yield a gap for the native code in use whose state nothing saves.
+
+    `nodes` has the live object of each node of the start's capture.
+    """
     owners = [*(type(nodes[node]) for _, node, _ in stops.handled), *stops.classes_of_layers]
     answered = {name for cls in owners for name in native_code.used_by(cls).natives}
     if not stops.has_simulators and "ctypes" not in answered:

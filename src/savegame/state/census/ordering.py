@@ -17,7 +17,10 @@ _DEEPEST = 4
 
 
 def in_stable_order(members: Iterable[Any]) -> list[Any]:
-    """It looks deeper only at members that it cannot tell apart. Those that stay alike can stand in for each other."""
+    """Return the members in an order that is the same in every process.
+
+    It looks deeper only at members that it cannot tell apart. Those that stay alike can stand in for each other.
+    """
     members = list(members)
     samples = dict(zip(map(type, members), members, strict=True))
     if all(sort_of(cls, one).role is Role.CONSTANT for cls, one in samples.items()):

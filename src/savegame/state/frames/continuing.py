@@ -111,7 +111,10 @@ def function_of(
     inner: Callable[[], Any],
     on_start: Callable[[FrameType], None] = lambda frame: None,
 ) -> Callable[[], Any]:
-    """`values` has the variables that are bound, and the cell of each that closures share."""
+    """Return a function that runs the rest of a stopped routine.
+
+    `values` has the variables that are bound, and the cell of each that closures share.
+    """
     if len(blocks) != len(rest.stop.open_blocks()):
         raise CannotGoOn("has lost what one of its loops goes over")
     shared = {*rest.routine.code.co_cellvars, *rest.routine.code.co_freevars}
@@ -205,7 +208,7 @@ class _Entered:
         self.value = value
 
     def __enter__(self) -> None:
-        """It has been entered."""
+        """Do nothing, since the context manager has been entered already."""
 
     def __exit__(self, *error: Any) -> Any:
         return self.value.__exit__(*error)

@@ -12,7 +12,7 @@ _JUMPS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
 
 
 def in_scope(node: ast.AST) -> Iterator[ast.AST]:
-    """The node and all below it, but for the insides of functions and classes."""
+    """Yield the node and all below it, but for the insides of functions and classes."""
     stack = [node]
     while stack:
         yield (node := stack.pop())
@@ -21,7 +21,7 @@ def in_scope(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def reads(node: ast.AST) -> set[str]:
-    """The names that it reads from the scope it stands in, now or when the functions in it are called."""
+    """Return the names that a node reads from its scope, now or when the functions in it are called."""
     found, stack = set[str](), [node]
     while stack:  # a sum of many variables is as deep as it is long
         node = stack.pop()
@@ -47,12 +47,12 @@ def _read_from_outside(scope: Any) -> set[str]:
 
 
 def declared(node: ast.AST) -> set[str]:
-    """The names in its `global` and `nonlocal` statements."""
+    """Return the names in a node's `global` and `nonlocal` statements."""
     return {name for one in ast.walk(node) if isinstance(one, ast.Global | ast.Nonlocal) for name in one.names}
 
 
 def assigned(nodes: Iterable[ast.AST]) -> set[str]:
-    """The names that these may bind."""
+    """Return the names that these nodes may bind."""
     found = set()
     for node in (inner for outer in nodes for inner in in_scope(outer)):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
@@ -65,14 +65,14 @@ def assigned(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def read_first(body: list[ast.stmt], bound: set[str]) -> set[str]:
-    """The names that `body` may read before it assigns them, if `bound` are assigned already."""
+    """Return the names that `body` may read before it assigns them, if `bound` are assigned already."""
     found: set[str] = set()
     _block(body, bound, found)
     return found
 
 
 def _block(body: list[ast.stmt], bound: set[str], found: set[str]) -> set[str]:
-    """Adds to `found`, and returns the names that are sure to be assigned at the end of `body`."""
+    """Add the names that `body` may read first to `found`. Return those that are sure to be assigned at its end."""
     for statement in body:
         bound = _statement(statement, bound, found)
     return bound

@@ -35,7 +35,7 @@ class Routine:
 
     @property
     def name(self) -> str:
-        """Such as "agents.ppo:Agent.update"."""
+        """The module and qualified name, such as "agents.ppo:Agent.update"."""
         return f"{territory.name_of(self.namespace)}:{_qualified(self.within)}"
 
     @property

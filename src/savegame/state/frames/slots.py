@@ -88,7 +88,10 @@ def read(frame: FrameType, slot: int) -> list[Any]:
 
 
 def write(frame: FrameType, slot: int, value: Any) -> None:
-    """The frame must stand still. What the slot held is never freed, since another slot may have borrowed it."""
+    """Put a value into a slot of a frame.
+
+    The frame must stand still. What the slot held is never freed, since another slot may have borrowed it.
+    """
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     ctypes.c_size_t.from_address(_start_of(frame, _offset()) + _WORD * slot).value = id(value)
 
@@ -129,7 +132,10 @@ def _offset() -> int:
 
 
 def _start_of(frame: FrameType, offset: int) -> int:
-    """From Python 3.11 on, a frame object has its caller and then a pointer to its data."""
+    """Return the address that lies `offset` bytes into a frame's data.
+
+    From Python 3.11 on, a frame object has its caller and then a pointer to its data.
+    """
     return offset + (id(frame) if sys.version_info < (3, 11) else _word(id(frame) + object.__basicsize__ + _WORD))
 
 

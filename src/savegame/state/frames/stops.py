@@ -100,7 +100,7 @@ def _own_parts(statement: ast.stmt) -> list[ast.expr]:
 
 
 def _can_be_entered(statement: ast.stmt, block: list[ast.stmt]) -> bool:
-    """A handler has an exception, which is not saved."""
+    """Return True if a resume can jump into this block. It cannot enter a handler, whose exception is not saved."""
     if isinstance(statement, ast.Try):
         return block is statement.body
     return isinstance(statement, Loop | ast.If | ast.With | ast.Match)
@@ -163,7 +163,10 @@ def _alike(body: list[ast.stmt], title: str) -> list[Stop]:
 
 @functools.lru_cache(maxsize=4096)
 def _title_of(stop: Stop) -> str:
-    """Such as "for batch / with / update()". It has no constant of the script, since that may be a secret."""
+    """Return a title such as "for batch / with / update()".
+
+    It has no constant of the script, since that may be a secret.
+    """
     node = stop.node
     titles = [_head_of(block) for block in stop.open_blocks()]
     if isinstance(node, ast.Call):

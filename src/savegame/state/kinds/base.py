@@ -87,10 +87,10 @@ class Replay(Protocol):
     """A restore that runs the object's own code, and so changes whatever that code changes."""
 
     def run(self) -> None:
-        """It is called before anything else is restored."""
+        """Run the replay. This is called before anything else is restored."""
 
     def finish(self) -> str | None:
-        """It is called after all else. Returns why the object is not as it was, if it is not."""
+        """Finish the replay, after all else is restored. Return why the object is not as it was, if it is not."""
 
 
 class Captured(NamedTuple):
@@ -130,7 +130,7 @@ class Handler(Kind):
     turn = 0  # above 0, it is restored after the rest of its item, in the order of turns
 
     def __init__(self) -> None:
-        """A handler's traits are attributes of its class."""
+        """Take no arguments: a handler's traits are attributes of its class."""
 
     def __repr__(self) -> str:
         return f"<handler {self.name}>"
@@ -247,7 +247,10 @@ class AttrsHandler(Facet):
         return dict if isinstance(obj.target, frames.FunctionVariables) else type(obj.target)
 
     def only_saved(self, obj: items.Attrs, name: Any) -> Stray:
-        """Attributes may be created as training goes on; named ones are exactly those named."""
+        """Decide on an attribute that only the checkpoint has.
+
+        Attributes may be created as training goes on; named ones are exactly those named.
+        """
         return Stray.REFUSE if obj.names else Stray.FOLLOW
 
     def restore(self, obj: items.Attrs, state: Any, info: dict[str, Any]) -> Any:

@@ -53,7 +53,10 @@ def _name_of(function: types.FunctionType) -> str:
 
 
 def _may_be_built(name: str) -> bool:
-    """A library's closures are trusted as far as its classes are. Most of the platform's act on the process."""
+    """Return True if a restore may build a closure of this name.
+
+    A library's closures are trusted as far as its classes are. Most of the platform's act on the process.
+    """
     module = name.partition(":")[0]
     is_platforms = territory.owner_of_module(module) is territory.Owner.PLATFORM
     return module in sys.modules and (not is_platforms or module.startswith(_WITH_PLAIN_CLOSURES))

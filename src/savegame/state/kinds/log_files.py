@@ -46,7 +46,7 @@ def _plain(writer: Any) -> Any:
 
 
 def _file_of(writer: Any) -> Any:
-    """A writer holds only the `write` method of its file."""
+    """Return the file that a writer writes to. A writer holds only the `write` method of its file."""
     methods = (one for one in gc.get_referents(_plain(writer)) if getattr(one, "__name__", None) == "write")
     return getattr(next(methods, None), "__self__", None)
 

@@ -73,7 +73,10 @@ class Submodules:
 
 
 def _writing_to(tensors: Iterable[Any]) -> Any:
-    """Tensors made under inference mode can only be written under it."""
+    """Return a context in which these tensors can be written.
+
+    Tensors made under inference mode can only be written under it.
+    """
     if any(is_tensor(tensor) and not is_lazy(tensor) and tensor.is_inference() for tensor in tensors):
         return import_torch().inference_mode()
     return contextlib.nullcontext()
@@ -92,7 +95,7 @@ def is_module_class(cls: type) -> bool:
 
 
 def weights_of(module: Any) -> Any:
-    """Its `state_dict` under plain names."""
+    """Return a module's `state_dict` under plain names."""
     tree = Submodules(module)
     return tree.rename(_state_of(module), tree.plain)
 
@@ -152,7 +155,7 @@ class Rebinding:
 
 
 def has_own_loader(module: Any) -> bool:
-    """Whether loading may take other keys and shapes than its `state_dict` has now."""
+    """Return True if loading may take other keys and shapes than the module's `state_dict` has now."""
     return any(one._load_state_dict_pre_hooks or _overrides(type(one), _LOADERS) for one in module.modules())
 
 
@@ -188,7 +191,10 @@ class ModuleHandler(Handler):
         return Captured(tree.rename(_state_of(obj), tree.plain), info, Group("", True, self.name, classify), gaps)
 
     def blueprint(self, obj: Any) -> dict[str, Any] | None:
-        """What torch.compile, DDP, FSDP and TorchScript make cannot be built from attributes."""
+        """Return the attributes to build the module from, or None if it cannot be built.
+
+        What torch.compile, DDP, FSDP and TorchScript make cannot be built from attributes.
+        """
         is_wired = any(wrapped_child(type(module)) or "_concrete_type" in vars(module) for module in obj.modules())
         return None if is_wired or any(map(is_sharded, obj.parameters())) else super().blueprint(obj)
 
@@ -219,10 +225,10 @@ def _drops_in_cudnn(module: Any) -> bool:
 
 
 def unsettled_buckets(modules: Iterable[tuple[str, Any]]) -> list[Gap]:
-    """Why these modules' next gradients will round otherwise than they would have without a restart.
+    """Return a gap for each module whose next gradients will round otherwise than they would have without a restart.
 
-    DDP lays its buckets out anew after its first backward pass. That changes the order in which the ranks'
-    gradients are added, which matters from three terms on.
+    DDP lays its buckets out anew after its first backward pass. That changes the order in which the ranks' gradients
+    are added, which matters from three terms on.
     """
     reason = (
         "is a new DistributedDataParallel, which sums its first gradients in another order. Run two forward and "

@@ -24,7 +24,10 @@ def kind_of(cls: type) -> Kind | None:
 
 
 def is_optimizer(value: Any) -> bool:
-    """A subclass that only forwards to another optimizer has no groups of its own, and goes by its `state_dict`."""
+    """Return True for a torch optimizer with groups of its own.
+
+    A subclass that only forwards to another optimizer has no groups of its own, and goes by its `state_dict`.
+    """
     return is_a(value, "torch.Optimizer") and "param_groups" in vars(value) and not is_hollow_optimizer(type(value))
 
 
@@ -46,7 +49,7 @@ class ParameterNames:
                     self._names.setdefault(id(found), []).append(join(owner, name))
 
     def describe(self, optimizer: Any) -> list[list[Any]]:
-        """The name and shape of each parameter, by group."""
+        """Return the name and shape of each parameter, by group."""
         return [
             [[self._names.get(id(p), [None])[0], None if is_lazy(p) else list(p.shape)] for p in group["params"]]
             for group in optimizer.param_groups
@@ -85,7 +88,10 @@ class OptimizerHandler(Handler):
         obj._patch_step_function()  # without it, the hooks of a step are not run
 
     def live_state(self, obj: Any, saved: Saved) -> Any:
-        """A sharded parameter's slots are made here, sharded like it: taking a step to make them changes training."""
+        """Return the optimizer's `state_dict` for the restore to fill.
+
+        A sharded parameter's slots are made here, sharded like it: taking a step to make them changes training.
+        """
         state, parameters = obj.state_dict(), parameters_of(obj)
         if not any(map(is_sharded, parameters)) or not isinstance(state.get("state"), dict):
             return state
@@ -186,7 +192,10 @@ def _sealed(value: Any) -> Any:
 
 
 def _exact(saved: Any, loaded: Any) -> Any:
-    """torch copies the groups, casts every slot to its parameter's dtype, and takes strings apart."""
+    """Return a loaded state with the saved values in place of those that loading changed.
+
+    torch copies the groups, casts every slot to its parameter's dtype, and takes strings apart.
+    """
     if is_tensor(saved) and is_tensor(loaded):
         return saved if saved.device == loaded.device else saved.to(loaded.device)
     if isinstance(loaded, _Sealed):

@@ -107,9 +107,10 @@ def is_open_for_writing(file: Any) -> bool:
 
 @per_class
 def is_code_class(cls: type) -> bool:
-    """A native object that can be called may hold anything, unless it is the platform's, as a ufunc is.
+    """Return True for a class whose objects are code, and hold no state.
 
-    One that can be closed, such as a connection to SQLite, holds something even then.
+    A native object that can be called may hold anything, unless it is the platform's, as a ufunc is. One that can be
+    closed, such as a connection to SQLite, holds something even then.
     """
     callers = [base for base in bases(cls) if "__call__" in records.members_of(base)]
     owner = territory.owner_of_module(module_of(callers[-1])) if callers else None
@@ -154,7 +155,7 @@ def wiring_of(cls: type) -> frozenset[str]:
 
 
 def name_of(value: Any) -> str:
-    """Tells what stays live from its like across processes, as far as names can."""
+    """Return a name that tells a value which stays live from its like across processes, as far as names can."""
     if issubclass(type(value), type):
         return class_name(value)
     if type(value) is types.ModuleType:
@@ -166,7 +167,10 @@ def name_of(value: Any) -> str:
 
 
 def is_same_code(one: Any, other: Any) -> bool:
-    """Within one process. Lambdas, closures and partials share their names with others that act differently."""
+    """Return True if two values of one process are the same code.
+
+    Names do not tell: lambdas, closures and partials share theirs with others that act differently.
+    """
     if one is other or type(one) is not type(other):
         return one is other
     if type(one) is types.FunctionType:
@@ -195,7 +199,10 @@ def _is_same_description(one: Any, other: Any) -> bool:
 
 
 def _bound_to(function: Any) -> tuple[Any, ...]:
-    """Its defaults and its closure. A function in that goes by its code alone, since it may be this very one."""
+    """Return a function's defaults and what its closure holds.
+
+    A function among those goes by its code alone, since it may be this very one.
+    """
     held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # it is still empty

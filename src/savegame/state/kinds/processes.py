@@ -79,7 +79,7 @@ class _Workers(Handler):
         return MISSING
 
     def check(self, obj: Any, saved: Saved) -> Findings | None:
-        """Has each worker plan its restore, and keep the plan."""
+        """Have each worker plan its restore and keep the plan. Return what they found."""
         lines, infos, found = self.lines(obj), saved.node.info["workers"], Findings()
         if infos is None:  # the save has named that gap
             return None

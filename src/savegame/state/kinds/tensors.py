@@ -16,7 +16,7 @@ MEMORY_MAPPED = "tensordict.memmap:MemoryMappedTensor"
 
 
 def is_plain(value: Any) -> bool:
-    """Whether this is a TensorDict of tensors. Any other goes by its `state_dict`."""
+    """Return True for a TensorDict of tensors. Any other goes by its `state_dict`."""
     cls = type(value)
     if cls.__name__ != "TensorDict" or not cls.__module__.startswith("tensordict."):
         return False
@@ -102,6 +102,9 @@ _SUBCLASS, _TENSORDICT = BUILDERS = SubclassHandler(), TensorDictHandler()
 
 
 def _device(state: Any) -> Any:
-    """Its tensors are where they were restored to, which need not be where they were saved from."""
+    """Return the device for a restored TensorDict.
+
+    Its tensors are where they were restored to, which need not be where they were saved from.
+    """
     found = (inner.device for inner in state["data"].values())
     return None if state["device"] is None else next(found, state["device"])

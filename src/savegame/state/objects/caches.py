@@ -29,7 +29,10 @@ def calls_of(function: Any) -> list[Call]:
 
 
 def _arguments(key: Any, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A key is one number or text, or else the arguments, a mark, each keyword with its value, and all their types."""
+    """Turn the key of a cached call back into its arguments and keywords.
+
+    A key is one number or text, or else the arguments, a mark, each keyword with its value, and all their types.
+    """
     if type(key) is not tuple:
         return (key,), {}
     mark = next((at for at, one in enumerate(key) if type(one) is object), None)

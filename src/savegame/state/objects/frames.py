@@ -18,7 +18,7 @@ _leaving: set[int] = set()  # the `id` of each running frame that a restart will
 
 @contextmanager
 def left_behind(frames: Iterable[FrameType]) -> Iterator[None]:
-    """Within this, the variables of these running functions are saved like those of one that has returned."""
+    """Have the variables of these running functions saved like those of one that has returned, during the block."""
     _leaving.update(map(id, frames))
     try:
         yield
@@ -99,7 +99,7 @@ class FunctionVariables(MutableMapping[str, Any]):
 
 
 def function_of(mapping: Any, *, is_unlikely: bool = False) -> FrameType | None:
-    """The running function whose `locals()` this is.
+    """Return the frame of the running function whose `locals()` this is.
 
     Reading a frame's variables leaves a copy, which then counts as a holder of each. So with `is_unlikely`, a frame is
     only read if the mapping has all its arguments, or else its first variable.

@@ -17,7 +17,7 @@ _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
 def kind_of(value: Any) -> str | None:
-    """A name such that one generator can take another's state exactly when their names are equal."""
+    """Return a name such that one generator can take another's state exactly when their names are equal."""
     cls = type(value)
     if cls is random.Random:
         return "python"
@@ -38,7 +38,7 @@ def _numpy_kind(outer: str, bits: Any) -> str | None:
 
 
 def python_state(source: Any) -> dict[str, Any]:
-    """The state of a `random.Random`, or of the `random` module."""
+    """Return the state of a `random.Random`, or of the `random` module."""
     version, words, gauss = source.getstate()
     return {"version": version, "words": np.array(array.array("I", words), np.uint32), "gauss": gauss}
 

@@ -107,7 +107,7 @@ def set_stepped(gradient: Any, *, has_been: bool) -> None:
 
 
 def awaits_backward(tensor: Any) -> bool:
-    """Whether it comes from a forward pass whose graph a backward pass could still use."""
+    """Return True if a tensor comes from a forward pass whose graph a backward pass could still use."""
     unread, seen, steps = collections.deque([tensor.grad_fn]), {None, tensor.grad_fn}, 0
     while unread and len(seen) < _GRAPH_NODES:
         node = unread.popleft()

@@ -97,7 +97,10 @@ class _Search:
             self._value(value, words)
 
     def _value(self, value: Any, words: set[str]) -> None:
-        """`words` are those of the code that names it, which may be names of its attributes."""
+        """Look for native code behind a value.
+
+        `words` are those of the code that names it, which may be names of its attributes.
+        """
         cls = type(value)
         if is_foreign(cls):
             self._natives.add(package(cls).lstrip("_"))

@@ -18,7 +18,7 @@ _LAYER = re.compile(r"(?=\.(?:kernel|bias)$)")
 
 
 def is_node(cls: type) -> bool:
-    """Whether some library or the script has told JAX how to take it apart."""
+    """Return True if some library or the script has told JAX how to take this class apart."""
     try:
         return jax_versions.is_tree_node(cls)
     except TypeError:  # its metaclass lets no dict hold it
@@ -26,12 +26,12 @@ def is_node(cls: type) -> bool:
 
 
 def is_value(cls: Any) -> bool:
-    """Whether it is a node that training replaces and never edits."""
+    """Return True for a class of nodes that training replaces and never edits."""
     return is_node(cls) and getattr(member(cls, "__dataclass_params__"), "frozen", False)
 
 
 def is_mutable(value: Any) -> bool:
-    """Whether it is an object of nnx or a `jax.Ref`, which compiled code changes in place."""
+    """Return True for an object of nnx or a `jax.Ref`, which compiled code changes in place."""
     return not lineage(type(value)).isdisjoint(("flax.Pytree", "flax.Variable", "jax.Ref"))
 
 
@@ -42,7 +42,7 @@ def has_arrays(value: Any) -> bool:
 
 @per_class
 def role_of(cls: Any) -> str | None:
-    """What `Group.health` is for the arrays in an object of this class."""
+    """Return what `Group.health` is for the arrays in an object of this class."""
     names = lineage(cls)
     if "flax.OptState" in names or (package(cls) == "optax" and issubclass(cls, tuple)):
         return "optimizer"
@@ -51,7 +51,7 @@ def role_of(cls: Any) -> str | None:
 
 @lru_cache(maxsize=1 << 16)
 def weights_at(path: str) -> tuple[str, str] | None:
-    """If this path names a weight or an optimizer's slot: the path of their group, and its role."""
+    """Return the path of the group and its role, if this path names a weight or an optimizer's slot."""
     if found := _WEIGHTS.search(path):
         return path[: found.end()], "optimizer" if found["optimizer"] else "module"
     return ("", "module") if _LAYER.search(path) else None

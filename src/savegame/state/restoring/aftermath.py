@@ -22,7 +22,10 @@ from savegame.state.restoring.wants import Want
 
 @contextmanager
 def arrays_guarded(plan: Plan) -> Iterator[None]:
-    """A block in which loaders run. An array of another object that one of them writes to is read again."""
+    """Guard arrays while loaders run in the block.
+
+    An array of another object that one of them writes to is read again.
+    """
     loads = [load for load in plan.objects.values() if load.handler is not None and load.handler.name in LOADED]
     is_foreign = (
         package(load.handler.class_of(load.target)) not in ("savegame", "torch") for load in loads if load.handler

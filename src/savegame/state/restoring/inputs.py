@@ -13,7 +13,7 @@ _OTHER_DATA = "maps the file %s, which training had only read. Its contents have
 
 
 def withdraw_offers(wants: Iterable[Want], maps: SavedMaps | None) -> None:
-    """An array that lay in no file is not read into one, as after `data = data[order]`."""
+    """Keep an array that lay in no file from being read into one, as after `data = data[order]`."""
     memory = MappedMemory()
     for want in wants if maps is not None else ():
         stored = want.base or want

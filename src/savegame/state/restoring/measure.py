@@ -152,7 +152,10 @@ class Measure:
         return np.array(alike)[which]
 
     def _by_key(self, then: int, now: int) -> np.ndarray:
-        """The restore has reported on the entries that only one side has."""
+        """Pair the children of two nodes by their keys.
+
+        The restore has reported on the entries that only one side has.
+        """
         ours, theirs = (
             dict(zip(node.keys(), node.values(), strict=True)) for node in (self._then[then], self._now[now])
         )

@@ -462,7 +462,10 @@ def _signature(table: Table) -> tuple[Any, ...]:
 
 
 def _strays_of_dict(basis: Any, live: Any, at: At) -> Strays:
-    """A module must have just the saved weights, apart from those of the members that the restore replaces."""
+    """Return the rule for a dict's keys that only one side has.
+
+    A module must have just the saved weights, apart from those of the members that the restore replaces.
+    """
     if at.place is not Place.WEIGHTS or basis is not live or live is MISSING or at.load is None:
         return FOLLOW
     changed = at.load.changed

@@ -214,7 +214,10 @@ class Extras:
             owner.changed.add(below)
 
     def _change(self, node: Node, first: Any, now: str | None) -> Change:
-        """`first` has the attribute's digest at the first start, and whether it is still the same object."""
+        """Tell who changed an attribute.
+
+        `first` has the attribute's digest at the first start, and whether it is still the same object.
+        """
         if first is None or (not first[1] and node.table.item != self._item):
             return Change.TRAINED
         saved = extras.digest_of_attribute(node, self._item, self._pairing.plan.source, size_of(first[0]))

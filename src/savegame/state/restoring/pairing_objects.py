@@ -70,7 +70,7 @@ class Objects:
             self._pairing.postponed.append(lambda: self._without_twin(node, live, path, at))
 
     def _copy(self, node: Node, load: Load, live: Any, path: str, at: At) -> None:
-        """Two items were one object, and the script now makes two. Each gets its values."""
+        """Give the values to a second live object, where two items were one object and the script now makes two."""
         if (handler := _handler_for(live, node)) is None or load.handler is None:
             self._pairing.mismatch(node, live, path)
         elif handler is modules.MODULE:
@@ -109,7 +109,10 @@ class Objects:
             self._into(node, handler, twin, path, at)
 
     def _into_other_class(self, node: Node, handler: Handler, twin: Any, path: str, at: At) -> None:
-        """That may be an edit of the script. It is none if training made either of the two objects."""
+        """Plan the restore into a live object of another class.
+
+        That may be an edit of the script. It is none if training made either of the two objects.
+        """
         pairing, classes = self._pairing, (node.class_name.partition(":")[2], type(twin).__qualname__)
         if not (pairing.baseline.is_now or pairing.baseline.origins.has(twin) or at.place is Place.FIXED):
             self._plan.values[node.number] = pairing.problem(path, _REPLACED % classes)
@@ -254,7 +257,10 @@ class Objects:
         return live, at
 
     def _refusal(self, handler: Handler, obj: Any, saved: Saved) -> Findings | None:
-        """Some of torch's objects, such as a gradient scaler, cannot load a state that lacks keys. A copy tells."""
+        """Report it if an object would refuse the saved state.
+
+        Some of torch's objects, such as a gradient scaler, cannot load a state that lacks keys. A copy tells.
+        """
         if handler.name != "state_dict" or not type(obj).__module__.startswith("torch."):
             return None
         entries, live = dict(saved.node.entries() or ()), obj.state_dict()

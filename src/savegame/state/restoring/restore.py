@@ -261,7 +261,10 @@ class Restore:
                 planners.pairing.skips(label)
 
     def _compare_shapes(self, name: str) -> None:
-        """An array that training never resized has its shape from the script, and must have it still."""
+        """Report the arrays of an item whose shape the script has changed.
+
+        An array that training never resized has its shape from the script, and must have it still.
+        """
         shapes, specs, rules = self._baseline.shapes.get(name), self._source.items[name].arrays, self._rules
         if shapes is None:
             return
@@ -304,7 +307,7 @@ class Restore:
                 log.warning("skip=%r names nothing in %s.", pattern, self._source)
 
     def _add_target(self, name: str, index: int, leaf: Leaf) -> None:
-        """An array that is wanted in two places is read twice."""
+        """Plan to read a stored array into `leaf`. An array that is wanted in two places is read twice."""
         if index in self._passes[-1].get(name, ()):
             self._passes.append({})
         next(one for one in self._passes if index not in one.get(name, ())).setdefault(name, {})[index] = leaf
@@ -428,7 +431,10 @@ class Restore:
             planners.close()
 
     def measure(self, capture: Capture) -> None:
-        """After `apply`: add a gap for whatever a capture of the live objects has otherwise than the checkpoint."""
+        """Add a gap for whatever a capture of the live objects has otherwise than the checkpoint.
+
+        Call it after `apply`.
+        """
         census, found, rules = self._census, self.findings, self._rules
         names = [name for name in self._names if name != RANDOM_ITEM and not self._source.is_old(name)]
         if census is None or self.changed:  # an edit that holds may have moved a schedule

@@ -19,7 +19,10 @@ class Twins:
     """Begins with the twins that the checkpoint's marks name. `is_start` says that training has not run since."""
 
     def __init__(self, source: Source, origins: Origins, *, is_start: bool, is_shown: np.ndarray | None = None) -> None:
-        """`is_shown` tells the nodes that may be restored into objects of the census. A loader gets copies."""
+        """Find the live object of the start that each saved node stands for.
+
+        `is_shown` tells the nodes that may be restored into objects of the census. A loader gets copies.
+        """
         self._origins, self._is_start = origins, is_start
         self.reserved: dict[int, Any] = {}  # by node
         self.taken: dict[int, tuple[Any, int | None]] = {}  # by `id`: the live object, and the node that fills it

@@ -78,7 +78,10 @@ def code_beside_states(capture: Capture) -> Iterator[tuple[str, str, Any]]:
 
 
 def _awaiting_backward(baseline: Baseline, capture: Capture) -> Iterator[int]:
-    """An object among a module's attributes only caches a forward pass."""
+    """Yield the nodes of tensors whose backward pass is still to come.
+
+    An object among a module's attributes only caches a forward pass.
+    """
     for leaf, node, scope in capture.storage.leaves():
         tensor = leaf.value
         if leaf.grad and not scope.private and is_tensor(tensor) and tensor.grad_fn is not None:

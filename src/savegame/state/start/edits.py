@@ -93,7 +93,10 @@ class Comparison:
         return any(matches(path, pattern) for pattern in self.always_scripts)
 
     def _compare_value(self, path: str, role: str, *, is_known: bool, is_repeated: bool) -> None:
-        """Without `is_known` the checkpoint has no first values."""
+        """Compare one value of this start with the first start's and the saved one.
+
+        Without `is_known` the checkpoint has no first values.
+        """
         spot, text, first = self._spots[path], self._now[path], self.first.get(path)
         is_constant = _is_unscheduled(path, self._spots)
         if not is_known and (role != "setting" or not is_constant or plain_values.may_be_trained(spot, self.classes)):
@@ -161,7 +164,7 @@ class Comparison:
             self.edits.replaced.append(Edit(path, self.live[path], value, self.first[path], is_certain=False))
 
     def _compare_outlines(self) -> set[str]:
-        """Finds entries that came or went, and values of another kind. Returns the paths of those edits."""
+        """Find entries that came or went, and values of another kind. Return the paths of those edits."""
         first, now, edited = self.first, self._now, set[str]()
         pairs = ((path, first.get(path, ABSENT), now.get(path, ABSENT)) for path in first.keys() | now.keys())
         differing = {path for path, then, text in pairs if then != text and (_is_outline(then) or _is_outline(text))}
@@ -182,7 +185,7 @@ class Comparison:
         return sorted({*self.first, *self._now, *self._spots})
 
     def _below(self, top: str) -> list[str]:
-        """The paths at and below this one, at either start or in the checkpoint."""
+        """Return the paths at and below this one, at either start or in the checkpoint."""
         low, high = (bisect_left(self._paths, top + mark) for mark in "./")  # "/" is the character after "."
         return [top, *self._paths[low:high]]
 
@@ -191,15 +194,7 @@ class Comparison:
         return plain_values.values_in(found).get(path, ABSENT)
 
     def _is_config(self, top: str) -> bool:
-        """Whether all that was there at the first start could have been typed, and training has left it alone."""
-        texts = ((self.first.get(path, ABSENT), path) for path in self._below(top))
-        return all(
-            then != DATA and not plain_values.looks_drawn(then) and then == text_of(self._saved(path))
-            for then, path in texts
-        )
-
-    def _reshaping(self, top: str) -> Edit | None:
-        """The edit at `top`, if it is one."""
+        """Return True if all below `top` at the first start could have been typed, and training has left it alone."""Return the edit at `top`, or None if the change there is no edit."""
         then, text = self.first.get(top, ABSENT), self._now.get(top, ABSENT)
         parent = next((path for path in above(top) if path in self.first), "")
         if self.is_ahead or self._is_always_scripts(top) or parent not in self._spots:
@@ -218,7 +213,7 @@ class Comparison:
         return edit._replace(is_certain=False) if _is_instance(then) and _is_instance(text) else None
 
     def _of_entry(self, edit: Edit, parent: str, text: str) -> Edit | None:
-        """For an entry that only one of the starts has, with this text."""
+        """Return the edit, if it is one, for an entry with this text that only one of the starts has."""
         outline = self.first[parent]
         if outline not in (DICT, NAMESPACE, LIST, TUPLE) or self._spots[parent].outline != outline:
             return None  # the attributes of an object are its class's
@@ -250,6 +245,6 @@ def _is_outline(text: str) -> bool:
 
 
 def _is_unscheduled(path: str, spots: Mapping[str, Spot]) -> bool:
-    """Whether no scheduler changes it."""
+    """Return True if no scheduler changes the value at this path."""
     group, _, key = path.rpartition(".")
     return not any(f"{group}.{other}" in spots for other in _SCHEDULED.get(key, ()))

@@ -21,7 +21,7 @@ _MOST_CALLS = 3  # a function, its helper, and that one's
 
 
 def fingerprint(value: Any) -> str:
-    """Of the code in `value`, and of the numbers and names that this code reads."""
+    """Return a hash of the code in `value`, and of the numbers and names that this code reads."""
     found = xxhash.xxh3_64()
     seen: dict[tuple[int, tuple[str, ...]], Any] = {}  # it holds each value, so that no other gets its `id`
     stack: list[tuple[Any, tuple[str, ...], int, int]] = [(value, (), 0, 0)]
@@ -50,7 +50,7 @@ def _as_bytes(value: Any) -> bytes | None:
 
 
 def _parts(value: Any, words: tuple[str, ...]) -> list[Any]:
-    """Of an object or a dict, only what is named in `words`."""
+    """Return the values that count towards this one's hash. Of an object or a dict, only those named in `words` do."""
     cls = type(value)
     if cls is types.FunctionType:
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]

@@ -91,7 +91,10 @@ class Inputs:
         return probes.digest(leaf) if is_unwritten else None
 
     def restored(self, saved: SavedMaps | None, look: Callable[[], Items]) -> None:
-        """A map that training wrote before the restart is no input, even if it never does so again."""
+        """Note which mapped files training had written, after a restore.
+
+        A map that training wrote before the restart is no input, even if it never does so again.
+        """
         if not (self.has_any if saved is None else None in saved.values()):
             return
         inputs = set((saved or {}).values())

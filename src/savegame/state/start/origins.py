@@ -368,7 +368,10 @@ class Origins:
         return self._home(at) != capture.graph.path(int(node))
 
     def _find_by_memory(self, capture: Capture, alive: np.ndarray, nodes: np.ndarray) -> None:
-        """An array of the start is still there if another view of just the same elements is."""
+        """Find arrays of the start by their memory.
+
+        An array of the start is still there if another view of just the same elements is.
+        """
         flags = self._flags[alive]
         unseen = np.flatnonzero((nodes < 0) & (flags > 0) & (flags & _MEMBER == 0)).tolist()
         arrays = ((position, self._objects[alive[position]]) for position in unseen)
@@ -379,7 +382,10 @@ class Origins:
                 self._holders[alive[position]] = 1 << 30
 
     def _rebound_buffers(self, capture: Capture, unseen: np.ndarray) -> list[int]:
-        """A module's buffer may begin as a constant of the script, and be rebound by training."""
+        """Return the positions of the buffers that their modules no longer hold.
+
+        A module's buffer may begin as a constant of the script, and be rebound by training.
+        """
         members = unseen[self._flags[unseen] & _MEMBER > 0]
         buffers = [at for at in members.tolist() if type(self._objects[at]).__name__ == "Tensor"]
         current = {id(buffer) for _, module in capture.modules for buffer in module.buffers()} if buffers else set()

@@ -149,7 +149,7 @@ def _is_one_value(node: Node) -> bool:
 
 
 def text_of(value: Any) -> str:
-    """A `repr` that is the same in every process, and that gives no text away."""
+    """Return a `repr` that is the same in every process, and that gives no text away."""
     return veiled(f"{{{', '.join(sorted(map(repr, value)))}}}" if type(value) is set and value else repr(value))
 
 
@@ -224,7 +224,7 @@ def is_hyperparameter(path: str) -> bool:
 
 
 def role_of(path: str, spot: Spot, classes: Mapping[str, type]) -> str:
-    """Either "setting" or "state" if the code tells, and else "unknown"."""
+    """Return "setting" or "state" if the code tells which a value is, and else "unknown"."""
     cls = classes.get(spot.owner) or imported(spot.owner)
     if is_hyperparameter(path):
         return "setting"
@@ -238,19 +238,23 @@ def role_of(path: str, spot: Spot, classes: Mapping[str, type]) -> str:
 
 
 def may_be_trained(spot: Spot, classes: Mapping[str, type]) -> bool:
-    """Whether a method of its object writes to it, other than to load a state."""
+    """Return True if a method of a value's object writes to it, other than to load a state."""
     cls = classes.get(spot.owner) or imported(spot.owner)
     return isinstance(cls, type) and spot.attribute in assigned_by(cls)
 
 
 def assigned_by(cls: Any) -> frozenset[str]:
-    """The attributes that its methods write to, apart from constructors and loaders."""
+    """Return the attributes that a class's methods write to, apart from constructors and loaders."""
     return _names_in(cls)[2]
 
 
 @per_class
 def _names_in(cls: Any) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
-    """Its constructors' parameters, the attributes that its other methods write to, and those but for loading."""
+    """Return three sets of a class's names.
+
+    They are its constructors' parameters, the attributes that its other methods write to, and those attributes without
+    the ones that only loaders write.
+    """
     parameters, assigned, trained = set[str](), set[str](), set[str]()
     for base in bases(cls):
         for name, held in records.members_of(base).items():
@@ -266,7 +270,7 @@ def _names_in(cls: Any) -> tuple[frozenset[str], frozenset[str], frozenset[str]]
 
 
 def _written_by(code: types.CodeType) -> Iterator[str]:
-    """As by `self.x = 1` or `self.x[i] = 1`."""
+    """Yield the attributes that this code writes to, as by `self.x = 1` or `self.x[i] = 1`."""
     steps = list(dis.get_instructions(code))
     for index, step in enumerate(steps):
         is_indexed = step.opname == "LOAD_ATTR" and any(
@@ -277,12 +281,12 @@ def _written_by(code: types.CodeType) -> Iterator[str]:
 
 
 def looks_drawn(text: str) -> bool:
-    """Whether the `repr` of a value has more digits than anyone types."""
+    """Return True if the `repr` of a value has more digits than anyone types."""
     return _MANY_DIGITS.search(text) is not None
 
 
 def tells_time(path: str, text: str) -> bool:
-    """Whether a value is a reading of the clock or the like, which is new at every start."""
+    """Return True for a reading of the clock or the like, which is new at every start."""
     name = last_name(path)
     if "seed" in name.lower():
         return False
@@ -293,5 +297,5 @@ def tells_time(path: str, text: str) -> bool:
 
 
 def has_timestamp(text: str) -> bool:
-    """Whether it holds a time within a day of now, counted from 1970."""
+    """Return True if a text holds a time within a day of now, counted from 1970."""
     return any(abs(int(digits) - time.time()) < _DAY_SECONDS for digits in _EPOCH.findall(text))

@@ -21,7 +21,7 @@ _FUNCTIONS = ("lr_lambdas", "_scale_fn_custom")
 
 
 def scheduler_in(value: Any) -> Any:
-    """The value itself, the scheduler that accelerate or an adapter has wrapped in it, or None."""
+    """Return the value if it is a scheduler, or the one that accelerate or an adapter has wrapped in it, or None."""
     if is_a(value, "accelerate.AcceleratedScheduler") or package(type(value)) == "savegame":
         value = getattr(value, "scheduler", None)
     return value if _is_scheduler(value) and _optimizer_of(value) is not None else None
@@ -32,7 +32,10 @@ def _is_scheduler(value: Any) -> bool:
 
 
 def _optimizer_of(scheduler: Any) -> Any:
-    """A user's subclass may keep it under another name, or leave it to a scheduler that it wraps."""
+    """Return a scheduler's optimizer.
+
+    A user's subclass may keep it under another name, or leave it to a scheduler that it wraps.
+    """
     held = [getattr(scheduler, "optimizer", None), *vars(scheduler).values()]
     held += [getattr(one, "optimizer", None) for one in held if _is_scheduler(one)]
     return next((one for one in held if is_a(one, "torch.Optimizer")), None)
@@ -45,7 +48,7 @@ def _family(scheduler: Any) -> Iterator[Any]:
 
 
 def functions_of(scheduler: Any) -> dict[str, Any]:
-    """Those that its `state_dict` leaves out, by a path below it."""
+    """Return the functions that a scheduler's `state_dict` leaves out, by a path below it."""
     found = (vars(one).get(name) for one in _family(scheduler) for name in _FUNCTIONS)
     functions = (one for held in found if held for one in (held if type(held) is list else [held]))
     return {f"lr_lambdas.{index}()": one for index, one in enumerate(functions) if inspect.isroutine(one)}
@@ -66,7 +69,7 @@ class Schedule:
     """A scheduler as the script made it."""
 
     def __init__(self, path: str, scheduler: Any, optimizers: dict[int, str]) -> None:
-        """`optimizers` has the paths of those that are saved, by `id`."""
+        """Record a scheduler as the script made it. `optimizers` has the paths of the saved optimizers, by `id`."""
         self.path = path
         optimizer = _optimizer_of(scheduler)
         wrapped = getattr(optimizer, "optimizer", None)
@@ -93,19 +96,22 @@ class Schedule:
         return list(_optimizer_of(self.scheduler).param_groups)
 
     def is_touched_by(self, path: str) -> bool:
-        """Whether an edit of the setting at this path changes the schedule."""
+        """Return True if an edit of the setting at this path changes the schedule."""
         in_optimizer = self.optimizer_path is not None and matches(path, self.optimizer_path)
         return matches(path, self.path) or (in_optimizer and path.endswith(self._scheduled))
 
     def is_repeatable(self) -> bool:
-        """Its steps cannot be taken again if they need a metric, or if it may count them in a way of its own."""
+        """Return True if the scheduler's steps can be taken again.
+
+        They cannot if they need a metric, or if it may count them in a way of its own.
+        """
         if not getattr(type(self.scheduler).step, "__module__", "").startswith("torch."):
             return False
         parameters = inspect.signature(self.scheduler.step).parameters.values()
         return not any(one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD for one in parameters)
 
     def rewind(self) -> int:
-        """Returns how many steps it had taken."""
+        """Put the scheduler back to its start, and return how many steps it had taken."""
         scheduler = self.scheduler
         steps = _epoch(scheduler) - self._epoch
         for one, attributes in zip(_family(scheduler), self._attributes, strict=True):
@@ -116,7 +122,7 @@ class Schedule:
 
 
 def _rate(group: dict[str, Any]) -> float | None:
-    """None where the optimizer chooses its own."""
+    """Return a group's learning rate, or None where the optimizer chooses its own."""
     return None if group.get("lr") is None else float(group["lr"])
 
 
@@ -130,7 +136,7 @@ def _set_rate(group: dict[str, Any], rate: float | None) -> None:
 
 
 def follow_script(schedules: list[Schedule], edited: set[str], factors: dict[str, float]) -> None:
-    """After a restore: make each rate what the edited schedule gives after as many steps.
+    """Make each rate what the edited schedule gives after as many steps, after a restore.
 
     `factors` has what training had multiplied each edited rate by, by path.
     """

@@ -25,7 +25,10 @@ def seed_of(generator: Any) -> Any:
 
 
 def numpy_seed(state: Any) -> int | None:
-    """`np.random.seed` makes each word from the one before it, and the first word is the seed."""
+    """Return the seed that NumPy's global generator was given, if it can be found.
+
+    `np.random.seed` makes each word from the one before it, and the first word is the seed.
+    """
 
     def seed_in(words: np.ndarray) -> int | None:
         if not np.array_equal(words[2:5], _scrambled(words[1:4], 1812433253) + np.arange(2, 5, dtype=np.uint32)):
@@ -37,7 +40,10 @@ def numpy_seed(state: Any) -> int | None:
 
 
 def python_seed(source: Any) -> int | None:
-    """`random.seed` adds the seed to each word of a fixed block, and then mixes the words once more."""
+    """Return the seed that a generator of Python's was given, if it can be found.
+
+    `random.seed` adds the seed to each word of a fixed block, and then mixes the words once more.
+    """
     fixed = np.random.RandomState(19650218).get_state(legacy=False)["state"]["key"]
 
     def seed_in(words: np.ndarray) -> int | None:
@@ -54,7 +60,7 @@ def _scrambled(words: np.ndarray, factor: int) -> np.ndarray:
 
 
 def _search(words: np.ndarray, seed_in: Callable[[np.ndarray], int | None]) -> int | None:
-    """Goes back through the blocks of a Mersenne Twister to the one that seeding made."""
+    """Go back through the blocks of a Mersenne Twister to the one that seeding made, and return its seed."""
     for _ in range(_MOST_BLOCKS):
         if (seed := seed_in(words)) is not None or words[0] == _TOP:  # which marks the system's seeding
             return seed
@@ -63,7 +69,7 @@ def _search(words: np.ndarray, seed_in: Callable[[np.ndarray], int | None]) -> i
 
 
 def _block_before(words: np.ndarray) -> np.ndarray:
-    """Undoes the twist, whose word i is word i + 397 mixed with the top bit of word i and the rest of word i + 1."""
+    """Undo the twist, whose word i is word i + 397 mixed with the top bit of word i and the rest of word i + 1."""
     before = np.zeros(625, np.uint32)
     for first, end, partners in (227, 624, words[:397]), (0, 227, before[397:624]):
         joined = _unmixed(words[first:end] ^ partners)

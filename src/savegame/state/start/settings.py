@@ -25,7 +25,7 @@ _ahead: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  #
 
 
 def _packed(texts: Texts) -> str:
-    """A thousand envs have a thousand times the same settings."""
+    """Compress the texts, since a thousand envs have a thousand times the same settings."""
     return base64.b64encode(zlib.compress(json.dumps(texts).encode(), 1)).decode() if texts else ""
 
 
@@ -52,7 +52,7 @@ class Settings:
         self._is_ahead = False
 
     def choose(self, whose: str | None, always_scripts: tuple[str, ...]) -> None:
-        """`whose` is the `settings` of a resume."""
+        """Choose between the script's settings and the saved ones. `whose` is the `settings` of a resume."""
         self.are_scripts, self.is_forced, self.always_scripts = whose != "saved", whose == "script", always_scripts
 
     def survey(
@@ -68,7 +68,10 @@ class Settings:
                 self.firsts[name] = _packed(self._texts(name))
 
     def watch(self, learners: Iterable[Any]) -> None:
-        """After `survey`: the optimizers and plain objects, by which a later start knows that it has these again."""
+        """Note the optimizers and plain objects, by which a later start knows that it has these again.
+
+        Call it after `survey`.
+        """
         for learner in learners:
             with suppress(TypeError):  # a dict cannot be referred to weakly
                 self._learners[id(learner)] = learner
@@ -77,7 +80,10 @@ class Settings:
             self.schedules = []  # they are no longer as the script made them
 
     def note_unsaved_training(self) -> None:
-        """A retry in this process begins with values that training has changed since the checkpoint, and no edits."""
+        """Note that training has gone on past the checkpoint.
+
+        A retry in this process begins with values that training has changed since the checkpoint, and no edits.
+        """
         _ahead.update(self._learners)
 
     def _texts(self, item: str) -> Texts:
@@ -102,7 +108,10 @@ class Settings:
         return edits
 
     def carry_on(self, saved: Mapping[str, Item]) -> None:
-        """The live objects have been trained since the first start, so its values are those of a checkpoint."""
+        """Take the first start's values from a checkpoint.
+
+        The live objects have been trained since the first start, so its values are those of a checkpoint.
+        """
         firsts = ((name, item.firsts) for name, item in saved.items() if item.firsts is not None)
         self.firsts.update((name, _packed(_unpacked(packed))) for name, packed in firsts)
 
@@ -125,7 +134,10 @@ class Settings:
         return overwritten, changed
 
     def _move_on(self, edits: Edits, holding: set[str]) -> None:
-        """An edit that does not hold is still one at the next start."""
+        """Make the edits that hold a part of the first values.
+
+        An edit that does not hold is still one at the next start.
+        """
         for key in self._learners:
             _ahead.pop(key, None)
         for name in self._values:

@@ -20,7 +20,7 @@ ByPattern = dict[str, set[Shape]]
 
 
 def _pattern(name: str) -> str:
-    """The same for all rows of a sequence, however it is packed."""
+    """Return a name without its indexes, which is the same for all rows of a sequence, however it is packed."""
     return _INDEX.sub("", name)
 
 
@@ -64,12 +64,15 @@ class Shapes:
         self._steady = {pattern: shapes for pattern, shapes in self._steady.items() if now.get(pattern) == shapes}
 
     def restored(self, specs: list[ArraySpec]) -> None:
-        """An array that training resized before a restart stays one that it may resize."""
+        """Take note of the shapes in a restored checkpoint.
+
+        An array that training resized before a restart stays one that it may resize.
+        """
         self._keep(_of_specs(specs))
         self._verdicts = None
 
     def differences(self, specs: list[ArraySpec]) -> Iterator[tuple[str, str]]:
-        """A path and a problem for each saved array that never changed its shape, and has another now."""
+        """Yield a path and a problem for each saved array that never changed its shape, and has another now."""
         saved_shapes = _of_specs(specs).items()  # a steady array has at the save the shape of the first start
         unlike = {key: first for key, first in saved_shapes if merge(first, first, self._steady.get(key, first))}
         by_name, named = dict(self._seen if unlike else ()), set()

@@ -75,7 +75,10 @@ def _serialized(state: Any) -> bytes:
 
 
 def _earlier_words(words: Any) -> Any:
-    """The end of the block before this one. Only its last 396 words can be had from this block alone."""
+    """Return the end of the generator's block before this one.
+
+    Only its last 396 words can be had from this block alone.
+    """
     mixed = words[_WORDS - _SHIFT :] ^ words[:_SHIFT]
     odd = mixed >> np.uint32(31)
     joined = (mixed ^ (odd * np.uint32(0x9908B0DF))) << np.uint32(1) | odd
@@ -90,7 +93,7 @@ def _tempered(words: Any) -> Any:
 
 
 def _stickiness(serialized: bytes, probability: float) -> tuple[Any, int] | None:
-    """Whether each of the last frames stuck, latest first, and how many of the next ones will."""
+    """Return whether each of the last frames stuck, latest first, and how many of the next ones will."""
     found = _GENERATOR.findall(serialized)  # the console's own generator comes first
     if not found:
         return None
@@ -133,7 +136,7 @@ def _hold(ale: Any, state: Any, press: Press, ahead: int) -> None:
 
 
 def _find_by_trial(ale: Any, state: Any, ahead: int) -> Press | None:
-    """For frames that were played before there was a Recorder: an action that does what the held one does."""
+    """Find an action that does what the held one does, for frames that were played before there was a Recorder."""
 
     def outcome() -> bytes:
         _act(ale, _NOOP, ahead)

@@ -150,7 +150,10 @@ class Layer(Facet):
         return simulators.start(layer, simulator, budget)
 
     def _fields(self, *, lasting: bool = False, seeded_only: bool = False) -> dict[str, Any]:
-        """With `seeded_only`, the spaces that have no generator are left out."""
+        """Return the layer's attributes that are saved.
+
+        With `seeded_only`, the spaces that have no generator are left out.
+        """
         layer = self.layer
         if layers.is_atari(layer):
             atari.watch(layer)
@@ -198,7 +201,10 @@ class Layer(Facet):
         return native_gap(cls) if records.is_pure_python(cls) else "has a base class that keeps native state"
 
     def check(self, obj: Any, saved: Saved) -> Findings | None:
-        """An earlier release saved some native envs attribute by attribute, addresses included."""
+        """Report a gap if the layer's native state was not recorded, or cannot be replayed.
+
+        An earlier release saved some native envs attribute by attribute, addresses included.
+        """
         is_recorded = ATTRIBUTE in saved.node.state.keys()
         journal = self._journal(None, looks_inside=True) if is_recorded else journal_of(self.layer)
         holds_library = any(native_code.is_foreign(type(one)) for one in vars(self.layer).values())
@@ -221,7 +227,10 @@ class Layer(Facet):
         return Stray.LEAVE if is_left else Stray.FOLLOW
 
     def only_live(self, obj: Any, name: Any, value: Any, info: dict[str, Any]) -> Stray:
-        """One that the constructor sets is new in the code. Any other was made later than the saved moment."""
+        """Decide on an attribute that only the live layer has.
+
+        One that the constructor sets is new in the code. Any other was made later than the saved moment.
+        """
         is_state = not (isinstance(value, Facet) or layers.is_space(value) or outputs.stays_live(value))
         is_later = info.get("whole") and is_state and name not in set_by_constructor(type(self.layer))
         return Stray.FOLLOW if is_later else Stray.LEAVE

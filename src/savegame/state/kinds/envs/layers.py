@@ -104,7 +104,7 @@ def traits_of(cls: type) -> Traits:
 
 
 def chain(env: Any) -> dict[str, Any]:
-    """The layers by class name, innermost first. A registered class speaks for all that it wraps."""
+    """Return an env's layers by class name, innermost first. A registered class speaks for all that it wraps."""
     found = [env]
     while (name := traits_of(type(found[-1])).inner) and not items.registered(type(found[-1])):
         if (inner := vars(found[-1]).get(name)) is None:
@@ -136,7 +136,7 @@ def not_state(cls: Any) -> frozenset[str]:
 
 
 def state_of(layer: Any) -> dict[str, Any]:
-    """The attributes that may be state."""
+    """Return the attributes that may be state."""
     fields, traits = records.fields_of(layer), traits_of(type(layer))
     if traits.counters is not None:
         return {name: fields[name] for name in traits.counters if name in fields}
@@ -151,7 +151,10 @@ def without_constructors(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_declared_space(name: str, value: Any) -> bool:
-    """Of these only the generators are state. Any other space, such as one of goals, may be changed as a run goes."""
+    """Return True for an action or observation space, of which only the generators are state.
+
+    Any other space, such as one of goals, may be changed as a run goes.
+    """
     return name.endswith(("action_space", "observation_space")) and is_space(value)
 
 
@@ -160,7 +163,7 @@ def declared_spaces(fields: dict[str, Any]) -> list[str]:
 
 
 def subspaces(space: Any) -> list[Any]:
-    """The space and all those inside it. Each samples with a generator of its own."""
+    """Return the space and all those inside it. Each samples with a generator of its own."""
     found = [space]
     if short_name(type(space)) in _SIMPLE_SPACES:
         return found
@@ -171,7 +174,7 @@ def subspaces(space: Any) -> list[Any]:
 
 
 def lasting(layer: Any, fields: dict[str, Any]) -> dict[str, Any]:
-    """Those of the attributes that still hold when the episode under way is lost."""
+    """Return the attributes that still hold when the episode under way is lost."""
     normalises = "normali" in type(layer).__name__.lower() or _has_moments(fields)
     return {
         name: value
@@ -219,13 +222,13 @@ def _is_normaliser(value: Any) -> bool:
 
 
 def statistics(layer: Any) -> dict[str, Any]:
-    """Those of the lasting attributes that make up its normalisers."""
+    """Return the attributes that outlast an episode and make up the layer's normalisers."""
     found = {} if only_watches(layer) else lasting(layer, state_of(layer))
     return {name: one for name, one in found.items() if name not in (*_TOTALS, "envs") and not is_space(one)}
 
 
 def describe(named: dict[str, Any]) -> str:
-    """What must be the same for a saved state to fit."""
+    """Describe what must be the same for a saved state to fit."""
     names = [name for name, layer in named.items() if not only_watches(layer)]
     core = next(iter(named.values()))
     own = vars(core)
@@ -241,6 +244,9 @@ def describe(named: dict[str, Any]) -> str:
 
 
 def settle(layer: Any) -> None:
-    """Gymnasium's checker compares the first step with the first reset, and a restored env needs no reset."""
+    """Turn off the first-step check of Gymnasium's checker.
+
+    Gymnasium's checker compares the first step with the first reset, and a restored env needs no reset.
+    """
     if is_a(layer, "gymnasium.PassiveEnvChecker") and not layer.checked_reset:
         layer.checked_step = layer.checked_data_reuse = True

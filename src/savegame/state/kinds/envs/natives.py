@@ -25,7 +25,7 @@ class Native(Handler):
         turn: int,
         plans: Plans | None = None,
     ) -> None:
-        """`take` gives the state, and why it is not all."""
+        """Make a handler from functions. `take` returns the state, and the reason if that is not all of it."""
         self.name, self._take, self._put, self.turn, self._plans = name, take, put, turn, plans
 
     def scope(self, outer: Scope) -> Scope:

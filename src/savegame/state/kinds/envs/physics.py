@@ -41,7 +41,7 @@ def _members(obj: Any, sizes: tuple[int, ...]) -> tuple[list[str], list[str]]:
 
 
 def _pack(obj: Any, sizes: tuple[int, ...]) -> dict[str, Any]:
-    """All arrays in one, because hundreds of small ones would make a save slow."""
+    """Pack all of an object's arrays into one, because hundreds of small ones would make a save slow."""
     names, numbers = _members(obj, sizes)
     arrays = [getattr(obj, name) for name in names]
     index = " ".join(f"{name}:{one.nbytes}" for name, one in zip(names, arrays, strict=True))
@@ -53,7 +53,7 @@ def _pack(obj: Any, sizes: tuple[int, ...]) -> dict[str, Any]:
 
 
 def _unpack(obj: Any, sizes: tuple[int, ...], state: dict[str, Any]) -> None:
-    """By name, so that another release of MuJoCo takes the fields that it shares."""
+    """Write packed arrays back by name, so that another release of MuJoCo takes the fields that it shares."""
     names, numbers = _members(obj, sizes)
     start = 0
     for entry in state["index"].tobytes().decode().split():

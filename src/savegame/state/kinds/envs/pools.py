@@ -50,7 +50,7 @@ class Pool:
         return "has a custom worker, which may keep state of its own" if self._worker else None
 
     def call(self, function: str, arguments: Sequence[Any]) -> list[Any]:
-        """`function(frame of the worker's loop, argument)` from each worker, or a Failure.
+        """Call `function(frame of the worker's loop, argument)` in each worker, and return each result or a Failure.
 
         `function` is a name, as `module:function`, which the workers look up. They run side by side.
         """
@@ -97,7 +97,7 @@ def _is_gone(process: Any) -> bool:
 
 
 def _run(request: bytes) -> bytes:
-    """In the worker. An exception would end it."""
+    """Answer a request, in the worker. Nothing is raised, since an exception would end the worker."""
     frame = sys._getframe(1)
     try:
         for layer in layers.chain(frame.f_locals["env"]).values():
@@ -111,7 +111,10 @@ def _run(request: bytes) -> bytes:
 
 
 def loop_state(frame: FrameType) -> dict[str, Any]:
-    """Whether the next step is owed a reset is kept nowhere but in a local variable."""
+    """Return the state of a worker's loop.
+
+    Whether the next step is owed a reset is kept nowhere but in a local variable.
+    """
     own = frame.f_locals
     return {name: own[name] for name in _LOOP_STATE if name in own} if "autoreset" in own else {}
 

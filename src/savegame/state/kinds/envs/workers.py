@@ -57,7 +57,7 @@ class Workers(Facet):
         return MISSING
 
     def check(self, obj: Any, saved: Saved) -> Findings | None:
-        """Has each worker plan its restore, and keep the plan."""
+        """Have each worker plan its restore and keep the plan. Return what they found."""
         parts, path, found = saved.state, saved.path, Findings()
         owner = path.rpartition(".")[0]
         requests = [(part, replace(saved.rules, alias=(ENV, f"{path}.{index}"))) for index, part in enumerate(parts)]

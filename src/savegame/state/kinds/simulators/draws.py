@@ -20,7 +20,7 @@ Position = tuple[str | None, Any]  # a generator's kind, and its state as a plai
 
 
 def _position(generator: Any) -> Position | None:
-    """This runs twice for each call, so the usual kinds take the shortest way."""
+    """Return a generator's kind and state. This runs twice for each call, so the usual kinds take the shortest way."""
     cls = type(generator)
     if cls is np.random.Generator and type(bits := generator.bit_generator) is np.random.PCG64:
         return "Generator/PCG64", bits.state
@@ -73,21 +73,10 @@ class Draws:
         return [_position(_find(env, path)) for path in self._paths]
 
     def notes(self, env: Any, before: list[Position | None]) -> dict[Path, Position]:
-        """After a call: return the earlier positions of those that it drew from, and that something else had moved."""
-        found = {}
-        for path, then in zip(self._paths, before, strict=True):
-            now = _position(generator := _find(env, path))
-            if now == then:
-                continue
-            if then is None and path == _OWN and now and now[0] == "Generator/PCG64":
-                then = _position(np.random.default_rng(generator.bit_generator._seed_seq))
-            if then is not None and then != self._left.get(path):
-                found[path] = then
-            self._left[path] = now
-        return found
+        """Return the earlier positions of the generators that a call drew from and that something else had moved."""Return the position of an env's only generator, if it has moved since the last time.
 
-    def of_own(self, env: Any) -> dict[Path, Position] | None:
-        """In place of `look` and `notes`, for an env with one generator: its position, if it has moved since last."""
+        For such an env, this takes the place of `look` and `notes`.
+        """
         position = _position(env.__dict__.get("_np_random"))
         if position is None or position == self._left.get(_OWN):
             return None

@@ -44,7 +44,10 @@ class Ending:
         return call("step", *args, **kwargs)
 
     def _step_vector(self, call: Call, *args: Any, **kwargs: Any) -> Any:
-        """A vector env resets by itself, in the step that ends an episode or in the next."""
+        """Step a vector env so that its episodes end.
+
+        A vector env resets by itself, in the step that ends an episode or in the next.
+        """
         observation, info = observation_in(call("reset"))
         if self._cut is not None:
             self.is_over = True

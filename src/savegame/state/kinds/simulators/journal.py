@@ -64,7 +64,7 @@ class Budget:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """A block in which nothing is given up, so that a replay which is slower than the run was gets to its end."""
+        """Give nothing up during the block, so that a replay which is slower than the run was gets to its end."""
         self._is_suspended = True
         try:
             yield
@@ -126,7 +126,7 @@ class Journal:
         self._seen = dict(vars(env))
 
     def __reduce__(self) -> Any:
-        """A copy of the env is not recorded."""
+        """Pickle as None, so that a copy of the env is not recorded."""
         return type(None), ()
 
     def join(self, budget: Budget) -> None:
@@ -137,7 +137,7 @@ class Journal:
 
     @property
     def seconds(self) -> float:
-        """How long a replay would take."""
+        """The time that a replay would take."""
         self.flush()
         recording = self.history or self.episode
         return recording.seconds if recording else 0.0
@@ -273,7 +273,7 @@ class Journal:
         return self._plain(sorted(self._outside)) if self._outside else {}
 
     def _copied(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-        """The env or the script may write to the arguments later."""
+        """Return a copy of a call's arguments, since the env or the script may write to them later."""
         if len(args) == 1 and not kwargs:
             if type(args[0]) in _NUMBERS:
                 return args, None
@@ -307,11 +307,11 @@ class _Hook:
 
     @property
     def __wrapped__(self) -> Any:
-        """Some frameworks look at the signature of `reset`."""
+        """The original method. Some frameworks look at the signature of `reset`."""
         return self._journal.original(self.__name__)
 
     def __reduce__(self) -> Any:
-        """A copy of the env gets its class's method."""
+        """Pickle as the class's own method, which is what a copy of the env gets."""
         return functools.partial, (member(type(self._journal.env), self.__name__), self._journal.env)
 
 

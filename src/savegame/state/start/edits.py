@@ -194,7 +194,15 @@ class Comparison:
         return plain_values.values_in(found).get(path, ABSENT)
 
     def _is_config(self, top: str) -> bool:
-        """Return True if all below `top` at the first start could have been typed, and training has left it alone."""Return the edit at `top`, or None if the change there is no edit."""
+        """Return True if all below `top` at the first start could have been typed, and training has left it alone."""
+        texts = ((self.first.get(path, ABSENT), path) for path in self._below(top))
+        return all(
+            then != DATA and not plain_values.looks_drawn(then) and then == text_of(self._saved(path))
+            for then, path in texts
+        )
+
+    def _reshaping(self, top: str) -> Edit | None:
+        """Return the edit at `top`, or None if the change there is no edit."""
         then, text = self.first.get(top, ABSENT), self._now.get(top, ABSENT)
         parent = next((path for path in above(top) if path in self.first), "")
         if self.is_ahead or self._is_always_scripts(top) or parent not in self._spots:

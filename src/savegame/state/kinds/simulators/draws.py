@@ -73,7 +73,21 @@ class Draws:
         return [_position(_find(env, path)) for path in self._paths]
 
     def notes(self, env: Any, before: list[Position | None]) -> dict[Path, Position]:
-        """Return the earlier positions of the generators that a call drew from and that something else had moved."""Return the position of an env's only generator, if it has moved since the last time.
+        """Return the earlier positions of the generators that a call drew from and that something else had moved."""
+        found = {}
+        for path, then in zip(self._paths, before, strict=True):
+            now = _position(generator := _find(env, path))
+            if now == then:
+                continue
+            if then is None and path == _OWN and now and now[0] == "Generator/PCG64":
+                then = _position(np.random.default_rng(generator.bit_generator._seed_seq))
+            if then is not None and then != self._left.get(path):
+                found[path] = then
+            self._left[path] = now
+        return found
+
+    def of_own(self, env: Any) -> dict[Path, Position] | None:
+        """Return the position of an env's only generator, if it has moved since the last time.
 
         For such an env, this takes the place of `look` and `notes`.
         """

@@ -66,7 +66,7 @@ def walk(*groups: list[Variable]) -> Live:
     walker = _Walker()
     for variables in groups:
         for variable in variables:
-            walker.queue.append(_Reached(variable.value, variable.name, variable.owner, variable.name, variable))
+            walker.queue.append(_Pending(variable.value, variable.name, variable.owner, variable.name, variable))
         while walker.queue:
             walker.visit(walker.queue.popleft())
     return walker.found
@@ -120,7 +120,7 @@ def _snake_case(name: str) -> str:
     return "".join(f"_{char}" if split else char for char, split in zip(name, after_lower, strict=True)).lower()
 
 
-class _Reached(NamedTuple):
+class _Pending(NamedTuple):
     """A value that waits to be visited, and how the walk got to it."""
 
     value: Any
@@ -137,95 +137,95 @@ class _Walker:
 
     def __init__(self) -> None:
         self.found: Live = {}
-        self.queue: deque[_Reached] = deque()
+        self.queue: deque[_Pending] = deque()
         self._visited: dict[int, Any] = {}  # holds on to them, so that no id is used twice
 
-    def visit(self, reached: _Reached) -> None:
-        value = reached.value
-        if isinstance(value, items.Wrapper | items.Attrs) or reached.depth > _MOST_DEPTH:
+    def visit(self, pending: _Pending) -> None:
+        value = pending.value
+        if isinstance(value, items.Wrapper | items.Attrs) or pending.depth > _MOST_DEPTH:
             return
         if isinstance(value, types.MethodType):
-            self._follow(reached, value.__self__, f"{reached.path}.__self__", reached.path, "__self__")
+            self._follow(pending, value.__self__, f"{pending.path}.__self__", pending.path, "__self__")
         elif isinstance(value, types.FunctionType):
-            self._closure(reached, value)
+            self._closure(pending, value)
         elif items.is_configuration(value):
             return
         elif isinstance(value, CONTAINERS):
-            self._container(reached)
+            self._container(pending)
         elif not is_plain_object(value):
-            self._note(reached, digest(value))
+            self._note(pending, digest(value))
         elif id(value) not in self._visited:
             self._visited[id(value)] = value
-            self._object(reached)
+            self._object(pending)
 
-    def _closure(self, reached: _Reached, function: types.FunctionType) -> None:
+    def _closure(self, pending: _Pending, function: types.FunctionType) -> None:
         """Follow a function's closure. A `build` may return the function that trains, and keep everything in that."""
         library = "-packages" in function.__code__.co_filename
-        if not library and id(function) not in self._visited and reached.root.owner != OUTSIDE:
+        if not library and id(function) not in self._visited and pending.root.owner != OUTSIDE:
             self._visited[id(function)] = function
             for name, value in _cells(function):
-                self._follow(reached, value, name, LOCAL, name)
+                self._follow(pending, value, name, LOCAL, name)
 
-    def _container(self, reached: _Reached) -> None:
-        value = reached.value
+    def _container(self, pending: _Pending) -> None:
+        value = pending.value
         small = len(value) <= _MOST_ELEMENTS and not isinstance(value, set | frozenset)
-        if reached.root.holder and not reached.depth and isinstance(value, dict | tuple) and small:
+        if pending.root.holder and not pending.depth and isinstance(value, dict | tuple) and small:
             for key, inner in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                path = _indexed(reached.path, key)
-                owner, name = (reached.path, key) if isinstance(key, str) else (LOCAL, path)
-                self._follow(reached, inner, path, owner, name)
+                path = _indexed(pending.path, key)
+                owner, name = (pending.path, key) if isinstance(key, str) else (LOCAL, path)
+                self._follow(pending, inner, path, owner, name)
             return
-        self._note(reached, digest(value, objects=not small))
+        self._note(pending, digest(value, objects=not small))
         if small and id(value) not in self._visited:
             self._visited[id(value)] = value
             for key, inner in list(value.items() if isinstance(value, dict) else enumerate(value)):
                 if not isinstance(inner, SCALARS) and isinstance(key, SCALARS):
-                    self._follow(reached, inner, _indexed(reached.path, key), reached.owner, reached.name)
+                    self._follow(pending, inner, _indexed(pending.path, key), pending.owner, pending.name)
 
-    def _object(self, reached: _Reached) -> None:
-        value, torch = reached.value, sys.modules.get("torch")
+    def _object(self, pending: _Pending) -> None:
+        value, torch = pending.value, sys.modules.get("torch")
         fields = records.fields_of(value)
         if is_opaque(value):
-            if not reached.covered:
-                self._note(reached, digest(value))
+            if not pending.covered:
+                self._note(pending, digest(value))
             if not (torch and isinstance(value, torch.nn.Module)):
                 return
             for name, child in value._modules.items():
-                self._attribute(reached, name, child, covered=True)
+                self._attribute(pending, name, child, covered=True)
             own = {name: inner for name, inner in fields.items() if name not in _module_internals(torch)}
             fields = {**own, **{name: value._buffers.get(name) for name in value._non_persistent_buffers_set}}
-        elif reached.depth or not reached.root.holder:
-            self._note(reached, "", class_name(type(value)) if has_state_dict(value) else "")
+        elif pending.depth or not pending.root.holder:
+            self._note(pending, "", class_name(type(value)) if has_state_dict(value) else "")
         for name, inner in fields.items():
-            self._attribute(reached, name, inner)
+            self._attribute(pending, name, inner)
 
-    def _attribute(self, reached: _Reached, name: str, value: Any, *, covered: bool = False) -> None:
+    def _attribute(self, pending: _Pending, name: str, value: Any, *, covered: bool = False) -> None:
         if isinstance(name, str) and not name.startswith("__") and name not in CACHES and not is_clock(name, ()):
-            path = f"{reached.path}[{name}]" if name.isdigit() else f"{reached.path}.{name}"
-            self._follow(reached, value, path, reached.path, name, covered)
+            path = f"{pending.path}[{name}]" if name.isdigit() else f"{pending.path}.{name}"
+            self._follow(pending, value, path, pending.path, name, covered)
 
-    def _follow(self, reached: _Reached, value: Any, path: str, owner: str, name: str, covered: bool = False) -> None:
-        self.queue.append(_Reached(value, path, owner, name, reached.root, reached.depth + 1, covered))
+    def _follow(self, pending: _Pending, value: Any, path: str, owner: str, name: str, covered: bool = False) -> None:
+        self.queue.append(_Pending(value, path, owner, name, pending.root, pending.depth + 1, covered))
 
-    def _note(self, reached: _Reached, fingerprint: str, saves_itself: str = "") -> None:
+    def _note(self, pending: _Pending, fingerprint: str, saves_itself: str = "") -> None:
         if fingerprint == DONATED:  # nothing can read it, so nothing is lost with it
             return
-        value = reached.value
+        value = pending.value
         scalar = isinstance(value, SCALARS)
         seen = Seen(
             digest=fingerprint,
             type=type(value).__name__,
-            owner=reached.owner,
-            name=reached.name,
-            root=reached.root.name,
+            owner=pending.owner,
+            name=pending.name,
+            root=pending.root.name,
             scalar=scalar,
             in_place=not scalar and _would_do_as_item(value),
-            outside=reached.root.owner == OUTSIDE,
+            outside=pending.root.owner == OUTSIDE,
             saves_itself=saves_itself,
             remedy=_remedy(value),
             identity=id(value),
         )
-        self.found.setdefault(reached.path, seen)
+        self.found.setdefault(pending.path, seen)
 
 
 def containers_of(path: str) -> list[str]:

@@ -24,8 +24,8 @@ PUBLIC = {
     "UnsupportedValueError __version__ attrs check_resume export_onnx find_runs inexact listeners load per_rank "
     "read_foreign register register_simulator resumable save warm_start",
     "listeners/__init__.py": "Alert File Listener Logger Mirror OnnxExport Start TorchFile pattern_in",
-    "integrations/__init__.py": "Adapter Capsule GlobalRandom SignalGuard Written all_but clear_unwritten epochs_of "
-    "gaps_in how_saved require rest_of shadowed write_atomically",
+    "integrations/__init__.py": "Adapter Calls Capsule GlobalRandom SignalGuard Written all_but clear_unwritten "
+    "epochs_of gaps_in how_saved require rest_of shadowed write_atomically",
     "integrations/ding/__init__.py": "CkptSaver",
     "integrations/lerobot/__init__.py": "Logger",
     "integrations/lightning/__init__.py": "SavegameCallback",

@@ -58,17 +58,14 @@ def against_another_learner(folder, saver, stopper):
 
 @pytest.mark.parametrize("stops", [[3], [19, 35]], ids=str)
 @pytest.mark.parametrize("script", [against_a_loaded_snapshot, against_another_learner])
-def test_self_play_ends_as_a_run_without_savegame(tmp_path, script, stops):
-    savers = []
-
+def test_self_play_ends_as_a_run_without_savegame(tmp_path, script, stops, capsys):
     def saver(name):
-        savers.append(SavegameCallback(tmp_path / name))
-        return savers[-1:]
+        return [SavegameCallback(tmp_path / name)]
 
     for stop in stops:
         with pytest.raises(savegame.Interrupted):
             script(tmp_path, saver, At(stop, lambda: signal.raise_signal(signal.SIGTERM)))
     result = script(tmp_path, saver, At(None, None))
-    reports = [one.resumed for one in savers if one.resumed]
-    assert reports and all(report.exact for report in reports), reports
+    announced = capsys.readouterr().err
+    assert "resuming" in announced and "inexactly" not in announced
     assert_same(result, script(tmp_path / "straight", lambda name: [], At(None, None)))

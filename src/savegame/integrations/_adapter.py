@@ -12,12 +12,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from savegame.check.plan import redirected
-from savegame.checkpointer import Checkpointer, advise_on_whole_items, continue_without_restoring, fit_to_framework
+from savegame.checkpointer import (
+    Checkpointer,
+    advise_on_whole_items,
+    baseline_of,
+    continue_without_restoring,
+    fit_to_framework,
+)
 from savegame.errors import SavegameError
 from savegame.format.manifest import Gap
+from savegame.format.paths import join
+from savegame.integrations._calls import Calls
+from savegame.integrations._engine import how_saved
 from savegame.loop import registry
 from savegame.loop.files.interlude import Interlude
 from savegame.loop.report import ResumeReport
@@ -26,9 +35,12 @@ from savegame.run import Checkpoint, Run
 from savegame.state.census.entrances import Surrounded, Surroundings
 from savegame.state.items import unwrap
 from savegame.state.kinds.outputs import give_own_run
+from savegame.state.tracker import Tracker
 from savegame.store import durable, locks
 
 log = logging.getLogger("savegame")
+
+Result = TypeVar("Result")
 
 _ENDS_TRAINING = (SystemExit, KeyboardInterrupt, SavegameError)
 
@@ -64,6 +76,7 @@ class Adapter:
         # Two underscores keep these apart from the attributes of a framework's callback.
         self.__checkpointer: Checkpointer | None = None
         self.__resumed: ResumeReport | None = None
+        self.__calls = Calls()
 
     @property
     def is_open(self) -> bool:
@@ -127,6 +140,7 @@ class Adapter:
         self,
         items: Mapping[str, Any],
         *,
+        calls: Calls | None = None,
         at_step: int | None = None,
         within: FrameType | None = None,
         from_script: Iterable[str] = (),
@@ -135,56 +149,79 @@ class Adapter:
     ) -> int:
         """Take the run and its signals, restore the newest checkpoint, and return its step, or 0 on a new run.
 
-        `items` maps names to the framework's live objects. With `at_step`, nothing is restored, and the run goes on
-        from the live objects at that step, as in a second call of a training function. `within` is the frame of a loop
-        that may end without calling any hook: signals are only held back while it runs. `from_script` has the paths
-        of settings that the framework takes from the script at every step, so that an edit holds whatever `settings`
-        says. `learner` is the object that the items are parts of: an env that holds it as an opponent is saved without
-        it. `defaults` are options that the user's override, except that `listeners` and `types` are added to the
-        user's.
+        Args:
+            items: The framework's live objects, by name.
+            calls: For a training function that a script may call several times, the same `Calls` at each.
+            at_step: Restore nothing, and go on from the live objects at this step.
+            within: The frame of a loop that may end without calling any hook. Signals are held back only while it runs.
+            from_script: The paths of the settings that the framework takes from the script at every step. An edit of
+                one holds whatever `settings` says.
+            learner: The object that the items are parts of. An env that holds it as an opponent is saved without it.
+            **defaults: Options that the user's override. `listeners` and `types` are added to the user's.
         """
         self.close()
         _check_names(defaults)
-        if learner is not None:
-            give_own_run(learner)
-        if taken := [name for name in self.state if name in items]:
-            raise ValueError(f"state has an item {taken[0]!r}, and so has the adapter. Give yours another name.")
         options = {**defaults, **self.options}
         for name in ("listeners", "types"):
             options[name] = [*_listed(self.options.get(name, ())), *_listed(defaults.get(name, ()))]
         of_resume = {name: options.pop(name) for name in _keywords(Checkpointer.resume) if name in options}
-        roots = [*vars(self).values(), learner, *(getattr(unwrap(item), "target", None) for item in items.values())]
-        around = Surroundings(of_framework=roots, framework=self.framework_packages, env="env")
-        if Adapter in type(self).__bases__ and not type(self).__module__.startswith("savegame."):
-            around.excluded.append(self)  # its attributes are about this start, unlike a further subclass's
-        state = Surrounded({**items, **self.state}, lambda: around)
+        self.__calls = calls or Calls()
+        self.__calls.caught_up = False  # if this call fails, the next attempt must restore
+        state = self.__surrounded(items, self.__calls, learner)
         self.__checkpointer = checkpointer = Checkpointer(self.directory, state, **options)
         with self.closed_on_error():
             fit_to_framework(checkpointer, within, from_script)
             advise_on_whole_items(checkpointer, self.whole_items)
             spelling.command = self.flag_prefix or spelling.command
             checkpointer.__enter__()
-            if at_step is not None:
+            if at_step is None:
+                self.__resumed = None
+                at_step = checkpointer.resume(**of_resume)
+            else:
                 continue_without_restoring(checkpointer, at_step)
-                return at_step
-            self.__resumed = None
-            return checkpointer.resume(**of_resume)
+        if calls is not None:
+            calls._baseline = baseline_of(checkpointer)
+        return at_step
+
+    def pass_over(self, items: Mapping[str, Any], *, calls: Calls, learner: Any = None) -> None:
+        """Take the place of `open` in a call that had finished before a restart, and that needs nothing restored.
+
+        `items`, `calls` and `learner` are as for `open`. This only notes what the script has set up for the call.
+        """
+        tracker = Tracker(self.__surrounded(items, calls, learner), watches=True)
+        tracker.begin()
+        tracker.forget()
+
+    def __surrounded(self, items: Mapping[str, Any], calls: Calls, learner: Any) -> Surrounded:
+        """Return all items, with what leads the census to the framework's objects."""
+        if taken := [name for name in self.state if name in items]:
+            raise ValueError(f"state has an item {taken[0]!r}, and so has the adapter. Give yours another name.")
+        if learner is not None:
+            give_own_run(learner)
+        roots = [*vars(self).values(), learner, *(getattr(unwrap(item), "target", None) for item in items.values())]
+        around = Surroundings(of_framework=roots, framework=self.framework_packages, hooks=calls._hooks, env="env")
+        if (later := calls._later_call()) is not None:
+            around.parts = {path: part for name, item in items.items() for path, part in _parts_of(item, name)}
+        if Adapter in type(self).__bases__ and not type(self).__module__.startswith("savegame."):
+            around.excluded.append(self)  # its attributes are about this start, unlike a further subclass's
+        return Surrounded({**items, **self.state}, lambda: around, later=later)
 
     def step(self, step: int, *, score: float | None = None, meta: Any = None) -> bool:
         """A safe point after `step` steps. `score`, `meta` and the result are as for `Checkpointer.step`.
 
         Few frameworks tell a hook of an exception, so the run is closed if a signal or a failed save ends it here.
         """
-        try:
-            return self.checkpointer.step(step, score=score, meta=meta)
-        except _ENDS_TRAINING as error:
-            self.close(error)
-            raise
+        return self.__at_safe_point(self.checkpointer.step, step, score=score, meta=meta)
 
     def save(self, step: int, **options: Any) -> None:
         """Save now. `options` are those of `Checkpointer.save`, such as `final=True`. Closes as `step` does."""
+        self.__at_safe_point(self.checkpointer.save, step, **options)
+
+    def __at_safe_point(self, method: Callable[..., Result], step: int, **options: Any) -> Result:
+        for gap in self.__calls._take_postponed():  # training goes on, so no later call will restore first
+            self.report_gap(gap.path, gap.reason)
         try:
-            self.checkpointer.save(step, **options)
+            return method(step, **options)
         except _ENDS_TRAINING as error:
             self.close(error)
             raise
@@ -204,6 +241,17 @@ class Adapter:
         except BaseException as error:
             self.close(error)
             raise
+
+
+def _parts_of(item: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Yield the envs and other objects with handlers that an adapter has put into the dicts and lists of an item."""
+    item = unwrap(item)
+    children = item.items() if type(item) is dict else enumerate(item) if type(item) is list else ()
+    for key, child in children:
+        if how_saved(child) is None:
+            yield from _parts_of(child, join(path, key))
+        else:
+            yield join(path, key), child
 
 
 def _keywords(function: Any) -> list[str]:

@@ -15,7 +15,7 @@ import tqdm
 from skrl.trainers.torch import SequentialTrainer, Trainer, base, sequential
 
 from savegame import per_rank
-from savegame.integrations import Adapter, all_but, require, shadowed
+from savegame.integrations import Adapter, Calls, all_but, require, shadowed
 
 __all__ = ["attach"]
 
@@ -58,6 +58,13 @@ def attach(
     return attachment
 
 
+class _Bars:
+    """Stands for the module `tqdm`. The census would look into a namespace, and restore the hooks behind it."""
+
+    def __init__(self, make: Callable[..., Any]) -> None:
+        self.tqdm = make
+
+
 class _Attachment(Adapter):
     """The loop counts from 0 and keeps its observations in local variables.
 
@@ -70,7 +77,7 @@ class _Attachment(Adapter):
         self._trainer, self._score = trainer, score
         self._start = 0  # the timesteps of earlier calls of `train`
         self._reached = 0
-        self._caught_up = False  # the live objects are past every checkpoint
+        self._calls = Calls()
         self._now = SimpleNamespace(wrapper=trainer.env, observations=None, states=None)
         trainer.train = self._train
 
@@ -79,12 +86,12 @@ class _Attachment(Adapter):
         self._now.wrapper = trainer.env
         with self.closed_on_error(), ExitStack() as hooks, ExitStack() as until_the_bar:
             self._hook_env(trainer.env, hooks)
-            bars: Any = SimpleNamespace(tqdm=partial(self._bar, until_the_bar))
+            bars: Any = _Bars(partial(self._bar, until_the_bar))
             for module in (base, sequential):
                 until_the_bar.enter_context(shadowed(module, "tqdm", bars))
             type(trainer).train(trainer)
         self._start += trainer.cfg.timesteps
-        self._caught_up = self._reached <= self._start
+        self._calls.end(caught_up=self._reached <= self._start)
         self.close()
 
     def _hook_env(self, env: Any, hooks: ExitStack) -> None:
@@ -118,9 +125,9 @@ class _Attachment(Adapter):
         items = {**_items(agents), "env": all_but(self._now)}
         if torch.distributed.is_initialized():
             items = {name: per_rank(item) for name, item in items.items()}
-        caught_up, self._caught_up = self._caught_up, False
+        caught_up = self._calls.caught_up
         hidden = [{name: copy.deepcopy(vars(agent)[name]) for name in vars(agent).keys() & _HIDDEN} for agent in agents]
-        self._reached = self.open(items, at_step=self._start if caught_up else None)
+        self._reached = self.open(items, calls=self._calls, at_step=self._start if caught_up else None)
         if caught_up or self.resumed is None:
             return
         if not self.restored("env"):

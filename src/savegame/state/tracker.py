@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from savegame.format.manifest import TRAINING_ITEM, Gap
+from savegame.format.paths import top_of
 from savegame.saved.source import Source
 from savegame.snapshot.sources import Encoded
 from savegame.state.capturing.capture import Capture
@@ -18,11 +19,11 @@ from savegame.state.capturing.extras import Recorder
 from savegame.state.capturing.holders import Firsts
 from savegame.state.capturing.known_paths import KnownPaths
 from savegame.state.census import entries, late
-from savegame.state.census.entrances import Stops, Surrounded
+from savegame.state.census.entrances import Stops, Surrounded, Surroundings
 from savegame.state.census.taking import Census
 from savegame.state.findings import Rules
 from savegame.state.kinds import processes
-from savegame.state.kinds.base import Scope
+from savegame.state.kinds.base import Facet, Scope
 from savegame.state.kinds.simulators.journal import Budget
 from savegame.state.objects import generators, lookup
 from savegame.state.objects.lineage import package
@@ -44,6 +45,17 @@ class Taken(NamedTuple):
     items: dict[str, Encoded]
     capture: Capture
     doubts: list[Gap]  # what a restart will lack, unless the script makes it
+
+
+class LaterCall(NamedTuple):
+    """A call of a framework's training function after the first. It goes on with the first one's baseline.
+
+    A restart restores into what the script has set up before the first call. So what an earlier call has changed or
+    made must stay training's, where a new baseline would take it for set-up.
+    """
+
+    baseline: Baseline
+    number: int
 
 
 class Tracker:
@@ -69,6 +81,7 @@ class Tracker:
         self.state, self.baseline = state, Baseline()
         self._is_alone, self._watches, self._paths = is_alone, watches, KnownPaths()
         self._among_ranks, self._scope = among_ranks, Scope(in_env=in_env, notes_files=True)
+        self._saved_gaps: list[Gap] = []  # of the checkpoint that was last planned
 
     def allow_replay(self, seconds: float | None) -> None:
         """Record the calls of simulators, for as long as replaying them would take no longer than this."""
@@ -82,6 +95,8 @@ class Tracker:
 
         With `is_trial`, it is sure to be called again before any save, so no census is taken.
         """
+        if isinstance(self.state, Surrounded) and self.state.later is not None:
+            return self._begin_later(self.state.later, self.state.look_around())
         self.baseline = baseline = Baseline(class_names=set() if self._is_alone else lookup.qualified_names())
         survey, stops, found = self._survey(baseline)
         baseline.origins = origins = Origins(survey)
@@ -100,6 +115,37 @@ class Tracker:
             entries.open_runs.add(self)
         baseline.items_let_go()
         return found
+
+    @late.put_off()
+    def _begin_later(self, call: LaterCall, around: Surroundings) -> dict[str, Encoded]:
+        """Take up an earlier baseline, and add to its census what the script has set up since."""
+        self.baseline = baseline = call.baseline
+        assert baseline.census is not None
+        baseline.is_now = False
+        baseline.prune()
+        entries.open_runs.add(self)
+        capture = self.look()
+        baseline.add_code_between_calls(capture)
+        parts = self._new_parts(capture, around.parts)
+        in_items = {id(value) for rows in capture.walked.rows for value in rows.values}
+        del capture  # it holds every object, and the census counts their holders
+        for value in baseline.census.take_call(call.number, around, in_items, parts):
+            baseline.origins.remake(value)  # a restart restores in its first call, before the script has made this
+        capture = self.look(recorder=self._recorder(starts=False, with_entries=True))
+        self._note_classes(capture)
+        baseline.texts.add_later(capture)
+        return _of_start(capture, self.state)
+
+    def _new_parts(self, capture: Capture, parts: Mapping[str, Any]) -> dict[str, Any]:
+        """Return by path those `parts` that the script has replaced, and the envs and modules in them."""
+        origins = self.baseline.origins
+        tops = {path for path, part in parts.items() if not origins.has(part)}
+        new = {}
+        for node, met in capture.contexts.objects.items() if tops else ():
+            is_new = not (met.handler.builds or isinstance(met.handler, Facet) or origins.has(met.value))
+            if is_new and top_of(path := capture.graph.path(node), tops):
+                new[path] = met.value
+        return new
 
     def _note_texts(self, baseline: Baseline, census: Census) -> None:
         """Add those that no item holds yet, and that training may put into one."""
@@ -141,17 +187,16 @@ class Tracker:
         baseline.settings.survey(source, [] if self._is_alone else list(self.state), baseline.classes, planned)
         plain = (capture.walked.value(node) for node in graph.roots.values() if graph[node].type in ("record", "dict"))
         baseline.settings.watch([*(optimizer for _, optimizer in capture.optimizers), *plain])
-        kept = {
-            name: Encoded(
-                dict, [array for array in item.arrays if array.group.health or array.leaf.immutable], item.gaps
-            )
-            for name, item in capture.items.items()
-        }
-        return Survey(capture), Stops.of(capture), kept
+        return Survey(capture), Stops.of(capture), _of_start(capture, capture.items)
 
     def carry_on(self, source: Source) -> None:
         """Say that the objects had trained before `begin`, so that the run's first start is that of this checkpoint."""
         saved = source.items
+        if isinstance(self.state, Surrounded) and self.state.later is not None:  # that is its baseline already
+            assert self.baseline.census is not None
+            self.baseline.census.is_between_calls = False
+            self.baseline.texts.settle(source.open(saved))
+            return
         if self.baseline.census is not None and TRAINING_ITEM in saved and not source.is_old(TRAINING_ITEM):
             pairing_census.carry_on(self.baseline.census, pairing_census.Saved(source.open([TRAINING_ITEM])))
         self.baseline.texts.carry_on(source.open(saved))
@@ -198,6 +243,7 @@ class Tracker:
         self._note_classes(capture)
         baseline.origins.mark(capture)
         baseline.label_classes(capture)
+        baseline.note_code(capture)
         for name, item in capture.items.items():
             item.firsts = baseline.settings.firsts.get(name)
             (baseline.shapes.get(name) or Shapes([])).mark(item.arrays)
@@ -209,6 +255,11 @@ class Tracker:
         """Compare the live objects with the checkpoint that was just restored. Returns their weights, by item."""
         capture = self.look()
         restore.measure(capture)
+        self.baseline.note_code(capture)
+        if (census := self.baseline.census) is not None and census.saved_call > census.call:
+            gaps = restore.findings.gaps  # the script may yet make what they miss, unless the save itself had them
+            census.postponed += (gap for gap in gaps if gap not in self._saved_gaps)
+            gaps[:] = [gap for gap in gaps if gap in self._saved_gaps]
         return {
             name: Encoded(dict, [array for array in item.arrays if array.group.health])
             for name, item in capture.items.items()
@@ -234,16 +285,23 @@ class Tracker:
         baseline, state = self.baseline, {**self.state, **(after or {})}
         baseline.prune()
         wanted = [name for name in (*state, TRAINING_ITEM) if name in source.items and not rules.skips(name)]
+        self._saved_gaps = [gap for name in wanted for gap in source.items[name].gaps]
         graph, since = source.open(wanted), baseline.since(givens or {})
         with source.blamed(", ".join(wanted)):
             saved = pairing_census.Saved(graph)
+        postponed: list[str] = []
         if baseline.census is not None and not partial:
             pairing_census.import_modules(baseline.census, saved)
+            with source.blamed(", ".join(wanted)):
+                postponed = list(pairing_census.of_later_calls(baseline.census, source))
+                baseline.census.saved_call = int(saved.notes.get("call", 0))
+            baseline.census.postponed = [Gap(path, pairing_census.OF_LATER_CALL) for path in postponed]
         with source.blamed(", ".join(wanted)):
+            baseline.texts.settle(graph)
             resolved = baseline.texts.resolve(graph, since)
         edits = baseline.settings.compare(source, [] if partial else wanted, since)
-        if edits.kept or edits.dropped or resolved.unknown:
-            rules = replace(rules, kept=edits.kept.union(resolved.unknown), dropped=edits.dropped)
+        if edits.kept or edits.dropped or resolved.unknown or postponed:
+            rules = replace(rules, kept=edits.kept.union(resolved.unknown, postponed), dropped=edits.dropped)
         restore = Restore(
             source,
             state,
@@ -258,6 +316,15 @@ class Tracker:
         restore.other_texts = [home for home in resolved.replaced if not rules.skips(home)]
         restore.findings.gaps += (gap for gap in resolved.gaps if not rules.skips(gap.path))
         return restore
+
+
+def _of_start(capture: Capture, names: Iterable[str]) -> dict[str, Encoded]:
+    """Return the gaps, the weights and the JAX arrays of these items."""
+    items = {name: capture.items[name] for name in names}
+    return {
+        name: Encoded(dict, [array for array in item.arrays if array.group.health or array.leaf.immutable], item.gaps)
+        for name, item in items.items()
+    }
 
 
 def look_once(state: Mapping[str, Any]) -> Capture:

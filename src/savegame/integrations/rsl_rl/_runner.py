@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from savegame.integrations import Adapter, require, shadowed
+from savegame.integrations import Adapter, Calls, require, shadowed
 from savegame.integrations.rsl_rl._state import FRAMEWORK, RunnerState
 
 log = logging.getLogger("savegame")
@@ -52,9 +52,9 @@ class Attachment(Adapter):
         self._runner, self._score, self._ring = runner, score, ring
         self._learn: Callable[..., Any] = runner.learn._learn if isinstance(runner.learn, Attachment) else runner.learn
         self._start: int | None = None  # of the next call, in a run that is never interrupted
-        self._caught_up = False  # the live objects are past every checkpoint
+        self._calls = Calls()
         self._total = 0
-        self._adjusted: Any = None
+        self._state: RunnerState | None = None
         runner.learn = self
 
     def _completed(self) -> int:
@@ -62,14 +62,12 @@ class Attachment(Adapter):
         return 0 if last is None else int(last) + 1
 
     def __call__(self, num_learning_iterations: int, init_at_random_ep_len: bool = False) -> None:
-        runner = self._runner
-        if self._start is None or self._caught_up:
+        runner, calls, caught_up = self._runner, self._calls, self._calls.caught_up
+        if self._start is None or caught_up:
             self._start = self._completed()
-        start, caught_up, self._caught_up = self._start, self._caught_up, False
-        self._total = start + num_learning_iterations
-        state = RunnerState(runner, ring=self._ring)
-        self._adjusted = self._adjusted or state.rest()
-        self.open(state.items(self._adjusted), at_step=start if caught_up else None, from_script=state.scheduled())
+        start, self._total = self._start, self._start + num_learning_iterations
+        state = self._state = self._state or RunnerState(runner, ring=self._ring)
+        self.open(state.items(), calls=calls, at_step=start if caught_up else None, from_script=state.scheduled())
         with self.closed_on_error():
             if not caught_up and self.resumed is not None:
                 state.after_resume(env_restored=self.restored("env"))
@@ -82,7 +80,8 @@ class Attachment(Adapter):
             begins = state.observations.value is None  # otherwise episodes are under way, and keep their lengths
             with self._hooked(state):
                 self._learn(max(0, self._total - self._completed()), init_at_random_ep_len and begins)
-        self._start, self._caught_up = self._total, self._completed() <= self._total
+        self._start = self._total
+        calls.end(caught_up=self._completed() <= self._total)
         self.close()
 
     @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -33,38 +34,22 @@ _ENV_SETTINGS = ("cfg", "device", "num_envs", "num_actions", "extras")
 
 
 class RunnerState:
+    """The items of one runner, for all its calls of `learn`. Make it before the first."""
+
     def __init__(self, runner: Any, *, ring: bool) -> None:
         self._runner, self._ring = runner, ring
-        self.counters = [name for base in type(runner.alg).__mro__ for name in _COUNTERS.get(base.__name__, ())]
+        self._counters = [name for base in type(runner.alg).__mro__ for name in _COUNTERS.get(base.__name__, ())]
         self.observations = _Observations()
         self.replay: _Replay | None = None
-        self._of_env = {name: one for name, one in vars(runner.env).items() if torch.is_tensor(one)}  # before a resume
-        self._networks: dict[str, Any] = {"policy": runner.alg.get_policy()}
-        for name, value in vars(runner.alg).items():
-            # A compiled network is there twice, and so has two names.
-            if isinstance(value, torch.nn.Module) and not self._has(value):
-                self._networks[name.lstrip("_")] = value
-        self._recurrent = [
-            module
-            for network in self._networks.values()
-            for module in network.modules()
-            if any(base.__name__ == "RNN" and base.__module__.startswith("rsl_rl.") for base in type(module).__mro__)
-        ]
+        self._env_tensors = {name: value for name, value in vars(runner.env).items() if torch.is_tensor(value)}
+        # All of the algorithm that no other item has, such as the counters and buffers of a subclass.
+        self._rest = rest_of(runner.alg, *self._counters, *_LEFT_OUT, where=lambda _, value: not _is_elsewhere(value))
 
-    def _has(self, network: Any) -> bool:
-        def tensors(module: Any) -> list[int]:
-            return [id(tensor) for tensor in (*module.parameters(), *module.buffers())]
-
-        return any(tensors(network) == tensors(known) for known in self._networks.values())
-
-    def items(self, rest: Any) -> dict[str, Any]:
-        runner, alg = self._runner, self._runner.alg
-        counters = self.counters
+    def items(self) -> dict[str, Any]:
+        runner, alg, counters = self._runner, self._runner.alg, self._counters
         require(alg, *counters, "storage", framework=FRAMEWORK)
-        for module in self._recurrent:
-            require(module, "hidden_state", framework=FRAMEWORK)
         shared = {
-            **self._networks,
+            **_networks(alg),
             **{name: value for name, value in vars(alg).items() if isinstance(value, torch.optim.Optimizer)},
             "counters": attrs(runner, "current_learning_iteration"),
         }
@@ -75,10 +60,10 @@ class RunnerState:
             "env": {
                 "simulator": _env_item(runner.env),
                 "observations": self.observations,
-                "memory": [attrs(module, "hidden_state") for module in self._recurrent],
+                "memory": [attrs(module, "hidden_state") for module in _recurrent_modules(alg)],
                 "student_memory": all_but(alg, where=lambda name, _: name == "last_student_hidden_state"),
             },
-            "adjusted": rest,
+            "adjusted": self._rest,
             "statistics": all_but(runner.logger, where=lambda name, _: name in _STATISTICS),
         }
         if getattr(alg, "rnd", None):
@@ -91,10 +76,6 @@ class RunnerState:
         if "num_env_steps" in counters:  # an on-policy algorithm's storage is empty between iterations
             own["replay"] = self._replay()
         return {**shared, **{name: per_rank(item) if runner.is_distributed else item for name, item in own.items()}}
-
-    def rest(self) -> Any:
-        """All of the algorithm that no other item has, such as the counters and buffers of a subclass."""
-        return rest_of(self._runner.alg, *self.counters, *_LEFT_OUT, where=lambda _, value: not _is_elsewhere(value))
 
     def scheduled(self) -> list[str]:
         """The rates that SAC computes from the config before each update."""
@@ -120,10 +101,10 @@ class RunnerState:
             return
         # What belongs to the episodes that were under way does not fit the new ones.
         self.observations.value, now = None, vars(runner.env)
-        for name, first in self._of_env.items():
+        for name, first in self._env_tensors.items():
             if first.shape[:1] == (runner.env.num_envs,) != getattr(now.get(name), "shape", first.shape)[:1]:
                 now[name] = first  # the saved one has a row for each of another number of envs
-        for module in self._recurrent:
+        for module in _recurrent_modules(alg):
             module.hidden_state = None
         if hasattr(alg, "last_student_hidden_state"):
             alg.last_student_hidden_state = None
@@ -141,6 +122,22 @@ class RunnerState:
                 discounted.avg = discounted.avg if discounted.avg is None or len(discounted.avg) == count else None
             if getattr(alg.storage, "num_steps", 0) and hasattr(alg.storage, "terminated"):
                 alg.storage.dones[alg.storage.step - 1] = True  # not `terminated`: they were cut off
+
+
+def _networks(alg: Any) -> dict[str, Any]:
+    """Return each network once, by name. A compiled one is two attributes with the same tensors."""
+    modules = ((name.lstrip("_"), value) for name, value in vars(alg).items() if isinstance(value, torch.nn.Module))
+    by_tensors: dict[tuple[int, ...], tuple[str, Any]] = {}
+    for name, module in (("policy", alg.get_policy()), *modules):
+        by_tensors.setdefault(tuple(map(id, (*module.parameters(), *module.buffers()))), (name, module))
+    return dict(by_tensors.values())
+
+
+def _recurrent_modules(alg: Any) -> Iterator[Any]:
+    for module in (module for network in _networks(alg).values() for module in network.modules()):
+        if any(base.__name__ == "RNN" and base.__module__.startswith("rsl_rl.") for base in type(module).__mro__):
+            require(module, "hidden_state", framework=FRAMEWORK)
+            yield module
 
 
 def _is_elsewhere(value: Any) -> bool:

@@ -7,7 +7,6 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from savegame import inexact
-from savegame.integrations import Adapter, GlobalRandom, require
+from savegame.integrations import Adapter, Calls, GlobalRandom, require
 from savegame.integrations.sb3 import _envs, _logger, _model, _neighbours
 
 log = logging.getLogger("savegame")
@@ -23,18 +22,17 @@ log = logging.getLogger("savegame")
 _PERTURBATIONS = ("deltas", "candidate_weights")
 
 
-@dataclass
-class _Calls:
-    """How far a script has got through its `learn` calls on one model and run. A restart makes the same ones again."""
+class _LearnCalls(Calls):
+    """A script's `learn` calls on one model and run. Each may have a callback of its own."""
 
-    adjusted: Any = None
-    count: int = 0
-    # Saved. `ends` has the total and the last num_timesteps of each finished call, and `offset` the steps before
-    # num_timesteps was last reset. `between` tells a save at the end of a call from one in the course of it.
-    # `written` has the files that the script wrote between calls, and `recorded` what the logger has yet to write.
-    progress: dict[str, Any] = field(default_factory=lambda: {"offset": 0, "ends": [], "between": False})
-    caught_up: bool = False  # the live objects are past every checkpoint
-    end_watch: Callable[[], None] | None = None  # of the code after the last call
+    def __init__(self, model: Any) -> None:
+        super().__init__(BaseCallback)
+        self.adjusted = _model.adjusted_item(model)
+        # Saved. `ends` has the total and the last num_timesteps of each finished call, and `offset` the steps before
+        # num_timesteps was last reset. `between` tells a save at the end of a call from one in the course of it.
+        # `written` has the files that the script wrote between calls, and `recorded` what the logger has yet to write.
+        self.progress: dict[str, Any] = {"offset": 0, "ends": [], "between": False}
+        self.end_watch: Callable[[], None] | None = None  # of the code after the last call
 
     def end_of(self, total: int) -> int | None:
         """Where the present call ended, if that was before the restart."""
@@ -42,7 +40,7 @@ class _Calls:
         return ends[self.count][1] if self.count < len(ends) and ends[self.count][0] == total else None
 
 
-_CALLS: weakref.WeakKeyDictionary[Any, dict[Path, _Calls]] = weakref.WeakKeyDictionary()
+_CALLS: weakref.WeakKeyDictionary[Any, dict[Path, _LearnCalls]] = weakref.WeakKeyDictionary()
 
 
 class SavegameCallback(Adapter, BaseCallback):
@@ -78,7 +76,6 @@ class SavegameCallback(Adapter, BaseCallback):
         if score is not None and evaluation is not None:
             raise ValueError("pass evaluation or score, not both")
         self._evaluation, self._score, self._ring = evaluation, score, ring
-        self._calls = _Calls()
         self._passed_over: int | None = None  # the end of this call, if it has nothing left to do
         self._stopping = False
         self._after_noise: list[tuple[Any, Any]] = []
@@ -93,15 +90,18 @@ class SavegameCallback(Adapter, BaseCallback):
 
     def _on_training_start(self) -> None:
         model, total = self.model, self.locals["total_timesteps"]
-        self._calls = calls = _CALLS.setdefault(model, {}).setdefault(self.directory, _Calls())
+        by_run = _CALLS.setdefault(model, {})
+        self._calls = calls = by_run[self.directory] = by_run.get(self.directory) or _LearnCalls(model)
         if calls.end_watch is not None:
             calls.end_watch()
             calls.end_watch = None
-        calls.adjusted = calls.adjusted or _model.adjusted_item(model)
         self._in_rollout = self._stopping = False
         self._after_noise = []
+        self._drawn.clear()
         if calls.end_of(total) is None or calls.count + 1 == len(calls.progress["ends"]):
             self._open()
+        else:
+            self.pass_over(self._items(), calls=calls, learner=model)
         self._considered, self._passed_over = self._step(), calls.end_of(total)
         if self._passed_over is None:
             del calls.progress["ends"][calls.count :]
@@ -112,26 +112,24 @@ class SavegameCallback(Adapter, BaseCallback):
             self._evaluation.on_training_start(self.locals, self.globals)
 
     def _open(self) -> None:
-        model, progress = self.model, self._calls.progress
-        caught_up, self._calls.caught_up = self._calls.caught_up, False
-        if caught_up:  # learn() may have set num_timesteps back to 0, and steps only go up
+        model, calls, progress = self.model, self._calls, self._calls.progress
+        if caught_up := calls.caught_up:  # learn() may have set num_timesteps back to 0, and steps only go up
             progress["offset"] += progress["ends"][-1][1] - model.num_timesteps
-        from_zero, noise = model.num_timesteps == 0, _model.exploration_item(model)
-        items = {**self._items(), **({"gsde": noise} if noise else {})}
-        defaults: dict[str, Any] = {"from_script": ["*optimizer.param_groups.*.lr"]}  # set before each update
-        if _model.is_ars(model):
-            self._drawn.clear()
-            items["perturbations"], defaults["allow_new"] = self._drawn, ["perturbations"]  # format 1 has none
-            if self.locals.get("async_eval") is not None:
-                items["async_eval"] = inexact({})  # its envs are in processes that we cannot reach
-                defaults["allow_new"].append("async_eval")
-        at_step = self._step() if caught_up else None
-        self.open(items, at_step=at_step, within=_frame_of("learn", model), learner=model, **defaults)
+        from_zero, items = model.num_timesteps == 0, self._items()
+        self.open(
+            items,
+            calls=calls,
+            at_step=self._step() if caught_up else None,
+            within=_frame_of("learn", model),
+            learner=model,
+            from_script=["*optimizer.param_groups.*.lr"],  # set before each update
+            allow_new=[name for name in ("perturbations", "async_eval") if name in items],  # format 1 has neither
+        )
         if caught_up or self.resumed is None:
             return
         progress.pop("unfinished_rollout", None)
         _logger.carry_on(model, progress.get("recorded", []))
-        if from_zero and progress["between"] and self._calls.count == len(progress["ends"]) > 0:
+        if from_zero and progress["between"] and calls.count == len(progress["ends"]) > 0:
             # A second attempt in one process, and the first saved nothing: this is the end of the call before.
             progress["offset"], model.num_timesteps = self._step(), 0
         self.num_timesteps = model._num_timesteps_at_start = model.num_timesteps  # for the logged speed
@@ -140,7 +138,7 @@ class SavegameCallback(Adapter, BaseCallback):
             _model.end_episodes(model)
         if not progress["between"]:
             # A rollout draws gSDE's noise before it tells callbacks, so the save came after that draw.
-            self._after_noise = [(item, item.state_dict()) for item in (noise, GlobalRandom()) if item]
+            self._after_noise = [(item, item.state_dict()) for item in (items.get("gsde"), GlobalRandom()) if item]
 
     def _step(self) -> int:
         return int(self._calls.progress["offset"] + self.model.num_timesteps)
@@ -164,6 +162,12 @@ class SavegameCallback(Adapter, BaseCallback):
         }
         if evaluators := [one.eval_env for one in others if isinstance(one, EvalCallback)]:
             items["eval_env"] = evaluators
+        if (noise := _model.exploration_item(self.model)) is not None:
+            items["gsde"] = noise
+        if _model.is_ars(self.model):
+            items["perturbations"] = self._drawn
+            if self.locals.get("async_eval") is not None:
+                items["async_eval"] = inexact({})  # its envs are in processes that we cannot reach
         return items
 
     def _on_rollout_start(self) -> None:
@@ -225,8 +229,7 @@ class SavegameCallback(Adapter, BaseCallback):
             if self._evaluation is not None:
                 self._evaluation.on_training_end()
         self.model.num_timesteps = calls.progress["ends"][calls.count][1]
-        calls.count += 1
-        calls.caught_up = calls.count == len(calls.progress["ends"]) and calls.progress["between"]
+        calls.end(caught_up=calls.count + 1 == len(calls.progress["ends"]) and calls.progress["between"])
         self.close()
         is_repeat = self._passed_over is not None and not calls.caught_up
         calls.end_watch = self.between_calls(calls.progress.setdefault("written", []), is_repeat=is_repeat)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -38,8 +39,14 @@ def _noise(noise: Any) -> Any:
         return [_noise(one) for one in noise.noises]
     if type(noise).__name__ == "OrnsteinUhlenbeckActionNoise":
         require(noise, "noise_prev", framework=FRAMEWORK)
-        return _Previous(noise)
+        return _previous_of(noise)
     return None
+
+
+@functools.cache
+def _previous_of(noise: Any) -> _Previous:
+    """Return the same object in each call of `learn`, since a new one would stand for a new noise."""
+    return _Previous(noise)
 
 
 class _Previous:

@@ -38,15 +38,19 @@ class Surroundings:
     own_packages: tuple[str, ...] = ()
     of_framework: list[Any] | None = None  # objects that lead to the framework which runs the loop
     framework: tuple[str, ...] = ()  # see `Wiring`
+    hooks: tuple[type, ...] = ()  # see `Wiring`
     env: str | None = None  # the item that holds the framework's env
+    parts: dict[str, Any] = field(default_factory=dict)  # by path: those of the items that only the script replaces
 
 
 class Surrounded(dict[str, Any]):
-    """A `state` that comes with its surroundings, and with the `Phase` of a loop that has found it."""
+    """A `state` that comes with its surroundings. A found loop adds its `Phase`, and an adapter a `LaterCall`."""
 
-    def __init__(self, state: Mapping[str, Any], look_around: Callable[[], Surroundings], phase: Any = None) -> None:
+    def __init__(
+        self, state: Mapping[str, Any], look_around: Callable[[], Surroundings], phase: Any = None, later: Any = None
+    ) -> None:
         super().__init__(state)
-        self.look_around, self.phase = look_around, phase
+        self.look_around, self.phase, self.later = look_around, phase, later
 
 
 @dataclass

@@ -5,7 +5,7 @@ They are extras of the kind "census", with the entries by label. The `role` in t
     slots    `places` has the label of each one's holder and its name, and `deleted` the slots that are gone
     objects  they are restored in place
     notes    no entries. `arrays` has digests of what did not change, `numbers` the fields of a `state_dict` that did
-             not, and `imported` the modules that the loop imported.
+             not, `imported` the modules that the loop imported, and `call` the number of the framework's call.
 """
 
 from __future__ import annotations
@@ -248,6 +248,8 @@ class Entries:
                 self._gap(gap.path, gap.reason)
 
     def _add_notes(self, changed: set[int], slots: dict[int, dict[str, Any]], seen: Container[int]) -> None:
+        if self._census.call:
+            self._to("notes").info["call"] = self._census.call
         if arrays := dict(self._unchanged_arrays(changed, slots, seen)):
             self._to("notes").info["arrays"] = arrays
         if numbers := list(self._unchanged_numbers(slots)):

@@ -1,19 +1,30 @@
 """The objects of a census, and their labels.
 
 Each is a *spot*, with a number. Its *label* is the way from a root to it at the start, such as "agent.sample.count". A
-restarted script builds an object with the same label.
+restarted script builds an object with the same label. What a script has set up for a later call of a framework's
+training function has that call's number in front, as in "call2.Coach.level".
 """
 
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from savegame.format.graph import LONGEST_PATH
 from savegame.format.paths import above, join
 from savegame.state.census.lenses import Lens
+
+_OF_CALL = re.compile(r"call(\d+)\.")
+
+
+def call_of(label: str) -> int:
+    """Return the number of the call for which this object was set up. The first is 0."""
+    found = _OF_CALL.match(label)
+    return int(found[1]) if found else 0
 
 
 class Mode(enum.IntFlag):
@@ -54,14 +65,29 @@ class Register:
     _children: dict[int, list[int]] = field(default_factory=dict)
     _by_key: dict[int, dict[str, int]] = field(default_factory=dict)
     _numbers: dict[str, int] = field(default_factory=dict)
+    _prefix: str = ""
 
     def make_root(self, spot: int, label: str) -> None:
         """Like labels are told apart in the order in which they are met: "Agent", "Agent'1", "Agent'2"."""
-        numbered = label
+        numbered = label = self._prefix + label
         while numbered in self.roots:
             self._numbers[label] = self._numbers.get(label, 0) + 1
             numbered = f"{label}'{self._numbers[label]}"
         self.parents[spot], self.keys[spot], self.roots[numbered] = -1, numbered, spot
+
+    @contextmanager
+    def for_call(self, number: int) -> Iterator[None]:
+        """Label the roots that are added within as this call's. They take the labels of a failed attempt's roots."""
+        prefix = f"call{number}."
+        attempted = {label: self.roots.pop(label) for label in list(self.roots) if label.startswith(prefix)}
+        self._numbers = {label: count for label, count in self._numbers.items() if not label.startswith(prefix)}
+        self._prefix = prefix
+        try:
+            yield
+        finally:
+            self._prefix = ""
+            for label, spot in attempted.items():
+                self.make_root(spot, label)
 
     def reopen(self, objects: list[Any]) -> None:
         """Prepare for more spots. A new object may have the `id` of one that is gone."""

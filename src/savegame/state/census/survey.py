@@ -215,6 +215,8 @@ class Survey:
         claimed, objects = self._wiring.claimed, self.objects
         if not claimed or sort.role is Role.OURS:
             return spots
+        if spots and issubclass(cls := type(objects[spots[0]]), self._wiring.hooks):
+            claimed.update((id(objects[spot]), cls) for spot in spots)
         for spot in (spot for spot in spots if id(objects[spot]) in claimed):
             if sort.role is Role.LOADER:
                 self.register.names[spot] = Names({"dataset"})

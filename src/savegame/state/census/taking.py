@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from savegame.arrays import bulk
+from savegame.format.manifest import Gap
 from savegame.state import kinds
 from savegame.state.census import entrances, late, libraries, probes
 from savegame.state.census.entrances import Stops, Surroundings
@@ -48,7 +49,7 @@ class Census:
         around = surroundings or Surroundings()
         self.is_of_program, self.watches = surroundings is not None, watches
         self.own_packages = around.own_packages
-        wiring = Wiring(around.own_packages, around.framework, in_state)
+        wiring = Wiring(around.own_packages, around.framework, in_state, around.hooks)
         survey = Survey(in_state, wiring, around.own_packages, around.covered)
         self._survey(survey, wiring, stops, nodes, around)
         self.register, self.words, self.claimed = survey.register, survey.words, wiring.claimed
@@ -66,6 +67,10 @@ class Census:
         self.settled: dict[tuple[int, str], Any] = {}  # the constants that a loader, and not training, put into slots
         self.carried: set[tuple[int, str]] = set()  # the slots that training had changed before this start
         self.late: list[Late] = []
+        self.call = 0  # the number of the last call of a framework's training function that it has taken in
+        self.is_between_calls = False  # what has changed since the last restore is then the script's doing
+        self.saved_call = 0  # that of the checkpoint which was last restored
+        self.postponed: list[Gap] = []  # what is amiss unless the script makes that call, which restores again
         self.note_text: Callable[[Callable[[], str], str], None] = lambda home, text: None  # of a late module's set-up
         self._imported, self._unwatched = set(sys.modules), list[str]()
 
@@ -196,22 +201,60 @@ class Census:
         if not (self.is_of_program or self.imports.intersection(names)) or "__mp_main__" in names:
             return
         survey, first = self._survey_of_late(names), len(self.watch.units)
-        objects = bulk.boxed(survey.objects, len(survey.objects))
-        self._watch(survey, objects, set())
-        processes.begin(objects[survey.natives], are_new=True)
+        objects = self._watch_more(survey)
         is_named = lookup.leading_to(names[-1], self.imports) or lookup.is_env_module(names[-1])
         start = {"source": late.digest_of_source(names), "numbers": self.watch.digest_of_numbers(first)}
         start |= {"generators": generators} if generators else {}
         self.late.append(Late(names[-1], range(first, len(objects)), start if is_named else None))
         self.imports |= late.imports_in(survey.codes.values(), survey.words)
         del survey
+        self._keep(objects, first)
+
+    def take_call(self, number: int, around: Surroundings, in_items: set[int], parts: dict[str, Any]) -> list[Any]:
+        """Take in what the script has set up for a later call of a training function, such as a callback or an env.
+
+        `in_items` has the `id` of each object that the items hold now, and `parts` has by path those of them that
+        the script has set up. Return the other new objects.
+        """
+        known, first = _Either(self.keeper, in_items), len(self.watch.units)
+        wiring = Wiring(self.own_packages, around.framework, known, around.hooks)
+        wiring.claimed = self.claimed
+        survey = self._further_survey(known, wiring)
+        with self.register.for_call(number):
+            for value in around.excluded:
+                survey.enter("$excluded", value, Mode.NAMED, None)
+            for path, part in parts.items():
+                survey.enter(path, part, Mode.USED, None)
+            survey.add_found(list(wiring.behind(list(entrances.of_framework(around)), claims=True)), Mode.USED)
+            survey.run()
+        objects = self._watch_more(survey)
+        self.is_between_calls, self.call = number > self.call, number
+        self.imports |= late.imports_in(survey.codes.values(), survey.words)
+        del survey, wiring
+        self._keep(objects, first)
+        of_parts = set(map(id, parts.values()))
+        return [value for value in objects[first:].tolist() if id(value) not in of_parts]
+
+    def _further_survey(self, in_state: Container[int], wiring: Wiring) -> Survey:
+        survey = Survey(in_state, wiring, self.own_packages, self._covered)
+        survey.go_on_from(self.register, self.keeper.outside_objects().tolist(), self.words)
+        return survey
+
+    def _watch_more(self, survey: Survey) -> np.ndarray:
+        """Watch what a further survey has added, and return the objects of all spots."""
+        objects = bulk.boxed(survey.objects, len(survey.objects))
+        self._watch(survey, objects, set())
+        processes.begin(objects[survey.natives], are_new=True)
+        return objects
+
+    def _keep(self, objects: np.ndarray, first: int) -> None:
+        """Hand the spots from `first` on to the keeper. Their survey must be gone, since it holds them too."""
         self.keeper.adopt(self.register, objects)
         for home, text in self.watch.texts(first):
             self.note_text(home, text)
 
     def _survey_of_late(self, names: list[str]) -> Survey:
-        survey = Survey(self.keeper, Wiring(self.own_packages, (), self.keeper), self.own_packages, self._covered)
-        survey.go_on_from(self.register, self.keeper.outside_objects().tolist(), self.words)
+        survey = self._further_survey(self.keeper, Wiring(self.own_packages, (), self.keeper))
         namespaces = [records.dict_of(sys.modules[name]) for name in reversed(names) if name in sys.modules]
         for namespace in namespaces:
             survey.add_globals(namespace, self.words | _code_in(namespace), Mode.USED)
@@ -229,6 +272,16 @@ class Census:
             if self.is_of_program and territory.is_users(name) and name != "__mp_main__" and not is_loading:
                 self._unwatched += [name] if late.may_have_state(name) else []
         return [name for name in self._unwatched if all(name != one.name for one in self.late)]
+
+
+class _Either:
+    """Contains what either of two containers does."""
+
+    def __init__(self, first: Container[int], second: Container[int]) -> None:
+        self._first, self._second = first, second
+
+    def __contains__(self, number: object) -> bool:
+        return number in self._first or number in self._second
 
 
 def _code_in(namespace: dict[str, Any]) -> set[str]:

@@ -28,9 +28,17 @@ class Wiring:
         own_packages: Those that are the user's, though they are installed.
         framework: The packages of the framework that an adapter knows. Without any, it knows every library's class.
         known: The `id` of each object that needs no finding.
+        hooks: The framework's base classes of callbacks. Their objects are claimed even if only a later call uses them.
     """
 
-    def __init__(self, own_packages: Container[str], framework: tuple[str, ...], known: Container[int]) -> None:
+    def __init__(
+        self,
+        own_packages: Container[str],
+        framework: tuple[str, ...],
+        known: Container[int],
+        hooks: tuple[type, ...] = (),
+    ) -> None:
+        self.hooks = hooks
         self.claimed: dict[int, type] = {}  # by `id`: the class of each object of a framework, which its adapter saves
         self._own, self._framework, self._known = own_packages, framework, known
         self.beyond: list[Any] = []

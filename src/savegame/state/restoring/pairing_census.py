@@ -13,9 +13,11 @@ from savegame.arrays import is_array
 from savegame.format.graph import Graph, Node
 from savegame.format.manifest import Gap
 from savegame.format.paths import join
+from savegame.format.tables import spans_of
+from savegame.saved.source import Source
 from savegame.state.capturing.holders import is_fixed, is_output
 from savegame.state.census import entries, lenses, probes
-from savegame.state.census.register import Mode
+from savegame.state.census.register import Mode, call_of
 from savegame.state.census.shelves import GONE
 from savegame.state.census.taking import Census, Late, declares
 from savegame.state.findings import Rules
@@ -25,9 +27,11 @@ from savegame.state.objects import caches, lookup, records
 from savegame.state.restoring.containers import refill
 from savegame.state.restoring.pairing import Pairing
 from savegame.state.restoring.plan import NEW, At
+from savegame.state.start.origins import LABEL
 
 LOADED = ("state_dict", "registered", "declared")  # the kinds whose states go to a loader that savegame does not know
 
+OF_LATER_CALL = "was saved for a later call of the training function, which this start has not made"
 _NO_PLACE = "was changed by training, and the script no longer has it. Skip it if that is meant"
 _DIFFERS = (
     "holds other values than at the save, though training never changed it. If the script draws it at random, seed "
@@ -90,6 +94,16 @@ def carry_on(census: Census, saved: Saved) -> None:
     census.late += (Late(name, range(0), imported[name]) for name in imported if name in sys.modules)
 
 
+def of_later_calls(census: Census, source: Source) -> Iterator[str]:
+    """Yield the paths in an open source of the objects that the script sets up for a call that it has yet to make."""
+    graph = source.graph
+    for name, (first, *_) in spans_of(graph.tables).items():
+        for home, mark in source.items[name].origins.items():
+            if home.startswith(LABEL) and call_of(home.removeprefix(LABEL)) > census.call and name in graph.roots:
+                if (node := graph[first + int(mark)]).type == "object":
+                    yield node.path
+
+
 def import_modules(census: Census, saved: Saved) -> None:
     """Import what the loop had imported, as far as the program's own code names it."""
     for name, start in saved.notes.get("imported", {}).items():
@@ -123,6 +137,9 @@ class Places:
         self._planned: list[tuple[Entry, Any, Any]] = []  # each with its lens and its holder
 
     def plan(self, entry: Entry) -> None:
+        if call_of(entry.label) > self._census.call:  # the script has yet to set its holder up
+            self._census.postponed.append(Gap(entry.label, OF_LATER_CALL))
+            return
         pairing = self._pairing
         problems, lost = len(pairing.findings.problems), set(self._lost)
         lens, holder = self._find(entry)
@@ -183,6 +200,9 @@ def _holds_weights(top: Node | None) -> bool:
 
 def undo(census: Census, saved: Saved, rules: Rules) -> Iterator[Gap]:
     """Undo what training has changed since a checkpoint that it had not changed by then. Yield what cannot be."""
+    if census.is_between_calls:
+        census.is_between_calls = False
+        return
     register, known = census.register, {entry.label for entry in saved.entries}
     changes = census.watch.changes(census.keeper.outside_objects(), anew=True)
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +17,7 @@ from savegame.state.capturing.capture import Capture
 from savegame.state.capturing.holders import Firsts
 from savegame.state.capturing.known_code import KnownCode
 from savegame.state.census.taking import Census
+from savegame.state.kinds import outputs
 from savegame.state.objects.lineage import class_name
 from savegame.state.start.givens import Givens, Since
 from savegame.state.start.origins import Origins
@@ -47,6 +50,8 @@ class Baseline:
     scripts_items: set[str] = field(default_factory=set)  # that the script had a variable for
     told: set[str] = field(default_factory=set)  # the reasons of the gaps that were warned of
     made_outputs: set[str] = field(default_factory=set)  # the paths of those that a save has met
+    # By `id`: the code and the outputs that the last save or restore met.
+    last_code: weakref.WeakValueDictionary[int, Any] = field(default_factory=weakref.WeakValueDictionary)
     sets: set[int] = field(default_factory=set)  # the hash of the members of each set
     has_shards: bool = False
     is_now: bool = True  # nothing was saved or restored since
@@ -64,6 +69,20 @@ class Baseline:
         """Let go of the objects that training has dropped. Call it while no capture holds the others."""
         for number in self.origins.prune():
             self.firsts.pop(number, None)
+
+    def note_code(self, capture: Capture) -> None:
+        """Remember the code and the outputs of a save or a restore, for `add_code_between_calls`."""
+        self.last_code.clear()
+        for _, _, value in capture.code:
+            with suppress(TypeError):  # it cannot be referred to weakly
+                self.last_code[id(value)] = value
+
+    def add_code_between_calls(self, capture: Capture) -> None:
+        """Take the code and the outputs that have come since the last save or restore for the script's set-up."""
+        for path, name, value in capture.code:
+            is_new = id(value) not in self.last_code and not outputs.is_method(value)
+            if (is_new or outputs.has_own_run(value)) and not self.code.is_unchanged(path, name, value):
+                self.code.add(path, name, value)
 
     def label_classes(self, capture: Capture) -> None:
         """Say which class a table has where several share a name, as those do that one function has made."""

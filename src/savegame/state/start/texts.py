@@ -59,6 +59,7 @@ class Texts:
         self._others: list[tuple[Home, str]] = []  # further homes
         self._given: dict[str, str] = {}  # the home of each that is also withheld from within a longer text
         self._markers: dict[str, str] = {}
+        self._unsure: set[str] = set()  # see `add_later`
         self._givens: Givens | None = None
         if start is not None:
             is_shown = _shown_in(start)
@@ -87,6 +88,20 @@ class Texts:
             for text in map(_as_text, table.data):
                 if text not in self._given:
                     self._homes.pop(text or "", None)
+
+    def add_later(self, capture: Capture) -> None:
+        """Add the texts that a later call of a training function begins with. Some are training's: see `settle`."""
+        for text, home in Texts(capture)._homes.items():
+            if text not in self._homes and _OPENING not in text:
+                self._homes[text] = _spelled(home)
+                self._unsure.add(text)
+
+    def settle(self, saved: Graph) -> None:
+        """Drop those of the later texts that a checkpoint has in clear, since training has made them."""
+        for table in _tables_of_texts(saved) if self._unsure else ():
+            for text in self._unsure.intersection(map(_as_text, table.data)):
+                self._homes.pop(text, None)
+        self._unsure.clear()
 
     def withhold(self, capture: Capture) -> None:
         """Put markers into a capture."""

@@ -22,6 +22,7 @@ from benchmarks import (
     common,
     discovery,
     first_save,
+    jax_processes,
     machine,
     objects,
     report,
@@ -217,4 +218,5 @@ CASES = {
     "shifting": shifting.shifting_buffers,
     "slow": slow.slow_filesystem,
     "jax": jax_arrays,
+    "hosts": jax_processes.measure,
 }

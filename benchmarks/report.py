@@ -18,6 +18,11 @@ _JAX_CASES = {name: TITLES[name] for name in BESIDE_ORBAX} | {
     name: gpu.TITLES[name] for name in ("env-major", "host", "loop", "env-major-loop", "huge")
 }
 JAX_TITLES = {name: f"JAX: {title[0].lower()}{title[1:]}" for name, title in _JAX_CASES.items()}
+_ON_TWO = {
+    "small": "small model, replicated",
+    "replicated": "larger model, replicated",
+    "sharded": "larger model, sharded",
+}
 _GPU_NAMES = {"small": "small", "large": "large", "floats": "buffer", "huge": "huge"}
 RING = "savegame, Ring"
 
@@ -120,6 +125,24 @@ def targets(results):
     if "training" in results:
         yield "Atari DQN saving every 5 s: steps a second lost, in %", results["training"]["loss"] * 100, 2
     yield from _jax_targets(results.get("jax", {}))
+    for name, result in results.get("hosts", {}).items():
+        yield f"JAX on two processes, {_ON_TWO[name]}: stall / Orbax's", _stall_beside_orbax(result), 0.5
+
+
+def _stall_beside_orbax(result):
+    stalls = {tool: one["stall"] for tool, one in result["tools"].items()}
+    return stalls.pop("savegame") / min(stalls.values())
+
+
+def jax_processes_table(results):
+    tools, rows = list(next(iter(results.values()))["tools"]), []
+    for name, result in results.items():
+        times = (f"{ms(one['stall'])} / {ms(one['durable'])}" for one in result["tools"].values())
+        size, ratio = format_size(result["bytes"]), f"{_stall_beside_orbax(result):.2f}"
+        rows.append([_ON_TWO[name], size, ms(result["step"]), *times, ratio])
+    about = "Stall / durable, of the slower process. Each stall includes a donating step.\n"
+    titles = ["state", "size", "step alone", *tools, "stall / Orbax's"]
+    return "\n".join(["### JAX on two processes\n", about, table(titles, rows)])
 
 
 def _jax_targets(results):
@@ -225,6 +248,8 @@ def markdown(results):
         parts += [f"### {TITLES[name]}\n", _comparison(results[name])]
     if "jax" in results:
         parts.append(jax_tables(results["jax"]))
+    if "hosts" in results:
+        parts.append(jax_processes_table(results["hosts"]))
     if "first" in results:
         rows = [
             [name, ms(one["stall"]), ms(one["earlier"]), format_size(one["memory"]), ms(one["peer"])]

@@ -30,7 +30,7 @@ from savegame.snapshot.sources import Encoded
 from savegame.snapshot.taking import Snapshot
 from savegame.snapshot.writer import Writer, failure
 from savegame.state import health
-from savegame.store import durable
+from savegame.store import durable, parallel
 from savegame.store.draft import Draft
 
 _FAILURES = {kind.__name__: kind for kind in (SaveFailedError, RanksDisagreeError, DirectoryLostError)}
@@ -58,6 +58,7 @@ class RankPipeline(Pipeline):
     def __init__(self, options: PipelineOptions, peers: Peers, channel: Channel) -> None:
         super().__init__(options, peers)
         self._channel = channel
+        self._pace = parallel.Pace()  # of the calls that rank 0 makes for each rank
         self._prefix = f"rank-{peers.rank}/"
         self._alerts: list[tuple[str, str]] = []  # for rank 0's listeners
         self._own_writer = Writer(self._staging, self._prefix, lambda text: self._alerts.append(("damage", text)))
@@ -202,9 +203,7 @@ class RankPipeline(Pipeline):
                 failed = RanksDisagreeError(str(failed))
         if entry is None:
             self._abandon(job)
-        for rank in range(self._peers.count):
-            with suppress(OSError):
-                durable.remove_tree(self._folder(contents.commit, rank))
+        self._pace.run(partial(self._remove_folder, contents.commit), range(self._peers.count))
         if entry is not None:
             self._accept(job, entry.path)
             self._committed(entry)
@@ -231,11 +230,17 @@ class RankPipeline(Pipeline):
         contents.score = mean([part.score for part in found if part.score is not None])
         contents.hold = contents.hold and contents.score is None
         contents.unhealthy = list(dict.fromkeys(name for part in found for name in part.unhealthy))
-        for rank in self._channel.others:
-            source = self._folder(contents.commit, rank) / f"rank-{rank}"
-            durable.rename(source, draft.path / source.name)
-            durable.sync_directory(source.parent)  # or a power cut could leave them where leftovers are deleted
+        self._pace.run(partial(self._move_in, contents.commit, draft), self._channel.others)
         return draft, sum(part.bytes_written for part in found), max(part.stall_seconds for part in found)
+
+    def _move_in(self, commit: int, draft: Draft, rank: int) -> None:
+        source = self._folder(commit, rank) / f"rank-{rank}"
+        durable.rename(source, draft.path / source.name)
+        durable.sync_directory(source.parent)  # or a power cut could leave them where leftovers are deleted
+
+    def _remove_folder(self, commit: int, rank: int) -> None:
+        with suppress(OSError):
+            durable.remove_tree(self._folder(commit, rank))
 
     def _accept(self, job: _Job, path: Path) -> None:
         for writer, plan, _ in job.begun:

@@ -57,8 +57,11 @@ def is_split(array: Any) -> bool:
 
 def held_shards(array: Any) -> list[tuple[HeldBox, Any]]:
     """Return each box that this process holds, with its elements as an array on one device."""
+    held = division_of(array.sharding, array.shape).held
+    if len(held) == 1:
+        return [(held[0], array.addressable_data(0))]
     on_device = {shard.device: shard.data for shard in array.addressable_shards}
-    return [(one, on_device[one.devices[0]]) for one in division_of(array.sharding, array.shape).held]
+    return [(one, on_device[one.devices[0]]) for one in held]
 
 
 def overlap(box: Box, other: Box) -> Box | None:

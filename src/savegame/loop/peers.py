@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 from savegame.errors import SaveFailedError
@@ -55,13 +56,13 @@ def world_size() -> int:
     """Return the number of ranks: of torch's default process group, or else of `jax.distributed`."""
     if distributed := torch_distributed():
         return int(distributed.get_world_size())
-    return int(sys.modules["jax"].process_count()) if _has_jax_joined() else 1
+    return _place_in_jax()[1] if _has_jax_joined() else 1
 
 
 def own_rank() -> int:
     if distributed := torch_distributed():
         return int(distributed.get_rank())
-    return int(sys.modules["jax"].process_index()) if _has_jax_joined() else 0
+    return _place_in_jax()[0] if _has_jax_joined() else 0
 
 
 def torch_distributed() -> Any:
@@ -70,7 +71,14 @@ def torch_distributed() -> Any:
     return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
 
 
+@cache
+def _place_in_jax() -> tuple[int, int]:
+    """Return the rank and the count. At exit JAX drops its backends, and asking it then would start them again."""
+    jax = sys.modules["jax"]
+    return int(jax.process_index()), int(jax.process_count())
+
+
 def _has_jax_joined() -> bool:
-    """Asking JAX itself for its processes would start its backends, after which it can join no others."""
+    """Return True once `jax.distributed` is up. JAX's own answer would start its backends, and so forbid that."""
     state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     return state is not None and state.client is not None

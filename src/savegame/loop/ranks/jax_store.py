@@ -9,7 +9,7 @@ from savegame.errors import SavegameError
 
 
 class JaxStore:
-    """Failures are RuntimeErrors, as torch's are. JAX has no public name for its client."""
+    """A wrapper of JAX's client, which has no public name. Its failures are RuntimeErrors, as torch's are."""
 
     def __init__(self) -> None:
         self._client = sys.modules["jax._src.distributed"].global_state.client

@@ -16,11 +16,11 @@ from savegame.arrays import Leaf, jax_arrays
 from savegame.arrays.jax_shards import HeldBox
 from savegame.errors import unsupported
 from savegame.format import manifest, tables
-from savegame.format.manifest import META_ITEM, TRAINING_ITEM, Item, Manifest
+from savegame.format.manifest import TRAINING_ITEM, Item, Manifest
 from savegame.format.specs import ArraySpec, shards_fill
 from savegame.loop.peers import RanksDisagreeError
 from savegame.saved.digest import digest_of_leaf
-from savegame.snapshot.sources import Array, Encoded
+from savegame.snapshot.sources import Array, Encoded, RingHint
 from savegame.snapshot.taking import threads_for
 from savegame.state.capturing.capture import Capture
 from savegame.store import parallel
@@ -47,8 +47,11 @@ class _Taken:
     """An array that was taken out of its item."""
 
     index: int
-    spec: ArraySpec
+    array: Array
     rows: list[_Row] = field(default_factory=list)
+
+    def described(self) -> list[Any]:
+        return [self.index, self.array.name, self.array.leaf.dtype, self.array.leaf.shape, self.rows]
 
 
 class Spanning:
@@ -68,35 +71,40 @@ class Spanning:
         for name, item in encoded.items():
             is_own = name in capture.own or name == TRAINING_ITEM
             indexes = [index for index, array in enumerate(item.arrays) if _is_taken(array, is_own=is_own)]
-            if indexes and (name in capture.shards or name == META_ITEM):
+            if indexes and name in capture.shards:
                 raise unsupported(name, "holds both DTensors and sharded JAX arrays. Make them separate items.")
             if indexes:
                 self._take(name, item, indexes)
 
     def _take(self, name: str, item: Encoded, indexes: list[int]) -> None:
         boxes, uses = list[Array](), Counter[str]()
-        self._taken[name] = [_Taken(index, replace(item.arrays[index].spec(), shared=0)) for index in indexes]
+        self._taken[name] = [_Taken(index, item.arrays[index]) for index in indexes]
         for taken in self._taken[name]:
-            array = item.arrays[taken.index]
-            for held, leaf in jax_arrays.held_leaves(array.leaf):
-                if not held.writes:
-                    self._unwritten.append(leaf)
-                if not held.unique:
-                    self._unhashed.append((taken.rows, len(taken.rows), leaf))
-                taken.rows.append(_Row([low for low, _ in held.box], None, len(boxes) if held.writes else None))
-                if held.writes:
-                    box_name = f"{array.name}~{uses[array.name]}" if uses[array.name] else array.name
-                    uses[array.name] += 1
-                    self._array_names[box_name] = array.name
-                    boxes.append(Array(leaf, box_name, array.group, ring=_ring_of(array, held)))
-            if isinstance(array.leaf, jax_arrays.SplitLeaf):
-                self._unwritten.append(array.leaf)
+            self._add_boxes(taken, boxes, uses)
         if boxes:
             self.shards[shards_item(name)] = Encoded(lambda: tables.NOTHING, boxes)
         kept = _kept(len(item.arrays), indexes)
-        moved: dict[int | None, int] = {old: new for new, old in enumerate(kept)}
-        arrays = [replace(item.arrays[index], same=moved.get(item.arrays[index].same)) for index in kept]
+        moved = {old: new for new, old in enumerate(kept)}
+        arrays = [item.arrays[index] for index in kept]
+        arrays = [one if one.same is None else replace(one, same=moved.get(one.same)) for one in arrays]
         self.rest[name] = replace(item, arrays=arrays, encode=lambda: item.graph)
+
+    def _add_boxes(self, taken: _Taken, boxes: list[Array], uses: Counter[str]) -> None:
+        """Note each box that this rank holds of an array. Those that it writes go into `boxes`, under unique names."""
+        array = taken.array
+        if isinstance(array.leaf, jax_arrays.SplitLeaf):
+            self._unwritten.append(array.leaf)
+        for held, leaf in jax_arrays.held_leaves(array.leaf):
+            if not held.unique:
+                self._unhashed.append((taken.rows, len(taken.rows), leaf))
+            taken.rows.append(_Row([low for low, _ in held.box], None, len(boxes) if held.writes else None))
+            if not held.writes:
+                self._unwritten.append(leaf)
+                continue
+            box_name = f"{array.name}~{uses[array.name]}" if uses[array.name] else array.name
+            uses[array.name] += 1
+            self._array_names[box_name] = array.name
+            boxes.append(Array(leaf, box_name, array.group, ring=_ring_of(array, held)))
 
     def hash_live(self) -> None:
         """Hash the boxes that other ranks hold too. Call it before the snapshot, which lets go of them."""
@@ -117,7 +125,7 @@ class Spanning:
         for name in written.keys() & self._taken.keys():
             arrays, taken = written[name].arrays, self._taken[name]
             kept = _kept(len(arrays) + len(taken), [one.index for one in taken])
-            specs = {one.index: one.spec for one in taken}
+            specs = {one.index: replace(one.array.spec(), shared=0) for one in taken}
             for index, spec in zip(kept, arrays, strict=True):
                 specs[index] = spec if spec.same is None else replace(spec, same=kept[spec.same])
             written[name].arrays = [specs[index] for index in range(len(specs))]
@@ -127,14 +135,14 @@ class Spanning:
         return {
             name: {
                 "written": written.pop(shards_item(name), None),
-                "arrays": [[one.index, one.spec.name, one.spec.dtype, one.spec.shape, one.rows] for one in taken],
+                "arrays": [one.described() for one in taken],
             }
             for name, taken in self._taken.items()
         }
 
 
 def _is_taken(array: Array, *, is_own: bool) -> bool:
-    """A replica in an unmarked item needs nothing new: rank 0 writes it, as it does any other array there."""
+    """Return True if the array is saved here. Rank 0 writes a replica in an unmarked item as it does any array."""
     leaf = array.leaf
     if isinstance(leaf, jax_arrays.SplitLeaf):
         return True
@@ -145,14 +153,14 @@ def _kept(count: int, taken: Iterable[int]) -> list[int]:
     return sorted(set(range(count)).difference(taken))
 
 
-def _ring_of(array: Array, held: HeldBox) -> Any:
-    """A Ring counts the rows of the whole array, so it says nothing of a box that has only some."""
+def _ring_of(array: Array, held: HeldBox) -> RingHint | None:
+    """Return the array's hint if the box has all its rows. A Ring counts those of the whole array."""
     ring = array.ring
     return ring if ring and held.box[ring.axis] == (0, array.leaf.shape[ring.axis]) else None
 
 
 def join(contents: Manifest, reports: Sequence[dict[str, Any]]) -> None:
-    """On rank 0: complete the items of the manifest from every rank's report."""
+    """Complete the items of the manifest from every rank's report, on rank 0."""
     for name in dict.fromkeys(name for report in reports for name in report):
         first = contents.ranks[0].get(name) or contents.items.get(name)
         indexes = {key: index for key, index, _ in _arrays_in(reports[0].get(name))}

@@ -89,17 +89,28 @@ if __name__ == "__main__":
 """
 
 RANKS = """
-import os, torch, torch.distributed as dist
+import os, sys, torch, torch.distributed as dist
+from tick import tick
+
+class Agent:
+    def __init__(self, rank):
+        self.rank, self.updates, self.rng = rank, 0, torch.Generator().manual_seed(rank)
+        self.net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        self.optimizer = torch.optim.Adam(self.net.parameters())
+
 dist.init_process_group("gloo")
 torch.manual_seed(dist.get_rank())
-net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
-optimizer, x = torch.optim.Adam(net.parameters()), torch.zeros(2)
-for step in range(int(os.environ["STEPS"])):
-    x = x + torch.rand(2)
-    optimizer.zero_grad(), net(x).square().sum().backward(), optimizer.step()
-    if step == int(os.environ["STEPS"]) - 1:
-        with open(f"result{dist.get_rank()}", "w") as file:
-            print(net.module.weight.tolist(), x.tolist(), file=file)
+agent, x = Agent(dist.get_rank()), torch.zeros(2)
+for step in range(8):
+    if agent.rank:
+        tick(step)
+    x = x + torch.rand(2, generator=agent.rng)
+    agent.optimizer.zero_grad(), agent.net(x).square().sum().backward(), agent.optimizer.step()
+    agent.updates += 1
+moments = [slot["exp_avg"].tolist() for slot in agent.optimizer.state.values()]
+with open(f"result{dist.get_rank()}", "w") as file:
+    print(agent.net.module.weight.tolist(), moments, agent.updates, file=file)
+    print(agent.rank, torch.rand(1, generator=agent.rng).item(), x.tolist(), file=file)
 dist.barrier()
 os._exit(0)  # gloo now and then aborts as the interpreter ends
 """
@@ -145,17 +156,29 @@ def test_killed_and_restarted_it_ends_as_it_does_without_savegame(run, tmp_path,
 @pytest.mark.frameworks
 def test_ranks_under_torchrun(run, tmp_path):
     write(tmp_path, train=RANKS)
-    words = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "train.py"]
+    on_loopback = {"GLOO_SOCKET_IFNAME": "lo"}
 
-    def results():
-        return [(tmp_path / f"result{rank}").read_text() for rank in (0, 1)]
+    def words(count):
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        return [*torchrun, f"--nproc-per-node={count}", "train.py"]
 
-    run_python(*words, cwd=tmp_path, STEPS="6", GLOO_SOCKET_IFNAME="lo")
-    expected = results()
-    run(*words, STEPS="3", GLOO_SOCKET_IFNAME="lo")
-    assert results() != expected
-    assert run(*words, STEPS="6", GLOO_SOCKET_IFNAME="lo").stderr.count("from step 3\n") == 1
-    assert results() == expected
+    def results(count):
+        return [(tmp_path / f"result{rank}").read_text().splitlines() for rank in range(count)]
+
+    run_python(*words(2), cwd=tmp_path, **on_loopback)
+    expected = results(2)
+    run(*words(2), options=["--every", "4"], KILL="6", returncode=1, **on_loopback)
+    assert run(*words(2), **on_loopback).stderr.count("from step 4\n") == 1
+    assert results(2) == expected
+
+    folder = savegame.Run(tmp_path / "run").latest.path
+    for name, is_alike in {"loop.agent.net": True, "loop.agent.optimizer": True, "loop": False}.items():
+        assert (folder / f"rank-0/{name}.safetensors").samefile(folder / f"rank-1/{name}.safetensors") == is_alike
+
+    assert "inexact" in run(*words(3), **on_loopback).stderr
+    *old, (trained, own) = results(3)
+    assert old == expected and trained == expected[0][0]
+    assert own.split()[0] == "2" and own.split()[1] not in [line.split()[1] for _, line in old]
 
 
 @pytest.mark.parametrize("end", ["sys.exit(7)", "1 / 0"])

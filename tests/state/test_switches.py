@@ -99,7 +99,7 @@ def rebinds_views_of_arrays_that_it_drops():
 @cases(
     [
         *(averages_weights_at_the_end, keeps_views_of_a_dict, rebinds_arrays_in_another_order),
-        *(evaluates_in_a_namespace, keeps_subclasses_of_arrays),
+        *(evaluates_in_a_namespace, keeps_subclasses_of_arrays, rebinds_views_of_arrays_that_it_drops),
     ]
 )
 def test_a_restarted_program_ends_as_a_straight_one(tmp_path, program, schedule):

@@ -171,12 +171,27 @@ class Leaf:
         order = sorted(range(len(strides)), key=lambda dim: -abs(strides[dim]))
         return None if 0 in strides or order == sorted(order) else order
 
+    def steps(self) -> list[int] | None:
+        """Return for each dimension 1, or 2 if it skips memory, negated if it runs backwards. None if all are 1.
+
+        Kernels round differently by these too.
+        """
+        if self.address or not self.nbytes:
+            return None
+        if not self._is_apart():  # it is stored as a view of the memory that it repeats
+            return None
+        strides, covered = self.layout()[1], self.itemsize
+        steps = [1] * len(strides)
+        for dim in sorted((dim for dim, size in enumerate(self.shape) if size > 1), key=lambda dim: abs(strides[dim])):
+            steps[dim] = (1 if abs(strides[dim]) == covered else 2) * (1 if strides[dim] > 0 else -1)
+            covered = abs(strides[dim]) * self.shape[dim]
+        return steps if set(steps) - {1} else None
+
     def writable(self) -> bool:
         """Return True if each element can be given a value of its own."""
-        if self.is_read_only():
-            return False
-        if self.address or not self.nbytes:
-            return True
+        return not self.is_read_only() and (bool(self.address) or not self.nbytes or self._is_apart())
+
+    def _is_apart(self) -> bool:
         covered = self.itemsize
         for stride, size in sorted(zip(map(abs, self.layout()[1]), self.shape, strict=True)):
             if size > 1 and stride < covered:

@@ -34,11 +34,12 @@ from savegame.loop.report import ResumeReport
 from savegame.policy import quantities
 from savegame.policy.triggers import Triggers
 from savegame.run import stored
+from savegame.state.capturing.capture import MayDiffer
 from savegame.state.census.entrances import Surrounded
 from savegame.state.frames import sources
 from savegame.state.frames.continuing import PASSED, Broke, CannotGoOn
 from savegame.state.frames.stops import Stop
-from savegame.state.items import Ring, per_rank, unwrap
+from savegame.state.items import Ring, unwrap
 from savegame.state.objects import territory
 from savegame.store import durable
 
@@ -166,7 +167,7 @@ class Resumable(Generic[T]):
         turn = sequence.begin(
             directory, frame, program, trained, is_inner=loop.is_inner, is_hooked=self._returned is not None
         )
-        listed = {**self._given, **variables.items(), PROGRESS: per_rank(self._progress)}
+        listed = {**self._given, **variables.items(), PROGRESS: MayDiffer(self._progress)}
         state = Surrounded(listed, partial(variables.surroundings, self._items.iterators), turn.phase)
         self._progress["settings"] = edits.as_text(described)
         total = self._items.total if turn.phase.number == 0 else None  # a later phase may have begun at another step

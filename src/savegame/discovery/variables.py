@@ -18,7 +18,7 @@ from savegame.discovery.reach import Reach
 from savegame.discovery.syntax import Loop
 from savegame.format.manifest import RESERVED_ITEMS, Gap
 from savegame.format.paths import join
-from savegame.state import items
+from savegame.state.capturing.capture import MayDiffer
 from savegame.state.census.entrances import Surroundings
 from savegame.state.findings import Findings
 from savegame.state.kinds import base, modules, optimizers, outputs
@@ -169,9 +169,9 @@ class Variables(Facet):
         return bool(sources) and all(home in ("time", "datetime") for home in homes)
 
     def items(self) -> dict[str, Any]:
-        """Nothing says that ranks hold the same values, so each saves its own."""
-        found = {name: one if _has_shards(one) else items.per_rank(one) for name, one in self.own_items.items()}
-        return {**found, VARIABLES: items.per_rank(self)}
+        """Return the items. Nothing says that ranks hold the same values, so each saves its own."""
+        found = {name: one if _has_shards(one) else MayDiffer(one) for name, one in self.own_items.items()}
+        return {**found, VARIABLES: MayDiffer(self)}
 
     def values(self) -> dict[str, Any]:
         """Of the variables that are bound, the settings included."""

@@ -43,6 +43,7 @@ class ArraySpec:
     device: str | None = None
     grad: bool | None = None
     order: list[int] | None = None
+    steps: list[int] | None = None  # how a view skipped or reversed memory, by dimension. Of a stack, by a row's.
     same: int | None = None
     rows: bool | None = None
     steady: bool | None = None  # it has had this shape since the loop started
@@ -180,6 +181,7 @@ _OPTIONAL = {
     "device": str,
     "grad": bool,
     "order": list,
+    "steps": list,
     "same": int,
     "rows": bool,
     "steady": bool,
@@ -202,7 +204,7 @@ def description_problem(spec: ArraySpec) -> str | None:
         return "is of an unknown kind or dtype"
     if any(type(value) is not _TRAITS.get(name) for name, value in (spec.traits or {}).items()):
         return "has unknown traits"
-    if spec.kind == "jax" and (spec.rows or spec.grad or spec.order):
+    if spec.kind == "jax" and (spec.rows or spec.grad or spec.order or spec.steps):
         return "is laid out as no JAX array is"
     if len(spec.shape) > limits.DIMENSIONS + 1 or any(not 0 <= size <= limits.ARRAY_BYTES for size in spec.shape):
         return "has an impossible shape"
@@ -223,6 +225,8 @@ def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec])
         any(type(dim) is not int for dim in spec.order) or sorted(spec.order) != list(range(len(spec.shape)))
     ):
         return "has an impossible order of dimensions"
+    if spec.steps is not None and not _are_steps(spec, spec.steps):
+        return "has impossible steps"
     if spec.axis is not None and (spec.rows or spec.parts is None or not 0 < spec.axis < len(spec.shape)):
         return "is cut along an impossible axis"
     if spec.rows and not (spec.shape and nbytes and spec.shape[0] <= limits.ROWS):
@@ -245,6 +249,12 @@ def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec])
             return "is in no file"
         return "is larger than its file" if nbytes > files[spec.file].size else None
     return _parts_problem(spec, spec.parts, files)
+
+
+def _are_steps(spec: ArraySpec, steps: list[int]) -> bool:
+    allowed = (1, 2, -1, -2) if spec.kind == "numpy" else (1, 2)
+    has_each = len(steps) == len(spec.shape) - bool(spec.rows) and bool(spec.nbytes)
+    return has_each and all(type(step) is int and step in allowed for step in steps)
 
 
 def _lies_in_its_file(spec: ArraySpec, note: dict[str, Any]) -> bool:

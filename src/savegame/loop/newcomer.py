@@ -15,7 +15,6 @@ from savegame.format.manifest import RANDOM_ITEM, TRAINING_ITEM, Gap, Item, Mani
 from savegame.format.paths import matches
 from savegame.loop.report import ResumeReport
 from savegame.state.capturing.capture import Capture, OwnPlace
-from savegame.state.census.entrances import Surrounded
 from savegame.state.objects import generators
 from savegame.state.tracker import look_once
 
@@ -25,8 +24,8 @@ class Newcomer:
 
     It restores rank 0's items, apart from what each rank has for itself. That stays as the script built it.
 
-    There are two exceptions: a module, an optimizer or JAX's weights are never left untrained, and an item that was the
-    same on all ranks stays so.
+    There are three exceptions: weights and optimizers are never left untrained, an item that was the same on all ranks
+    stays so, and of a loop that found its own state only the envs and the generators count as a rank's own.
     """
 
     def __init__(self, contents: Manifest, state: Mapping[str, Any], rank: int) -> None:
@@ -38,7 +37,7 @@ class Newcomer:
             if name not in first or name in (*state, TRAINING_ITEM)
         }
         own = {name: places for name, places in capture.own.items() if not _same_everywhere(contents, name)}
-        own = {name: list(_around_jax_arrays(places, name, capture, contents, state)) for name, places in own.items()}
+        own = {name: list(_around_jax_arrays(places, name, capture, contents)) for name, places in own.items()}
         self.fresh = [place.path for places in own.values() for place in places if not place.trained]
         self._copied = [place.path for places in own.values() for place in places if place.trained]
         self._generators = [pair for name in own for pair in capture.generators.get(name, ())]
@@ -84,20 +83,11 @@ class Newcomer:
             generator.manual_seed(self._seed(path, generator.initial_seed()))
 
 
-def _around_jax_arrays(
-    places: list[OwnPlace], name: str, capture: Capture, contents: Manifest, state: Mapping[str, Any]
-) -> Iterator[OwnPlace]:
-    """Yield the places of an item. One that holds JAX arrays of all ranks is trained, but for its generators and envs.
-
-    Nobody has said of a loop's variables that they differ between ranks, so there any JAX array counts.
-    """
+def _around_jax_arrays(places: list[OwnPlace], name: str, capture: Capture, contents: Manifest) -> Iterator[OwnPlace]:
+    """Yield an item's places. One that holds JAX arrays of all ranks is trained, but for its generators and envs."""
     saved = contents.items_of(0).get(name)
     specs = [*(array.spec() for array in capture.items[name].arrays), *(saved.arrays if saved else ())]
-    common = [
-        spec.name
-        for spec in specs
-        if spec.kind == "jax" and (isinstance(state, Surrounded) or (spec.traits or {}).get("place", {}).get("spans"))
-    ]
+    common = [spec.name for spec in specs if spec.kind == "jax" and (spec.traits or {}).get("place", {}).get("spans")]
     for place in places:
         if place.trained or not any(matches(path, place.path) for path in common):
             yield place

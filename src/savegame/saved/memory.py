@@ -40,6 +40,21 @@ def new_leaf(spec: ArraySpec, device: Any) -> Leaf:
         raise kind(f"{spec.name} declares {size}, which cannot be allocated: {error}") from error
 
 
+def with_steps(dense: Any, spec: ArraySpec) -> Any:
+    """Return a copy of an array, or of a row of a stack, that skips and reverses memory as the saved view did."""
+    assert spec.steps
+    leaf, strides = leaf_of(dense), [0] * len(spec.steps)
+    covered = leaf.itemsize
+    for dim in reversed(spec.order or range(len(strides))):
+        stride = covered + leaf.itemsize if abs(spec.steps[dim]) == 2 else covered
+        strides[dim], covered = stride if spec.steps[dim] > 0 else -stride, stride * leaf.shape[dim]
+    low, high = reach(leaf.shape, strides, leaf.itemsize)
+    block = allocate("numpy" if leaf.kind == "numpy" else "tensor", "uint8", (high - low,), device=leaf.device)
+    view = leaf.on(leaf_of(block), -low, leaf.shape, strides)
+    view[...] = dense
+    return view
+
+
 def views_of(base: Leaf, view: View, offsets: Iterable[int]) -> list[Any]:
     """Return arrays of the view's layout at these offsets in a contiguous array."""
     like, memory = leaf_of(allocate(view.kind, view.dtype, ())), base.whole_memory()

@@ -35,5 +35,6 @@ class Part:
             leaf.kind, leaf.grad = spec.kind, bool(spec.grad)
             same = None if spec.same is None else first + spec.same
             arrays.append(Array(leaf, join(path, spec.name), group, same, spec.order, steady=bool(spec.steady)))
+            arrays[-1].steps = spec.steps
         fields = {"graph": item.graph, "origins": item.origins, "links": item.links, "views": item.views}
         return {**fields, "first": first, "count": len(item.arrays)}

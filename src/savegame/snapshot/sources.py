@@ -45,6 +45,7 @@ class Array:
     steady: bool = False
     is_column: bool = False  # it has a value for each of many objects, and shifts when they do
     mapped: dict[str, Any] | None = None
+    steps: list[int] | None = None
 
     def spec(self) -> ArraySpec:
         """Return its description in the manifest, without where it lies."""
@@ -57,6 +58,7 @@ class Array:
             device=None if leaf.device == "cpu" else leaf.device,
             grad=leaf.is_trainable() or None,
             order=self.order,
+            steps=self.steps,
             same=self.same,
             rows=isinstance(leaf, Rows) or None,
             steady=self.steady or None,

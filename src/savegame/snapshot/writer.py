@@ -18,6 +18,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -44,6 +45,16 @@ log = logging.getLogger("savegame")
 
 REREAD_BYTES = 16 << 20  # of linked files, read back from the disk by each save
 _REREAD_FILE_BYTES = 256 << 10  # what a smaller file counts as: opening it takes about that long
+
+
+class Lender(Protocol):
+    """Has some of a snapshot's parts as files already, or soon will."""
+
+    def choose(self, plan: Snapshot) -> set[Part]:
+        """Return the parts that it expects to have."""
+
+    def fetch(self, draft: Draft) -> None:
+        """Put as many of those into the draft as it can, and note them as done."""
 
 
 class Writer:
@@ -180,7 +191,7 @@ class Writer:
         self._watches += (unit.watch for unit in plan.units())
         return plan, draft
 
-    def write(self, plan: Snapshot, draft: Draft) -> dict[str, Item]:
+    def write(self, plan: Snapshot, draft: Draft, lender: Lender | None = None) -> dict[str, Item]:
         """Put every file into the draft, durably, and describe the items for the manifest."""
         self._undiscarded = [failed for failed in self._undiscarded if not failed.discard()]
         everything = plan.units()
@@ -194,19 +205,27 @@ class Writer:
         ]
         kept.sort(key=lambda part: part[2] is not None and part[2].content_hash in draft.in_doubt)
 
-        def put(unit: Unit, index: int) -> None:
+        copied = [(unit, index) for unit in everything for index in unit.staged]
+        awaited = lender.choose(plan) if lender else set()
+
+        def put(part: Part) -> None:
+            unit, index = part
             staged = unit.staged[index]
-            unit.done[index] = _store(draft, unit, index, staged)
+            if index not in unit.done:
+                unit.done[index] = _store(draft, unit, index, staged)
             for leaf in staged.leaves if isinstance(staged, Blob) else ():
                 leaf.release()
 
         # The re-read must come first, since any other task may wait for it.
         tasks: list[Callable[[], object]] = [partial(self._reread, draft, due)]
         tasks.append(partial(draft.pace.run, partial(self._keep, draft), kept))
-        tasks += (partial(put, unit, index) for unit in everything for index in unit.staged)
+        tasks += (partial(put, part) for part in copied if part not in awaited)
         if everything:
             draft.pace.run(draft.make_folder, [""])  # never answered from a cache, so it shows the pace
         parallel.run(lambda task: task(), tasks, draft.pace.io_threads)
+        if lender:
+            lender.fetch(draft)
+            parallel.run(put, list(awaited), draft.pace.io_threads)
         _check_audits(plan)
         return {name: _describe(encoded, item_units, draft) for name, (encoded, item_units) in plan.items.items()}
 

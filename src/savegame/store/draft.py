@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -137,6 +137,13 @@ class Draft:
             self.known.pop(known.content_hash, None)
             return None
         return File(path, known.size, known.hash, known.content, before.tensors, before.nonfinite, before.counts)
+
+    def link_from(self, folder: Path, file: File, place: BlobPlace) -> File | None:
+        """Share a file that another writer has just made durable in `folder`. Return None if that fails."""
+        path = place.compressed if file.content else place.path
+        may_share = place.is_part or not file.content  # whole arrays are never compressed
+        is_shared = may_share and self._share(f"{folder}/{file.path}", self.place(path), file)
+        return replace(file, path=path) if is_shared else None
 
     def _has_size(self, source: str, size: int) -> bool:
         try:

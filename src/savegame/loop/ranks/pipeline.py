@@ -21,7 +21,7 @@ from savegame.format import names
 from savegame.format.manifest import Item, Manifest
 from savegame.loop.peers import DirectoryLostError, Peers, RanksDisagreeError
 from savegame.loop.pipeline import Pipeline, PipelineOptions, Save
-from savegame.loop.ranks import parts, spanning
+from savegame.loop.ranks import alike, parts, spanning
 from savegame.loop.ranks.channel import Channel, RankLostError
 from savegame.loop.ranks.parts import Part, Share
 from savegame.loop.ranks.spanning import Spanning, shards_item
@@ -127,7 +127,7 @@ class RankPipeline(Pipeline):
         action = f"Saving step {job.part.step} to {self.directory} on rank {self._peers.rank}"
         job.part = Part(job.part.step, error=str(failure(error, action, self.directory, encoded)), fatal=fatal)
 
-    def _write(self, job: _Job) -> dict[str, Item]:
+    def _write(self, job: _Job, borrowing: alike.Borrowing | None = None) -> dict[str, Item]:
         """Make this rank's files durable and fill in its part. Returns the items at the top."""
         share, spans, part, top = job.share, job.spanning, job.part, dict[str, Item]()
         if share is None or spans is None or part.error:
@@ -136,7 +136,7 @@ class RankPipeline(Pipeline):
         try:
             part.prints, part.indexes = share.prints(), share.indexes
             for writer, plan, draft in job.begun:
-                (part.written if writer is self._own_writer else top).update(writer.write(plan, draft))
+                (part.written if writer is self._own_writer else top).update(writer.write(plan, draft, borrowing))
                 draft.sync()
                 part.bytes_written += draft.bytes_written
             if self._health:
@@ -154,9 +154,9 @@ class RankPipeline(Pipeline):
 
     def _follow(self, job: _Job) -> None:
         channel, contents = self._channel, job.contents
-        self._write(job)
-        channel.send(0, f"part/{contents.commit}", [vars(job.part), job.shards])
         try:
+            self._write(job, alike.Borrowing(channel, contents.commit, self._folder(contents.commit, 0)))
+            channel.send(0, f"part/{contents.commit}", [vars(job.part), job.shards])
             (outcome,) = channel.receive(f"outcome/{contents.commit}", [0], f"to commit step {contents.step}")
         except RankLostError as error:
             # Rank 0 may yet take these files, so they stay until it or the next writer reclaims them.
@@ -186,7 +186,9 @@ class RankPipeline(Pipeline):
         """Returns what went wrong."""
         channel, contents, started = self._channel, job.contents, time.perf_counter()
         try:
-            top = self._write(job)
+            own = job.begun[0][1] if job.begun and not job.part.error else None
+            with alike.lending(channel, contents.commit, own):
+                top = self._write(job)
             action = f"to write its part of step {contents.step}"
             others = channel.receive(f"part/{contents.commit}", channel.others, action, pings=False)
             found = [job.part, *(Part(**fields) for fields, _ in others)]

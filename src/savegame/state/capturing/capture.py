@@ -50,11 +50,15 @@ _ONLY_SOME_SHARDS = (
 )
 
 
+class MayDiffer(items.PerRank):
+    """An item that each rank saves only because nobody has said if it is the same on all. A new rank takes rank 0's."""
+
+
 class OwnPlace(NamedTuple):
     """Something that each rank has for itself: a generator, an env, or what is marked `per_rank`."""
 
     path: str
-    trained: bool  # a module or an optimizer
+    trained: bool  # a new rank takes rank 0's, as of a module or an optimizer
 
 
 class Capture:
@@ -263,6 +267,7 @@ class Capture:
     def _find_own(self) -> None:
         wrapped = [(self.walked.node(cell), one) for cell, one in self.walked.notes.wrappers]
         marked = [(node, items.unwrap(one)) for node, one in wrapped if isinstance(one, items.PerRank)]
+        undeclared = {node for node, wrapper in wrapped if isinstance(wrapper, MayDiffer)}
         found = [(node, met.value) for node, met in self.contexts.objects.items() if met.handler.per_rank]
         for name in (name for name, value in self._state.items() if _is_per_rank(value)):
             self.own[name] = []  # also if its object is saved in another item
@@ -272,7 +277,7 @@ class Capture:
                 self.generators.setdefault(item, []).append((path, value))
             places = self.own.setdefault(item, [])
             if not any(not place.trained and f"{path}.".startswith(f"{place.path}.") for place in places):
-                places.append(OwnPlace(path, handler in (modules.MODULE, optimizers.OPTIMIZER)))
+                places.append(OwnPlace(path, node in undeclared or handler in (modules.MODULE, optimizers.OPTIMIZER)))
         for name, places in self.own.items():
             if not places:
                 places.append(OwnPlace(name, trained=True))

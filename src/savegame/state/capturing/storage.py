@@ -259,6 +259,8 @@ class Storage:
                 steady = not scope.opaque and (leaf.immutable or not group.whole)
                 same = None if first is None else first.index
                 arrays.append(Array(leaf, name, group, same, order, self._rings.get(single.node), steady))
+                if not (leaf.address or leaf.immutable or single.shard):
+                    arrays[-1].steps = leaf.steps()
                 if type(leaf.value) is np.memmap and scope.notes_files:
                     arrays[-1].mapped = mapped.writable(leaf.value)
             if single.shard is not None:
@@ -323,6 +325,7 @@ class Storage:
                 table.data[nodes - table.start] = stack.index = len(arrays)
                 leaf = Rows(values, stack.leaf)
                 arrays.append(Array(leaf, name, self._group_of(stack, name), steady=not stack.scope.opaque))
+                arrays[-1].steps = stack.leaf.steps()
 
     def _list_views(self) -> None:
         indexes: dict[Any, int] = {}

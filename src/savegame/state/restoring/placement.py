@@ -260,6 +260,8 @@ class Placement:
     def finish(self) -> None:
         """Once everything is read: fill the live arrays that were not read into, and set each `value`."""
         wants = [want for want in self.wants.values() if not isinstance(want.value, Want)]
+        for want in () if self._loads else wants:
+            _give_steps(want)
         self._complete([want for want in wants if want.view is None])
         for want in wants:
             if want.view is not None and want.column is None:
@@ -309,6 +311,16 @@ class Placement:
         if spec.kind == "parameter":
             return import_torch().nn.Parameter(value, requires_grad=bool(spec.grad))
         return value.requires_grad_() if spec.grad and not spec.rows else value
+
+
+def _give_steps(want: Want) -> None:
+    """Lay new memory that has been read into out as the saved view was."""
+    if not want.spec.steps or want.read_into is None or want.home is not None:
+        return
+    if want.spec.rows:
+        want.read_into.value[:] = [memory.with_steps(row, want.spec) for row in want.read_into.value]
+    else:
+        want.read_into = leaf_of(memory.with_steps(want.read_into.value, want.spec))
 
 
 def _are_one(leaf: Leaf, other: Leaf) -> bool:

@@ -68,10 +68,10 @@ def fits(live: Any, spec: ArraySpec, shape: tuple[int, ...]) -> bool:
 
 
 def lies_alike(offer: Offer, want: Want) -> bool:
-    """Return False for an array that can give way, and has another order in memory. Sums round differently by that."""
+    """Return False for an array that can give way, and lies otherwise in memory. Sums round differently by that."""
     if offer.fixed or offer.rank < 0 or want.view is not None:
         return True
-    return list(offer.leaf.order() or ()) == list(want.spec.order or ())
+    return list(offer.leaf.order() or ()) == list(want.spec.order or ()) and offer.leaf.steps() == want.spec.steps
 
 
 def what_was_read(want: Want) -> Leaf:

@@ -168,6 +168,24 @@ def nan_on_one_rank_makes_the_checkpoint_unhealthy(directory, rank):
     assert [one.healthy for one in Run(directory).checkpoints] == [True, False]
 
 
+def what_ranks_hold_alike_is_written_once(directory, rank):
+    state = {"noise": np.random.default_rng(0).random(1 << 18), "ones": np.ones(1 << 18), "own": np.full(3, rank)}
+    created = []
+    with Checkpointer(directory, {"all": per_rank(state)}, every=None) as ckpt, before_each_file(created.append):
+        for step in (1, 2):
+            state["noise"] += 1
+            state["ones"] += 1
+            ckpt.save(step), ckpt.wait()
+        assert rank == 0 or {path.name.partition(".")[0] for path in created} <= {"all", "savegame"}
+        state["noise"][0] = rank
+        ckpt.save(3)
+    assert_same(Run(directory).latest.load("all", rank=rank), state)
+    Run(directory).latest.verify()
+    parts = sorted(Run(directory).latest.path.glob("rank-1/all/*"))
+    apart = [path.name for path in parts if not path.samefile(str(path).replace("rank-1", "rank-0"))]
+    assert apart == ["noise-00000.safetensors"] and any(path.suffix == ".zst" for path in parts)
+
+
 def a_full_disk_on_one_rank_fails_all_at_the_same_call(directory, rank):
     def full(path):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -176,7 +194,7 @@ def a_full_disk_on_one_rank_fails_all_at_the_same_call(directory, rank):
         with Checkpointer(directory / str(failing), {"own": per_rank(own := np.zeros(3))}, every=None) as ckpt:
             ckpt.save(1)
             ckpt.wait()
-            own += 1
+            own += 2 - rank
             with before_each_file(full, rank == failing):
                 ckpt.save(2)
                 with pytest.raises(savegame.SaveFailedError, match=f"on rank {failing} failed: .*No space"):
@@ -192,7 +210,7 @@ def a_full_disk_on_one_rank_fails_all_at_the_same_call(directory, rank):
 
 def nothing_is_committed_until_a_slow_rank_is_done(directory, rank):
     go = threading.Event()
-    with Checkpointer(directory, {"shared": np.ones(3)}) as ckpt:
+    with Checkpointer(directory, {"own": per_rank(np.full(3, rank))}) as ckpt:
         with before_each_file(lambda path: go.wait(), rank == 1):
             ckpt.save(1)
             for step in range(2, 200):
@@ -206,7 +224,7 @@ def nothing_is_committed_until_a_slow_rank_is_done(directory, rank):
 
 def a_rank_that_is_too_slow_costs_one_save(directory, rank):
     go, events = threading.Event(), Events()
-    with Checkpointer(directory, {"own": per_rank([rank])}, on_error="warn", listeners=[events]) as ckpt:
+    with Checkpointer(directory, {"own": per_rank(np.full(3, rank))}, on_error="warn", listeners=[events]) as ckpt:
         with before_each_file(lambda path: go.wait(), rank == 1):
             if rank == 0:
                 ckpt._coordinator.channel.timeout = 0.3

@@ -92,7 +92,8 @@ def a_rank_dies_in_the_middle_of_a_save(directory, rank):
         with channel.changed:  # so that rank 0 can only time out on rank 1
             assert channel.changed.wait_for(lambda: 2 in channel._mail.get("part/2", ()), 60)
 
-    own = np.ones(1 << 19)
+    seed_all(rank)  # a rank that had a file as rank 0 has it would wait for that
+    own = np.full(1 << 19, float(rank))
     with Checkpointer(directory, {"own": per_rank(own)}, keep_last=1) as ckpt:
         ckpt.save(1)
         ckpt.wait()

@@ -97,7 +97,9 @@ class Tracker:
         """
         if isinstance(self.state, Surrounded) and self.state.later is not None:
             return self._begin_later(self.state.later, self.state.look_around())
-        self.baseline = baseline = Baseline(class_names=set() if self._is_alone else lookup.qualified_names())
+        self.baseline = baseline = Baseline(
+            class_names=set() if self._is_alone or is_trial else lookup.qualified_names()
+        )
         survey, stops, found = self._survey(baseline)
         baseline.origins = origins = Origins(survey)
         if not is_trial:

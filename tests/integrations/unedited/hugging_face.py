@@ -20,8 +20,7 @@ class Curriculum(TrainerCallback):
 torch.manual_seed(0)
 model, rows = Model(3, 1), [{"x": row} for row in torch.randn(8, 3)]
 model.scale = 1
-arguments = TrainingArguments(
-    "out", per_device_train_batch_size=2, max_steps=10, save_strategy="no", report_to=[], use_cpu=True
-)
+quiet = {"save_strategy": "no", "report_to": [], "use_cpu": True}
+arguments = TrainingArguments("out", per_device_train_batch_size=2, max_steps=10, learning_rate=0.1, **quiet)
 Trainer(model, arguments, train_dataset=rows, callbacks=[Curriculum()]).train()
-torch.save(model.state_dict(), "result.pt")
+torch.save([model.state_dict(), model.scale], "result.pt")

@@ -155,8 +155,10 @@ class RankPipeline(Pipeline):
     def _follow(self, job: _Job) -> None:
         channel, contents = self._channel, job.contents
         try:
-            self._write(job, alike.Borrowing(channel, contents.commit, self._folder(contents.commit, 0)))
+            borrowing = alike.Borrowing(channel, contents.commit, self._folder(contents.commit, 0))
+            self._write(job, borrowing)
             channel.send(0, f"part/{contents.commit}", [vars(job.part), job.shards])
+            borrowing.rank_0s_files()
             (outcome,) = channel.receive(f"outcome/{contents.commit}", [0], f"to commit step {contents.step}")
         except RankLostError as error:
             # Rank 0 may yet take these files, so they stay until it or the next writer reclaims them.

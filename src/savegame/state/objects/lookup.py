@@ -9,6 +9,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Container, Iterable
+from itertools import chain
 from typing import Any
 
 from savegame.state.objects import records
@@ -78,11 +79,11 @@ class Classes:
 
 
 def all_classes() -> list[type]:
-    found, unsearched = dict[int, type](), [object]
-    while unsearched:
-        new = [cls for cls in type.__subclasses__(unsearched.pop()) if id(cls) not in found]
-        found.update((id(cls), cls) for cls in new)
-        unsearched += new
+    found, level = dict[int, type](), [object]
+    while level:
+        below = list(chain.from_iterable(map(type.__subclasses__, level)))
+        level = list(dict(zip(map(id, below), below, strict=True)).values())
+        found.update(zip(map(id, level), level, strict=True))
     return list(found.values())
 
 

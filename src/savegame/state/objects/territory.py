@@ -28,6 +28,8 @@ OUTPUT_PACKAGES = frozenset(
     ("tqdm", "rich", "wandb", "tensorboard", "tensorboardX", "loguru", "mlflow", "threading", "concurrent")
 )
 
+_others_modules: dict[int, Any] = {}  # by `id`: those known not to be the user's. Frameworks bring thousands.
+
 
 class Owner(enum.Enum):
     USER = enum.auto()
@@ -55,10 +57,12 @@ def is_users(module: str) -> bool:
 
 def users_modules() -> Iterator[dict[str, Any]]:
     """Yield the globals of each."""
-    for module in list(sys.modules.values()):
+    for module in [module for module in list(sys.modules.values()) if id(module) not in _others_modules]:
         namespace = records.dict_of(module)
         if "__name__" in namespace and owner_of(namespace) is Owner.USER:
             yield namespace
+        elif "__file__" in namespace:
+            _others_modules[id(module)] = module
 
 
 def name_of(namespace: dict[str, Any]) -> str:

@@ -135,6 +135,11 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], anchor
 
 
+def test_the_pages_that_the_source_cites_exist():
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    assert set(re.findall(r"\bdocs/\S+?\.md", source)) <= set(map(name, MANUAL))
+
+
 def test_the_readme_links_to_every_page():
     """`make docs` checks the same for the site's navigation."""
     linked = re.findall(r"\]\(([^)#]*)", README.read_text())

@@ -1,4 +1,9 @@
-"""Arrays of every library as ranges of bytes. The rest of savegame does not ask which library an array is from."""
+"""Arrays of every library as ranges of bytes. The rest of savegame does not ask which library an array is from.
+
+A restored JAX array has the saved dtype, weak type and key implementation. If it was training that moved it, and the
+same devices are there, it returns to where it was at the save. Without jax, `load` widens bfloat16 and the other narrow
+types, and gives keys as their data.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,40 @@
-"""A torch DataLoader as an item that resumes in mid-epoch."""
+"""A torch DataLoader as an item that resumes in mid-epoch.
+
+While a found loop runs, `iter(loader)` gives an iterator of savegame's, with the batches and the random draws of
+torch's own. Calling `set_epoch` is then left to the script. A loader that the loop makes has its dataset stored whole.
+An iterator that the set-up started is advanced again at a resume, through every epoch if its workers are persistent.
+Its workers die of a signal to the whole job, and so do those of a loader with its own `__iter__`.
+
+With a plain `Checkpointer`, a bare `DataLoader` needs no `Batches` if it is idle whenever the run is saved, and has no
+persistent workers. torchdata's `StatefulDataLoader` always needs one, since it restores its batches but shifts the
+generators.
+
+A dataset with indices runs its sampler again, and each worker loads one or two batches that are thrown away. A loader
+with its own `__iter__`, such as accelerate's, loads the epoch's earlier batches again, as a stream does. A function
+under `lru_cache` is then taken for pure. If the number of ranks changes, the epoch begins again, and a new rank begins
+at epoch 0.
+
+A stream is *endless* if its whole `__iter__` is a `while True:` with one `yield` at its end, and no variable outlasts a
+turn. A bare loader never replays it, so training may fill it. With workers, a save waits for the batches that they were
+asked for, and stores those. A worker that has changed its copy of the dataset sends the whole copy through a pipe at
+each save. So episodes that only the workers hold come back. Files in the stream's folder are not saved. If they differ
+at the resume, as after a SIGKILL, that is a gap.
+
+A file or an HDF5 handle that the dataset opens on first use is not stored, since the dataset opens it again. Test the
+handle itself, as in `if self.file is None`, because a separate flag would be restored without it.
+
+With workers or a stream, savegame looks through the dataset at each epoch's start and at each save, and hashes its
+arrays. Arrays are much quicker to look through than long lists of Python objects. Each generator of the dataset is read
+once a batch.
+
+A sampler or a stream that shares a generator with training has 2.5 to 5 kB recorded for each batch. Past 32 MiB in an
+epoch, that is a gap. Each gap is in `gaps.py`, and the resume report gives its effect and its remedy.
+
+With `Batches`, a resume raises `StateMismatchError` if the loader has another `batch_size`, `num_workers`,
+`prefetch_factor` or `persistent_workers`. The first `next` raises it if the sampler does not repeat its indices, if a
+stream ends too soon, or if a replay leaves the dataset otherwise than it was saved, as when a stream and training both
+rewrite one list. In each case, `resume(skip=["batches"])` starts the data from its beginning.
+"""
 
 from __future__ import annotations
 

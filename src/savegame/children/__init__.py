@@ -2,6 +2,10 @@
 
 Workers are mostly started before the run is, so `import savegame` wraps `Process.start`. A line costs a pipe, and a
 handler of SIGURG in the child. It is silent until a run's state leads to a pipe, a queue, a process or a pool.
+
+A worker must wait in `recv`, `get`, `poll` or `wait` when a pass ends. A save waits two seconds for that, and then has
+a gap. The resume is inexact unless the restart's worker waits in the same place. A pool hands a task to whichever
+worker is free, so a program whose results depend on that does not repeat itself, with savegame or without.
 """
 
 from __future__ import annotations

@@ -1,4 +1,25 @@
-"""The `savegame` command. Each subcommand is a module with a `command`, imported only when it is used."""
+"""The `savegame` command. Each subcommand is a module with a `command`, imported only when it is used.
+
+`show` and `diff` list a container of more than 255 entries as `PATH.length` and `PATH.digest`, unless it is a dict with
+text keys. Its stacked arrays have names such as `replay.*.obs`, and long columns of plain values such as
+`replay.graph.float`.
+
+With `--json`, NaN and infinity are strings. Progress bars and warnings go to standard error. The command needs torch
+only for torch's own files, and JAX only to import Orbax's folders. In `.npz`, bfloat16 and float8 become float32, and
+int4 becomes int8. An imported checkpoint belongs to no run, and its step is 0.
+
+In `ls` of a folder, a run's state is the first of these that applies:
+
+- `unreadable`: the run cannot be opened. A warning says why.
+- `running`: a process holds the run's lock. This needs a filesystem with locks.
+- `damaged`: a checkpoint's manifest cannot be read. Only `verify` reads the other files.
+- `diverged`: the newest checkpoint is unhealthy: its weights have NaN or infinity.
+- `finished`: the newest checkpoint is the final one, or the Logger saw the run end with no error.
+- `interrupted`: the Logger saw a signal end the run.
+- `failed`: the Logger saw an exception end the run.
+- `killed`: the Logger saw the run start, and never saw it end.
+- `stopped`: there is no Logger to tell how it ended.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,26 @@
-"""rl_games: `attach(runner, directory)`, then `runner.run(...)` as before."""
+"""rl_games: `attach(runner, directory)`, then `runner.run(...)` as before.
+
+These are its items, for `skip` and `load`:
+
+- `model`, `central_value_net`: the networks, with their normalisers.
+- `optimizer`, `actor_optimizer`, ...: each optimizer, under its attribute's name.
+- `replay_buffer`: SAC's buffer.
+- `agent`: the agent's other attributes, such as the counters, the adapted rate and SAC's `log_alpha`.
+- `env`: the vector env, the last observations, and recurrent states.
+- `env_state`: what the env's `get_env_state()` returns.
+- `observers`, `statistics`: the attributes of the algorithm's observers, and the running means of rewards.
+- `configured`: PPO's rate and entropy coefficient as the config gives them.
+
+With `multi_gpu`, each rank saves its own of each, since the normalisers differ. A `checkpoint` argument counts only on
+a new run. Without `full_experiment_name`, each start makes a new folder, which gets a best model only once the earlier
+best is beaten.
+
+Limits, paths and devices are always the config's. Other edits hold too, such as a new `learning_rate` or `e_clip`. A
+linear schedule gives the rate that the new config would have reached, and an adaptive rate that you edited begins again
+at the new value. The central value network follows the config from its second epoch either way.
+
+An env that cannot be saved gets its `set_env_state`, and recurrent states are cleared.
+"""
 
 from __future__ import annotations
 

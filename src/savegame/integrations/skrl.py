@@ -1,4 +1,25 @@
-"""skrl on torch: `attach(trainer, directory)`, then `trainer.train()` as before."""
+"""skrl on torch: `attach(trainer, directory)`, then `trainer.train()` as before.
+
+A save can fall within a rollout. If a script calls `train()` several times, the steps add up, and after a restart the
+calls that had finished run no timestep.
+
+These are its items, for `skip` and `load`:
+
+- `policy`, `value`, `optimizer`, `observation_preprocessor`, ...: each model, optimizer and preprocessor, under skrl's
+  name.
+- `memory`: the rollout or the replay buffer.
+- `agent`: the agent's other attributes, such as schedulers, exploration noise, recurrent states and statistics.
+- `tracked`: the values that wait to be logged, except timings.
+- `env`: the wrapped env, and the last observations and states.
+
+With several ranks, each saves its own of each. The items of a second agent end in `_2`. A multi-agent algorithm has
+`NAME_policy` and `memory_NAME` for each of its agents.
+
+The agent's `cfg` is always the script's, so an edited `discount_factor` takes effect. So does an edited rate or setting
+of a scheduler. `KLAdaptiveLR` then scales the new rate by the factor that it had reached.
+
+If the env cannot be saved, recurrent states are cleared, and the memory does not mark the episodes that were cut off.
+"""
 
 from __future__ import annotations
 

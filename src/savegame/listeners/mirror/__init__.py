@@ -1,4 +1,31 @@
-"""Keeps a copy of a run in an object store, and brings it back on a new machine."""
+"""Keeps a copy of a run in an object store, and brings it back on a new machine.
+
+A profile of `~/.aws` also supplies its `region` and `endpoint_url`, unless the options or the environment give them. If
+the keys come from those, a profile is read only when `AWS_PROFILE` names it. Credentials never appear in manifests,
+errors or logs.
+
+Each file is verified as it is read, so local damage does not spread. Pins and late scores are uploaded with the next
+commit, or at the close. When a dead store answers again, the newest commit goes first. The best, pinned, held and
+`keep_every` checkpoints follow, and the rest are skipped. If the store denies deletes, there is one alert, and old
+files stay. If it holds another run, or newer commits than the local ones, there is an alert and it is left alone.
+
+A resume waits 30 s for a store that does not answer, or 10 s if the disk has checkpoints. A resume needs only the right
+to read. It downloads the newest usable checkpoint, the best ones, the held ones and the ends of phases, and logs its
+progress every 10 s. Older pinned and `keep_every` checkpoints stay in the store. To give one of those up, delete its
+file in `manifests/`.
+
+A request that gets a 503 or loses its connection is repeated, with a warning. A resume keeps trying for `timeout`, but
+for at least 10 s, and readers keep trying for 5 minutes. If a download fails or is killed, the finished files stay in
+the run's `.download/` folder. The next `resume()` verifies them and uses them.
+
+A damaged file in the store is moved to `damaged/`, and the resume passes over the checkpoints that need it. If it is
+the local checkpoints that are damaged, move the run's directory aside and start again.
+
+A job that resumes and closes without saving hands the mirror back, but not if it is killed. A `file://` folder must
+exist, so that a disk that is not mounted does not look like an empty mirror. It needs hard links to keep two writers
+apart, and its writes are not synced. A forked child's requests go through helper processes, so its options must be
+picklable.
+"""
 
 from __future__ import annotations
 

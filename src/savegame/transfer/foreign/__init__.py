@@ -1,4 +1,34 @@
-"""Other tools' checkpoints as trees. No code from a file runs, and nothing that a file names is imported."""
+"""Other tools' checkpoints as trees. No code from a file runs, and nothing that a file names is imported.
+
+A Stable-Baselines3 zip gives `data`, `policy`, the optimizers and `pytorch_variables`. TorchScript gives the module as
+a record, whose field `CONSTANTS` has the weights of a frozen one. flax's files need `msgpack`, and Orbax's folders
+`orbax-checkpoint`. Those, and pickled JAX arrays, give NumPy arrays, and so does safetensors where torch is not
+installed. In any other folder, shards are joined, JSON is parsed, and YAML is text.
+
+Tensors, arrays, containers, namespaces, paths, dates and OmegaConf configs are built by savegame's own code. Subclasses
+of `dict`, `list` and `Tensor` come back as the plain type. All else is a `Record`, quantized, meta and CSR tensors
+included. Its fields depend on what was in the file:
+
+- For an object, such as `TrainingArguments` or a whole `nn.Module`: its attributes.
+- For an enum member: `value`.
+- For a named tuple, or any other call: `_0`, `_1`, ..., which `record[0]` reads too.
+- For state or contents in a form of the class's own: `_state`, `_items`.
+- For a class or function: none, or `name` if its code was in the file.
+- For a reference from an object back to one that holds it: none; its `type_name` is `savegame:Cycle`.
+
+A valid file raises `UnsupportedValueError` for these causes:
+
+- It is larger than the machine's memory when unpacked, or an allocation fails.
+- It has over 10 million values, and over 10 for each byte of the file, counting each repeat of a shared value. Or its
+  data is over 4 GB and over 100 times the file's size, counting expanded tensors in full.
+- It passes Python's recursion limit, or lies inside more than 3 archives.
+- It has a newer dtype of safetensors, such as `F4`.
+- It is an encrypted zip, or comes from TensorFlow, HDF5, `torch.distributed.checkpoint`, `torch.export`,
+  `torch.package`, joblib or a big-endian machine.
+
+For a file that is no checkpoint, `CorruptCheckpointError` says what it is instead, such as a Git LFS pointer or an
+error page. The checksums in zip files are checked. Safetensors files and plain pickles have none.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,15 @@
-"""ONNX export that is checked against the module before the file appears."""
+"""ONNX export that is checked against the module before the file appears.
+
+The file has up to 2 GiB. In the example, keep the batch dimension, and note that numbers, flags and None become
+constants. An input that no output depends on may be left out. The metadata has `step`, `savegame_version`, `recurrent`,
+and the `name`, `shape` and `dtype` of the `inputs` and `outputs` as JSON.
+
+The check uses the example, and random inputs around it at batch sizes 1 and 3, for 20 steps if the module is recurrent.
+So a real observation makes it stronger. Integers must be equal. A float may differ by `tolerance` times the largest
+magnitude in its output, which counts as at least 0.1, plus eight times the change that the last bit of the inputs
+makes. A Python `if` on a tensor's value logs a warning. onnxruntime is imported with `ORT_DISABLE_TELEMETRY=1`, unless
+that variable is set.
+"""
 
 from __future__ import annotations
 

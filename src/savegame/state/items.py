@@ -10,7 +10,7 @@ from typing import Any
 
 from savegame.errors import UnsupportedValueError
 from savegame.policy import quantities
-from savegame.state.objects import frames, records
+from savegame.state.objects import frames, own_buffers, records
 from savegame.state.objects.lineage import bases, class_name, inherits, member, per_class, short_name
 
 _ROUTINES = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.MethodWrapperType)
@@ -160,9 +160,12 @@ def inexact(item: Any) -> Inexact:
     return Inexact(item)
 
 
-def per_rank(item: Any) -> PerRank:
-    """Declare that `item` differs between torch.distributed ranks, so that each rank saves its own."""
-    return PerRank(item)
+def per_rank(item: Any) -> Any:
+    """Declare that `item` differs between torch.distributed ranks, so that each rank saves its own.
+
+    Of a sharded module, each rank saves its own buffers, and the shards are saved as without this.
+    """
+    return own_buffers.with_own_buffers(item) if own_buffers.is_sharded_module(item) else PerRank(item)
 
 
 @dataclass(frozen=True)

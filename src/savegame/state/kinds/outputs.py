@@ -54,7 +54,14 @@ _WIRING = {
     "stable_baselines3.BaseCallback": frozenset(("model", "locals", "globals", "parent")),
     "omegaconf.Metadata": frozenset(["resolver_cache"]),  # which has the time of this start under Hydra
 }
-_OUR_DATA = ("savegame.Record", "savegame.Batches", "savegame.LoaderIterator", "savegame.Missing", "savegame.InnerLoop")
+_OUR_DATA = (
+    "savegame.Record",
+    "savegame.Batches",
+    "savegame.LoaderIterator",
+    "savegame.Missing",
+    "savegame.InnerLoop",
+    "savegame.OwnBuffers",
+)
 # Plain Python to look at, but the position that matters is in a generator or in other processes.
 _HIDDEN = {"torch.DataLoader", "torch._BaseDataLoaderIter"}
 

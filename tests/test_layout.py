@@ -48,7 +48,7 @@ FOREIGN = {
     "_fields",
     "_replace",
 }  # of a torch tensor, and of a named tuple
-FOREIGN |= {"_flattened", "_results"}  # of Lightning's loaders and loops
+FOREIGN |= {"_flattened", "_iterator", "_results"}  # of Lightning's loaders and loops
 FOREIGN |= {"_num_yielded"}  # of a DataLoader's iterator
 FOREIGN |= {"_reader", "_processes", "_closed", "_value"}  # of multiprocessing and its pools
 

@@ -11,10 +11,12 @@ import torch
 import torchmetrics
 from lightning.pytorch import callbacks
 from lightning.pytorch.utilities import CombinedLoader
+from torch.distributed.fsdp import fully_shard
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from savegame.integrations.lightning import SavegameCallback
+from tests.integrations import sharded
 from tests.integrations.stopping import stop
 
 
@@ -47,6 +49,11 @@ class Net(pl.LightningModule):
         self.backbone = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.2))
         self.head, self.mean = torch.nn.Linear(4, 1), torchmetrics.MeanMetric()
         self.sign, self.seen, self.losses, self.history, self.rates = 1, 0, [], [], []
+
+    def configure_model(self):
+        if self.kind == "sharded":
+            for part in (self.backbone, self.head):
+                fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
     def loss(self, batch):
         rows = sum(batch.values()) if isinstance(batch, collections.abc.Mapping) else batch
@@ -133,6 +140,9 @@ class Counter(pl.Callback):
 def options_of(setup):
     """For the Trainer, with its further callbacks."""
     ranks = pl.strategies.DDPStrategy(start_method="fork", process_group_backend="gloo")
+    if setup == "sharded":
+        count = torch.distributed.get_world_size()
+        return {"strategy": pl.strategies.ModelParallelStrategy(count, 1), "devices": count}
     return {
         "plain": {"callbacks": [callbacks.EarlyStopping("val_loss", patience=9)], "enable_progress_bar": True},
         "accumulating": {"accumulate_grad_batches": 2, "val_check_interval": 3, "check_val_every_n_epoch": None},
@@ -164,7 +174,7 @@ def outcome(trainer):
     rates = [group["lr"] for optimizer in trainer.optimizers for group in optimizer.param_groups]
     counted = next(one.batches for one in trainer.callbacks if isinstance(one, Counter))
     drawn = [random.random(), np.random.random(), torch.rand(1)]
-    return [model.history, model.rates, dict(model.state_dict()), rates, counted, trainer.global_step, drawn]
+    return [model.history, model.rates, sharded.whole_weights(model), rates, counted, trainer.global_step, drawn]
 
 
 class Keeper(pl.Callback):
@@ -189,3 +199,7 @@ def train(folder, setup, saving=True, kill_at=None, by=signal.SIGKILL, whole_job
     trainer, model = build(setup, saver, act, **edits or {})
     trainer.callbacks.append(Keeper())
     trainer.fit(model)
+
+
+def train_sharded(ranks, folder, **options):
+    sharded.run_ranks(ranks, folder, lambda: train(folder, "sharded", **options))

@@ -95,6 +95,30 @@ def test_two_ranks_resume_after_a_kill_and_after_a_signal_to_one(server, tmp_pat
     assert_same(torch.load("resumed1.pt"), torch.load("straight1.pt"))
 
 
+def test_fsdp2_resumes_exactly_with_each_ranks_batch_norm(server, tmp_path):
+    server.run("train_sharded", 2, tmp_path, saving=False)
+    server.run("train_sharded", 2, tmp_path, kill_at=4, returncode=KILLED)
+    server.run("train_sharded", 2, tmp_path, kill_at=11, returncode=KILLED)
+    output = server.run("train_sharded", 2, tmp_path)
+    assert "Resumed step 10 exactly" in output, output
+    assert_same_result(tmp_path)
+    assert_same(torch.load("resumed1.pt"), torch.load("straight1.pt"))
+
+
+@pytest.mark.parametrize("ranks", [3, pytest.param(1, marks=pytest.mark.slow)])
+def test_fsdp2_goes_on_with_another_number_of_ranks(server, tmp_path, ranks):
+    server.run("train_sharded", 2, tmp_path, edits={"max_epochs": 1})
+    weights = torch.load("resumed.pt")[2]
+    server.run("train_sharded", ranks, tmp_path, edits={"max_epochs": 1})  # which has nothing left to train
+    for name in ("resumed.pt", "resumed2.pt")[:ranks]:
+        assert_same(torch.load(name)[2], weights)
+
+    server.run("train_sharded", 2, tmp_path, kill_at=8, returncode=KILLED)
+    output = server.run("train_sharded", ranks, tmp_path)
+    assert "Resumed step 7 inexactly" in output and f"ranks: 2 -> {ranks}" in output, output
+    assert savegame.Run("run").latest.step == 20
+
+
 @pytest.mark.parametrize(
     ("setup", "gap"),
     [

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 import torch
-from transformers import BertConfig, BertForMaskedLM, EarlyStoppingCallback, Trainer
+from transformers import BertConfig, BertForMaskedLM, EarlyStoppingCallback, Trainer, TrainerCallback
 
 import savegame
 from savegame.integrations.transformers import SavegameCallback
@@ -92,6 +92,63 @@ def test_another_number_of_workers_resumes_and_is_reported(tmp_path, before, aft
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return iter(script.TEXTS * 3)
+
+
+class ShortStream(Stream):
+    def __iter__(self):
+        return iter(script.TEXTS)
+
+
+class Shuffled(torch.utils.data.Dataset):
+    """It augments with a generator of its own."""
+
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __len__(self):
+        return len(script.TEXTS)
+
+    def __getitem__(self, index):
+        return {"input_ids": script.TEXTS[index]["input_ids"][torch.randperm(6, generator=self.generator)]}
+
+
+class EndsAnEpoch(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_epoch_stop = state.global_step == 2
+
+
+@pytest.mark.parametrize(
+    ("make", "steps"),
+    [
+        (lambda: {"data": ShortStream()}, (5, 7)),
+        (lambda: {"data": Shuffled()}, (3, 5)),
+        (lambda: {"callbacks": [EndsAnEpoch()]}, (2, 4)),
+    ],
+    ids=["further passes over a stream", "a dataset's generator", "an epoch that was ended early"],
+)
+def test_the_data_goes_on_where_the_step_does_not_tell(tmp_path, make, steps):
+    def resume(directory, **options):
+        arguments = make()
+        return train(directory, arguments.pop("callbacks", ()), arguments, **options)
+
+    expected = without_savegame(tmp_path, **make())
+    resume(tmp_path, every=1, keep_last=None)
+    for step in steps:
+        trainer, callback = resume(tmp_path / str(step), start_from=savegame.Run(tmp_path / "run").at(step))
+        assert (callback.resumed.step, callback.resumed.exact) == (step, True)
+        assert_same_weights(trainer, expected)
+
+
+def test_the_logged_losses_are_those_of_a_straight_run(tmp_path):
+    def losses(trainer):
+        return [(row["step"], row.get("loss"), row.get("train_loss")) for row in trainer.state.log_history]
+
+    arguments = {"logging_steps": 5}
+    expected = losses(without_savegame(tmp_path, **arguments))
+    with pytest.raises(RuntimeError, match="out of memory"):
+        train(tmp_path, [At(8, fail)], arguments, every=1)
+    for _ in range(2):  # the second start finds the run finished
+        assert losses(train(tmp_path, arguments=arguments)[0]) == expected
 
 
 @pytest.mark.parametrize(
@@ -254,7 +311,7 @@ def test_refuses_at_start_up(tmp_path, monkeypatch):
     with pytest.raises(savegame.SavegameError, match="the Trainer that it was made for"):
         other.train()
     monkeypatch.setattr(other, "is_fsdp_enabled", True)
-    with pytest.raises(savegame.SavegameError, match="DeepSpeed or FSDP"):
+    with pytest.raises(savegame.SavegameError, match="DeepSpeed or FSDP1"):
         SavegameCallback(other, tmp_path)
     monkeypatch.delattr(Trainer, "_inner_training_loop")
     with pytest.raises(savegame.SavegameError, match=r"version of transformers .* '_inner_training_loop'"):

@@ -44,6 +44,7 @@ from typing import Any
 from savegame.batches.by_index import ByIndex, can_skip
 from savegame.batches.by_replay import ByReplay
 from savegame.batches.following import following_loaders
+from savegame.batches.stand_ins import ReadAhead, StandIn
 
 __all__ = ["Batches", "following_loaders"]
 
@@ -69,6 +70,14 @@ class Batches:
             )
         self.loader = loader
         self._epochs = (ByIndex if can_skip(loader) else ByReplay)(loader, sets_epochs=True)
+
+    @staticmethod
+    def stand_in(loader: Any, *, is_read_ahead: bool = False) -> StandIn:
+        """Return what an adapter gives a framework in place of `loader`, to know its position in the batches.
+
+        Pass `is_read_ahead` if the framework holds one batch more than it has trained on.
+        """
+        return ReadAhead(loader) if is_read_ahead else StandIn(loader)
 
     @property
     def epoch(self) -> int:

@@ -86,6 +86,11 @@ class Epochs(abc.ABC):
         return self._iterator
 
     @property
+    def generators(self) -> Generators:
+        """Those that the loader may draw from."""
+        return self._generators
+
+    @property
     def is_over(self) -> bool:
         """Whether the epoch has ended, and no worker carries anything over to the next."""
         return self._has_ended and not self._loader.persistent_workers

@@ -15,7 +15,7 @@ from savegame import Checkpointer, SavegameError
 from savegame.integrations import Adapter, GlobalRandom, require, shadowed
 from savegame.integrations.lightning import _loggers
 from savegame.integrations.lightning._data import TrainingData, ValidationData
-from savegame.integrations.lightning._items import Position, add_saved_groups, items_of
+from savegame.integrations.lightning._items import OF_THE_LOOPS, Position, add_saved_groups, items_of
 from savegame.integrations.lightning._package import FRAMEWORK, pl
 
 _OF_THE_FIT_LOOP = (
@@ -24,6 +24,8 @@ _OF_THE_FIT_LOOP = (
     *("epoch_loop.advance", "epoch_loop.batch_progress", "epoch_loop._batches_that_stepped", "epoch_loop._results"),
     *("epoch_loop.val_loop._should_reload_val_dl", "epoch_loop.val_loop._last_val_dl_reload_epoch"),
 )
+_SUPPORTED = (pl.strategies.SingleDeviceStrategy, pl.strategies.DDPStrategy, pl.strategies.ModelParallelStrategy)
+_REFUSED = (pl.strategies.DeepSpeedStrategy, pl.strategies.XLAStrategy)  # subclasses of those
 
 
 class SavegameCallback(Adapter, pl.Callback):  # type: ignore[name-defined]
@@ -54,12 +56,10 @@ class SavegameCallback(Adapter, pl.Callback):  # type: ignore[name-defined]
         if stage != "fit" or trainer.fast_dev_run:
             return
         require(trainer.fit_loop, *_OF_THE_FIT_LOOP, framework=FRAMEWORK)
-        if not isinstance(trainer.strategy, pl.strategies.SingleDeviceStrategy | pl.strategies.DDPStrategy) or (
-            isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy | pl.strategies.XLAStrategy)
-        ):
+        if not isinstance(trainer.strategy, _SUPPORTED) or isinstance(trainer.strategy, _REFUSED):
             raise SavegameError(
-                f"SavegameCallback cannot save what {type(trainer.strategy).__name__} holds. Use one device or DDP, or "
-                "Lightning's ModelCheckpoint."
+                f"SavegameCallback cannot save what {type(trainer.strategy).__name__} holds. Use one device, DDP or "
+                "ModelParallelStrategy (FSDP2), or Lightning's ModelCheckpoint."
             )
         if any(isinstance(one, pl.callbacks.ModelPruning) for one in trainer.callbacks):
             raise SavegameError(
@@ -111,6 +111,7 @@ class _Fit:
         self._saver, self._trainer, self._mid_epoch = saver, trainer, mid_epoch
         self._training, self._validation = TrainingData(trainer, self.hooks), ValidationData(trainer, self.hooks)
         self._position = Position(trainer)
+        self._items: dict[str, Any] = {}
         self._has_trained = False  # since the run was opened
         self._held_groups: list[tuple[Any, list[Any]]] | None = None  # by optimizer, while an epoch begins once more
         loop = trainer.fit_loop
@@ -135,9 +136,11 @@ class _Fit:
         position.note_start()
         add_saved_groups(trainer, saver.directory)
         data = {"train_data": self._training, "val_data": self._validation}
-        saver.open({**items_of(trainer, position, saver), **data}, mode="min")
+        self._items = items_of(trainer, position, saver)
+        saver.open({**self._items, **data}, mode="min")
         if saver.resumed is None:
             return
+        self._fit_to_ranks()
         _loggers.carry_on(trainer)
         for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop):
             loop.on_iteration_done()  # forget a restart from `ckpt_path`, which is older
@@ -147,11 +150,26 @@ class _Fit:
         else:
             self._finish_resume(again=any(remade))
 
+    def _fit_to_ranks(self) -> None:
+        """Put all ranks at one place in the loops, if the checkpoint had another number of them.
+
+        Each has another share of the data, and reads it from its beginning. A new rank takes rank 0's progress.
+        """
+        report = self._saver.resumed
+        if report is None or "ranks" not in report.changed:
+            return
+        self._training.forget()
+        self._validation.forget()
+        if self._trainer.global_rank >= report.changed["ranks"][0]:
+            names = [name for name in OF_THE_LOOPS if name in report.items]
+            report.checkpoint.restore({name: self._items[name] for name in names})
+
     def _finish_resume(self, *, again: bool) -> None:
         if again:
             names = inspect.signature(Checkpointer.resume).parameters
             options: dict[str, Any] = {name: one for name, one in self._saver.options.items() if name in names}
             self._saver.checkpointer.resume(**options)
+            self._fit_to_ranks()
         random = GlobalRandom().state_dict()
         self._training.go_back(in_epoch=self._position.in_epoch)
         self._validation.go_back(in_epoch=False)

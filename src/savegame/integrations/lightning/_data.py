@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
-from savegame import StateMismatchError, inexact, per_rank
-from savegame.integrations import epochs_of, shadowed
+from savegame import Batches, StateMismatchError, inexact, per_rank
+from savegame.integrations import shadowed
 from savegame.integrations.lightning import _draws
 
 
@@ -29,7 +29,7 @@ class _Data:
     def __init__(self, trainer: Any, loop: Any, hooks: ExitStack) -> None:
         self.is_live = False  # training has gone on since the last restore
         self._trainer, self._loop = trainer, loop
-        self._readers: list[_Reader] = []
+        self._readers: list[Any] = []
         self._combined: Any = None  # the CombinedLoader that has the readers
         self._made: dict[str, Any] | None = None  # the epoch in which the loaders were asked for, and the generators
         self._loaded: dict[str, Any] | None = None
@@ -53,7 +53,7 @@ class _Data:
         # A reload may give the same loader again, whose workers then go on.
         earlier = {id(reader.loader): reader for reader in self._readers}
         self._readers = [
-            earlier.pop(id(one)) if id(one) in earlier else _Reader(one) for one in self._combined.flattened
+            earlier.pop(id(one)) if id(one) in earlier else Batches.stand_in(one) for one in self._combined.flattened
         ]
         self._combined._flattened = self._readers
 
@@ -77,6 +77,10 @@ class _Data:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded = state
+
+    def forget(self) -> None:
+        """Drop the loaded state, as if the item had been skipped."""
+        self._loaded = None
 
     def remake(self) -> bool:
         """Ask for the loaders as the saved run last did, if that was not as this start has. Returns whether it did."""
@@ -189,46 +193,3 @@ def _reads_from(loader: Any, model: Any) -> bool:
     own = (*vars(model).values(), *model.modules())
     changing = {id(one) for one in own if one is not None and not isinstance(one, int | float | str | bytes | tuple)}
     return any(id(getattr(one, "__self__", one)) in changing for one in getattr(dataset, "__dict__", {}).values())
-
-
-class _Reader:
-    def __init__(self, loader: Any) -> None:
-        self.loader = loader
-        self.position: Any = epochs_of(loader, replay=True) if isinstance(loader, DataLoader) else _Counted(loader)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("loader"), name)
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __iter__(self) -> _Reader:
-        self.position.begin()
-        return self
-
-    def __next__(self) -> Any:
-        return self.position.fetch()
-
-
-class _Counted:
-    """The position in any other iterable. Only of a plain sequence is that all of its state."""
-
-    def __init__(self, iterable: Any) -> None:
-        self._iterable = iterable
-        self._iterator: Iterator[Any] = iter(())
-        self._given = self._to_drop = 0
-
-    def begin(self) -> None:
-        self._iterator, self._given, self._to_drop = iter(self._iterable), 0, 0
-
-    def fetch(self) -> Any:
-        batch = next(itertools.islice(self._iterator, self._to_drop, None))
-        self._given, self._to_drop = self._given + 1, 0
-        return batch
-
-    def state_dict(self) -> dict[str, Any]:
-        is_whole = type(self._iterable) in (list, tuple, range)
-        return {"given": self._given, "gaps": {} if is_whole else {"not_a_DataLoader": inexact(True)}}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._to_drop, self._given = max(0, state["given"] - self._given), state["given"]

@@ -25,6 +25,7 @@ _WIRING = (pl.Trainer, pl.LightningModule, pl.LightningDataModule, pl.loggers.Lo
 _OF_A_METRIC = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_computed", "_update_count")
 _SET_BY_HOOKS = ("accumulate_grad_batches", "gradient_clip_val", "check_val_every_n_epoch")
 _OF_THE_LOGGER = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+OF_THE_LOOPS = ("position", "progress", "metrics", "callbacks")  # the items that decide what a rank does next
 
 
 def items_of(trainer: Any, position: Position, saver: Any) -> dict[str, Any]:
@@ -52,9 +53,10 @@ def items_of(trainer: Any, position: Position, saver: Any) -> dict[str, Any]:
         alike = (all_but(one, where=_is_not_wiring) for one in others if type(one).__name__ == name)
         own |= _numbered(name, alike)
     has_ranks = trainer.world_size > 1
+    may_be_sharded = isinstance(trainer.strategy, pl.strategies.ModelParallelStrategy)  # its items fit any rank count
     return {
         # Ranks agree on parameters, but not on buffers such as a batch norm's.
-        "model": per_rank(model) if has_ranks and any(True for _ in model.buffers()) else model,
+        "model": per_rank(model) if (has_ranks or may_be_sharded) and any(True for _ in model.buffers()) else model,
         **_numbered("optimizer", trainer.optimizers),
         **{name: per_rank(item) if has_ranks else item for name, item in own.items()},
     }

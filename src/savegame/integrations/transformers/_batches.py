@@ -7,105 +7,151 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from accelerate import skip_first_batches
+from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import IterableDataset
 
-from savegame import inexact
-from savegame.integrations import GlobalRandom
-from savegame.integrations.transformers._workers import WorkerLoader, can_follow
+from savegame import Batches, StateMismatchError, inexact
+from savegame.integrations import GlobalRandom, epochs_of
 
 
-class Batches:
-    """An item that remembers what the global generators were when recent batches were fetched.
+class TrainingBatches:
+    """An item with the Trainer's place in its data. A *fetch* takes the batches of one step.
 
-    The epoch's first fetch may draw the order of the data. And accelerate reads one batch ahead, so the batch that
-    follows a save was made during the fetch before it. Repeating those two fetches rebuilds both. With workers, a
-    `WorkerLoader` does that.
+    A stock loader that reads by index gets a stand-in, which knows its own position. Any other goes back by skipping,
+    and so does one whose layout was edited. For that, the *draws* are the global generators at two fetches, which are
+    then repeated: the epoch's first may draw the order of the data, and the latest has read one batch ahead.
     """
+
+    checks_its_settings = True
 
     def __init__(self, trainer: Any, loader: Any) -> None:
         self._trainer, self._loader = trainer, loader
-        self._draws: list[dict[str, Any]] = []  # at the epoch's first fetch, and at the latest if that is another
-        self._after_resume: dict[str, Any] | None = None
-        self._iterator: Iterator[Any] | None = None  # stands in for the Trainer's own in the resumed epoch
+        self._epoch = self._fetches = 0  # the fetches are those of this epoch
+        self._loaded: dict[str, Any] = {}
+        self._draws: list[dict[str, Any]] = []
+        self._after_resume: dict[str, Any] | None = None  # the global generators, until the first fetch
+        self._iterator: Iterator[Any] | None = None  # takes the place of the Trainer's own in the resumed epoch
+        self._has_workers = bool(getattr(loader, "num_workers", 0))
         self.has_other_workers = False  # than the run that was resumed
-        self._workers: WorkerLoader | None = None
-        if can_follow(loader) and not trainer.args.ignore_data_skip:
-            self._workers = loader.base_dataloader = WorkerLoader(loader.base_dataloader)
+        self._stand_in: Any = None
+        if _reads_by_index(loader) and not trainer.args.ignore_data_skip:
+            self._put_stand_in()
+
+    def _put_stand_in(self) -> None:
+        loader = self._loader
+        self._stand_in = loader.base_dataloader = Batches.stand_in(loader.base_dataloader, is_read_ahead=True)
 
     @property
     def is_exact(self) -> bool:
-        """A stream is replayed from its epoch's start. That brings back its workers, unless they are older."""
+        """Whether it can go back. Replaying a stream brings back its workers, unless they are older than the epoch."""
         if self._trainer.args.ignore_data_skip:
             return False
-        if self._workers is not None or not getattr(self._loader, "num_workers", 0):
+        if self._stand_in is not None or not self._has_workers:
             return True
         is_stream = isinstance(self._loader.dataset, IterableDataset)
         return is_stream and not self._loader.persistent_workers and getattr(self._loader, "in_order", True)
 
     def state_dict(self) -> dict[str, Any]:
-        if self._workers is None:
-            return {"draws": self._draws}
-        place = self._workers.place()
-        if place is None and self._draws:  # this epoch was resumed by accelerate's skipping, with other workers
-            return {"draws": inexact(self._draws)}
-        state: dict[str, Any] = {"draws": self._draws, "workers": place, "layout": self._layout()}
+        epoch = {"number": self._epoch, "fetches": self._fetches, "length": self._epoch_length()}
+        state: dict[str, Any] = {"draws": self._draws, "epoch": epoch}
+        if self._stand_in is None:
+            return state
+        place = self._stand_in.place()
+        if place is None and self._draws:  # this epoch was resumed by skipping
+            return {**state, "draws": inexact(self._draws)} if self._has_workers else state
+        state |= {"workers": place, "layout": self._layout()}
         if getattr(self._trainer, "_eval_dataloaders", None):  # starting these again draws from the global generator
             state["persistent_evaluation_workers"] = inexact(True)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._draws = state["draws"]
-        self.has_other_workers = state.get("layout") != self._layout()
-        if self._workers is not None and not self.has_other_workers and state["workers"]:
-            self._workers.load_place(state["workers"])
+        self._draws, self._loaded = state["draws"], state.get("epoch", {})
+        layout = state.get("layout")
+        if layout != self._layout():
+            self.has_other_workers = bool(layout and layout[0]) or (self._has_workers and self._stand_in is not None)
+        elif layout and state["workers"]:
+            self._stand_in.load_place(state["workers"])
 
     def _layout(self) -> list[Any] | None:
-        """What decides which worker makes the batches of a step."""
-        if self._workers is None:
+        """Return what decides which batches a step gets, and which worker makes them."""
+        if self._stand_in is None:
             return None
-        loader, args = self._workers.loader, self._trainer.args
+        loader, args = self._stand_in.loader, self._trainer.args
         workers = [loader.num_workers, loader.prefetch_factor, loader.persistent_workers]
         return [*workers, len(loader.dataset), args.train_batch_size, args.gradient_accumulation_steps, args.world_size]
 
-    def resumed(self) -> None:
-        """The generators were just restored. The Trainer draws from them before it trains, so they are set again."""
-        self._after_resume = GlobalRandom().state_dict()
+    def _epoch_length(self) -> int | None:
+        """Return the steps of an epoch, or None for a stream."""
+        try:
+            return max(1, math.ceil(len(self._loader) / self._trainer.args.gradient_accumulation_steps))
+        except TypeError:
+            return None
 
-    def begin_epoch(self) -> None:
-        self._iterator = None
-        if self._after_resume is None:
+    def begin(self, *, has_resumed: bool, has_other_ranks: bool) -> int:
+        """Return the step from which the Trainer has to plan its epochs.
+
+        It takes every epoch to be whole, and that of a stream to last for `max_steps`. After one that was shorter,
+        the result is beyond the true step.
+        """
+        state, saved = self._trainer.state, self._loaded
+        length = self._epoch_length() or state.max_steps
+        step: int = state.global_step
+        if has_other_ranks:  # a fetch is a collective operation, which a new rank could not repeat
             self._draws = []
+        elif saved and saved["length"] == self._epoch_length():
+            step = saved["number"] * length + min(saved["fetches"], length)
+        self._epoch, self._fetches = divmod(step, length)
+        if self._trainer.args.ignore_data_skip:
+            self._fetches = 0
+        if has_resumed:  # the Trainer draws from the generators before it trains, so they are set again
+            self._after_resume = GlobalRandom().state_dict()
+        return step
 
-    def catch_up(self, fetch: Callable[[Iterator[Any], int], Any]) -> None:
-        """Before a fetch. Does something only the first time after a resume."""
+    def end_epoch(self) -> None:
+        self._epoch, self._fetches, self._draws, self._iterator = self._epoch + 1, 0, [], None
+
+    def catch_up(self, fetch: Callable[[Iterator[Any], int], Any]) -> bool:
+        """Go back to the saved batch at the first fetch after a resume. Return False if the data has another order."""
         generators, self._after_resume = self._after_resume, None
         if generators is None:
-            return
-        args = self._trainer.args
-        accumulation = args.gradient_accumulation_steps
-        epoch, done = divmod(self._trainer.state.global_step, self._steps_per_epoch())
-        self._draws = [] if args.ignore_data_skip else self._draws[:done]
-        if self._workers is not None and self._workers.place():
-            self._workers.catch_up(in_mid_epoch=done > 0)
-            self._iterator = iter(self._loader)
-        elif self._draws:
-            if hasattr(self._loader, "set_epoch"):
-                self._loader.set_epoch(epoch)
-            skip = getattr(self._trainer, "get_resumed_dataloader", skip_first_batches)
-            self._iterator = iter(skip(self._loader, (done - len(self._draws)) * accumulation))
-            for draw in self._draws:
-                GlobalRandom().load_state_dict(draw)
-                fetch(self._iterator, accumulation)
+            return True
+        self._draws = self._draws[: self._fetches]
+        has_place = self._stand_in is not None and self._stand_in.place() is not None
+        is_back = has_place and self._return_to_place()
+        if self._draws and not is_back:
+            self._skip_and_repeat(fetch)
         GlobalRandom().load_state_dict(generators)
+        return is_back or not has_place
+
+    def _return_to_place(self) -> bool:
+        try:
+            self._stand_in.fetch_again(in_mid_epoch=self._fetches > 0)
+        except StateMismatchError:  # the script has edited the sampler
+            self._put_stand_in()
+            return False
+        self._iterator = iter(self._loader)
+        return True
+
+    def _skip_and_repeat(self, fetch: Callable[[Iterator[Any], int], Any]) -> None:
+        accumulation = self._trainer.args.gradient_accumulation_steps
+        if hasattr(self._loader, "set_epoch"):
+            self._loader.set_epoch(self._epoch)
+        skip = getattr(self._trainer, "get_resumed_dataloader", skip_first_batches)
+        self._iterator = iter(skip(self._loader, (self._fetches - len(self._draws)) * accumulation))
+        for draw in self._draws:
+            GlobalRandom().load_state_dict(draw)
+            fetch(self._iterator, accumulation)
 
     def source(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """Note that a fetch begins, and return where it is to read from."""
+        self._fetches += 1
         self._draws = [*self._draws[:1], GlobalRandom().state_dict()]
         return iterator if self._iterator is None else self._iterator
 
-    def _steps_per_epoch(self) -> int:
-        try:
-            batches = len(self._loader)
-        except TypeError:  # a stream is one epoch, to the Trainer too
-            return int(self._trainer.state.max_steps)
-        return max(1, math.ceil(batches / self._trainer.args.gradient_accumulation_steps))
+
+def _reads_by_index(loader: Any) -> bool:
+    """Return True for accelerate's usual wrapper, around a stock loader with a sized dataset."""
+    if type(loader) is not DataLoaderShard:
+        return False
+    inner = getattr(loader.base_dataloader, "loader", loader.base_dataloader)  # it may have a stand-in already
+    return hasattr(inner.dataset, "__len__") and epochs_of(inner) is not None

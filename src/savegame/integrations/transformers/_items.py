@@ -10,8 +10,15 @@ from accelerate.optimizer import AcceleratedOptimizer
 from savegame import per_rank
 
 
+def is_sharded(module: Any) -> bool:
+    """Return True if FSDP2 or tensor parallelism has spread the module over the ranks."""
+    return any(type(tensor).__name__ == "DTensor" for tensor in module.state_dict().values())
+
+
 def module_items(name: str, module: Any) -> dict[str, Any]:
     """Ranks agree on parameters but not on buffers, such as a normaliser's, so each rank saves its own of those."""
+    if is_sharded(module):
+        return {name: per_rank(module)}
     buffers = dict(module.named_buffers(remove_duplicate=False)).keys() & module.state_dict().keys()
     if not (buffers and torch.distributed.is_available() and torch.distributed.is_initialized()):
         return {name: module}

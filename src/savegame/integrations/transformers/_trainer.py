@@ -8,6 +8,7 @@ import math
 import os
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerState
@@ -15,11 +16,13 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
 from savegame import SavegameError, attrs, inexact, per_rank
-from savegame.integrations import Adapter, require
-from savegame.integrations.transformers._batches import Batches
+from savegame.integrations import Adapter, require, shadowed
+from savegame.integrations.transformers import _sums, _trl
+from savegame.integrations.transformers._batches import TrainingBatches
 from savegame.integrations.transformers._items import module_items, optimization_items
 
 _OTHER_WORKERS = "no state was saved for data loader workers that are set up like these"
+_OTHER_ORDER = "the sampler gives other batches than it gave in this epoch, so as many of those are skipped"
 _PROGRESS = (
     "global_step",
     "epoch",
@@ -59,7 +62,7 @@ class SavegameCallback(Adapter, TrainerCallback):
                 f"SavegameCallback needs the Trainer first, not a {type(trainer).__name__}: "
                 "trainer.add_callback(SavegameCallback(trainer, directory))"
             )
-        # A callback is not told enough to skip the data that was seen, so three of the Trainer's methods are wrapped.
+        # A callback is not told enough to skip the data that was seen, so some of the Trainer's methods are wrapped.
         wrappers: dict[str, Callable[..., Any]] = {
             "_inner_training_loop": self._train,
             "get_batch_samples": self._fetch,
@@ -67,10 +70,13 @@ class SavegameCallback(Adapter, TrainerCallback):
         }
         require(trainer, *wrappers, "current_flos", "callback_handler.callbacks", framework="transformers")
         require(trainer.state, *_PROGRESS, "log_history", framework="transformers")
-        if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        if hasattr(trainer, "_finalize_training"):  # an older Trainer has that code inside its loop
+            wrappers["_finalize_training"] = self._finalize
+        is_fsdp1 = trainer.is_fsdp_enabled and not getattr(trainer.accelerator, "is_fsdp2", False)
+        if trainer.is_deepspeed_enabled or is_fsdp1:
             raise SavegameError(
-                "SavegameCallback does not support a Trainer under DeepSpeed or FSDP. Use the Trainer's own "
-                "checkpoints (save_strategy) there."
+                "SavegameCallback does not support a Trainer under DeepSpeed or FSDP1. Use FSDP2 "
+                '(fsdp_config={"version": 2}), or the Trainer\'s own checkpoints (save_strategy).'
             )
         super().__init__(directory, state, **options)
         self._trainer = trainer
@@ -110,12 +116,15 @@ class SavegameCallback(Adapter, TrainerCallback):
     def _train_from(self, step: int, loop: Callable[..., Any], batch_size: int | None, arguments: Any) -> Any:
         self._planned_step = step
         try:
-            with self.closed_on_error(), tempfile.TemporaryDirectory() as folder:
+            with self.closed_on_error(), ExitStack() as stack:
                 if step:
+                    folder = stack.enter_context(tempfile.TemporaryDirectory())
                     plan = TrainerState(global_step=step, train_batch_size=batch_size)
                     plan.compute_steps(self._trainer.args, 1)
                     plan.save_to_json(os.path.join(folder, TRAINER_STATE_NAME))
                     arguments = {**arguments, "resume_from_checkpoint": folder}
+                    # Under FSDP, the loop would look for weights there.
+                    stack.enter_context(shadowed(self._trainer, "_load_from_checkpoint", lambda *_: None))
                 return loop(batch_size=batch_size, **arguments)
         finally:
             self._planned_step = None
@@ -134,33 +143,42 @@ class SavegameCallback(Adapter, TrainerCallback):
                 state, stateful_callbacks=[*stateful, control]
             ).stateful_callbacks
             state.train_batch_size = getattr(trainer, "_train_batch_size", state.train_batch_size)
-        self._batches = Batches(trainer, kwargs["train_dataloader"])
+        self._batches = TrainingBatches(trainer, kwargs["train_dataloader"])
         self._score = None
         own: dict[str, Any] = {
             "batches": self._batches,
-            "flos": attrs(trainer, "current_flos"),
+            "flos": _sums.item_of(trainer),
             "log": attrs(state, "log_history"),
         }
         if not self._batches.is_exact:
             own["batches"] = inexact(self._batches)
+        reference = _trl.reference_items(trainer)
         items = {
             **module_items("model", kwargs["model"]),
+            **reference,
             **optimization_items(kwargs["optimizer"], kwargs["lr_scheduler"], trainer.accelerator),
             "trainer_state": attrs(state, *_PROGRESS),
             "callbacks": _CallbackStates(stateful),
             "process": per_rank(own),
         }
-        step = self.open(items, mode="max" if args.greater_is_better else "min")
-        if self.resumed is not None:
-            self._batches.resumed()
-            if self._batches.has_other_workers:
-                self.report_gap("process.batches", _OTHER_WORKERS)
+        self.open(items, mode="max" if args.greater_is_better else "min", allow_new=list(reference))
+        has_other_ranks = self.resumed is not None and "ranks" in self.resumed.changed
+        step = self._batches.begin(has_resumed=self.resumed is not None, has_other_ranks=has_other_ranks)
+        if self.resumed is None:
+            step = 0  # whatever checkpoint of its own the Trainer has loaded
+        else:
+            self._fit_to_this_start(has_other_ranks=has_other_ranks)
             step = _PAST_THE_END if self._is_finished() else step
         if step != self._planned_step:
             self.close()  # an error would mark the objects as trained past the checkpoint
             raise _StartsElsewhere(step)
-        for name in ("_initial_global_step", "_globalstep_last_logged"):  # for the speed and loss that it reports
-            setattr(trainer, name, state.global_step)
+        _sums.begin(trainer)
+
+    def _fit_to_this_start(self, *, has_other_ranks: bool) -> None:
+        if self._batches.has_other_workers:
+            self.report_gap("process.batches", _OTHER_WORKERS)
+        for path, reason in _trl.fit_to_this_start(self._trainer, has_other_ranks=has_other_ranks):
+            self.report_gap(path, reason)
 
     def _is_finished(self) -> bool:
         state = self._trainer.state
@@ -169,13 +187,15 @@ class SavegameCallback(Adapter, TrainerCallback):
             for other in self._trainer.callback_handler.callbacks
         )
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._batches.begin_epoch()
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not control.should_training_stop:  # or else a raised `max_steps` goes on within this epoch
+            self._batches.end_epoch()
 
     def _fetch(self, fetch: Callable[..., Any], iterator: Any, count: int, /, *rest: Any, **more: Any) -> Any:
         """The safe point. `on_step_end` is none: logging, evaluation and a plateau scheduler come after it."""
         if self.is_open:
-            self._batches.catch_up(lambda source, batches: fetch(source, batches, *rest, **more))
+            if not self._batches.catch_up(lambda source, batches: fetch(source, batches, *rest, **more)):
+                self.report_gap("process.batches", _OTHER_ORDER)
             score, self._score = self._score, None
             self.step(self._trainer.state.global_step, score=score)
             iterator = self._batches.source(iterator)
@@ -184,6 +204,21 @@ class SavegameCallback(Adapter, TrainerCallback):
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
         name = args.metric_for_best_model or "loss"
         self._score = (metrics or {}).get(name if name.startswith("eval_") else f"eval_{name}", self._score)
+
+    def _finalize(self, finalize: Callable[..., Any], /, *arguments: Any, **more: Any) -> Any:
+        """Have the Trainer report the mean loss of the whole run. It would divide by the steps of this start."""
+        if not self.is_open:
+            return finalize(*arguments, **more)
+        self._finish()
+        loss, log = _sums.mean_loss(self._trainer), self._trainer.log
+
+        def log_mean_loss(metrics: dict[str, float], *rest: Any, **named: Any) -> None:
+            if "train_loss" in metrics:
+                metrics["train_loss"] = loss
+            log(metrics, *rest, **named)
+
+        with shadowed(self._trainer, "log", log_mean_loss):
+            return finalize(*arguments, **more)._replace(training_loss=loss)
 
     def _load_best(self, load: Callable[[], Any]) -> Any:
         self._finish()  # the best weights do not belong with the last optimizer state

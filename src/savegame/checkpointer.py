@@ -67,7 +67,7 @@ class Checkpointer:
         listeners: Objects that hear of every commit, such as a `Logger` or a `Mirror`.
         signals: The signals that save and stop the run in a `with` block. The default is SIGTERM, SIGUSR1 and SIGINT.
         grace_period: How long after a signal the listeners may take, such as "25s".
-        distributed: Span all ranks of torch's process group, if there is one.
+        distributed: Span all ranks of torch's process group, or all processes of `jax.distributed`, if there are any.
         rank_timeout: How long rank 0 waits for another rank.
 
     Attributes:

@@ -125,9 +125,10 @@ def only_changed_parts_are_written_and_donation_still_works(directory, rank):
         with Checkpointer(directory, {"item": per_rank(state)}, keep_last=None) as ckpt:
             ckpt.resume()
             for number in (step, step + 1):
-                before = state["replay"]
-                state["replay"] = add(before)
-                assert before.is_deleted()
+                address = state["replay"].addressable_data(0).unsafe_buffer_pointer()
+                state["replay"] = add(state["replay"])
+                if number > step:  # a save lies before it
+                    assert state["replay"].addressable_data(0).unsafe_buffer_pointer() == address
                 ckpt.save(number)
     first, *later = Run(directory).checkpoints
     assert all(stored(one).head.stats["bytes_written"] < values.nbytes / 7 for one in later) and len(later) == 3

@@ -12,7 +12,7 @@ import xxhash
 
 from savegame.format import manifest
 from savegame.format.manifest import RANDOM_ITEM, TRAINING_ITEM, Gap, Item, Manifest
-from savegame.format.paths import matches
+from savegame.format.paths import matches, top_of
 from savegame.loop.report import ResumeReport
 from savegame.state.capturing.capture import Capture, OwnPlace
 from savegame.state.objects import generators
@@ -93,8 +93,9 @@ def _around_jax_arrays(places: list[OwnPlace], name: str, capture: Capture, cont
             yield place
             continue
         yield OwnPlace(place.path, trained=True)
-        inner = (capture.graph.path(node) for node, met in capture.contexts.objects.items() if met.handler.per_rank)
-        yield from (OwnPlace(path, trained=False) for path in inner if matches(path, place.path))
+        inner = {capture.graph.path(node) for node, met in capture.contexts.objects.items() if met.handler.per_rank}
+        outermost = (path for path in sorted(inner) if top_of(path, inner) == path)
+        yield from (OwnPlace(path, trained=False) for path in outermost if matches(path, place.path))
 
 
 def _same_everywhere(contents: Manifest, name: str) -> bool:

@@ -161,7 +161,7 @@ def inexact(item: Any) -> Inexact:
 
 
 def per_rank(item: Any) -> Any:
-    """Declare that `item` differs between torch.distributed ranks, so that each rank saves its own.
+    """Declare that `item` differs between the ranks of torch or JAX, so that each rank saves its own.
 
     Of a sharded module, each rank saves its own buffers, and the shards are saved as without this.
     """

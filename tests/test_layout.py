@@ -50,6 +50,7 @@ FOREIGN = {
 }  # of a torch tensor, and of a named tuple
 FOREIGN |= {"_flattened", "_iterator", "_results"}  # of Lightning's loaders and loops
 FOREIGN |= {"_num_yielded"}  # of a DataLoader's iterator
+FOREIGN |= {"_mask"}  # of a masked array
 FOREIGN |= {"_reader", "_processes", "_closed", "_value"}  # of multiprocessing and its pools
 
 

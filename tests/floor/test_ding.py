@@ -282,7 +282,7 @@ def test_refuses_at_start_up(tmp_path):
     with pytest.raises(TypeError, match="takes the policy itself"):
         run(tmp_path, 1, policy=Policy().learn_mode)
     buffer = DequeBuffer(size=4)
-    del buffer.indices._cumlen
-    with pytest.raises(savegame.SavegameError, match=r"DI-engine 0\.5\.3: DequeBuffer has no 'indices\._cumlen'"):
+    del buffer.meta_index
+    with pytest.raises(savegame.SavegameError, match=r"DI-engine 0\.5\.3: DequeBuffer has no 'meta_index'"):
         run(tmp_path, 1, data_pusher(None, buffer))
     assert run(tmp_path, 1).resumed is None

@@ -3,10 +3,12 @@
 import pytest
 from stable_baselines3 import A2C
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
 
 import savegame
 from savegame.integrations.sb3 import SavegameCallback
 from tests.integrations.forking import KILLED, assert_same_result, server_of
+from tests.support import assert_same
 
 server = server_of("tests.integrations.several_calls")
 
@@ -57,3 +59,23 @@ def test_a_later_call_that_raised_is_made_again_with_a_new_callback(tmp_path):
     saver, counting = SavegameCallback(tmp_path), Counting()
     model.learn(16, [saver, counting])
     assert (saver.resumed.step, saver.resumed.exact, counting.count) == (16, True, 16)
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_an_env_that_was_set_aside_and_comes_back_is_restored_or_reported(tmp_path, caplog, is_named):
+    def learn(directory, fails_at=None):
+        first, second = (make_vec_env("CartPole-v1", seed=seed) for seed in (0, 1))
+        model = A2C("MlpPolicy", first, n_steps=4, seed=0)
+        for env, limit in ((first, None), (second, fails_at), (first, None)):
+            model.set_env(env)
+            saver = SavegameCallback(directory, every=4, state={"first": first} if is_named else {})
+            model.learn(16, [saver, Counting(limit)], reset_num_timesteps=False)
+        return model.get_parameters()
+
+    with pytest.raises(ZeroDivisionError):
+        learn(tmp_path / "run", fails_at=10)
+    resumed = learn(tmp_path / "run")
+    assert ("env.simulator: is an env of an earlier call" in caplog.text) != is_named
+    if is_named:
+        assert "inexact" not in caplog.text
+        assert_same(resumed, learn(tmp_path / "straight"))

@@ -1,4 +1,7 @@
-"""A run that one of a framework's hooks opens and another closes."""
+"""A run that one of a framework's hooks opens and another closes.
+
+A *safe point* is a place in the framework's loop at which the state is whole, and where a restarted loop also begins.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ import difflib
 import functools
 import importlib.metadata
 import inspect
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -23,10 +25,7 @@ from savegame.checkpointer import (
     fit_to_framework,
 )
 from savegame.errors import SavegameError
-from savegame.format.manifest import Gap
-from savegame.format.paths import join
-from savegame.integrations._calls import Calls
-from savegame.integrations._engine import how_saved
+from savegame.integrations._calls import Calls, add_gap
 from savegame.loop import registry
 from savegame.loop.files.interlude import Interlude
 from savegame.loop.report import ResumeReport
@@ -37,8 +36,6 @@ from savegame.state.items import unwrap
 from savegame.state.kinds.outputs import give_own_run
 from savegame.state.tracker import Tracker
 from savegame.store import durable, locks
-
-log = logging.getLogger("savegame")
 
 Result = TypeVar("Result")
 
@@ -72,31 +69,31 @@ class Adapter:
             raise TypeError('state must be a dict from names to items, such as {"curriculum": curriculum}')
         self.directory = redirected(directory)
         self.state = {} if state is None else state
-        self.options = {name: list(one) if isinstance(one, Iterator) else one for name, one in options.items()}
+        self.options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
         # Two underscores keep these apart from the attributes of a framework's callback.
         self.__checkpointer: Checkpointer | None = None
         self.__resumed: ResumeReport | None = None
-        self.__calls = Calls()
+        self.__calls: Calls | None = None
 
     @property
     def is_open(self) -> bool:
-        """Whether the run is between `open` and `close`."""
+        """Tell whether the run is between `open` and `close`."""
         return self.__checkpointer is not None
 
     @property
     def checkpointer(self) -> Checkpointer:
-        """The Checkpointer of the open run. It is an error to ask for it at any other time."""
+        """Return the Checkpointer of the open run. It is an error to ask for it at any other time."""
         if self.__checkpointer is None:
             raise SavegameError(f"Nothing can be saved to {self.directory} now: training has not begun, or is over.")
         return self.__checkpointer
 
     @property
     def resumed(self) -> ResumeReport | None:
-        """What was last restored, or None on a new run. It stays after `close`."""
+        """Return the report of the last resume, or None on a new run. It stays after `close`."""
         return (self.__checkpointer and self.__checkpointer.resumed) or self.__resumed
 
     def restored(self, item: str) -> bool:
-        """Whether the resume brought back all of the item named `item`: it was not skipped, new or inexact."""
+        """Return True if the resume brought back all of the item named `item`: it was not skipped, new or inexact."""
         report = self.resumed
         if report is None or item in (*report.skipped, *report.new):
             return False
@@ -104,9 +101,7 @@ class Adapter:
 
     def report_gap(self, path: str, reason: str) -> None:
         """Make the resume inexact, with a warning, because the item at `path` turns out not to fit for `reason`."""
-        if self.resumed is not None:
-            self.resumed.gaps.append(gap := Gap(path, reason, declared=True))
-            log.warning("The resume is inexact: %s", gap)
+        add_gap(self.resumed, path, reason)
 
     def between_calls(self, written: list[str], *, is_repeat: bool) -> Callable[[], None]:
         """Watch the script's own code after one call of a training function. Call the result when the next begins.
@@ -118,7 +113,7 @@ class Adapter:
         return Interlude(written, is_repeat=is_repeat).end
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Those of the run, oldest first. It need not be open, or even exist."""
+        """Return the checkpoints of the run, oldest first. It need not be open, or even exist."""
         return Run(self.directory).checkpoints if self.directory.is_dir() else []
 
     def set_aside(self) -> Path | None:
@@ -165,9 +160,8 @@ class Adapter:
         for name in ("listeners", "types"):
             options[name] = [*_listed(self.options.get(name, ())), *_listed(defaults.get(name, ()))]
         of_resume = {name: options.pop(name) for name in _keywords(Checkpointer.resume) if name in options}
-        self.__calls = calls or Calls()
-        self.__calls.caught_up = False  # if this call fails, the next attempt must restore
-        state = self.__surrounded(items, self.__calls, learner)
+        self.__calls = calls
+        state = self.__surrounded(items, calls, learner)
         self.__checkpointer = checkpointer = Checkpointer(self.directory, state, **options)
         with self.closed_on_error():
             fit_to_framework(checkpointer, within, from_script)
@@ -180,7 +174,7 @@ class Adapter:
             else:
                 continue_without_restoring(checkpointer, at_step)
         if calls is not None:
-            calls._baseline = baseline_of(checkpointer)
+            calls._opened(baseline_of(checkpointer), checkpointer.resumed)
         return at_step
 
     def pass_over(self, items: Mapping[str, Any], *, calls: Calls, learner: Any = None) -> None:
@@ -192,22 +186,21 @@ class Adapter:
         tracker.begin()
         tracker.forget()
 
-    def __surrounded(self, items: Mapping[str, Any], calls: Calls, learner: Any) -> Surrounded:
+    def __surrounded(self, items: Mapping[str, Any], calls: Calls | None, learner: Any) -> Surrounded:
         """Return all items, with what leads the census to the framework's objects."""
         if taken := [name for name in self.state if name in items]:
             raise ValueError(f"state has an item {taken[0]!r}, and so has the adapter. Give yours another name.")
         if learner is not None:
             give_own_run(learner)
         roots = [*vars(self).values(), learner, *(getattr(unwrap(item), "target", None) for item in items.values())]
-        around = Surroundings(of_framework=roots, framework=self.framework_packages, hooks=calls._hooks, env="env")
-        if (later := calls._later_call()) is not None:
-            around.parts = {path: part for name, item in items.items() for path, part in _parts_of(item, name)}
+        around = Surroundings(of_framework=roots, framework=self.framework_packages, env="env")
+        later = None if calls is None else calls._begin(items, around)
         if Adapter in type(self).__bases__ and not type(self).__module__.startswith("savegame."):
             around.excluded.append(self)  # its attributes are about this start, unlike a further subclass's
         return Surrounded({**items, **self.state}, lambda: around, later=later)
 
     def step(self, step: int, *, score: float | None = None, meta: Any = None) -> bool:
-        """A safe point after `step` steps. `score`, `meta` and the result are as for `Checkpointer.step`.
+        """Report a safe point after `step` steps. `score`, `meta` and the result are as for `Checkpointer.step`.
 
         Few frameworks tell a hook of an exception, so the run is closed if a signal or a failed save ends it here.
         """
@@ -218,8 +211,8 @@ class Adapter:
         self.__at_safe_point(self.checkpointer.save, step, **options)
 
     def __at_safe_point(self, method: Callable[..., Result], step: int, **options: Any) -> Result:
-        for gap in self.__calls._take_postponed():  # training goes on, so no later call will restore first
-            self.report_gap(gap.path, gap.reason)
+        if self.__calls is not None:
+            self.__calls._report_postponed()
         try:
             return method(step, **options)
         except _ENDS_TRAINING as error:
@@ -235,7 +228,7 @@ class Adapter:
 
     @contextmanager
     def closed_on_error(self) -> Iterator[None]:
-        """A block that closes the run if an exception leaves it."""
+        """Close the run if an exception leaves this block."""
         try:
             yield
         except BaseException as error:
@@ -243,19 +236,9 @@ class Adapter:
             raise
 
 
-def _parts_of(item: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Yield the envs and other objects with handlers that an adapter has put into the dicts and lists of an item."""
-    item = unwrap(item)
-    children = item.items() if type(item) is dict else enumerate(item) if type(item) is list else ()
-    for key, child in children:
-        if how_saved(child) is None:
-            yield from _parts_of(child, join(path, key))
-        else:
-            yield join(path, key), child
-
-
 def _keywords(function: Any) -> list[str]:
-    return [name for name, one in inspect.signature(function).parameters.items() if one.kind is one.KEYWORD_ONLY]
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
 
 def _check_names(options: Mapping[str, Any]) -> None:

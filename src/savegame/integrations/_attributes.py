@@ -18,7 +18,7 @@ _DEEPEST_SETTING = 8  # of nested containers; this also ends the walk of one tha
 
 
 def all_but(obj: Any, *names: str, where: Callable[[str, Any], bool] | None = None) -> Attrs:
-    """An item made of the attributes of `obj`, also those that training adds, except the ones in `names`.
+    """Make an item of the attributes of `obj`, also those that training adds, except the ones in `names`.
 
     With `where`, an attribute is also left out while `where(name, value)` is false. As in any plain object, code and
     outputs stay live, and what cannot be saved is a gap. A `state_dict` method of `obj` itself is not used. An
@@ -28,7 +28,7 @@ def all_but(obj: Any, *names: str, where: Callable[[str, Any], bool] | None = No
 
 
 def rest_of(obj: Any, *names: str, where: Callable[[str, Any], bool] | None = None) -> Attrs:
-    """Like `all_but`, with the same `names` and `where`, for an `obj` that holds its settings beside its state.
+    """Make an item as `all_but` does with `names` and `where`, of an `obj` that holds settings beside its state.
 
     Numbers and text, and lists and dicts of those, are saved only once they differ from what they are now. So the
     script's edit of a setting that training never changes takes effect. Make it once, before training.
@@ -66,7 +66,7 @@ class _AllBut(Attrs, AttrsHandler):
         return Stray.LEAVE if name in self._left_out else Stray.FOLLOW
 
     def only_live(self, obj: Attrs, name: Any, value: Any, info: dict[str, Any]) -> Stray:
-        """A new setting is the script's. So is all that a checkpoint of only some attributes does not have."""
+        """Leave a new setting to the script, and also whatever a checkpoint of only some attributes lacks."""
         is_setting = value is None or isinstance(value, int | float | str)
         return Stray.REFUSE if info.get("complete") and not is_setting else Stray.LEAVE
 
@@ -97,13 +97,13 @@ class _RestOf(_AllBut):
 
 def _is_plain(value: Any, depth: int = 0) -> bool:
     if type(value) in (dict, list, tuple) and depth < _DEEPEST_SETTING:
-        return all(_is_plain(one, depth + 1) for one in (value.values() if type(value) is dict else value))
+        return all(_is_plain(inner, depth + 1) for inner in (value.values() if type(value) is dict else value))
     return value is None or isinstance(value, numbers.Number | str | enum.Enum | type | types.FunctionType)
 
 
 @contextmanager
 def shadowed(obj: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    """A block in which `function` takes the place of the method `name`, on this one `obj`."""
+    """Put `function` in the place of the method `name` within this block, on this one `obj`."""
     earlier = {name: vars(obj)[name]} if name in vars(obj) else {}
     vars(obj)[name] = function
     try:

@@ -17,7 +17,7 @@ from savegame.state.remote import Keeper
 
 
 def how_saved(value: Any) -> str | None:
-    """What savegame takes `value` for, such as "module", "optimizer", "env", "generator" or "state_dict".
+    """Return what savegame takes `value` for, such as "module", "optimizer", "env", "generator" or "state_dict".
 
     It is "registered" if `savegame.register` was called for its class, and None for data and for plain objects.
     """
@@ -26,7 +26,7 @@ def how_saved(value: Any) -> str | None:
 
 
 def gaps_in(item: Any, name: str) -> list[str]:
-    """Why `item` could not be saved in full now, with paths that begin with `name`. Empty if it could."""
+    """List the reasons why `item` could not be saved in full now, with paths that begin with `name`."""
     try:
         return [str(gap) for gap in Capture({name: item}).items[name].gaps]
     except UnsupportedValueError as error:
@@ -34,7 +34,7 @@ def gaps_in(item: Any, name: str) -> list[str]:
 
 
 def epochs_of(loader: Any, *, replay: bool = False) -> Epochs | None:
-    """Like `Batches` over `loader`, for a framework that begins each epoch, and calls `set_epoch`, by itself.
+    """Wrap `loader` as `Batches` does, for a framework that begins each epoch, and calls `set_epoch`, by itself.
 
     The result has `begin()` for a new epoch, `fetch()` for its next batch or StopIteration, `state_dict()` and
     `load_state_dict()`. It is None for a loader that does not read by index, such as one over a stream. With
@@ -58,7 +58,7 @@ class Capsule:
         self._as_env = as_env
 
     def take(self, item: Any) -> tuple[Any, list[str]]:
-        """The state of `item` and its gaps. The state can be pickled, and returned from a `state_dict`."""
+        """Return the state of `item` and its gaps. The state can be pickled, and returned from a `state_dict`."""
         part = self._keeper.take(item)
         gaps, part.item.gaps = [str(gap) for gap in part.item.gaps], []
         return part, gaps
@@ -74,7 +74,7 @@ class Capsule:
 
 
 def _put_format_1(item: Any, state: Any) -> None:
-    """Format 1 had no capture inside another, so adapters stored each kind of object in a way of its own."""
+    """Restore a state of format 1, in which adapters stored each kind of object in a way of its own."""
     if isinstance(item, dict):
         for name, inner in item.items():
             _put_format_1(inner, state[name])

@@ -70,7 +70,7 @@ def attach(
         raise TypeError(f"attach() takes a Runner or an agent, and then the directory, not a {type(runner).__name__}")
     if score is not None and not callable(score):
         raise TypeError(f"score must be a function of the agent, not {score!r}")
-    attachment = _Attachment(directory, state, **options)
+    attachment = _AgentHooks(directory, state, **options)
     attachment.score = score
     if hasattr(runner, "algo_factory"):
         factory = runner.algo_factory
@@ -84,7 +84,9 @@ class _Finished(Exception):
     """Leaves the loop, which only looks at its limits after an epoch."""
 
 
-class _Attachment(Adapter):
+class _AgentHooks(Adapter):
+    """Takes the place of an agent's `train`, and has its safe point before each epoch."""
+
     score: Callable[[Any], float | None] | None
 
     def take(self, agent: Any) -> Any:
@@ -105,7 +107,7 @@ class _Attachment(Adapter):
         return result
 
     def _hook(self, agent: Any) -> Any:
-        """PPO's loop has a method that counts the epoch. SAC's has counted it by the time that it calls any."""
+        """Shadow the first method that an epoch calls. In PPO that counts the epoch, which SAC has done by then."""
         name, ahead = ("update_epoch", 0) if hasattr(agent, "update_epoch") else ("train_epoch", 1)
         method = getattr(agent, name)
 
@@ -156,14 +158,14 @@ def _items(agent: Any) -> dict[str, Any]:
         "agent": all_but(agent, *named, *_EPISODES, *_LEFT_OUT, where=is_own),
         "env": all_but(agent, where=lambda name, value: name in _EPISODES),
         "observers": [all_but(observer, where=is_own) for observer in observers],
-        "statistics": [_meters(one) for one in (agent, *observers)],
+        "statistics": [_meters(owner) for owner in (agent, *observers)],
     }
 
 
 def _meters(owner: Any) -> dict[str, Any]:
-    """Not as modules, because the first update changes the shape of their buffer."""
+    """Return its meters by their attributes. As modules they would not fit, since an update reshapes their buffer."""
     found = vars(owner).items()
-    return {name: attrs(one, "mean", "current_size") for name, one in found if isinstance(one, AverageMeter)}
+    return {name: attrs(meter, "mean", "current_size") for name, meter in found if isinstance(meter, AverageMeter)}
 
 
 def _is_an_item(name: str, value: Any) -> bool:
@@ -171,11 +173,11 @@ def _is_an_item(name: str, value: Any) -> bool:
 
 
 def _observers(value: Any) -> Iterator[Any]:
-    """An observer or a list of them, and those that they pass their calls on to."""
-    for one in value if isinstance(value, list | tuple) else [value]:
-        if isinstance(one, AlgoObserver):
-            yield one
-            for inner in vars(one).values():
+    """Yield an observer or a list of them, and those that they pass their calls on to."""
+    for observer in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(observer, AlgoObserver):
+            yield observer
+            for inner in vars(observer).values():
                 yield from _observers(inner)
 
 
@@ -199,7 +201,7 @@ class _EnvState:
 
 
 def _scheduled_values(agent: Any) -> dict[str, float]:
-    """PPO overwrites these as it trains. As an item that stays as it began, they show what the script has edited."""
+    """Return the settings that PPO overwrites as it trains. As an item that never changes, they show an edit."""
     if not hasattr(agent, "last_lr"):
         return {}
     values = {"learning_rate": agent.last_lr, "entropy_coef": agent.entropy_coef}
@@ -208,7 +210,7 @@ def _scheduled_values(agent: Any) -> dict[str, float]:
 
 
 def _follow_script(agent: Any, configured: dict[str, float], edited: Collection[str]) -> None:
-    """A linear schedule gives what it would have by now. An adaptive rate begins again, if it was edited."""
+    """Apply edited settings. A linear schedule gives what it would have by now, and an adaptive rate begins again."""
     if "configured.learning_rate" in edited:
         agent.last_lr = configured["learning_rate"]
     if "configured.entropy_coef" in edited:
@@ -222,7 +224,7 @@ def _follow_script(agent: Any, configured: dict[str, float], edited: Collection[
 
 
 def _start_episodes(agent: Any) -> None:
-    """What belongs to the episodes that were under way does not fit the new ones."""
+    """Reset the env, and clear what belongs to the episodes that were under way."""
     agent.obs = agent.env_reset()
     sums = [getattr(agent, name) for name in _EPISODES if name.startswith("current_") and hasattr(agent, name)]
     critic = getattr(agent, "central_value_net", None)

@@ -87,7 +87,7 @@ class _Bars:
 
 
 class _Attachment(Adapter):
-    """The loop counts from 0 and keeps its observations in local variables.
+    """Takes the place of a trainer's `train`, whose loop counts from 0 and keeps its observations in local variables.
 
     So its first reset gives it the restored observations, and its progress bar the timesteps that are left.
     """
@@ -155,11 +155,11 @@ class _Attachment(Adapter):
             self._start_episodes(agents, hidden)
         for agent in agents:  # an update must wait until a memory that was skipped is full again
             memories = agent.memories.values() if hasattr(agent, "memories") else [agent.memory]
-            if hasattr(agent, "_rollout") and any(one is not None and not len(one) for one in memories):
+            if hasattr(agent, "_rollout") and any(memory is not None and not len(memory) for memory in memories):
                 agent._rollout = 0
 
     def _start_episodes(self, agents: Any, hidden: list[dict[str, Any]]) -> None:
-        """What belongs to the episodes that were under way does not fit the new ones. `hidden` is from the start."""
+        """Reset the env, and clear what belongs to the episodes under way. `hidden` has the first recurrent states."""
         env = self._trainer.env
         if "_reset_once" in vars(env):  # or it hands out its last observations again
             env._reset_once = True
@@ -188,7 +188,7 @@ class _Attachment(Adapter):
 
 
 def _items(agents: Any) -> dict[str, Any]:
-    """The modules and optimizers go by skrl's names. Those of a second agent end in `_2`, and so on."""
+    """Return the agents' items, under skrl's names. Those of a second agent end in `_2`, and so on."""
     items: dict[str, Any] = {}
     for number, agent in enumerate(agents, 1):
         require(agent, "checkpoint_modules", "models", "tracking_data", "_cumulative_rewards", framework=_FRAMEWORK)
@@ -218,9 +218,9 @@ class _Tracked:
 
 
 def _flat(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """A multi-agent algorithm has a dict for each of its agents."""
+    """Flatten the dict that a multi-agent algorithm has for each agent: {"cat": {"policy": p}} gives "cat_policy"."""
     for name, value in named.items():
         if isinstance(value, dict):
-            yield from ((f"{name}_{inner}", one) for inner, one in _flat(value))
+            yield from ((f"{name}_{inner}", part) for inner, part in _flat(value))
         else:
             yield name, value

@@ -19,26 +19,24 @@ _PRIORITY = ("max_priority", "IS_weight_power_factor", "pivot")
 
 
 class BufferItem:
+    """The rows of a buffer, oldest first, and their priorities."""
+
     checks_its_settings = True
 
     def __init__(self, buffer: Any) -> None:
-        require(buffer, "storage", "meta_index", "indices._cumlen", "_middleware", framework="DI-engine")
+        require(buffer, "storage", "meta_index", "indices", "_middleware", framework="DI-engine")
         self._buffer = buffer
-        self._priorities = [one for one in buffer._middleware if isinstance(one, PriorityExperienceReplay)]
-        for one in self._priorities:
-            require(one, *_PRIORITY, "buffer_idx", "sum_tree.value", framework="DI-engine")
+        self._priorities = [layer for layer in buffer._middleware if isinstance(layer, PriorityExperienceReplay)]
+        for priorities in self._priorities:
+            require(priorities, *_PRIORITY, "buffer_idx", "sum_tree.value", framework="DI-engine")
 
     def state_dict(self) -> dict[str, Any]:
         rows = list(self._buffer.storage)
-        # Laid out as a ring, a row keeps its place from save to save, and the files of old rows are linked.
-        oldest = self._buffer.indices._cumlen % len(rows) if rows else 0
-        rows = rows[len(rows) - oldest :] + rows[: len(rows) - oldest]
         return {
-            "oldest": oldest,
             "data": [_plain(row.data) for row in rows],
             "meta": [row.meta for row in rows],
             "index": _packed([row.index for row in rows]),
-            "priorities": [_priority_state(one) for one in self._priorities],
+            "priorities": list(map(_priority_state, self._priorities)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -52,11 +50,12 @@ class BufferItem:
         buffer.storage.clear()
         buffer.indices.clear()
         buffer.meta_index = {}  # built again on first use
-        for row in rows[state["oldest"] :] + rows[: state["oldest"]]:
+        oldest = state.get("oldest", 0)  # older checkpoints have the rows as a ring
+        for row in rows[oldest:] + rows[:oldest]:
             buffer.storage.append(row)
             buffer.indices.append(row.index)
-        for one, saved in zip(self._priorities, state["priorities"], strict=True):
-            _load_priorities(one, saved)
+        for priorities, saved in zip(self._priorities, state["priorities"], strict=True):
+            _load_priorities(priorities, saved)
 
 
 def _trees(priorities: Any) -> dict[str, Any]:
@@ -87,7 +86,7 @@ def _load_priorities(priorities: Any, saved: dict[str, Any]) -> None:
 
 
 def _packed(names: list[str]) -> Any:
-    """One array, where a list of strings would be as many entries of the manifest."""
+    """Return the names as one array, which is cheaper to save than a list of strings."""
     return np.array(names, "S32" if all(len(name) <= 32 for name in names) else "S")
 
 
@@ -96,13 +95,14 @@ def _unpacked(names: Any) -> list[str]:
 
 
 def _plain(data: Any) -> Any:
-    """A row is a transition or a list of them."""
+    """Return a row, which is a transition or a list of them, with plain dicts for its tree tensors."""
     if isinstance(data, TreeValue):
         return {_TREE: jsonify(data)}
     return [_plain(inner) for inner in data] if type(data) is list else data
 
 
 def _live(data: Any) -> Any:
+    """Undo `_plain`."""
     if type(data) is dict:
         inner = {key: _live(value) for key, value in data.items()}
         return ttorch.Tensor(inner[_TREE]) if _TREE in inner else inner

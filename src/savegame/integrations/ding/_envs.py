@@ -19,12 +19,14 @@ if (_Generator := getattr(seeding, "RandomNumberGenerator", np.random.Generator)
 
 
 def env_item(manager: Any) -> Any:
-    """The envs of a manager that steps them in other processes start new episodes after a resume."""
+    """Return the item of a manager. If it steps its envs in other processes, they start anew after a resume."""
     in_process = type(manager).step in (BaseEnvManager.step, BaseEnvManagerV2.step)
     return _InProcess(manager) if in_process else inexact({})
 
 
 class _InProcess:
+    """A manager that steps its envs in this process. It has none until it is launched."""
+
     def __init__(self, manager: Any) -> None:
         require(manager, "_env_seed", "_env_states", "_action_space", "closed", framework="DI-engine")
         self._manager = manager
@@ -35,22 +37,22 @@ class _InProcess:
         if manager.closed:  # its middleware launches it on first use
             return {}
         require(manager, "_envs", *_BOOKKEEPING, framework="DI-engine")
-        state, gaps = self._capsule.take(attrs(_Held(manager)))
+        state, gaps = self._capsule.take(attrs(_ManagerState(manager)))
         return {"episodes": inexact(gaps[:3])} if gaps else {"state": state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "state" in state:
             if self._manager.closed:
                 self._manager.launch()
-            held = _Held(self._manager)
+            kept = _ManagerState(self._manager)
             is_format_1 = "notes" in state
-            self._capsule.put(attrs(held), (state["state"], state["notes"]) if is_format_1 else state["state"])
+            self._capsule.put(attrs(kept), (state["state"], state["notes"]) if is_format_1 else state["state"])
             for name in _BOOKKEEPING:
-                setattr(self._manager, name, getattr(held, name))
+                setattr(self._manager, name, getattr(kept, name))
 
 
-class _Held:
-    """What of a manager is state. Random warm-up actions come from its own copy of the action space."""
+class _ManagerState:
+    """The attributes of a manager that are state. Random warm-up actions come from its own copy of the action space."""
 
     def __init__(self, manager: Any) -> None:
         self.simulators = manager._envs

@@ -1,4 +1,7 @@
-"""Finds the state that a task's middleware holds. Most middleware is a closure, and shows it in no other way."""
+"""Finds the state that a task's middleware holds. Most middleware is a closure, and shows it in no other way.
+
+The *maker* of a middleware is the function that returned it, or else the function or class that it is.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ _LONGEST = 64  # a longer container holds data, not middleware
 
 @dataclass
 class Parts:
-    """In the order of the pipeline, which gives them the same names in every process."""
+    """What the middleware holds, in the order of the pipeline, which gives them the same names in every process."""
 
     callables: list[Any] = field(default_factory=list)
     buffers: list[Any] = field(default_factory=list)
@@ -31,11 +34,11 @@ class Parts:
     cells: list[tuple[str, Any]] = field(default_factory=list)
 
     def made_by(self, maker: str) -> list[Any]:
-        return [one for one in self.callables if maker_of(one) == maker]
+        return [middleware for middleware in self.callables if maker_of(middleware) == maker]
 
 
 def maker_of(middleware: Any) -> str:
-    """The function that returned this closure, or its own name, or that of its class."""
+    """Return the name of its maker."""
     return str(getattr(middleware, "__qualname__", type(middleware).__qualname__)).partition(".")[0]
 
 
@@ -88,7 +91,7 @@ def _enclosed(function: Any, parts: Parts) -> list[Any]:
     return found
 
 
-class Variables:
+class ClosureVariables:
     """An item of closures' variables, such as the number that the next episode gets."""
 
     def __init__(self, cells: list[tuple[str, Any]]) -> None:

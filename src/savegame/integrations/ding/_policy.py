@@ -20,30 +20,31 @@ _REST = "learn_mode"
 
 
 @dataclass(frozen=True)
-class _Stands:
+class _StateOf:
     """Stands for an object's state in a `state_dict()`."""
 
     owner: Any
 
 
 class PolicyItems:
-    """Networks and optimizers become items of their own, so that they are checked for fit and for NaN."""
+    """The items of a policy. Each network and optimizer is one, so that it is checked for fit and for NaN."""
 
     def __init__(self, policy: Any) -> None:
         self._policy = policy
-        stateful = stateful_attributes(policy)
+        stateful = _stateful_attributes(policy)
         layout = _layout(policy, list(stateful.values()))
         self._keys = list(layout)
-        self._named = {key: value.owner for key, value in layout.items() if isinstance(value, _Stands)}
+        self._named = {key: value.owner for key, value in layout.items() if isinstance(value, _StateOf)}
         self.learned: dict[str, Any] = dict(self._named)  # what DI-engine's files hold
         if len(self._named) < len(layout):
             self.learned[_REST] = self
-        others = {name: one for name, one in stateful.items() if not any(one is n for n in self._named.values())}
-        self.all = {**{f"policy_{name}": one for name, one in others.items()}, **self.learned}
-        self.all["policy_attributes"] = Attributes(policy)
+        named = set(map(id, self._named.values()))
+        others = {f"policy_{name}": value for name, value in stateful.items() if id(value) not in named}
+        self.all = {**others, **self.learned}
+        self.all["policy_attributes"] = LearnedAttributes(policy)
 
     def state_dict(self) -> dict[str, Any]:
-        """The entries of `learn_mode.state_dict()` that no item of its own holds."""
+        """Return the entries of `learn_mode.state_dict()` that no item of its own holds."""
         return {key: value for key, value in self._policy.learn_mode.state_dict().items() if key not in self._named}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -51,13 +52,17 @@ class PolicyItems:
         mode.load_state_dict({**mode.state_dict(), **state})
 
     def file(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """What `learn_mode.state_dict()` was at that checkpoint."""
+        """Return what `learn_mode.state_dict()` was at that checkpoint."""
         rest = checkpoint.load(_REST) if _REST in self.learned else {}
         return {key: checkpoint.load(key) if key in self._named else rest[key] for key in self._keys}
 
 
-def stateful_attributes(holder: Any) -> dict[str, Any]:
-    """Each network, optimizer and scheduler once, without DI-engine's wrappers."""
+def reward_model_item(model: Any) -> dict[str, Any]:
+    return {**_stateful_attributes(model), "attributes": LearnedAttributes(model)}
+
+
+def _stateful_attributes(holder: Any) -> dict[str, Any]:
+    """Return each network, optimizer and scheduler once, without DI-engine's wrappers."""
     found: dict[int, tuple[str, Any]] = {}
     for name, value in vars(holder).items():
         *_, inner = _chain(value)
@@ -74,12 +79,12 @@ def _chain(value: Any) -> Iterator[Any]:
 
 
 def _layout(policy: Any, stateful: list[Any]) -> dict[str, Any]:
-    """Which object each entry of `learn_mode.state_dict()` comes from. Two new optimizers have equal states."""
+    """Return `learn_mode.state_dict()` with a `_StateOf` for each object's state. Equal states would not tell whose."""
     with ExitStack() as stack:
-        for one in stateful:
-            if "state_dict" not in vars(one):
-                vars(one)["state_dict"] = _stand_in(one)
-                stack.callback(vars(one).pop, "state_dict")
+        for owner in stateful:
+            if "state_dict" not in vars(owner):
+                vars(owner)["state_dict"] = _stand_in(owner)
+                stack.callback(vars(owner).pop, "state_dict")
         try:
             return dict(policy.learn_mode.state_dict())
         except (TypeError, AttributeError):  # it looks into those states, so it is stored as it comes
@@ -89,10 +94,10 @@ def _layout(policy: Any, stateful: list[Any]) -> dict[str, Any]:
 
 def _stand_in(owner: Any) -> Any:
     real = owner.state_dict
-    return lambda *args, **kwargs: real(*args, **kwargs) if args or kwargs else _Stands(owner)  # a parent passes some
+    return lambda *args, **kwargs: real(*args, **kwargs) if args or kwargs else _StateOf(owner)  # a parent passes some
 
 
-class Attributes:
+class LearnedAttributes:
     """Tensors, normalisers and counters, also inside model wrappers: an entropy weight, a target's update count.
 
     A number is saved only once training has changed it, so one that comes from the configuration follows that.
@@ -129,12 +134,12 @@ class Attributes:
                 setattr(holder, name, value)
 
 
-def _same(one: Any, other: Any) -> bool:
-    return type(one) is type(other) and bool(one == other)
+def _same(value: Any, first: Any) -> bool:
+    return type(value) is type(first) and bool(value == first)
 
 
 def _is_data(value: Any) -> bool:
-    """Containers count if they hold arrays, as recurrent state does. Other containers are configuration."""
+    """Return True for a number, and for a container of arrays such as recurrent state. Others are configuration."""
     if isinstance(value, _PLAIN):
         return True
     leaves = list(_leaves(value))

@@ -18,7 +18,7 @@ from savegame.integrations import Adapter, require
 from savegame.integrations.ding import _pipeline
 from savegame.integrations.ding._buffer import BufferItem
 from savegame.integrations.ding._envs import env_item
-from savegame.integrations.ding._policy import Attributes, PolicyItems, stateful_attributes
+from savegame.integrations.ding._policy import PolicyItems, reward_model_item
 from savegame.listeners import TorchFile, pattern_in
 
 _OF_THE_BEST = ("keep_best", "mode")
@@ -67,7 +67,7 @@ class CkptSaver(Adapter):
         super().__init__(os.path.join(folder, "savegame"), state, **options)
         self._folder = self.directory.parent
         self.prefix = str(self._folder)
-        self._progress = _Progress()
+        self._progress = _TaskProgress()
         self._scored: tuple[Any, Any] | None = None  # the context and value that were seen last
         self._items: PolicyItems | None = None
         self._files: dict[str, TorchFile] = {}
@@ -86,7 +86,7 @@ class CkptSaver(Adapter):
             file.wait()
 
     def __call__(self, ctx: Any) -> None:
-        """Under `task.run()` there is nothing to do here. In a loop of the user's own, this is the safe point."""
+        """Act as the safe point in a loop of the user's own. Under `task.run()` there is nothing to do here."""
         if self._driven:
             return
         if not self._has_begun:
@@ -103,22 +103,18 @@ class CkptSaver(Adapter):
         self._progress.ctx = ctx
         if not _has_role(task.role.LEARNER):
             return
-        items = {**self._items.all, "progress": self._progress, "middleware": _pipeline.Variables(parts.cells)}
-        rewards = ({**stateful_attributes(one), "attributes": Attributes(one)} for one in parts.reward_models)
+        items = {**self._items.all, "progress": self._progress, "middleware": _pipeline.ClosureVariables(parts.cells)}
+        rewards = map(reward_model_item, parts.reward_models)
         several = {"buffer": map(BufferItem, parts.buffers), "env": map(env_item, parts.envs), "reward_model": rewards}
         for name, found in several.items():
-            items.update((name if number == 1 else f"{name}_{number}", one) for number, one in enumerate(found, 1))
+            items.update((name if number == 1 else f"{name}_{number}", item) for number, item in enumerate(found, 1))
         if any(maker.startswith("offline_data_fetcher") for maker in map(_pipeline.maker_of, parts.callables)):
             items["data_order"] = inexact({})  # the loader begins a new epoch
-        files = [self._file("iteration_{step}.pth.tar", lambda one: bool(one.meta.get("numbered")))]
+        files = [self._file("iteration_{step}.pth.tar", lambda saved: bool(saved.meta.get("numbered")))]
         files += [self._file("final.pth.tar", "final")] if self.save_finish else []
         self._progress.finished_by = None
-        self._dings = [
-            task,
-            *parts.buffers,
-            *parts.envs,
-            *parts.reward_models,
-        ]  # not for the census
+        # The census takes what an adapter's attributes lead to for the framework's, and leaves it to the items.
+        self._of_framework = [task, *parts.buffers, *parts.envs, *parts.reward_models]
         # A second task.run() goes on from the live objects.
         self.open(items, listeners=files, at_step=ctx.train_iter if again else None, distributed=False)
         if self.resumed is not None and world_size() > 1:
@@ -168,7 +164,7 @@ class CkptSaver(Adapter):
             self.close(error)
 
 
-class _Progress:
+class _TaskProgress:
     """The context as the next iteration gets it."""
 
     def __init__(self) -> None:
@@ -196,13 +192,13 @@ def _has_role(role: Any) -> bool:
 
 
 def _run(run: Callable[..., None], max_step: int = int(1e12)) -> None:
-    """`task.run`, with a resume before it and a safe point after each iteration's backward pass.
+    """Call `task.run`, with a resume before it and a safe point after each iteration's backward pass.
 
     Middleware itself is called too early for that: priorities, for one, are updated on the way back.
     """
     require(task, "_middleware", "ctx", framework="DI-engine")
     parts = _pipeline.find(task._middleware)
-    savers = [one for one in parts.callables if isinstance(one, CkptSaver)]
+    savers = [middleware for middleware in parts.callables if isinstance(middleware, CkptSaver)]
     if not savers:
         return run(max_step)
     try:
@@ -221,8 +217,8 @@ def _run(run: Callable[..., None], max_step: int = int(1e12)) -> None:
     _close_all(savers, None)
 
 
-def _stays_finished(progress: _Progress, parts: _pipeline.Parts) -> bool:
-    """A limit may have been raised since, so a termination checker is asked again. Other middleware cannot be."""
+def _stays_finished(progress: _TaskProgress, parts: _pipeline.Parts) -> bool:
+    """Return True if the task had finished. A termination checker is asked again, since its limit may be higher."""
     maker, progress.finished_by = progress.finished_by, None
     if maker == "termination_checker":
         for checker in parts.made_by(maker):

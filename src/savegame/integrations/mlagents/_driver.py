@@ -1,4 +1,7 @@
-"""Gives the trainers of one ML-Agents run a common safe point, between two turns of its main loop."""
+"""Gives the trainers of one ML-Agents run a common safe point, between two turns of its main loop.
+
+The *driver* hooks into ML-Agents' controller for that. It has a `Behavior` for each trainer that savegame saves.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from savegame.integrations import SignalGuard, require
 
 
 def current_driver(signals: Any) -> Driver:
-    """The driver of the controller that is making a trainer now. ML-Agents hands a plug-in no reference to it."""
+    """Return the driver of the controller that is making a trainer now. ML-Agents gives a plug-in no way to it."""
     frame = inspect.currentframe()
     while frame is not None and not isinstance(frame.f_locals.get("self"), TrainerController):
         frame = frame.f_back
@@ -32,11 +35,13 @@ def current_driver(signals: Any) -> Driver:
 
 
 class Driver:
+    """Wraps the controller's `advance` and `_save_models`, and holds the signals of the process."""
+
     def __init__(self, controller: Any, signals: Any) -> None:
         needed = ("advance", "_save_models", "_reset_env", "_not_done_training", "kill_trainers", "trainers")
         require(controller, *needed, framework="mlagents")
         self.controller = controller
-        self.members: list[Any] = []
+        self.behaviors: list[Any] = []
         self._has_advanced = False
         self._signals = SignalGuard(signals)
         self._signals.install()
@@ -44,27 +49,27 @@ class Driver:
         controller._save_models = partial(self._finish, controller._save_models)
 
     def _advance(self, advance: Callable[[Any], int], env_manager: Any) -> int:
-        if joining := [member for member in self.members if not member.started]:
+        if joining := [behavior for behavior in self.behaviors if not behavior.started]:
             self._start(joining, env_manager)
             if not self.controller._not_done_training():  # a finished run takes no further step
                 return 0
-        for member in self.members:
-            member.raise_failure()
+        for behavior in self.behaviors:
+            behavior.raise_failure()
         if (number := self._signals.pending) is not None:  # ML-Agents saves every trainer on its way out
-            stop = self._signals.interruption(max(member.step for member in self.members))
+            stop = self._signals.interruption(max(behavior.step for behavior in self.behaviors))
             raise KeyboardInterrupt if number == signal.SIGINT else stop
         # Behaviors share lessons and opponents, so they are saved at the same moment.
-        inline = [member for member in self.members if not member.threaded]
-        saved = [member.safe_point() for member in inline]
-        for member, done in zip(inline, saved, strict=True):
+        inline = [behavior for behavior in self.behaviors if not behavior.threaded]
+        saved = [behavior.safe_point() for behavior in inline]
+        for behavior, done in zip(inline, saved, strict=True):
             if any(saved) and not done:
-                member.save()
+                behavior.save()
         return advance(env_manager)
 
     def _start(self, joining: list[Any], env_manager: Any) -> None:
-        resumed = [member for member in joining if member.resumed is not None]
+        resumed = [behavior for behavior in joining if behavior.resumed is not None]
         if resumed and not self._has_advanced:
-            newest = max(resumed, key=lambda member: member.resumed.checkpoint.time)
+            newest = max(resumed, key=lambda behavior: behavior.resumed.checkpoint.time)
             lessons = self.controller.param_manager.get_current_lesson_number
             before = lessons()
             newest.restore_run()
@@ -72,8 +77,8 @@ class Driver:
                 self.controller._reset_env(env_manager)
             newest.restore_generators()
         self._has_advanced = True
-        for member in joining:
-            member.start()
+        for behavior in joining:
+            behavior.start()
 
     def _finish(self, save_models: Callable[[], None]) -> None:
         self.controller.kill_trainers = True
@@ -81,7 +86,7 @@ class Driver:
             save_models()
         finally:
             try:
-                for member in self.members:
-                    member.close()
+                for behavior in self.behaviors:
+                    behavior.close()
             finally:
-                self._signals.uninstall()  # last, since the members' deadline runs from its signal
+                self._signals.uninstall()  # last, since the behaviors' deadline runs from its signal

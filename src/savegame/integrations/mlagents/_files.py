@@ -21,12 +21,12 @@ STATUS = "training_status"  # the item that holds the text of training_status.js
 
 
 def item_name(module_name: str) -> str:
-    """The item that holds what ML-Agents calls, say, "Optimizer:critic"."""
+    """Return the name of the item that holds what ML-Agents calls, say, "Optimizer:critic"."""
     return module_name.lower().replace(":", "_")
 
 
 def native(checkpoint: Checkpoint, modules: Mapping[str, Any]) -> dict[str, Any]:
-    """As much of `modules` as the checkpoint has, in the layout of ML-Agents' .pt files."""
+    """Return as much of `modules` as the checkpoint has, in the layout of ML-Agents' .pt files."""
     return {name: checkpoint.load(item_name(name)) for name in modules if item_name(name) in checkpoint.items}
 
 
@@ -35,7 +35,7 @@ def _is_numbered(checkpoint: Checkpoint) -> bool:
 
 
 class NumberedTorchFile(TorchFile):
-    """`path` names each file, since a model saver only learns the behavior's name when it is asked to save."""
+    """The .pt files. `path` names each, since a saver only learns the behavior's name when it is asked to save."""
 
     def __init__(self, path: Callable[[int, str], Path], build: Callable[[Checkpoint], Any], keep: int | None) -> None:
         super().__init__("{step}.pt", when=_is_numbered, build=build, keep=keep)
@@ -46,7 +46,7 @@ class NumberedTorchFile(TorchFile):
 
 
 class OnnxFile(File):
-    """The graph is traced on the training thread: tracing samples actions, and would race for the generator."""
+    """The ONNX files. They are traced on the training thread, since tracing draws from the generator."""
 
     def __init__(self, path: Callable[[int, str], Path], policy: Any, keep: int | None) -> None:
         super().__init__("{step}.onnx", self._write_traced, when=self._is_traced, keep=keep)
@@ -82,7 +82,7 @@ class OnnxFile(File):
 
 
 def to_onnx(policy: Any) -> bytes:
-    """The graph that Unity expects, with ML-Agents' own inputs and outputs."""
+    """Return the graph that Unity expects, with ML-Agents' own inputs and outputs."""
     layout = ModelSerializer(policy)
     require(layout, "dummy_input", "input_names", "output_names", "dynamic_axes", framework="mlagents")
     # The exporter that torch now defaults to fails on these networks.
@@ -104,5 +104,5 @@ def to_onnx(policy: Any) -> bytes:
 
 
 def status_file(folder: Path) -> File:
-    """training_status.json, which ML-Agents reads on `--resume` but writes only on a clean exit."""
+    """Return the listener for training_status.json, which ML-Agents itself writes only on a clean exit."""
     return File(pattern_in(folder, "training_status.json"), lambda saved, file: file.write(saved.load(STATUS).encode()))

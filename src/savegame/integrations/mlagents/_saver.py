@@ -166,7 +166,7 @@ class SavegameModelSaver(Adapter, BaseModelSaver):
 
 
 def _left_out_by(optimizer: Any) -> dict[str, Any]:
-    """What learns, but is not among `get_modules()`."""
+    """Return the items for what learns, but is not among `get_modules()`."""
     require(optimizer, "reward_signals", "bc_module", framework="mlagents")
     items = {
         f"{name}_optimizer": provider.optimizer
@@ -186,7 +186,7 @@ def _left_out_by(optimizer: Any) -> dict[str, Any]:
 
 
 def _settle_types(optimizer: Any) -> None:
-    """POCA's count of agents is an integer until it first grows and a float from then on, so no save would fit."""
+    """Make POCA's count of agents a float. It turns into one when it first grows, and then no save would fit."""
     for name, parameter in optimizer.critic.named_parameters():
         if name.endswith("_current_max_agents"):
             parameter.data = parameter.data.float()

@@ -48,7 +48,7 @@ class Deferred:
 
 
 def behavior_items(trainer: Any, outer: Any) -> dict[str, Deferred]:
-    """`outer` is what the controller drives: the trainer, or the self-play trainer around it."""
+    """Return a trainer's own items. `outer` is what the controller drives: it, or the self-play trainer around it."""
     counters = _SAC_COUNTERS if isinstance(trainer, OffPolicyTrainer) else ()
     names = ("_reward_buffer", "cumulative_returns_since_policy_update", *counters)
     require(trainer, *names, "_step", "update_buffer._encode_key", "update_buffer._decode_key", framework="mlagents")
@@ -63,7 +63,7 @@ def behavior_items(trainer: Any, outer: Any) -> dict[str, Deferred]:
 
 
 def run_item(controller: Any) -> Deferred:
-    """What all behaviors share. Each saves it, and the newest copy is restored."""
+    """Return the item that all behaviors share. Each saves it, and the newest copy is restored."""
     teams = (f"ghost_controller.{name}" for name in ("_queue", "_learning_team", "_changed_training_team"))
     require(controller, "param_manager._smoothed_values", "param_manager._dict_settings", *teams, framework="mlagents")
     return Deferred(partial(_read_run, controller), partial(_write_run, controller))

@@ -16,8 +16,8 @@ from mlagents.trainers.sac.trainer import SACTrainer
 from mlagents.trainers.settings import ScheduleType
 
 from savegame.integrations import require, write_atomically
+from savegame.integrations.mlagents._behavior import Behavior
 from savegame.integrations.mlagents._driver import current_driver
-from savegame.integrations.mlagents._member import Member
 from savegame.integrations.mlagents._saver import SavegameModelSaver
 
 
@@ -26,7 +26,7 @@ def _options() -> Any:
 
 
 def _like_learning_rate() -> Any:
-    """ML-Agents applies this default only to the trainer types that are named ppo and poca."""
+    """Make a schedule that follows the rate's by default. ML-Agents does so only for types named ppo and poca."""
     return attr.ib(attr.Factory(lambda self: self.learning_rate_schedule, takes_self=True), type=ScheduleType)
 
 
@@ -53,7 +53,7 @@ _Trainer: Any = object  # stands for the trainer class that comes next among the
 
 
 class _Checkpointed(_Trainer):
-    _member: Member | None = None
+    _behavior: Behavior | None = None
 
     @staticmethod
     def create_model_saver(trainer_settings: Any, model_path: str, load: bool) -> SavegameModelSaver:
@@ -69,19 +69,19 @@ class _Checkpointed(_Trainer):
         require(super(), "_maybe_save_model", "_policy_mean_reward", "save_model", framework="mlagents")
         if not self.is_training:
             self.model_saver._only_reads = True
-        elif self._member is None:
+        elif self._behavior is None:
             driver = current_driver(self.trainer_settings.hyperparameters.savegame.get("signals"))
-            self._member = Member(self, driver.controller)
-            driver.members.append(self._member)
+            self._behavior = Behavior(self, driver.controller)
+            driver.behaviors.append(self._behavior)
         super().add_policy(parsed_behavior_id, policy)
-        if self._member is not None:
-            self._member.loaded()
+        if self._behavior is not None:
+            self._behavior.loaded()
 
     def _maybe_save_model(self, step_after_process: int) -> None:
-        """ML-Agents saves here, with a trajectory taken from its queue and not yet in the buffer."""
+        """Do nothing. Here a trajectory has been taken from its queue, and is not yet in the buffer."""
 
     def save_model(self) -> None:
-        if self._member is not None and self._member.finish():
+        if self._behavior is not None and self._behavior.finish():
             self._after_last_save()
 
     def _after_last_save(self) -> None:
@@ -119,7 +119,7 @@ class SavegameSACTrainer(_Checkpointed, SACTrainer):
 
 
 def trainer_types() -> tuple[dict[str, type], dict[str, type]]:
-    """The trainers and their settings by name, for ML-Agents' entry point `mlagents.trainer_type`."""
+    """Return the trainers and their settings by name, for ML-Agents' entry point `mlagents.trainer_type`."""
     settings: dict[Any, type] = {
         SavegamePPOTrainer: SavegamePPOSettings,
         SavegameSACTrainer: SavegameSACSettings,

@@ -17,7 +17,7 @@ log = logging.getLogger("savegame")
 
 
 def load(modules: Mapping[str, Any], source: str | Path, *, strict: bool) -> None:
-    """If `strict`, any difference is an error and nothing is touched. Otherwise each is a warning."""
+    """Load `source` into the modules. If `strict`, any difference is an error and nothing is touched."""
     saved = _read(source, modules)
     problems, actions = [], []
     for name, module in modules.items():
@@ -47,8 +47,10 @@ def _read(source: str | Path, modules: Mapping[str, Any]) -> Mapping[str, Any]:
     if Path(source).is_file():
         saved = read_foreign(source)
     else:
-        is_one = Path(source).name.startswith("step-") or Path(source, "manifest.json").exists()
-        checkpoints = [Checkpoint(source)] if is_one else [one for one in Run(source).checkpoints if one.healthy]
+        if Path(source).name.startswith("step-") or Path(source, "manifest.json").exists():
+            checkpoints = [Checkpoint(source)]
+        else:
+            checkpoints = [checkpoint for checkpoint in Run(source).checkpoints if checkpoint.healthy]
         if not checkpoints:
             raise CheckpointNotFoundError(f"{source} holds no usable checkpoint. Name a .pt file or a savegame folder.")
         saved = native(checkpoints[-1], modules)
@@ -71,7 +73,7 @@ def _fitting_weights(module: Any, saved: Mapping[str, Any]) -> tuple[dict[str, A
 
 
 def _optimizer_fits(optimizer: Any, saved: Mapping[str, Any]) -> bool:
-    """torch loads slots of another shape without a word, and fails at the next update."""
+    """Compare the shapes of the slots. torch would load any without a word, and fail at the next update."""
     numbers = [group["params"] for group in saved["param_groups"]]
     parameters = [group["params"] for group in optimizer.param_groups]
     return list(map(len, numbers)) == list(map(len, parameters)) and all(

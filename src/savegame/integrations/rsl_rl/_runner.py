@@ -22,7 +22,7 @@ def attach(
     state: Mapping[str, Any] | None = None,
     ring: bool = True,
     **options: Any,
-) -> Attachment:
+) -> Adapter:
     """Make `runner.learn(n)` resume, run only what is left of its n iterations, and save. Steps are iterations.
 
     Args:
@@ -39,10 +39,10 @@ def attach(
         raise TypeError(f"score must be a function of the runner, not {score!r}")
     needed = ("learn", "iteration_callbacks", "current_learning_iteration", "alg.compute_returns", "alg.get_policy")
     require(runner, *needed, "env.get_observations", framework=FRAMEWORK)
-    return Attachment(runner, score, ring, directory, state, **options)
+    return _Learn(runner, score, ring, directory, state, **options)
 
 
-class Attachment(Adapter):
+class _Learn(Adapter):
     """What `attach` returns. It takes the place of the runner's `learn`."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Attachment(Adapter):
     ) -> None:
         super().__init__(*run, **options)
         self._runner, self._score, self._ring = runner, score, ring
-        self._learn: Callable[..., Any] = runner.learn._learn if isinstance(runner.learn, Attachment) else runner.learn
+        self._learn: Callable[..., Any] = runner.learn._learn if isinstance(runner.learn, _Learn) else runner.learn
         self._start: int | None = None  # of the next call, in a run that is never interrupted
         self._calls = Calls()
         self._total = 0
@@ -70,7 +70,9 @@ class Attachment(Adapter):
         self.open(state.items(), calls=calls, at_step=start if caught_up else None, from_script=state.scheduled())
         with self.closed_on_error():
             if not caught_up and self.resumed is not None:
-                state.after_resume(env_restored=self.restored("env"))
+                state.after_resume()
+                if not self.restored("env"):
+                    state.start_new_episodes()
                 if state.replay is not None and state.replay.misfit:
                     self.report_gap("replay", state.replay.misfit)
             if self._completed() <= start:  # nothing of this call has happened yet
@@ -86,7 +88,7 @@ class Attachment(Adapter):
 
     @contextmanager
     def _hooked(self, state: RunnerState) -> Iterator[None]:
-        """The observations are a local variable of the loop. Asking the env for them again may draw new noise."""
+        """Keep the loop's observations, which are a local variable. Asking the env again may draw new noise."""
         runner, kept = self._runner, state.observations
         compute_returns, get_observations = runner.alg.compute_returns, runner.env.get_observations
 

@@ -40,7 +40,7 @@ class RunnerState:
         self._runner, self._ring = runner, ring
         self._counters = [name for base in type(runner.alg).__mro__ for name in _COUNTERS.get(base.__name__, ())]
         self.observations = _Observations()
-        self.replay: _Replay | None = None
+        self.replay: _LazyBuffer | None = None
         self._env_tensors = {name: value for name, value in vars(runner.env).items() if torch.is_tensor(value)}
         # All of the algorithm that no other item has, such as the counters and buffers of a subclass.
         self._rest = rest_of(runner.alg, *self._counters, *_LEFT_OUT, where=lambda _, value: not _is_elsewhere(value))
@@ -78,28 +78,29 @@ class RunnerState:
         return {**shared, **{name: per_rank(item) if runner.is_distributed else item for name, item in own.items()}}
 
     def scheduled(self) -> list[str]:
-        """The rates that SAC computes from the config before each update."""
+        """Return the paths of the rates that SAC computes from the config before each update."""
         is_constant = getattr(self._runner.alg, "learning_rate_schedule", "constant") == "constant"
         return [] if is_constant else ["*_optimizer.param_groups.*.lr", "algorithm.learning_rate"]
 
     def _replay(self) -> Any:
         alg, storage = self._runner.alg, self._runner.alg.storage
         require(storage, *_ROWS, *_CURSOR, framework=FRAMEWORK)
-        item = self.replay = _Replay(storage)
+        item = self.replay = _LazyBuffer(storage)
         if not self._ring or not type(storage).__module__.startswith("rsl_rl."):
             return item
         written = Written(lambda: (storage.step, storage.num_slots, alg.num_env_steps))
         return Ring(item, _ROWS, written=lambda: 0 if storage.observations is None else written())
 
-    def after_resume(self, *, env_restored: bool) -> None:
+    def after_resume(self) -> None:
         runner, alg = self._runner, self._runner.alg
         if hasattr(alg, "_configure_optimizer_capture"):  # SAC's CUDA graphs point at the replaced optimizer state
             alg._configure_optimizer_capture()
         per_iteration = runner.cfg["num_steps_per_env"] * runner.env.num_envs * runner.gpu_world_size
         runner.logger.tot_timesteps = (runner.current_learning_iteration + 1) * per_iteration
-        if env_restored:
-            return
-        # What belongs to the episodes that were under way does not fit the new ones.
+
+    def start_new_episodes(self) -> None:
+        """Clear what belongs to the episodes that were under way."""
+        runner, alg = self._runner, self._runner.alg
         self.observations.value, now = None, vars(runner.env)
         for name, first in self._env_tensors.items():
             if first.shape[:1] == (runner.env.num_envs,) != getattr(now.get(name), "shape", first.shape)[:1]:
@@ -113,7 +114,7 @@ class RunnerState:
         with torch.inference_mode():
             if any(len(done) != count for done, _ in statistics.get("_pending_sums", ())):
                 runner.logger._flush_pending_sums()
-            sums.update({name: one.new_zeros(count) for name, one in sums.items()})  # there may be more envs now
+            sums.update({name: total.new_zeros(count) for name, total in sums.items()})  # there may be more envs now
             for running in (statistics.get("cur_episode_length"), getattr(alg, "_returns", None)):
                 if running is not None:
                     running.zero_()
@@ -145,7 +146,7 @@ def _is_elsewhere(value: Any) -> bool:
 
 
 def _env_item(env: Any) -> Any:
-    """The env's own `state_dict` if it has one, else its attributes if they can be stored, else nothing."""
+    """Return the env if it has a `state_dict`, else its attributes if they can be stored, else a gap."""
     if how_saved(env) in ("state_dict", "registered"):
         return env
     item = all_but(env, *_ENV_SETTINGS)
@@ -161,16 +162,18 @@ def _env_item(env: Any) -> Any:
 
 
 def _from_format_1(value: Any) -> Any:
-    """That has a TensorDict as a dict, with its batch size under a key of its own."""
+    """Rebuild a TensorDict that format 1 has stored as a dict, with its batch size under a key of its own."""
     if type(value) is not dict or "__tensordict__" not in value:
         return value
     about = value.pop("__tensordict__")
     entries = {key: _from_format_1(inner) for key, inner in value.items()}
-    device = about["device"] and next((one.device for one in entries.values() if one.device), "cpu")
+    device = about["device"] and next((entry.device for entry in entries.values() if entry.device), "cpu")
     return TensorDict(entries, batch_size=about["batch_size"], device=device, names=about["names"])
 
 
 class _Observations:
+    """What the loop will act on next, or None before its first iteration."""
+
     value: Any = None
 
     def state_dict(self) -> Any:
@@ -180,8 +183,8 @@ class _Observations:
         self.value = _from_format_1(state)
 
 
-class _Replay:
-    """The buffer allocates at its first write, so a restart has nothing to restore into."""
+class _LazyBuffer:
+    """SAC's replay buffer. It allocates at its first write, so a restart has nothing to restore into."""
 
     def __init__(self, storage: Any) -> None:
         self._storage = storage

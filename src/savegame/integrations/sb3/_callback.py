@@ -35,7 +35,7 @@ class _LearnCalls(Calls):
         self.end_watch: Callable[[], None] | None = None  # of the code after the last call
 
     def end_of(self, total: int) -> int | None:
-        """Where the present call ended, if that was before the restart."""
+        """Return the timestep at which the present call ended, if that was before the restart."""
         ends = self.progress["ends"]
         return ends[self.count][1] if self.count < len(ends) and ends[self.count][0] == total else None
 
@@ -144,10 +144,10 @@ class SavegameCallback(Adapter, BaseCallback):
         return int(self._calls.progress["offset"] + self.model.num_timesteps)
 
     def _items(self) -> dict[str, Any]:
-        listed = [one for one in _neighbours.walk(self.locals.get("callback")) if one is not self]
-        if any(one is self._evaluation for one in listed):
+        listed = [callback for callback in _neighbours.walk(self.locals.get("callback")) if callback is not self]
+        if any(callback is self._evaluation for callback in listed):
             raise ValueError("The EvalCallback in evaluation= is also in learn()'s list. Take it out of the list.")
-        if not (self._evaluation or self._score) and any(isinstance(one, EvalCallback) for one in listed):
+        if not (self._evaluation or self._score) and any(isinstance(other, EvalCallback) for other in listed):
             log.warning(
                 "An EvalCallback in learn()'s list scores in mid-rollout, where nothing can be saved. To keep the best "
                 "checkpoint, pass it as SavegameCallback(evaluation=...) instead."
@@ -160,7 +160,7 @@ class SavegameCallback(Adapter, BaseCallback):
             "callbacks": _neighbours.Counters(others),
             "progress": self._calls.progress,
         }
-        if evaluators := [one.eval_env for one in others if isinstance(one, EvalCallback)]:
+        if evaluators := [other.eval_env for other in others if isinstance(other, EvalCallback)]:
             items["eval_env"] = evaluators
         if (noise := _model.exploration_item(self.model)) is not None:
             items["gsde"] = noise
@@ -188,7 +188,7 @@ class SavegameCallback(Adapter, BaseCallback):
             self.step(step, score=score)
 
     def _follow_perturbations(self) -> None:
-        """ARS draws its candidates before it tells callbacks, and has them only in local variables."""
+        """Take ARS's candidates into their item, or restore them. It draws them early, into local variables."""
         frame = _frame_of("_do_one_update", self.model)
         variables = SimpleNamespace(**frame.f_locals if frame else {})
         require(variables, *_PERTURBATIONS, framework="sb3-contrib")

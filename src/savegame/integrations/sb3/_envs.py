@@ -30,13 +30,13 @@ def training_items(model: Any) -> dict[str, Any]:
 
 
 def _noise(noise: Any) -> Any:
-    """The stock classes' means and scales are settings. One of the user's may keep any state."""
+    """Return the item of an action noise. Stock means and scales are settings, but a user's class may keep anything."""
     if noise is None:
         return None
     if not type(noise).__module__.startswith("stable_baselines3."):
         return noise if hasattr(noise, "state_dict") else attrs(noise)
     if type(noise).__name__ == "VectorizedActionNoise":
-        return [_noise(one) for one in noise.noises]
+        return list(map(_noise, noise.noises))
     if type(noise).__name__ == "OrnsteinUhlenbeckActionNoise":
         require(noise, "noise_prev", framework=FRAMEWORK)
         return _previous_of(noise)
@@ -50,7 +50,7 @@ def _previous_of(noise: Any) -> _Previous:
 
 
 class _Previous:
-    """`noise_prev` may be the very array `initial_noise`, so it is replaced and never filled."""
+    """The last value of a noise. It may be the very array `initial_noise`, so it is replaced and never filled."""
 
     def __init__(self, noise: Any) -> None:
         self._noise = noise

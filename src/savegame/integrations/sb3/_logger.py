@@ -19,6 +19,7 @@ def unwritten(model: Any) -> list[list[Any]]:
 
 
 def carry_on(model: Any, recorded: list[list[Any]]) -> None:
+    """Give the logger back what was `unwritten`, and the columns that its CSV files have."""
     logger = model.logger
     for name, value, count, excluded in recorded:
         logger.name_to_value[name], logger.name_to_count[name], logger.name_to_excluded[name] = value, count, excluded

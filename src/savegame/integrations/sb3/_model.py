@@ -37,9 +37,9 @@ _STOCK_BUFFERS = ("ReplayBuffer", "DictReplayBuffer", "NStepReplayBuffer")
 
 
 def adjusted_item(model: Any) -> Any:
-    """All that no other item has, such as ARS's weights or a subclass's own networks and counters."""
+    """Return an item of all that no other has, such as ARS's weights or a subclass's own networks and counters."""
     state_dicts, variables = model._get_torch_save_params()
-    parts = {id(one) for one in model.policy.modules()}
+    parts = set(map(id, model.policy.modules()))
 
     def is_state(name: str, value: Any) -> bool:
         is_schedule = callable(value) and how_saved(value) is None
@@ -106,7 +106,7 @@ def end_episodes(model: Any) -> None:
 
 
 def exploration_item(model: Any) -> Any:
-    """gSDE's noise matrices, or None."""
+    """Return the item of gSDE's noise matrices, or None."""
     if not model.use_sde:
         return None
     owner = "actor" if isinstance(model, OffPolicyAlgorithm) else "policy"
@@ -115,7 +115,7 @@ def exploration_item(model: Any) -> Any:
 
 
 class _Matrices:
-    """They are plain attributes, which `Module.to` leaves behind.
+    """gSDE's noise matrices. They are plain attributes, which `Module.to` leaves behind.
 
     A new model's are on the CPU until its first rollout, wherever its weights are. So neither they nor the saved
     ones tell which device is right, and only the network does.

@@ -17,7 +17,7 @@ _STATE = (
 
 
 def walk(callback: Any) -> Iterator[Any]:
-    """A callback and all below it."""
+    """Yield a callback and all below it."""
     if isinstance(callback, BaseCallback):
         yield callback
         fields = vars(callback)
@@ -26,7 +26,7 @@ def walk(callback: Any) -> Iterator[Any]:
 
 
 class Counters:
-    """Callbacks are matched by class and order, so that one can be added or dropped between restarts."""
+    """The counters of callbacks, by class and order, so that one can be added or dropped between restarts."""
 
     def __init__(self, callbacks: list[Any]) -> None:
         seen: collections.Counter[str] = collections.Counter()

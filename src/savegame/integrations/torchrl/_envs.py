@@ -20,7 +20,7 @@ log = logging.getLogger("savegame")
 
 
 def env_item(env: Any, *, gets_closed: bool = False) -> dict[str, Any]:
-    """The parts of an env by name, each an item. A batched env that `gets_closed` builds its envs anew at each use."""
+    """Return the parts of an env by name. A batched env that `gets_closed` builds its envs anew at each use."""
     if how_saved(env) == "registered":
         return {"registered": env}
     if isinstance(env, TransformedEnv):
@@ -34,7 +34,7 @@ def env_item(env: Any, *, gets_closed: bool = False) -> dict[str, Any]:
         require(env, "_envs", framework=FRAMEWORK)
         return {str(index): env_item(inner) for index, inner in enumerate(env._envs)}
     if isinstance(env, ParallelEnv):
-        return {"workers": _Workers(env)}
+        return {"workers": _ParallelWorkers(env)}
     if (simulator := vars(env).get("_env")) is not None:
         is_known = how_saved(simulator) in ("env", "registered")
         return {"gymnasium": simulator} if is_known else _lost(env, f"a {type(simulator).__name__}")
@@ -55,7 +55,7 @@ def keep_normalisers(env: Any, checkpoint: Checkpoint) -> None:
         return
     for name, module in env.transform.named_modules():
         prefix = f"{name}.".lstrip(".")
-        own = {key.removeprefix(prefix): one for key, one in saved.items() if key.startswith(prefix)}
+        own = {key.removeprefix(prefix): value for key, value in saved.items() if key.startswith(prefix)}
         if isinstance(module, VecNorm | VecNormV2 | ObservationNorm) and _fits(own, module.state_dict(keep_vars=True)):
             if isinstance(module, VecNorm):
                 _add_statistics(module, own.get("_extra_state") or {})
@@ -78,10 +78,10 @@ def _lost(owner: Any, obstacle: str) -> dict[str, Any]:
 
 
 def _hidden(root: Any) -> dict[str, Any]:
-    """State in plain attributes of the module and of those below it."""
+    """Return items for the state in plain attributes of the module and of those below it."""
     found: dict[str, Any] = {}
     for name, module in root.named_modules():
-        if isinstance(module, EnvBase | Transform) and not _speaks_for_itself(module):
+        if isinstance(module, EnvBase | Transform) and not _overrides_state_dict(module):
             item = all_but(module, where=_is_tensor_or_generator if _is_stock(type(module)) else _is_users_state)
             if obstacles := gaps_in(item, "self"):
                 found.update(_lost(module, obstacles[0].partition(". ")[0]))
@@ -94,7 +94,7 @@ def _is_stock(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in ("torchrl", "tensordict", "torch")
 
 
-def _speaks_for_itself(module: Any) -> bool:
+def _overrides_state_dict(module: Any) -> bool:
     return type(module).state_dict not in (torch.nn.Module.state_dict, EnvBase.state_dict, TransformedEnv.state_dict)
 
 
@@ -111,7 +111,7 @@ def _is_users_state(name: str, value: Any) -> bool:
 
 @functools.cache
 def _inherited() -> frozenset[str]:
-    """The attributes that every env and transform has."""
+    """Return the attributes that every env and transform has."""
     bare = type("Bare", (EnvBase,), dict.fromkeys(("_reset", "_step", "_set_seed")))()
     return frozenset({*vars(bare), *vars(Transform()), "_collector"})
 
@@ -123,17 +123,18 @@ class _Modules:
         self._root = root
 
     def _buffers(self) -> dict[str, Any]:
-        return {name: one for name, one in self._root.named_buffers() if not torch.nn.parameter.is_lazy(one)}
+        return {name: buffer for name, buffer in self._root.named_buffers() if not torch.nn.parameter.is_lazy(buffer)}
 
     def _overriding(self) -> dict[str, Any]:
-        return {name: one for name, one in self._root.named_modules() if name and _speaks_for_itself(one)}
+        return {name: child for name, child in self._root.named_modules() if name and _overrides_state_dict(child)}
 
     def state_dict(self) -> Any:
-        if _speaks_for_itself(self._root):
+        if _overrides_state_dict(self._root):
             own = self._root.state_dict()
         else:  # without keep_vars, a buffer that is not yet built is an error
             found = self._root.state_dict(keep_vars=True).items()
-            own = {k: v.detach() if torch.is_tensor(v) else v for k, v in found if not torch.nn.parameter.is_lazy(v)}
+            built = ((name, value) for name, value in found if not torch.nn.parameter.is_lazy(value))
+            own = {name: value.detach() if torch.is_tensor(value) else value for name, value in built}
         children = {name: child.state_dict() for name, child in self._overriding().items()}
         return pack({"own": own, "buffers": self._buffers(), "children": children})
 
@@ -150,7 +151,7 @@ class _Modules:
         for name, module in self._root.named_modules():
             if isinstance(module, VecNorm):
                 _add_statistics(module, state["own"].get(f"{name}._extra_state".lstrip(".")) or {})
-        if _speaks_for_itself(self._root):
+        if _overrides_state_dict(self._root):
             self._root.load_state_dict(state["own"])
         else:
             self._root.load_state_dict(state["own"], strict=False)
@@ -159,7 +160,7 @@ class _Modules:
 
 
 def _add_statistics(normalizer: Any, saved: dict[str, Any]) -> None:
-    """VecNorm loads only the statistics that it has already, and it has none of the reward before its first step."""
+    """Add the statistics that a VecNorm lacks, as the reward's before its first step. It loads only those it has."""
     require(normalizer, "_td", "SEP", framework=FRAMEWORK)
     for name, value in saved.items() if normalizer._td is not None else ():
         if (key := tuple(name.split(normalizer.SEP))) not in normalizer._td.keys(True):
@@ -167,8 +168,8 @@ def _add_statistics(normalizer: Any, saved: dict[str, Any]) -> None:
                 normalizer._td.set(key, value)
 
 
-class _Workers:
-    """A ParallelEnv's worker looks up any attribute of its env that it is sent, and calls it."""
+class _ParallelWorkers:
+    """The envs of a ParallelEnv. Each worker looks up any attribute of its env that it is sent, and calls it."""
 
     def __init__(self, env: Any) -> None:
         require(env, "parent_channels", framework=FRAMEWORK)
@@ -201,7 +202,7 @@ _capsule = Capsule("worker")
 
 
 def _in_worker(request: bytes) -> bytes:
-    """Restores the state in `request`, or returns the present one. An exception would end the worker."""
+    """Restore the state in `request`, or return the present one. An exception would end the worker."""
     try:
         env, state = sys._getframe(1).f_locals["env"], pickle.loads(request)
         vars(env).pop("_savegame_call", None)

@@ -57,7 +57,7 @@ class SavegameHook(Adapter, TrainerHookBase):
         self._still = ExitStack()
 
     def state_dict(self) -> dict[str, Any]:
-        """Nothing: all that this hook knows is in the run's directory."""
+        """Return nothing: all that this hook knows is in the run's directory."""
         return {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -94,7 +94,7 @@ class SavegameHook(Adapter, TrainerHookBase):
         return result
 
     def _allocate(self, run: Run, alert: Any) -> None:
-        """Only once the run is ours: a memory map overwrites its files, which another job could be using."""
+        """Allocate lazy storages, once the run is locked: a memory map overwrites files that another job could use."""
         skipped = self.options.get("skip", ())
         if latest := run.latest:
             for name, replay in self._state.replays.items():
@@ -149,7 +149,7 @@ class SavegameHook(Adapter, TrainerHookBase):
                 self.step(step, score=score)
 
     def _at_shutdown(self) -> None:
-        """An asynchronous collector may reach the total, or another kind run out, with no further batch."""
+        """Save the end, if no batch has: a collector may reach the total by itself, or run out."""
         if not self._ended and sys.exc_info()[1] is self._outer_error:
             with self._still:
                 self.save(int(self._trainer.collected_frames), final=True)

@@ -139,12 +139,12 @@ class PolicyCheckpointHook(TrainerHookBase):
 
     @property
     def last_checkpoint_path(self) -> Path | None:
-        """The newest file. Waits until it is written."""
+        """Return the newest file, once it is written."""
         self._wait()
         return self._last_path
 
     def state_dict(self) -> dict[str, Any]:
-        """Waits for the file in flight, since a run that resumes from this state would not write it again."""
+        """Return the progress, once the file in flight is written. A resumed run would not write it again."""
         path = self.last_checkpoint_path
         return {"num_calls": self.num_calls, "last_checkpoint_path": None if path is None else str(path)}
 
@@ -163,7 +163,7 @@ def _check_policy(policy: Any, source: str) -> None:
 
 
 def _write_keeping_earlier(contents: dict[str, Any], path: Path, temporary: Path) -> None:
-    """A resumed run repeats the calls since its checkpoint. A file from then that differs moves to `.pt.1`, ..."""
+    """Write a file. If a run has written another there before its restart, move that to `.pt.1`, `.pt.2` and so on."""
     if not path.exists():
         write_atomically(path, lambda file: torch.save(contents, file), temporary)
         return

@@ -29,7 +29,9 @@ _STOCK_STORAGES = (TensorStorage, LazyTensorStorage, LazyMemmapStorage)
 _ROUND_ROBIN = (RoundRobinWriter, TensorDictRoundRobinWriter)
 
 
-class Replay:
+class ReplayItem:
+    """A replay buffer. The rows of a stock storage are saved in place, and the rest through its `state_dict`."""
+
     def __init__(self, buffer: Any, *, ring: bool) -> None:
         require(buffer, "storage", "writer", "state_dict", framework=FRAMEWORK)
         self.buffer = buffer
@@ -58,7 +60,7 @@ class Replay:
         return writer._cursor, len(self._storage._storage), writer._write_count
 
     def after_batch(self) -> None:
-        """A count that has not grown may have been reset by `empty()`, and rows written from the start again."""
+        """Count all rows as changed if the writer's count has not grown, since `empty()` may have reset it."""
         if self._written is not None and self._storage.initialized:
             before, self._count = self._count, int(self.buffer.writer._write_count)
             if self._count <= before:
@@ -74,7 +76,7 @@ class Replay:
 
     @contextmanager
     def _writer_completed(self) -> Iterator[None]:
-        """TensorDictMaxValueWriter's own two methods only raise."""
+        """Give a TensorDictMaxValueWriter a `state_dict` and its loader within this block. Its own only raise."""
         writer, names = self.buffer.writer, ("_cursor", "_write_count", "_current_top_values")
         if type(writer).state_dict is not TensorDictMaxValueWriter.state_dict:
             yield

@@ -12,7 +12,7 @@ _TAG = "__tensordict__"
 
 
 def pack(value: Any) -> Any:
-    """The same tree with plain dicts for its TensorDicts, of any class and content. `unpack` builds new ones."""
+    """Return the same tree with plain dicts for its TensorDicts. `unpack` builds new ones from those."""
     if isinstance(value, tensordict.MemoryMappedTensor):
         return value.as_subclass(torch.Tensor)
     if isinstance(value, tensordict.NonTensorData | tensordict.NonTensorStack):
@@ -35,7 +35,7 @@ def unpack(value: Any) -> Any:
         return tensordict.NonTensorStack.from_list(value["data"])
     entries = {key: unpack(inner) for key, inner in value.items() if key != _TAG}
     # The tensors are on their saved device if this machine has it.
-    device = about["device"] and next((one.device for one in entries.values() if one.device), "cpu")
+    device = about["device"] and next((entry.device for entry in entries.values() if entry.device), "cpu")
     return tensordict.TensorDict(entries, batch_size=about["batch_size"], device=device, names=about["names"])
 
 

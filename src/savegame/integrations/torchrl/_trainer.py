@@ -16,7 +16,7 @@ from torchrl.trainers.trainers import LogValidationReward, OptimizerHook, Replay
 from savegame import SavegameError, attrs, inexact
 from savegame.integrations import how_saved, require, rest_of
 from savegame.integrations.torchrl._envs import env_item
-from savegame.integrations.torchrl._replay import FRAMEWORK, Replay
+from savegame.integrations.torchrl._replay import FRAMEWORK, ReplayItem
 from savegame.integrations.torchrl._tensordicts import pack, unpack
 
 _COUNTERS = ("collected_frames", "_optim_count", "_last_log", "_last_save")
@@ -24,24 +24,26 @@ _HELD_BY_TRAINER = ("target_net_updater", "greedy_module", "exploration_module")
 
 
 class TrainerState:
+    """Finds what a trainer holds. An *owner* is an object behind one of its hooks, other than the hook `own`."""
+
     def __init__(self, trainer: Any, *, ring: bool, own: Any) -> None:
         require(trainer, *_COUNTERS, "_modules", "_log_dict", "_post_steps_ops", framework=FRAMEWORK)
         if getattr(trainer, "learner_backend", "local") != "local":
             raise SavegameError('With learner_backend="ray" the state lives in other processes. Use "local".')
         self._trainer = trainer
-        self._owners = _unique(one for one in _hooks_of(trainer) if one is not own and one is not trainer)
+        self._owners = _unique(hook for hook in _hooks_of(trainer) if hook is not own and hook is not trainer)
         holders = (trainer, trainer.collector, *self._owners)
         buffers = _unique(getattr(holder, "__dict__", {}).get("replay_buffer") for holder in holders)
-        buffers = _unique([*buffers, *(one for one in self._owners if isinstance(one, ReplayBuffer))])
-        self.replays = _numbered("replay", [Replay(buffer, ring=ring) for buffer in buffers])
+        buffers = _unique([*buffers, *(owner for owner in self._owners if isinstance(owner, ReplayBuffer))])
+        self.replays = _numbered("replay", [ReplayItem(buffer, ring=ring) for buffer in buffers])
         for buffer in buffers if trainer.async_collection else ():
             require(buffer, "_replay_lock", "synchronize", framework=FRAMEWORK)
         self._in_step = isinstance(trainer.collector, Collector) and not trainer.async_collection
 
     def items(self) -> dict[str, Any]:
         trainer, collector = self._trainer, self._trainer.collector
-        hooked = (one.optimizer for one in self._owners if isinstance(one, OptimizerHook))
-        optimizers = [one for one in _unique([trainer.optimizer, *hooked]) if _has_state_dict(one)]
+        hooked = (owner.optimizer for owner in self._owners if isinstance(owner, OptimizerHook))
+        optimizers = [optimizer for optimizer in _unique([trainer.optimizer, *hooked]) if _has_state_dict(optimizer)]
         items = {
             "loss": _Loose(trainer.loss_module),
             **_numbered("optimizer", optimizers),
@@ -92,7 +94,7 @@ class TrainerState:
 
 
 def _hooks_of(trainer: Any) -> Iterator[Any]:
-    """Everything that the trainer calls: its modules, and the objects behind its ops."""
+    """Yield everything that the trainer calls: its modules, and the objects behind its ops."""
     yield from trainer._modules.values()
     yield from (getattr(trainer, name, None) for name in _HELD_BY_TRAINER)
     for name, ops in vars(trainer).items():
@@ -104,7 +106,7 @@ def _hooks_of(trainer: Any) -> Iterator[Any]:
 
 
 def _has_state(owner: Any) -> bool:
-    """One with an empty state is left out, so that logging hooks can come and go between restarts."""
+    """Return False for a stock hook with an empty state, so that logging hooks can come and go between restarts."""
     if not _has_state_dict(owner) or type(owner).state_dict is TrainerHookBase.state_dict:
         return False
     return not type(owner).__module__.startswith("torchrl.") or bool(owner.state_dict())
@@ -127,7 +129,7 @@ def _unique(values: Any) -> list[Any]:
 
 
 class _Loose:
-    """Leaves it to the object to take its state. A loss adds buffers at its first use, which a restart lacks."""
+    """An object that only its own loader checks. A loss adds buffers at its first use, which a restart lacks."""
 
     def __init__(self, target: Any) -> None:
         self._target = target
@@ -142,7 +144,7 @@ class _Loose:
 
 
 class _LastLogged:
-    """Early stopping reads the newest value of a metric, which may be from before the restart."""
+    """The newest value of each metric. Early stopping reads it, and it may be from before the restart."""
 
     def __init__(self, trainer: Any) -> None:
         self._logged = trainer._log_dict
@@ -191,7 +193,7 @@ class _Carrier:
 
 
 class _Sampling:
-    """A hook that iterates over the buffer is, between batches, either before its first sample or past one."""
+    """The position of a hook that iterates over the buffer: before its first sample, or past one."""
 
     def __init__(self, hook: Any) -> None:
         require(hook, "replay_buffer_iter", framework=FRAMEWORK)
@@ -208,7 +210,7 @@ class _Sampling:
 
 
 class _RestOfPass:
-    """Unlike a new iterator, it ends at once if the sampler has just run out."""
+    """The rest of a pass over a buffer. Unlike a new iterator, it ends at once if the sampler has just run out."""
 
     def __init__(self, buffer: Any) -> None:
         self._buffer = buffer

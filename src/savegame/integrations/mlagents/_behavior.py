@@ -1,4 +1,7 @@
-"""One behavior's part in a run: when it is saved, and what beyond its networks."""
+"""One behavior's part in a run: when it is saved, and what beyond its networks.
+
+*Numbered* checkpoints are those at ML-Agents' `checkpoint_interval`, which get a .pt and an ONNX file of their own.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,9 @@ from savegame.integrations.mlagents._saver import SavegameModelSaver
 log = logging.getLogger("savegame")
 
 
-class Member:
+class Behavior:
+    """Adds the state of one trainer to its model saver, and saves it when the driver or its own thread says so."""
+
     def __init__(self, trainer: Any, controller: Any) -> None:
         self._trainer = trainer
         self._outer = controller.trainers[trainer.brain_name]
@@ -51,7 +56,7 @@ class Member:
         return self._saver.resumed
 
     def loaded(self) -> None:
-        """The generators were just restored, and ML-Agents has yet to build the opponents' networks from them."""
+        """Note the generators that were just restored, before ML-Agents draws the opponents' networks from them."""
         self._generators = GlobalRandom().state_dict()
 
     def restore_run(self) -> None:
@@ -92,7 +97,7 @@ class Member:
             raise error
 
     def safe_point(self) -> bool:
-        """Whether it saved."""
+        """Save if that is due, and return whether it was."""
         if self.step >= self._due:
             self._save_numbered()
             return True
@@ -115,7 +120,7 @@ class Member:
         return entry
 
     def finish(self) -> bool:
-        """The save on the way out, which ML-Agents also asks for after any error. Returns whether it was made."""
+        """Save on the way out, as ML-Agents also asks after any error. Return whether that was possible."""
         with self._lock:
             if not (self.started and self._saver.is_open):
                 return False

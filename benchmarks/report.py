@@ -105,6 +105,8 @@ def targets(results):
             yield f"{name}: resume / `pickle.loads`", one["resume"] / one["loads"], 3
     for name, one in results.get("shifting", {}).items():
         yield f"Shifting {name}: bytes written / new", one["mean"], 3
+    if one := results.get("lora"):
+        yield "LoRA, a save after the first: bytes written / changed", one["written"] / one["changed"], 1.2
     if times := results.get("slow"):
         yield "Slow filesystem: a save and `wait()`, in s", times["slow"]["save"], 3
         yield "Slow filesystem: from SIGTERM to exit, in s", times["slow"]["stop"], 8
@@ -292,6 +294,14 @@ def markdown(results):
             "### Buffers that shift\n",
             table(["buffer", "size", "files", "stall", "written / new, worst save"], rows),
         ]
+    if one := results.get("lora"):
+        row = [
+            str(one["tensors"]),
+            *(format_size(one[key]) for key in ("first", "changed", "written")),
+            ms(one["stall"]),
+        ]
+        titles = ["adapter tensors", "first save", "changed by a step", "largest later save", "later stall"]
+        parts += ["### LoRA\n", table(titles, [row])]
     if "slow" in results:
         rows = [[name, *(ms(one[key]) for key in ("save", "stop", "resume"))] for name, one in results["slow"].items()]
         parts += ["### A slow filesystem\n", table(["disk", "save and `wait()`", "SIGTERM to exit", "resume"], rows)]

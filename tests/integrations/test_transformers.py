@@ -139,6 +139,22 @@ def test_the_data_goes_on_where_the_step_does_not_tell(tmp_path, make, steps):
         assert_same_weights(trainer, expected)
 
 
+class Wandering(Stream):
+    """Each row follows from the last one, by the generator that dropout draws from."""
+
+    def __iter__(self):
+        row = script.TEXTS[0]["input_ids"]
+        while True:
+            row = (row + torch.randint(20, row.shape)) % 20
+            yield {"input_ids": row}
+
+
+def test_a_stream_that_gives_other_batches_when_it_is_read_again_is_reported(tmp_path):
+    for max_steps in (5, 6):
+        _, callback = train(tmp_path, arguments={"data": Wandering(), "max_steps": max_steps, "eval_strategy": "no"})
+    assert ["the loader gives other batches" in gap for gap in callback.resumed.inexact] == [True]
+
+
 def test_the_logged_losses_are_those_of_a_straight_run(tmp_path):
     def losses(trainer):
         return [(row["step"], row.get("loss"), row.get("train_loss")) for row in trainer.state.log_history]

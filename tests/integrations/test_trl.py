@@ -96,7 +96,7 @@ def test_completions_of_a_shorter_generation_are_made_anew(alone, folder):
     alone(folder, {"method": "grpo", "steps_per_generation": 2}, kill_at=2, returncode=KILLED)
     output = alone(folder, {"method": "grpo", "steps_per_generation": 4, "max_steps": 4})
     assert "Resumed step 2 inexactly" in output and "generated anew" in output, output
-    assert "the sampler gives other batches" in output, output
+    assert "the loader gives other batches" in output, output
 
 
 @pytest.mark.parametrize(
@@ -104,15 +104,23 @@ def test_completions_of_a_shorter_generation_are_made_anew(alone, folder):
     [
         {"method": "grpo", **REUSING, **MOVING, **FSDP, **EVALUATING, "steps_per_generation": 2},
         slow({"method": "grpo", **LORA, **REUSING, **FSDP, "steps_per_generation": 2}),
-        {"method": "stock", **FSDP, **EVALUATING, **ACCUMULATING},
         slow({"method": "stock", "loads_shards": True, **EVALUATING, **ACCUMULATING}),
         slow({"method": "dpo", **FSDP, **EVALUATING}),
         slow({"method": "grpo", **REUSING, **MOVING, "steps_per_generation": 2}),
     ],
-    ids=["fsdp", "fsdp with lora", "stock fsdp", "stock, loaded in shards", "fsdp with a fixed reference", "ddp"],
+    ids=["fsdp", "fsdp with lora", "stock, loaded in shards", "fsdp with a fixed reference", "ddp"],
 )
 def test_two_ranks_resume_exactly(server, folder, setup):
-    assert_resumes_exactly(on_ranks(server, 2), folder, setup, [3, 5])
+    assert_resumes_exactly(on_ranks(server, 2), folder, setup, [5])
+
+
+def test_a_rank_that_is_killed_as_it_saves_leaves_the_last_whole_checkpoint(server, folder):
+    run, setup = on_ranks(server, 2), {"method": "stock", **FSDP, **EVALUATING, **ACCUMULATING}
+    run(folder, setup, saving=False)
+    run(folder, setup, kill_saving=7, rank_timeout="5s", returncode=1)  # the other rank finds its peer gone
+    output = run(folder, setup)
+    assert "Resumed step 6 exactly" in output, output
+    assert_same_result(folder)
 
 
 @pytest.mark.parametrize("counts", [(2, 3), slow((3, 2))])

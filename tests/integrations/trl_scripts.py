@@ -20,7 +20,9 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RLOOConfig, RLOO
 
 from savegame.integrations.transformers import SavegameCallback
 from savegame.snapshot.staging import Staging
+from savegame.store import fs
 from tests.integrations import sharded
+from tests.integrations.forking import kill_self
 from tests.integrations.stopping import stop
 
 SETTINGS = {
@@ -152,14 +154,14 @@ def without_times(entry):
     return {name: value for name, value in entry.items() if "time" not in name and "per_second" not in name}
 
 
-def train(folder, setup, saving=True, kill_at=None, keeps_start=False):
+def train(folder, setup, saving=True, kill_at=None, keeps_start=False, **options):
     """Print what was resumed, and write the weights and the log to a file."""
     os.chdir(folder)
     trainer = make_trainer(**setup)
     if trainer.is_fsdp_enabled and getattr(trainer.args, "sync_ref_model", False):
         trainer.add_callback(Resharder(trainer.ref_model))
     if saving:
-        saver = SavegameCallback(trainer, "run", every=1, keep_last=2)
+        saver = SavegameCallback(trainer, "run", every=1, keep_last=2, **options)
         trainer.add_callback(saver)
         trainer.add_callback(Killer(saver, kill_at))
         trainer.add_callback(Reporter(trainer, saver, keeps_start))
@@ -169,12 +171,27 @@ def train(folder, setup, saving=True, kill_at=None, keeps_start=False):
         torch.save(result, "resumed.pt" if saving else "straight.pt")
 
 
-def train_on_ranks(ranks, folder, setup, **options):
-    """With "fsdp" in `setup`, accelerate shards the models."""
+def die_saving(step):
+    """Kill this process once it has written a file of the checkpoint at `step`."""
+    save, sync = SavegameCallback.step, fs.fsync
+
+    def arm(saver, now, **options):
+        if now == step:
+            saver.checkpointer.wait()
+            fs.fsync = lambda descriptor: (sync(descriptor), kill_self())
+        return save(saver, now, **options)
+
+    SavegameCallback.step = arm
+
+
+def train_on_ranks(ranks, folder, setup, kill_saving=None, **options):
+    """With "fsdp" in `setup`, accelerate shards the models. The last rank is killed as it saves `kill_saving`."""
 
     def one_rank():
         if setup.get("fsdp"):
             sharded.let_accelerate_shard_on_the_cpu()
+        if kill_saving and torch.distributed.get_rank() == ranks - 1:
+            die_saving(kill_saving)
         train(folder, {**setup, "ddp_backend": "gloo"}, **options)
 
     sharded.run_ranks(ranks, folder, one_rank)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from accelerate import skip_first_batches
 from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import IterableDataset
@@ -18,8 +20,9 @@ class TrainingBatches:
     """An item with the Trainer's place in its data. A *fetch* takes the batches of one step.
 
     A stock loader that reads by index gets a stand-in, which knows its own position. Any other goes back by skipping,
-    and so does one whose layout was edited. For that, the *draws* are the global generators at two fetches, which are
-    then repeated: the epoch's first may draw the order of the data, and the latest has read one batch ahead.
+    and so does one whose layout was edited. For that, the *draws* are the global generators at three fetches, which are
+    then repeated. The epoch's first may draw the order of the data. Each of the latest two reads one batch ahead, so
+    together they give the latest's batches again, which are compared, and make the batch that follows.
     """
 
     checks_its_settings = True
@@ -29,6 +32,7 @@ class TrainingBatches:
         self._epoch = self._fetches = 0  # the fetches are those of this epoch
         self._loaded: dict[str, Any] = {}
         self._draws: list[dict[str, Any]] = []
+        self._latest: list[Any] = []  # what the latest fetch gave, if there is no stand-in to check the order
         self._after_resume: dict[str, Any] | None = None  # the global generators, until the first fetch
         self._iterator: Iterator[Any] | None = None  # takes the place of the Trainer's own in the resumed epoch
         self._has_workers = bool(getattr(loader, "num_workers", 0))
@@ -55,7 +59,7 @@ class TrainingBatches:
         epoch = {"number": self._epoch, "fetches": self._fetches, "length": self._epoch_length()}
         state: dict[str, Any] = {"draws": self._draws, "epoch": epoch}
         if self._stand_in is None:
-            return state
+            return {**state, "latest": _digest(self._latest)}
         place = self._stand_in.place()
         if place is None and self._draws:  # this epoch was resumed by skipping
             return {**state, "draws": inexact(self._draws)} if self._has_workers else state
@@ -65,7 +69,7 @@ class TrainingBatches:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._draws, self._loaded = state["draws"], state.get("epoch", {})
+        self._draws, self._loaded = state["draws"], state
         layout = state.get("layout")
         if layout != self._layout():
             self.has_other_workers = bool(layout and layout[0]) or (self._has_workers and self._stand_in is not None)
@@ -93,7 +97,7 @@ class TrainingBatches:
         It takes every epoch to be whole, and that of a stream to last for `max_steps`. After one that was shorter,
         the result is beyond the true step.
         """
-        state, saved = self._trainer.state, self._loaded
+        state, saved = self._trainer.state, self._loaded.get("epoch")
         length = self._epoch_length() or state.max_steps
         step: int = state.global_step
         if has_other_ranks:  # a fetch is a collective operation, which a new rank could not repeat
@@ -117,11 +121,12 @@ class TrainingBatches:
             return True
         self._draws = self._draws[: self._fetches]
         has_place = self._stand_in is not None and self._stand_in.place() is not None
-        is_back = has_place and self._return_to_place()
-        if self._draws and not is_back:
+        is_same = not has_place or self._return_to_place()
+        if self._draws and self._iterator is None:
             self._skip_and_repeat(fetch)
+            is_same &= self._loaded.get("latest") in (None, _digest(self._latest))
         GlobalRandom().load_state_dict(generators)
-        return is_back or not has_place
+        return is_same
 
     def _return_to_place(self) -> bool:
         try:
@@ -140,13 +145,37 @@ class TrainingBatches:
         self._iterator = iter(skip(self._loader, (self._fetches - len(self._draws)) * accumulation))
         for draw in self._draws:
             GlobalRandom().load_state_dict(draw)
-            fetch(self._iterator, accumulation)
+            self._note(fetch(self._iterator, accumulation))
 
-    def source(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """Note that a fetch begins, and return where it is to read from."""
+    def fetch(self, fetch: Callable[[Iterator[Any]], Any], iterator: Iterator[Any]) -> Any:
+        """Make a fetch that the Trainer would make from `iterator`."""
         self._fetches += 1
-        self._draws = [*self._draws[:1], GlobalRandom().state_dict()]
-        return iterator if self._iterator is None else self._iterator
+        self._draws = [*self._draws[:1], *self._draws[1:][-1:], GlobalRandom().state_dict()]
+        return self._note(fetch(iterator if self._iterator is None else self._iterator))
+
+    def _note(self, fetched: Any) -> Any:
+        if self._stand_in is None:
+            self._latest = list(_values_in(fetched))
+        return fetched
+
+
+def _values_in(batch: Any) -> Iterator[Any]:
+    """Yield the numbers and texts, and a copy of each tensor, which training may write to."""
+    if isinstance(batch, Mapping | list | tuple):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _values_in(part)
+    elif type(batch) is torch.Tensor and batch.layout is torch.strided:
+        yield batch.detach().clone(memory_format=torch.contiguous_format)
+    elif isinstance(batch, int | float | str):
+        yield batch
+
+
+def _digest(values: list[Any]) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        is_tensor = torch.is_tensor(value)
+        digest.update(value.cpu().flatten().view(torch.uint8).numpy() if is_tensor else ascii(value).encode())
+    return digest.hexdigest()
 
 
 def _reads_by_index(loader: Any) -> bool:

@@ -22,7 +22,7 @@ from savegame.integrations.transformers._batches import TrainingBatches
 from savegame.integrations.transformers._items import module_items, optimization_items
 
 _OTHER_WORKERS = "no state was saved for data loader workers that are set up like these"
-_OTHER_ORDER = "the sampler gives other batches than it gave in this epoch, so as many of those are skipped"
+_OTHER_ORDER = "the loader gives other batches than it gave in this epoch, so it goes on after as many of those"
 _PROGRESS = (
     "global_step",
     "epoch",
@@ -193,13 +193,13 @@ class SavegameCallback(Adapter, TrainerCallback):
 
     def _fetch(self, fetch: Callable[..., Any], iterator: Any, count: int, /, *rest: Any, **more: Any) -> Any:
         """The safe point. `on_step_end` is none: logging, evaluation and a plateau scheduler come after it."""
-        if self.is_open:
-            if not self._batches.catch_up(lambda source, batches: fetch(source, batches, *rest, **more)):
-                self.report_gap("process.batches", _OTHER_ORDER)
-            score, self._score = self._score, None
-            self.step(self._trainer.state.global_step, score=score)
-            iterator = self._batches.source(iterator)
-        return fetch(iterator, count, *rest, **more)
+        if not self.is_open:
+            return fetch(iterator, count, *rest, **more)
+        if not self._batches.catch_up(lambda source, batches: fetch(source, batches, *rest, **more)):
+            self.report_gap("process.batches", _OTHER_ORDER)
+        score, self._score = self._score, None
+        self.step(self._trainer.state.global_step, score=score)
+        return self._batches.fetch(lambda source: fetch(source, count, *rest, **more), iterator)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
         name = args.metric_for_best_model or "loss"

@@ -1,6 +1,8 @@
+import gc
 import logging
 import os
 import signal
+import weakref
 
 import numpy as np
 import pytest
@@ -343,3 +345,13 @@ def test_wrong_arguments(tmp_path):
     with pytest.raises(ValueError, match="Take it out of the list"):
         twice = evaluator()
         SETUPS["sac_gsde"]().learn(8, callback=[SavegameCallback(tmp_path, evaluation=twice), twice])
+
+
+def test_a_model_is_freed_after_its_run_and_its_file_needs_no_savegame(tmp_path):
+    model = SETUPS["dqn"]()
+    model.learn(8, callback=SavegameCallback(tmp_path / "run"))
+    model.save(tmp_path / "model.zip")
+    assert type(model).load(tmp_path / "model.zip")._savegame_calls == ()
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None

@@ -225,6 +225,8 @@ class Adapter:
         checkpointer, self.__checkpointer = self.__checkpointer, None
         if checkpointer is not None:
             checkpointer.__exit__(None if error is None else type(error), error, None)
+            if self.__calls is not None:
+                self.__calls._closed()
 
     @contextmanager
     def closed_on_error(self) -> Iterator[None]:

@@ -75,6 +75,11 @@ class Calls:
             if was_left_out and not _is_saved_anyway(env, baseline):
                 add_gap(self._report, path, _SET_ASIDE)
 
+    def _closed(self) -> None:
+        """Let the learner be freed if the script drops it, though the baseline leads back to it."""
+        if self._baseline is not None:
+            self._baseline.origins.rest()
+
     def _report_postponed(self) -> None:
         """Report the gaps that the last restore has left for a later call. Training has gone on without that call."""
         census = None if self._baseline is None else self._baseline.census

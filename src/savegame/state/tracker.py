@@ -124,6 +124,7 @@ class Tracker:
         self.baseline = baseline = call.baseline
         assert baseline.census is not None
         baseline.is_now = False
+        baseline.origins.wake()
         baseline.prune()
         entries.open_runs.add(self)
         capture = self.look()

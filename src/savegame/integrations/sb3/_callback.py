@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import sys
-import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import FrameType, SimpleNamespace
@@ -40,7 +39,24 @@ class _LearnCalls(Calls):
         return ends[self.count][1] if self.count < len(ends) and ends[self.count][0] == total else None
 
 
-_CALLS: weakref.WeakKeyDictionary[Any, dict[Path, _LearnCalls]] = weakref.WeakKeyDictionary()
+class _CallsByRun:
+    """Lives in an attribute of its model, since it leads back to that and would keep it alive from anywhere else."""
+
+    __slots__ = ("by_directory",)
+
+    def __init__(self) -> None:
+        self.by_directory: dict[Path, _LearnCalls] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave an empty tuple in a copy of the model, and in the file that `model.save` writes."""
+        return tuple, ()
+
+
+def _calls_of(model: Any, directory: Path) -> _LearnCalls:
+    runs = vars(model)[_model.CALLS] = vars(model).get(_model.CALLS) or _CallsByRun()
+    if directory not in runs.by_directory:
+        runs.by_directory[directory] = _LearnCalls(model)
+    return runs.by_directory[directory]
 
 
 class SavegameCallback(Adapter, BaseCallback):
@@ -89,9 +105,11 @@ class SavegameCallback(Adapter, BaseCallback):
             self._evaluation.init_callback(self.model)
 
     def _on_training_start(self) -> None:
+        _neighbours.after_all_have_started(self, self._begin)
+
+    def _begin(self) -> None:
         model, total = self.model, self.locals["total_timesteps"]
-        by_run = _CALLS.setdefault(model, {})
-        self._calls = calls = by_run[self.directory] = by_run.get(self.directory) or _LearnCalls(model)
+        self._calls = calls = _calls_of(model, self.directory)
         if calls.end_watch is not None:
             calls.end_watch()
             calls.end_watch = None
@@ -132,7 +150,9 @@ class SavegameCallback(Adapter, BaseCallback):
         if from_zero and progress["between"] and calls.count == len(progress["ends"]) > 0:
             # A second attempt in one process, and the first saved nothing: this is the end of the call before.
             progress["offset"], model.num_timesteps = self._step(), 0
-        self.num_timesteps = model._num_timesteps_at_start = model.num_timesteps  # for the logged speed
+        model._num_timesteps_at_start = model.num_timesteps  # for the logged speed
+        for callback in _neighbours.walk(self.locals.get("callback")):
+            callback.num_timesteps = model.num_timesteps
         if not self.restored("env") or not self.restored("progress"):
             _envs.start_new_episodes(model)
             _model.end_episodes(model)

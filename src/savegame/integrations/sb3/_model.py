@@ -14,6 +14,7 @@ from savegame.integrations import Written, all_but, how_saved, require, rest_of
 
 FRAMEWORK = "stable-baselines3"
 
+CALLS = "_savegame_calls"  # the attribute in which a model has its calls of `learn` counted
 _COUNTERS = (
     *("num_timesteps", "_n_updates", "_episode_num", "_current_progress_remaining"),
     *("ep_info_buffer", "ep_success_buffer"),
@@ -45,7 +46,7 @@ def adjusted_item(model: Any) -> Any:
         is_schedule = callable(value) and how_saved(value) is None
         return not (is_schedule or name.endswith("_kwargs") or id(value) in parts)
 
-    return rest_of(model, *_LEFT_OUT, *_counters(model), *state_dicts, *(variables or ()), where=is_state)
+    return rest_of(model, CALLS, *_LEFT_OUT, *_counters(model), *state_dicts, *(variables or ()), where=is_state)
 
 
 def is_ars(model: Any) -> bool:

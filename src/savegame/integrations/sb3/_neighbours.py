@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
 
 # What the stock callbacks change as they run.
 _STATE = (
@@ -23,6 +23,26 @@ def walk(callback: Any) -> Iterator[Any]:
         fields = vars(callback)
         for inner in (*fields.get("callbacks", ()), fields.get("callback"), fields.get("callback_on_new_best")):
             yield from walk(inner)
+
+
+def after_all_have_started(ours: Any, action: Callable[[], None]) -> None:
+    """Call `action` once the callbacks after ours have started too, since they may reset what is to be restored.
+
+    The progress bar is not waited for: it counts the steps that are left.
+    """
+    last = ours.locals.get("callback")
+    while isinstance(last, CallbackList):
+        last = next((inner for inner in reversed(last.callbacks) if not isinstance(inner, ProgressBarCallback)), None)
+    if last is None or any(inner is ours for inner in walk(last)):
+        action()
+        return
+
+    def start(*arguments: Any) -> None:
+        del vars(last)["on_training_start"]
+        last.on_training_start(*arguments)
+        action()
+
+    vars(last)["on_training_start"] = start
 
 
 class Counters:

@@ -80,6 +80,7 @@ class Survey:
 class Origins:
     def __init__(self, survey: Survey | None = None) -> None:
         self._objects = np.empty(0, object)  # None for one that is gone, or that `_weak` has
+        self._resting: list[Any] = []
         self._flags, self._nodes = np.empty(0, np.uint16), np.empty(0, np.int64)
         self._index: dict[int, int] = {}  # by `id`
         self._weak: dict[int, Callable[[], Any]] = {}
@@ -172,6 +173,15 @@ class Origins:
         for at in places[is_new & is_own_unit].tolist():
             if is_array(self._objects[at]) and _is_held_weakly(self._objects[at]):
                 self._weak[at], self._objects[at] = weak_ref(self._objects[at]), None
+
+    def rest(self) -> None:
+        """Keep the objects in a list until `wake`. The garbage collector finds no cycle that leads through an array."""
+        self._resting += self._objects.tolist()
+        self._objects = np.empty(0, object)
+
+    def wake(self) -> None:
+        if self._resting:
+            self._objects, self._resting = bulk.boxed(self._resting, len(self._resting)), []
 
     def _find_lenders(self, outside: np.ndarray) -> None:
         borrowers = np.flatnonzero(self._flags & _BORROWS).tolist()

@@ -26,9 +26,10 @@ An `EvalCallback` that is given as `evaluation` runs at the first break between 
 `eval_freq`, and a run that it has stopped stays stopped until the total changes. The model's hyperparameters and
 schedules always come from the script.
 
-If the env is not restored, the newest transitions in the buffer are marked as cut off. The log of a `Monitor` in a
-worker process is not put back. `tensorboard_log` gets a new folder at each start, and `time/iterations` counts from the
-restart.
+With several calls of `learn`, what the code between them changed is saved, so an edit of that code does not hold once
+the run is past it. If the env is not restored, the newest transitions in the buffer are marked as cut off. The log of a
+`Monitor` in a worker process is not put back. `tensorboard_log` gets a new folder at each start, and `time/iterations`
+counts from the restart.
 """
 
 from savegame.integrations.sb3._callback import SavegameCallback

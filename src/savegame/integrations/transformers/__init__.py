@@ -12,18 +12,19 @@ These are its items, for `skip` and `load`:
 - `callbacks`: the attributes that other callbacks export, such as early stopping's count.
 - `process`: for each rank, the log history and what it takes to rebuild the next batches.
 
-With several ranks, each saves a module's buffers in an item `NAME_buffers`, which `from_pretrained` and `warm_start` do
-not see. Such a run resumes on any number of ranks from two up, but not in one process.
+With several ranks, each saves an unsharded module's buffers in an item `NAME_buffers`, which `from_pretrained` and
+`warm_start` do not see. Such a run resumes on any number of ranks from two up, but not in one process.
 
-Without workers, put a dataset's own generator in `state`, or seed it from the epoch and the index. The first loss that
-is logged after a resume is the average of only the steps since then. The resume is reported as inexact in these cases:
+A reference model of TRL that moves or is sharded is the item `ref_model`. On another number of ranks, TRL generates its
+completions anew. The resume is reported as inexact in these cases:
 
 - You use `dataloader_persistent_workers` with an `IterableDataset`, or after the Trainer has evaluated.
 - You use workers with `dataloader_in_order=False`, with `dispatch_batches` over an indexed dataset, or in a loader of
   your own that accelerate has not prepared.
 - You use workers, and have changed their number, the batch size or the dataset's length. This lasts until the next
   epoch.
-- You use `ignore_data_skip`.
+- You use `ignore_data_skip` or vLLM, or have edited the sampler.
+- An `IterableDataset` gives other batches when it is read again.
 
 `ModelSaveCallback` keeps its checkpoints in `save_dir/savegame`. From those it writes `last.pt`, `model_step_NNNNNN.pt`
 and the same names as ONNX in `exported/`, with rank 0's values under the keys that GR00T's own callback writes. Nothing

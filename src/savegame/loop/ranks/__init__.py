@@ -14,9 +14,9 @@ Each rank writes into a hidden folder of its own and reports to rank 0, which mo
 commits. Rank 0 waits `rank_timeout` for a report, and the others wait twice as long for rank 0. A rank that has closed
 is not waited for. The time-out does not apply while a rank opens or restores the run, or while rank 0 commits.
 
-A `per_rank` item need not exist on every rank, and cannot hold `DTensor`s. If a sharded model's buffers differ between
-ranks, use two items: `dict(model.named_parameters())` and `per_rank(dict(model.named_buffers()))`. A sharded
-optimizer's slots are made by the resume, except those whose shape is not their parameter's, such as Adafactor's.
+A `per_rank` item need not exist on every rank. `per_rank` of a sharded module saves the shards once, and each rank's
+own buffers, which readers do not see. A sharded optimizer's slots are made by the resume, except those whose shape is
+not their parameter's, such as Adafactor's.
 
 With fewer ranks than were saved, the missing ranks' own items are dropped. A new rank's generators get a seed made from
 the step, the rank and the script's seed. An item that was the same on all saved ranks gets that value.

@@ -62,6 +62,28 @@ def test_a_correct_script_passes_and_its_real_run_is_untouched(check, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["runs", "train.py"]
 
 
+def test_the_files_that_the_script_changes_are_put_back(check, tmp_path):
+    script = """
+        import os, shutil, tempfile, numpy as np, torch, savegame
+        log, weights = open("log.txt", "w"), np.zeros(3)
+        shutil.rmtree("videos", ignore_errors=True)
+        saver = type("Saver", (), {})()
+        saver.folder = tempfile.mkdtemp(dir=".")
+        for step in savegame.resumable(range(20), "run"):
+            weights += len(saver.folder)
+            torch.save(step, "best.pt")
+            np.save("next.npy", weights)
+            os.replace("next.npy", "last.npy")
+    """
+    (tmp_path / "videos").mkdir()
+    names = ["log.txt", "best.pt", "last.npy", "videos/final.mp4"]
+    for name in names:
+        (tmp_path / name).write_text("weeks of work")
+    output = check(code=0, script=script)
+    assert [(tmp_path / name).read_text() for name in names] == ["weeks of work"] * 4
+    assert output.count("Put back") == 4 and "each start makes another text: loop.saver.folder" in output
+
+
 def test_a_rebound_next_obs_is_caught_and_the_printed_line_mends_it(check):
     right = '"loop": savegame.attrs(globals(), "next_obs")'
     output = check(code=1, edits=[(right, '"next_obs": next_obs')])

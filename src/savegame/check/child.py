@@ -19,6 +19,7 @@ from typing import Any
 
 from savegame.check import plan, walk, weights
 from savegame.check.digest import SCALARS
+from savegame.check.originals import Originals
 from savegame.checkpointer import Checkpointer
 from savegame.errors import SavegameError
 from savegame.policy import quantities
@@ -36,7 +37,8 @@ _NOT_THE_SCRIPT = (sysconfig.get_path("stdlib"), _SAVEGAME, "<frozen")
 
 def install() -> None:
     """Wrap the methods of the Checkpointer class itself, so that it does not matter how the script imports it."""
-    takeover = _Takeover(Path(os.environ[plan.VARIABLE]))
+    takeover = _Takeover(directory := Path(os.environ[plan.VARIABLE]))
+    Originals(directory.parent).install()
     for name in ("__init__", "resume", "step", "save", "close"):
         hook = takeover.construct if name == "__init__" else getattr(takeover, name)
         setattr(Checkpointer, name, takeover.wrap(getattr(Checkpointer, name), hook))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import struct
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -32,6 +33,7 @@ class Difference:
     path: str
     detail: str
     is_number: bool = field(default=False, compare=False, repr=False)  # a plain int or float in both
+    is_withheld: bool = field(default=False, compare=False, repr=False)  # a text of the set-up in both
 
     def __str__(self) -> str:
         return f"{self.path}: {self.detail}"
@@ -131,7 +133,7 @@ class _TreeDiff:
         elif is_tensor(one):  # sparse
             yield values.take_apart(one), values.take_apart(other), path
         elif _bits(one) != _bits(other) and not (type(one) in (str, bytes) and texts.are_same(one, other)):
-            self.found.append(Difference(path, f"{_brief(one)} vs {_brief(other)}", type(one) in (int, float)))
+            self.found.append(_of_plain_values(one, other, path))
 
     def _note(self, path: str, detail: str) -> None:
         self.found.append(Difference(path, detail))
@@ -162,6 +164,17 @@ class _TreeDiff:
             yield left, right, join(path, index)
             if len(self.found) > before:
                 return
+
+
+def _of_plain_values(one: Any, other: Any, path: str) -> Difference:
+    """Describe two values of one type. Long texts are shown from just before they part."""
+    if type(one) is not str:
+        return Difference(path, f"{_brief(one)} vs {_brief(other)}", is_number=type(one) in (int, float))
+    is_withheld = texts.is_withheld(one) and texts.is_withheld(other)
+    alike = len(os.path.commonprefix([one, other]))  # noqa: RUF071
+    if not is_withheld and (start := alike - 15) > 10:
+        one, other = f"...{one[start:]}", f"...{other[start:]}"
+    return Difference(path, f"{_brief(one)} vs {_brief(other)}", is_withheld=is_withheld)
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:

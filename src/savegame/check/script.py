@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from savegame.check import hashes, plan
+from savegame.check import hashes, originals, plan
 from savegame.check.plan import TrialPlan
 from savegame.check.result import CheckResult
 from savegame.check.trial import Moment, Point, Trial
@@ -26,6 +26,7 @@ from savegame.check.verdict import ResumeTest
 from savegame.check.walk import Seen
 from savegame.discovery.orders import FIXED_SEED, HASH_SEED
 from savegame.errors import SavegameError
+from savegame.format.names import printable
 from savegame.run import Checkpoint
 from savegame.state.start.plain_values import has_timestamp
 
@@ -42,7 +43,14 @@ def check_script(
         raise ValueError(
             f"{program} would start the script out of reach of the check. Put `savegame check` inside it instead."
         )
-    runner = _ScriptRunner(command, scratch, progress)
+    try:
+        return _check(_ScriptRunner(command, scratch, progress), command, wanted, ignore)
+    finally:
+        for path in originals.put_back(scratch):
+            progress(printable(f"Put back {path}, which the script had changed"))
+
+
+def _check(runner: _ScriptRunner, command: Sequence[str], wanted: TrialPlan, ignore: Sequence[str]) -> CheckResult:
     straight = runner.trial("straight", wanted)
     at = _choose_interruption(straight, wanted, ignore)
     straight.earlier = [point.checkpoint for count, point in straight.points.items() if count < at]
@@ -65,7 +73,9 @@ def check_script(
         return f"step {straight.points[count].checkpoint.step}"
 
     longer = "--at STEP, or with more --seconds"
-    test = ResumeTest(straight, resume, again, ignore, name, variables_come_late=True, longer=longer)
+    test = ResumeTest(
+        straight, resume, again, ignore, name, variables_come_late=True, longer=longer, ignoring="--ignore"
+    )
     reseeded = None if runner.has_users_seed else resume(at, hashes.OTHER_SEED)
     if reseeded and hashes.leaves_no_trace(test, reseeded):
         ready, reseeded = [reseeded], None

@@ -22,7 +22,7 @@ from savegame.format.manifest import RANDOM_ITEM
 _GENERATORS = ("Generator", "RandomState", "Random")
 _CHANCE = (
     "Look for a generator without a seed, the time, the order of a set, threads, or GPU kernels that are not "
-    "deterministic. If only clock readings differ, ignore them by their paths."
+    "deterministic. If only clock readings differ, give their paths to %s."
 )
 _NO_SUSPECT = (
     "No attribute was found missing. Look for state in native objects, iterators, class attributes and gradients "
@@ -42,12 +42,15 @@ class ResumeTest:
     # A script's variable that does not exist yet at the resume is one that the loop assigns before it reads it.
     variables_come_late: bool = False
     longer: str = "more rounds"  # how to have the check train for longer
+    ignoring: str = "`ignore`"  # the option that takes the paths of what may differ
     _unwritten: dict[str, list[int]] = field(default_factory=dict)  # buffers, and the part of each that was compared
     _second_resumes: dict[int, Trial] = field(default_factory=dict)
 
     def judge(self, interruptions: Sequence[int]) -> CheckResult:
         """Resume from each of these counts, and return the verdict."""
         resumed = {at: self.resume(at) for at in interruptions}
+        texts = list(dict.fromkeys(path for at, trial in resumed.items() for path in self._texts_of_start(at, trial)))
+        self.ignore = [*self.ignore, *texts]
         timings = [path for at, trial in resumed.items() for path in self._saved_timings(at, trial)]
         self.ignore = [*self.ignore, *timings]
         lost = {at: self._lost(at, trial) for at, trial in resumed.items()}
@@ -61,11 +64,18 @@ class ResumeTest:
             result = self._matched(resumed, lost, exact=not inexact)
             if result.verdict == "exact":
                 self._require_learning(result, interruptions)
+        if texts := [path for path in texts if not path.startswith(f"{PROGRESS}.")]:
+            result.notes.append(f"Not compared, because each start makes another text: {', '.join(texts)}.")
         if timings:
             result.notes.append(f"Taken for timings, because any two runs differ in them: {', '.join(timings)}.")
         result.notes += (f"Compared only the written part of {path}, {ends}." for path, ends in self._unwritten.items())
         result.notes += (f"Inexact: {reason}" for reason in inexact)
         return result
+
+    def _texts_of_start(self, at: int, resumed: Trial) -> list[str]:
+        """Return the paths of the texts that a resume has left as its own start made them, such as a log's path."""
+        found = self._differences(self.straight, resumed, at) if at in resumed.points else []
+        return [one.path for one in found if one.is_withheld or one.path == f"{PROGRESS}.settings"]
 
     def _saved_timings(self, at: int, resumed: Trial) -> list[str]:
         """Return the paths of saved numbers that differ between any two runs, and so are taken for timings.
@@ -107,7 +117,7 @@ class ResumeTest:
             f"{when[str(sides[at])]}."
         )
         result.notes.append(
-            f"Get past the warm-up with {self.longer}. If they are not meant to change, ignore them by those paths."
+            f"Get past the warm-up with {self.longer}. If they are not meant to change, give those to {self.ignoring}."
         )
 
     def _holder(self, path: str) -> str:
@@ -181,7 +191,7 @@ class ResumeTest:
             result.verdict, result.summary = "loses state", f"Not exact, because an item is not, although {summary}."
         elif left_out:
             result.summary = f"Exact so far: {summary}. But some values would be lost, and may matter later."
-            result.notes.append("If training never reads one of them, ignore it by its path.")
+            result.notes.append(f"If training never reads one of them, give its path to {self.ignoring}.")
         first, final = (self.straight.points[count].checkpoint for count in (min(resumed), last))
         moved = compare.changed_items(first, final)
         if idle := [name for name in final.items if name not in (*moved, PROGRESS)]:
@@ -202,7 +212,9 @@ class ResumeTest:
             )
             # Among all the values that differ, only these can be the cause.
             causes = {path: seen for path, seen in suspects.items() if seen.outside or seen.type in _GENERATORS}
-            return CheckResult("not deterministic", summary, drift[1], self._untracked(causes), [_CHANCE])
+            return CheckResult(
+                "not deterministic", summary, drift[1], self._untracked(causes), [_CHANCE % self.ignoring]
+            )
         summary = (
             f"Loses state: resumed at {self.name_point(at)}, the run differs from the straight one at "
             f"{self.name_point(count)} (straight vs resumed):"

@@ -208,6 +208,10 @@ class _Path:
         return self.graph.path(self.node)
 
 
+def is_withheld(text: str) -> bool:
+    return _OPENING in text
+
+
 def are_same(one: str | bytes, other: str | bytes) -> bool:
     """Compare two saved texts. One that is also a key is stored in clear, and a marker's home may differ."""
     texts = [_as_text(one), _as_text(other)]

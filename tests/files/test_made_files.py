@@ -235,3 +235,65 @@ def test_a_file_that_the_loop_asks_for_is_not_found_too_early(tmp_path):
     killed.kill(15)
     finished = killed.finish()
     assert finished.stdout == Script(tmp_path / "straight", ASKING).finish().stdout and "inexact" not in finished.stderr
+
+
+REPEATING = """
+import shutil
+
+os.makedirs("pool", exist_ok=True)
+sizes = []
+for step in savegame.resumable(range(30), "run", every=10):
+    os.mkdir(f"epoch-{step}")
+    with open(f"once-{step}", "x") as file, open(f"epoch-{step}/weights", "w") as weights:
+        file.write("x"), weights.write("w")
+    if step >= 3:
+        os.remove(f"once-{step - 3}")
+        shutil.rmtree(f"epoch-{step - 3}")
+    os.makedirs(f"pool/{step}/inner")
+    np.save(f"pool/{step}/inner/weights.npy", step)
+    sizes.append(len(os.listdir("pool")))
+    stop(step)
+print(sizes, sorted(name for name in os.listdir() if "-" in name))
+"""
+
+
+def test_files_and_folders_can_be_made_and_deleted_once_more(tmp_path):
+    killed = Script(tmp_path / "killed", REPEATING)
+    killed.kill(16)
+    killed.kill(12)
+    finished = killed.finish()
+    assert finished.stdout == Script(tmp_path / "straight", REPEATING).finish().stdout
+    assert "inexact" not in finished.stderr
+
+
+def test_a_file_that_a_later_step_has_edited_in_place_is_a_gap(tmp_path):
+    code = """
+        import dbm.dumb, zipfile
+        if not os.path.exists("count"):
+            open("count", "w").close()
+        loop = savegame.resumable(range(30), "run", every=10)
+        for step in loop:
+            with open("count", "r+") as file:
+                file.write(str(len(file.read())))
+            with zipfile.ZipFile("archive.zip", "a") as archive, dbm.dumb.open("shelf") as shelf:
+                archive.writestr(str(step), shelf.setdefault(str(step), "row"))
+            stop(step)
+        print(*sorted({os.path.basename(gap.path).partition(".")[0] for gap in loop.resumed.gaps}))
+    """
+    script = Script(tmp_path, code)
+    script.kill(13)
+    assert script.finish().stdout.split() == ["archive", "count", "shelf"]
+
+
+def test_a_log_that_is_open_for_reading_too_is_no_gap(tmp_path):
+    code = """
+        log = open("rows.log", "w+")
+        for step in savegame.resumable(range(30), "run", every=10):
+            print(step, file=log)
+            stop(step)
+        log.seek(0)
+        assert log.read().split() == list(map(str, range(30)))
+    """
+    script = Script(tmp_path, code)
+    script.kill(13)
+    assert "inexact" not in script.finish().stderr

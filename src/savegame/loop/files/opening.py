@@ -28,8 +28,7 @@ from savegame.state.objects.lineage import module_of
 _BUFFERS = (io.BufferedWriter, io.BufferedRandom)
 _LAYERS = (io.TextIOWrapper, *_BUFFERS, io.FileIO)  # from the outermost
 _COMPRESSORS = ("gzip", "bz2", "lzma", "compression")  # their files are whole only when they are closed
-_ARCHIVES = ("zipfile", "tarfile")
-_CONTAINERS = (*_ARCHIVES, "wave", "dbm", "mailbox", "tempfile")  # their files are no logs
+_CONTAINERS = ("zipfile", "tarfile", "wave", "dbm", "mailbox", "tempfile")  # their files are no logs
 # These open the files of a framework or of the script, not savegame's.
 _FOR_OTHERS = ("savegame.integrations.lightning._loggers", "savegame.state.kinds.log_files")
 _PASSING_ON = ("pathlib", "genericpath", __name__)
@@ -60,13 +59,23 @@ class Observer:
         """Hear that a file has been opened with "w", "x" or "a"."""
 
     def replacing(self, path: str) -> None:
-        """Hear that a file is about to be renamed to this path, or that an archive is about to be written there."""
+        """Hear that a file is about to be renamed to this path, or to be made there."""
 
     def listing(self, path: str) -> None:
         """Hear that a folder is about to be listed."""
 
     def removing(self, path: str) -> None:
         """Hear that a file is about to be deleted."""
+
+    def using(self, path: str, mode: str) -> None:
+        """Hear that a library is about to open a file that is no log, such as an archive."""
+
+    def making_folder(self, path: str) -> bool:
+        """Hear that a folder is about to be made. Return True if one that is there already is to count as new."""
+        return False
+
+    def removing_folder(self, path: str) -> None:
+        """Hear that an empty folder is about to be deleted."""
 
     def missing(self, path: str) -> None:
         """Hear that the user's code has asked for a file, and found none."""
@@ -92,11 +101,13 @@ def wrap_others() -> None:
         **dict.fromkeys(("replace", "rename"), functools.partial(_tell, "replacing", 2)),
         **dict.fromkeys(("listdir", "scandir"), functools.partial(_tell, "listing", 1)),
         **dict.fromkeys(("remove", "unlink"), functools.partial(_tell, "removing", 1)),
+        "rmdir": functools.partial(_tell, "removing_folder", 1),
+        "mkdir": _make_folder,
         "stat": _ask,
         "open": _open_descriptor,
     }
-    of_accessor = getattr(pathlib, "_normal_accessor", None), "stat", _ask
-    for owner, name, call in (of_torch, of_accessor, *((os, *pair) for pair in of_os.items())):
+    owners = os, getattr(pathlib, "_normal_accessor", None)
+    for owner, name, call in (of_torch, *((owner, *pair) for owner in owners for pair in of_os.items())):
         if hasattr(owner, name) and not any(one[:2] == (owner, name) for one in _replaced):
             _wrap(owner, name, call)
 
@@ -136,8 +147,8 @@ def _open(plain: Any, /, file: Any, mode: Any = "r", *arguments: Any, **options:
         return plain(file, mode, *arguments, **options)
     caller = _package_of(sys._getframe(1))
     if caller == "savegame" or caller in _CONTAINERS:
-        for observer in observers if caller in _ARCHIVES and "w" in mode else ():
-            observer.replacing(os.fsdecode(file))
+        for observer in () if caller in ("savegame", "tempfile") else observers:
+            observer.using(os.fsdecode(file), mode)
         result = plain(file, mode, *arguments, **options)
         if "r" not in mode and (raw := _raw_of(result)) is not None:
             _own.add(raw)
@@ -186,13 +197,20 @@ def _open_descriptor(plain: Any, /, path: Any, flags: int, *arguments: Any, **op
     return plain(path, flags, *arguments, **options)
 
 
+def _make_folder(plain: Any, /, path: Any, *arguments: Any, **options: Any) -> Any:
+    if options.get("dir_fd") is None and _package_of(sys._getframe(1)) != "savegame":
+        if any([observer.making_folder(os.fsdecode(path)) for observer in _listening()]):  # noqa: C419
+            return None
+    return plain(path, *arguments, **options)
+
+
 def _listening() -> list[Observer]:
     return [observer for reference in _observers if (observer := reference()) is not None]
 
 
 def _tell(event: str, count: int, plain: Any, /, *arguments: Any, **options: Any) -> Any:
     """Call a function of `os`. The observers first hear of its last argument, if it is given just `count` paths."""
-    is_by_path = len(arguments) == count and not options and isinstance(arguments[-1], str | os.PathLike)
+    is_by_path = len(arguments) == count and not any(options.values()) and isinstance(arguments[-1], str | os.PathLike)
     if is_by_path and _package_of(sys._getframe(1)) != "savegame":
         for observer in _listening():
             getattr(observer, event)(os.fsdecode(arguments[-1]))

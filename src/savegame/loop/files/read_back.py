@@ -25,6 +25,7 @@ _NEW, _AGAIN, _GONE = "new", "again", "gone"  # a file was made, overwritten or 
 _READ = "read"  # the loop has listed this folder, or read a file of its own in it
 _ASKED = "asked"  # the loop had found this file missing before it made it
 _BEGUN = "begun"  # likewise, and it made it to append to
+_MADE, _REMOVED = "made", "removed"  # a folder
 _OF_WRITING = (_NEW, _AGAIN, _GONE)
 _MOST_MISSED = 10_000  # paths that are remembered
 _DELETED = "was deleted after the checkpoint, and the loop reads files beside it. Keep such a pool in a variable"
@@ -50,14 +51,18 @@ class ReadBack(opening.Observer):
         self._lacking: dict[str, str] = {}  # by folder: a file that a later step deleted
         self._missed: dict[str, None] = {}  # the files that the loop has asked for in vain, the latest last
         self._listed: dict[str, None] = {}  # likewise the folders that it has listed before it wrote there
-        self._length = 0
+        # What a later step has done already, and what the loop would fail to do again.
+        self._early_files: set[str] = set()
+        self._early_folders: set[str] = set()
+        self._deleted: set[str] = set()
+        self._length = self._step = 0
 
     def start(self) -> None:
         entries = self._ledger.read_diary()
         self._length = len(entries)
         self._written = {path for event, path, _ in entries if event in _OF_WRITING}
         self._names = set(map(os.path.basename, self._written))
-        self._parents = set(map(os.path.dirname, self._written))
+        self._parents = {os.path.dirname(path) for event, path, _ in entries if event in (*_OF_WRITING, _MADE)}
         self._folders = {path: mark for event, path, mark in entries if event == _READ}
         opening.watch(self)
         opening.wrap_others()
@@ -76,9 +81,11 @@ class ReadBack(opening.Observer):
         entries = self._ledger.read_diary()
         marks = {path: mark for event, path, mark in entries if event in (_READ, _ASKED, _BEGUN)}
         firsts = self._first_events(entries[length:])
-        deleted = (path for event, path, _ in entries[length:] if event == _GONE and firsts[path] != _NEW)
+        deleted = [path for event, path, _ in entries[length:] if event == _GONE and firsts[path] != _NEW]
         self._lacking = {os.path.dirname(path): path for path in deleted if not os.path.exists(path)}
-        self._ahead = set()
+        self._ahead, self._deleted, self._step = set(), set(deleted), step
+        self._early_files = {path for path, event in firsts.items() if event == _NEW}
+        self._rewind_folders(entries[length:], marks)
         if entries and not is_fresh(os.stat(self._ledger.diary)):  # so what this process has written is the set-up's
             written = {path for event, path, _ in entries[:length] if event in _OF_WRITING and path not in logs}
             read = (path for path in written if os.path.dirname(path) in marks and os.path.isfile(path))
@@ -90,7 +97,7 @@ class ReadBack(opening.Observer):
                 self._ahead.add(path)
                 mark = marks.get(folder := os.path.dirname(path)) or marks.get(path)
                 if event == _NEW and path not in ahead and mark and mapped.mark_of(folder) == mark:
-                    self._set_aside(path, step)
+                    self._set_aside(path)
                 elif event == _NEW and path in marks:
                     self._report(Gap(path, _TOO_EARLY))
 
@@ -100,11 +107,34 @@ class ReadBack(opening.Observer):
         firsts = {path: event for event, path, _ in reversed(entries) if event in _OF_WRITING}
         return dict.fromkeys(self._written_alone(begun), _NEW) | firsts
 
-    def _set_aside(self, path: str, step: int) -> None:
-        kept = self._ledger.keep(path, step, chunks(path, 0, os.path.getsize(path)))
+    def _rewind_folders(self, later: list[tuple[str, str, str]], marks: dict[str, str]) -> None:
+        """Make again the folders that later steps deleted. Take away those that they made where the loop looks."""
+        firsts = {path: (event, mark) for event, path, mark in reversed(later) if event in (_MADE, _REMOVED)}
+        self._early_folders = {path for path, (event, _) in firsts.items() if event == _MADE}
+        for path, (event, mark) in sorted(firsts.items()):
+            with suppress(OSError):
+                is_ours = os.path.realpath(path) == path and mark == mapped.mark_of(os.path.dirname(path))
+                if event == _REMOVED and is_ours:
+                    os.mkdir(path)
+                elif event == _MADE and os.path.dirname(path) in marks and os.path.isdir(path):
+                    self._take_folder_away(path, may_move=is_ours)
+
+    def _take_folder_away(self, path: str, *, may_move: bool) -> None:
+        tree = list(os.walk(path, topdown=False))
+        files = [os.path.join(folder, name) for folder, _, names in tree for name in names]
+        if not may_move or not self._early_files.issuperset(files) or any(map(os.path.islink, files)):
+            self._report(Gap(path, _TOO_EARLY))
+            return
+        for file in files:
+            self._set_aside(file)
+        for folder, _, _ in tree:
+            os.rmdir(folder)
+
+    def _set_aside(self, path: str) -> None:
+        kept = self._ledger.keep(path, self._step, chunks(path, 0, os.path.getsize(path)))
         os.unlink(path)
         self._ahead.discard(path)
-        log.info("%s was made after step %d, so it is moved to %s.", path, step, kept)
+        log.info("%s was made after step %d, so it is moved to %s.", path, self._step, kept)
 
     def _written_alone(self, logs: set[str]) -> list[str]:
         """Return those of these logs that have only what the last process wrote. Other jobs may append to a log."""
@@ -112,19 +142,24 @@ class ReadBack(opening.Observer):
         return [line.path for line in lines if line.start == 0 and line.end == os.path.getsize(line.path)]
 
     def redirect(self, path: str, mode: str) -> str:
-        if "w" in mode or "x" in mode:
+        self.using(path, mode)
+        return path
+
+    def using(self, path: str, mode: str) -> None:
+        if "r" in mode and os.path.basename(path) in self._names:
+            self._reading(os.path.realpath(path))
+        if "x" in mode and (real := os.path.realpath(path)) in self._early_files & self._ahead:
+            self._set_aside(real)
+        if "w" in mode or "x" in mode or ("r" in mode and "+" in mode and os.path.isfile(path)):
             self.replacing(path)
         elif "a" in mode and self._missed and self._was_missed(path):
             real = os.path.realpath(path)
             with self._lock:
                 self._add(_BEGUN, real, mapped.mark(os.path.dirname(real)) or "")
-        elif "r" in mode and os.path.basename(path) in self._names:
-            self._reading(os.path.realpath(path))
-        return path
 
     def replacing(self, path: str) -> None:
         real = os.path.realpath(path)
-        if real not in self._since_save and _is_named_by_user(path):
+        if real not in self._since_save and (real in self._written or _is_named_by_user(path)):
             with self._lock:
                 self._add(_AGAIN if os.path.lexists(real) else _NEW, real)
                 self._since_save.add(real)
@@ -163,6 +198,27 @@ class ReadBack(opening.Observer):
             with self._lock:
                 self._add(_GONE, real)
                 self._since_save.discard(real)
+            if real in self._deleted and not os.path.lexists(real):
+                self._deleted.discard(real)
+                open(real, "xb").close()  # for the loop to delete
+
+    def making_folder(self, path: str) -> bool:
+        real = os.path.realpath(path)
+        is_early = real in self._early_folders and os.path.isdir(real)
+        self._early_folders.discard(real)
+        if (is_early or not os.path.lexists(real)) and _is_named_by_user(path):
+            with self._lock:
+                self._add(_MADE, real, mapped.mark(parent := os.path.dirname(real)) or "")
+                self._parents.add(parent)
+                if parent in self._listed:
+                    self._looking_into(parent)
+        return is_early
+
+    def removing_folder(self, path: str) -> None:
+        if _is_named_by_user(path):
+            real = os.path.realpath(path)
+            with self._lock:
+                self._add(_REMOVED, real, mapped.mark(os.path.dirname(real)) or "")
 
     def _looking_into(self, folder: str) -> None:
         if folder not in self._folders:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import os
 import re
 import threading
 import types
@@ -106,8 +107,11 @@ def is_file_class(cls: type) -> bool:
 
 
 def is_open_for_writing(file: Any) -> bool:
+    """Return True for a file that is only added to. One that can be read too must be at its end."""
     try:
-        return not file.closed and not file.readable()
+        if file.closed or not file.readable():
+            return not file.closed
+        return bool(file.writable() and file.tell() >= os.fstat(file.fileno()).st_size)
     except Exception:  # such as one that was detached, or that no constructor has set up
         return False
 

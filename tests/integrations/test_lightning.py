@@ -129,11 +129,19 @@ def test_fsdp2_goes_on_with_another_number_of_ranks(server, tmp_path, ranks):
         ("by_the_clock", "validation_by_the_clock"),
     ],
 )
-def test_what_cannot_be_exact_is_named_and_training_goes_on(setup, gap):
+def test_what_cannot_be_exact_is_named_and_training_goes_on(setup, gap, monkeypatch):
+    monkeypatch.setattr("savegame.integrations.lightning._callback.PATIENCE_SECONDS", 0)
     fit(setup, crash_at=3)
     trainer = fit(setup, edits={"max_epochs": 2})
     assert [gap in text for text in trainer.saver.resumed.inexact] == [True]
     assert trainer.current_epoch == 2
+
+
+def test_a_short_epoch_is_saved_only_at_its_end_if_its_middle_would_be_inexact(monkeypatch):
+    monkeypatch.setattr("savegame.integrations.lightning._callback.PATIENCE_SECONDS", 300)
+    fit("reading_the_model", crash_at=8)
+    resumed = fit("reading_the_model", edits={"max_epochs": 2}).saver.resumed
+    assert (resumed.step, resumed.exact) == (5, True)
 
 
 def test_saving_only_between_epochs_is_exact_for_a_dataset_that_reads_the_model():

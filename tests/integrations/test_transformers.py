@@ -1,3 +1,4 @@
+import re
 import signal
 
 import pytest
@@ -208,18 +209,17 @@ def test_resumes_exactly_from_anywhere_in_an_epoch(tmp_path, arguments, steps):
         assert_same_weights(trainer, expected)
 
 
-def test_an_error_releases_the_run_and_a_damaged_checkpoint_is_passed_over(tmp_path, reference):
+def test_an_error_releases_the_run_and_a_damaged_checkpoint_is_passed_over(tmp_path, reference, capsys):
     handler = signal.getsignal(signal.SIGTERM)
     with pytest.raises(RuntimeError, match="out of memory"):
         train(tmp_path, [At(8, fail)], every=3, keep_best=0)
     assert signal.getsignal(signal.SIGTERM) == handler
     flip_bit(savegame.Run(tmp_path / "run").at(6).path / "model.safetensors")
 
-    began = []
     watcher = At(0, None)
-    watcher.on_train_begin = lambda args, state, control, **kwargs: began.append(state.global_step)
+    watcher.on_train_begin = lambda args, state, control, **kwargs: print("began at", state.global_step)
     trainer, callback = train(tmp_path, [watcher])
-    assert (callback.resumed.step, began) == (3, [3])
+    assert (callback.resumed.step, re.findall("began at (.)", capsys.readouterr().out)) == (3, ["3"])
     assert_same_weights(trainer, reference)
 
 
@@ -332,3 +332,25 @@ def test_refuses_at_start_up(tmp_path, monkeypatch):
     monkeypatch.delattr(Trainer, "_inner_training_loop")
     with pytest.raises(savegame.SavegameError, match=r"version of transformers .* '_inner_training_loop'"):
         SavegameCallback(make_trainer(tmp_path), tmp_path)
+
+
+class Counting(torch.utils.data.Dataset):
+    def __init__(self, uses_count):
+        self.reads, self.uses_count = 0, uses_count
+
+    def __len__(self):
+        return len(script.TEXTS)
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return script.TEXTS[(index + self.reads * self.uses_count) % len(self)]
+
+
+@pytest.mark.parametrize("uses_count", [False, True])
+def test_a_dataset_that_counts_its_reads_is_restored_or_named(tmp_path, uses_count):
+    common = {"eval_strategy": "no", "max_steps": 4}
+    expected = without_savegame(tmp_path, data=Counting(uses_count), **common)
+    with pytest.raises(RuntimeError):
+        train(tmp_path, [At(3, fail)], {**common, "data": Counting(uses_count)}, every=2)
+    trainer, callback = train(tmp_path, arguments={**common, "data": Counting(uses_count)})
+    assert callback.resumed.exact != uses_count and trainer.train_dataset.reads == expected.train_dataset.reads

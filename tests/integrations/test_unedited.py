@@ -44,7 +44,7 @@ def test_each_stage_of_a_script_has_a_run(server, tmp_path):
 
 def test_a_dry_run_lists_the_items(server, tmp_path):
     printed = server.run("start", tmp_path, "sb3.py", options=["--dry-run"])
-    assert "Stable-Baselines3's PPO.learn()" in printed and "Saved:\n  policy" in printed, printed
+    assert "Stable-Baselines3's PPO.learn()" in printed and "they hold:\n  policy" in printed, printed
     assert not list(tmp_path.iterdir())
 
 

@@ -49,6 +49,7 @@ class ReadAhead(StandIn):
         self._before: dict[str, Any] | None = None
         self._generators_at_save: dict[str, bytes] = {}  # those of the loader's parts, which training may draw from too
         self._held: list[Any] = []
+        self.latest: Any = None  # the batch of the latest fetch, which the loader around it has not given yet
 
     def __iter__(self) -> Iterator[Any]:
         return self if self._held else super().__iter__()
@@ -57,7 +58,12 @@ class ReadAhead(StandIn):
         if self._held:
             return self._held.pop()
         self._before = {"epochs": self.position.state_dict(), "draw": GlobalRandom().state_dict()}
-        return self.position.fetch()
+        return self._fetch()
+
+    def _fetch(self) -> Any:
+        self.latest = None
+        self.latest = self.position.fetch()
+        return self.latest
 
     def place(self) -> dict[str, Any] | None:
         """Return the state to save, or None before the first fetch."""
@@ -73,9 +79,12 @@ class ReadAhead(StandIn):
         assert self._before
         GlobalRandom().load_state_dict(self._before["draw"])
         self.position.generators.write(self._before["epochs"]["generators"])
+        attributes = getattr(self.loader.dataset, "__dict__", {})
+        numbers = {name: value for name, value in attributes.items() if type(value) in (int, float)}
         with suppress(StopIteration):
-            batch = self.position.fetch()
+            batch = self._fetch()
             self._held = [batch] if in_mid_epoch else []
+        attributes.update(numbers)  # the dataset was restored as it was after this fetch
         self.position.generators.write(self._generators_at_save)
 
 

@@ -160,7 +160,7 @@ class Adapter:
         for name in ("listeners", "types"):
             options[name] = [*_listed(self.options.get(name, ())), *_listed(defaults.get(name, ()))]
         of_resume = {name: options.pop(name) for name in _keywords(Checkpointer.resume) if name in options}
-        self.__calls = calls
+        self.__calls, self.__of_resume = calls, of_resume
         state = self.__surrounded(items, calls, learner)
         self.__checkpointer = checkpointer = Checkpointer(self.directory, state, **options)
         with self.closed_on_error():
@@ -176,6 +176,17 @@ class Adapter:
         if calls is not None:
             calls._opened(baseline_of(checkpointer), checkpointer.resumed)
         return at_step
+
+    def restore_again(self) -> None:
+        """Undo what the framework's hooks have done since `open` resumed, by restoring the same checkpoint once more.
+
+        They had run before the checkpoint was saved. `resumed` keeps what the first restore found.
+        """
+        checkpointer, first = self.checkpointer, self.checkpointer.resumed
+        checkpointer.resume(**self.__of_resume)
+        if first is not None and checkpointer.resumed is not None:
+            checkpointer.resumed.gaps[:0] = [gap for gap in first.gaps if gap not in checkpointer.resumed.gaps]
+            checkpointer.resumed.overwritten, checkpointer.resumed.changed = first.overwritten, first.changed
 
     def pass_over(self, items: Mapping[str, Any], *, calls: Calls, learner: Any = None) -> None:
         """Take the place of `open` in a call that had finished before a restart, and that needs nothing restored.

@@ -11,6 +11,9 @@ class Curriculum(TrainerCallback):
     def on_train_begin(self, args, state, control, **kwargs):
         self.level = 0
 
+    def on_epoch_begin(self, args, state, control, **kwargs):
+        self.level += 2
+
     def on_step_end(self, args, state, control, model, **kwargs):
         self.level += 1
         model.scale = 1 + self.level

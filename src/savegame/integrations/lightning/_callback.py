@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import signal
+import time
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from savegame import Checkpointer, SavegameError
+from savegame import SavegameError
 from savegame.integrations import Adapter, GlobalRandom, require, shadowed
 from savegame.integrations.lightning import _loggers
 from savegame.integrations.lightning._data import TrainingData, ValidationData
@@ -24,6 +24,7 @@ _OF_THE_FIT_LOOP = (
     *("epoch_loop.advance", "epoch_loop.batch_progress", "epoch_loop._batches_that_stepped", "epoch_loop._results"),
     *("epoch_loop.val_loop._should_reload_val_dl", "epoch_loop.val_loop._last_val_dl_reload_epoch"),
 )
+PATIENCE_SECONDS = 10.0  # from the start of an epoch
 _SUPPORTED = (pl.strategies.SingleDeviceStrategy, pl.strategies.DDPStrategy, pl.strategies.ModelParallelStrategy)
 _REFUSED = (pl.strategies.DeepSpeedStrategy, pl.strategies.XLAStrategy)  # subclasses of those
 
@@ -114,6 +115,8 @@ class _Fit:
         self._items: dict[str, Any] = {}
         self._has_trained = False  # since the run was opened
         self._held_groups: list[tuple[Any, list[Any]]] | None = None  # by optimizer, while an epoch begins once more
+        self._patient_until = 0.0
+        self._has_gaps: bool | None = None  # a save in the middle of this epoch would have some
         loop = trainer.fit_loop
         self._wrap(loop, "on_run_start", self._begin_training)
         self._wrap(loop, "on_advance_start", self._begin_epoch)
@@ -166,9 +169,7 @@ class _Fit:
 
     def _finish_resume(self, *, again: bool) -> None:
         if again:
-            names = inspect.signature(Checkpointer.resume).parameters
-            options: dict[str, Any] = {name: one for name, one in self._saver.options.items() if name in names}
-            self._saver.checkpointer.resume(**options)
+            self._saver.restore_again()
             self._fit_to_ranks()
         random = GlobalRandom().state_dict()
         self._training.go_back(in_epoch=self._position.in_epoch)
@@ -179,6 +180,7 @@ class _Fit:
         if self._held_groups is None:
             self._safe_point(in_epoch=False)
             self._position.note_epoch()
+        self._patient_until, self._has_gaps = time.monotonic() + PATIENCE_SECONDS, None
         method()
 
     def _train_batch(self, method: Callable[[Any], None], fetcher: Any) -> None:
@@ -188,9 +190,18 @@ class _Fit:
             self._held_groups = None
             self._finish_resume(again=True)
         elif self._mid_epoch and self._trainer.fit_loop.epoch_loop.batch_progress.current.ready:
-            self._safe_point(in_epoch=True)
+            if not self._waits_for_end_of_epoch():
+                self._safe_point(in_epoch=True)
         self._has_trained = self._training.is_live = self._validation.is_live = True
         method(fetcher)
+
+    def _waits_for_end_of_epoch(self) -> bool:
+        """Return True while a save here would be inexact, and the epoch may yet prove short. Ranks share no clock."""
+        if self._trainer.world_size > 1 or time.monotonic() > self._patient_until:
+            return False
+        if self._has_gaps is None:
+            self._has_gaps = bool(self._training.gaps_in_epoch())
+        return self._has_gaps
 
     def _safe_point(self, *, in_epoch: bool) -> None:
         if self._has_trained:

@@ -138,21 +138,26 @@ class TrainingData(_Data):
         state = super().state_dict()
         if not self.is_live or not self.in_epoch:
             return state
-        fetcher, model = self._loop._data_fetcher, self._trainer.lightning_module
-        ahead = getattr(fetcher, "batches", [])  # of a loader with no length, Lightning reads one batch ahead
-        gaps = {
-            "batch_read_ahead": not _is_plain(ahead),
-            "dataset_reads_the_model": any(_reads_from(reader.loader, model) for reader in self._readers),
-        }
+        fetcher, gaps = self._loop._data_fetcher, self.gaps_in_epoch()
         return {
             **state,
-            "ahead": None if gaps["batch_read_ahead"] else ahead,
+            "ahead": None if "batch_read_ahead" in gaps else getattr(fetcher, "batches", []),
             "combined": {
                 name: one for name, one in vars(self._combined._iterator).items() if name in ("_idx", "_consumed")
             },
             "fetcher": {name: one for name, one in vars(fetcher).items() if name in ("fetched", "done", "_batch_idx")},
-            "gaps": {name: inexact(True) for name, applies in gaps.items() if applies},
+            "gaps": {name: inexact(True) for name in gaps},
         }
+
+    def gaps_in_epoch(self) -> list[str]:
+        """Return the names of what would make a checkpoint in the middle of this epoch inexact."""
+        ahead = getattr(self._loop._data_fetcher, "batches", [])  # Lightning reads ahead in a loader with no length
+        model = self._trainer.lightning_module
+        gaps = {
+            "batch_read_ahead": not _is_plain(ahead),
+            "dataset_reads_the_model": any(_reads_from(reader.loader, model) for reader in self._readers),
+        }
+        return [name for name, applies in gaps.items() if applies]
 
     def go_back(self, *, in_epoch: bool) -> None:
         state, fetcher = self._loaded, self._loop._data_fetcher

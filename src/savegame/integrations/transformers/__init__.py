@@ -1,12 +1,14 @@
 """Callbacks for Hugging Face transformers: one for the stock `Trainer`, and one for RL trainers with an env.
 
 `SavegameCallback` needs the trainer, because a plain callback cannot make it skip the data that it has seen. It moves
-itself to the front of the callbacks, so that the others see the restored state. A step is saved after its logging and
+itself to the front of the callbacks, so that the others see the restored state. If one of yours acts as training or an
+epoch begins, the checkpoint is restored once more after that. A step is saved after its logging and
 evaluation. `load_best_model_at_end` needs the Trainer's own checkpoints, and savegame's final one still holds the last
 weights. To go on after early stopping, raise the patience.
 
 These are its items, for `skip` and `load`:
 
+- `ref_model`: TRL's reference model, if it moves or is sharded.
 - `model`, `optimizer`, `lr_scheduler`: their states. Under fp16 there is also a `scaler`.
 - `trainer_state`: the step, the epoch, tokens, FLOs and the best metric.
 - `callbacks`: the attributes that other callbacks export, such as early stopping's count.

@@ -63,7 +63,7 @@ class TrainingBatches:
         place = self._stand_in.place()
         if place is None and self._draws:  # this epoch was resumed by skipping
             return {**state, "draws": inexact(self._draws)} if self._has_workers else state
-        state |= {"workers": place, "layout": self._layout()}
+        state |= {"workers": place, "layout": self._layout(), "ahead": self._digest_ahead()}
         if getattr(self._trainer, "_eval_dataloaders", None):  # starting these again draws from the global generator
             state["persistent_evaluation_workers"] = inexact(True)
         return state
@@ -75,6 +75,9 @@ class TrainingBatches:
             self.has_other_workers = bool(layout and layout[0]) or (self._has_workers and self._stand_in is not None)
         elif layout and state["workers"]:
             self._stand_in.load_place(state["workers"])
+
+    def _digest_ahead(self) -> str:
+        return _digest(list(_values_in(self._stand_in.latest)))
 
     def _layout(self) -> list[Any] | None:
         """Return what decides which batches a step gets, and which worker makes them."""
@@ -135,7 +138,7 @@ class TrainingBatches:
             self._put_stand_in()
             return False
         self._iterator = iter(self._loader)
-        return True
+        return not self._fetches or self._loaded.get("ahead") in (None, self._digest_ahead())
 
     def _skip_and_repeat(self, fetch: Callable[[Iterator[Any], int], Any]) -> None:
         accumulation = self._trainer.args.gradient_accumulation_steps

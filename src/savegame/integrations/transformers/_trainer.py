@@ -82,6 +82,7 @@ class SavegameCallback(Adapter, TrainerCallback):
         self._trainer = trainer
         self._planned_step: int | None = None  # None while the Trainer is not inside our wrapper
         self._score: float | None = None
+        self._hooks_rerun = False
         for name, wrapper in wrappers.items():
             method = getattr(trainer, name)
             if isinstance(getattr(getattr(method, "func", None), "__self__", None), SavegameCallback):
@@ -173,6 +174,14 @@ class SavegameCallback(Adapter, TrainerCallback):
             self.close()  # an error would mark the objects as trained past the checkpoint
             raise _StartsElsewhere(step)
         _sums.begin(trainer)
+        has_hooks = any(map(_has_starting_hook, trainer.callback_handler.callbacks[1:]))
+        self._hooks_rerun = has_hooks and self.resumed is not None and not has_other_ranks
+
+    def _undo_hooks(self) -> None:
+        """Restore again once the user's callbacks have begun training and the epoch, which they did before the save."""
+        if self._hooks_rerun:
+            self._hooks_rerun = False
+            self.restore_again()
 
     def _fit_to_this_start(self, *, has_other_ranks: bool) -> None:
         if self._batches.has_other_workers:
@@ -195,6 +204,7 @@ class SavegameCallback(Adapter, TrainerCallback):
         """The safe point. `on_step_end` is none: logging, evaluation and a plateau scheduler come after it."""
         if not self.is_open:
             return fetch(iterator, count, *rest, **more)
+        self._undo_hooks()
         if not self._batches.catch_up(lambda source, batches: fetch(source, batches, *rest, **more)):
             self.report_gap("process.batches", _OTHER_ORDER)
         score, self._score = self._score, None
@@ -228,9 +238,16 @@ class SavegameCallback(Adapter, TrainerCallback):
         self._finish()
 
     def _finish(self) -> None:
+        self._undo_hooks()
         if self.is_open and self._planned_step != _PAST_THE_END:
             self.save(self._trainer.state.global_step, score=self._score, final=self._is_finished())
         self.close()
+
+
+def _has_starting_hook(callback: Any) -> bool:
+    """Return True if code other than transformers' own runs for this callback as training or an epoch begins."""
+    hooks = (getattr(callback, name, None) for name in ("on_train_begin", "on_epoch_begin"))
+    return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks if hook)
 
 
 class _CallbackStates:

@@ -95,11 +95,26 @@ def rebinds_views_of_arrays_that_it_drops():
     return {"loop": loop, "seen": seen}, step, lambda: [seen, loop["frames"]]
 
 
+def parametrizes_a_layer():
+    net = torch.nn.Linear(3, 4)
+    optimizer = torch.optim.Adam(net.parameters(), 0.1)
+
+    def step(i):
+        if i == 1:
+            torch.nn.utils.parametrizations.spectral_norm(net)
+        optimizer.zero_grad()
+        net(torch.randn(4, 3)).square().mean().backward()
+        optimizer.step()
+
+    return {"net": net, "optimizer": optimizer}, step, lambda: dict(net.state_dict())
+
+
 @pytest.mark.parametrize("schedule", ["once", "twice", "rollback-without-restart"])
 @cases(
     [
         *(averages_weights_at_the_end, keeps_views_of_a_dict, rebinds_arrays_in_another_order),
         *(evaluates_in_a_namespace, keeps_subclasses_of_arrays, rebinds_views_of_arrays_that_it_drops),
+        parametrizes_a_layer,
     ]
 )
 def test_a_restarted_program_ends_as_a_straight_one(tmp_path, program, schedule):

@@ -56,7 +56,7 @@ def settle(
         if name in variables.settings or now[path].entry or path in (ITEMS, SEEDING):
             old, new = report.changed[name] = _value(before[path]), _value(text)
             lines.append(
-                f"{name} is another" if TEXT in (old, new) else f"{name} was {before[path]}, and is now {text}"
+                f"{name} has changed" if TEXT in (old, new) else f"{name} was {before[path]}, and is now {text}"
             )
     held = {(path.rpartition(".")[2], repr(_value(text))) for path, text in edited.items() if now[path].entry}
     report.overwritten = [one for one in report.overwritten if not _is_entry(one[0], one[1], held, edited)]

@@ -31,7 +31,8 @@ def describe(frame: FrameType, loop: Loop, items: Iterable[Any], exclude: Iterab
 
 def describe_items(items: Mapping[str, Any]) -> str:
     """Describe what a framework's adapter would save."""
-    return _listing({"Saved": list(items)}, items)
+    also = ["all else that the trainer's callbacks, its data and your own modules lead to"]
+    return _listing({"Saved, with all that they hold": list(items), "Saved once training changes it": also}, items)
 
 
 def _listing(sections: Mapping[str, list[str]], items: Mapping[str, Any]) -> str:

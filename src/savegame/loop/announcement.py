@@ -32,6 +32,7 @@ class Announcement:
         self._keys: dict[str, int] = {}
         self._gaps: list[Gap] = []
         self._report: ResumeReport | None = None
+        self._logged: object = None
         self._replaced: dict[str, int] = {}  # the run's, where the script's differ
 
     def inspect(self, encoded: Mapping[str, Encoded]) -> None:
@@ -97,8 +98,12 @@ class Announcement:
             print(f"savegame: {ended}; its state is restored{'' if report.exact else ', inexactly'}", file=sys.stderr)
 
     def log(self, report: ResumeReport) -> None:
-        """Log the report: as a warning, unless the resume was exact and nothing has changed."""
-        if self._is_leader:
+        """Log the report: as a warning, unless the resume was exact and nothing has changed.
+
+        An adapter may restore one checkpoint twice in a row, which is said once.
+        """
+        last, self._logged = self._logged, (report.checkpoint.path, report.inexact)
+        if self._is_leader and last != self._logged:
             is_plain = report.exact and not report.changed and not report.overwritten
             log.log(logging.INFO if is_plain else logging.WARNING, "%s", report)
 

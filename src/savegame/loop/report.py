@@ -8,10 +8,9 @@ from typing import Any, cast
 
 from savegame.format.manifest import Gap
 from savegame.loop.peers import name_ranks
+from savegame.policy import spelling
 from savegame.policy.quantities import format_duration
 from savegame.run import Checkpoint
-
-_REMEDY = "to start one from the script's value, skip its path"
 
 
 @dataclass
@@ -58,11 +57,12 @@ class ResumeReport:
 
     def __str__(self) -> str:
         age = format_duration(max(0, time.time() - self.checkpoint.time))
+        skipping = spelling.options(skip=[path for path, _, _ in self.overwritten[:1]])
         sections = {
             "items": [", ".join(self.items)] if self.items else [],
             "passed over": [why for _, why in self.passed_over],
             "overwritten": [f"{path}: {live!r} -> {saved!r}" for path, live, saved in self.overwritten],
-            "remedy": [_REMEDY] if self.overwritten else [],
+            "remedy": [f"to keep the script's value of one, use {skipping}"] if self.overwritten else [],
             "kept live": self.skipped,
             "new": self.new,
             "inexact": self.inexact,

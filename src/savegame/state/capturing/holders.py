@@ -122,7 +122,7 @@ def is_same_value(first: Any, value: Any) -> bool:
 
 def class_of(holder: Any) -> type:
     """Return a holder's class. A lazy module counts as what it will become."""
-    return getattr(type(holder), "cls_to_become", None) or type(holder)
+    return getattr(type(holder), "cls_to_become", None) or modules.without_parametrizations(type(holder))
 
 
 def attributes_of(holder: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from savegame.state.objects import native_code
 
 _FOREIGN = (
     "belongs to a native library, whose state cannot be read. If it has state, call it from a class that you give to "
-    "savegame.register() or savegame.register_simulator(). If not, leave it out"
+    "savegame.register() or savegame.register_simulator(). If not, leave it out (with --exclude, under `savegame run`)"
 )
 _BULLET = "has a world that no env in the state owns, and that starts anew at a restart. Step it from a Gymnasium env"
 _MOST_CLIENTS = 64

@@ -61,7 +61,7 @@ _ATTRS = AttrsHandler()
 _VALUE = Kind("value")
 _UNKNOWN = (
     "is a %s, whose state cannot be read, so it starts anew at a restart. If it has state, give its class to "
-    "savegame.register(). If not, leave it out"
+    "savegame.register(). If not, leave it out (with --exclude, under `savegame run`)"
 )
 _FUTURE = "is a Future, whose result cannot be saved. Keep the result in its place, or exclude it if that is not used"
 _FORMS: dict[str, Iterable[type]] = {

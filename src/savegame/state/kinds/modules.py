@@ -94,6 +94,22 @@ def is_module_class(cls: type) -> bool:
     return "torch.Module" in lineage(cls)
 
 
+def without_parametrizations(cls: type) -> type:
+    """Return the class that a module had before torch gave it one of its own, for parametrized tensors."""
+    return cls.__base__ if cls.__module__ == "torch.nn.utils.parametrize" and "__getstate__" in vars(cls) else cls  # type: ignore[return-value]
+
+
+def follow_parametrizations(module: Any) -> None:
+    """Give a module the class that its `parametrizations` call for, once a restore has changed its members."""
+    parametrize, plain = import_torch().nn.utils.parametrize, without_parametrizations(type(module))
+    if plain is not type(module):
+        module.__class__ = plain
+    if parametrize.is_parametrized(module):
+        parametrize._inject_new_class(module)
+        for name in module.parametrizations:
+            parametrize._inject_property(module, name)
+
+
 def weights_of(module: Any) -> Any:
     """Return a module's `state_dict` under plain names."""
     tree = Submodules(module)

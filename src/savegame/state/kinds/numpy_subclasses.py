@@ -13,7 +13,9 @@ from savegame.state.objects.lineage import short_name
 
 
 def kind_of(cls: type) -> Kind | None:
-    return SUBCLASS if short_name(cls) in ("numpy.matrix", "numpy.recarray", "numpy.MaskedArray") else None
+    if short_name(cls) not in ("numpy.matrix", "numpy.recarray", "numpy.MaskedArray"):
+        return None
+    return Kind("object", refine=lambda array: None if array.dtype.names and array.dtype.hasobject else SUBCLASS)  # type: ignore[arg-type,return-value]
 
 
 def _built(state: dict[str, Any]) -> Any:

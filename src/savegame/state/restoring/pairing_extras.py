@@ -28,7 +28,7 @@ from savegame.state.capturing.holders import (
 )
 from savegame.state.kinds import optimizers
 from savegame.state.kinds.base import MISSING, Place
-from savegame.state.kinds.modules import is_lazy
+from savegame.state.kinds.modules import follow_parametrizations, is_lazy
 from savegame.state.objects import gradients, stand_ins
 from savegame.state.objects.sharded import is_sharded
 from savegame.state.restoring.pairing import Pairing
@@ -127,6 +127,7 @@ class Extras:
             for slot in (getattr(module, slot) for slot in SLOTS):
                 if name in slot:
                     slot[name] = slot.pop(name)
+        follow_parametrizations(module)
 
     def undo_groups(self, optimizer: Any, load: Load) -> bool:
         """Plan to give an optimizer the parameters of its start, if training has given it others since."""

@@ -26,7 +26,9 @@ completions anew. The resume is reported as inexact in these cases:
 - You use workers, and have changed their number, the batch size or the dataset's length. This lasts until the next
   epoch.
 - You use `ignore_data_skip` or vLLM, or have edited the sampler.
-- An `IterableDataset` gives other batches when it is read again.
+- The dataset gives other batches when it is read again, as one does that uses a count of its reads.
+
+One batch is loaded again at a resume, so a list to which the dataset appends as it is read gets those entries twice.
 
 `ModelSaveCallback` keeps its checkpoints in `save_dir/savegame`. From those it writes `last.pt`, `model_step_NNNNNN.pt`
 and the same names as ONNX in `exported/`, with rank 0's values under the keys that GR00T's own callback writes. Nothing

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, Literal
 
 from savegame.errors import CheckpointNotFoundError, SaveFailedError, SavegameError
-from savegame.format.manifest import META_ITEM, Position
+from savegame.format.manifest import META_ITEM, ProgramPosition
 from savegame.loop import candidates, exit_status, registry, resuming
 from savegame.loop.announcement import Announcement
 from savegame.loop.arguments import cap, check_settings, classes, coordinator_for, finite_score
@@ -193,7 +193,10 @@ class Checkpointer:
         phase = self._phase or Phase()
         if self._phase and not self._started:
             offered = phase.choose(offered, self.directory)
-            self._pipeline.position, self._pipeline.files.is_past = Position(phase.number, phase.first), phase.is_past
+            self._pipeline.position, self._pipeline.files.is_past = (
+                ProgramPosition(phase.number, phase.first),
+                phase.is_past,
+            )
         if offered:
             with self._coordinator.together("to check its experiment"):
                 if self._coordinator.is_leader and not self._started:

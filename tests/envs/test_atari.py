@@ -5,7 +5,7 @@ import pytest
 
 import savegame
 from savegame.state.kinds.envs import atari
-from savegame.state.remote import Keeper
+from savegame.state.remote import ItemKeeper
 from tests.envs.harness import OLD, assert_exact, play, resumed, start
 from tests.envs.standard import short, stack, wrapped
 
@@ -44,9 +44,9 @@ def test_the_sticky_action_is_right_at_every_frame(watched):
     for index in range(302, 324):
         if not watched:
             env.unwrapped.ale = atari.emulator(env.unwrapped.ale)
-        part = Keeper("env").take(env)
+        part = ItemKeeper("env").take(env)
         held.add(atari.capture(env.unwrapped.ale)[0]["held"])
-        Keeper("env").put(other, part)
+        ItemKeeper("env").put(other, part)
         assert not part.item.gaps
         assert play(other, 10) == expected[index : index + 10]
         assert play(env, 1) == [expected[index]]

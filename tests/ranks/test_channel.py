@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from savegame.loop.ranks.channel import Channel, RankLostError
-from savegame.loop.ranks.schedule import Schedule
+from savegame.loop.ranks.schedule import SaveSchedule
 
 
 def on_ranks(count, function, timeout=120):
@@ -35,7 +35,7 @@ def test_many_ranks_act_at_the_same_calls(stride):
 
     def loop(channel):
         signals, pace, seen = SimpleNamespace(pending=None), random.Random(channel.rank), []
-        schedule = Schedule(channel, signals)
+        schedule = SaveSchedule(channel, signals)
         barrier.wait(120)
         schedule.deadline = 0
         while True:

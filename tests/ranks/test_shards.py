@@ -12,7 +12,7 @@ from savegame import CorruptCheckpointError
 from savegame.arrays import leaf_of
 from savegame.format import manifest
 from savegame.format.manifest import Item, Manifest
-from savegame.format.specs import ArraySpec, File, shards_fill
+from savegame.format.specs import ArraySpec, FileSpec, shards_fill
 from savegame.store import shards
 from tests.support import assert_same
 
@@ -32,7 +32,7 @@ def sharded(dtype, shape, cells):
         replace(spec, shape=tuple(size for _, size in cell), offset=[at for at, _ in cell], file=0, key=str(number))
         for number, cell in enumerate(cells)
     ]
-    return Item({"t": "array", "i": 0}, [replace(spec, shards=pieces)], [File("w.safetensors", 10**6, "0" * 32)])
+    return Item({"t": "array", "i": 0}, [replace(spec, shards=pieces)], [FileSpec("w.safetensors", 10**6, "0" * 32)])
 
 
 @settings(max_examples=60)

@@ -59,7 +59,7 @@ class CudaDevice:
         self.name = name
         self._runtime = runtime
         self._torch = import_torch()
-        self._lender = memory.Lender(self.pin)
+        self._lender = memory.BufferLender(self.pin)
         self._windows: queue.SimpleQueue[_PinnedWindow] = queue.SimpleQueue()
         self._one: Any = None
         self._fill_prints: Callable[[Any, Any], None] = fingerprint.with_torch

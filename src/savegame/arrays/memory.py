@@ -41,7 +41,7 @@ def keep_from_forks(buffer: np.ndarray) -> None:
             buffer.base.obj.madvise(_WIPE_ON_FORK)  # type: ignore[union-attr]
 
 
-class Lender:
+class BufferLender:
     """A stock of buffers of SCRATCH_BYTES, each lent for a `with` block and then kept for the next borrower."""
 
     def __init__(self, prepare: Callable[[np.ndarray], object] = lambda buffer: None) -> None:
@@ -62,7 +62,7 @@ class Lender:
             self._free.append(buffer)
 
 
-scratch = Lender()  # only the pages that are used become resident
+scratch = BufferLender()  # only the pages that are used become resident
 
 
 def available_bytes() -> int:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from savegame.batches.contents import Change, Contents
+from savegame.batches.contents import Contents, ObjectChange
 
 _SIZED = (list, dict, set, collections.deque)
 
@@ -21,19 +21,21 @@ class Authors:
         self._start = start
         dataset = start.register.index.get(id(start.parts["dataset"]))
         self._spots = {change.spot for change in start.changes()} | ({dataset} if dataset is not None else set())
-        self._by_training: set[Change] = set()
+        self._by_training: set[ObjectChange] = set()
         self._left = self._glance()
 
-    def _glance(self) -> dict[Change, tuple[Any, int]]:
+    def _glance(self) -> dict[ObjectChange, tuple[Any, int]]:
         """Return the value of each slot and each container, with its length."""
         seen, start = {}, self._start
         for spot in self._spots:
             value, lens = start.objects[spot], start.register.lenses[spot]
             if lens is None or lens.put is None:
-                seen[Change(spot)] = value
+                seen[ObjectChange(spot)] = value
             else:
                 names, slots = start.register.names.get(spot), lens.one(value)
-                seen.update((Change(spot, name), one) for name, one in (names.pick(slots) if names else slots).items())
+                seen.update(
+                    (ObjectChange(spot, name), one) for name, one in (names.pick(slots) if names else slots).items()
+                )
         return {change: (one, len(one) if isinstance(one, _SIZED) else 0) for change, one in seen.items()}
 
     def before_batch(self) -> None:
@@ -46,7 +48,7 @@ class Authors:
     def after_batch(self) -> None:
         self._left = self._glance()
 
-    def sort(self, changes: list[Change]) -> tuple[list[Change], list[Change]]:
+    def sort(self, changes: list[ObjectChange]) -> tuple[list[ObjectChange], list[ObjectChange]]:
         """Return the stream's own changes, and the others."""
         self.before_batch()
         own = [one for one in changes if one.spot in self._spots and one not in self._by_training]

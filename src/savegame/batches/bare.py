@@ -16,7 +16,7 @@ from savegame.batches.by_state import ByState, is_endless
 from savegame.batches.by_twin import ByTwin
 from savegame.batches.contents import survey_of
 from savegame.batches.epochs import PARTS, Epochs
-from savegame.batches.files import Files
+from savegame.batches.files import OpenFiles
 from savegame.batches.workers import is_read_by_us
 from savegame.errors import raise_if_out_of_memory
 from savegame.format.manifest import Gap
@@ -28,7 +28,7 @@ from savegame.state.objects.lineage import member
 _READ_ONCE = ("collate_fn", "worker_init_fn", "num_workers", "prefetch_factor")  # by torch, as it makes an iterator
 _COMPUTED = (*PARTS, *_READ_ONCE, "batch_size", "_index_sampler", "_auto_collation")  # if a subclass defines them
 _WHEN_USED_UP = {"_profile_name": "DataLoader", "_sampler_iter": (), "_shutdown_workers": lambda: None}
-_files: dict[int, Files] = {}  # by the `id` of a loader, so that its dataset is searched only once
+_files: dict[int, OpenFiles] = {}  # by the `id` of a loader, so that its dataset is searched only once
 
 
 def can_follow(loader: Any) -> bool:
@@ -108,7 +108,7 @@ class LoaderIterator:
         vars(self._stock).update(vars(loader), _iterator=None)
         self._owner, self._weak_owner = None if loader.persistent_workers else loader, weakref.ref(loader)
         if id(loader) not in _files:
-            _files[id(loader)] = Files(survey_of({name: getattr(loader, name) for name in PARTS}))
+            _files[id(loader)] = OpenFiles(survey_of({name: getattr(loader, name) for name in PARTS}))
             loaders.lasting_gaps[id(loader)] = _files[id(loader)].gaps
             weakref.finalize(loader, _forget, id(loader))
         self._files = _files[id(loader)]

@@ -12,7 +12,7 @@ from savegame.arrays import import_torch
 from savegame.batches import draws, gaps
 from savegame.batches.epochs import Epochs
 from savegame.batches.feed import Feed, is_lazy
-from savegame.batches.files import Files
+from savegame.batches.files import OpenFiles
 from savegame.batches.generators import Generators, States, set_state, state_of
 from savegame.batches.progress import progress_bar
 from savegame.batches.reporters import Reporters
@@ -30,7 +30,7 @@ def can_skip(loader: Any) -> bool:
 class ByIndex(Epochs):
     """Reads through a shallow copy of the loader, whose sampler and collate function report here."""
 
-    def __init__(self, loader: Any, *, sets_epochs: bool, bare: Files | None = None) -> None:
+    def __init__(self, loader: Any, *, sets_epochs: bool, bare: OpenFiles | None = None) -> None:
         super().__init__(loader, sets_epochs=sets_epochs, bare=bare)
         self._sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self._sampler = getattr(loader, self._sampler_name)

@@ -10,10 +10,10 @@ from typing import Any
 
 from savegame.batches import gaps
 from savegame.batches.authors import Authors
-from savegame.batches.contents import Change, Contents
+from savegame.batches.contents import Contents, ObjectChange
 from savegame.batches.epochs import Epochs
 from savegame.batches.feed import is_lazy
-from savegame.batches.files import Files
+from savegame.batches.files import OpenFiles
 from savegame.batches.progress import progress_bar
 from savegame.batches.rewinds import Rewind
 from savegame.batches.workers import is_stock, iterate, shielded_copy
@@ -23,7 +23,7 @@ from savegame.errors import StateMismatchError
 class ByReplay(Epochs):
     """Persistent workers carry their state from epoch to epoch, so with those the replay begins at the first."""
 
-    def __init__(self, loader: Any, *, sets_epochs: bool, bare: Files | None = None) -> None:
+    def __init__(self, loader: Any, *, sets_epochs: bool, bare: OpenFiles | None = None) -> None:
         super().__init__(loader, sets_epochs=sets_epochs, bare=bare)
         self._authors: Authors | None = None  # only without workers, where the stream changes the dataset itself
         self._first_epoch = 0  # of the log
@@ -99,7 +99,7 @@ class ByReplay(Epochs):
         if self._start is not None and not self._loader.num_workers:
             self._authors = Authors(self._start)
 
-    def _to_rewind(self, start: Contents) -> tuple[list[Change], dict[str, str]]:
+    def _to_rewind(self, start: Contents) -> tuple[list[ObjectChange], dict[str, str]]:
         if self._loader.num_workers:
             return super()._to_rewind(start)
         own, foreign = (self._authors or Authors(start)).sort(start.changes())

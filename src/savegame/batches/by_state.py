@@ -19,7 +19,7 @@ from savegame.arrays import import_torch
 from savegame.batches import gaps
 from savegame.batches.epochs import Epochs
 from savegame.batches.feed import is_lazy
-from savegame.batches.files import Files
+from savegame.batches.files import OpenFiles
 from savegame.batches.generators import set_state, state_of
 from savegame.batches.keepers import Keepers
 from savegame.batches.rewinds import Rewind
@@ -68,7 +68,7 @@ class ByState(Epochs):
 
     _iterator: Any
 
-    def __init__(self, loader: Any, *, sets_epochs: bool, bare: Files) -> None:
+    def __init__(self, loader: Any, *, sets_epochs: bool, bare: OpenFiles) -> None:
         super().__init__(loader, sets_epochs=sets_epochs, bare=bare)
         self._gate = _Gate(loader._index_sampler)
         self._ahead: deque[Any] = deque()  # batches that a save has taken from the workers

@@ -14,7 +14,7 @@ from savegame.batches import gaps
 from savegame.batches.by_replay import ByReplay
 from savegame.batches.by_state import is_endless
 from savegame.batches.feed import is_lazy, with_index
-from savegame.batches.files import Files
+from savegame.batches.files import OpenFiles
 from savegame.batches.rewinds import Rewind
 from savegame.errors import StateMismatchError
 
@@ -77,7 +77,7 @@ class _Checked:
 class ByTwin(ByReplay):
     """Its epochs and batches are counted from the run's start."""
 
-    def __init__(self, loader: Any, iterator: Any, files: Files) -> None:
+    def __init__(self, loader: Any, iterator: Any, files: OpenFiles) -> None:
         super().__init__(loader, sets_epochs=False, bare=files)
         self._iterator = self._held["iterator"] = iterator
         self._indices = _Checked(iterator._index_sampler, iterator._sampler_iter)

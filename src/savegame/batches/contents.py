@@ -23,7 +23,7 @@ from savegame.state.restoring.containers import refill
 _REFILLED = (lenses.DICT, lenses.ORDERED, lenses.SEQUENCE, lenses.OBJECTS)
 
 
-class Change(NamedTuple):
+class ObjectChange(NamedTuple):
     spot: int  # of an object in the survey
     name: str | None = None  # of its slot. With None, its entries or its memory have changed.
 
@@ -53,16 +53,16 @@ class Contents:
         self._watch = Watch(self.register)
         self._watch.add(survey, self.objects, set())
 
-    def changes(self, in_worker: Generators | None = None) -> list[Change]:
+    def changes(self, in_worker: Generators | None = None) -> list[ObjectChange]:
         """Leave out libraries' own variables, handles that were opened, and generators that are saved by their states.
 
         In a worker, those generators are the given ones, and the cache of a function counts too.
         """
         found = self._watch.changes(self.objects, anew=True)
-        slots = (Change(spot, name) for spot, changed in sorted(found.slots.items()) for name in changed)
-        return [one for one in (*slots, *map(Change, sorted(found.whole))) if self._counts(one, in_worker)]
+        slots = (ObjectChange(spot, name) for spot, changed in sorted(found.slots.items()) for name in changed)
+        return [one for one in (*slots, *map(ObjectChange, sorted(found.whole))) if self._counts(one, in_worker)]
 
-    def _counts(self, change: Change, in_worker: Generators | None) -> bool:
+    def _counts(self, change: ObjectChange, in_worker: Generators | None) -> bool:
         spot, name = change
         lens, is_followed = self.register.lenses[spot], in_worker.has if in_worker else is_generator
         if Mode.LIBRARY in self.register.modes[spot] or (lens is lenses.CACHE and not in_worker):
@@ -76,23 +76,23 @@ class Contents:
             return not (in_worker or is_generator(then))
         return not (is_handle(now, self._words) and (then is None or is_handle(then, self._words)))
 
-    def label(self, change: Change) -> str:
+    def label(self, change: ObjectChange) -> str:
         return self.register.slot_label(change.spot, change.name) if change.name else self.register.label(change.spot)
 
-    def gap_name(self, change: Change) -> str:
+    def gap_name(self, change: ObjectChange) -> str:
         """The changes in the entries of one container share a name."""
         unit = self.register.units[change.spot]
-        return gaps.name_of(self.label(change if unit < 0 else Change(unit)))
+        return gaps.name_of(self.label(change if unit < 0 else ObjectChange(unit)))
 
-    def row_then(self, change: Change) -> list[Any] | None:
+    def row_then(self, change: ObjectChange) -> list[Any] | None:
         """Return None if it is not known."""
         return self._flat(change, self._watch.first_row(change.spot, self.objects.__getitem__))
 
-    def row_now(self, change: Change) -> list[Any] | None:
+    def row_now(self, change: ObjectChange) -> list[Any] | None:
         lens = self.register.lenses[change.spot]
         return self._flat(change, lens and lens.one(self.objects[change.spot]))
 
-    def _flat(self, change: Change, shown: Any) -> list[Any] | None:
+    def _flat(self, change: ObjectChange, shown: Any) -> list[Any] | None:
         value, lens = self.objects[change.spot], self.register.lenses[change.spot]
         if change.name is not None:
             return [shown[change.name]] if change.name in shown else []
@@ -102,7 +102,7 @@ class Contents:
             return list(shown[:-2] if isinstance(value, collections.defaultdict) else shown)  # less its factory
         return None
 
-    def put(self, change: Change, row: list[Any]) -> None:
+    def put(self, change: ObjectChange, row: list[Any]) -> None:
         value, lens = self.objects[change.spot], self.register.lenses[change.spot]
         if change.name is None:
             refill(value, dict(zip(row[::2], row[1::2], strict=True)) if isinstance(value, dict) else row)

@@ -8,9 +8,9 @@ from typing import Any
 
 from savegame.batches import gaps
 from savegame.batches.attributes import Attributes, is_torchs, samplers_of
-from savegame.batches.contents import Change, Contents, survey_of
+from savegame.batches.contents import Contents, ObjectChange, survey_of
 from savegame.batches.draws import DrawLog
-from savegame.batches.files import Files
+from savegame.batches.files import OpenFiles
 from savegame.batches.generators import Generators
 from savegame.batches.rewinds import Rewind, steps_back
 from savegame.errors import StateMismatchError
@@ -36,7 +36,7 @@ class Epochs(abc.ABC):
     watches the loader, and training may run between an epoch's beginning and its first batch.
     """
 
-    def __init__(self, loader: Any, *, sets_epochs: bool, bare: Files | None = None) -> None:
+    def __init__(self, loader: Any, *, sets_epochs: bool, bare: OpenFiles | None = None) -> None:
         self.epoch = -1
         self.position = 0  # the batches that this epoch has given
         self._loader = loader
@@ -48,7 +48,7 @@ class Epochs(abc.ABC):
         self._order: Contents | None = None  # of the samplers, when the log began. None for torch's own.
         self._attributes = Attributes(loader)
         survey = survey_of({} if bare else self._parts(*PARTS))
-        self._files, self._generators = bare or Files(survey), Generators(survey)
+        self._files, self._generators = bare or OpenFiles(survey), Generators(survey)
         if bare:
             self._attributes.leave_streams()
             self._attributes.count_all_as_changed()
@@ -195,7 +195,7 @@ class Epochs(abc.ABC):
         """Whether nothing that began with this epoch will give another batch."""
         return self.is_over
 
-    def _to_rewind(self, start: Contents) -> tuple[list[Change], dict[str, str]]:
+    def _to_rewind(self, start: Contents) -> tuple[list[ObjectChange], dict[str, str]]:
         """Return the dataset's changes that have to be undone before it is read again, and the gaps among them."""
         return start.changes(), {}
 

@@ -11,7 +11,7 @@ from savegame.state.census.handles import is_read_in_order
 from savegame.state.census.survey import Survey
 
 
-class Files:
+class OpenFiles:
     def __init__(self, survey: Survey) -> None:
         spots = (spot for spot in survey.unknown if is_read_in_order(survey.objects[spot], survey.words))
         self._files = {survey.register.label(spot): survey.objects[spot] for spot in spots}

@@ -15,7 +15,7 @@ from savegame.batches import gaps
 from savegame.batches.contents import Contents
 from savegame.batches.generators import Generators
 from savegame.state.items import attrs
-from savegame.state.remote import Keeper
+from savegame.state.remote import ItemKeeper
 
 _TAKE, _PUT = "take", "put"
 
@@ -69,7 +69,7 @@ class _WorkerKeeper:
     def _note_start(self) -> None:
         self._parts = {"dataset": import_torch().utils.data.get_worker_info().dataset, "collate_fn": self._collate}
         self._item = attrs(types.SimpleNamespace(**self._parts))  # unlike a dict, it may hold code
-        self._keeper, self._has_changed = Keeper("worker", watches=True), False
+        self._keeper, self._has_changed = ItemKeeper("worker", watches=True), False
         try:
             self._start = Contents(self._parts)
             self._generators = Generators(self._start.survey, in_worker=True)

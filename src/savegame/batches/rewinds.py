@@ -16,7 +16,7 @@ from itertools import takewhile
 from typing import Any
 
 from savegame.batches.attributes import OTHER, plain_copy
-from savegame.batches.contents import Change, Contents, survey_of
+from savegame.batches.contents import Contents, ObjectChange, survey_of
 from savegame.state.census.ordering import outline
 from savegame.state.census.register import Register
 from savegame.state.census.sorts import Role, sort_of
@@ -24,7 +24,7 @@ from savegame.state.census.sorts import Role, sort_of
 Step = dict[str, Any]
 
 
-def steps_back(start: Contents, changes: list[Change]) -> tuple[list[Step], list[Change]]:
+def steps_back(start: Contents, changes: list[ObjectChange]) -> tuple[list[Step], list[ObjectChange]]:
     """Return the steps that undo these changes, and the changes for which there are none."""
     if not changes:
         return [], []
@@ -33,7 +33,7 @@ def steps_back(start: Contents, changes: list[Change]) -> tuple[list[Step], list
     return [step for step in steps.values() if step], [change for change, step in steps.items() if not step]
 
 
-def _step(start: Contents, change: Change, now: Register) -> Step | None:
+def _step(start: Contents, change: ObjectChange, now: Register) -> Step | None:
     spot, row = now.index.get(id(start.objects[change.spot])), start.row_then(change)
     if spot is None or row is None:
         return None
@@ -63,7 +63,7 @@ class Rewind:
 
     def __init__(self, restored: Contents, steps: list[Step]) -> None:
         self._restored = restored
-        self._rows: list[tuple[Change, list[Any]]] = []
+        self._rows: list[tuple[ObjectChange, list[Any]]] = []
         self.not_found: list[str] = []  # the labels of the steps that do not fit
         for step in steps:
             self._resolve(step)
@@ -72,14 +72,14 @@ class Rewind:
         restored = self._restored
         spot = restored.register.find(step["label"])
         held = {at: restored.register.find(label) for at, label in step["labels"]}
-        row = None if spot is None else restored.row_now(Change(spot, step["name"]))
+        row = None if spot is None else restored.row_now(ObjectChange(spot, step["name"]))
         if spot is None or row is None or len(row) < step["kept"] or None in held.values():
             self.not_found.append(step["label"])
             return
         rest = [one if _is_constant(one) else plain_copy(one) for one in step["copies"]]
         for at, its in held.items():
             rest[at] = restored.objects[its]
-        self._rows.append((Change(spot, step["name"]), row[: step["kept"]] + rest))
+        self._rows.append((ObjectChange(spot, step["name"]), row[: step["kept"]] + rest))
 
     def apply(self) -> None:
         for change, row in self._rows:
@@ -99,7 +99,7 @@ class Rewind:
         """Return the labels of the containers and objects that hold other values than they were restored with."""
         return [self._restored.label(change) for change in self._restored.changes() if self._differs(change)]
 
-    def _differs(self, change: Change) -> bool:
+    def _differs(self, change: ObjectChange) -> bool:
         then, now = self._restored.row_then(change), self._restored.row_now(change)
         if then is None or now is None:
             return True

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from savegame.discovery import signs
 from savegame.discovery.meanings import Meaning, Meanings, Resolver, arguments_of
-from savegame.discovery.outline import UNKNOWN, Block, Class, Instance, Loop, Outline, Scope
-from savegame.discovery.sources import Dotted, Files
+from savegame.discovery.outline import UNKNOWN, Block, Class, FileOutline, Instance, LoopBlock, ScopeBlock
+from savegame.discovery.sources import Dotted, ImportPaths
 
 CALLED = ("__call__", "forward")  # what calling an object runs
 _ITERATED = ("__iter__", "__next__")
@@ -31,14 +31,14 @@ class Scan(Block):
         self.within, self.calls = within, [call]
 
 
-class Graph:
-    def __init__(self, outlines: Mapping[Path, Outline], files: Files) -> None:
+class CallGraph:
+    def __init__(self, outlines: Mapping[Path, FileOutline], files: ImportPaths) -> None:
         functions = [one for outline in outlines.values() for one in outline.functions.values()]
         scopes = [*(outline.module for outline in outlines.values()), *functions]
         self.loops = [loop for scope in scopes for loop in scope.loops]
         self.scans: list[Scan] = []
         self.traced: set[Block] = set()  # the functions that are given to `jit`, `compile` or the like
-        self.started: dict[Scope, Block] = {}  # those that run in a new process or thread, with who starts each
+        self.started: dict[ScopeBlock, Block] = {}  # those that run in a new process or thread, with who starts each
         self.words: dict[Block, set[str]] = defaultdict(set)  # the methods and the libraries' functions that it calls
         self.used: set[Dotted] = set()  # the names in libraries that are called or passed
         self._resolver = Resolver(outlines, files)
@@ -79,11 +79,11 @@ class Graph:
         libraries = [one for one, is_sure in callees.items() if isinstance(one, Dotted) and is_sure]
         if _is_open(call.func, callees):
             self._link(block, self._any_value, Doubt.BY_VALUE)
-        if any(_last_word(one) in signs.STARTING for one in callees) and Scope not in map(type, callees):
+        if any(_last_word(one) in signs.STARTING for one in callees) and ScopeBlock not in map(type, callees):
             targets = [*call.args[:1], *(one.value for one in call.keywords if one.arg in ("target", "fn"))]
             for target in targets:
                 functions = self._resolver.of(target, block.scope)
-                self.started.update({one: block for one in functions if isinstance(one, Scope)})
+                self.started.update({one: block for one in functions if isinstance(one, ScopeBlock)})
             return
         tracers = {one.parts[-1] for one in libraries if _is_tracing(one)}
         if tracers & signs.SCANS and not isinstance(block, Scan):
@@ -94,7 +94,7 @@ class Graph:
             given = self._resolver.of(argument, block.scope)
             self._add_argument(block, given, is_passed_on)
             if tracers and not is_users and argument in call.args[:3]:  # `fori_loop` takes its function third
-                self.traced.update(one for one, is_sure in given.items() if isinstance(one, Scope) and is_sure)
+                self.traced.update(one for one, is_sure in given.items() if isinstance(one, ScopeBlock) and is_sure)
 
     def _add_callees(self, block: Block, callees: Meanings) -> None:
         for callee, is_sure in callees.items():
@@ -104,7 +104,7 @@ class Graph:
             elif isinstance(callee, Dotted):
                 self.words[block].add(callee.parts[-1])
                 self.used.add(callee)
-            elif isinstance(callee, Scope):
+            elif isinstance(callee, ScopeBlock):
                 self._link(block, callee, doubt)
             elif isinstance(callee, Instance):
                 self._link_methods(block, callee.of, CALLED, doubt)
@@ -120,7 +120,7 @@ class Graph:
         """Whoever is given a function may call it: at once, or later through a parameter or an attribute."""
         for one, is_sure in given.items():
             doubt = Doubt.NONE if is_sure else Doubt.BY_NAME
-            if isinstance(one, Scope):
+            if isinstance(one, ScopeBlock):
                 self._link(block, one, doubt)
                 if is_passed_on and is_sure:
                     self._link(self._any_value, one, Doubt.BY_VALUE)
@@ -129,18 +129,18 @@ class Graph:
             elif isinstance(one, Dotted):
                 self.used.add(one)
 
-    def _add_loop(self, loop: Loop) -> None:
+    def _add_loop(self, loop: LoopBlock) -> None:
         self._link(loop.scope, loop, Doubt.NONE)
         if isinstance(loop.node, ast.While):
             return
         for one, is_sure in self._resolver.of(loop.node.iter, loop.scope).items():
             doubt = Doubt.NONE if is_sure else Doubt.BY_NAME
-            if isinstance(one, Scope) and one.is_generator:
+            if isinstance(one, ScopeBlock) and one.is_generator:
                 self._link(loop, one, doubt)
             elif isinstance(one, Instance):
                 self._link_methods(loop, one.of, _ITERATED, doubt)
 
-    def _add_function(self, function: Scope) -> None:
+    def _add_function(self, function: ScopeBlock) -> None:
         if function.owner and function.name in CALLED:
             self._link(self._any_value, function, Doubt.BY_VALUE)
         for decorator in getattr(function.node, "decorator_list", ()):

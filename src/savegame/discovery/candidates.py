@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from savegame.discovery import signs, sources
-from savegame.discovery.calls import Doubt, Graph, Scan
-from savegame.discovery.outline import Block, Loop, Outline
-from savegame.discovery.sources import Files, Source
+from savegame.discovery.calls import CallGraph, Doubt, Scan
+from savegame.discovery.outline import Block, FileOutline, LoopBlock
+from savegame.discovery.sources import ImportPaths, SourceFile
 from savegame.errors import SavegameError
 from savegame.state.frames import liveness
 
@@ -31,7 +31,7 @@ class Tier(enum.IntEnum):
 
 
 class Candidate(NamedTuple):
-    source: Source
+    source: SourceFile
     node: ast.For | ast.While
     # If the source leaves it in doubt: the words of which the live objects must lead to one, for the loop to count.
     wanted: frozenset[str] = frozenset()
@@ -45,7 +45,7 @@ class Candidate(NamedTuple):
 
 def named(places: Iterable[tuple[str, int]]) -> list[Candidate]:
     """Return the loops that begin at these files and lines."""
-    parsed: dict[str, Source] = {}
+    parsed: dict[str, SourceFile] = {}
     found = []
     for file, line in dict.fromkeys((file, line) for file, line in places):
         source = parsed[file] = parsed.get(file) or sources.read(Path(file))
@@ -58,14 +58,14 @@ def named(places: Iterable[tuple[str, int]]) -> list[Candidate]:
     return found
 
 
-def find(script: Source) -> list[Candidate]:
+def find(script: SourceFile) -> list[Candidate]:
     """Search the script and the user's files that it imports. If no loop there takes gradients, add libraries.
 
     The result is empty if the script leaves its training to a framework.
     """
-    files = Files(script.path)
+    files = ImportPaths(script.path)
     outlines = _outline_own_files(script, files)
-    search = _Search(script, outlines, {}, files)
+    search = _LoopSearch(script, outlines, {}, files)
     name = os.path.relpath(script.path)
     if any(_saves(used.parts) for used in search.graph.used):
         raise SavegameError(f"{name} uses savegame itself. Run it as it is, or choose another loop with --loop.")
@@ -101,18 +101,20 @@ def _saves(name: tuple[str, ...]) -> bool:
     return name[0] == "savegame" and (name[-1] in ("resumable", "Checkpointer") or "integrations" in name[1:2])
 
 
-def _outline_own_files(script: Source, files: Files) -> dict[Path, Outline]:
-    outlines = [Outline(script, is_script=True)]
+def _outline_own_files(script: SourceFile, files: ImportPaths) -> dict[Path, FileOutline]:
+    outlines = [FileOutline(script, is_script=True)]
     seen = {script.path}
     for outline in outlines:
         own = (name for name in outline.imports if not files.is_installed(name))
         new = {file for name in own for file, _ in files.modules_in(name)} - seen
         seen |= new
-        outlines += [Outline(source, is_script=False) for source in sources.read_all(sorted(new))]
+        outlines += [FileOutline(source, is_script=False) for source in sources.read_all(sorted(new))]
     return {outline.module.source.path: outline for outline in outlines}
 
 
-def _with_libraries(script: Source, own: dict[Path, Outline], files: Files, without: _Search) -> _Search:
+def _with_libraries(
+    script: SourceFile, own: dict[Path, FileOutline], files: ImportPaths, without: _LoopSearch
+) -> _LoopSearch:
     """Return a search that includes the libraries that the program calls, unless the user's own loops do more."""
     modules = {}
     for name in without.graph.used:
@@ -121,14 +123,16 @@ def _with_libraries(script: Source, own: dict[Path, Outline], files: Files, with
     paths = {path for name in modules.values() for path in files.leading_to_signs(name)} - own.keys()
     if not paths:
         return without
-    installed = {source.path: Outline(source, is_script=False) for source in sources.read_all(sorted(paths))}
-    search = _Search(script, own, installed, files)
+    installed = {source.path: FileOutline(source, is_script=False) for source in sources.read_all(sorted(paths))}
+    search = _LoopSearch(script, own, installed, files)
     return search if search.best <= without.best else without
 
 
-class _Search:
-    def __init__(self, script: Source, own: dict[Path, Outline], installed: dict[Path, Outline], files: Files) -> None:
-        graph = self.graph = Graph(own | installed, files)
+class _LoopSearch:
+    def __init__(
+        self, script: SourceFile, own: dict[Path, FileOutline], installed: dict[Path, FileOutline], files: ImportPaths
+    ) -> None:
+        graph = self.graph = CallGraph(own | installed, files)
         self._script, self._installed = script, installed
         self._paths = frozenset(map(str, own | installed))
         self._called = set[str]().union(*graph.words.values())
@@ -158,7 +162,7 @@ class _Search:
 
     def training_elsewhere(self) -> str | None:
         """Return the name of a function that takes gradients in a process or thread, if the main thread takes none."""
-        if any(self._tiers.get(loop) is Tier.GRADIENTS for loop in self._live if isinstance(loop, Loop)):
+        if any(self._tiers.get(loop) is Tier.GRADIENTS for loop in self._live if isinstance(loop, LoopBlock)):
             return None
         started = (one for one, starter in self.graph.started.items() if starter in self._live)
         return next((one.name for one in started if one in self._takes_gradients), None)
@@ -179,7 +183,7 @@ class _Search:
         ]
         return sorted(found, key=lambda one: (one.source is not self._script, one.source.path, one.node.lineno))
 
-    def _certain(self, chosen: set[Loop], wanted: frozenset[str]) -> set[Loop]:
+    def _certain(self, chosen: set[LoopBlock], wanted: frozenset[str]) -> set[LoopBlock]:
         """Return the loops that count whatever the live objects are."""
         sure = chosen & self.graph.calling(wanted | signs.GRADIENTS, Doubt.NONE)
         if sure & self._live:
@@ -193,14 +197,14 @@ class _Search:
     def _trains_with(self, pattern: str, method: str) -> bool:
         return method in self._called and any(re.fullmatch(pattern, ".".join(name.parts)) for name in self.graph.used)
 
-    def _find_starts(self, own: dict[Path, Outline]) -> list[Block]:
+    def _find_starts(self, own: dict[Path, FileOutline]) -> list[Block]:
         starts: list[Block] = [outline.module for outline in own.values()]
         script = own[self._script.path]
         if any(self.graph.words.get(one, set()) & signs.DISPATCHING for one in (script.module, *script.module.loops)):
             starts += [one for one in script.functions.values() if one.parent is script.module and one.name]
         return [one for one in starts if one not in self.graph.traced]
 
-    def _may_train(self, loop: Loop) -> bool:
+    def _may_train(self, loop: LoopBlock) -> bool:
         if loop.scope.source.path in self._installed:
             is_of_a_function = loop.scope.owner is None and loop in self._showing[Tier.STEPS]
             return loop in self._in_python and (is_of_a_function or loop in self._showing[Tier.GRADIENTS])
@@ -209,7 +213,7 @@ class _Search:
     def _sign_of(self, block: Block) -> Tier | None:
         return next((tier for tier, blocks in self._showing.items() if block in blocks), None)
 
-    def _tier_of(self, loop: Loop) -> Tier:
+    def _tier_of(self, loop: LoopBlock) -> Tier:
         sign, scope = self._sign_of(loop), loop.scope
         if loop in self._takes_gradients:
             return Tier.GRADIENTS
@@ -235,6 +239,6 @@ def _carries_state(loop: ast.For | ast.While) -> bool:
     return isinstance(loop, ast.While) or bool(liveness.read_first(loop.body, set()) & liveness.assigned(loop.body))
 
 
-def _place(source: Source, node: ast.stmt | ast.expr) -> str:
+def _place(source: SourceFile, node: ast.stmt | ast.expr) -> str:
     path = source.path
     return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{node.lineno}"

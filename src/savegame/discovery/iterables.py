@@ -15,7 +15,7 @@ import xxhash
 
 from savegame.arrays import is_array, is_tensor
 from savegame.discovery import constants
-from savegame.discovery.places import Attribute, Held, Place
+from savegame.discovery.places import Attribute, Held, Location
 from savegame.state import kinds
 from savegame.state.frames.continuing import UnderWay
 from savegame.state.objects.lineage import lineage
@@ -44,7 +44,7 @@ class Items:
         """Differs if the items do."""
         return ", ".join(map(_describe, self._sources))
 
-    def changeable(self) -> Place | None:
+    def changeable(self) -> Location | None:
         """The iterator, or the items that a pass could change in place. They are state, though no name leads there."""
         if not self.is_counted:
             return Attribute(self, "_items")

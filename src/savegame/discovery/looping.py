@@ -19,7 +19,7 @@ from savegame.batches import following_loaders
 from savegame.checkpointer import Checkpointer, baseline_of, due_since, held_announcement, save_within
 from savegame.discovery import edits, inner, sequence, settings, syntax
 from savegame.discovery.iterables import Items
-from savegame.discovery.passes import Passes, refuse_new_gaps
+from savegame.discovery.passes import LoopPasses, refuse_new_gaps
 from savegame.discovery.sequence import Turn
 from savegame.discovery.settings import Setting
 from savegame.discovery.syntax import Exit, Loop
@@ -109,7 +109,7 @@ class Resumable(Generic[T]):
         variables = Variables(frame, loop, self._given if self._has_given else None, self._exclude, items.changeable())
         described = [self._describe(variables, loop)]
         checkpointer, turn = self._open(frame, loop, variables, described[0])
-        passes = self._passes = Passes(frame, loop, variables, may_return=returned is not None)
+        passes = self._passes = LoopPasses(frame, loop, variables, may_return=returned is not None)
         self._waker = Waker(passes, partial(due_since, checkpointer), partial(self._save_within, turn))
         is_left = False
         try:

@@ -12,11 +12,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from savegame.discovery import signs
-from savegame.discovery.outline import UNKNOWN, Assigned, Class, Definition, Instance, Outline, Scope, Unknown
-from savegame.discovery.sources import Dotted, Files
+from savegame.discovery.outline import UNKNOWN, Assigned, Class, Definition, FileOutline, Instance, ScopeBlock, Unknown
+from savegame.discovery.sources import Dotted, ImportPaths
 
 # A `Dotted` is a module or something in a library. A `str` is an attribute of that name, of any object.
-Meaning = Scope | Class | Instance | Dotted | Unknown | str
+Meaning = ScopeBlock | Class | Instance | Dotted | Unknown | str
 # Each has True if the source leads to it, and False if it merely has the name of the attribute.
 Meanings = dict[Meaning, bool]
 _TAKING_OUT = ("get", "pop", "values", "items")  # of a dict
@@ -25,7 +25,7 @@ _MOST_DEPTH = 40
 
 
 class Resolver:
-    def __init__(self, outlines: Mapping[Path, Outline], files: Files) -> None:
+    def __init__(self, outlines: Mapping[Path, FileOutline], files: ImportPaths) -> None:
         self._outlines, self._files = outlines, files
         self._attributes: dict[str, list[Definition]] = defaultdict(list)
         self._known: dict[Hashable, Meanings] = {}
@@ -34,7 +34,7 @@ class Resolver:
             for name, definition in outline.attributes:
                 self._attributes[name].append(definition)
 
-    def of(self, node: ast.expr, scope: Scope) -> Meanings:
+    def of(self, node: ast.expr, scope: ScopeBlock) -> Meanings:
         """Return what an expression may be or hold. The caller must not change the result."""
         if isinstance(node, ast.Name):
             return self._name(node.id, scope)
@@ -48,9 +48,9 @@ class Resolver:
         parts = _parts_of(node)
         return _merged(self.of(part, scope) for part in parts) if parts else {}
 
-    def methods(self, cls: Class) -> dict[str, Scope]:
+    def methods(self, cls: Class) -> dict[str, ScopeBlock]:
         """Return those that it defines or inherits."""
-        found, lineage = dict[str, Scope](), [cls]
+        found, lineage = dict[str, ScopeBlock](), [cls]
         for one in lineage:
             found = one.methods | found
             bases = _merged(self.of(base, one.scope) for base in one.node.bases)
@@ -79,7 +79,7 @@ class Resolver:
     def _plain(self, meaning: Meaning) -> Meanings:
         return self._imported(meaning) if isinstance(meaning, Dotted) else {meaning: True}
 
-    def _name(self, name: str, scope: Scope) -> Meanings:
+    def _name(self, name: str, scope: ScopeBlock) -> Meanings:
         while name not in scope.names and scope.parent:
             scope = scope.parent
         if name in scope.names:
@@ -105,7 +105,7 @@ class Resolver:
                 return found if rest[0] in module.names else {**found, name: True}
         return {}
 
-    def _attribute(self, node: ast.Attribute, scope: Scope) -> Meanings:
+    def _attribute(self, node: ast.Attribute, scope: ScopeBlock) -> Meanings:
         holders, found = self.of(node.value, scope), list[Meanings]()
         for holder, is_sure in holders.items():
             if isinstance(holder, Dotted):
@@ -118,7 +118,7 @@ class Resolver:
             found.append({node.attr: True, **{one: False for one in by_name if one != node.attr}})
         return _merged(found)
 
-    def _result(self, call: ast.Call, scope: Scope) -> Meanings:
+    def _result(self, call: ast.Call, scope: ScopeBlock) -> Meanings:
         if isinstance(call.func, ast.Call):  # as in `jit(train)(key)`, which gives data
             return {}
         if _is_super(call) and scope.owner:
@@ -127,7 +127,7 @@ class Resolver:
         for callee, is_sure in self.of(call.func, scope).items():
             if isinstance(callee, Class):
                 found.append({Instance(callee): is_sure})
-            elif isinstance(callee, Scope):
+            elif isinstance(callee, ScopeBlock):
                 returned = self._returned(callee)
                 found.append(returned if is_sure else dict.fromkeys(returned, False))
             elif isinstance(callee, Dotted) and callee.parts[-1] in signs.DIFFERENTIATING:
@@ -139,7 +139,7 @@ class Resolver:
             found.append(self.of(method.value, scope))  # as in `Agent().to(device)`
         return _merged(found)
 
-    def _returned(self, function: Scope) -> Meanings:
+    def _returned(self, function: ScopeBlock) -> Meanings:
         """A generator stands for its function, since whoever draws from it runs that."""
         if function.is_generator:
             return {function: True}
@@ -178,7 +178,7 @@ def _is_super(node: ast.expr) -> bool:
     return isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super"
 
 
-def _is_imported(node: ast.expr, scope: Scope) -> bool:
+def _is_imported(node: ast.expr, scope: ScopeBlock) -> bool:
     """Return True for `module.name`, whose last part is then no object's attribute."""
     if not isinstance(node, ast.Attribute) or not isinstance(node.value, ast.Name):
         return False

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from savegame.discovery.places import Place
+from savegame.discovery.places import Location
 from savegame.state.frames import managers
 from savegame.state.kinds.base import MISSING
 
 _GRADIENTS = "gradients"
 
 
-class Modes(Place):
+class Modes(Location):
     """Holds the modes that differ from those of the loop's start, and is unbound while none does."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ import ast
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from savegame.discovery.sources import Dotted, Source, imported_by
+from savegame.discovery.sources import Dotted, SourceFile, imported_by
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _LEAVES = (ast.Name, ast.Constant)
@@ -16,25 +16,27 @@ _WITHOUT_CODE = frozenset(("ctx", "op", "ops", "annotation", "returns"))
 class Block:
     """Code that runs as one: an outermost loop, or all the rest of a function or a module."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: ScopeBlock) -> None:
         self.scope = scope
         self.calls: list[ast.Call] = []
 
 
-class Loop(Block):
-    def __init__(self, scope: Scope, node: ast.For | ast.While) -> None:
+class LoopBlock(Block):
+    def __init__(self, scope: ScopeBlock, node: ast.For | ast.While) -> None:
         super().__init__(scope)
         self.node = node
 
 
-class Scope(Block):
+class ScopeBlock(Block):
     """A function or a module."""
 
-    def __init__(self, source: Source, node: Function | None, parent: Scope | None, owner: Class | None) -> None:
+    def __init__(
+        self, source: SourceFile, node: Function | None, parent: ScopeBlock | None, owner: Class | None
+    ) -> None:
         super().__init__(self)
         self.source, self.node, self.parent, self.owner = source, node, parent, owner
         self.names: dict[str, list[Definition]] = defaultdict(list)
-        self.loops: list[Loop] = []
+        self.loops: list[LoopBlock] = []
         self.returned: list[ast.expr] = []
         self.is_generator = False
 
@@ -44,9 +46,9 @@ class Scope(Block):
 
 
 class Class:
-    def __init__(self, node: ast.ClassDef, scope: Scope) -> None:
+    def __init__(self, node: ast.ClassDef, scope: ScopeBlock) -> None:
         self.node, self.scope = node, scope
-        self.methods: dict[str, Scope] = {}
+        self.methods: dict[str, ScopeBlock] = {}
 
 
 class Instance(NamedTuple):
@@ -55,7 +57,7 @@ class Instance(NamedTuple):
 
 class Assigned(NamedTuple):
     value: ast.expr
-    scope: Scope
+    scope: ScopeBlock
 
 
 class Unknown:
@@ -63,16 +65,16 @@ class Unknown:
 
 
 UNKNOWN = Unknown()
-Definition = Scope | Class | Instance | Assigned | Dotted | Unknown
+Definition = ScopeBlock | Class | Instance | Assigned | Dotted | Unknown
 
 
-class Outline:
+class FileOutline:
     """Of one file. Unless it is the script, its `if __name__ == "__main__"` is left out."""
 
-    def __init__(self, source: Source, is_script: bool) -> None:
-        self.module = Scope(source, None, None, None)
-        self.functions: dict[ast.AST, Scope] = {}
-        self.attributes: list[tuple[str, Scope | Assigned]] = []  # methods, and what is assigned to attributes
+    def __init__(self, source: SourceFile, is_script: bool) -> None:
+        self.module = ScopeBlock(source, None, None, None)
+        self.functions: dict[ast.AST, ScopeBlock] = {}
+        self.attributes: list[tuple[str, ScopeBlock | Assigned]] = []  # methods, and what is assigned to attributes
         self.imports: list[Dotted] = []
         self._source = source
         self._pending: list[tuple[Any, Block, Class | None]] = []
@@ -102,8 +104,8 @@ class Outline:
                 if field not in _WITHOUT_CODE and (value := getattr(node, field, None)):
                     self._push(value if isinstance(value, list) else [value], block, owner)
 
-    def _loop(self, node: ast.For | ast.While, scope: Scope) -> None:
-        scope.loops.append(loop := Loop(scope, node))
+    def _loop(self, node: ast.For | ast.While, scope: ScopeBlock) -> None:
+        scope.loops.append(loop := LoopBlock(scope, node))
         self._note(node, scope, None)
         self._push(node.body, loop)
         self._push(node.orelse, scope)
@@ -113,7 +115,7 @@ class Outline:
             self._push([node.test], loop)
 
     def _function(self, node: Function, block: Block, owner: Class | None) -> None:
-        scope = self.functions[node] = Scope(self._source, node, block.scope, owner)
+        scope = self.functions[node] = ScopeBlock(self._source, node, block.scope, owner)
         given = node.args
         parameters = [*given.posonlyargs, *given.args, *given.kwonlyargs, *filter(None, (given.vararg, given.kwarg))]
         for parameter in parameters:
@@ -130,7 +132,7 @@ class Outline:
         else:
             block.scope.names[node.name].append(scope)
 
-    def _note(self, node: ast.AST, scope: Scope, owner: Class | None) -> None:
+    def _note(self, node: ast.AST, scope: ScopeBlock, owner: Class | None) -> None:
         if isinstance(node, ast.Assign):
             for target in node.targets:
                 self._assign(target, Assigned(node.value, scope), owner)
@@ -160,7 +162,7 @@ class Outline:
                 is_paired = len(values) == len(target.elts)
                 self._assign(part, assigned._replace(value=values[index]) if is_paired else assigned, owner)
 
-    def _import(self, node: ast.Import | ast.ImportFrom, scope: Scope) -> None:
+    def _import(self, node: ast.Import | ast.ImportFrom, scope: ScopeBlock) -> None:
         for alias, name in zip(node.names, imported_by(node, self._source.path), strict=True):
             self.imports.append(name)
             if isinstance(node, ast.Import) and not alias.asname:

@@ -28,7 +28,7 @@ _PASSING_ON = ("torch.utils._contextlib", "torch.nn.modules.module", "torch.amp.
 _SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class Passes:
+class LoopPasses:
     """Those of the loop in `frame`. With `may_return`, that frame returns what the rest of a pass has returned."""
 
     def __init__(self, frame: FrameType, loop: Loop, variables: Variables, *, may_return: bool) -> None:

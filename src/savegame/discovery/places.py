@@ -12,7 +12,7 @@ from savegame.state.objects import records
 from savegame.state.objects.frames import assign_local
 
 
-class Place(Protocol):
+class Location(Protocol):
     def read(self) -> Any:
         """MISSING if it is unbound."""
 

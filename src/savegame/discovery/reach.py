@@ -23,7 +23,7 @@ import numpy as np
 from savegame.arrays import is_immutable
 from savegame.discovery import constants, search, settings
 from savegame.discovery.labels import Numbering
-from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place
+from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Location
 from savegame.discovery.search import Below, Picked
 from savegame.state.kinds import outputs
 from savegame.state.kinds.base import MISSING, PROTOCOL, has_state_dict, is_method_of
@@ -55,9 +55,9 @@ _ALL = repeat(True)
 
 class Reach:
     def __init__(self, frame: types.FrameType, exclude: tuple[str, ...]) -> None:
-        self.places: dict[str, Place] = {}  # by label
+        self.places: dict[str, Location] = {}  # by label
         self.rebound: set[str] = set()  # the labels that some function assigns to
-        self.excluded: dict[str, Place] = {}
+        self.excluded: dict[str, Location] = {}
         self.owners: dict[str, Any] = {}  # the user's modules, classes and functions, which may gain attributes
         self.shared: list[Cell] = []  # the cells of the loop's own variables
         self.declaring: list[tuple[search.Path, Any]] = []  # the objects of the user's classes with a `state_dict`
@@ -77,11 +77,11 @@ class Reach:
         self._reserved: set[str] = set()  # the labels of those
         self._labels, self._owner_labels = Numbering(), Numbering()
 
-    def place_of(self, name: str) -> Place:
+    def place_of(self, name: str) -> Location:
         """Of a name in the loop."""
         return Local(self._frame, name) if name in self._locals else Key(self._frame.f_globals, name)
 
-    def add(self, label: str, place: Place) -> None:
+    def add(self, label: str, place: Location) -> None:
         if label in self._exclude:
             self.excluded[label] = place
         elif label not in self.places:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from savegame.arrays import is_array
 from savegame.discovery import constants, labels
-from savegame.discovery.places import Attribute, Key, Place
+from savegame.discovery.places import Attribute, Key, Location
 from savegame.discovery.search import container_of
 from savegame.state.kinds import outputs
 from savegame.state.objects import records
@@ -93,7 +93,7 @@ def is_unchanged(value: Any, before: Any) -> bool:
 
 class Setting(NamedTuple):
     text: str
-    entry: Place | None = None  # where it is, if that is in a config
+    entry: Location | None = None  # where it is, if that is in a config
     value: Any = None  # of such an entry
 
 

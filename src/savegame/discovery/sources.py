@@ -18,7 +18,7 @@ _IMPORT = re.compile(r"\n[ \t]*(from [\w.]+ import (?:\([^)]*\)|.*)|import .*)")
 _MOST_DEPTH, _MOST_FILES = 3, 60  # how far the imports of one module of a library are followed
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     path: Path
     text: str
     tree: ast.Module
@@ -31,9 +31,9 @@ class Dotted(NamedTuple):
     root: Path | None = None  # the folder that a relative import starts from
 
 
-def read(path: Path) -> Source:
+def read(path: Path) -> SourceFile:
     text = importlib.util.decode_source(path.read_bytes())
-    return Source(path.resolve(), text, ast.parse(text, str(path)))
+    return SourceFile(path.resolve(), text, ast.parse(text, str(path)))
 
 
 def imported_by(node: ast.Import | ast.ImportFrom, file: Path) -> Iterator[Dotted]:
@@ -46,7 +46,7 @@ def imported_by(node: ast.Import | ast.ImportFrom, file: Path) -> Iterator[Dotte
     yield from (Dotted((*module, alias.name), root) for alias in node.names)
 
 
-class Files:
+class ImportPaths:
     """Knows where imports lead, given the `sys.path` that the script starts with."""
 
     def __init__(self, script: Path) -> None:
@@ -125,7 +125,7 @@ class Files:
         return Path(place).resolve().parent if place else None
 
 
-def read_all(paths: Iterable[Path]) -> Iterator[Source]:
+def read_all(paths: Iterable[Path]) -> Iterator[SourceFile]:
     """Leave out what is not valid Python. If the program imports such a file, Python says so."""
     for path in paths:
         try:

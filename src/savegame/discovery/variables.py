@@ -13,7 +13,7 @@ import numpy as np
 from savegame.arrays import is_array, is_immutable, leaf_of
 from savegame.discovery import constants, labels, omissions, search, settings
 from savegame.discovery.modes import Modes
-from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Place
+from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Location
 from savegame.discovery.reach import Reach
 from savegame.discovery.syntax import Loop
 from savegame.format.manifest import RESERVED_ITEMS, Gap
@@ -55,14 +55,14 @@ class Variables(Facet):
         loop: Loop,
         given: dict[str, Any] | None,
         exclude: tuple[str, ...],
-        over: Place | None = None,
+        over: Location | None = None,
     ) -> None:
         """`given` are the user's own items, and `over` holds what the loop goes over."""
         self.own_items: dict[str, Any] = {}
         self.settings: dict[str, Any] = {}  # their values at this start, by label
         self.handles: list[str] = []  # the paths of an EnvPool's: with those of another process, a step would crash
         self._frame, self._loop = frame, loop
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, Location] = {}
         self._config_of: dict[str, str] = {}  # the label of each entry's config
         self._gaps: list[Gap] = []
         self._saved: dict[str, str] = {}  # each label in the checkpoint that is being restored, with its present form
@@ -140,7 +140,7 @@ class Variables(Facet):
                 self.handles += _addresses_in(place.read(), f"{VARIABLES}.{label}", _HANDLE_DEPTH)
             self._take(label, place, is_rebound=label in loop.assigned or label in reach.rebound)
 
-    def _take(self, label: str, place: Place, *, is_rebound: bool) -> None:
+    def _take(self, label: str, place: Location, *, is_rebound: bool) -> None:
         value = place.read()
         if self._is_clock(label) and value is not MISSING and "seed" not in label.lower():
             return  # another process's reading of the clock would mean nothing
@@ -184,7 +184,7 @@ class Variables(Facet):
         forget_copy_of_locals(self._frame)
         return found
 
-    def _place_of(self, name: str) -> Place:
+    def _place_of(self, name: str) -> Location:
         return Local(self._frame, name) if name in local_names(self._frame) else Key(self._frame.f_globals, name)
 
     def read(self, names: Iterable[str]) -> dict[str, Any]:

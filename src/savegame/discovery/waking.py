@@ -17,7 +17,7 @@ from time import monotonic
 from types import FrameType
 from typing import Any
 
-from savegame.discovery.passes import Passes
+from savegame.discovery.passes import LoopPasses
 from savegame.state.frames import stops
 from savegame.state.frames.continuing import CannotGoOn
 from savegame.state.objects import frames, territory
@@ -42,7 +42,7 @@ class Waker:
     """
 
     def __init__(
-        self, passes: Passes, due_since: Callable[[], float], save: Callable[[FrameType, stops.Stop], None]
+        self, passes: LoopPasses, due_since: Callable[[], float], save: Callable[[FrameType, stops.Stop], None]
     ) -> None:
         self._passes, self._due_since, self._save = passes, due_since, save
         self._stopped = threading.Event()

@@ -13,7 +13,7 @@ from typing import Any
 from savegame.errors import CorruptCheckpointError, FormatVersionError, UnsupportedValueError
 from savegame.format import envelope, limits, names, sharing, tables, trees
 from savegame.format.sharing import Link, View
-from savegame.format.specs import ArraySpec, File, field_of, list_of, parse_arrays, parse_file
+from savegame.format.specs import ArraySpec, FileSpec, field_of, list_of, parse_arrays, parse_file
 
 VERSION = 3
 RANDOM_ITEM = "savegame.random"  # the global generators
@@ -51,7 +51,7 @@ class Fallback:
 
 
 @dataclass(slots=True)
-class Position:
+class ProgramPosition:
     """Where a program was, beyond its step."""
 
     phase: int = 0  # how many loops had ended before this one
@@ -75,7 +75,7 @@ class Item:
 
     graph: tables.Stored | OldTree
     arrays: list[ArraySpec]
-    files: list[File]
+    files: list[FileSpec]
     gaps: list[Gap] = field(default_factory=list)
     origins: dict[str, int | str] = field(default_factory=dict)  # what became of the objects of the loop's start
     links: list[Link] = field(default_factory=list)
@@ -97,7 +97,7 @@ class Manifest:
     final: bool = False
     hold: bool = False
     milestone: bool = False
-    position: Position = field(default_factory=Position)
+    position: ProgramPosition = field(default_factory=ProgramPosition)
     unhealthy: list[str] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     retention: dict[str, Any] = field(default_factory=dict)
@@ -122,7 +122,7 @@ class Manifest:
                 arrays[index] = replace(spec, shared=None, shards=shards)
         return replace(item, arrays=arrays, files=item.files + first.files)
 
-    def files(self) -> Iterator[tuple[str, File]]:
+    def files(self) -> Iterator[tuple[str, FileSpec]]:
         """Yield every file, with the name of its item."""
         for items in (self.items, *self.ranks):
             for name, item in items.items():
@@ -255,10 +255,10 @@ def _check_shared(items: dict[str, Item], first: dict[str, Item]) -> None:
                 raise ValueError(f"array {spec.name!r:.80} refers to an array that rank 0 does not have")
 
 
-def _position(raw: dict[str, Any] | None) -> Position:
+def _position(raw: dict[str, Any] | None) -> ProgramPosition:
     if raw is None:
-        return Position()
-    return Position(
+        return ProgramPosition()
+    return ProgramPosition(
         max(0, field_of(raw, "phase", int)), max(0, field_of(raw, "first", int)), list_of(raw, "within", dict)
     )
 
@@ -297,7 +297,7 @@ def _item(entry: Any) -> Item:
     return item
 
 
-def parse_graph(entry: Any, arrays: list[ArraySpec], files: list[File]) -> Item:
+def parse_graph(entry: Any, arrays: list[ArraySpec], files: list[FileSpec]) -> Item:
     """Validate the fields that an item and a part of one share. Raises ValueError or TypeError."""
     tables.check(field_of(entry, "graph", dict), arrays)
     sharing.check_origins(field_of(entry, "origins", dict))

@@ -16,7 +16,7 @@ _DEVICE = re.compile(r"[a-z_]{1,32}(:[0-9]{1,3})?")
 
 
 @dataclass(slots=True)
-class File:
+class FileSpec:
     """One file of a checkpoint, as its manifest describes it."""
 
     path: str
@@ -105,8 +105,8 @@ def list_of(raw: Any, name: str, expected: type, *, optional: bool = False) -> A
     return value
 
 
-def parse_file(raw: Any) -> File:
-    file = File(
+def parse_file(raw: Any) -> FileSpec:
+    file = FileSpec(
         field_of(raw, "path", str),
         field_of(raw, "size", int),
         field_of(raw, "hash", str),
@@ -127,7 +127,7 @@ def parse_file(raw: Any) -> File:
     return file
 
 
-def parse_arrays(raws: list[Any], files: list[File]) -> list[ArraySpec]:
+def parse_arrays(raws: list[Any], files: list[FileSpec]) -> list[ArraySpec]:
     arrays: list[ArraySpec] = []
     model: dict[str, Any] = {}
     for raw in raws:
@@ -158,7 +158,7 @@ def _renamed(spec: ArraySpec, name: str, key: str) -> ArraySpec:
     )
 
 
-def _array(raw: Any, files: list[File], earlier: list[ArraySpec], *, is_shard: bool = False) -> ArraySpec:
+def _array(raw: Any, files: list[FileSpec], earlier: list[ArraySpec], *, is_shard: bool = False) -> ArraySpec:
     spec = ArraySpec(
         field_of(raw, "name", str),
         field_of(raw, "kind", str),
@@ -217,7 +217,7 @@ def description_problem(spec: ArraySpec) -> str | None:
     return f"declares {nbytes} bytes" if nbytes > limits.ARRAY_BYTES else None
 
 
-def _array_problem(spec: ArraySpec, files: list[File], earlier: list[ArraySpec]) -> str | None:
+def _array_problem(spec: ArraySpec, files: list[FileSpec], earlier: list[ArraySpec]) -> str | None:
     if problem := description_problem(spec):
         return problem
     nbytes = spec.nbytes
@@ -264,7 +264,7 @@ def _lies_in_its_file(spec: ArraySpec, note: dict[str, Any]) -> bool:
     return bool(0 <= offset < offset + spec.nbytes <= size)
 
 
-def _parts_problem(spec: ArraySpec, parts: list[int | None], files: list[File]) -> str | None:
+def _parts_problem(spec: ArraySpec, parts: list[int | None], files: list[FileSpec]) -> str | None:
     nbytes = spec.nbytes
     grain = nbytes // spec.shape[0] if spec.rows else dtypes.item_bytes(spec.dtype)
     sizes = [spec.part_bytes or 0] if spec.part_sizes is None else spec.part_sizes

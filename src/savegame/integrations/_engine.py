@@ -13,7 +13,7 @@ from savegame.state import items
 from savegame.state.capturing.capture import Capture
 from savegame.state.kinds import handler_of
 from savegame.state.old_envs import OldEnv
-from savegame.state.remote import Keeper
+from savegame.state.remote import ItemKeeper
 
 
 def how_saved(value: Any) -> str | None:
@@ -54,7 +54,7 @@ class Capsule:
     """
 
     def __init__(self, name: str, *, as_env: bool = False) -> None:
-        self._keeper = Keeper(name, in_env=as_env)
+        self._keeper = ItemKeeper(name, in_env=as_env)
         self._as_env = as_env
 
     def take(self, item: Any) -> tuple[Any, list[str]]:
@@ -83,6 +83,6 @@ def _put_format_1(item: Any, state: Any) -> None:
     elif entry := items.registered(type(item)):
         entry.load(item, state)
     elif how_saved(item) == "env":
-        Keeper("env").put(item, OldEnv(state[0], state[1], not state[2]))
+        ItemKeeper("env").put(item, OldEnv(state[0], state[1], not state[2]))
     elif not isinstance(item, items.Inexact):
         item.load_state_dict(state)

@@ -22,7 +22,7 @@ _LIGHTNINGS_LAUNCHERS = (
 )
 
 
-class Call(NamedTuple):
+class TrainingCall(NamedTuple):
     """A script's call of a method that trains."""
 
     method: Callable[..., Any]
@@ -61,7 +61,7 @@ def _preview(items: Mapping[str, Any], **options: Any) -> None:
 # No adapter gets `ring=True`, which is a promise about code that nobody has looked at.
 
 
-def _sb3(call: Call, stage: Stage) -> Any:
+def _sb3(call: TrainingCall, stage: Stage) -> Any:
     from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 
     from savegame.integrations.sb3 import SavegameCallback
@@ -75,19 +75,19 @@ def _sb3(call: Call, stage: Stage) -> Any:
     return call.method(*bound.args, **bound.kwargs)
 
 
-def _takes_a_callback(call: Call) -> bool:
+def _takes_a_callback(call: TrainingCall) -> bool:
     """Return False for a subclass's `learn` that takes none. It calls one that does."""
     return "callback" in inspect.signature(call.method).parameters
 
 
-def _transformers(call: Call, stage: Stage) -> Any:
+def _transformers(call: TrainingCall, stage: Stage) -> Any:
     from savegame.integrations.transformers import SavegameCallback
 
     call.trainer.add_callback(stage.adapter(SavegameCallback, call.trainer))
     return call.run()
 
 
-def _lightning(call: Call, stage: Stage) -> Any:
+def _lightning(call: TrainingCall, stage: Stage) -> Any:
     from savegame.integrations.lightning import SavegameCallback
 
     call.trainer.callbacks.append(saver := stage.adapter(SavegameCallback))
@@ -97,7 +97,7 @@ def _lightning(call: Call, stage: Stage) -> Any:
         call.trainer.callbacks = [callback for callback in call.trainer.callbacks if callback is not saver]
 
 
-def _is_no_trial(call: Call) -> bool:
+def _is_no_trial(call: TrainingCall) -> bool:
     """Return False while Lightning's tuner calls `fit`, since that puts the model back afterwards."""
     return not any(getattr(callback, "_early_exit", False) for callback in call.trainer.callbacks)
 
@@ -126,7 +126,7 @@ def _attach_to_torchrl(trainer: Any, stage: Stage) -> None:
     stage.adapter(SavegameHook, ring=False).register(trainer)
 
 
-def _through_adapter(attach: Callable[[Any, Stage], None], name: str, call: Call, stage: Stage) -> Any:
+def _through_adapter(attach: Callable[[Any, Stage], None], name: str, call: TrainingCall, stage: Stage) -> Any:
     """Train with an adapter that takes the place of the trainer's method `name`. Later calls come from that adapter."""
     if not stage.is_first_call:
         return call.run()
@@ -137,9 +137,9 @@ def _through_adapter(attach: Callable[[Any, Stage], None], name: str, call: Call
 class Way(NamedTuple):
     """How a framework gets its adapter."""
 
-    train: Callable[[Call, Stage], Any]
+    train: Callable[[TrainingCall, Stage], Any]
     goes_on: bool = True  # a trainer's later calls continue its run, and are no further stages
-    takes: Callable[[Call], bool] = lambda call: True
+    takes: Callable[[TrainingCall], bool] = lambda call: True
 
 
 WAYS = {

@@ -13,7 +13,7 @@ from typing import Any
 
 from savegame.discovery import rewriting
 from savegame.discovery.candidates import Candidate
-from savegame.discovery.sources import Source
+from savegame.discovery.sources import SourceFile
 
 Patch = Callable[[types.ModuleType], None]
 
@@ -38,10 +38,10 @@ class Importer:
         for name in self._patches.keys() & sys.modules.keys():
             self._patches[name](sys.modules[name])
 
-    def source_of(self, file: str) -> Source | None:
+    def source_of(self, file: str) -> SourceFile | None:
         return self._sources.get(os.path.realpath(file))
 
-    def compile(self, source: Source, file: str) -> types.CodeType:
+    def compile(self, source: SourceFile, file: str) -> types.CodeType:
         numbers = {loop.node: number for number, loop in enumerate(self._loops) if loop.source is source}
         TEXTS[file] = source.text
         return rewriting.compile_with_hooks(source.tree, numbers, file)

@@ -14,7 +14,7 @@ from pathlib import Path
 from savegame.discovery import candidates, sources
 from savegame.discovery.candidates import Candidate
 from savegame.discovery.orders import HOOK, VARIABLE, Orders
-from savegame.discovery.sources import Source
+from savegame.discovery.sources import SourceFile
 from savegame.errors import SavegameError
 from savegame.format.names import printable
 from savegame.launch import adapters
@@ -26,14 +26,14 @@ from savegame.policy import spelling
 
 
 def _file_of_module(name: str) -> Path:
-    files = sources.Files(Path.cwd() / "__main__.py")
+    files = sources.ImportPaths(Path.cwd() / "__main__.py")
     file, rest = next(files.modules_in(sources.Dotted((*name.split("."), "__main__"))), (None, ()))
     if file is None or len(rest) > 1:
         raise SavegameError(f"Cannot search the module {name}. Check its name, or name its loop with --loop FILE:LINE.")
     return file
 
 
-def _find_loops(orders: Orders, script: str) -> tuple[list[Candidate], Source | None]:
+def _find_loops(orders: Orders, script: str) -> tuple[list[Candidate], SourceFile | None]:
     """Return the loops to hook, and the script if it had to be parsed."""
     try:
         if orders.loops:
@@ -44,7 +44,7 @@ def _find_loops(orders: Orders, script: str) -> tuple[list[Candidate], Source | 
         raise SavegameError(f"{error.filename}:{error.lineno} is not valid Python: {error.msg}") from error
 
 
-def _run_script(importer: Importer, hook: LoopHook, parsed: Source | None, *, is_module: bool) -> None:
+def _run_script(importer: Importer, hook: LoopHook, parsed: SourceFile | None, *, is_module: bool) -> None:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     if is_module:

@@ -50,13 +50,13 @@ class Trainers:
 
         @functools.wraps(method)
         def train(trainer: Any, /, *arguments: Any, **options: Any) -> Any:
-            call = adapters.Call(method, trainer, arguments, options)
+            call = adapters.TrainingCall(method, trainer, arguments, options)
             return self._train(framework, call) if self._stages.can_begin() else call.run()
 
         self._wrappers.add(train)
         setattr(cls, framework.entry, train)
 
-    def _train(self, framework: Framework, call: adapters.Call) -> Any:
+    def _train(self, framework: Framework, call: adapters.TrainingCall) -> Any:
         way = adapters.WAYS[framework.adapter]
         if not way.takes(call):
             return call.run()

@@ -10,7 +10,7 @@ from typing import Any
 from savegame.errors import SavegameError
 from savegame.format.manifest import Item
 from savegame.format.paths import matches
-from savegame.format.specs import File
+from savegame.format.specs import FileSpec
 from savegame.policy import spelling
 from savegame.saved.source import Source
 from savegame.state.findings import Findings, Rules
@@ -153,10 +153,10 @@ class _Without:
     def __init__(self, folder: reader.Folder, damaged: Collection[str]) -> None:
         self._folder, self._damaged = folder, damaged
 
-    def size(self, file: File) -> int:
+    def size(self, file: FileSpec) -> int:
         return -1 if file.path in self._damaged else self._folder.size(file)
 
-    def open(self, file: File) -> Any:
+    def open(self, file: FileSpec) -> Any:
         return self._folder.open(file)
 
     def exists(self) -> bool:

@@ -19,9 +19,9 @@ def coordinator_for(signals: SignalGuard, distributed: bool, rank_timeout_second
     """Return the coordinator of a single process, or that of a group of ranks."""
     if not distributed or world_size() == 1:
         return Coordinator(signals)
-    from savegame.loop.ranks.group import Group
+    from savegame.loop.ranks.group import RankGroup
 
-    return Group(rank_timeout_seconds, signals)
+    return RankGroup(rank_timeout_seconds, signals)
 
 
 def cap(value: int | str | None, name: str) -> int | None:

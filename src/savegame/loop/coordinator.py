@@ -1,6 +1,6 @@
 """Decides what a call of `step()` or `save()` does about timers, signals, failures and scores.
 
-This one speaks for a single process. `loop.ranks.group.Group` gives the same answers on all ranks at the same call.
+This one speaks for a single process. `loop.ranks.group.RankGroup` gives the same answers on all ranks at the same call.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ from typing import Any
 
 from savegame.errors import RunLockedError, SaveFailedError, SavegameError
 from savegame.format import names
-from savegame.format.manifest import FILES_ITEM, META_ITEM, RANDOM_ITEM, Manifest, Position
+from savegame.format.manifest import FILES_ITEM, META_ITEM, RANDOM_ITEM, Manifest, ProgramPosition
 from savegame.loop import exit_status
 from savegame.loop.background import Background
 from savegame.loop.best import ScoreTrigger
@@ -68,7 +68,7 @@ class Save:
     final: bool = False
     hold: bool = False
     audit_all: bool = False
-    within: list[dict[str, Any]] | None = None  # see `Position`
+    within: list[dict[str, Any]] | None = None  # see `ProgramPosition`
     vet: Callable[[Taken], None] | None = None  # may raise, and then nothing is saved
 
 
@@ -119,7 +119,7 @@ class Pipeline:
         self.clock = RunClock()
         self.seeds: dict[str, int] = {}  # of the run's first start
         self.givens: dict[str, str] = {}  # of this start
-        self.position = Position()
+        self.position = ProgramPosition()
         self._peers = peers
         self._score_trigger = ScoreTrigger(self.wait)
         self._lost_last_save = False

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from itertools import count, takewhile
 
 from savegame.format.names import TakenNames
-from savegame.format.specs import File
+from savegame.format.specs import FileSpec
 from savegame.snapshot.axes import Probe
 from savegame.snapshot.planning import Planner
 from savegame.snapshot.shifting import PieceSize
@@ -32,7 +32,7 @@ class Ahead:
         self.nbytes = sum(unit.source.nbytes for unit in self._units)
 
     def write(
-        self, store: Callable[[Unit, int, Blob], File | None], is_stopped: Callable[[], bool]
+        self, store: Callable[[Unit, int, Blob], FileSpec | None], is_stopped: Callable[[], bool]
     ) -> dict[tuple[str, str], Track]:
         """Store the parts, and return a track for each array, as far as it was written before the stop."""
 

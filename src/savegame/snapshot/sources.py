@@ -10,7 +10,7 @@ from typing import Any
 from savegame.arrays import Leaf, Rows
 from savegame.format.manifest import Gap, Item
 from savegame.format.sharing import Link, View
-from savegame.format.specs import ArraySpec, File
+from savegame.format.specs import ArraySpec, FileSpec
 
 
 @dataclass(eq=False)
@@ -83,6 +83,6 @@ class Encoded:
     def graph(self) -> Any:
         return self.encode()
 
-    def item(self, specs: list[ArraySpec], files: list[File]) -> Item:
+    def item(self, specs: list[ArraySpec], files: list[FileSpec]) -> Item:
         """Return the item for the manifest, once its arrays lie in these files."""
         return Item(self.graph, specs, files, self.gaps, self.origins, self.links, self.views, self.firsts)

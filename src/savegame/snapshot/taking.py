@@ -12,7 +12,7 @@ from itertools import compress
 import numpy as np
 
 from savegame.arrays import wait_for_devices
-from savegame.format.specs import File
+from savegame.format.specs import FileSpec
 from savegame.snapshot import detectors
 from savegame.snapshot.audit import Occasion
 from savegame.snapshot.device_copies import CopyBatch
@@ -34,7 +34,7 @@ class Snapshot:
     """One save between its stall and its commit: each item, with the units that its arrays go into."""
 
     items: dict[str, tuple[Encoded, list[Unit]]]
-    known: Mapping[str, File]  # the previous commit's files, by the hash of their content
+    known: Mapping[str, FileSpec]  # the previous commit's files, by the hash of their content
     # Arrays that changed where a detector said they had not: which one, and the last commit known to be right.
     missed: dict[str, tuple[str, int]] = field(default_factory=dict)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from savegame.arrays import Leaf
-from savegame.format.specs import File
+from savegame.format.specs import FileSpec
 from savegame.snapshot.audit import Audit
 from savegame.snapshot.axes import Probe
 from savegame.snapshot.boundaries import Landmark
@@ -53,7 +53,7 @@ class DetectorState:
 class Track:
     """What the previous commit holds of a unit."""
 
-    files: list[File | None]  # None for a part that is all zero
+    files: list[FileSpec | None]  # None for a part that is all zero
     layout: Layout | None = None
     cut: Partition | None = None
     hot: bool = False  # it changed wholly last time, so copying it beats hashing it
@@ -83,8 +83,8 @@ class Unit:
     expect_change: bool = False
     # What the snapshot found, by part. A part in none of the three is as in the previous commit.
     staged: dict[int, np.ndarray | Blob] = field(default_factory=dict)
-    done: dict[int, File | None] = field(default_factory=dict)
-    moved: dict[int, File] = field(default_factory=dict)  # the previous commit has these in another place
+    done: dict[int, FileSpec | None] = field(default_factory=dict)
+    moved: dict[int, FileSpec] = field(default_factory=dict)  # the previous commit has these in another place
     audited: list[int] = field(default_factory=list)  # parts that are stored to see that they are unchanged
     fully_read: bool = False  # no part is taken on trust
     watch: DetectorState | None = None
@@ -130,7 +130,7 @@ class Unit:
         check_health = self.arrays[0].group.health is not None
         return BlobPlace(path, is_part=bool(self.part_bytes), check_health=check_health, hash_each=not self.by_content)
 
-    def unchanged(self, index: int) -> File | None:
+    def unchanged(self, index: int) -> FileSpec | None:
         """Return the previous commit's file for a part that the snapshot did not copy."""
         if index in self.moved:
             return self.moved[index]

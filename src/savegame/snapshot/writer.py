@@ -26,7 +26,7 @@ from savegame.arrays import memory
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SaveFailedError, SavegameError
 from savegame.format import names
 from savegame.format.manifest import Item, Manifest
-from savegame.format.specs import File
+from savegame.format.specs import FileSpec
 from savegame.policy import spelling
 from savegame.policy.quantities import format_size
 from savegame.snapshot import planning, taking, units
@@ -70,7 +70,7 @@ class Writer:
         self._on_damage = on_damage
         self._base: Path | None = None
         self._tracks: dict[tuple[str, str], Track] = {}
-        self._known: dict[str, File] = {}
+        self._known: dict[str, FileSpec] = {}
         self._piece_sizes: defaultdict[str, PieceSize] = defaultdict(PieceSize)  # by item
         self._stamps: dict[str, tuple[int, int] | None] = {}  # of the base's folders, to notice deletions in them
         self._undiscarded: list[Draft] = []
@@ -229,7 +229,7 @@ class Writer:
         _check_audits(plan)
         return {name: _describe(encoded, item_units, draft) for name, (encoded, item_units) in plan.items.items()}
 
-    def _keep(self, draft: Draft, part: tuple[Unit, int, File | None]) -> None:
+    def _keep(self, draft: Draft, part: tuple[Unit, int, FileSpec | None]) -> None:
         """Link an unchanged part."""
         unit, index, before = part
         if before is None:
@@ -237,7 +237,7 @@ class Writer:
         else:
             unit.done[index] = draft.link(unit.place(index), before) or self._rescue(draft, unit, index, before)
 
-    def _rescue(self, draft: Draft, unit: Unit, index: int, lost: File) -> File:
+    def _rescue(self, draft: Draft, unit: Unit, index: int, lost: FileSpec) -> FileSpec:
         """Write an unchanged part whose file is lost from the live array, if its hash shows it is still unchanged."""
         self._tell(draft, f"{draft.base}: {lost.path} is missing or damaged.", always=False)
         # Reading a device's memory from this thread could break a graph capture on the training thread.
@@ -252,7 +252,7 @@ class Writer:
             )
         return file
 
-    def _due_for_reread(self, everything: list[Unit]) -> list[File]:
+    def _due_for_reread(self, everything: list[Unit]) -> list[FileSpec]:
         """Return the next few files that this save may link, in the order of their hashes, which stays put."""
         self._reread_credit = min(self._reread_credit, 0) + REREAD_BYTES
         # Files that change at every save would use up the credit and never be linked.
@@ -266,7 +266,7 @@ class Writer:
             credit -= max(due[-1].size, _REREAD_FILE_BYTES)
         return due
 
-    def _reread(self, draft: Draft, due: list[File]) -> None:
+    def _reread(self, draft: Draft, due: list[FileSpec]) -> None:
         """Verify these files from the disk, and keep the draft from linking a damaged one."""
         folder = reader.LocalFolder(draft.base or draft.path)
         try:
@@ -323,7 +323,7 @@ def _if_broken(track: Track) -> units.DetectorState | None:
     return track.watch if track.watch and track.watch.audit.broken else None
 
 
-def _store(draft: Draft, unit: Unit, index: int, source: np.ndarray | Blob) -> File | None:
+def _store(draft: Draft, unit: Unit, index: int, source: np.ndarray | Blob) -> FileSpec | None:
     """Write one part or file, or link it if it proves to be known."""
     place = unit.place(index)
     if not isinstance(source, Blob):
@@ -354,7 +354,7 @@ def _check_audits(plan: Snapshot) -> None:
         raise SaveFailedError(f"The fingerprints of {unsound[0]} missed a change. The next save copies all of it.")
 
 
-def _content(file: File | None) -> str | None:
+def _content(file: FileSpec | None) -> str | None:
     return file.content_hash if file else None
 
 
@@ -374,10 +374,10 @@ def _stamps(base: Path | None, folders: Iterable[str]) -> dict[str, tuple[int, i
 def _describe(encoded: Encoded, item_units: Iterable[Unit], draft: Draft) -> Item:
     """Return an item for the manifest. Write the index of each group that has several files."""
     specs = [array.spec() for array in encoded.arrays]
-    files: list[File] = []
+    files: list[FileSpec] = []
     indexes: dict[str, list[Unit]] = {}
 
-    def listed(file: File | None) -> int | None:
+    def listed(file: FileSpec | None) -> int | None:
         if file is None:
             return None
         files.append(file)

@@ -24,8 +24,8 @@ from savegame.state.objects import territory
 from savegame.state.objects.lineage import module_of
 from savegame.state.restoring.restore import Restore
 
-_keeper: remote.Keeper | None = None
-_keeper_of_forks: remote.Keeper | None = None  # in a parent, whose pool will fork its workers later
+_keeper: remote.ItemKeeper | None = None
+_keeper_of_forks: remote.ItemKeeper | None = None  # in a parent, whose pool will fork its workers later
 _planned: Restore | None = None
 
 
@@ -63,8 +63,8 @@ def _waiting(top: FrameType) -> Waiting:
     )
 
 
-def _begun(variables: Waiting, used: dict[str, Any]) -> remote.Keeper:
-    keeper = remote.Keeper(WORKER, watches=True, around=Surroundings(used))
+def _begun(variables: Waiting, used: dict[str, Any]) -> remote.ItemKeeper:
+    keeper = remote.ItemKeeper(WORKER, watches=True, around=Surroundings(used))
     keeper.begin(_Variables(variables))
     return keeper
 

@@ -25,7 +25,7 @@ from savegame.state.restoring.restore import Restore
 from savegame.state.tracker import Tracker, encoded_for_load
 
 
-class Keeper:
+class ItemKeeper:
     """Saves and restores one item, and remembers its start: the first capture, unless a later one `starts`."""
 
     def __init__(
@@ -69,11 +69,11 @@ class Keeper:
 
 @dataclass
 class _Worker:
-    keeper: Keeper
+    keeper: ItemKeeper
     planned: Restore | None = None
 
 
-_worker = _Worker(Keeper(ENV, in_env=True, watches=True))
+_worker = _Worker(ItemKeeper(ENV, in_env=True, watches=True))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from savegame.format.paths import top_of
 from savegame.saved.source import Source
 from savegame.snapshot.sources import Encoded
 from savegame.state.capturing.capture import Capture
-from savegame.state.capturing.extras import Recorder
+from savegame.state.capturing.extras import ExtrasRecorder
 from savegame.state.capturing.holders import Firsts
 from savegame.state.capturing.known_paths import KnownPaths
 from savegame.state.census import entries, late
@@ -32,7 +32,7 @@ from savegame.state.restoring.restore import Restore
 from savegame.state.start import doubts, schedules, weights
 from savegame.state.start.baseline import Baseline
 from savegame.state.start.givens import Givens
-from savegame.state.start.origins import Origins, Survey
+from savegame.state.start.origins import Origins, StartSurvey
 from savegame.state.start.shapes import Shapes
 from savegame.state.start.texts import Texts
 
@@ -161,7 +161,7 @@ class Tracker:
         baseline.givens = Givens(census.own_packages)
         baseline.texts.add_givens(baseline.givens)
 
-    def _survey(self, baseline: Baseline) -> tuple[Survey, Stops, dict[str, Encoded]]:
+    def _survey(self, baseline: Baseline) -> tuple[StartSurvey, Stops, dict[str, Encoded]]:
         """The capture holds every object, so it has to be gone before their holders are counted."""
         recorder = self._recorder(starts=True)
         capture = Capture(self.state, recorder, among_ranks=True, scope=self._scope._replace(starts=True))
@@ -190,7 +190,7 @@ class Tracker:
         baseline.settings.survey(source, [] if self._is_alone else list(self.state), baseline.classes, planned)
         plain = (capture.walked.value(node) for node in graph.roots.values() if graph[node].type in ("record", "dict"))
         baseline.settings.watch([*(optimizer for _, optimizer in capture.optimizers), *plain])
-        return Survey(capture), Stops.of(capture), _of_start(capture, capture.items)
+        return StartSurvey(capture), Stops.of(capture), _of_start(capture, capture.items)
 
     def carry_on(self, source: Source) -> None:
         """Say that the objects had trained before `begin`, so that the run's first start is that of this checkpoint."""
@@ -201,7 +201,7 @@ class Tracker:
             self.baseline.texts.settle(source.open(saved))
             return
         if self.baseline.census is not None and TRAINING_ITEM in saved and not source.is_old(TRAINING_ITEM):
-            pairing_census.carry_on(self.baseline.census, pairing_census.Saved(source.open([TRAINING_ITEM])))
+            pairing_census.carry_on(self.baseline.census, pairing_census.SavedCensus(source.open([TRAINING_ITEM])))
         self.baseline.texts.carry_on(source.open(saved))
         self.baseline.settings.carry_on(saved)
         for name in saved.keys() & self.baseline.shapes.keys():
@@ -212,16 +212,16 @@ class Tracker:
         self.baseline = Baseline()
         entries.open_runs.discard(self)
 
-    def _recorder(self, *, starts: bool, with_entries: bool = False) -> Recorder:
+    def _recorder(self, *, starts: bool, with_entries: bool = False) -> ExtrasRecorder:
         item, baseline = next(iter(self.state)) if self._is_alone else TRAINING_ITEM, self.baseline
         census = baseline.census
         found = entries.Entries(census, self.state).literals if with_entries and census and census.watches else None
-        return Recorder(baseline.firsts, baseline.origins, item, starts=starts, census=census, entries=found)
+        return ExtrasRecorder(baseline.firsts, baseline.origins, item, starts=starts, census=census, entries=found)
 
     def _note_classes(self, capture: Capture) -> None:
         self.baseline.classes.update(capture.walked.notes.classes)
 
-    def look(self, before: Mapping[str, Any] | None = None, recorder: Recorder | None = None) -> Capture:
+    def look(self, before: Mapping[str, Any] | None = None, recorder: ExtrasRecorder | None = None) -> Capture:
         """Capture the items, and some `before` them, without noting anything. By default the census is left out."""
         state, recorder = {**(before or {}), **self.state}, recorder or self._recorder(starts=False)
         code = self.baseline.code
@@ -291,7 +291,7 @@ class Tracker:
         self._saved_gaps = [gap for name in wanted for gap in source.items[name].gaps]
         graph, since = source.open(wanted), baseline.since(givens or {})
         with source.blamed(", ".join(wanted)):
-            saved = pairing_census.Saved(graph)
+            saved = pairing_census.SavedCensus(graph)
         postponed: list[str] = []
         if baseline.census is not None and not partial:
             pairing_census.import_modules(baseline.census, saved)
@@ -332,7 +332,7 @@ def _of_start(capture: Capture, names: Iterable[str]) -> dict[str, Encoded]:
 
 def look_once(state: Mapping[str, Any]) -> Capture:
     """Capture items as the start of a run would, for a look at what they hold."""
-    recorder = Recorder(Firsts(), Origins(), TRAINING_ITEM, starts=True)
+    recorder = ExtrasRecorder(Firsts(), Origins(), TRAINING_ITEM, starts=True)
     return Capture(state, recorder, among_ranks=True, scope=Scope(starts=True, notes_files=True, budget=Budget()))
 
 

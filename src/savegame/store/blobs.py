@@ -158,7 +158,7 @@ class Digest:
         self.tensors: dict[str, str] = {}
         self._has_floats = any(map(dtypes.can_be_nan, set(layout.dtypes)))
         self.nonfinite: dict[str, None] = {}  # of weights
-        self.counts: dict[str, list[int]] = {}  # of any other arrays, as in `File`
+        self.counts: dict[str, list[int]] = {}  # of any other arrays, as in `FileSpec`
 
     def update(self, data: np.ndarray) -> None:
         """Take the next chunk. It must end on a multiple of 16 bytes, or at the end of the file."""

@@ -13,7 +13,7 @@ import xxhash
 from savegame.errors import CorruptCheckpointError
 from savegame.format import names
 from savegame.format.manifest import Manifest
-from savegame.format.specs import File
+from savegame.format.specs import FileSpec
 from savegame.policy import fallbacks
 from savegame.policy.clock import RunClock
 from savegame.store import catalog, durable, fs, locks, marks, parallel, reader
@@ -23,7 +23,7 @@ from savegame.store.draft import Draft
 _CHUNK_BYTES = 4 << 20
 
 
-def chunks(folder: reader.Folder, file: File, item: str) -> Iterator[bytes]:
+def chunks(folder: reader.Folder, file: FileSpec, item: str) -> Iterator[bytes]:
     """Yield a file's bytes as they are stored. If they are not the right ones, raise in place of ending."""
     with reader.blame(folder, item, file.path):
         if folder.size(file) != file.size:
@@ -46,7 +46,7 @@ def fill(
     """
     damaged = {}
 
-    def copy(pair: tuple[str, File]) -> None:
+    def copy(pair: tuple[str, FileSpec]) -> None:
         item, file = pair
         target = draft.place(file.path)
         if file.hash in verified:

@@ -19,7 +19,7 @@ from savegame.arrays import memory
 from savegame.errors import SaveFailedError
 from savegame.format import manifest, names
 from savegame.format.manifest import Manifest
-from savegame.format.specs import File
+from savegame.format.specs import FileSpec
 from savegame.store import durable, fs, parallel
 from savegame.store.blobs import Blob, Digest, is_zero
 
@@ -46,7 +46,7 @@ class BlobPlace:
 class Draft:
     """The hidden folder of one new checkpoint. Several threads may put files into it."""
 
-    def __init__(self, path: Path, base: Path | None = None, known: Mapping[str, File] | None = None) -> None:
+    def __init__(self, path: Path, base: Path | None = None, known: Mapping[str, FileSpec] | None = None) -> None:
         """Begin a draft. `known` maps content hashes to the files of the checkpoint at `base` that may be linked.
 
         A file that turns out to be lost is taken out of `self.known`.
@@ -84,12 +84,12 @@ class Draft:
         with self._lock:
             self.bytes_written += nbytes
 
-    def put_bytes(self, relative: str, data: bytes) -> File:
+    def put_bytes(self, relative: str, data: bytes) -> FileSpec:
         durable.write_file(self.place(relative), lambda: [data])
         self._count(len(data))
-        return File(relative, len(data), xxhash.xxh3_128_hexdigest(data))
+        return FileSpec(relative, len(data), xxhash.xxh3_128_hexdigest(data))
 
-    def put(self, place: BlobPlace, blob: Blob, data: np.ndarray) -> File | None:
+    def put(self, place: BlobPlace, blob: Blob, data: np.ndarray) -> FileSpec | None:
         """Store a part from a private copy of its bytes: as nothing, as a link, compressed or as it is."""
         body = data[blob.layout.header.size :]
         if place.is_part and is_zero(body):
@@ -103,12 +103,12 @@ class Draft:
         stored = _compressed(data, body) if place.is_part else None
         if stored is not None:
             path = place.compressed
-            file = File(path, len(stored), xxhash.xxh3_128_hexdigest(stored), content=file.hash, counts=file.counts)
+            file = FileSpec(path, len(stored), xxhash.xxh3_128_hexdigest(stored), content=file.hash, counts=file.counts)
         durable.write_file(self.place(file.path), lambda: [data if stored is None else stored])
         self._count(file.size)
         return file
 
-    def stream(self, place: BlobPlace, blob: Blob) -> File | None:
+    def stream(self, place: BlobPlace, blob: Blob) -> FileSpec | None:
         """Store a file of any size. It goes through a buffer, so the hash is of what is written."""
         with memory.scratch() as buffer:
             digests = []
@@ -121,7 +121,7 @@ class Draft:
         self._count(blob.size)
         return _file(place, blob, digests[-1])
 
-    def link(self, place: BlobPlace, before: File) -> File | None:
+    def link(self, place: BlobPlace, before: FileSpec) -> FileSpec | None:
         """Share a file of the previous checkpoint. Return None if that file is gone or damaged."""
         if before.content_hash in self.in_doubt:
             self.reread.wait()
@@ -136,9 +136,9 @@ class Draft:
         if not self._has_size(source, known.size) or not self._share(source, target, known):
             self.known.pop(known.content_hash, None)
             return None
-        return File(path, known.size, known.hash, known.content, before.tensors, before.nonfinite, before.counts)
+        return FileSpec(path, known.size, known.hash, known.content, before.tensors, before.nonfinite, before.counts)
 
-    def link_from(self, folder: Path, file: File, place: BlobPlace) -> File | None:
+    def link_from(self, folder: Path, file: FileSpec, place: BlobPlace) -> FileSpec | None:
         """Share a file that another writer has just made durable in `folder`. Return None if that fails."""
         path = place.compressed if file.content else place.path
         may_share = place.is_part or not file.content  # whole arrays are never compressed
@@ -154,7 +154,7 @@ class Draft:
             self.known.clear()  # rather than go through the retries for each file
             return False
 
-    def _share(self, source: str, target: Path, known: File) -> bool:
+    def _share(self, source: str, target: Path, known: FileSpec) -> bool:
         """Link a known file, or copy it where there are no links. Return False if it is lost."""
         lacks_links = False
         if self._links:
@@ -174,7 +174,7 @@ class Draft:
             durable.say_once(self.path.parent, "hard links", "unchanged data is copied into every checkpoint.")
         return copied
 
-    def _copy(self, source: str, target: Path, known: File) -> bool:
+    def _copy(self, source: str, target: Path, known: FileSpec) -> bool:
         """Copy a known file and check its hash. Return False, and leave nothing, if it is unreadable or damaged."""
         state = xxhash.xxh3_128()
         read_errors: list[OSError] = []
@@ -255,9 +255,9 @@ def _digest(place: BlobPlace, blob: Blob) -> Digest:
     return Digest(blob.layout, check_health=place.check_health, hash_each=place.hash_each)
 
 
-def _file(place: BlobPlace, blob: Blob, digest: Digest) -> File:
+def _file(place: BlobPlace, blob: Blob, digest: Digest) -> FileSpec:
     found = digest.tensors or None, list(digest.nonfinite) or None, digest.counts or None
-    return File(place.path, blob.size, digest.hexdigest(), None, *found)
+    return FileSpec(place.path, blob.size, digest.hexdigest(), None, *found)
 
 
 def _compressed(data: np.ndarray, body: np.ndarray) -> bytes | None:

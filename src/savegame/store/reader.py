@@ -20,7 +20,7 @@ from savegame.arrays import Leaf, memory, wait_for_devices
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, SavegameError, raise_if_out_of_memory
 from savegame.format import limits, manifest, names, safetensors
 from savegame.format.manifest import Item, Manifest
-from savegame.format.specs import ArraySpec, File
+from savegame.format.specs import ArraySpec, FileSpec
 from savegame.policy.quantities import format_size
 from savegame.store import blobs, durable, fs, parallel, shards
 
@@ -32,10 +32,10 @@ Targets = Mapping[int, Leaf]  # by index into an item's arrays
 class Folder(Protocol):
     """Where a checkpoint's files come from. `str()` names it in messages. Failures are OSError or ValueError."""
 
-    def open(self, file: File) -> Any:
+    def open(self, file: FileSpec) -> Any:
         """Return a binary file with `read`, `readinto` and `seek`, usable in a `with`."""
 
-    def size(self, file: File) -> int: ...
+    def size(self, file: FileSpec) -> int: ...
 
     def exists(self) -> bool:
         """Return false once the checkpoint has been deleted."""
@@ -61,13 +61,13 @@ class LocalFolder:
             self._checked.add(parent)
         return f"{self.path}/{relative}"
 
-    def size(self, file: File) -> int:
+    def size(self, file: FileSpec) -> int:
         found = fs.stat(self._inside(file.path))
         if not stat.S_ISREG(found.st_mode):
             raise ValueError("it is a symbolic link, or no plain file")
         return found.st_size
 
-    def open(self, file: File) -> Any:
+    def open(self, file: FileSpec) -> Any:
         return fs.open_read(self._inside(file.path))
 
     def exists(self) -> bool:
@@ -117,7 +117,7 @@ def blame(folder: Folder, item: str | None, path: str) -> Iterator[None]:
         raise CorruptCheckpointError(f"{folder}: {path}{owner} {problem}.", item=item, file=path) from error
 
 
-def _check_size(folder: Folder, file: File) -> None:
+def _check_size(folder: Folder, file: FileSpec) -> None:
     size = folder.size(file)
     if size != file.size:
         raise ValueError(f"it has {size} bytes, not {file.size}")
@@ -182,7 +182,7 @@ def _fetch(source: Any, buffer: np.ndarray, nbytes: int) -> np.ndarray:
     return buffer[:nbytes]
 
 
-def verify_stored(folder: Folder, file: File, *, item: str | None = None) -> None:
+def verify_stored(folder: Folder, file: FileSpec, *, item: str | None = None) -> None:
     """Check a file's bytes as they are stored."""
 
     def read() -> None:
@@ -198,7 +198,7 @@ def verify_stored(folder: Folder, file: File, *, item: str | None = None) -> Non
         durable.retry(read)
 
 
-def _read_whole_arrays(folder: Folder, file: File, wanted: list[tuple[ArraySpec, Leaf]], alone: bool) -> None:
+def _read_whole_arrays(folder: Folder, file: FileSpec, wanted: list[tuple[ArraySpec, Leaf]], alone: bool) -> None:
     """Read arrays that share a file. With `alone`, only their own bytes, checked against their own hashes."""
     with folder.open(file) as source:
         stream = _Stream(source)
@@ -226,7 +226,7 @@ def _read_whole_arrays(folder: Folder, file: File, wanted: list[tuple[ArraySpec,
             stream.expect(file.hash)
 
 
-def _read_part(folder: Folder, file: File, leaf: Leaf, start: int, stop: int) -> None:
+def _read_part(folder: Folder, file: FileSpec, leaf: Leaf, start: int, stop: int) -> None:
     """Read one part into bytes `start` to `stop` of its array, and verify it.
 
     A buffer is large and is read once, so its parts bypass the page cache. A model's files may have more readers.
@@ -265,7 +265,7 @@ def _clear(leaf: Leaf, start: int, stop: int) -> None:
         leaf.write(start, np.zeros(stop - start, np.uint8))
 
 
-def _tasks(folder: Folder, item: Item, targets: Targets) -> Iterator[tuple[File | None, Callable[[], None]]]:
+def _tasks(folder: Folder, item: Item, targets: Targets) -> Iterator[tuple[FileSpec | None, Callable[[], None]]]:
     """Yield the reads that fill the targets, each with its file. An all-zero part has no file."""
     shared: dict[int, list[tuple[ArraySpec, Leaf]]] = {}
     for spec, leaf in shards.stored(item, targets):
@@ -289,12 +289,12 @@ def _tasks(folder: Folder, item: Item, targets: Targets) -> Iterator[tuple[File 
 def check_sizes(folder: Folder, items: Mapping[str, Item], wanted: Mapping[str, Any]) -> None:
     """Check that the files of the `wanted` array indexes are there and of the right size."""
 
-    def check(pair: tuple[str, File]) -> None:
+    def check(pair: tuple[str, FileSpec]) -> None:
         name, file = pair
         with blame(folder, name, file.path):
             durable.retry(partial(_check_size, folder, file))
 
-    files: list[tuple[str, File]] = []
+    files: list[tuple[str, FileSpec]] = []
     for name, indexes in wanted.items():
         item = items[name]
         specs = [piece for index in indexes for piece in item.arrays[index].pieces]
@@ -329,7 +329,7 @@ def read(folder: Folder, items: Mapping[str, Item], targets: Mapping[str, Target
     If they `are_new` and on the host, this leaves the devices alone, so it may run beside the capture of a CUDA graph.
     """
 
-    def run(task: tuple[str, File | None, Callable[[], None]]) -> None:
+    def run(task: tuple[str, FileSpec | None, Callable[[], None]]) -> None:
         name, file, action = task
         if file is None:
             return action()
@@ -361,7 +361,7 @@ def damage(
 ) -> list[CorruptCheckpointError]:
     """Read every file from the disk, and return an error for each that is not as the manifest says."""
 
-    def check(pair: tuple[str, File]) -> CorruptCheckpointError | None:
+    def check(pair: tuple[str, FileSpec]) -> CorruptCheckpointError | None:
         try:
             verify_stored(folder, pair[1], item=pair[0])
         except CorruptCheckpointError as error:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, MirrorError
 from savegame.format import limits, manifest
 from savegame.format.manifest import Manifest
-from savegame.format.specs import File
+from savegame.format.specs import FileSpec
 from savegame.store import parallel, remote_index
 from savegame.store.bucket import Bucket
 from savegame.store.catalog import Entry, Listing
@@ -246,7 +246,7 @@ class RemoteFolder:
     def __str__(self) -> str:
         return f"{self._remote.bucket.url}/{_checkpoint_in(self._name)}"
 
-    def copy_of(self, file: File) -> Copy:
+    def copy_of(self, file: FileSpec) -> Copy:
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._copies is None:  # one request for each thousand files
                 self._copies = self._remote.objects()
@@ -254,10 +254,10 @@ class RemoteFolder:
             raise FileNotFoundError(file.path)
         return self._copies[file.hash]
 
-    def size(self, file: File) -> int:
+    def size(self, file: FileSpec) -> int:
         return self.copy_of(file).size
 
-    def open(self, file: File) -> Any:
+    def open(self, file: FileSpec) -> Any:
         return _Object(self._remote.bucket, f"{OBJECTS}/{self.copy_of(file).name}", file)
 
     def exists(self) -> bool:
@@ -267,7 +267,7 @@ class RemoteFolder:
 class _Object(io.RawIOBase):
     """An object as a file. It reads ahead, but only a little at first where single tensors may be wanted."""
 
-    def __init__(self, bucket: Bucket, key: str, file: File) -> None:
+    def __init__(self, bucket: Bucket, key: str, file: FileSpec) -> None:
         self._bucket = bucket
         self._key = key
         self._file = file

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from savegame.errors import CorruptCheckpointError
 from savegame.format.manifest import Manifest
-from savegame.format.specs import File
+from savegame.format.specs import FileSpec
 from savegame.policy.quantities import format_size
 from savegame.store import copying, durable, fs, parallel, reader
 from savegame.store.draft import Draft
@@ -32,7 +32,7 @@ class Incoming:
         self._remote = remote
         self._folder = directory / FOLDER
         self._verified: dict[str, Path] = {}  # where each file is, by hash
-        self._files: dict[str, list[File]] = {}  # by the name of the manifest
+        self._files: dict[str, list[FileSpec]] = {}  # by the name of the manifest
 
     def fetch(self, name: str, contents: Manifest) -> bool:
         """Get the files of one manifest that are not here yet. Return False if the store has no good copy of some."""
@@ -56,7 +56,7 @@ class Incoming:
                 self._remote.set_aside(OBJECTS, source.copy_of(file).name)
         return not missing
 
-    def _adopt(self, file: File) -> None:
+    def _adopt(self, file: FileSpec) -> None:
         """Take a file of an earlier download, unless that was cut short."""
         with suppress(CorruptCheckpointError):
             reader.verify_stored(reader.LocalFolder(self._folder), replace(file, path=file.hash))
@@ -65,7 +65,7 @@ class Incoming:
             self._verified[file.hash] = self._folder / file.hash
 
     def _download(
-        self, source: RemoteFolder, progress: _DownloadProgress, pair: tuple[str, File]
+        self, source: RemoteFolder, progress: _DownloadProgress, pair: tuple[str, FileSpec]
     ) -> CorruptCheckpointError | None:
         item, file = pair
         target = self._folder / file.hash
@@ -90,7 +90,7 @@ class Incoming:
                 at_hand = replace(file, path=source.name)
                 durable.write_file(target, partial(copying.chunks, reader.LocalFolder(source.parent), at_hand, ""))
 
-    def _link(self, draft: Draft, file: File) -> File | None:
+    def _link(self, draft: Draft, file: FileSpec) -> FileSpec | None:
         """Link a file into the draft. Return it if that fails, and else None."""
         try:
             fs.link(self._verified[file.hash], draft.place(file.path))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError, MirrorError
 from savegame.format import manifest, names
-from savegame.format.specs import File
+from savegame.format.specs import FileSpec
 from savegame.listeners.mirror import sweep
 from savegame.listeners.mirror.local_marks import LocalMarks
 from savegame.listeners.mirror.ownership import NotOursError, Ownership
@@ -147,12 +147,12 @@ class Uploader:
         """Upload a checkpoint's files and manifest. Return None if it is damaged, or retention was quicker."""
         folder, generation = reader.LocalFolder(entry.path), there.index.generation
 
-        def chunks(item: str, file: File) -> Iterator[bytes]:
+        def chunks(item: str, file: FileSpec) -> Iterator[bytes]:
             for chunk in copying.chunks(folder, file, item):
                 self._check_running()
                 yield chunk
 
-        def send(pair: tuple[str, File]) -> None:
+        def send(pair: tuple[str, FileSpec]) -> None:
             name = remote_index.object_name(pair[1].hash, generation)
             self._bucket.put(f"{OBJECTS}/{name}", chunks(*pair), pair[1].size)
 

@@ -15,7 +15,7 @@ from savegame.arrays import leaf_of
 from savegame.errors import CorruptCheckpointError
 from savegame.format.manifest import FILES_ITEM
 from savegame.loop.files import data, logs
-from savegame.loop.files.ledger import Place, parse
+from savegame.loop.files.ledger import RunPlace, parse
 from savegame.loop.files.log import Note
 from savegame.loop.files.read_back import ReadBack
 from savegame.loop.files.rewinding import has_copy
@@ -30,10 +30,10 @@ log = logging.getLogger("savegame")
 
 
 @dataclass
-class Saved:
+class SavedFiles:
     """The item, as a checkpoint has it."""
 
-    place: Place | None = None
+    place: RunPlace | None = None
     notes: list[Note] = field(default_factory=list)
     maps: SavedMaps | None = None  # None if the checkpoint does not say
     data: dict[str, str] | None = None
@@ -77,13 +77,13 @@ class UserFiles:
         if may_map_files():
             self._inputs = Inputs(tracker.look().items)
 
-    def read(self, source: Source, skip: Iterable[str] = (), *, with_logs: bool = True) -> Saved:
+    def read(self, source: Source, skip: Iterable[str] = (), *, with_logs: bool = True) -> SavedFiles:
         """Read the item, and bring the copies of the logs that it stores into the run's folder."""
         self.is_verified = False
         if FILES_ITEM in skip:
-            return Saved(is_skipped=True)
+            return SavedFiles(is_skipped=True)
         if FILES_ITEM not in source.items:
-            return Saved()
+            return SavedFiles()
         with source.blamed(FILES_ITEM):
             node = source.find(f"{FILES_ITEM}.notes")
             raw = json.loads(node.plain() if node else "")
@@ -91,7 +91,9 @@ class UserFiles:
             maps = {(item, index): digest for item, index, digest in raw["maps"]}
             if self._unwritten is not None:
                 maps = {key: digest if digest in self._unwritten else None for key, digest in maps.items()}
-            saved = Saved(parse(Place, raw["place"]), notes, maps, {str(k): str(v) for k, v in raw["data"].items()})
+            saved = SavedFiles(
+                parse(RunPlace, raw["place"]), notes, maps, {str(k): str(v) for k, v in raw["data"].items()}
+            )
             saved.diary, saved.ahead = int(raw.get("diary", 0)), list(map(str, raw.get("ahead", ())))
         indexes = {spec.name: index for index, spec in enumerate(source.items[FILES_ITEM].arrays)}
         for note in notes:
@@ -119,12 +121,12 @@ class UserFiles:
             except OSError as error:
                 log.warning("The rows of %s cannot be taken out of the checkpoint: %s", note.path, error)
 
-    def own_logs(self, saved: Saved, checkpoint: Path) -> frozenset[str]:
+    def own_logs(self, saved: SavedFiles, checkpoint: Path) -> frozenset[str]:
         """Return the logs that a restore from this checkpoint may open again."""
         is_own_run = Path(checkpoint).parent == self._directory
         return self._logs.own(saved.place, saved.notes) if saved.place and is_own_run else frozenset()
 
-    def restored(self, saved: Saved, report: ResumeReport, tracker: Tracker) -> None:
+    def restored(self, saved: SavedFiles, report: ResumeReport, tracker: Tracker) -> None:
         """Call this once the items are restored."""
         self._inputs.restored(saved.maps, lambda: tracker.look().items)
         if saved.data is not None:
@@ -174,7 +176,7 @@ class UserFiles:
         notes, maps, written = self._logs.notes(), self._inputs.capture(items), self._read_back.note()
         if not (notes or maps or written or self._first):
             return {}
-        place = self._logs.ledger.place if notes else Place("", "")
+        place = self._logs.ledger.place if notes else RunPlace("", "")
         raw: dict[str, Any] = {"place": asdict(place), "logs": list(map(asdict, notes)), "maps": maps}
         text = json.dumps({**raw, **written, "data": self._first or {}})
         bodies = {

@@ -30,13 +30,13 @@ T = TypeVar("T")
 
 
 @dataclass
-class Place:
+class RunPlace:
     """Where a run and its script were. The paths of its logs move with either."""
 
     directory: str
     cwd: str
 
-    def moved(self, path: str, now: Place) -> str:
+    def moved(self, path: str, now: RunPlace) -> str:
         for old, new in ((self.directory, now.directory), (self.cwd, now.cwd)):
             if Path(path).is_relative_to(old):
                 return os.path.normpath(Path(new, Path(path).relative_to(old)))
@@ -44,7 +44,7 @@ class Place:
 
 
 @dataclass
-class Line:
+class LedgerLine:
     """A line of the ledger."""
 
     key: str  # names the log and its copy. A file that is begun anew gets another.
@@ -97,7 +97,7 @@ class Ledger:
     """Of one rank. Nothing is made in the run's folder until there is a log."""
 
     def __init__(self, directory: Path, rank: int) -> None:
-        self.place = Place(os.path.realpath(directory), working_directory())
+        self.place = RunPlace(os.path.realpath(directory), working_directory())
         self._directory, self._rank = directory, rank
         self._folder = directory / (f"{FOLDER}-{rank}" if rank else FOLDER)
         self.diary = self._folder / _DIARY
@@ -105,17 +105,17 @@ class Ledger:
         self._pwrite = getattr(os, "pwrite", None)  # one call in place of two
         self._size = 0
 
-    def read(self) -> tuple[Place, list[Line]]:
+    def read(self) -> tuple[RunPlace, list[LedgerLine]]:
         """Return what the last process wrote, with the newest line for each path."""
-        place, lines = self.place, dict[str, Line]()
+        place, lines = self.place, dict[str, LedgerLine]()
         with suppress(OSError, ValueError, RecursionError):  # a power cut may have torn it
             self._check(self._folder)
             with fs.open_read(self._folder / _LEDGER) as file:
                 first, *rest = file.readall().splitlines()
-            place = parse(Place, json.loads(first))
+            place = parse(RunPlace, json.loads(first))
             for text in rest:
                 end, _, raw = text.partition(b" ")
-                line = parse(Line, json.loads(raw))
+                line = parse(LedgerLine, json.loads(raw))
                 line.end, lines[line.path] = int(end), line
         return place, list(lines.values())
 
@@ -126,7 +126,7 @@ class Ledger:
             self._check(self._folder)
             fs.unlink(self._folder / _LEDGER)
 
-    def add(self, line: Line) -> int:
+    def add(self, line: LedgerLine) -> int:
         """Append a line, and return its offset."""
         if self._descriptor < 0:
             self._make(self._folder)

@@ -19,7 +19,7 @@ from typing import Any
 import xxhash
 
 from savegame.loop.files import event_files
-from savegame.loop.files.ledger import Ledger, Line, chunks
+from savegame.loop.files.ledger import Ledger, LedgerLine, chunks
 from savegame.loop.files.opening import Opened
 
 SAMPLE_BYTES = 1 << 20  # of a head, so many of the last are looked at
@@ -99,7 +99,7 @@ class Log:
 
     def enter(self) -> None:
         self.is_entered, self._offset, note = True, None, self.note
-        line = Line(note.key, self.path, note.mark, note.head_bytes, self.start, note.is_whole, self.end)
+        line = LedgerLine(note.key, self.path, note.mark, note.head_bytes, self.start, note.is_whole, self.end)
         with suppress(OSError):  # it is then not cut
             self._offset = self._ledger.add(line)
 

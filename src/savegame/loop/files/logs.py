@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from savegame.loop.files import event_files, opening
-from savegame.loop.files.ledger import Ledger, Line, Place
+from savegame.loop.files.ledger import Ledger, LedgerLine, RunPlace
 from savegame.loop.files.log import Log, Note
 from savegame.loop.files.opening import Opened
-from savegame.loop.files.rewinding import Past, Rewind, header_of
+from savegame.loop.files.rewinding import LogRewind, Past, header_of
 from savegame.state.objects import mapped
 
 logger = logging.getLogger("savegame")
@@ -116,9 +116,9 @@ class Logs(opening.Observer):
         log.attach(opened)
         log.note.is_opened_late = self._emptied.get(path, False)
         if past is not None and opened.appends:
-            Rewind(log, past, self.ledger).run()
+            LogRewind(log, past, self.ledger).run()
         elif is_set_up and past and past.note:
-            Rewind(log, past, self.ledger).refill(past.note)
+            LogRewind(log, past, self.ledger).refill(past.note)
             log.repeats = header_of(path)
         self._enter(log)
         return log
@@ -144,7 +144,7 @@ class Logs(opening.Observer):
             self._waiting = {other: one for other, one in self._waiting.items() if one is not past}
         return past
 
-    def rewind(self, place: Place, notes: list[Note], step: int, *, is_own_run: bool) -> None:
+    def rewind(self, place: RunPlace, notes: list[Note], step: int, *, is_own_run: bool) -> None:
         """Put the logs back as they were at a checkpoint, or at the first start if there is none."""
         _pause_closed()
         ledger_place, lines = self.ledger.read() if is_own_run else (place, [])
@@ -160,21 +160,21 @@ class Logs(opening.Observer):
             for path in self._event_files if is_own_run else ():
                 if (log := self._logs.get(path)) and not log.is_written and self._has_earlier_events(path):
                     with _guarded(path):
-                        Rewind(log, Past(None, None, step), self.ledger).drop_set_up_events()
+                        LogRewind(log, Past(None, None, step), self.ledger).drop_set_up_events()
 
     def _has_earlier_events(self, path: str) -> bool:
         earlier = (one for one in self._logs if event_files.is_event_file(one) and one not in self._event_files)
         return os.path.dirname(path) in map(os.path.dirname, earlier)
 
-    def _rewind_one(self, then: Place, past: Past, is_own_run: bool) -> None:
+    def _rewind_one(self, then: RunPlace, past: Past, is_own_run: bool) -> None:
         """A checkpoint may name any file. One is touched only if the script opens it, or if it has the run's mark."""
-        known: Note | Line = past.note or past.line  # type: ignore[assignment]
+        known: Note | LedgerLine = past.note or past.line  # type: ignore[assignment]
         paths = list(dict.fromkeys((known.path, then.moved(known.path, self.ledger.place))))
         path = next((one for one in paths if one in self._logs), None)
         if not is_own_run:
             if past.note is not None and path is not None and self._logs[path].is_emptied:
                 with _guarded(path):
-                    Rewind(self._logs[path], past, self.ledger).run()
+                    LogRewind(self._logs[path], past, self.ledger).run()
             return
         if path is None:
             is_in_place = then.directory == self.ledger.place.directory
@@ -185,11 +185,11 @@ class Logs(opening.Observer):
             return
         with _guarded(path):
             log = self._logs.get(path) or self._follow(Log(path, os.stat(path), self.ledger))
-            Rewind(log, past, self.ledger).run()
+            LogRewind(log, past, self.ledger).run()
             if past.is_opened_late and path not in self._held:
                 self._reopening[path] = past
 
-    def own(self, place: Place, notes: list[Note]) -> frozenset[str]:
+    def own(self, place: RunPlace, notes: list[Note]) -> frozenset[str]:
         """Return the paths of a checkpoint's logs that the script has open, or that have the run's mark."""
         is_in_place = place.directory == self.ledger.place.directory
         marked = (one.path for one in notes if is_in_place and one.mark and self._is_vouched_for(one.path, {one.mark}))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import xxhash
 
 from savegame.loop.files import event_files
-from savegame.loop.files.ledger import Ledger, Line, chunks, write_at
+from savegame.loop.files.ledger import Ledger, LedgerLine, chunks, write_at
 from savegame.loop.files.log import SAMPLE_BYTES, Log, Note, is_fresh, sample
 
 logger = logging.getLogger("savegame")
@@ -25,7 +25,7 @@ class Past:
     """What is known of a log from before the restart: at the checkpoint, and when the process ended."""
 
     note: Note | None
-    line: Line | None
+    line: LedgerLine | None
     step: int
     may_refill: bool = True  # if others write to it too. Of several ranks, only one may.
 
@@ -49,7 +49,7 @@ def has_copy(ledger: Ledger, note: Note) -> bool:
         return False
 
 
-class Rewind:
+class LogRewind:
     """`log` is new: its head is all that the file had before the restore began."""
 
     def __init__(self, log: Log, past: Past, ledger: Ledger) -> None:
@@ -71,7 +71,7 @@ class Rewind:
         elif line is not None and not self._log.is_emptied:
             self._cut_new(line)
 
-    def _with_head_of(self, note: Note, line: Line) -> Note:
+    def _with_head_of(self, note: Note, line: LedgerLine) -> Note:
         """A restart since the checkpoint may have written another head."""
         head_hash = xxhash.xxh3_128_hexdigest(sample(self._path, line.head_bytes))
         return replace(note, head_bytes=line.head_bytes, head_hash=head_hash)
@@ -94,7 +94,7 @@ class Rewind:
         is_stored = note.is_stored and (note.is_opened_late or self._log.is_emptied)  # or no restart empties it
         self._carry_on(replace(note, is_stored=is_stored), state)
 
-    def _cut_new(self, line: Line) -> None:
+    def _cut_new(self, line: LedgerLine) -> None:
         """The loop first wrote to the file after the checkpoint."""
         if self._size <= line.start or line.end <= line.start:
             return

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import xxhash
 
-from savegame.format.specs import File, parse_file
+from savegame.format.specs import FileSpec, parse_file
 from savegame.loop.ranks.channel import Channel
 from savegame.snapshot.taking import Part, Snapshot
 from savegame.store import parallel
@@ -54,7 +54,7 @@ class Borrowing:
         self._channel, self._commit, self._folder = channel, commit, folder
         self._offered = set(self._receive("offer"))
         self._hashes: dict[Part, str] = {}
-        self._files: dict[str, File] | None = None
+        self._files: dict[str, FileSpec] | None = None
 
     def _receive(self, name: str) -> list[object]:
         (message,) = self._channel.receive(f"{name}/{self._commit}", [0], "to write its part")
@@ -64,7 +64,7 @@ class Borrowing:
         self._hashes = {part: content for part, content in _hashes(plan).items() if content in self._offered}
         return set(self._hashes)
 
-    def rank_0s_files(self) -> dict[str, File]:
+    def rank_0s_files(self) -> dict[str, FileSpec]:
         """Wait for the files, and return them by their content. Call it for each save, so that no message is left."""
         if self._files is None:
             self._files = {file.content_hash: file for file in map(parse_file, self._receive("files"))}

@@ -18,7 +18,7 @@ from savegame.loop.pipeline import Pipeline, PipelineOptions
 from savegame.loop.ranks import jax_store
 from savegame.loop.ranks.channel import Channel, RankLostError
 from savegame.loop.ranks.pipeline import RankPipeline, mean
-from savegame.loop.ranks.schedule import Schedule
+from savegame.loop.ranks.schedule import SaveSchedule
 from savegame.loop.signals import SignalGuard
 from savegame.policy.retention import Retention
 from savegame.policy.triggers import Triggers
@@ -31,12 +31,12 @@ _KINDS: dict[str, type[Exception]] = {
 }
 
 
-class Group(Coordinator):
+class RankGroup(Coordinator):
     def __init__(self, timeout: float, signals: SignalGuard) -> None:
         super().__init__(signals)  # `quiet_until` stays in the past, since every call is counted
         self.rank, self.count = own_rank(), world_size()
         self.channel = Channel(_store(), self.rank, self.count, timeout)
-        self.schedule = Schedule(self.channel, signals)
+        self.schedule = SaveSchedule(self.channel, signals)
         self._stopping = False  # on a signal
         self._raises = True
         self._number = 0

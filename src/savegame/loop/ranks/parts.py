@@ -20,19 +20,19 @@ from savegame.format import manifest, tables
 from savegame.format.graph import Node
 from savegame.format.manifest import FILES_ITEM, META_ITEM, RANDOM_ITEM, TRAINING_ITEM, Item
 from savegame.format.paths import join
-from savegame.format.specs import ArraySpec, File, shards_fill
+from savegame.format.specs import ArraySpec, FileSpec, shards_fill
 from savegame.loop.peers import RanksDisagreeError
 from savegame.saved.digest import digest as digest_of
 from savegame.saved.source import Source
 from savegame.snapshot.sources import Array, Encoded
 from savegame.snapshot.taking import Snapshot, threads_for
 from savegame.state.capturing.capture import Capture
-from savegame.state.objects.sharded import Placement
+from savegame.state.objects.sharded import ShardPlacement
 from savegame.store import blobs, parallel
 
 
 @dataclass
-class Part:
+class RankPart:
     """What one rank tells rank 0 about a save. It travels as JSON."""
 
     step: int
@@ -112,7 +112,7 @@ class Share:
             for name, item in self._common.items()
         }
 
-    def merge(self, parts: Sequence[Part]) -> tuple[dict[str, Item], list[dict[str, Item]]]:
+    def merge(self, parts: Sequence[RankPart]) -> tuple[dict[str, Item], list[dict[str, Item]]]:
         """On rank 0, once `compare` has passed: the sharded items, and each rank's own."""
         written = [manifest.parse_items(json.loads(manifest.to_json(parts[0].written)))]
         written += (manifest.parse_items(part.written) for part in parts[1:])
@@ -142,9 +142,13 @@ def _digest(chunks: Iterable[np.ndarray]) -> str:
 
 
 def _assemble(
-    name: str, encoded: Encoded, placements: Mapping[int, Placement], parts: Sequence[Part], written: Sequence[Item]
+    name: str,
+    encoded: Encoded,
+    placements: Mapping[int, ShardPlacement],
+    parts: Sequence[RankPart],
+    written: Sequence[Item],
 ) -> Item:
-    files: list[File] = []
+    files: list[FileSpec] = []
     pieces: dict[int, dict[Any, ArraySpec]] = {}  # by array and offset
     for part, item in zip(parts, written, strict=True):
         for index, spec in zip(part.indexes[name], item.arrays, strict=True):
@@ -168,7 +172,7 @@ def _assemble(
     return encoded.item(specs, files)
 
 
-def compare(parts: Sequence[Part]) -> None:
+def compare(parts: Sequence[RankPart]) -> None:
     """Raise unless the ranks agree on the step, and on everything that is written only once."""
     for rank, part in enumerate(parts):
         if part.step != parts[0].step:
@@ -186,7 +190,7 @@ def compare(parts: Sequence[Part]) -> None:
         )
 
 
-def _difference(name: str, parts: Sequence[Part]) -> str | None:
+def _difference(name: str, parts: Sequence[RankPart]) -> str | None:
     holders = [name in part.prints for part in parts]
     if not all(holders):
         return f"{name} is unmarked on rank {holders.index(True)}, and missing or per rank on {holders.index(False)}"
@@ -206,7 +210,7 @@ def _difference(name: str, parts: Sequence[Part]) -> str | None:
     return None
 
 
-def _first_difference(one: Part, other: Part, name: str) -> str | None:
+def _first_difference(one: RankPart, other: RankPart, name: str) -> str | None:
     """Return the path of a value that differs. Equal sets of strings have another order in every process."""
     sources = [
         Source(None, {item: Item(its[0], [], []) for item, its in part.prints.items()}, {}) for part in (one, other)

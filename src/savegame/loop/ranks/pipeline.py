@@ -23,7 +23,7 @@ from savegame.loop.peers import DirectoryLostError, Peers, RanksDisagreeError
 from savegame.loop.pipeline import Pipeline, PipelineOptions, Save
 from savegame.loop.ranks import alike, parts, spanning
 from savegame.loop.ranks.channel import Channel, RankLostError
-from savegame.loop.ranks.parts import Part, Share
+from savegame.loop.ranks.parts import RankPart, Share
 from savegame.loop.ranks.spanning import Spanning, shards_item
 from savegame.run import Checkpoint, stored
 from savegame.snapshot.sources import Encoded
@@ -39,7 +39,7 @@ _FAILURES = {kind.__name__: kind for kind in (SaveFailedError, RanksDisagreeErro
 @dataclass
 class _Job:
     contents: Manifest
-    part: Part
+    part: RankPart
     share: Share | None = None
     spanning: Spanning | None = None
     shards: dict[str, Any] = field(default_factory=dict)  # what `spanning` reports
@@ -88,7 +88,7 @@ class RankPipeline(Pipeline):
 
     def submit(self, save: Save, started: float) -> None:
         """Raises nothing of its own: a failure on one rank must reach all of them, at the same call."""
-        job = _Job(self._next_manifest(save), Part(save.step, save.score))
+        job = _Job(self._next_manifest(save), RankPart(save.step, save.score))
         try:
             self._keep_directory()
         except SaveFailedError as error:
@@ -125,7 +125,7 @@ class RankPipeline(Pipeline):
 
     def _note(self, job: _Job, error: BaseException, encoded: Mapping[str, Encoded], *, fatal: bool = False) -> None:
         action = f"Saving step {job.part.step} to {self.directory} on rank {self._peers.rank}"
-        job.part = Part(job.part.step, error=str(failure(error, action, self.directory, encoded)), fatal=fatal)
+        job.part = RankPart(job.part.step, error=str(failure(error, action, self.directory, encoded)), fatal=fatal)
 
     def _write(self, job: _Job, borrowing: alike.Borrowing | None = None) -> dict[str, Item]:
         """Make this rank's files durable and fill in its part. Returns the items at the top."""
@@ -193,7 +193,7 @@ class RankPipeline(Pipeline):
                 top = self._write(job)
             action = f"to write its part of step {contents.step}"
             others = channel.receive(f"part/{contents.commit}", channel.others, action, pings=False)
-            found = [job.part, *(Part(**fields) for fields, _ in others)]
+            found = [job.part, *(RankPart(**fields) for fields, _ in others)]
             shards = [job.shards, *(its for _, its in others)]
             for kind, text in (alert for part in found for alert in part.alerts):
                 self.listeners.alert(kind, text)
@@ -213,7 +213,7 @@ class RankPipeline(Pipeline):
             self._committed(entry)
         return failed
 
-    def _failure_in(self, part: Part, job: _Job) -> SaveFailedError:
+    def _failure_in(self, part: RankPart, job: _Job) -> SaveFailedError:
         if part.fatal:
             return RanksDisagreeError(part.error)
         if job.begun and self.has_lost_directory():
@@ -221,7 +221,7 @@ class RankPipeline(Pipeline):
         return SaveFailedError(part.error)
 
     def _gather(
-        self, job: _Job, top: dict[str, Item], found: list[Part], shards: list[Any]
+        self, job: _Job, top: dict[str, Item], found: list[RankPart], shards: list[Any]
     ) -> tuple[Draft, int, float]:
         """Complete the manifest and the draft. Returns that, the bytes written and the longest stall."""
         assert job.share

@@ -21,7 +21,7 @@ _NO_ORDERS: Orders = {}
 _ROLL_CALL_SECONDS = 0.1  # for which rank 0 waits for scores before it asks who has none
 
 
-class Schedule:
+class SaveSchedule:
     def __init__(self, channel: Channel, signals: SignalGuard) -> None:
         self.deadline = math.inf  # of the time trigger, by `monotonic`; only rank 0's counts
         self.calls = 0
@@ -114,7 +114,7 @@ class Schedule:
 class _Chair:
     """Rank 0's side, all on its polling thread."""
 
-    def __init__(self, channel: Channel, schedule: Schedule) -> None:
+    def __init__(self, channel: Channel, schedule: SaveSchedule) -> None:
         self.wanted: Orders = {}  # for the next round
         self._channel = channel
         self._schedule = schedule

@@ -51,7 +51,7 @@ class Arrays(NamedTuple):
     leaves: list[Leaf]
     size: int  # type: ignore[assignment]
     scope: Scope
-    shard: sharded.Placement | None = None
+    shard: sharded.ShardPlacement | None = None
 
 
 @dataclass(eq=False)

@@ -23,12 +23,12 @@ from savegame.snapshot.sources import Array, Encoded, Group, RingHint
 from savegame.state import items, kinds
 from savegame.state.capturing.batches import Flaw
 from savegame.state.capturing.context import Context, Contexts
-from savegame.state.capturing.extras import Recorder
+from savegame.state.capturing.extras import ExtrasRecorder
 from savegame.state.capturing.known_code import KnownCode
 from savegame.state.capturing.known_paths import KnownPaths
 from savegame.state.capturing.storage import Storage
 from savegame.state.capturing.walk import Walk
-from savegame.state.capturing.walked import Met, Rows, Walked
+from savegame.state.capturing.walked import Met, TableRows, Walked
 from savegame.state.kinds import modules, optimizers, outputs, standard
 from savegame.state.kinds.base import Accepts, Scope, Shortfall
 from savegame.state.kinds.envs import chains
@@ -78,7 +78,7 @@ class Capture:
     def __init__(
         self,
         state: Mapping[str, Any],
-        recorder: Recorder | None = None,
+        recorder: ExtrasRecorder | None = None,
         code: KnownCode | None = None,
         *,
         among_ranks: bool = False,
@@ -161,7 +161,7 @@ class Capture:
         found = self.contexts.objects.items()
         return [(self.graph.path(node), met.value) for node, met in found if met.handler is handler]
 
-    def _describe(self, rows: Rows) -> None:
+    def _describe(self, rows: TableRows) -> None:
         """Give each row of a table the `info` that is stored for it."""
         table = rows.table
         for row, value in enumerate(rows.values):

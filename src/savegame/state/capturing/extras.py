@@ -66,7 +66,7 @@ class Reached(Protocol):
     def is_claimed(self, value: Any) -> bool: ...
 
 
-class Recorder:
+class ExtrasRecorder:
     """Finds the extras of the objects that a walk meets. With `starts`, it fills in `firsts` instead.
 
     `entries` gives the extras of the `census`, once it is told what the walk has met.

@@ -16,7 +16,7 @@ from savegame.arrays.leaf import reach
 from savegame.format.sharing import Link, View
 from savegame.snapshot.sources import Array, Encoded, Group, RingHint
 from savegame.state.capturing.context import Contexts
-from savegame.state.capturing.walked import Rows as Table
+from savegame.state.capturing.walked import TableRows
 from savegame.state.kinds.base import Scope
 from savegame.state.objects import mapped, overlaps, pytrees, sharded
 
@@ -35,7 +35,7 @@ class _Single:
     item: str
     leaf: Leaf
     scope: Scope
-    shard: sharded.Placement | None = None
+    shard: sharded.ShardPlacement | None = None
     is_pinned: bool = False  # it has its own bytes stored, whatever it overlaps
     index: int = 0  # among the item's arrays
     name: str = ""
@@ -91,7 +91,7 @@ class Storage:
         rings: Mapping[int, RingHint],
         own: Collection[str],
     ) -> None:
-        self.shards: dict[str, dict[int, sharded.Placement]] = {}  # by item and array index
+        self.shards: dict[str, dict[int, sharded.ShardPlacement]] = {}  # by item and array index
         self._walked, self._graph, self._contexts = contexts.walked, contexts.walked.graph, contexts
         self._encoded, self._rings, self._own = encoded, rings, own
         self._singles: list[_Single] = []
@@ -119,7 +119,7 @@ class Storage:
         """Return the nodes of each stack that a restore assigns."""
         return [stack.nodes for stack in self._stacks if not stack.scope.private]
 
-    def _sort(self, rows: Table) -> None:
+    def _sort(self, rows: TableRows) -> None:
         """Part one item's arrays into stacks and singles."""
         item, node = rows.table.item, rows.table.start
         singles, alike = list[_Single](), dict[Any, list[tuple[int, int, Leaf, Scope]]]()

@@ -28,7 +28,7 @@ from savegame.format.manifest import Gap
 from savegame.state import items, kinds
 from savegame.state.capturing import forms
 from savegame.state.capturing.batches import Batch, Flaw, Literal, Redirect
-from savegame.state.capturing.walked import Cells, Homes, Met, Notes, Rows, Walked
+from savegame.state.capturing.walked import Cells, Homes, Met, Notes, TableRows, Walked
 from savegame.state.kinds import envs, functions, loaders, log_files, modules, outputs
 from savegame.state.kinds.base import Captured, Facet, Handler, Kind, Place, Scope
 from savegame.state.objects.lineage import package
@@ -47,7 +47,7 @@ class _Queue:
     cells: Cells
 
 
-class Start(Protocol):
+class LoopStart(Protocol):
     """Tells a walk what there was when the loop started."""
 
     def is_made(self, value: Any) -> bool:
@@ -75,14 +75,14 @@ class Walk:
     def __init__(
         self,
         roots: Mapping[str, Any],
-        start: Start | None = None,
+        start: LoopStart | None = None,
         lasting: Iterable[int] = (),
         *,
         shallow: bool = False,
     ) -> None:
         self.notes = Notes()
         self._roots, self._start, self._lasting, self._shallow = dict(roots), start, set(lasting), shallow
-        self._rows: dict[str, dict[Any, Rows]] = {name: {} for name in roots}
+        self._rows: dict[str, dict[Any, TableRows]] = {name: {} for name in roots}
         self._texts: dict[str, dict[str, int]] = {name: {} for name in roots}
         self._queues: dict[Any, _Queue] = {}
         self._waiting: deque[_Queue] = deque()
@@ -241,7 +241,7 @@ class Walk:
         tables = self._rows[queue.item]
         rows = tables.get(_ARRAYS if batch.type == "array" else key)
         if rows is None:
-            rows = Rows(Table(batch.type, queue.item, batch.head), kind)
+            rows = TableRows(Table(batch.type, queue.item, batch.head), kind)
             tables[_ARRAYS if batch.type == "array" else key] = rows
         rows.cells += cells
         if kind.form not in _SCALAR_FORMS:
@@ -277,11 +277,11 @@ class Walk:
                 states.append(met.captured.state)
             self._meet(queue.item, states, scope)
 
-    def _rows_of_object(self, item: str, met: Met) -> Rows:
+    def _rows_of_object(self, item: str, met: Met) -> TableRows:
         handler, tables = met.handler, self._rows[item]
         key = type(handler), handler.name, (name := handler.class_name(met.value))
         if key not in tables:
-            tables[key] = Rows(Table("object", item, {"kind": handler.name, "class": name}), handler)
+            tables[key] = TableRows(Table("object", item, {"kind": handler.name, "class": name}), handler)
         return tables[key]
 
     def _capture(self, queue: _Queue, handler: Handler, value: Any, cell: int) -> tuple[Scope, Met] | None:
@@ -384,7 +384,7 @@ def _captured(handler: Handler, value: Any, scope: Scope) -> Captured:
     return captured
 
 
-def _give_data(rows: Rows) -> None:
+def _give_data(rows: TableRows) -> None:
     batches, table = rows.data, rows.table
     if table.type != "array":  # whose data says where each is stored
         is_numeric = bool(batches) and isinstance(batches[0], np.ndarray)

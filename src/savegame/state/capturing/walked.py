@@ -45,7 +45,7 @@ class Notes:
 
 
 @dataclass(eq=False)
-class Rows:
+class TableRows:
     """One table, while it is being filled."""
 
     table: Table
@@ -60,7 +60,7 @@ class Rows:
 class Homes:
     """Gives `Graph.homes` for the few nodes that are asked about, without holding their objects."""
 
-    def __init__(self, found: list[Rows], spans: list[tuple[int, int, bool]]) -> None:
+    def __init__(self, found: list[TableRows], spans: list[tuple[int, int, bool]]) -> None:
         self._nodes, self._cells = [rows.table.start for rows in found], [rows.cells for rows in found]
         places = accumulate((length for _, length, _ in spans), initial=0)
         self._spans = sorted((start, length, place) for (start, length, _), place in zip(spans, places, strict=False))
@@ -79,14 +79,14 @@ class Walked:
 
     notes: Notes
     graph: Graph
-    rows: list[Rows]
+    rows: list[TableRows]
     node_at: np.ndarray  # by cell
     _spans: tuple[np.ndarray, np.ndarray, np.ndarray]  # of cells: their lengths, if private, and if in extras
 
     def __post_init__(self) -> None:
         self._rows_of = {rows.table: rows for rows in self.rows}
 
-    def rows_of(self, node: int) -> Rows:
+    def rows_of(self, node: int) -> TableRows:
         return self._rows_of[self.graph.table_of(node)]
 
     def value(self, node: int) -> Any:

@@ -73,7 +73,7 @@ def _is_constant(value: Any) -> bool:
     return sort_of(type(value), value).role is Role.CONSTANT
 
 
-class Listener(Protocol):
+class ImportListener(Protocol):
     def take_late(self, names: list[str], generators: Any) -> None:
         """Hear of the user's modules that one import has loaded, of which the outermost is the last.
 
@@ -87,12 +87,12 @@ class _Loading(threading.local):
         self.generators: Any = None
 
 
-_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+_listeners: weakref.WeakSet[ImportListener] = weakref.WeakSet()
 _loading, _lock = _Loading(), threading.RLock()
 _load = importlib._bootstrap._load_unlocked  # type: ignore[attr-defined]
 
 
-def listen(listener: Listener) -> None:
+def listen(listener: ImportListener) -> None:
     """Python has no hook for the end of an import, so this wraps the function that runs a module."""
     importlib._bootstrap._load_unlocked = _load_and_tell  # type: ignore[attr-defined]
     _listeners.add(listener)

@@ -16,7 +16,7 @@ from savegame.state.census.entrances import Stops, Surroundings
 from savegame.state.census.lenses import Lens
 from savegame.state.census.register import Mode
 from savegame.state.census.survey import Survey
-from savegame.state.census.watch import Keeper, Watch
+from savegame.state.census.watch import ObjectKeeper, Watch
 from savegame.state.census.wiring import Wiring
 from savegame.state.kinds import outputs, processes
 from savegame.state.kinds.base import PROTOCOL, Handler
@@ -156,7 +156,7 @@ class Census:
         found = self.watch.probes[self.groups[top]]
         return f"{int((found * np.arange(1, 2 * len(found), 2, dtype=np.uint64)).sum()):x}"
 
-    def give_to(self, keeper: Keeper) -> None:
+    def give_to(self, keeper: ObjectKeeper) -> None:
         self.keeper = keeper
         del self.objects
         if self.watches:

@@ -23,7 +23,7 @@ from savegame.state.objects import generators
 _LONGEST_IMPORT = 60  # seconds
 
 
-class Keeper(Protocol):
+class ObjectKeeper(Protocol):
     """Holds the objects of a census. It is their only holder in savegame, so that it can tell when to let go."""
 
     def outside_objects(self) -> np.ndarray:

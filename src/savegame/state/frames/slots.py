@@ -20,7 +20,7 @@ _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWAR
 _TO_HANDLERS = ("SETUP_FINALLY", "SETUP_WITH", "SETUP_ASYNC_WITH")  # of Python 3.10
 
 
-class Block(NamedTuple):
+class OpenBlock(NamedTuple):
     """A `for` or a `with` that is under way."""
 
     is_loop: bool
@@ -28,7 +28,7 @@ class Block(NamedTuple):
     depth: int  # of its slot on the stack
 
 
-class Held(NamedTuple):
+class HeldByBlock(NamedTuple):
     is_loop: bool
     line: int | None
     value: Any  # the iterator, or the context manager
@@ -47,13 +47,13 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     return {name: _object_at(address) for name, address in addresses if address}
 
 
-def held_by(frame: FrameType) -> list[Held] | None:
+def held_by(frame: FrameType) -> list[HeldByBlock] | None:
     """Return what its blocks hold, from the outermost in. None if it is handling an exception."""
     step, _, blocks = _steps_of(frame.f_code).get(_instruction_at(frame.f_code, frame.f_lasti), (None, 0, ()))
     if step is None:
         return None
     start = _start_of(frame, _offset()) + _WORD * len(names_of(frame.f_code))
-    return [Held(block.is_loop, block.line, _value_of(block, start + _WORD * block.depth)) for block in blocks]
+    return [HeldByBlock(block.is_loop, block.line, _value_of(block, start + _WORD * block.depth)) for block in blocks]
 
 
 def kept_stack(frame: FrameType) -> range | None:
@@ -96,7 +96,7 @@ def write(frame: FrameType, slot: int, value: Any) -> None:
     ctypes.c_size_t.from_address(_start_of(frame, _offset()) + _WORD * slot).value = id(value)
 
 
-def _value_of(block: Block, slot: int) -> Any:
+def _value_of(block: OpenBlock, slot: int) -> Any:
     if block.is_loop:
         return _object_at(_word(slot))
     if sys.version_info >= (3, 14) and (owner := _word(slot + _WORD)):  # the function comes first, and then its object
@@ -156,13 +156,13 @@ def _instruction_at(code: CodeType, offset: int) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _steps_of(code: CodeType) -> dict[int, tuple[dis.Instruction, int, tuple[Block, ...]]]:
+def _steps_of(code: CodeType) -> dict[int, tuple[dis.Instruction, int, tuple[OpenBlock, ...]]]:
     """Return each instruction that can be reached without an exception, with the stack's depth and its open blocks."""
     steps = list(dis.get_instructions(code))
     index = {step.offset: at for at, step in enumerate(steps)}
     lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
-    found: dict[int, tuple[dis.Instruction, int, tuple[Block, ...]]] = {}
-    unvisited: list[tuple[int, int, tuple[Block, ...]]] = [(0, 0, ())]
+    found: dict[int, tuple[dis.Instruction, int, tuple[OpenBlock, ...]]] = {}
+    unvisited: list[tuple[int, int, tuple[OpenBlock, ...]]] = [(0, 0, ())]
     while unvisited:
         at, depth, blocks = unvisited.pop()
         step = steps[at]
@@ -171,7 +171,7 @@ def _steps_of(code: CodeType) -> dict[int, tuple[dis.Instruction, int, tuple[Blo
         blocks = tuple(block for block in blocks if block.depth < depth)
         found[step.offset] = step, depth, blocks
         if (slot := _slot_opened_by(step, depth)) is not None and not any(one.depth == slot for one in blocks):
-            blocks = (*blocks, Block(step.opname == "FOR_ITER", lines.get(step.offset), slot))
+            blocks = (*blocks, OpenBlock(step.opname == "FOR_ITER", lines.get(step.offset), slot))
         if (step.opcode in dis.hasjrel or step.opcode in dis.hasjabs) and step.opname not in _TO_HANDLERS:
             unvisited.append((index[step.argval], depth + _effect(step, jump=True), blocks))
         if step.opname not in (*_ENDS, *_ALWAYS_JUMPS) and at + 1 < len(steps):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from savegame.state.frames.routines import digest_of
-from savegame.state.frames.slots import Held
+from savegame.state.frames.slots import HeldByBlock
 
 Loop = ast.For | ast.While
 Yield = ast.Yield | ast.YieldFrom
@@ -52,7 +52,7 @@ class Stop:
                 found += statement.items
         return found
 
-    def values_among(self, held: Sequence[Held]) -> list[Any] | None:
+    def values_among(self, held: Sequence[HeldByBlock]) -> list[Any] | None:
         """Return the iterator or the manager of each open block, and None for a `while`. None if they do not fit."""
         left, found = list(held), list[Any]()
         for block in reversed(self.open_blocks()):

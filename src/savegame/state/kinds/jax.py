@@ -107,7 +107,7 @@ class NodeHandler(PytreeHandler):
         return _one_level(live)[1].unflatten  # type: ignore[no-any-return]
 
 
-class PartialHandler(NodeHandler):
+class JaxPartialHandler(NodeHandler):
     """`jax.tree_util.Partial`. Training may have given it another function."""
 
     name = "jax.Partial"
@@ -142,7 +142,7 @@ class RefHandler(PytreeHandler):
         return getattr(sys.modules.get("jax"), "new_ref", None)
 
 
-_NODE, _PARTIAL = NodeHandler(), PartialHandler()
+_NODE, _PARTIAL = NodeHandler(), JaxPartialHandler()
 _BY_CLASS: dict[str, PytreeHandler] = {
     "flax.Variable": VariableHandler(),
     "flax.State": StateHandler(),

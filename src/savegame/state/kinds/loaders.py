@@ -67,7 +67,7 @@ def _has_ended(iterator: Any) -> bool:
     return getattr(own["_sampler_iter"], "gi_frame", True) is None and not own.get("_tasks_outstanding")
 
 
-class IteratorHandler(Handler):
+class LoaderIteratorHandler(Handler):
     """A restore only hands an iterator its state. It calls `settle` once the dataset and the samplers are restored."""
 
     name = "loader iterator"
@@ -120,5 +120,5 @@ class PositionHandler(Handler):
         return Position(state)
 
 
-ITERATOR, _POSITION = IteratorHandler(), PositionHandler()
+ITERATOR, _POSITION = LoaderIteratorHandler(), PositionHandler()
 BUILDERS = (ITERATOR, _POSITION)

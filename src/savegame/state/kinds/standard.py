@@ -38,7 +38,7 @@ def kind_of(cls: type) -> Kind | None:
     return SHARED_NUMBER if short_name(cls) == "multiprocessing.Synchronized" else None
 
 
-class GeneratorHandler(Handler):
+class RandomGeneratorHandler(Handler):
     """In place of a class it has a name such as "Generator/PCG64", which says whose state it can take."""
 
     name = "generator"
@@ -190,5 +190,5 @@ _NUMBERS = SmallHandler(  # as from `multiprocessing.RawArray`
     lambda state: np.ctypeslib.as_ctypes(np.empty_like(state)),
 )
 _OPAQUE = Scope(private=True, opaque=True)
-GENERATOR, _WEAK_CONTAINER, SHARED_NUMBER = GeneratorHandler(), WeakContainerHandler(), SharedNumberHandler()
+GENERATOR, _WEAK_CONTAINER, SHARED_NUMBER = RandomGeneratorHandler(), WeakContainerHandler(), SharedNumberHandler()
 BUILDERS = (GENERATOR, _WEAK_CONTAINER, SHARED_NUMBER, _NUMBERS, *_SMALL.values())

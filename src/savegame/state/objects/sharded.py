@@ -27,7 +27,7 @@ def is_sharded(value: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Placement:
+class ShardPlacement:
     """Where this rank's shard lies in the whole tensor."""
 
     whole: tuple[int, ...]
@@ -46,7 +46,7 @@ def local_of(tensor: Any) -> Any:
     return local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
 
 
-def shard_of(tensor: Any) -> tuple[Leaf, Placement]:
+def shard_of(tensor: Any) -> tuple[Leaf, ShardPlacement]:
     """Return this rank's shard, and where it lies. Raises TypeError if it cannot be stored."""
     mesh, placements, whole = tensor.device_mesh, tuple(tensor.placements), tuple(tensor.shape)
     if any(placement.is_partial() for placement in placements):
@@ -59,7 +59,7 @@ def shard_of(tensor: Any) -> tuple[Leaf, Placement]:
     leaf.grad = tensor.requires_grad
     place = mesh.get_coordinate()
     if place is None:
-        return leaf, Placement(whole, (0,) * len(whole), leaf.shape, writes=False, unique=True)
+        return leaf, ShardPlacement(whole, (0,) * len(whole), leaf.shape, writes=False, unique=True)
     key = whole, tuple(mesh.shape), tuple(place), placements
     if key not in _boxes:
         from torch.distributed._tensor._utils import compute_local_shape_and_global_offset
@@ -72,7 +72,7 @@ def shard_of(tensor: Any) -> tuple[Leaf, Placement]:
     copies = [(at, size) for at, size, one in zip(place, mesh.shape, placements, strict=True) if one.is_replicate()]
     writes = leaf.nbytes > 0 and not any(at for at, _ in copies)
     holders = math.prod(size for _, size in copies) * import_torch().distributed.get_world_size() // mesh.size()
-    return leaf, Placement(whole, offset, leaf.shape, writes, unique=holders == 1 or not leaf.nbytes)
+    return leaf, ShardPlacement(whole, offset, leaf.shape, writes, unique=holders == 1 or not leaf.nbytes)
 
 
 class Reads:

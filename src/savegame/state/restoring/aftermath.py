@@ -15,7 +15,7 @@ from savegame.format.paths import join
 from savegame.state.census import probes
 from savegame.state.kinds import loaders
 from savegame.state.objects.lineage import package
-from savegame.state.restoring.pairing_census import LOADED, Saved
+from savegame.state.restoring.pairing_census import LOADED, SavedCensus
 from savegame.state.restoring.plan import Plan
 from savegame.state.restoring.wants import Want
 
@@ -67,7 +67,7 @@ def settle(iterators: list[tuple[str, Any]]) -> Iterator[Gap]:
         yield from (replace(gap, path=join(path, gap.path)) for gap in iterator.settle())
 
 
-def shared_nodes(graph: Graph, saved: Saved, is_shown: np.ndarray, plan: Plan) -> list[int]:
+def shared_nodes(graph: Graph, saved: SavedCensus, is_shown: np.ndarray, plan: Plan) -> list[int]:
     """Return the nodes below the entries that `plan`, the restore of the items, has brought back for good."""
     is_final = is_shown.copy()
     is_final[[node for node, load in plan.objects.items() if load.handler and not load.handler.builds]] = True

@@ -41,18 +41,18 @@ _OTHER_START = "begins with other numbers than when the loop first imported it. 
 _NOT_UNDONE = "has changed since the checkpoint, which does not hold it. Restart the script to go back that far"
 
 
-class Entry(NamedTuple):
+class CensusEntry(NamedTuple):
     label: str
     node: Node | None  # None for a slot that was deleted
     place: tuple[str, str] | None  # the label of a slot's holder, and its name
     is_optional: bool  # a loader looks after it, so it is no gap if it cannot be restored
 
 
-class Saved:
+class SavedCensus:
     """What a checkpoint has of its census."""
 
     def __init__(self, graph: Graph) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[CensusEntry] = []
         self.notes: dict[str, Any] = {}
         for extra in (one for one in graph.nodes_of("extras") if one.head["kind"] == entries.KIND):
             info, found = extra.info, graph[graph.children(extra.number)[1]].entries() or []
@@ -61,8 +61,12 @@ class Saved:
                 self.notes = info
             elif info["role"] != "gaps":
                 places = map(tuple, info["places"]) if "places" in info else [None] * len(found)
-                self.entries += (Entry(*pair, place, is_optional) for pair, place in zip(found, places, strict=True))
-                self.entries += (Entry(join(*place), None, tuple(place), True) for place in info.get("deleted", ()))
+                self.entries += (
+                    CensusEntry(*pair, place, is_optional) for pair, place in zip(found, places, strict=True)
+                )
+                self.entries += (
+                    CensusEntry(join(*place), None, tuple(place), True) for place in info.get("deleted", ())
+                )
 
     def labels(self) -> list[str]:
         return [*(entry.label for entry in self.entries), *self.notes.get("arrays", ())]
@@ -81,7 +85,7 @@ def visible_in(graph: Graph) -> np.ndarray:
     return reached
 
 
-def carry_on(census: Census, saved: Saved) -> None:
+def carry_on(census: Census, saved: SavedCensus) -> None:
     """Say that training had changed these entries before this start."""
     for entry in saved.entries:
         if (spot := census.register.find(entry.place[0] if entry.place else entry.label)) is None:
@@ -104,7 +108,7 @@ def of_later_calls(census: Census, source: Source) -> Iterator[str]:
                     yield node.path
 
 
-def import_modules(census: Census, saved: Saved) -> None:
+def import_modules(census: Census, saved: SavedCensus) -> None:
     """Import what the loop had imported, as far as the program's own code names it."""
     for name, start in saved.notes.get("imported", {}).items():
         with generators_kept():
@@ -113,7 +117,7 @@ def import_modules(census: Census, saved: Saved) -> None:
             lookup.load_module(name, census.imports)
 
 
-def offer_viewed(pairing: Pairing, census: Census, saved: Saved) -> None:
+def offer_viewed(pairing: Pairing, census: Census, saved: SavedCensus) -> None:
     """Restore an array of the census along with the items if they have views of it, so that those stay views."""
     arrays = [entry for entry in saved.entries if entry.node and entry.node.type == "array" and not entry.place]
     wants = pairing.plan.placement.wants
@@ -134,9 +138,9 @@ class Places:
     def __init__(self, pairing: Pairing, census: Census, lost: set[int]) -> None:
         self._pairing, self._census, self._lost = pairing, census, lost
         self.failed: dict[str, str | None] = {}  # by label: why, unless the checkpoint has that gap already
-        self._planned: list[tuple[Entry, Any, Any]] = []  # each with its lens and its holder
+        self._planned: list[tuple[CensusEntry, Any, Any]] = []  # each with its lens and its holder
 
-    def plan(self, entry: Entry) -> None:
+    def plan(self, entry: CensusEntry) -> None:
         if call_of(entry.label) > self._census.call:  # the script has yet to set its holder up
             self._census.postponed.append(Gap(entry.label, OF_LATER_CALL))
             return
@@ -160,7 +164,7 @@ class Places:
         elif holder is not None:
             self._planned.append((entry, lens, holder))
 
-    def _find(self, entry: Entry) -> tuple[Any, Any]:
+    def _find(self, entry: CensusEntry) -> tuple[Any, Any]:
         found = self._census.holder_at(entry.place[0] if entry.place else entry.label)
         if entry.place is not None:
             return found if found is not None and found[0].put is not None else (None, None)
@@ -198,7 +202,7 @@ def _holds_weights(top: Node | None) -> bool:
     return any(table.item == top.table.item and reached[table.span].any() for table in tables)
 
 
-def undo(census: Census, saved: Saved, rules: Rules) -> Iterator[Gap]:
+def undo(census: Census, saved: SavedCensus, rules: Rules) -> Iterator[Gap]:
     """Undo what training has changed since a checkpoint that it had not changed by then. Yield what cannot be."""
     if census.is_between_calls:
         census.is_between_calls = False
@@ -238,7 +242,7 @@ def undo(census: Census, saved: Saved, rules: Rules) -> Iterator[Gap]:
 _REFILLED = (list, dict, set, collections.deque, collections.OrderedDict)
 
 
-def check_unchanged(census: Census, saved: Saved, rules: Rules) -> Iterator[Gap]:
+def check_unchanged(census: Census, saved: SavedCensus, rules: Rules) -> Iterator[Gap]:
     """Compare what training had not changed with the save, and put back what a loader has only rounded."""
     register = census.register
     for label, name, text in saved.notes.get("numbers", ()):
@@ -272,7 +276,7 @@ def _is_as_saved(census: Census, top: int, digest: str) -> bool:
     return not is_array(now)
 
 
-def note_loaders(census: Census, saved: Saved) -> None:
+def note_loaders(census: Census, saved: SavedCensus) -> None:
     """What a loader has assigned is not training's doing, and the next one will assign it again."""
     register, known = census.register, {entry.label for entry in saved.entries}
     for spot in register.declaring:

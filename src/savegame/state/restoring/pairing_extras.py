@@ -37,7 +37,7 @@ from savegame.state.start.merge import Change, merge
 
 
 @dataclass
-class Owner:
+class ExtrasOwner:
     """A module, an optimizer or a tensor that is restored."""
 
     node: int
@@ -55,7 +55,7 @@ class Extras:
     def __init__(self, pairing: Pairing, *, is_whole: bool) -> None:
         self._pairing, self._graph, self._firsts = pairing, pairing.graph, pairing.baseline.firsts
         self._is_whole = is_whole
-        self.owners: list[Owner] = []
+        self.owners: list[ExtrasOwner] = []
         self._saved: dict[tuple[int, str], Node] = {}  # by the owner's node and the kind
         self.stand_ins = stand_ins.StandIns()
         self._planned = 0
@@ -81,7 +81,7 @@ class Extras:
 
     def note(self, node: Node, value: Any, path: str, *, is_rebuilt: bool = False, is_checked: bool = True) -> None:
         if node.kind in ("module", "optimizer"):
-            self.owners.append(Owner(node.number, value, path, is_rebuilt, is_checked))
+            self.owners.append(ExtrasOwner(node.number, value, path, is_rebuilt, is_checked))
 
     def modules(self) -> list[tuple[str, Any]]:
         """Return the modules that keep the members which they have now, by path."""
@@ -162,7 +162,7 @@ class Extras:
                 pairing.need([one.number for one in self._entries(node, kind)[0].values()])
         pairing.run()
 
-    def _plan_strays(self, owner: Owner) -> None:
+    def _plan_strays(self, owner: ExtrasOwner) -> None:
         saved, _ = self._entries(owner.node, "parameters")
         in_modules = {id(one) for _, module in self.modules() for one in module.parameters()} if saved else set()
         for number, parameter in enumerate(optimizers.parameters_of(owner.value) if saved else ()):
@@ -175,7 +175,7 @@ class Extras:
             else:
                 self._pairing.pair(node, parameter, path, At(Place.FIXED))
 
-    def _plan_attributes(self, owner: Owner) -> None:
+    def _plan_attributes(self, owner: ExtrasOwner) -> None:
         saved, info = self._entries(owner.node, "attributes")
         holders = holders_of(owner.value, self._firsts.children) if saved else {}
         for below, node in saved.items():
@@ -186,7 +186,7 @@ class Extras:
             if info.get("classes", {}).get(prefix) in (None, class_of(holder).__qualname__):
                 self._plan_attribute(owner, below, node, holder, name, info.get("first", {}).get(below))
 
-    def _plan_attribute(self, owner: Owner, below: str, node: Node, holder: Any, name: str, first: Any) -> None:
+    def _plan_attribute(self, owner: ExtrasOwner, below: str, node: Node, holder: Any, name: str, first: Any) -> None:
         pairing, path = self._pairing, join(owner.path, below)
         is_comparable = id(holder) in self._firsts and node.type != "object"  # which is state, and no setting
         now = self._firsts.of(holder).digests.get(name)
@@ -229,7 +229,7 @@ class Extras:
         if not self._is_whole:
             return
         value = self._pairing.plan.value
-        bare = [Owner(node, value(node), path) for node, path in tensors.items()]
+        bare = [ExtrasOwner(node, value(node), path) for node, path in tensors.items()]
         bare = [one for one in bare if is_tensor(one.value) and one.value.is_leaf]
         for owner in bare:
             saved = self._entries(owner.node, "attributes")[0]
@@ -244,7 +244,7 @@ class Extras:
         for owner in sorted((*self.owners, *bare), key=lambda one: (one.node, "gradients") not in self._saved):
             self._set_gradients(owner, given)
 
-    def _set_attributes(self, owner: Owner, holders: dict[str, Any]) -> None:
+    def _set_attributes(self, owner: ExtrasOwner, holders: dict[str, Any]) -> None:
         pairing, (saved, info) = self._pairing, self._entries(owner.node, "attributes")
         load = pairing.plan.objects.get(owner.node)
         for prefix, holder in holders.items():
@@ -281,7 +281,7 @@ class Extras:
             if before is not value and not (name.endswith(FLAG) and MISSING in (before, value)):
                 _assign(holder, name, before)
 
-    def _set_gradients(self, owner: Owner, given: set[int]) -> None:
+    def _set_gradients(self, owner: ExtrasOwner, given: set[int]) -> None:
         pending, info = self._entries(owner.node, "gradients")
         unused, rules = set(info.get("unused", ())), self._pairing.rules
         kept, stepped = set(info.get("kept", ())), set(info.get("stepped", ()))

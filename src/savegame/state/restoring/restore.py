@@ -26,7 +26,7 @@ from savegame.state.restoring import aftermath, mismatch, pairing_census
 from savegame.state.restoring.building import Building
 from savegame.state.restoring.measure import Measure
 from savegame.state.restoring.pairing import Pairing
-from savegame.state.restoring.pairing_census import Entry
+from savegame.state.restoring.pairing_census import CensusEntry
 from savegame.state.restoring.pairing_extras import Extras
 from savegame.state.restoring.pairing_leaves import Leaves
 from savegame.state.restoring.pairing_objects import Objects
@@ -171,7 +171,7 @@ class Restore:
         self._names = sorted((name for name in state if name in source.items), key=lambda name: name == RANDOM_ITEM)
         with self._planning():
             self._census = None if partial or is_inner else baseline.census
-            self._reached, self._is_shown = pairing_census.Saved(source.graph), None
+            self._reached, self._is_shown = pairing_census.SavedCensus(source.graph), None
             marks = (home for item in source.items.values() for home in item.origins)
             if self._reached.entries or any(home.startswith(LABEL) for home in marks):
                 self._is_shown = pairing_census.visible_in(source.graph)
@@ -395,7 +395,9 @@ class Restore:
         gaps += pairing_census.check_unchanged(census, saved, rules)
         pairing_census.note_loaders(census, saved)
 
-    def _restore_entries(self, census: Census, entries: list[Entry], shared: dict[int, Any]) -> dict[str, str | None]:
+    def _restore_entries(
+        self, census: Census, entries: list[CensusEntry], shared: dict[int, Any]
+    ) -> dict[str, str | None]:
         """Restore all of these, or else none and return those that stand in the way."""
         pairing = Pairing(Plan(self._source), self._baseline, self._classes, self._rules)
         planners = _Planners(pairing, lambda inner, root: inner.as_part(), self._old_env, is_whole=True)

@@ -18,19 +18,19 @@ from savegame.format.specs import ArraySpec
 from savegame.snapshot.sources import Array
 
 
-class First(NamedTuple):
+class FirstArray(NamedTuple):
     dtype: str
     place: Description | None
     is_weight: bool
     value: weakref.ref[Any]
 
 
-class Firsts:
+class FirstArrays:
     """One item's JAX arrays at the start. A later save marks in their traits how they compare with these."""
 
     def __init__(self, arrays: list[Array]) -> None:
         self._by_name = {
-            one.name: First(
+            one.name: FirstArray(
                 _type_of(one.leaf.dtype, one.leaf.traits),
                 one.leaf.traits.get("place"),
                 bool(one.group.health),

@@ -49,7 +49,7 @@ _MOST_SEARCHED = 1000
 _MOST_IN_TUPLES = 1000
 
 
-class Survey:
+class StartSurvey:
     """What a capture of the start says of its objects. `Origins` completes it once the capture has been dropped."""
 
     def __init__(self, capture: Capture) -> None:
@@ -78,7 +78,7 @@ class Survey:
 
 
 class Origins:
-    def __init__(self, survey: Survey | None = None) -> None:
+    def __init__(self, survey: StartSurvey | None = None) -> None:
         self._objects = np.empty(0, object)  # None for one that is gone, or that `_weak` has
         self._resting: list[Any] = []
         self._flags, self._nodes = np.empty(0, np.uint16), np.empty(0, np.int64)
@@ -99,7 +99,7 @@ class Origins:
             self._graph: Graph = survey.holding.graph
             self._take(survey)
 
-    def _take(self, survey: Survey) -> None:
+    def _take(self, survey: StartSurvey) -> None:
         holding, flags, graph = survey.holding, survey.flags, self._graph
         outside = holding.count() & survey.is_visible & (flags & _ROOT == 0)
         flags[outside] |= _HELD
@@ -137,7 +137,7 @@ class Origins:
             if (at := self._index.get(id(holding.objects[node]), -1)) >= 0 and _is_held_weakly(objects[at]):
                 self._weak[at], self._objects[at] = weak_ref(objects[at]), None
 
-    def in_state(self, survey: Survey) -> set[int]:
+    def in_state(self, survey: StartSurvey) -> set[int]:
         """Return the `id` of each object that a restore of the items brings back, whatever any loader does."""
         nodes = survey.holding.is_counted & (survey.is_visible | (survey.flags & (_ROOT | _LIVE) > 0))
         found = set(bulk.ids_of(survey.holding.objects)[nodes].tolist())

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from savegame.arrays import Rows
 from savegame.format.specs import ArraySpec
 from savegame.snapshot.sources import Array
-from savegame.state.start.jax_values import Firsts
+from savegame.state.start.jax_values import FirstArrays
 from savegame.state.start.merge import merge
 
 _INDEX = re.compile(r"\.(?:\d+|\*|variant\d+|values)(?:~\d+)?(?=\.|$)")
@@ -40,7 +40,7 @@ class Shapes:
     """Of one item's arrays. Those of a capture are `steady` if they have names of the user's, until this has looked."""
 
     def __init__(self, arrays: list[Array]) -> None:
-        self.firsts = Firsts(arrays)
+        self.firsts = FirstArrays(arrays)
         self._seen = self._listed(arrays)
         self._steady = _by_pattern(self._seen)
         self._verdicts: list[bool] | None = None  # for `_seen`

@@ -21,7 +21,7 @@ from savegame.format.graph import Graph, Table
 from savegame.format.manifest import Gap
 from savegame.state import kinds
 from savegame.state.capturing.capture import Capture
-from savegame.state.capturing.walked import Rows
+from savegame.state.capturing.walked import TableRows
 from savegame.state.kinds.base import Accepts, Handler
 from savegame.state.start import plain_values
 from savegame.state.start.givens import Givens, Since, digest_of
@@ -258,7 +258,7 @@ def _shown_in(capture: Capture) -> np.ndarray:
     return is_shown
 
 
-def _hides(rows: Rows) -> bool:
+def _hides(rows: TableRows) -> bool:
     return rows.table.type == "extras" or rows.kind is kinds.PLAIN_OBJECT
 
 

@@ -68,7 +68,7 @@ def generator_in(value: Any) -> Any:
     return value.bit_generator if issubclass(type(value), np.random.Generator) else None
 
 
-class Contents:
+class EnvContents:
     """What lies below an env's attributes, apart from those that are `ignored`.
 
     Attributes:

@@ -11,7 +11,7 @@ from savegame.state.kinds.base import MISSING, Captured, Facet, Handler, Saved, 
 from savegame.state.kinds.envs import layers
 from savegame.state.kinds.simulators import catalogue, replaying
 from savegame.state.kinds.simulators.catalogue import Simulator
-from savegame.state.kinds.simulators.contents import Contents
+from savegame.state.kinds.simulators.contents import EnvContents
 from savegame.state.kinds.simulators.journal import Budget, Journal, ignored_in, journal_of
 from savegame.state.objects.lineage import lineage, package
 
@@ -32,7 +32,7 @@ def simulator_of(env: Any, *, looks_inside: bool) -> Simulator | None:
         return None
     if not _HOLD_ENVS.isdisjoint(lineage(cls)) or "gymnasium.Env" not in lineage(cls):
         return None
-    classes = Contents(env, ignored_in(env, Simulator())).classes.values() if looks_inside else [cls]
+    classes = EnvContents(env, ignored_in(env, Simulator())).classes.values() if looks_inside else [cls]
     return Simulator() if catalogue.uses_physics(classes) else None
 
 
@@ -85,12 +85,14 @@ class Replayed(Handler):
         why = journal and obstacle(journal)
         return Findings(gaps=[Gap(saved.path, why)]) if why else None
 
-    def replay(self, obj: Any, saved: Saved) -> replaying.Replay | None:
+    def replay(self, obj: Any, saved: Saved) -> replaying.SimulatorReplay | None:
         journal = None if saved.state is None else self._journal(obj, None)
         if journal is None or obstacle(journal):
             return None
         is_shown = not saved.rules.alias[0] or saved.rules.alias[1].endswith(".0")  # of workers, only the first
-        return replaying.Replay(journal, saved.state, saved.node.info, type(journal.env).__name__ if is_shown else None)
+        return replaying.SimulatorReplay(
+            journal, saved.state, saved.node.info, type(journal.env).__name__ if is_shown else None
+        )
 
     def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
         return obj

@@ -22,7 +22,7 @@ from savegame.policy.quantities import format_duration
 from savegame.state.kinds.envs import layers
 from savegame.state.kinds.simulators import catalogue, tape
 from savegame.state.kinds.simulators.catalogue import Simulator
-from savegame.state.kinds.simulators.contents import Contents, Path, is_space
+from savegame.state.kinds.simulators.contents import EnvContents, Path, is_space
 from savegame.state.kinds.simulators.draws import Draws, Position
 from savegame.state.kinds.simulators.endings import Ending
 from savegame.state.objects import native_code, records
@@ -142,11 +142,11 @@ class Journal:
         recording = self.history or self.episode
         return recording.seconds if recording else 0.0
 
-    def contents(self) -> Contents:
+    def contents(self) -> EnvContents:
         env, simulator = self.env, self.simulator
         if not simulator.is_vector:
-            return Contents(env, ignored_in(env, simulator))
-        found = Contents(env, [name for name, one in vars(env).items() if not is_space(one)])
+            return EnvContents(env, ignored_in(env, simulator))
+        found = EnvContents(env, [name for name, one in vars(env).items() if not is_space(one)])
         if simulator.settings:
             found.digests["config"] = checksum_of(simulator.settings(env))
         return found

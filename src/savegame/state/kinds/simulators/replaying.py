@@ -30,7 +30,7 @@ _LOST = "The episode under way is lost: reset the env after a resume"
 _UNSEEDED = "If the script does not seed it and its first reset, do so"
 
 
-def state_of(journal: Journal, found: contents.Contents) -> tuple[dict[str, Any], dict[str, Any]]:
+def state_of(journal: Journal, found: contents.EnvContents) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return what a checkpoint holds of a journal: its state, and its info, which differs between equal runs."""
     journal.flush()
     is_whole = journal.ending is None and not journal.is_busy
@@ -71,7 +71,7 @@ class _Divergence(_Failure):
 
 
 @dataclass
-class Replay:
+class SimulatorReplay:
     """One restore of one simulator. `title` is for the progress bar, which there is none of without it."""
 
     journal: Journal

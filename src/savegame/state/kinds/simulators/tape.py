@@ -87,7 +87,7 @@ def _layout(head: bytes) -> tuple[np.dtype[Any], tuple[int, ...]]:
     return np.dtype(name), tuple(map(int, sizes))
 
 
-class _Reader:
+class _TapeReader:
     def __init__(self, data: bytes) -> None:
         self._data, self._at = data, 0
 
@@ -129,7 +129,7 @@ class _Reader:
 
 
 def decode(data: bytes) -> Any:
-    return _Reader(data).value()
+    return _TapeReader(data).value()
 
 
 def as_array(data: bytes | bytearray) -> np.ndarray:
@@ -160,13 +160,13 @@ class Tape:
 def values_on(state: Mapping[str, np.ndarray]) -> Iterator[Any]:
     """Yield the values of a tape, from its `state`."""
     for block in _blocks(state):
-        reader = _Reader(block)
+        reader = _TapeReader(block)
         while not reader.is_done():
             yield reader.value()
 
 
 def _blocks(state: Mapping[str, np.ndarray]) -> Iterator[bytes]:
-    full = _Reader(state["full"].tobytes())
+    full = _TapeReader(state["full"].tobytes())
     while not full.is_done():
         packed = full.sized()
         if not 0 <= zstandard.frame_content_size(packed) <= _MOST_BYTES:

@@ -25,7 +25,7 @@ def is_plain(value: Any) -> bool:
 
 
 def is_plain_class(cls: type) -> bool:
-    """Tracers count, so that they get an error of their own."""
+    """Return whether this is a class of JAX arrays. Tracers count, so that they get an error of their own."""
     name = type.__dict__["__name__"].__get__(cls)  # a metaclass may answer anything
     return (name in ("ArrayImpl", "PRNGKeyArray") or name.endswith("Tracer")) and cls.__module__.startswith("jax")
 
@@ -179,7 +179,7 @@ class DeviceLeaf(JaxLeaf):
         self._describe(_dtype_name(data), data.shape)
 
     def layout(self) -> tuple[int, tuple[int, ...]]:
-        """It has no address. Its fingerprints depend on its shards, so those stand in for the strides."""
+        """Return 0 for an address, and the shape of a shard for the strides, since fingerprints depend on that."""
         return 0, self.data.sharding.shard_shape(self.data.shape)
 
     def moved(self, axis: int) -> Leaf:
@@ -236,7 +236,7 @@ class SplitLeaf(JaxLeaf):
 
 
 def blank(dtype: str, shape: Sequence[int]) -> Leaf:
-    """Host memory to read a saved array into. Its `value` is the raw elements."""
+    """Return host memory to read a saved array into. Its `value` is the raw elements."""
     leaf = HostLeaf.__new__(HostLeaf)
     leaf._describe(dtype, shape)
     if leaf.nbytes >= _HUGE_FROM_BYTES:
@@ -251,7 +251,10 @@ def blank(dtype: str, shape: Sequence[int]) -> Leaf:
 
 
 def is_representable(dtype: str) -> bool:
-    """Whether JAX, which must be imported, has this dtype now. It has those of 64 bits only with `jax_enable_x64`."""
+    """Return whether JAX, which must be imported, has this dtype now.
+
+    It has those of 64 bits only with `jax_enable_x64`.
+    """
     try:
         return bool(sys.modules["jax"].dtypes.canonicalize_dtype(dtypes.numpy_dtype(dtype)).name == dtype)
     except TypeError:
@@ -259,7 +262,7 @@ def is_representable(dtype: str) -> bool:
 
 
 def build(raw: np.ndarray, dtype: str, traits: dict[str, Any], home: jax_placement.Home) -> Any:
-    """The array with these elements, which `blank` made the room for."""
+    """Build the array with these elements, which `blank` made the room for."""
     if home.spans_processes:
         return build_spanning({jax_shards.box_at(None, raw.shape): raw}, raw.shape, dtype, traits, home)
     jax, host = sys.modules["jax"], raw.view(dtypes.numpy_dtype(dtype))

@@ -26,7 +26,7 @@ _SIZE_BITS = 3  # the size of a piece is rounded up to so many significant bits,
 
 @contextmanager
 def plain_settings() -> Iterator[None]:
-    """Ends the script's settings that would reject our own small computations."""
+    """Suspend the script's settings that would reject our own small computations."""
     jax = sys.modules["jax"]
     with jax_versions.without_mesh(), jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
         yield
@@ -47,14 +47,17 @@ class Piece:
 
 
 def shards_of(array: Any) -> list[Piece]:
-    """One of each, where there are replicas."""
+    """Return the shards that this process holds: one of each, where there are replicas."""
     if len(array.sharding.device_set) == 1:
         return [Piece(tuple((0, size) for size in array.shape), array)]
     return [Piece(held.box, data) for held, data in held_shards(array)]
 
 
 def _boxes(shape: Sequence[int], axis: int, start: int, stop: int) -> Iterator[Box]:
-    """Elements `start` to `stop` of an array whose `axis` was moved to the front, by the array's own axes."""
+    """Yield boxes that cover elements `start` to `stop` of an array whose `axis` was moved to the front.
+
+    The boxes go by the array's own axes.
+    """
     for index in blocks(shape, start, stop):
         spans = [(one.start, one.stop) if isinstance(one, slice) else (one, one + 1) for one in index if shape]
         spans += ((0, size) for size in shape[len(spans) :])
@@ -87,7 +90,7 @@ class Cut(NamedTuple):
 
 
 def _cuts(leaf: Any, start: int, stop: int) -> list[Cut]:
-    """What covers these bytes of a live array."""
+    """Return the cuts that cover these bytes of a live array."""
     shards = shards_of(leaf.data)
     if stop - start == leaf.nbytes:
         return [Cut(shard, shard.box) for shard in shards]
@@ -129,7 +132,10 @@ class Clone(Leaf):
 
 
 def read(leaf: Any, start: int, out: np.ndarray) -> None:
-    """Bytes of a live array, at once. A large one goes through a copy, since JAX keeps what it has fetched."""
+    """Read bytes of a live array into `out`, at once.
+
+    A large array goes through a copy, since JAX keeps what it has fetched.
+    """
     if leaf.nbytes < _WHOLE_SHARD_BYTES:
         pieces = shards_of(leaf.data)
     else:
@@ -186,7 +192,7 @@ def _copies(shards: list[Any]) -> Any:
 
 @contextmanager
 def unless_full() -> Iterator[None]:
-    """A block that is left if a device has no memory for it. On a shared one, `bytes_limit` is only a ceiling."""
+    """Leave the block if a device has no memory for it. On a shared one, `bytes_limit` is only a ceiling."""
     try:
         yield
     except RuntimeError as error:
@@ -195,7 +201,10 @@ def unless_full() -> Iterator[None]:
 
 
 def _batches(pieces: list[Piece]) -> Iterator[list[Piece]]:
-    """Each list of shapes is compiled once. So a batch has one shape, and a power of two as its length."""
+    """Yield the pieces in batches that each have one shape, and a power of two as their length.
+
+    That keeps compilations few, since each list of shapes is compiled once.
+    """
     alike = collections.defaultdict(list)
     for piece in pieces:
         alike[piece.data.aval, piece.data.sharding].append(piece)
@@ -211,7 +220,7 @@ def _device_of(shard: Any) -> Any:
 
 
 def _spare_bytes(device: Any) -> int:
-    """What training has not needed so far."""
+    """Return how much of a device's memory training has not needed so far."""
     stats = device.memory_stats() or {}
     if "bytes_limit" not in stats:
         return memory.available_bytes() // len(device.client.devices()) if device.platform == "cpu" else 0

@@ -91,7 +91,7 @@ class JaxDevices:
 
 
 def _runs_in_whole(prints: Prints, changed: np.ndarray) -> np.ndarray:
-    """Runs of the whole array's blocks that cover the changed blocks of a shard."""
+    """Return the runs of the whole array's blocks that cover the changed blocks of a shard."""
     box, per_block = prints.box or ((0, 1),), BLOCK_BYTES // prints.itemsize
     runs = np.flatnonzero(np.diff(changed, prepend=False, append=False)).reshape(-1, 2) * per_block
     ends = np.minimum(runs - [0, 1], volume(box) - 1)  # the first and last element of each

@@ -27,7 +27,7 @@ def copy_box(array: Any, corner: Any, sizes: tuple[int, ...]) -> Any:
 
 @jax.jit
 def fingerprints(array: Any) -> Any:
-    """Two 32-bit sums for each block: of `mix(word + (position + 1) * step)` over its words, with two steps.
+    """Return two 32-bit sums for each block: of `mix(word + (position + 1) * step)` over its words, with two steps.
 
     `mix`, the finaliser of MurmurHash3, is a bijection, so a change of one word always shows.
     """
@@ -41,7 +41,7 @@ def fingerprints(array: Any) -> Any:
 
 
 def _words(array: Any) -> Any:
-    """Its bits as uint32: a word for each narrower element, and several for each wider one."""
+    """Return an array's bits as uint32: a word for each narrower element, and several for each wider one."""
     if array.dtype == jnp.bool_:
         return array.astype(jnp.uint32)
     if jnp.iscomplexobj(array):

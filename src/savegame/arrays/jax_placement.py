@@ -39,7 +39,7 @@ class Home(NamedTuple):
 
 
 def home_of(array: Any) -> Home:
-    """Also of one that was donated."""
+    """Return where an array lies, even if it has been donated."""
     return Home(array.sharding, jax_versions.is_committed(array))
 
 
@@ -56,7 +56,7 @@ def name_of(sharding: Any) -> str:
 
 @lru_cache(maxsize=256)
 def describe(sharding: Any, committed: bool) -> Description | None:
-    """None for an array that was put nowhere in particular."""
+    """Describe a sharding as plain data. Return None for an array that was put nowhere in particular."""
     jax = sys.modules["jax"]
     if not committed and len(sharding.device_set) == 1:
         return None
@@ -88,7 +88,7 @@ def _devices(platform: str, *, spans: bool) -> list[Any]:
 
 
 def described(place: Description | None) -> Home | None:
-    """What `describe` was given. None unless this process has just the devices that the other one had."""
+    """Return what `describe` was given, or None unless this process has just the devices that the other one had."""
     jax = sys.modules["jax"]
     if place is None:
         return Home()

@@ -15,7 +15,7 @@ def is_committed(array: Any) -> bool:
 
 
 def is_tree_node(cls: type) -> bool:
-    """False while JAX is not imported."""
+    """Return whether JAX takes objects of this class apart as pytrees, which is False while JAX is not imported."""
     public, private = (sys.modules.get(name) for name in ("jax.tree_util", "jax._src.tree_util"))
     if hasattr(public, "is_tree_node"):
         return bool(public.is_tree_node(cls))  # type: ignore[union-attr]
@@ -30,7 +30,7 @@ def without_mesh() -> AbstractContextManager[Any]:
 
 
 def weakly_typed(array: Any) -> Any:
-    """No function of `jax.numpy` or `jax.lax` makes every dtype weak."""
+    """Return the array with a weak type. No function of `jax.numpy` or `jax.lax` does that for every dtype."""
     if sys.modules["jax"].__version_info__ < (0, 6):
         return sys.modules["jax._src.lax.lax"]._convert_element_type(array, array.dtype, weak_type=True)
     from jax.extend.core.primitives import convert_element_type_p
@@ -45,7 +45,7 @@ def weakly_joined(array: Any) -> Any:
 
 
 def key_implementation(key: Any) -> str | None:
-    """Its name, or None for a custom generator."""
+    """Return the name of a key's generator, or None for a custom one."""
     found = sys.modules["jax"].random.key_impl(key)
     if isinstance(found, str):
         return found

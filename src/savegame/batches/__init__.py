@@ -103,7 +103,7 @@ class Batches:
             ) from None
 
     def state_dict(self) -> dict[str, Any]:
-        """The position in the data, and the generators that the loader draws from."""
+        """Return the position in the data, and the generators that the loader draws from."""
         return self._epochs.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -111,5 +111,5 @@ class Batches:
         self._epochs.load_state_dict(state)
 
     def __savegame_watch__(self) -> set[str]:
-        """A run's census calls this, and from then on saves what changes in these attributes of the loader."""
+        """Return the attributes of the loader whose changes a run's census, which calls this, saves from now on."""
         return self._epochs.leave_to_census()

@@ -18,7 +18,7 @@ _LEFT_OUT = ("dataset", "data_source", "sampler", "batch_sampler")
 
 
 def samplers_of(loader: Any) -> dict[str, Any]:
-    """The loader's samplers and those that they wrap, by path."""
+    """Return the loader's samplers and those that they wrap, by path."""
     found: dict[str, Any] = {}
     holders = [("", loader)]
     for prefix, holder in holders:
@@ -31,14 +31,17 @@ def samplers_of(loader: Any) -> dict[str, Any]:
 
 
 def is_torchs(sampler: Any) -> bool:
-    """Whether it and those that it wraps are torch's own, which draw only from torch's generators and keep nothing."""
+    """Return whether a sampler and those that it wraps are torch's own.
+
+    Those draw only from torch's generators, and keep nothing.
+    """
     return all(
         type(one).__module__.startswith("torch.utils.data.") for one in (sampler, *samplers_of(sampler).values())
     )
 
 
 def streams_of(loader: Any) -> dict[str, Any]:
-    """The loader's stream and those that it wraps or chains, by path."""
+    """Return the loader's stream and those that it wraps or chains, by path."""
     found: dict[str, Any] = {}
     candidates, seen = [("dataset", loader.dataset)], set()
     stream = import_torch().utils.data.IterableDataset
@@ -85,7 +88,7 @@ class Attributes:
         return plain_copy(value)
 
     def changes(self) -> tuple[dict[str, Any], list[str]]:
-        """Copies of the values that have changed, and the paths of those that have changed and cannot be stored."""
+        """Return copies of the values that have changed, and the paths of changed ones that cannot be stored."""
         changed, lost = {}, []
         for path, value in self._live().items():
             if _equal(value, self._first.get(path, OTHER)):

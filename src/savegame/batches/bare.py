@@ -76,7 +76,7 @@ class LoaderIterator:
         return len(self._stock._index_sampler)
 
     def __getattr__(self, name: str) -> Any:
-        """Programs reach into torch's iterator, as for `_shutdown_workers` or `_dataset`."""
+        """Forward to torch's iterator, which programs reach into, as for `_shutdown_workers` or `_dataset`."""
         epochs = vars(self).get("_epochs")
         if epochs is None and name in _WHEN_USED_UP:
             return _WHEN_USED_UP[name]
@@ -93,17 +93,23 @@ class LoaderIterator:
         """Let torch's `__next__` count, which changes nothing."""
 
     def _next_data(self) -> Any:
-        """torch's `__next__` calls this. The set-up may have kept that as a bound method, before this was adopted."""
+        """Return the next batch to torch's `__next__`.
+
+        The set-up may have kept that as a bound method, before this iterator was adopted.
+        """
         return next(self)
 
     def _reset(self, loader: Any) -> None:
-        """torch calls this for each further epoch of persistent workers."""
+        """Begin an epoch. torch calls this for each further epoch of persistent workers."""
         with self._lock:
             assert self._epochs is not None
             self._epochs.begin()
 
     def _bind(self, loader: Any) -> None:
-        """A cycle through the loader would keep persistent workers running until it is collected."""
+        """Take a copy of the loader, and hold the loader itself only weakly if it has persistent workers.
+
+        A cycle through the loader would keep those running until it is collected.
+        """
         self._stock = object.__new__(import_torch().utils.data.DataLoader)
         vars(self._stock).update(vars(loader), _iterator=None)
         self._owner, self._weak_owner = None if loader.persistent_workers else loader, weakref.ref(loader)

@@ -23,7 +23,10 @@ from savegame.errors import StateMismatchError
 
 
 def can_skip(loader: Any) -> bool:
-    """Whether each batch is made from one entry of the sampler. A subclass that iterates in its own way may not."""
+    """Return whether each batch is made from one entry of the sampler.
+
+    That may not hold for a subclass that iterates in its own way.
+    """
     return is_stock(loader) and not isinstance(loader.dataset, import_torch().utils.data.IterableDataset)
 
 
@@ -47,7 +50,10 @@ class ByIndex(Epochs):
         return not self._sizes.are_followed and super()._is_resized()
 
     def _follow_training(self) -> None:
-        """A lazy sampler reads its attributes only when it is first asked for an index."""
+        """Note the parts anew if a lazy sampler has yet to begin.
+
+        It reads its attributes only when it is first asked for an index.
+        """
         if self._is_bare and not (self.position or self._loader.num_workers) and is_lazy(self._sampler):
             self._note_parts()
 
@@ -89,7 +95,7 @@ class ByIndex(Epochs):
         self._iterate()
 
     def _before_workers(self) -> None:
-        """Their seed is the next thing that torch draws."""
+        """Note what the workers will start from. Their seed is the next thing that torch draws."""
         self._seed_source = state_of(self._loader.generator or import_torch().default_generator)
         if self._loader.num_workers:
             self._start = self._dataset_contents()
@@ -110,7 +116,10 @@ class ByIndex(Epochs):
             self._earlier = None
 
     def _drain(self) -> None:
-        """If the epoch is left early, the workers still make the batches that were asked for, and their draws last."""
+        """Take and drop the batches that the workers were asked for.
+
+        If the epoch is left early, they still make those, and their draws last.
+        """
         self._feed.stop()
         while True:
             try:
@@ -229,7 +238,7 @@ class ByIndex(Epochs):
             advance()
 
     def _warm_ups(self, state: dict[str, Any]) -> int:
-        """How many batches to load and drop.
+        """Return how many batches to load and drop.
 
         One makes the generators that a dataset creates on first use, so that they can be set. And as workers take
         turns, the number decides which of them makes the next batch.

@@ -60,11 +60,14 @@ class ByReplay(Epochs):
             self._learn_authors()
 
     def _is_waiting(self) -> bool:
-        """Whether none of the stream's code has run in this epoch."""
+        """Return whether none of the stream's code has run in this epoch."""
         return not (self.position or self._loader.num_workers) and is_lazy(self._loader.dataset)
 
     def _before_first_batch(self) -> None:
-        """Training may have run since the beginning. If it left the dataset alone, this batch tells the authors."""
+        """Allow for what training may have done since the epoch began.
+
+        If it left the dataset alone, this batch tells the authors.
+        """
         if self._is_waiting():
             self._start = self._dataset_contents()
         elif self._start is not None and self._authors is not None and not self._to_rewind(self._start)[1]:
@@ -89,13 +92,16 @@ class ByReplay(Epochs):
                 self._learn_authors()
 
     def _contents_at_start(self) -> Contents | None:
-        """A framework runs its hooks between an epoch's start and its first batch, which would pass for the stream."""
+        """Return the dataset's contents at the start of an epoch, or None if they are not to be taken now.
+
+        A framework runs its hooks between an epoch's start and its first batch, which would pass for the stream.
+        """
         if self._is_bare:
             return None if self._is_waiting() else self._dataset_contents()
         return self._dataset_contents() if self._sets_epochs or self._loader.num_workers else None
 
     def _learn_authors(self) -> None:
-        """So far, only the stream has run since the start."""
+        """Learn what the stream itself changes. So far, only the stream has run since the start."""
         if self._start is not None and not self._loader.num_workers:
             self._authors = Authors(self._start)
 
@@ -143,7 +149,10 @@ class ByReplay(Epochs):
             )
 
     def _go_forward(self, dataset: Rewind) -> list[str]:
-        """A stream in this process may still hold what it has made again, so that stays if it is as it was saved."""
+        """Leave the dataset as it was restored, and return the labels of what is not.
+
+        A stream in this process may still hold what it has made again, so that stays if it is as it was saved.
+        """
         if self._loader.num_workers:
             return super()._go_forward(dataset)
         if not self._is_watched:

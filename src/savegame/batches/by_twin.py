@@ -109,7 +109,7 @@ class ByTwin(ByReplay):
         return {**super()._place(), "origin": self._origin, "checksum": self._indices.checksum}
 
     def _close(self) -> None:
-        """The twin's workers are the only ones that will do."""
+        """Leave the workers running, since the twin's are the only ones that will do."""
 
     def return_to(self, state: dict[str, Any]) -> dict[str, str]:
         found = {} if state["place"]["origin"] == self._origin else {"set_up": gaps.UNSEEDED}

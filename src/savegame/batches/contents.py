@@ -80,7 +80,7 @@ class Contents:
         return self.register.slot_label(change.spot, change.name) if change.name else self.register.label(change.spot)
 
     def gap_name(self, change: ObjectChange) -> str:
-        """The changes in the entries of one container share a name."""
+        """Return the name of a change's gap. The changes in the entries of one container share a name."""
         unit = self.register.units[change.spot]
         return gaps.name_of(self.label(change if unit < 0 else ObjectChange(unit)))
 

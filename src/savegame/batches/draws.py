@@ -35,7 +35,10 @@ class DrawLog:
 
     @contextmanager
     def call(self, *, torch_only: bool = False) -> Iterator[None]:
-        """`torch_only` promises that it draws from no other generators, which take longer to read."""
+        """Surround one call, and note the generators that others have drawn from since the last.
+
+        `torch_only` promises that it draws from no other generators, which take longer to read.
+        """
         before = self._generators.read(torch_only=torch_only)
         try:
             yield

@@ -70,7 +70,7 @@ class Epochs(abc.ABC):
 
     @abc.abstractmethod
     def _place(self) -> dict[str, Any]:
-        """What `_return_to` needs beyond the epoch, the position and the log."""
+        """Return what `_return_to` needs beyond the epoch, the position and the log."""
 
     @abc.abstractmethod
     def _return_to(self, state: dict[str, Any], dataset: Rewind | None) -> None:
@@ -109,7 +109,7 @@ class Epochs(abc.ABC):
         self._open()
 
     def fetch(self) -> Any:
-        """The next batch of this epoch, or StopIteration."""
+        """Return the next batch of this epoch, or raise StopIteration."""
         self.catch_up()
         try:
             batch = self._next()
@@ -133,7 +133,7 @@ class Epochs(abc.ABC):
         return all(map(is_torchs, samplers_of(self._loader).values()))
 
     def _runs_users_code(self) -> bool:
-        """Whether going back to a batch may call anything in this process but torch's samplers."""
+        """Return whether going back to a batch may call anything in this process but torch's samplers."""
         return True
 
     def _find_generators(self) -> Generators:
@@ -149,7 +149,7 @@ class Epochs(abc.ABC):
         return None if self._has_torchs_samplers() else Contents(self._parts(*_SAMPLERS), self._beyond_samplers())
 
     def _beyond_samplers(self) -> list[Any]:
-        """What is not rewound with the samplers, though they may hold it."""
+        """Return what is not rewound with the samplers, though they may hold it."""
         return [self._loader.dataset]
 
     def _tell_dataset(self, epoch: int) -> None:
@@ -164,7 +164,7 @@ class Epochs(abc.ABC):
                 part.set_epoch(epoch)
 
     def _start_log(self) -> None:
-        """From here, the calls that follow can be repeated."""
+        """Start the log of draws. From here, the calls that follow can be repeated."""
         self._note_parts()
         self._tell_samplers(self.epoch)
         self._generators = self._find_generators()
@@ -192,7 +192,7 @@ class Epochs(abc.ABC):
         return {"reading": type(self).__name__, **{name: int(value or 0) for name, value in found.items()}}
 
     def _is_spent(self) -> bool:
-        """Whether nothing that began with this epoch will give another batch."""
+        """Return whether nothing that began with this epoch will give another batch."""
         return self.is_over
 
     def _to_rewind(self, start: Contents) -> tuple[list[ObjectChange], dict[str, str]]:
@@ -278,7 +278,7 @@ class Epochs(abc.ABC):
             )
 
     def catch_up(self) -> None:
-        """Does something only the first time after a load."""
+        """Go back to the saved batch, if this is the first call since a load."""
         state = self._loaded
         if state is None:
             return

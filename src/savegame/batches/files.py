@@ -24,7 +24,10 @@ class OpenFiles:
 
 
 def _position(file: Any) -> tuple[int | None, int | None]:
-    """Python's own, which a text file does not tell inside a `for` loop, and the system's, which workers move too."""
+    """Return Python's position in a file, and the system's.
+
+    A text file does not tell the first inside a `for` loop, and workers move the second too.
+    """
     own = system = None
     with suppress(OSError, ValueError):
         own = file.tell()

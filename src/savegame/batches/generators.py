@@ -50,7 +50,7 @@ class Generators:
         return {name: state_of(one) for name, one in self._found.items() if name not in self._globals}
 
     def write(self, states: Mapping[str, bytes]) -> None:
-        """Those that do not exist here are passed over."""
+        """Set the generators to these states, passing over those that do not exist here."""
         for name in states.keys() & self._found.keys():
             set_state(self._found[name], states[name])
 
@@ -61,7 +61,7 @@ def is_generator(value: Any) -> bool:
 
 
 def state_of(generator: Any) -> bytes:
-    """Bytes are quick to compare, and to send from a worker."""
+    """Return a generator's state as bytes, which are quick to compare, and to send from a worker."""
     if generator is random or isinstance(generator, random.Random):
         _, words, gauss = generator.getstate()
         return _TWISTER.pack(*words) + json.dumps(gauss).encode()
@@ -84,7 +84,7 @@ def set_state(generator: Any, state: bytes) -> None:
 
 
 def _pack(state: Mapping[str, Any]) -> bytes:
-    """A line of JSON, and then the bytes of the arrays that it mentions."""
+    """Return a line of JSON, followed by the bytes of the arrays that it mentions."""
     arrays: list[bytes] = []
 
     def mention(array: np.ndarray) -> dict[str, Any]:

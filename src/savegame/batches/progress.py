@@ -14,7 +14,7 @@ _REDRAW_SECONDS = 0.1
 
 @contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[], None]]:
-    """It has no thread, because workers are forked while it shows."""
+    """Show a bar, and yield the call that advances it. It has no thread, because workers are forked while it shows."""
     with generators_kept():  # rich draws from Python's generator when it is imported
         from rich.console import Console
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn

@@ -62,7 +62,10 @@ class _Reporter:
         threading.Thread(target=self._serve, args=[self._ends[worker]], daemon=True).start()
 
     def _after_first_batch(self) -> None:
-        """A dataset may make its generator when it is first read. And a cursor may have come round by the next look."""
+        """Find the generators again, and look for changes.
+
+        A dataset may make its generator when it is first read. And a cursor may have come round by the next look.
+        """
         if self._start is not None:
             self._generators = Generators(self._start.survey, in_worker=True)
         if self._look():

@@ -23,13 +23,13 @@ _owners: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # th
 
 
 def is_stock(loader: Any) -> bool:
-    """Whether it iterates as torch's own does."""
+    """Return whether a loader iterates as torch's own does."""
     stock = import_torch().utils.data.DataLoader
     return all(getattr(type(loader), name, None) is getattr(stock, name) for name in ("__iter__", "_get_iterator"))
 
 
 def shielded_copy(loader: Any) -> Any:
-    """A stock loader with the same parts and workers of its own, to be started with `iterate`."""
+    """Return a stock loader with the same parts and workers of its own, to be started with `iterate`."""
     twin = copy.copy(loader)
     twin._iterator = None
     vars(twin)[_COPY] = True
@@ -46,7 +46,7 @@ def is_read_by_us(iterator: Any) -> bool:
 
 
 def iterate(loader: Any) -> Any:
-    """The workers stop, at the latest, when `loader` goes."""
+    """Return an iterator of `loader`, whose workers stop, at the latest, when the loader goes."""
     iterator: Any = iter(loader)
     vars(iterator)[_COPY] = True
     if loader.num_workers and iterator not in _owners:

@@ -117,7 +117,10 @@ class CallGraph:
             self.used.update(one for one in self._resolver.of(base, cls.scope) if isinstance(one, Dotted))
 
     def _add_argument(self, block: Block, given: Meanings, is_passed_on: bool) -> None:
-        """Whoever is given a function may call it: at once, or later through a parameter or an attribute."""
+        """Link a block to what it passes as an argument.
+
+        Whoever is given a function may call it: at once, or later through a parameter or an attribute.
+        """
         for one, is_sure in given.items():
             doubt = Doubt.NONE if is_sure else Doubt.BY_NAME
             if isinstance(one, ScopeBlock):

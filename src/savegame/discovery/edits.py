@@ -25,7 +25,7 @@ Settings = Mapping[str, Setting]
 
 
 def as_text(settings: Settings) -> str:
-    """One string, which costs a save less than hundreds would."""
+    """Return the settings as one string, which costs a save less than hundreds would."""
     return json.dumps({path: veiled(one.text) for path, one in settings.items()})
 
 
@@ -37,7 +37,7 @@ def settle(
     variables: Variables,
     since: Since,
 ) -> str:
-    """After a restore. Returns what the next start is to compare with.
+    """Apply and report the edited settings after a restore, and return what the next start is to compare with.
 
     `saved` is the earlier start's, `now` is this one's, and `look` gives what holds at the moment at some paths.
     """
@@ -80,7 +80,7 @@ def _undo_draw(path: str, before: str, variables: Variables, since: Since) -> bo
 
 
 def _is_entry(path: str, live: Any, held: Container[tuple[str, str]], edited: Container[str]) -> bool:
-    """Whether this is a config's entry, which has the script's value again. OmegaConf keeps each in a node."""
+    """Return whether this is a config's entry, which has the script's value again. OmegaConf keeps each in a node."""
     names = path.removesuffix("._val").replace("._content.", ".")
     return (names.rpartition(".")[2], constants.repr_of(live)) in held and (names in edited or names != path)
 

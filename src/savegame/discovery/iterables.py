@@ -41,18 +41,21 @@ class Items:
         return min((len(one) for one in self._sources if not isinstance(one, itertools.count)), default=None)
 
     def describe(self) -> str:
-        """Differs if the items do."""
+        """Return a text that differs if the items do."""
         return ", ".join(map(_describe, self._sources))
 
     def changeable(self) -> Location | None:
-        """The iterator, or the items that a pass could change in place. They are state, though no name leads there."""
+        """Return the iterator, or the items that a pass could change in place.
+
+        They are state, though no name leads there.
+        """
         if not self.is_counted:
             return Attribute(self, "_items")
         found = [one for one in map(_changeable, self._sources) if one is not None]
         return Held(found[0] if len(found) == 1 else {str(at): one for at, one in enumerate(found)}) if found else None
 
     def use_up(self, done: int) -> None:
-        """For a finished run: leave an iterator as the loop left it, since later code may read on."""
+        """Leave an iterator as the loop of a finished run left it, since later code may read on."""
         if self.iterators and list(map(_position, self.iterators)) == self._start:
             collections.deque(itertools.islice(self._items, done), 0)
 
@@ -88,7 +91,7 @@ def _arguments_of_track(value: Any) -> dict[str, Any]:
 
 
 def _sources(value: Any) -> list[Any]:
-    """The collections and counters that it draws from. Passing over their items has no other effect."""
+    """Return the collections and counters that `value` draws from. Passing over their items has no other effect."""
     if isinstance(value, itertools.count | Sequence) or is_array(value):
         return [value]
     if isinstance(value, dict | KeysView | ValuesView):
@@ -134,7 +137,10 @@ def _position(iterator: Any) -> object:
 
 
 def _left_in(iterator: Any) -> Any:
-    """What one of Python's own iterators over a collection has yet to give, as it would tell pickle. Otherwise None."""
+    """Return what one of Python's own iterators over a collection has yet to give, as it would tell pickle.
+
+    Return None for any other iterator.
+    """
     name = type(iterator).__name__
     if type(iterator).__module__ != "builtins" or not (name.endswith("iterator") or name == "reversed"):
         return None
@@ -148,7 +154,7 @@ def _left_in(iterator: Any) -> Any:
 
 
 def _bar_behind(generator: Any) -> Any:
-    """The tqdm whose `__iter__` made it, as in `enumerate(tqdm(...))`, if nothing has been taken from it."""
+    """Return the tqdm whose `__iter__` made a generator, as in `enumerate(tqdm(...))`, if nothing was taken from it."""
     if inspect.getgeneratorstate(generator) != inspect.GEN_CREATED:
         return None
     owner = inspect.getgeneratorlocals(generator).get("self")

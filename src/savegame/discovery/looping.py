@@ -93,7 +93,9 @@ class Resumable(Generic[T]):
         return self.run_in(frame, syntax.running_in(frame))
 
     def run_in(self, frame: FrameType, loop: Loop, returned: list[Any] | None = None) -> Iterator[T]:
-        """The `for` statement holds the only reference to this generator, so it is closed as the loop is left.
+        """Yield the items of the loop in `frame`.
+
+        The `for` statement holds the only reference to this generator, so it is closed as the loop is left.
 
         `savegame run` gives `returned`. Its frame returns the value that is put there.
         """
@@ -238,7 +240,7 @@ class Resumable(Generic[T]):
                 raise CannotGoOn(f"has a value that cannot be saved: {error}") from None
 
     def _end_early(self, result: Any, loop: Loop, turn: Turn, saved: int) -> None:
-        """The rest of a pass has left the loop."""
+        """End the turn, after the rest of a pass has left the loop by a `break` or a `return`."""
         turn.has_ended = True
         if isinstance(result, Broke):
             self._leave(loop.exits.get(result.line), turn, saved)
@@ -257,7 +259,10 @@ class Resumable(Generic[T]):
         turn.is_saved = True
 
     def _has_left(self, frame: FrameType, loop: Loop) -> bool:
-        """Whether a `break` has ended the run. One at the end of the body is asked again: its limit may be new."""
+        """Return whether a `break` has ended the run.
+
+        One at the end of the body is asked again, since its limit may be new.
+        """
         left, self._progress["left"] = self._progress["left"], ""
         if left == Exit.ASKED.name:
             return not (self.resumed and self.resumed.changed)
@@ -267,7 +272,7 @@ class Resumable(Generic[T]):
         return bool(eval(test, {**frame.f_globals, **frame.f_locals}))
 
     def _describe(self, variables: Variables, loop: Loop, within: set[str] | None = None) -> dict[str, Setting]:
-        """By the paths that `skip` takes."""
+        """Return the settings, by the paths that `skip` takes."""
         values = {name: unwrap(item) for name, item in {**self._given, **variables.own_items}.items()}
         values |= {f"{VARIABLES}.{label}": value for label, value in variables.values().items()}
         found = settings.describe(values, loop.timers, within)
@@ -301,7 +306,7 @@ def resumable(
 
 
 def _unsaved(step: int, score: Any) -> bool:
-    """Stands for `step` in a phase that only runs again."""
+    """Stand in for `step` in a phase that only runs again."""
     return False
 
 
@@ -323,5 +328,8 @@ def _is_raising(frame: FrameType) -> bool:
 
 
 def _exit_taken(frame: FrameType, loop: Loop) -> Exit | None:
-    """A `break` drops the iterator by an instruction of its own. An exception drops it at the one that raised."""
+    """Return the exit by which the frame is leaving the loop, if any.
+
+    A `break` drops the iterator by an instruction of its own. An exception drops it at the one that raised.
+    """
     return loop.exits.get(frame.f_lineno) if _instruction(frame) in _LEAVING else None

@@ -140,7 +140,10 @@ class Resolver:
         return _merged(found)
 
     def _returned(self, function: ScopeBlock) -> Meanings:
-        """A generator stands for its function, since whoever draws from it runs that."""
+        """Return what a call of the function may give.
+
+        A generator stands for its function, since whoever draws from it runs that.
+        """
         if function.is_generator:
             return {function: True}
         return self._once(function, lambda: _merged(self.of(one, function) for one in function.returned))

@@ -19,7 +19,10 @@ _OF_DATA = {"torch", "numpy", "jax", "flax", "optax", "copy", "collections", "da
 
 
 def left_out(value: Any, stored: Container[str]) -> list[str]:
-    """The attributes that may change, and that its `state_dict` does not name. The script assigns `stored`."""
+    """Return the attributes that may change, and that the value's `state_dict` does not name.
+
+    `stored` has those that the script assigns.
+    """
     saved, loaded = words_of_protocol(type(value))
     assigned = assigned_by(type(value))
 
@@ -34,7 +37,10 @@ def left_out(value: Any, stored: Container[str]) -> list[str]:
 
 @per_class
 def is_replaceable(cls: type) -> bool:
-    """Whether its attributes have all that its `state_dict` has. That may ask a simulator's library instead."""
+    """Return whether the attributes of such an object have all that its `state_dict` has.
+
+    That method may ask a simulator's library instead.
+    """
     functions = used_by(cls, "state_dict")
     named = (function.__globals__.get(word) for function in functions for word in function.__code__.co_names)
     modules = (one for one in named if issubclass(type(one), types.ModuleType))

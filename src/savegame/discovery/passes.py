@@ -91,7 +91,10 @@ class LoopPasses:
 
     @contextmanager
     def frozen(self, top: FrameType, stop: stops.Stop) -> Iterator[list[Mark]]:
-        """Within this, the loop's variables include those of the pass. `top` is about to begin a pass of `stop`."""
+        """Make the loop's variables include those of the pass, within the block, and yield a mark for each frame.
+
+        `top` is about to begin a pass of `stop`.
+        """
         path = self.path_to(top)
         if path[-1:] != [top]:
             raise CannotGoOn("was called in a way that cannot be repeated")
@@ -142,7 +145,7 @@ class LoopPasses:
         return rest
 
     def _refer(self, marks: list[Mark], states: list[State]) -> None:
-        """A variable that has a value of the loop's gets it by its label, since that may be the script's to set."""
+        """Replace each variable that has a value of the loop's by its label, since that may be the script's to set."""
         labels = self._variables.labels_by_id()
         for mark, state in zip(marks, states, strict=True):
             mark["same"] = {name: labels[id(value)] for name, value in state.items() if id(value) in labels}

@@ -14,7 +14,7 @@ from savegame.state.objects.frames import assign_local
 
 class Location(Protocol):
     def read(self) -> Any:
-        """MISSING if it is unbound."""
+        """Return the value, or MISSING if it is unbound."""
 
     def write(self, value: Any) -> None: ...
 
@@ -75,7 +75,7 @@ class Held:
         return self.value
 
     def write(self, value: Any) -> None:
-        """`Variables` notices that this had no effect."""
+        """Do nothing. `Variables` notices that this had no effect."""
 
 
 @dataclass

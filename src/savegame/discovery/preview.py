@@ -46,6 +46,6 @@ def _listing(sections: Mapping[str, list[str]], items: Mapping[str, Any]) -> str
 
 
 def other_loops(loops: list[Candidate]) -> str:
-    """Each line of the result has its end."""
+    """Return the text that lists these loops, with a line end after each line."""
     listed = "".join(f"  {loop}{'  (if it turns out to train)' if loop.wanted else ''}\n" for loop in loops)
     return listed and f"Other loops that would be phases of the run:\n{listed}"

@@ -78,7 +78,7 @@ class Reach:
         self._labels, self._owner_labels = Numbering(), Numbering()
 
     def place_of(self, name: str) -> Location:
-        """Of a name in the loop."""
+        """Return where a name in the loop has its value."""
         return Local(self._frame, name) if name in self._locals else Key(self._frame.f_globals, name)
 
     def add(self, label: str, place: Location) -> None:
@@ -89,7 +89,7 @@ class Reach:
             self._search.add(label, place.read())
 
     def add_import(self, name: str, namespace: dict[str, Any]) -> None:
-        """`name` begins with a dot for each level of a relative import, which code in `namespace` makes."""
+        """Search a module that code in `namespace` imports. `name` begins with a dot for each relative level."""
         with suppress(ImportError):
             self._search.add(name, sys.modules.get(importlib.util.resolve_name(name, namespace.get("__package__"))))
 
@@ -179,7 +179,7 @@ class Reach:
             self._reserved.add(path)
 
     def _hold_env(self, label: str, env: Any) -> None:
-        """Under the name that the script has for it, if it has one."""
+        """Hold an env, under the name that the script has for it, if it has one."""
         names = (name for name in (*self._locals, *self._frame.f_globals) if self.place_of(name).read() is env)
         if name := next(names, None):
             self.add(name, self.place_of(name))
@@ -245,7 +245,7 @@ class Reach:
                 self.add(self._unused(f"{name}.{key}"), Key(vars(function), key))
 
     def _library_function(self, function: types.FunctionType, closed_over: list[Any]) -> None:
-        """It may be a decorator around a function of the user's."""
+        """Search what a library's function holds. It may be a decorator around a function of the user's."""
         name, inner = function.__name__, [*closed_over, vars(function).get("__wrapped__")]
         if type(registry := vars(function).get("registry")) is types.MappingProxyType:  # of `singledispatch`
             inner += registry.values()
@@ -298,7 +298,7 @@ def _steps_of(code: types.CodeType) -> Iterator[_Step]:
 
 
 def _stored_by(code: types.CodeType) -> set[str]:
-    """Not by the functions and classes that it defines."""
+    """Return the attributes that this code assigns, apart from the functions and classes that it defines."""
     return {one.argval for one in dis.get_instructions(code) if one.opname == "STORE_ATTR"}
 
 

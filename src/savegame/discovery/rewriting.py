@@ -33,7 +33,10 @@ class IdleHook:
 
 
 def compile_with_hooks(tree: ast.Module, numbers: Numbers, file: str) -> types.CodeType:
-    """`numbers` has the loops to hook, each with the number that it gives the hook. `tree` stays as it is."""
+    """Compile a module with hooks on its loops, and leave `tree` as it is.
+
+    `numbers` has the loops to hook, each with the number that it gives the hook.
+    """
     return compile(_rewritten(tree, numbers, can_return=False), file, "exec", dont_inherit=True)
 
 

@@ -40,7 +40,9 @@ _turns: dict[str, list[Turn]] = {}
 def begin(
     directory: Path, frame: FrameType, program: Program, values: Iterable[Any], *, is_inner: bool, is_hooked: bool
 ) -> Turn:
-    """A loop that is like an earlier one is that phase again, as in a notebook, unless it carries the last one on.
+    """Begin a loop's turn in the run, and decide which phase it is.
+
+    A loop that is like an earlier one is that phase again, as in a notebook, unless it carries the last one on.
 
     `is_inner` says that another loop of its function is around it. `is_hooked` is for `savegame run`.
     """

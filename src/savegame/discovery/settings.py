@@ -21,7 +21,7 @@ _DEPTH, _WIDTH = 8, 100  # how far edits are looked for inside objects, and in c
 
 
 def is_wiring(value: Any) -> bool:
-    """Whether it is code, an output or a part of the process, which every start sets up for itself."""
+    """Return whether a value is code, an output or a part of the process, which every start sets up for itself."""
     return package(type(value)) in ("typing", "__future__") or outputs.stays_live(value)
 
 
@@ -80,7 +80,7 @@ class _OmegaKey(Key):
 
 
 def snapshot(value: Any) -> Any:
-    """Of a setting, for `is_unchanged`."""
+    """Return a copy of a setting, for `is_unchanged`."""
     return value if is_wiring(value) else constants.copy_of(value)
 
 

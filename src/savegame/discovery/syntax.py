@@ -52,14 +52,14 @@ class Loop:
 
 
 def called(node: ast.AST) -> Iterator[str]:
-    """The last part of the name of each function that it calls."""
+    """Yield the last part of the name of each function that `node` calls."""
     for call in ast.walk(node):
         if isinstance(call, ast.Call):
             yield getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
 def running_in(frame: FrameType) -> Loop:
-    """The `for` loop whose first line the frame is at."""
+    """Return the `for` loop whose first line the frame is at."""
     file, line = frame.f_code.co_filename, frame.f_lineno
     tree = sources.parsed(sources.text_now(frame.f_code, frame.f_globals))
     for node in ast.walk(tree):
@@ -115,7 +115,10 @@ def _imported_by(node: ast.AST) -> list[str]:
 
 
 def _read_later(tree: ast.Module, loop: ast.For | ast.While) -> set[str]:
-    """What may be read once the loop is over: by its function or module, or by any code if it is declared global."""
+    """Return the names that may be read once the loop is over.
+
+    They are read by its function or module, or by any code if they are declared global.
+    """
     scopes = (one for one in ast.walk(tree) if isinstance(one, ast.FunctionDef | ast.AsyncFunctionDef))
     body = next((one.body for one in scopes if any(loop in in_scope(line) for line in one.body)), tree.body)
     inside, found = set(ast.walk(loop)), read_first(loop.orelse, set())
@@ -149,7 +152,7 @@ def _exits(loop: ast.For | ast.While, timers: set[str]) -> tuple[dict[int, Exit]
 
 
 def _breaks(node: ast.AST, tests: list[ast.expr]) -> Iterator[tuple[ast.Break, list[ast.expr]]]:
-    """Those of the loop that `node` is in, each with the conditions that lead to it."""
+    """Yield each `break` of the loop that `node` is in, with the conditions that lead to it."""
     if isinstance(node, ast.Break):
         yield node, tests
     elif not isinstance(node, ast.ExceptHandler | ast.expr):  # an error or a Ctrl-C does not finish a run
@@ -164,13 +167,16 @@ def _only_leaves(node: ast.If) -> bool:
 
 
 def _is_harmless(node: ast.expr) -> bool:
-    """Whether evaluating it changes nothing."""
+    """Return whether evaluating an expression changes nothing."""
     calls = (name == "print" or _HARMLESS.fullmatch(name) or _CLOCK.fullmatch(name) for name in called(node))
     return all(calls) and not any(isinstance(one, ast.NamedExpr | ast.Await | ast.Yield) for one in ast.walk(node))
 
 
 def _made_by(tree: ast.Module, is_such: Callable[[ast.expr, set[str]], bool]) -> set[str]:
-    """The names and attributes that are assigned such an expression. `is_such` is given those found above it."""
+    """Return the names and attributes that are assigned an expression for which `is_such` holds.
+
+    `is_such` is also given those found above the expression.
+    """
     found: set[str] = set()
     assignments = [one for one in ast.walk(tree) if isinstance(one, ast.Assign | ast.AnnAssign)]
     for node in sorted(assignments, key=lambda one: one.lineno):

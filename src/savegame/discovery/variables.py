@@ -57,7 +57,7 @@ class Variables(Facet):
         exclude: tuple[str, ...],
         over: Location | None = None,
     ) -> None:
-        """`given` are the user's own items, and `over` holds what the loop goes over."""
+        """Find the loop's variables. `given` are the user's own items, and `over` holds what the loop goes over."""
         self.own_items: dict[str, Any] = {}
         self.settings: dict[str, Any] = {}  # their values at this start, by label
         self.handles: list[str] = []  # the paths of an EnvPool's: with those of another process, a step would crash
@@ -174,7 +174,7 @@ class Variables(Facet):
         return {**found, VARIABLES: MayDiffer(self)}
 
     def values(self) -> dict[str, Any]:
-        """Of the variables that are bound, the settings included."""
+        """Return the values of the variables that are bound, the settings included."""
         for label, (owner, known) in self._owners.items():
             members = records.members_of(owner)
             for name in members.keys() - known:
@@ -223,11 +223,14 @@ class Variables(Facet):
         forget_copy_of_locals(self._frame)
 
     def unbound(self) -> list[str]:
-        """The variables that the loop has yet to assign."""
+        """Return the variables that the loop has yet to assign."""
         return sorted(self._places.keys() & self._loop.assigned - self.values().keys())
 
     def state(self) -> dict[str, Any]:
-        """Those that are to be saved now. A config that is saved whole stands for its entries, which may be stale."""
+        """Return the variables that are to be saved now.
+
+        A config that is saved whole stands for its entries, which may be stale.
+        """
         found = {label: value for label, value in self.values().items() if self._is_state(label, value)}
         return {label: value for label, value in found.items() if self._config_of.get(label) not in found}
 
@@ -325,7 +328,7 @@ def _addresses_in(value: Any, path: str, depth: int) -> list[str]:
 
 
 def _are_equal_trees(one: Any, other: Any) -> bool:
-    """Whether two of JAX's values are alike. A restore builds them anew, though they cannot have changed."""
+    """Return whether two of JAX's values are alike. A restore builds them anew, though they cannot have changed."""
     if "jax" not in sys.modules or not pytrees.has_arrays(other):
         return False
     ours, theirs = map(sys.modules["jax"].tree_util.tree_leaves, (one, other))

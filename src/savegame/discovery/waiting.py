@@ -17,7 +17,10 @@ from savegame.state.objects.lineage import member
 
 
 def stop_of(frame: types.FrameType, body: list[ast.stmt], called: types.FrameType) -> stops.Stop:
-    """`body` is the frame's. What `called` returns must be the very result of the call."""
+    """Return the stop at which `frame` waits for `called`.
+
+    `body` is the frame's. What `called` returns must be the very result of the call.
+    """
     if routines.is_rest(called.f_code):
         return continuing.hook_of(frame).rest.stop
     here = (one for one in stops.stops_in(body) if isinstance(one.node, ast.Call) and one.spans(frame.f_lineno))

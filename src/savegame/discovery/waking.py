@@ -157,7 +157,7 @@ def _begins_pass(loop: Any, before: int, line: int) -> bool:
 
 
 def _ignore(frame: FrameType, event: str, argument: Any) -> None:
-    """A frame that begins is not traced."""
+    """Leave a frame that begins untraced."""
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)

@@ -48,7 +48,10 @@ class GlobalRandom:
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """Around others' code that may draw numbers, which would shift the run. The generators of GPUs are left alone."""
+    """Put the global generators back after others' code, whose draws would shift the run.
+
+    The generators of GPUs are left alone.
+    """
     torch = sys.modules.get("torch")
     python, numpy, tensor = random.getstate(), np.random.get_state(legacy=False), torch and torch.get_rng_state()
     try:

@@ -73,7 +73,7 @@ class Attrs:
 
 
 def attrs(obj: Any, *names: str) -> Attrs:
-    """An item that is read and assigned by name, so that it does not matter if the loop rebinds those names.
+    """Return an item that is read and assigned by name, so that it does not matter if the loop rebinds those names.
 
     Args:
         obj: An object or a mapping. `globals()` and `locals()` stand for the variables of a script and of a function.
@@ -203,7 +203,10 @@ def register(cls: type, *, save: Callable[[Any], Any], load: Callable[..., Any])
 
 
 def registered(cls: type) -> Registered | None:
-    """A subclass can be restored in place by its base's functions, but not built by them."""
+    """Return what is registered for a class or one of its bases.
+
+    A subclass can be restored in place by its base's functions, but not built by them.
+    """
     for base in bases(cls) if REGISTRY else ():
         found = REGISTRY.get(class_name(base))
         if found and (found.in_place or base is cls):

@@ -162,7 +162,10 @@ class Tracker:
         baseline.texts.add_givens(baseline.givens)
 
     def _survey(self, baseline: Baseline) -> tuple[StartSurvey, Stops, dict[str, Encoded]]:
-        """The capture holds every object, so it has to be gone before their holders are counted."""
+        """Capture the start, and fill in the baseline from that.
+
+        The capture holds every object, so it has to be gone before their holders are counted.
+        """
         recorder = self._recorder(starts=True)
         capture = Capture(self.state, recorder, among_ranks=True, scope=self._scope._replace(starts=True))
         if self._among_ranks:

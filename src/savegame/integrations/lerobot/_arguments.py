@@ -17,7 +17,7 @@ _SECRET = "storage_options"
 
 
 def of(cfg: Any) -> dict[str, str]:
-    """From names as on the command line to values as JSON."""
+    """Return the arguments as JSON, by their names on the command line."""
     return dict(_flattened(cfg.to_dict(), ""))
 
 
@@ -37,7 +37,7 @@ def _saved_in(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def warn_of_edits(report: Any, live: Mapping[str, str]) -> None:
-    """`report` is that of the resume."""
+    """Warn of arguments that differ from the checkpoint's. `report` is that of the resume."""
     saved = _saved_in(report.checkpoint)
     edits = [
         f"\n  --{name}: {saved[name]} -> {value}"
@@ -51,7 +51,10 @@ def warn_of_edits(report: Any, live: Mapping[str, str]) -> None:
 
 
 def continue_tracking(cfg: Any, checkpoint: Checkpoint) -> None:
-    """Trackio finds a run by its name, which LeRobot makes up anew at each start."""
+    """Give `cfg` the saved name of Trackio's run.
+
+    Trackio finds a run by its name, which LeRobot makes up anew at each start.
+    """
     try:
         name = json.loads(_saved_in(checkpoint).get("trackio.run_name", "null"))
     except SavegameError:  # the resume deals with a damaged checkpoint

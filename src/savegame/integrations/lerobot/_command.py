@@ -51,7 +51,7 @@ def _train() -> None:
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """savegame's options, and the arguments that are left for LeRobot."""
+    """Return savegame's options, and the arguments that are left for LeRobot."""
     options, left = {}, []
     words = iter(arguments)
     for word in words:
@@ -70,7 +70,7 @@ def split_arguments(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]
 
 
 def _value(name: str, text: str) -> Any:
-    """Values are YAML, as LeRobot's own are."""
+    """Parse an option's value as YAML, as LeRobot does with its own."""
     import yaml  # it comes with LeRobot
 
     try:

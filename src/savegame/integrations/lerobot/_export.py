@@ -150,7 +150,10 @@ class PretrainedModels(Listener):
 
 
 def _config_files(live: SimpleNamespace) -> dict[Path, bytes]:
-    """All but the weights. They are made before training, because a tokenizer cannot be saved while it is in use."""
+    """Return all of a model's files but the weights.
+
+    They are made before training, because a tokenizer cannot be saved while it is in use.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for part in (live.cfg.trainable_config, live.cfg, live.preprocessor, live.postprocessor):
@@ -159,7 +162,7 @@ def _config_files(live: SimpleNamespace) -> dict[Path, bytes]:
 
 
 def _with_weights(policy: Any, weights: dict[str, Any]) -> Any:
-    """A stand-in whose `save_pretrained`, which some policies override, writes `weights` and not the live ones."""
+    """Return a stand-in whose `save_pretrained`, which some policies override, writes `weights`, not the live ones."""
     stand_in = copy.copy(policy)
     stand_in._state_dict_hooks = hooks = OrderedDict[int, Any]()  # a policy may add one, to leave weights out
 

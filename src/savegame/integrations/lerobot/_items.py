@@ -14,7 +14,7 @@ register(LeRobotDatasetMetadata, save=lambda metadata: None, load=lambda metadat
 
 
 def of(live: SimpleNamespace) -> dict[str, Any]:
-    """`live` has the variables of LeRobot's `train`."""
+    """Return the items to save. `live` has the variables of LeRobot's `train`."""
     accelerator = live.accelerator
     items = {
         "policy": per_rank(live.policy) if _differs_between_ranks(live.policy, accelerator) else live.policy,
@@ -31,7 +31,10 @@ def of(live: SimpleNamespace) -> dict[str, Any]:
 
 
 def _differs_between_ranks(policy: Any, accelerator: Any) -> bool:
-    """Ranks agree on parameters, but not on buffers, nor on gradients until an accumulation ends."""
+    """Return whether each rank must save its own policy.
+
+    Ranks agree on parameters, but not on buffers, nor on gradients until an accumulation ends.
+    """
     if accelerator.num_processes == 1:
         return False
     buffers = dict(policy.named_buffers()).keys() & policy.state_dict().keys()
@@ -39,7 +42,7 @@ def _differs_between_ranks(policy: Any, accelerator: Any) -> bool:
 
 
 def awaits_reduction(accelerator: Any) -> bool:
-    """Whether several processes are in the middle of an accumulation."""
+    """Return whether several processes are in the middle of an accumulation."""
     return bool(accelerator.num_processes > 1 and accelerator.step % accelerator.gradient_accumulation_steps)
 
 

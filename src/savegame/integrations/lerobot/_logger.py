@@ -78,7 +78,7 @@ class Logger(Adapter):
         return self._open()
 
     def step(self, step: int, *, score: float | None = None, meta: Any = None) -> bool:
-        """A safe point after `step` steps. Saves `state` if that is due, with `score` and `meta`."""
+        """Mark a safe point after `step` steps, and save `state` if that is due, with `score` and `meta`."""
         self._need_state()
         self._need_open()
         return super().step(step, score=score, meta=meta)

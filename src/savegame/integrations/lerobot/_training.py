@@ -47,7 +47,7 @@ class Training:
             script.main()
 
     def _configure(self, cfg: Any) -> None:
-        """In place of `cfg.validate()`, the first thing that `train` does."""
+        """Make the adapter and check the config, in place of `cfg.validate()`, the first thing that `train` does."""
         _check_supported(cfg)
         try:
             self._adapter = Adapter(cfg.output_dir, **self._options)
@@ -69,7 +69,10 @@ class Training:
         self._steps_of_loop = (0, cfg.steps)
 
     def _resume(self, dataloader: Any) -> Iterator[Any]:
-        """In place of `cycle(dataloader)`. By then `train` has built everything, and has not yet read `step`."""
+        """Resume the run and return its batches, in place of `cycle(dataloader)`.
+
+        By then `train` has built everything, and has not yet read `step`.
+        """
         frame = sys._getframe(1)
         live = self._live = SimpleNamespace(**{name: frame.f_locals[name] for name in _support.VARIABLES})
         batches = _data.Stream(live) if live.cfg.dataset.streaming else _data.Passes(dataloader, live.cfg)
@@ -103,7 +106,7 @@ class Training:
         yield from batches
 
     def _range(self, *bounds: int) -> Iterable[int]:
-        """In place of every `range` of the script."""
+        """Stand in for every `range` of the script, and give the training loop its steps."""
         if bounds != self._steps_of_loop or self._is_looping:
             return range(*bounds)
         if not self._adapter.is_open:
@@ -112,7 +115,7 @@ class Training:
         return self._steps(*bounds)
 
     def _steps(self, start: int, stop: int) -> Iterator[int]:
-        """A safe point follows each whole pass, evaluation included."""
+        """Yield the steps, with a safe point after each whole pass, evaluation included."""
         for step in range(start + 1, stop + 1):
             yield step - 1
             if step == stop or self._exports.is_due(step):

@@ -210,7 +210,7 @@ class _Fit:
             self._saver.step(self._trainer.global_step, score=score)
 
     def _end_training(self, method: Callable[[], None]) -> None:
-        """Before `on_train_end`, since a restart of a finished run calls that too."""
+        """Make the final save before `on_train_end`, since a restart of a finished run calls that too."""
         if self._has_trained:
             self._position.in_epoch = self._training.in_epoch = False
             self._saver.save(self._trainer.global_step, score=self.score, final=True)
@@ -219,6 +219,9 @@ class _Fit:
 
 
 def _unless_handled(method: Callable[..., None], number: int, frame: Any) -> None:
-    """savegame passes a signal on once it has saved. Lightning would then broadcast it to ranks that do not listen."""
+    """Call Lightning's handler of a signal, unless savegame has taken its place.
+
+    savegame passes a signal on once it has saved. Lightning would then broadcast it to ranks that do not listen.
+    """
     if type(signal.getsignal(number)).__name__ == "_HandlersCompose":
         method(number, frame)

@@ -191,7 +191,10 @@ def _is_plain(value: Any) -> bool:
 
 
 def _reads_from(loader: Any, model: Any) -> bool:
-    """Whether going back to a batch would read the model, such as its replay buffer, as it is now and not as it was."""
+    """Return whether going back to a batch would read the model, such as its replay buffer.
+
+    It would be read as it is now, and not as it was.
+    """
     dataset = getattr(loader, "dataset", None)
     if not isinstance(dataset, IterableDataset) and not getattr(loader, "num_workers", 0):
         return False

@@ -67,7 +67,10 @@ def _numbered(name: str, values: Iterable[Any]) -> dict[str, Any]:
 
 
 def _declares_its_state(callback: Any) -> bool:
-    """One that also writes into Lightning's checkpoint, as `WeightAveraging` does, has more than its `state_dict`."""
+    """Return whether a callback's `state_dict` has all of its state.
+
+    One that also writes into Lightning's checkpoint, as `WeightAveraging` does, has more than its `state_dict`.
+    """
     cls, base = type(callback), pl.Callback
     return cls.state_dict is not base.state_dict and cls.on_save_checkpoint is base.on_save_checkpoint
 
@@ -77,7 +80,7 @@ def _is_not_wiring(name: str, value: Any) -> bool:
 
 
 def _is_number_or_generator(name: str, value: Any) -> bool:
-    """Whatever else a data module holds may be data."""
+    """Return whether an attribute is a number or a generator. Whatever else a data module holds may be data."""
     return isinstance(value, int | float) or how_saved(value) == "generator"
 
 
@@ -113,7 +116,10 @@ class Position:
         return [len(optimizer.param_groups) for optimizer in self._trainer.optimizers]
 
     def rewind(self) -> list[tuple[Any, list[Any]]]:
-        """Returns each optimizer with its groups. Those that the epoch added are taken out, for it to add again."""
+        """Go back to the start of the epoch, and return each optimizer with the groups that it had.
+
+        Those that the epoch added are taken out, for it to add again.
+        """
         _draws.put(self._trainer, self._epoch_start["random"])
         held = [(optimizer, list(optimizer.param_groups)) for optimizer in self._trainer.optimizers]
         for optimizer, size in zip(self._trainer.optimizers, self._epoch_start["groups"], strict=False):
@@ -143,14 +149,17 @@ class Position:
 
 
 def _steppers(trainer: Any) -> list[Any]:
-    """The optimizers and schedulers, but for the one that `StochasticWeightAveraging` makes and saves."""
+    """Return the optimizers and schedulers, but for the one that `StochasticWeightAveraging` makes and saves."""
     averaging = [getattr(one, "_swa_scheduler", None) for one in trainer.callbacks]
     schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
     return [*trainer.optimizers, *(one for one in schedulers if one not in averaging)]
 
 
 def add_saved_groups(trainer: Any, directory: Path) -> None:
-    """Fine-tuning adds groups to an optimizer as it unfreezes layers, and a restore can only fill those that exist."""
+    """Give the optimizers the groups that they had gained by the latest checkpoint.
+
+    Fine-tuning adds groups to an optimizer as it unfreezes layers, and a restore can only fill those that exist.
+    """
     parameters = dict(trainer.lightning_module.named_parameters())
     with suppress(SavegameError):  # the resume says what is wrong with the run
         latest = Run(directory).latest if directory.is_dir() else None

@@ -10,7 +10,10 @@ from savegame.integrations.lightning._package import pl
 
 
 def carry_on(trainer: Any) -> None:
-    """It deletes the file of its version at each start, and knows its columns only from what it has logged since."""
+    """Make each `CSVLogger` continue its file.
+
+    It deletes the file of its version at each start, and knows its columns only from what it has logged since.
+    """
     for logger in trainer.loggers if trainer.is_global_zero else ():
         if isinstance(logger, pl.loggers.CSVLogger):
             writer = logger.experiment

@@ -16,7 +16,10 @@ def is_sharded(module: Any) -> bool:
 
 
 def module_items(name: str, module: Any) -> dict[str, Any]:
-    """Ranks agree on parameters but not on buffers, such as a normaliser's, so each rank saves its own of those."""
+    """Return the items that save a module.
+
+    Ranks agree on parameters but not on buffers, such as a normaliser's, so each rank saves its own of those.
+    """
     if is_sharded(module):
         return {name: per_rank(module)}
     buffers = dict(module.named_buffers(remove_duplicate=False)).keys() & module.state_dict().keys()

@@ -15,7 +15,7 @@ from savegame.listeners import Alert, OnnxExport, Start, pattern_in
 
 
 def bytes_under(directory: Path) -> int:
-    """Hard links to one file count once. Files may vanish meanwhile."""
+    """Return the size of the files in a folder. Hard links to one file count once. Files may vanish meanwhile."""
     sizes = {}
     for folder, _, names in os.walk(directory):
         for path in (os.path.join(folder, name) for name in names):
@@ -50,7 +50,7 @@ class PolicyExports:
         self._start = start
 
     def prepare(self, policy: dict[str, Any], example: Callable[[], Any], wrap: Callable[[Any], Any] | None) -> None:
-        """`policy` is the one or two items that hold it."""
+        """Set up the exports to ONNX. `policy` has the one or two items that hold the policy."""
         start, self._start = self._start, None
         if start is None:
             return
@@ -75,7 +75,10 @@ class PolicyExports:
         self._exports = exports
 
     def _failed(self, kind: str, message: str) -> None:
-        """A policy that has never been exported would fail in the same way at every save."""
+        """Report a failed export, and try no more if none has ever worked.
+
+        A policy that has never been exported would fail in the same way at every save.
+        """
         if not (self._folder / "last.onnx").exists():
             if not self._works:
                 return

@@ -154,7 +154,10 @@ class ModelSaveCallback(Adapter, TrainerCallback):
             self._watch = None
 
     def _open(self, items: dict[str, Any], listeners: list[Any], loaded: int) -> None:
-        """If the trainer has loaded a file of its own choice, which may be an early one, that step stands."""
+        """Open the run.
+
+        If the trainer has loaded a file of its own choice, which may be an early one, that step stands.
+        """
         steps = [checkpoint.step for checkpoint in self.checkpoints() if checkpoint.healthy]
         if not loaded or steps[-1:] == [loaded]:
             self.open(items, listeners=listeners)
@@ -205,7 +208,7 @@ class ModelSaveCallback(Adapter, TrainerCallback):
         return _file(saved, state, args)
 
     def get_example_obs(self, env: Any) -> Any:
-        """A copy of the first row of each observation of `env`, on the CPU.
+        """Return a copy of the first row of each observation of `env`, on the CPU.
 
         They are `env.obs_buf_dict`, or what gear_sonic's env last returned, or else what the policy was called with.
         """
@@ -268,14 +271,14 @@ class ModelSaveCallback(Adapter, TrainerCallback):
 
 
 def _steps(value: Any, name: str) -> int:
-    """`1e3` counts as whole, since configs are full of such numbers."""
+    """Return `value` as a number of steps. `1e3` counts as whole, since configs are full of such numbers."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value).is_integer() or value < 1:
         raise ValueError(f"{name} must be a whole number of steps, at least 1, not {value!r}")
     return int(float(value))
 
 
 def _first_rows(value: Any) -> Any:
-    """Of a tensor or a dict of them. None if it holds no tensor."""
+    """Return a copy of the first row of a tensor, or of each in a dict. Return None if there is no tensor."""
     if torch.is_tensor(value):
         return value[:1].detach().to("cpu", copy=True) if value.dim() else None
     found = {name: _first_rows(inner) for name, inner in value.items()} if hasattr(value, "items") else {}

@@ -201,7 +201,10 @@ class SavegameCallback(Adapter, TrainerCallback):
             self._batches.end_epoch()
 
     def _fetch(self, fetch: Callable[..., Any], iterator: Any, count: int, /, *rest: Any, **more: Any) -> Any:
-        """The safe point. `on_step_end` is none: logging, evaluation and a plateau scheduler come after it."""
+        """Mark the safe point, and then fetch the batches of a step.
+
+        `on_step_end` is no safe point: logging, evaluation and a plateau scheduler come after it.
+        """
         if not self.is_open:
             return fetch(iterator, count, *rest, **more)
         self._undo_hooks()

@@ -31,7 +31,7 @@ def digests(items: Mapping[str, Encoded]) -> dict[str, str]:
 
 
 def report_replaced(report: ResumeReport, first: dict[str, str], now: dict[str, str], tracker: Tracker) -> None:
-    """After a restore: name the arrays that this start made otherwise than the first, and that have the first values.
+    """Report the arrays that this start made otherwise than the first, and that a restore gave the first values.
 
     The restore is right for what a set-up draws at random, and that cannot be told from a new file.
     """

@@ -73,7 +73,7 @@ class UserFiles:
             self._unwritten = {digest for _, _, digest in self._inputs.capture(tracker.look().items)}
 
     def begin(self, tracker: Tracker) -> None:
-        """On a new run, for a loop that never calls `resume`."""
+        """Note the inputs of a new run, for a loop that never calls `resume`."""
         if may_map_files():
             self._inputs = Inputs(tracker.look().items)
 
@@ -140,7 +140,7 @@ class UserFiles:
             self._logs.rewind(saved.place or self._logs.ledger.place, saved.notes, report.step, is_own_run=is_own_run)
 
     def found_no_checkpoint(self) -> None:
-        """An earlier start may have been killed before its first save."""
+        """Rewind the files to the start, since an earlier start may have been killed before its first save."""
         if not self._has_started:
             self._read_back.rewind(0, [], 0)
             self._logs.rewind(self._logs.ledger.place, [], 0, is_own_run=True)

@@ -142,7 +142,10 @@ class Ledger:
         return offset
 
     def set_end(self, offset: int, end: int) -> None:
-        """Never raises: it runs inside the user's own write, perhaps while the interpreter shuts down."""
+        """Record where a log ends.
+
+        This never raises: it runs inside the user's own write, perhaps while the interpreter shuts down.
+        """
         try:
             if self._pwrite is not None:
                 self._pwrite(self._descriptor, b"%020d" % end, offset)

@@ -167,7 +167,10 @@ class Logs(opening.Observer):
         return os.path.dirname(path) in map(os.path.dirname, earlier)
 
     def _rewind_one(self, then: RunPlace, past: Past, is_own_run: bool) -> None:
-        """A checkpoint may name any file. One is touched only if the script opens it, or if it has the run's mark."""
+        """Rewind one log, now or once the script opens it.
+
+        A checkpoint may name any file. One is touched only if the script opens it, or if it has the run's mark.
+        """
         known: Note | LedgerLine = past.note or past.line  # type: ignore[assignment]
         paths = list(dict.fromkeys((known.path, then.moved(known.path, self.ledger.place))))
         path = next((one for one in paths if one in self._logs), None)
@@ -250,7 +253,7 @@ class Logs(opening.Observer):
         self._unsettled.clear()
 
     def _update(self, log: Log) -> bool:
-        """Returns False if it is no log any more."""
+        """Bring a log's note up to date, and return False if it is no log any more."""
         if log.is_compressed and any(log.open_files()):
             self._warn_of_stream(log.path)
             return False
@@ -317,7 +320,7 @@ def _size_of(path: str) -> int | None:
 
 @contextmanager
 def _guarded(path: str) -> Iterator[None]:
-    """A log is not worth a failed save or resume."""
+    """Turn an `OSError` into a warning, since a log is not worth a failed save or resume."""
     try:
         yield
     except OSError as error:
@@ -326,7 +329,7 @@ def _guarded(path: str) -> Iterator[None]:
 
 @atexit.register
 def _flush_all() -> None:
-    """The interpreter may close a file's layers in any order, and so lose what is buffered."""
+    """Flush every log. The interpreter may close a file's layers in any order, and so lose what is buffered."""
     for logs in list(_all):
         logs.flush()
 

@@ -95,7 +95,7 @@ def watch(observer: Observer) -> None:
 
 
 def wrap_others() -> None:
-    """After `watch`: also hear of `torch.save`, and of renames, listings, deletions and files that are asked for."""
+    """Extend `watch` to `torch.save`, and to renames, listings, deletions and files that are asked for."""
     of_torch = sys.modules.get("torch.serialization"), _TORCH_WRITER, _open_natively
     of_os = {
         **dict.fromkeys(("replace", "rename"), functools.partial(_tell, "replacing", 2)),
@@ -299,7 +299,7 @@ def _may_hold_any() -> bool:
 
 
 def _path_of(opened: Opened) -> str | None:
-    """A file's name may be relative to a folder that the script has left since."""
+    """Return the real path of an open file, whose name may be relative to a folder that the script has left since."""
     for name in (f"/proc/self/fd/{opened.raw.fileno()}", opened.raw.name):
         with suppress(OSError, TypeError):
             if os.path.samestat(os.stat(path := os.path.realpath(os.fsdecode(name))), opened.status):

@@ -72,7 +72,7 @@ class LogRewind:
             self._cut_new(line)
 
     def _with_head_of(self, note: Note, line: LedgerLine) -> Note:
-        """A restart since the checkpoint may have written another head."""
+        """Return the note with the file's present head, since a restart may have written another meanwhile."""
         head_hash = xxhash.xxh3_128_hexdigest(sample(self._path, line.head_bytes))
         return replace(note, head_bytes=line.head_bytes, head_hash=head_hash)
 
@@ -85,7 +85,7 @@ class LogRewind:
         return state if state.hexdigest() == note.body_hash else None
 
     def _cut(self, note: Note, state: xxhash.xxh3_128) -> None:
-        """The file has all that it had at the checkpoint."""
+        """Cut a file that has all that it had at the checkpoint back to that."""
         line = self._past.line
         if self._size > note.size and not note.is_shared and self._is_ours(note.set_up_lines, note.head_bytes):
             self._replace_from(note.size, ())
@@ -95,7 +95,7 @@ class LogRewind:
         self._carry_on(replace(note, is_stored=is_stored), state)
 
     def _cut_new(self, line: LedgerLine) -> None:
-        """The loop first wrote to the file after the checkpoint."""
+        """Cut what the loop wrote to a file, if it first did so after the checkpoint."""
         if self._size <= line.start or line.end <= line.start:
             return
         if not self._is_ours(len(sample(self._path, line.start).splitlines()), line.start):

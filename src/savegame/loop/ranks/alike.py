@@ -34,7 +34,7 @@ def _hashes(plan: Snapshot | None) -> dict[Part, str]:
 
 @contextmanager
 def lending(channel: Channel, commit: int, plan: Snapshot | None) -> Iterator[None]:
-    """On rank 0, surround the writing of its own items. The others hear from it even if that fails."""
+    """Surround rank 0's writing of its own items. The other ranks hear from it even if that fails."""
     hashes: dict[Part, str] = {}
     try:
         try:

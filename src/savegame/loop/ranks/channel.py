@@ -43,7 +43,7 @@ class RankLostError(SavegameError):
 
 class Channel:
     def __init__(self, store: Any, rank: int, count: int, timeout: float) -> None:
-        """Returns once this rank and rank 0 have found each other; on rank 0, once all have."""
+        """Wait until this rank and rank 0 have found each other. Rank 0 waits for all."""
         self.rank, self.count, self.timeout = rank, count, timeout
         self.others = range(1, count) if rank == 0 else range(1)  # whom this rank talks to
         self.session = uuid.uuid4().hex[:12]  # rank 0's replaces it
@@ -75,7 +75,10 @@ class Channel:
         self._thread.start()
 
     def _peek(self, key: str) -> bytes | None:
-        """`get` would block until the key exists. This changes nothing, since no value is ever `_ABSENT`."""
+        """Return a key's value, or None if it has none.
+
+        `get` would block until the key exists. The call used here changes nothing, since no value is ever `_ABSENT`.
+        """
         value: bytes = self._store.compare_set(f"savegame/{key}", _ABSENT, _ABSENT)
         return None if value == _ABSENT.encode() else value
 
@@ -118,7 +121,10 @@ class Channel:
         self._wake.set()
 
     def send(self, to: int, tag: str, value: Any) -> None:
-        """Messages from one thread arrive in order. A failure shows when an answer is awaited."""
+        """Send a message to a rank.
+
+        Messages from one thread arrive in order. A failure shows when an answer is awaited.
+        """
         if to == self.rank:
             self._own.append((tag, value))
         elif to not in self.gone and not self._broken:
@@ -188,7 +194,7 @@ class Channel:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """While the block lasts, ranks that wait for this one do not time out, unless this process dies."""
+        """Keep ranks that wait for this one from timing out while the block lasts, unless this process dies."""
         self._working.add(threading.get_ident())
         try:
             yield
@@ -198,7 +204,7 @@ class Channel:
     def _patiently(
         self, missing: Callable[[], Collection[int]], action: str, pause: Callable[[], Any], *, pings: bool = True
     ) -> Iterator[None]:
-        """Yields between pauses for as long as ranks are `missing`."""
+        """Yield between pauses for as long as ranks are `missing`."""
         # The others outwait rank 0, which knows who is missing and will tell them.
         limit = self.timeout * (2 if self.rank and self._thread.ident else 1)
         start, warn_after = monotonic(), _WARN_SECONDS if pings else max(_WARN_SECONDS, limit / 4)
@@ -234,7 +240,7 @@ class Channel:
                 pass
 
     def receive(self, tag: str, senders: Collection[int], action: str, *, pings: bool = True) -> list[Any]:
-        """One message from each of the senders, in their order. Without `pings`, their being alive is not enough."""
+        """Return one message from each sender, in their order. Without `pings`, their being alive is not enough."""
         try:
             self.wait(lambda: set(senders) - self._mail.get(tag, {}).keys(), action, pings=pings)
         except RankLostError:

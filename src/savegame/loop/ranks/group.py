@@ -68,7 +68,7 @@ class RankGroup(Coordinator):
         return f"exchange/{self._number}"
 
     def _exchange(self, value: Any, decide: Callable[[list[Any]], Any], action: str) -> Any:
-        """What rank 0 makes of all values."""
+        """Send `value` to rank 0, and return what `decide` makes there of the values of all ranks."""
         channel, tag = self.channel, self._tag()
         if not self.is_leader:
             channel.send(0, tag, value)
@@ -116,7 +116,7 @@ class RankGroup(Coordinator):
         return list(self._exchange(value, list, action))
 
     def is_best(self, score: float | None, step: int, pipeline: Pipeline) -> bool:
-        """All save for the mean of their scores, or none does."""
+        """Return whether to save for the mean of the ranks' scores. All save, or none does."""
         if not self.keeps_best:
             return False
         numbers, absent = self.schedule.scores(score)
@@ -133,7 +133,10 @@ class RankGroup(Coordinator):
         return bool(self.from_first(self.is_leader and pipeline.enters_best(agreed), "to rank a score"))
 
     def check_run(self, directory: Path, triggers: Triggers, retention: Retention, raises: bool) -> None:
-        """Once rank 0 holds the run. These options decide what a rank does at a call without asking the others."""
+        """Check that all ranks have the same options and directory, once rank 0 holds the run.
+
+        These options decide what a rank does at a call without asking the others.
+        """
         self._raises = raises
         options = {
             "every and keep_every": sorted(triggers.steps),
@@ -149,7 +152,7 @@ class RankGroup(Coordinator):
         self._check_shared(directory)
 
     def _check_shared(self, directory: Path) -> None:
-        """Rank 0, which holds the run, makes a folder, and each other rank must be able to write into it."""
+        """Check that each other rank can write into a folder that rank 0, which holds the run, makes."""
         token = directory / f".writing-{self.channel.session}"
         try:
             with self.together("to open the run"):
@@ -210,6 +213,6 @@ def _describe(error: Exception, rank: int) -> dict[str, Any]:
 
 
 def _worst(failures: list[dict[str, Any] | None]) -> dict[str, Any] | None:
-    """Damage comes last: an older checkpoint may mend that, and nothing else."""
+    """Return the failure to report. Damage comes last: an older checkpoint may mend that, and nothing else."""
     damage = (CorruptCheckpointError.__name__, CheckpointNotFoundError.__name__)
     return min(filter(None, failures), key=lambda failure: failure["kind"] in damage, default=None)

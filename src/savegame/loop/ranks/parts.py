@@ -76,7 +76,10 @@ class Share:
                 self.top[name] = item
 
     def hash_live(self, plans: Iterable[Snapshot]) -> None:
-        """Part of the stall. Arrays that the snapshots hold whole are left for `prints`, in the background."""
+        """Hash the live arrays that another rank holds too, as part of the stall.
+
+        Those that the snapshots hold whole are left for `prints`, in the background.
+        """
         for unit in (unit for plan in plans for unit in plan.units()):
             if (layout := unit.layout) is not None and 0 in unit.staged:
                 for position, member in enumerate(layout.order):
@@ -92,7 +95,7 @@ class Share:
         self._hashes = dict(zip(map(id, leaves), parallel.run(_hash, leaves, threads), strict=True))
 
     def _is_copied(self, name: str, index: int) -> bool:
-        """Whether another rank holds the same values."""
+        """Return whether another rank holds the same values."""
         placement = self._shards.get(name, {}).get(index)
         return placement is None or not placement.unique
 
@@ -113,7 +116,7 @@ class Share:
         }
 
     def merge(self, parts: Sequence[RankPart]) -> tuple[dict[str, Item], list[dict[str, Item]]]:
-        """On rank 0, once `compare` has passed: the sharded items, and each rank's own."""
+        """Return the sharded items, and each rank's own. Rank 0 calls this once `compare` has passed."""
         written = [manifest.parse_items(json.loads(manifest.to_json(parts[0].written)))]
         written += (manifest.parse_items(part.written) for part in parts[1:])
         sharded = {

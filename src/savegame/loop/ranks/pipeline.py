@@ -87,7 +87,10 @@ class RankPipeline(Pipeline):
         return self.directory / f".writing-{self._channel.session}-{commit}-{rank}"
 
     def submit(self, save: Save, started: float) -> None:
-        """Raises nothing of its own: a failure on one rank must reach all of them, at the same call."""
+        """Begin a save.
+
+        This raises nothing of its own: a failure on one rank must reach all of them, at the same call.
+        """
         job = _Job(self._next_manifest(save), RankPart(save.step, save.score))
         try:
             self._keep_directory()
@@ -185,7 +188,7 @@ class RankPipeline(Pipeline):
             self._report(failed)
 
     def _commit(self, job: _Job) -> SaveFailedError | None:
-        """Returns what went wrong."""
+        """Write rank 0's part, gather the others' and publish the checkpoint. Return what went wrong, if anything."""
         channel, contents, started = self._channel, job.contents, time.perf_counter()
         try:
             own = job.begun[0][1] if job.begun and not job.part.error else None
@@ -256,7 +259,7 @@ class RankPipeline(Pipeline):
 
 
 def _written_under(prefix: str, item: Item) -> Item:
-    """Of a sharded item, what one rank wrote."""
+    """Return what one rank wrote of a sharded item."""
 
     def is_ours(number: int | None) -> bool:
         return number is None or item.files[number].path.startswith(prefix)

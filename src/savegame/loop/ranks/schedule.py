@@ -72,7 +72,7 @@ class SaveSchedule:
         return (self._chair and self._chair.silent()) or (0,)
 
     def scores(self, score: float | None) -> tuple[list[float], list[int]]:
-        """At a call entered as `scored`: the numbers that ranks passed, and the ranks that passed no score at all."""
+        """Return the numbers that ranks passed at a call entered as `scored`, and the ranks that passed no score."""
         self._channel.send(0, "score", [self.calls, [] if score is None else [score]])
         (answers,) = self._channel.receive(f"scores/{self.calls}", [0], "to settle the score of this step()")
         absent = [rank for rank, answer in enumerate(answers) if answer is None]

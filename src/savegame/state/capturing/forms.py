@@ -61,7 +61,7 @@ def _integers(found: list[Any], kind: Kind, scope: Scope) -> Results:
 
 
 def _scalars(found: list[Any], kind: Kind, scope: Scope) -> Results:
-    """NumPy's. An empty string has a dtype of no size, so each is asked as an array."""
+    """Store NumPy's scalars. NumPy's. An empty string has a dtype of no size, so each is asked as an array."""
     is_number = found[0].dtype.kind in "biufc"
     for dtype, picks in [(found[0].dtype, None)] if is_number else bulk.group([np.asarray(one).dtype for one in found]):
         try:
@@ -302,7 +302,7 @@ def _loaders(found: list[Any], kind: Kind, scope: Scope) -> Results:
 
 
 def _kept(found: list[Any], kind: Kind, scope: Scope) -> Results:
-    """Code, outputs and lazy parameters. The capture names them, once it knows their paths."""
+    """Store nothing for code, outputs and lazy parameters. The capture names them, once it knows their paths."""
     yield Batch("keep", data=[None] * len(found))
 
 

@@ -120,7 +120,7 @@ class Storage:
         return [stack.nodes for stack in self._stacks if not stack.scope.private]
 
     def _sort(self, rows: TableRows) -> None:
-        """Part one item's arrays into stacks and singles."""
+        """Divide one item's arrays into stacks and singles."""
         item, node = rows.table.item, rows.table.start
         singles, alike = list[_Single](), dict[Any, list[tuple[int, int, Leaf, Scope]]]()
         for leaves, size, scope, shard in rows.data:
@@ -286,7 +286,10 @@ class Storage:
                 single.scope = single.scope._replace(group=groups[holder])
 
     def _is_dict_of_arrays(self, number: int, count: int) -> bool:
-        """An item has a file anyway, and the rows of a long list share theirs, so neither counts."""
+        """Return whether a node is a dict of just these `count` arrays.
+
+        An item has a file anyway, and the rows of a long list share theirs, so neither counts.
+        """
         node, above = self._graph[number], self._graph.parent(number)
         if node.type != "dict" or len(node) != count or above is None:
             return False
@@ -296,7 +299,10 @@ class Storage:
         return self._graph.titles.get(item, item)
 
     def _group_of(self, single: _Single | _Stack, name: str) -> Group:
-        """JAX has no modules and optimizers, so weights are told by their names and by what holds them."""
+        """Return the group whose file an array goes into.
+
+        JAX has no modules and optimizers, so weights are told by their names and by what holds them.
+        """
         item, scope = single.item, single.scope
         if scope.group is not None:
             return scope.group

@@ -98,7 +98,10 @@ class Stops:
 
 
 def enter_items(survey: Survey, stops: Stops, objects: Any, wiring: Wiring, mode: Mode, env: str | None) -> None:
-    """`objects` has the live object of each node. `env` is the path of a simulator that is none of Gymnasium's."""
+    """Start the survey from what the items hold.
+
+    `objects` has the live object of each node. `env` is the path of a simulator that is none of Gymnasium's.
+    """
     if Mode.NAMED not in mode:
         for holder, names in stops.covered:
             survey.cover(holder, names)
@@ -135,7 +138,10 @@ def _enter_object(survey: Survey, path: str, value: Any, handler: Handler, stops
 
 
 def _enter_declaring(survey: Survey, path: str, value: Any, but: frozenset[str], *, is_env: bool = False) -> None:
-    """An env's `state_dict` is the way to save its simulator, so it answers for all of that."""
+    """Enter an object that has a `state_dict`.
+
+    An env's `state_dict` is the way to save its simulator, so it answers for all of that.
+    """
     if id(value) not in survey.register.index:
         survey.register.declaring.add(len(survey.objects))
         mode = Mode.USED | Mode.DECLARED | (Mode.VOUCHED if is_env else 0)
@@ -143,7 +149,7 @@ def _enter_declaring(survey: Survey, path: str, value: Any, but: frozenset[str],
 
 
 def _enter_module(survey: Survey, path: str, root: Any, stops: Stops) -> None:
-    """Extras have its attributes. Left are the hooks, the classes, and the tensors that its `state_dict` omits."""
+    """Enter a module's hooks and classes, and the tensors that its `state_dict` omits. Extras have its attributes."""
     may_omit = modules.has_own_saver(root)
     for prefix, module in holders.holders_of(root).items():
         label = join(path, prefix)

@@ -178,7 +178,7 @@ class Entries:
         )
 
     def _is_datasets_handle(self, spot: int, value: Any) -> bool:
-        """A restarted dataset opens it again."""
+        """Return whether a value is a handle that a dataset holds. A restarted dataset opens it again."""
         if Mode.VOUCHED not in self._register.modes[spot] or not handles.is_handle(value, self._census.words):
             return False
         return any(outputs.hides_state(self._objects[one]) for one in self._register.line(spot))
@@ -189,7 +189,10 @@ class Entries:
         return Mode.LIBRARY in self._register.modes[spot]
 
     def _is_librarys_state(self, spot: int, name: str, value: Any) -> bool:
-        """One that began empty has been set up for this process, as with a handle, unless it is now a generator."""
+        """Return whether an attribute of a library's object is state.
+
+        One that began empty has been set up for this process, as with a handle, unless it is now a generator.
+        """
         first = self._census.watch.first_row(spot, self._census.keeper.outside_object).get(name)
         is_flag = value is None or type(value) is bool
         return not is_flag and _is_librarys_data(value) and (first is not None or bool(generators.kind_of(value)))

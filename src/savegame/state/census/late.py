@@ -93,7 +93,10 @@ _load = importlib._bootstrap._load_unlocked  # type: ignore[attr-defined]
 
 
 def listen(listener: ImportListener) -> None:
-    """Python has no hook for the end of an import, so this wraps the function that runs a module."""
+    """Tell `listener` of later imports.
+
+    Python has no hook for the end of an import, so this wraps the function that runs a module.
+    """
     importlib._bootstrap._load_unlocked = _load_and_tell  # type: ignore[attr-defined]
     _listeners.add(listener)
 

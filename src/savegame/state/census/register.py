@@ -68,7 +68,10 @@ class Register:
     _prefix: str = ""
 
     def make_root(self, spot: int, label: str) -> None:
-        """Like labels are told apart in the order in which they are met: "Agent", "Agent'1", "Agent'2"."""
+        """Make a spot a root, under a label of its own.
+
+        Like labels are told apart in the order in which they are met: "Agent", "Agent'1", "Agent'2".
+        """
         numbered = label = self._prefix + label
         while numbered in self.roots:
             self._numbers[label] = self._numbers.get(label, 0) + 1

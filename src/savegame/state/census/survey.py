@@ -103,7 +103,10 @@ class Survey:
         self._covered[holder] = {*self._covered.get(holder, ()), *names}
 
     def pass_through(self, values: Iterable[Any], mode: Mode) -> None:
-        """A library's own variables may lead anywhere, so what lies behind those does not count as used."""
+        """Queue values that the survey only passes through.
+
+        A library's own variables may lead anywhere, so what lies behind those does not count as used.
+        """
         if Mode.NAMED not in mode:
             self._passing.setdefault(Mode(0) if Mode.LIBRARY in mode else mode & Mode.USED, []).extend(values)
 
@@ -226,7 +229,10 @@ class Survey:
         return [spot for spot in spots if id(objects[spot]) not in claimed]
 
     def _join_units(self, spots: list[int], sort: Sort) -> None:
-        """An attribute beside a `state_dict` is a unit, since a loader may have put another object in its place."""
+        """Put each spot into its parent's unit, or make it a unit of its own.
+
+        An attribute beside a `state_dict` is a unit, since a loader may have put another object in its place.
+        """
         register, is_unit = self.register, sort.role is not Role.DATA
         for spot in spots:
             parent = register.parents[spot]

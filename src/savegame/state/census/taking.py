@@ -110,7 +110,7 @@ class Census:
         survey.run()
 
     def _follow_imports(self, survey: Survey) -> None:
-        """A module that the loop imports is in use, also if it was loaded before."""
+        """Survey the user's modules that the loop imports. Each is in use, also if it was loaded before."""
         followed = set[str]()
         while new := [one for one in late.users_modules_in(survey.codes.values(), survey.words) if one not in followed]:
             followed.update(new)

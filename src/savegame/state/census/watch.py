@@ -87,7 +87,10 @@ class Watch:
         return self.register.modes[spot] & (Mode.USED | Mode.LIBRARY | Mode.NAMED) == Mode.USED
 
     def _is_always_saved(self, spot: int, value: Any, stored: set[Any]) -> bool:
-        """A generator that was not seeded begins otherwise at each start, whether or not it has been drawn from."""
+        """Return whether a value is saved even if it has not changed.
+
+        A generator that was not seeded begins otherwise at each start, whether or not it has been drawn from.
+        """
         if generators.kind_of(value):
             return self.is_used(spot)
         is_declared = Mode.DECLARED in self.register.modes[spot]
@@ -102,7 +105,7 @@ class Watch:
         return is_open
 
     def changes(self, objects: np.ndarray, *, anew: bool = False) -> Changes:
-        """With `anew`, look again at those that had changed before."""
+        """Return what has changed since the start. With `anew`, look again at those that had changed before."""
         is_alive = bulk.ids_of(objects) != id(None)
         if (have_gone := self._is_alive & ~is_alive).any():
             for shelf in self._shelves:

@@ -201,7 +201,7 @@ def _function(name: str, parameters: list[str], body: list[ast.stmt]) -> ast.stm
 
 
 def _within_class(name: str | None, function: ast.stmt) -> ast.Module:
-    """Private attributes are named after the class."""
+    """Return a module with the function inside a class of this name, after which private attributes are named."""
     module = ast.parse(f"class {name}: pass" if name else "if True: pass")
     module.body[0].body = [function]  # type: ignore[attr-defined]
     return module

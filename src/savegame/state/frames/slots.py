@@ -148,7 +148,10 @@ def _object_at(address: int) -> Any:
 
 
 def _instruction_at(code: CodeType, offset: int) -> int:
-    """During a call, `f_lasti` may point into the caches that follow the instruction."""
+    """Return the offset of the instruction at `offset`.
+
+    During a call, `f_lasti` may point into the caches that follow the instruction.
+    """
     steps = code.co_code
     while offset > 0 and dis.opname[steps[offset]] == "CACHE":
         offset -= 2

@@ -84,5 +84,8 @@ def outline_of(code: CodeType) -> tuple[Any, ...]:
 
 
 def _is_text(constant: Any) -> bool:
-    """Python 3.10 has the qualified names of inner functions among the constants."""
+    """Return whether a constant is a string of the program's own.
+
+    Python 3.10 has the qualified names of inner functions among the constants.
+    """
     return type(constant) is str and "<locals>" not in constant

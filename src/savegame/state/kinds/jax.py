@@ -29,7 +29,7 @@ def kind_of(cls: type) -> Kind | None:
 
 
 def _imported(name: str, base: str) -> Any:
-    """The class of this name, if it is imported and inherits from `base`."""
+    """Return the class of this name, if it is imported and inherits from `base`."""
     found = imported(name)
     return found if isinstance(found, type) and base in lineage(found) else None
 

@@ -194,7 +194,7 @@ class ModuleHandler(Handler):
         tree = Submodules(obj)
 
         def classify() -> Callable[[Leaf], int]:
-            """Trained parameters, frozen ones and buffers go into different files."""
+            """Return what tells trained parameters, frozen ones and buffers apart, for different files."""
             rates = {
                 (p.device.type, local_of(p).data_ptr()): 0 if p.requires_grad else 1
                 for p in obj.parameters()

@@ -51,7 +51,10 @@ def assign_local(frame: FrameType, name: str, value: Any) -> None:
 
 
 def forget_copy_of_locals(frame: FrameType) -> None:
-    """Reading `f_locals` leaves a copy on the frame, which would keep this pass's tensors alive until the next save."""
+    """Empty the copy that reading `f_locals` leaves on a frame.
+
+    It would keep this pass's tensors alive until the next save.
+    """
     if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         copy = frame.f_locals
         for name in local_names(frame):

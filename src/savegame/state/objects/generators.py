@@ -74,7 +74,10 @@ def set_state(value: Any, state: dict[str, Any]) -> None:
 
 
 def checked(state: dict[str, Any]) -> dict[str, Any]:
-    """NumPy takes any position in a generator's buffer, and then reads memory there."""
+    """Return a generator's state, or raise if its position is out of range.
+
+    NumPy takes any position in a generator's buffer, and then reads memory there.
+    """
     if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
         raise ValueError("a generator's position is out of range")
     return state
@@ -87,7 +90,7 @@ def seed_sequence(state: dict[str, Any]) -> np.random.SeedSequence:
 
 
 def copy_of(value: Any) -> Any:
-    """Unlike `deepcopy` on an old NumPy, this keeps the seed."""
+    """Return a copy of a generator. Unlike `deepcopy` on an old NumPy, this keeps the seed."""
     return build(str(kind_of(value)), state_of(value))
 
 

@@ -129,7 +129,10 @@ def _saved_by(cls: Any) -> list[str]:
 
 
 def put(parameter: Any, saved: Any) -> None:
-    """Into the tensor that is there, if it fits: DDP's buckets and captured graphs hold that one."""
+    """Give a parameter its saved gradient.
+
+    That goes into the tensor that is there, if it fits: DDP's buckets and captured graphs hold that one.
+    """
     live = parameter.grad
     if live is not None and not live.is_sparse and not saved.is_sparse and live.shape == saved.shape:
         live.detach().copy_(saved)

@@ -38,7 +38,7 @@ class ShardPlacement:
 
 
 def local_of(tensor: Any) -> Any:
-    """The memory that this rank holds of a tensor."""
+    """Return the memory that this rank holds of a tensor."""
     if not is_sharded(tensor):
         return tensor
     with import_torch().no_grad():
@@ -86,7 +86,7 @@ class Reads:
     def plan(
         self, name: str, item: Item, index: int, live: Any, path: str, *, copy: bool, late: bool
     ) -> Callable[[], Any] | str:
-        """The action that gives the restored DTensor, or why the saved array does not fit.
+        """Return the action that gives the restored DTensor, or why the saved array does not fit.
 
         With `copy` that is a new DTensor like `live`. With `late`, the action is the first to write to `live`.
         """

@@ -186,7 +186,10 @@ _IN_PLACE = At(Place.FIXED)
 
 
 def _make_room_for_hooks(hooks: dict[Any, Any]) -> None:
-    """torch keys hooks by a counter of the process, so the next one would take the place of a restored one."""
+    """Move torch's counter of hooks past the keys of restored ones.
+
+    The counter belongs to the process, so the next hook would take the place of a restored one.
+    """
     if (module := sys.modules.get("torch.utils.hooks")) is not None:
         numbers = [key + 1 for key in hooks if type(key) is int]
         module.RemovableHandle.next_id = max([module.RemovableHandle.next_id, *numbers])
@@ -277,7 +280,7 @@ def _is_as_saved(census: Census, top: int, digest: str) -> bool:
 
 
 def note_loaders(census: Census, saved: SavedCensus) -> None:
-    """What a loader has assigned is not training's doing, and the next one will assign it again."""
+    """Note what loaders have assigned. That is not training's doing, and the next one will assign it again."""
     register, known = census.register, {entry.label for entry in saved.entries}
     for spot in register.declaring:
         if (owner := census.keeper.outside_object(spot)) is not None:

@@ -146,7 +146,7 @@ class Leaves:
         return MISSING
 
     def _keep(self, node: Node, live: Any, path: str, at: At) -> Any:
-        """Code, an output or a gap stays as the script has it, unless training put other code in its place."""
+        """Leave code, an output or a gap as the script has it, unless training put other code in its place."""
         if live is not MISSING or node.number not in self._plan.values:
             self._gaps.pop(node.number, None)
             self._plan.values[node.number] = None if self._plan.loads else self._kept(node, live, path, at)

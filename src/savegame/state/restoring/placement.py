@@ -39,7 +39,10 @@ Member = tuple[Want, int, Sequence[int]]  # with its offset in the group and its
 
 class Placement:
     def __init__(self, items: Mapping[str, Item], device: Any = None, *, loads: bool = False) -> None:
-        """`device` is that of all new tensors. Without it they go where their twins are, or where they were."""
+        """Begin with nothing placed.
+
+        `device` is that of all new tensors. Without it they go where their twins are, or where they were.
+        """
         self._items, self._device, self._loads = items, device, loads
         self.is_on_host = str(device or "cpu") == "cpu"
         self.may_write_files = False  # the checkpoint is this run's own, so the files that it maps are too
@@ -149,7 +152,10 @@ class Placement:
                     want.taken, want.doubted = None, False
 
     def _separate(self, were_apart: Callable[[Want], bool], are_equal: Callable[[Want, Want], bool]) -> None:
-        """Live arrays may share memory in ways that the saved ones did not: a frame stack starts as `[obs] * 4`."""
+        """Part the live arrays that share memory in ways that the saved ones did not.
+
+        A frame stack, for example, starts as `[obs] * 4`.
+        """
         for chain in overlapping([want for want in self.wants.values() if want.taken and want.taken.leaf.nbytes]):
             if chain[0].group is not None and all(want.group == chain[0].group for want in chain):
                 continue
@@ -175,7 +181,7 @@ class Placement:
             self._displaced.add(want)
 
     def _regroup(self, members: list[Member]) -> None:
-        """A member whose twin is another array's must not become a view of that same memory."""
+        """Keep a member whose twin is another array's from becoming a view of that same memory."""
         if not any(want in self._displaced for want, _, _ in members):
             return
         stays = any(want.taken and want.taken.fixed and want.group is not None for want, _, _ in members)
@@ -258,7 +264,7 @@ class Placement:
         return found
 
     def finish(self) -> None:
-        """Once everything is read: fill the live arrays that were not read into, and set each `value`."""
+        """Fill the live arrays that were not read into, and set each `value`, once everything is read."""
         wants = [want for want in self.wants.values() if not isinstance(want.value, Want)]
         for want in () if self._loads else wants:
             _give_steps(want)
@@ -328,7 +334,10 @@ def _are_one(leaf: Leaf, other: Leaf) -> bool:
 
 
 def _have_same_values(leaf: Leaf, other: Leaf) -> bool:
-    """Overlapping windows are compared by the memory that they lie in, which may be far less than their elements."""
+    """Return whether two arrays have the same values.
+
+    Overlapping windows are compared by the memory that they lie in, which may be far less than their elements.
+    """
     if _are_one(leaf, other):
         return True
     low, high = leaf.extent()
@@ -339,7 +348,7 @@ def _have_same_values(leaf: Leaf, other: Leaf) -> bool:
 
 
 def _shift(member: Member) -> tuple[str, int] | None:
-    """Where the group begins if this member's twin is where it belongs. None if the twin has other strides."""
+    """Return where the group begins if this member's twin is where it belongs, or None if it has other strides."""
     want, offset, strides = member
     assert want.taken
     return _shift_of(want.taken.leaf, offset, strides)

@@ -60,7 +60,7 @@ class Want:
 
 
 def fits(live: Any, spec: ArraySpec, shape: tuple[int, ...]) -> bool:
-    """Whether the live value is an array of the saved sort and dtype, and of this shape."""
+    """Return whether the live value is an array of the saved sort and dtype, and of this shape."""
     if not is_array(live) or is_immutable(live):
         return False
     leaf = leaf_of(live)

@@ -199,7 +199,7 @@ def _is_config(name: str, value: Any) -> bool:
 
 
 def _is_scalar(value: Any) -> bool:
-    """Python refuses to print a very large integer."""
+    """Return whether a value is a string or a number that can be printed. Python refuses a very large integer."""
     cls = type(value)
     return cls is str or cls is float or cls is bool or (cls is int and value.bit_length() <= 1024)
 
@@ -219,7 +219,10 @@ def _entries_of(name: str, config: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _has_drawn_unseeded() -> bool:
-    """Seeding from the system leaves a Mersenne Twister at the end of its block, where no draw does."""
+    """Return whether a global generator that was never seeded has been drawn from.
+
+    Seeding from the system leaves a Mersenne Twister at the end of its block, where no draw does.
+    """
     numpys = np.random.get_state(legacy=False)
     if numpys["state"].get("pos", 624) < 623 and seeding.numpy_seed(numpys) is None:
         return True

@@ -52,12 +52,12 @@ class FirstArrays:
                     traits["weights"] = len(self._weights)
 
     def are_all(self, arrays: list[Array]) -> bool:
-        """Whether these are the very arrays of the start, and there are some."""
+        """Return whether these are the very arrays of the start, and there are some."""
         found = [(self._by_name.get(one.name), one.leaf.value) for one in arrays if one.leaf.immutable]
         return bool(found) and all(first is not None and first.value() is value for first, value in found)
 
     def differences(self, specs: list[ArraySpec]) -> Iterator[tuple[str, str]]:
-        """A path and a problem for each array that the script, and not training, now makes otherwise."""
+        """Yield a path and a problem for each array that the script, and not training, now makes otherwise."""
         for spec in specs:
             first = self._by_name.get(spec.name)
             if first is None and "weights" in (spec.traits or {}) and self._by_name:
@@ -66,7 +66,7 @@ class FirstArrays:
                 yield spec.name, f"saved {saved}, live {first.dtype}"
 
     def unsaved(self, specs: list[ArraySpec]) -> list[str]:
-        """The weights that the script has added. Others are absent because training dropped or donated them."""
+        """Return the weights that the script has added. Others are absent because training dropped or donated them."""
         counts = {spec.traits["weights"] for spec in specs if spec.traits and "weights" in spec.traits}
         names = {spec.name for spec in specs}
         return [name for name in self._weights if name not in names] if counts - {len(self._weights)} else []
@@ -147,7 +147,7 @@ class Arrivals:
 
 
 def problem_with(spec: ArraySpec) -> str | None:
-    """Why this process cannot have the saved array as one of JAX."""
+    """Return why this process cannot have the saved array as one of JAX, or None if it can."""
     if "jax" not in sys.modules:
         return "saved a JAX array, but the script has not imported jax"
     if not jax_arrays.is_representable(spec.dtype):

@@ -214,7 +214,10 @@ def _scalar(node: Node) -> Any:
 
 
 def is_small(dtype: str, shape: tuple[int, ...]) -> bool:
-    """Unsigned arrays are left out, since they are mostly the keys of generators."""
+    """Return whether an array is just a few numbers.
+
+    Unsigned arrays are left out, since they are mostly the keys of generators.
+    """
     is_number = dtype in ("bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64")
     return is_number and 0 < int(np.prod(shape)) <= _LONGEST_ARRAY
 

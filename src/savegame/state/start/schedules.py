@@ -165,7 +165,10 @@ def _keep_reductions(schedule: Schedule, factors: dict[str, float]) -> None:
 
 
 def _replay(schedules: list[Schedule]) -> None:
-    """Most schedulers compute a rate from the one before, so only all the steps give the straight run's bits."""
+    """Rewind the schedulers, and take their steps again.
+
+    Most schedulers compute a rate from the one before, so only all the steps give the straight run's bits.
+    """
     counts = [(schedule.scheduler, schedule.rewind()) for schedule in schedules]
     scheduler, most = counts[0][0], max(count for _, count in counts)
     if len(counts) == 1 and most > 1 and type(scheduler).__name__ in _CLOSED_FORM:

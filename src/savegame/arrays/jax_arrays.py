@@ -1,4 +1,7 @@
-"""The backend for JAX. Its arrays are values: they are read where they lie, and a restore makes new ones."""
+"""The backend for JAX. Its arrays are values: they are read where they lie, and a restore makes new ones.
+
+An array's *home* is its sharding, and whether it is committed to that (`jax_placement.py`).
+"""
 
 from __future__ import annotations
 

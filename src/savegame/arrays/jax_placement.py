@@ -1,4 +1,7 @@
-"""Where a JAX array lies: as plain values for a manifest, and as a place to put a restored array."""
+"""Where a JAX array lies: as plain values for a manifest, and as a place to put a restored array.
+
+An array's *home* is its sharding, and whether it is committed to that.
+"""
 
 from __future__ import annotations
 

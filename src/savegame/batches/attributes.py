@@ -1,4 +1,7 @@
-"""What samplers and streams carry from one epoch to the next, such as a counter or a list that they shuffle."""
+"""What samplers and streams carry from one epoch to the next, such as a counter or a list that they shuffle.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`).
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 A replay repeats the stream's own changes, but not training's. Looking at the whole dataset twice a batch would be too
 slow. So this takes a *glance* at what the stream changed for its first batch, and puts all else down to training.
+
+A *spot* is the number of an object in a census (`state/census/register.py`). A *lens* shows what an object holds
+(`state/census/lenses.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""What `iter(loader)` gives while a run follows loaders: an iterator that acts as torch's own, and can be saved."""
+"""What `iter(loader)` gives while a run follows loaders: an iterator that acts as torch's own, and can be saved.
+
+A *twin* is the iterator that a restarted set-up makes in place of the saved one (`by_twin.py`).
+"""
 
 from __future__ import annotations
 

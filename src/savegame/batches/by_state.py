@@ -3,6 +3,8 @@
 Such a stream has no place apart from its dataset and the generators, so nothing is replayed. That suits a replay
 buffer, whose past cannot be repeated. Without workers the census restores it all. With workers a save waits for the
 batches that were asked for, and stores those with each worker's state.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""All that some parts of a loader hold at one moment, found with the survey of a census."""
+"""All that some parts of a loader hold at one moment, found with the survey of a census.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`). A *spot* is the number of an
+object in a census (`state/census/register.py`). A *lens* shows what an object holds (`state/census/lenses.py`).
+"""
 
 from __future__ import annotations
 

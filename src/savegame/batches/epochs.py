@@ -1,4 +1,7 @@
-"""What the two ways back to a batch have in common: the position, the generators and the saved state."""
+"""What the two ways back to a batch have in common: the position, the generators and the saved state.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`).
+"""
 
 from __future__ import annotations
 

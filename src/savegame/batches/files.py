@@ -1,4 +1,7 @@
-"""The open files that a dataset reads in order. A restarted script has them at their beginnings."""
+"""The open files that a dataset reads in order. A restarted script has them at their beginnings.
+
+A *spot* is the number of an object in a census (`state/census/register.py`).
+"""
 
 from __future__ import annotations
 

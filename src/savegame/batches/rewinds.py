@@ -7,6 +7,9 @@ state, and going back to a batch needs that one. A *rewind* has a step for each 
     kept         how much of its row's beginning is still the same
     copies       the rest of the earlier row
     labels       the places in `copies` that stand for objects which the parts still hold
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`). A *spot* is the number of an
+object in a census (`state/census/register.py`).
 """
 
 from __future__ import annotations

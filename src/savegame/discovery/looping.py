@@ -1,4 +1,8 @@
-"""`resumable`: a loop that finds its own state."""
+"""`resumable`: a loop that finds its own state.
+
+A *stop* is a place in a function from which it can go on (`state/frames/stops.py`). A *rest* is what a function does
+from a stop on, compiled on its own (`state/frames/rests.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""A pass of the loop that is under way: saves it from inside an inner loop, and finishes it after a restart."""
+"""A pass of the loop that is under way: saves it from inside an inner loop, and finishes it after a restart.
+
+A *stop* is a place in a function from which it can go on (`state/frames/stops.py`). A *rest* is what a function does
+from a stop on, compiled on its own (`state/frames/rests.py`). A *mark* is JSON that finds a frame's stop again
+(`state/frames/continuing.py`).
+"""
 
 from __future__ import annotations
 

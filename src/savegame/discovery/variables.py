@@ -1,4 +1,8 @@
-"""The variables of a running loop, as items for a Checkpointer."""
+"""The variables of a running loop, as items for a Checkpointer.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`). A *facet* is one side of a
+live object, saved on its own (`state/kinds/base.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Tells which call in its source a frame is waiting for."""
+"""Tells which call in its source a frame is waiting for.
+
+A *stop* is a place in a function from which it can go on (`state/frames/stops.py`).
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 Until then the program runs untouched. A thread then has the main one trace the lines of the frames that are in a loop,
 until one of those loops begins a pass.
+
+A *stop* is a place in a function from which it can go on (`state/frames/stops.py`).
 """
 
 from __future__ import annotations

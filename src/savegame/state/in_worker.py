@@ -1,4 +1,7 @@
-"""Captures and restores a worker of the program's own, or of a pool. It runs there, while the worker waits."""
+"""Captures and restores a worker of the program's own, or of a pool. It runs there, while the worker waits.
+
+A *facet* is one side of a live object, saved on its own (`state/kinds/base.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What users wrap their objects in to say how they are saved."""
+"""What users wrap their objects in to say how they are saved.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`).
+"""
 
 from __future__ import annotations
 

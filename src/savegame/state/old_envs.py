@@ -1,4 +1,8 @@
-"""Reads the envs of format 1, which were trees of plain values with markers under the key "$", as graphs."""
+"""Reads the envs of format 1, which were trees of plain values with markers under the key "$", as graphs.
+
+A *twin* is what a restarted script builds in place of an object of the start (`state/start/origins.py`). An object's
+*home* is the path at which it began (`state/start/origins.py`).
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,11 @@
 
 save:    Tracker.capture() -> items with their arrays -> snapshot -> store
 resume:  store -> Source -> Tracker.plan() -> Restore.read() -> Restore.apply()
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`). A text's *home* is the path
+at which the start had it (`state/start/texts.py`). *Extras* are what training has done to an object beyond its own
+state (`state/capturing/extras.py`). A *facet* is one side of a live object, saved on its own (`state/kinds/base.py`). A
+capture's *stops* are the objects that it did not go into (`state/census/entrances.py`).
 """
 
 from __future__ import annotations

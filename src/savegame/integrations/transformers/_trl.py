@@ -1,4 +1,7 @@
-"""What TRL's trainers need beyond the census, which saves the attributes that they add to the stock `Trainer`."""
+"""What TRL's trainers need beyond the census, which saves the attributes that they add to the stock `Trainer`.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`).
+"""
 
 from __future__ import annotations
 

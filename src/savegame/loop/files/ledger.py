@@ -3,6 +3,9 @@
 The *ledger* has a line for each log, which begins with the size that the log has if this process alone wrote it. That
 number is kept up at every write, so that it is right after a SIGKILL. A *copy* has what the loop wrote to one log.
 The *diary* lists the files that the loop has written whole: see `read_back`.
+
+A *mark* is a random text in a file's extended attribute, which shows that a run has written it
+(`state/objects/mapped.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""All the logs of one run: which files they are, what a checkpoint says of them, and when each is put back."""
+"""All the logs of one run: which files they are, what a checkpoint says of them, and when each is put back.
+
+A *mark* is a random text in a file's extended attribute, which shows that a run has written it
+(`state/objects/mapped.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """Files that the loop writes whole and later reads, as it does a pool of opponents or of episodes on the disk.
 
 A killed process leaves those that it wrote after its last checkpoint. The resumed loop must not find them too early.
+
+A *mark* is a random text in a file's extended attribute, which shows that a run has written it
+(`state/objects/mapped.py`).
 """
 
 from __future__ import annotations

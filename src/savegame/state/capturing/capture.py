@@ -1,4 +1,8 @@
-"""Live objects to a graph. The graph still points at the live arrays; the snapshot copies those."""
+"""Live objects to a graph. The graph still points at the live arrays; the snapshot copies those.
+
+*Extras* are what training has done to an object beyond its own state (`extras.py`). A *blueprint* has the attributes
+from which an object that training made is built anew (`state/kinds/base.py`).
+"""
 
 from __future__ import annotations
 

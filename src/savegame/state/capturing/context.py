@@ -1,4 +1,7 @@
-"""What follows for a node of a walk from the objects above it. It is worked out only for the nodes that ask."""
+"""What follows for a node of a walk from the objects above it. It is worked out only for the nodes that ask.
+
+*Extras* are what training has done to an object beyond its own state (`extras.py`).
+"""
 
 from __future__ import annotations
 

@@ -10,6 +10,9 @@ Each is a node with two children, the object and a dict by paths below it. Its k
 
 Attributes are settings as often as state, so they are compared with the start. What training changed is restored, and
 the rest stays the script's.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`). A *facet* is one side of a
+live object, saved on its own (`state/kinds/base.py`).
 """
 
 from __future__ import annotations

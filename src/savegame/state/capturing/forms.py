@@ -1,6 +1,9 @@
 """How the objects of each kind become the rows of a table. Every function here takes a whole list of one class.
 
 Another thread may change a container meanwhile, so each is first copied by one call, which the GIL makes atomic.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`). *Extras* are what training
+has done to an object beyond its own state (`extras.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Modules, optimizers and tensors as *holders* of attributes and members, and what each held at the loop's start."""
+"""Modules, optimizers and tensors as *holders* of attributes and members, and what each held at the loop's start.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`).
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 An object's reference count is compared with the number of cells that hold it. A count that is too high does no harm:
 it only makes a restore follow that object's identity.
+
+A *facet* is one side of a live object, saved on its own (`state/kinds/base.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""The functions, classes and outputs that `state` reached at the start. A restarted script makes the same ones."""
+"""The functions, classes and outputs that `state` reached at the start. A restarted script makes the same ones.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`).
+"""
 
 from __future__ import annotations
 

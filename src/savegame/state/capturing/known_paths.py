@@ -1,6 +1,8 @@
 """Keeps the paths of an item's arrays from one save to the next, for as long as the item keeps its shape.
 
 Working them out is a quarter of a model's capture.
+
+*Extras* are what training has done to an object beyond its own state (`extras.py`).
 """
 
 from __future__ import annotations

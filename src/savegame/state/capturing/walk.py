@@ -2,6 +2,10 @@
 
 Nothing recurses, and for plain data no Python runs for a single object. Each place that holds a value is a *cell*,
 numbered in the order of the walk. An object belongs to the first cell that it is met in.
+
+A node's *home* is the cell that names it (`format/graph.py`). *Extras* are what training has done to an object beyond
+its own state (`extras.py`). A *blueprint* has the attributes from which an object that training made is built anew
+(`state/kinds/base.py`). A *facet* is one side of a live object, saved on its own (`state/kinds/base.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""What a walk leaves behind: the graph, and the live object of each node."""
+"""What a walk leaves behind: the graph, and the live object of each node.
+
+A node's *home* is the cell that names it (`format/graph.py`). *Extras* are what training has done to an object beyond
+its own state (`extras.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Where a census begins: at all that the capture of the start stopped at, and in the program around the items."""
+"""Where a census begins: at all that the capture of the start stopped at, and in the program around the items.
+
+A *lens* shows what an object holds (`lenses.py`). *Extras* are what training has done to an object beyond its own state
+(`state/capturing/extras.py`). A *facet* is one side of a live object, saved on its own (`state/kinds/base.py`). A
+*journal* records a simulator's calls, for a replay (`state/kinds/simulators/journal.py`). A capture's *stops* are the
+objects that it did not go into.
+"""
 
 from __future__ import annotations
 

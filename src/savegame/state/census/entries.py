@@ -6,6 +6,9 @@ They are extras of the kind "census", with the entries by label. The `role` in t
     objects  they are restored in place
     notes    no entries. `arrays` has digests of what did not change, `numbers` the fields of a `state_dict` that did
              not, `imported` the modules that the loop imported, and `call` the number of the framework's call.
+
+A *spot* is the number of an object in a census (`register.py`). A *lens* shows what an object holds (`lenses.py`).
+*Extras* are what training has done to an object beyond its own state (`state/capturing/extras.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""A *handle* is what a dataset opens in each process in order to read its data, such as a file or a connection."""
+"""A *handle* is what a dataset opens in each process in order to read its data, such as a file or a connection.
+
+A *lens* shows what an object holds (`lenses.py`).
+"""
 
 from __future__ import annotations
 

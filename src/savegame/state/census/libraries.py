@@ -1,4 +1,8 @@
-"""Finds the native libraries that the loop calls by itself, so that no env or `state_dict` answers for their state."""
+"""Finds the native libraries that the loop calls by itself, so that no env or `state_dict` answers for their state.
+
+A *spot* is the number of an object in a census (`register.py`). A capture's *stops* are the objects that it did not go
+into (`entrances.py`).
+"""
 
 from __future__ import annotations
 

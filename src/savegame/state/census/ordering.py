@@ -1,4 +1,7 @@
-"""Gives the members of a set an order that is the same in every process, so that each keeps its label."""
+"""Gives the members of a set an order that is the same in every process, so that each keeps its label.
+
+A *lens* shows what an object holds (`lenses.py`).
+"""
 
 from __future__ import annotations
 

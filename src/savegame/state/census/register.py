@@ -3,6 +3,8 @@
 Each is a *spot*, with a number. Its *label* is the way from a root to it at the start, such as "agent.sample.count". A
 restarted script builds an object with the same label. What a script has set up for a later call of a framework's
 training function has that call's number in front, as in "call2.Coach.level".
+
+A *lens* shows what an object holds (`lenses.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Remembers what the objects of a census held at the start, and finds those that hold something else now."""
+"""Remembers what the objects of a census held at the start, and finds those that hold something else now.
+
+A *spot* is the number of an object in a census (`register.py`). A *lens* shows what an object holds (`lenses.py`).
+"""
 
 from __future__ import annotations
 

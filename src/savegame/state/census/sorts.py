@@ -1,4 +1,7 @@
-"""How the census treats the objects of a class. It follows from the class's kind."""
+"""How the census treats the objects of a class. It follows from the class's kind.
+
+A *lens* shows what an object holds (`lenses.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Takes the census at the start of the loop. It goes a level and a class at a time, and runs no code of the objects."""
+"""Takes the census at the start of the loop. It goes a level and a class at a time, and runs no code of the objects.
+
+A *spot* is the number of an object in a census (`register.py`). A *lens* shows what an object holds (`lenses.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The census of one start: taking it, and looking its objects up."""
+"""The census of one start: taking it, and looking its objects up.
+
+A *spot* is the number of an object in a census (`register.py`). A *lens* shows what an object holds (`lenses.py`). A
+text's *home* is the path at which the start had it (`state/start/texts.py`). A capture's *stops* are the objects that
+it did not go into (`entrances.py`).
+"""
 
 from __future__ import annotations
 

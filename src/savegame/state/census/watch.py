@@ -1,4 +1,8 @@
-"""The census once it is taken: it tells which of its objects and slots training has changed."""
+"""The census once it is taken: it tells which of its objects and slots training has changed.
+
+A *spot* is the number of an object in a census (`register.py`). A *lens* shows what an object holds (`lenses.py`). A
+*shelf* remembers what the objects with one lens held at the start (`shelves.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """Saves a frame that is at a stop, and goes on from what was saved.
 
 A frame is saved as a *mark*, which is JSON that finds its stop again, and a *state*, which has the values.
+
+A *stop* is a place in a function from which it can go on (`stops.py`). A *rest* is what a function does from a stop on,
+compiled on its own (`rests.py`).
 """
 
 from __future__ import annotations

@@ -9,6 +9,9 @@ The rest of a `for` loop that is in mid-pass is this, so that `break` and `conti
             the body
 
 Every line keeps its number, so tracebacks are the script's own, and a rest can be saved like its routine.
+
+A *stop* is a place in a function from which it can go on (`stops.py`). A *rest* is what a function does from a stop on,
+compiled on its own.
 """
 
 from __future__ import annotations

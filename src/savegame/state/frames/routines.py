@@ -1,4 +1,7 @@
-"""A *routine* is the source of a function or of a module, together with its code."""
+"""A *routine* is the source of a function or of a module, together with its code.
+
+A *rest* is what a function does from a stop on, compiled on its own (`rests.py`).
+"""
 
 from __future__ import annotations
 

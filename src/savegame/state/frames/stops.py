@@ -1,4 +1,4 @@
-"""The places in a routine from which it can go on: the start of a pass of a loop, a call, and a `yield`."""
+"""The *stops* of a routine: the places from which it can go on. They are the start of a pass, a call and a `yield`."""
 
 from __future__ import annotations
 

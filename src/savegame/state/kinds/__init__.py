@@ -1,4 +1,7 @@
-"""The registry: the one place that says which kind a class has. A class that has none makes a gap."""
+"""The registry: the one place that says which kind a class has. A class that has none makes a gap.
+
+A *facet* is one side of a live object, saved on its own (`base.py`).
+"""
 
 from __future__ import annotations
 

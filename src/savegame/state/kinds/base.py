@@ -1,4 +1,9 @@
-"""What a kind is. A class's *kind* says how its objects are saved; a *handler* is a kind with code of its own."""
+"""What a kind is. A class's *kind* says how its objects are saved; a *handler* is a kind with code of its own.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`). A *blueprint* has the
+attributes from which an object that training made is built anew. A *facet* is one side of a live object, saved on its
+own. A *journal* records a simulator's calls, for a replay (`state/kinds/simulators/journal.py`).
+"""
 
 from __future__ import annotations
 

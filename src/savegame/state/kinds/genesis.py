@@ -1,4 +1,7 @@
-"""Genesis. A scene gives the state of its solvers, and an entity is only a way to its scene."""
+"""Genesis. A scene gives the state of its solvers, and an entity is only a way to its scene.
+
+A *blueprint* has the attributes from which an object that training made is built anew (`base.py`).
+"""
 
 from __future__ import annotations
 

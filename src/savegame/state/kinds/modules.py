@@ -1,4 +1,8 @@
-"""torch modules, by their `state_dict`. extras.py has what that leaves out."""
+"""torch modules, by their `state_dict`. extras.py has what that leaves out.
+
+*Extras* are what training has done to an object beyond its own state (`state/capturing/extras.py`). A *blueprint* has
+the attributes from which an object that training made is built anew (`base.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""torch optimizers. They are restored into the groups and tensors that they have, since others hold those too."""
+"""torch optimizers. They are restored into the groups and tensors that they have, since others hold those too.
+
+A *blueprint* has the attributes from which an object that training made is built anew (`base.py`).
+"""
 
 from __future__ import annotations
 

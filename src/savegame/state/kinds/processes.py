@@ -1,6 +1,9 @@
 """The pipes, queues, processes and pools of multiprocessing. Their state is that of the workers behind them.
 
 No one can tell where a pipe leads, so each stands for the whole *crew*: all children that are in no pool.
+
+A *blueprint* has the attributes from which an object that training made is built anew (`base.py`). A *facet* is one
+side of a live object, saved on its own (`base.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Generators that are suspended, and the progress bars that training made. A restore builds each anew."""
+"""Generators that are suspended, and the progress bars that training made. A restore builds each anew.
+
+A frame is saved with a *mark*, which is JSON that finds its place again (`state/frames/continuing.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""NVIDIA Warp, on which MuJoCo Warp, mjlab and Newton run. Its arrays are state, and the rest is its runtime."""
+"""NVIDIA Warp, on which MuJoCo Warp, mjlab and Newton run. Its arrays are state, and the rest is its runtime.
+
+A *blueprint* has the attributes from which an object that training made is built anew (`base.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""What follows once the items have their states: undoing what loaders spoiled, and the entries of the census."""
+"""What follows once the items have their states: undoing what loaders spoiled, and the entries of the census.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`). A *want* is a saved array
+that the restore needs (`wants.py`).
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 Plain data is built a table at a time: first the values and the empty containers, then the tuples, then the contents.
 What a handler restores, and all above it, is finished one node at a time, children first.
+
+*Extras* are what training has done to an object beyond its own state (`state/capturing/extras.py`). A *blueprint* has
+the attributes from which an object that training made is built anew (`state/kinds/base.py`).
 """
 
 from __future__ import annotations

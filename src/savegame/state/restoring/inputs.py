@@ -1,4 +1,7 @@
-"""Keeps a restore from writing to a mapped file that training only read."""
+"""Keeps a restore from writing to a mapped file that training only read.
+
+A *want* is a saved array that the restore needs (`wants.py`). The *home* of a want is the memory in which it ends up.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """Compares the live objects after a restore with the checkpoint, so that `exact` is measured and not assumed.
 
 It captures them anew, and goes through both graphs together, a level at a time.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`).
 """
 
 from __future__ import annotations

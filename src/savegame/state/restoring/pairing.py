@@ -2,6 +2,9 @@
 
 Only where there is a live object does it look at a single node. All else is marked as needed, a level at a time.
 This file has the queue, and plain containers. `pairing_objects.py` and `pairing_leaves.py` have the other nodes.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`). A *twin* is what a restarted
+script builds in place of an object of the start (`state/start/origins.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""Restores the entries of a census. They come after the items, so they make good what a loader omits or rounds."""
+"""Restores the entries of a census. They come after the items, so they make good what a loader omits or rounds.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`). A *spot* is the number of an
+object in a census (`state/census/register.py`). A *lens* shows what an object holds (`state/census/lenses.py`). An
+object's *home* is the path at which it began (`state/start/origins.py`). *Extras* are what training has done to an
+object beyond its own state (`state/capturing/extras.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Plans and applies the extras that `extras.py` saves. They follow their objects to whichever twins those get."""
+"""Plans and applies the extras that `extras.py` saves. They follow their objects to whichever twins those get.
+
+A *twin* is what a restarted script builds in place of an object of the start (`state/start/origins.py`). *Extras* are
+what training has done to an object beyond its own state (`state/capturing/extras.py`). A *blueprint* has the attributes
+from which an object that training made is built anew (`state/kinds/base.py`).
+"""
 
 from __future__ import annotations
 

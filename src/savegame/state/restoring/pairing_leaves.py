@@ -1,4 +1,9 @@
-"""Plans the nodes that hold no other saved values: arrays, mapped files, code, and pointers to objects."""
+"""Plans the nodes that hold no other saved values: arrays, mapped files, code, and pointers to objects.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`). A *twin* is what a restarted
+script builds in place of an object of the start (`state/start/origins.py`). A *want* is a saved array that the restore
+needs (`wants.py`). An *offer* is a live array that a saved one could be read into (`wants.py`).
+"""
 
 from __future__ import annotations
 

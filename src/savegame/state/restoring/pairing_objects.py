@@ -1,4 +1,10 @@
-"""Plans the objects that have handlers: into a twin, from their state, or from a blueprint if training made them."""
+"""Plans the objects that have handlers: into a twin, from their state, or from a blueprint if training made them.
+
+A *twin* is what a restarted script builds in place of an object of the start (`state/start/origins.py`). *Extras* are
+what training has done to an object beyond its own state (`state/capturing/extras.py`). A *blueprint* has the attributes
+from which an object that training made is built anew (`state/kinds/base.py`). A *facet* is one side of a live object,
+saved on its own (`state/kinds/base.py`).
+"""
 
 from __future__ import annotations
 

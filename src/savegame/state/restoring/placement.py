@@ -1,4 +1,9 @@
-"""Decides which memory each saved array is read into: a live array, a view of another saved array, or new memory."""
+"""Decides which memory each saved array is read into: a live array, a view of another saved array, or new memory.
+
+A *twin* is what a restarted script builds in place of an object of the start (`state/start/origins.py`). A *want* is a
+saved array that the restore needs (`wants.py`). An *offer* is a live array that a saved one could be read into
+(`wants.py`). The *home* of a want is the memory in which it ends up.
+"""
 
 from __future__ import annotations
 
@@ -152,7 +157,7 @@ class Placement:
                     want.taken, want.doubted = None, False
 
     def _separate(self, were_apart: Callable[[Want], bool], are_equal: Callable[[Want, Want], bool]) -> None:
-        """Part the live arrays that share memory in ways that the saved ones did not.
+        """Separate the live arrays that share memory in ways that the saved ones did not.
 
         A frame stack, for example, starts as `[obs] * 4`.
         """

@@ -1,4 +1,9 @@
-"""What a restore is going to do. `pairing.py` makes it without touching anything, and `building.py` carries it out."""
+"""What a restore is going to do. `pairing.py` makes it without touching anything, and `building.py` carries it out.
+
+A *twin* is what a restarted script builds in place of an object of the start (`state/start/origins.py`). A *want* is a
+saved array that the restore needs (`wants.py`). A *blueprint* has the attributes from which an object that training
+made is built anew (`state/kinds/base.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""The two ways of reading items: into new values, and into live objects."""
+"""The two ways of reading items: into new values, and into live objects.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`). A *twin* is what a restarted
+script builds in place of an object of the start (`state/start/origins.py`). A *want* is a saved array that the restore
+needs (`wants.py`). An object's *home* is the path at which it began (`state/start/origins.py`). *Extras* are what
+training has done to an object beyond its own state (`state/capturing/extras.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Fills sets so that they have their saved order, and names those that do not get it back."""
+"""Fills sets so that they have their saved order, and names those that do not get it back.
+
+A *twin* is what a restarted script builds in place of an object of the start (`state/start/origins.py`). *Extras* are
+what training has done to an object beyond its own state (`state/capturing/extras.py`). A *blueprint* has the attributes
+from which an object that training made is built anew (`state/kinds/base.py`).
+"""
 
 from __future__ import annotations
 

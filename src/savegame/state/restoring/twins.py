@@ -1,4 +1,10 @@
-"""Which live object each saved one is restored into. No live object is ever filled with two values."""
+"""Which live object each saved one is restored into. No live object is ever filled with two values.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`). A *twin* is what a restarted
+script builds in place of an object of the start (`state/start/origins.py`). An object's *home* is the path at which it
+began (`state/start/origins.py`). A save's *marks* say what has become of the objects of the start
+(`state/start/origins.py`).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A saved array that a restore needs, and the live arrays that it could be read into."""
+"""A saved array that a restore needs, and the live arrays that it could be read into.
+
+The first is a *want*, and each of the others is an *offer*. The *home* of a want is the memory in which it ends up.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The *baseline*: what is remembered from the moment when the loop starts, and that every save is compared with."""
+"""The *baseline*: what is remembered from the moment when the loop starts, and that every save is compared with.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`).
+"""
 
 from __future__ import annotations
 

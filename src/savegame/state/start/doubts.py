@@ -1,4 +1,9 @@
-"""Finds what training has done that a restore could not repeat, so that it is said before the run is stopped."""
+"""Finds what training has done that a restore could not repeat, so that it is said before the run is stopped.
+
+*Extras* are what training has done to an object beyond its own state (`state/capturing/extras.py`). A *blueprint* has
+the attributes from which an object that training made is built anew (`state/kinds/base.py`). A *facet* is one side of a
+live object, saved on its own (`state/kinds/base.py`).
+"""
 
 from __future__ import annotations
 

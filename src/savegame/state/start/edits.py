@@ -1,6 +1,8 @@
 """Finds the settings of one item that the script has edited since the run's first start.
 
 Three values tell: that of the first start, which every checkpoint carries, the saved one, and that of this start.
+
+A *spot* is a place in an item (`plain_values.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""What is known of an item's JAX arrays from the start of the loop, and where a restore puts each."""
+"""What is known of an item's JAX arrays from the start of the loop, and where a restore puts each.
+
+An array's *home* is its sharding, and whether it is committed to that (`arrays/jax_placement.py`).
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,10 @@
 They are those that something outside `state` holds, what lies below those, and the objects that have handlers. Each has
 a *home*, the path at which it began. A save *marks* what has become of each that is still held from outside: a restore
 must fill its twin with its own value, or leave it alone. Any other twin takes whatever lies at its path.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`). A *spot* is the number of an
+object in a census (`state/census/register.py`). A *facet* is one side of a live object, saved on its own
+(`state/kinds/base.py`).
 """
 
 from __future__ import annotations

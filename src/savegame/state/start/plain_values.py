@@ -1,4 +1,7 @@
-"""Finds the plain values in an item that a script could have set: numbers, names, and small collections of them."""
+"""Finds the plain values in an item that a script could have set: numbers, names, and small collections of them.
+
+A *spot* is a place in an item.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Keeps the plain values of a run's first start and of this one, which tell an edited setting from state."""
+"""Keeps the plain values of a run's first start and of this one, which tell an edited setting from state.
+
+A *spot* is a place in an item (`plain_values.py`).
+"""
 
 from __future__ import annotations
 

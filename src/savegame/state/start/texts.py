@@ -3,6 +3,8 @@
 A save puts a *marker* in the place of each, with the text's digest and its *home*, the path at which the start had it:
 `<withheld 3f09a1c277e4b05d loop.judge.key>`. A restore looks for a text with that digest among all that this start has.
 Failing that it takes the one at that home, so a key that was rotated stays rotated.
+
+*Extras* are what training has done to an object beyond its own state (`state/capturing/extras.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Stops a run whose checkpoints would lack weights that it trains. No gap is worth days of training."""
+"""Stops a run whose checkpoints would lack weights that it trains. No gap is worth days of training.
+
+The *census* is all that a run can reach beyond the states of its items (`state/census/`).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""An env as the engine sees it: its layers by name, and each layer as its attributes."""
+"""An env as the engine sees it: its layers by name, and each layer as its attributes.
+
+A *twin* is what a restarted script builds in place of an object of the start (`state/start/origins.py`). A *blueprint*
+has the attributes from which an object that training made is built anew (`state/kinds/base.py`). A *facet* is one side
+of a live object, saved on its own (`state/kinds/base.py`). A *journal* records a simulator's calls, for a replay
+(`state/kinds/simulators/journal.py`).
+"""
 
 from __future__ import annotations
 

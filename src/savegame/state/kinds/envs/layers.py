@@ -1,6 +1,8 @@
 """An env is a chain of layers: the simulator and its wrappers. This is what is known of the standard ones.
 
 Classes are recognised by package and name, so nothing is imported and Gymnasium 0.29 and 1.x share one table.
+
+A *blueprint* has the attributes from which an object that training made is built anew (`state/kinds/base.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Simulators whose state is not in their attributes, and that can be captured all the same."""
+"""Simulators whose state is not in their attributes, and that can be captured all the same.
+
+A *blueprint* has the attributes from which an object that training made is built anew (`state/kinds/base.py`).
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,8 @@
 
 The integration state alone is not enough: envs read derived fields that are one substep old, which no
 recomputation gives back, and domain randomisation writes to the model.
+
+A *blueprint* has the attributes from which an object that training made is built anew (`state/kinds/base.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""The envs in the worker processes of a vector env. Each worker runs the engine itself, through `state/remote.py`."""
+"""The envs in the worker processes of a vector env. Each worker runs the engine itself, through `state/remote.py`.
+
+A *facet* is one side of a live object, saved on its own (`state/kinds/base.py`).
+"""
 
 from __future__ import annotations
 

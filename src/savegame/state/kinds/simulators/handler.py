@@ -1,4 +1,9 @@
-"""The kind of a simulator that is restored by a replay."""
+"""The kind of a simulator that is restored by a replay.
+
+A *blueprint* has the attributes from which an object that training made is built anew (`state/kinds/base.py`). A
+*facet* is one side of a live object, saved on its own (`state/kinds/base.py`). A *journal* records a simulator's calls,
+for a replay (`journal.py`).
+"""
 
 from __future__ import annotations
 

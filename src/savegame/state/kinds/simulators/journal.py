@@ -1,7 +1,9 @@
-"""Records the calls of one simulator, from the first capture on. That moment is its *origin*.
+"""A *journal* records the calls of one simulator, from the first capture on. That moment is its *origin*.
 
 The *history* has all calls since the origin, and is replayed in a twin that is at the same origin. The *episode* has
 those since the last reset, and is replayed in any env.
+
+A *twin* is what a restarted script builds in place of an object of the start (`state/start/origins.py`).
 """
 
 from __future__ import annotations

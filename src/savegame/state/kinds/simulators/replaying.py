@@ -3,6 +3,9 @@
 the history    exact
 the episode    exact if episodes are independent. Otherwise this one goes on, and later ones may differ.
 neither        the episode is lost, and the next step ends it
+
+A *twin* is what a restarted script builds in place of an object of the start (`state/start/origins.py`). A *journal*
+records a simulator's calls, for a replay (`journal.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Plain values as bytes, and the *tape* to which a journal appends them. docs/format.md has the layout."""
+"""Plain values as bytes, and the *tape* to which a journal appends them. docs/format.md has the layout.
+
+A *journal* records a simulator's calls, for a replay (`journal.py`).
+"""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+from itertools import compress, repeat
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ from hypothesis import HealthCheck, settings
 
 from savegame.loop.files import event_files, opening
 from savegame.state.census import sorts
-from savegame.state.objects import territory
+from savegame.state.objects import lookup, territory
 from savegame.state.objects.lineage import package
 
 settings.register_profile(
@@ -31,10 +32,6 @@ collect_ignore = ["gpu"]  # `make test-gpu` runs those, and test_gpu_rehearsal.p
 # A job that a shell starts in the background ignores Ctrl-C, and so would every process that the tests send it to.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-def pytest_collection_finish():
-    gc.freeze()  # every framework is imported by now, and would make each full collection slow
 
 
 def pytest_addoption(parser):
@@ -88,6 +85,27 @@ def pytest_sessionfinish():
     from savegame.loop import exit_status
 
     atexit.unregister(exit_status._exit_last)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_earlier_objects():
+    """This process has imported every framework. Each start of a run would list their classes, and each full
+    collection would go through their objects."""
+    gc.collect()
+    gc.freeze()
+    earlier = lookup.qualified_names()
+
+    def qualified_names():
+        new = gc.get_objects()
+        return earlier.union(map(lookup._QUALIFIED_NAME, compress(new, map(issubclass, map(type, new), repeat(type)))))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lookup, "qualified_names", qualified_names)
+        yield
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -92,7 +92,7 @@ def test_a_date_as_a_tuple_does_not_cost_the_resume(tmp_path):
     "make",
     [
         lambda: (n for n in "ab"),
-        lambda: np.ma.masked_array([1]),
+        lambda: np.char.array(["a"]),
         lambda: {"deep": [types.SimpleNamespace(dice=random.SystemRandom())]},
         lambda: socket.socketpair(),
         lambda: queue.SimpleQueue(),

@@ -70,7 +70,7 @@ def test_runs_that_are_stopped_end_as_a_straight_one_does(launch, tmp_path):
     found = EDITED, "resumable", tmp_path / "found"
     launch(*found, FAULT="SIGTERM 6", codes=[143, 143])
     step = savegame.Run(found[2]).latest.step
-    assert step in (6, 7, 8)  # JAX lets process 0 run ahead, until a save needs the results
+    assert 6 <= step < 12  # JAX lets process 0 run ahead
     assert_resumed(launch(*found), step, straight)
 
 

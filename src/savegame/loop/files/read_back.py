@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Container
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from savegame.format.manifest import Gap
@@ -218,8 +219,8 @@ class ReadBack(opening.Observer):
         return is_early
 
     def removing_folder(self, path: str) -> None:
-        if _is_named_by_user(path):
-            real = os.path.realpath(path)
+        real = os.path.realpath(path)
+        if not Path(self._ledger.place.directory).is_relative_to(real) and _is_named_by_user(path):  # it has the diary
             with self._lock:
                 self._add(_REMOVED, real, mapped.mark(os.path.dirname(real)) or "")
 

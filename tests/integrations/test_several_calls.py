@@ -1,5 +1,8 @@
 """What an earlier call of a training function has changed or made is training's, and no part of the script's set-up."""
 
+import importlib
+import sys
+
 import pytest
 from stable_baselines3 import A2C
 from stable_baselines3.common.callbacks import BaseCallback
@@ -50,6 +53,16 @@ def test_a_restart_that_does_not_reach_the_call_of_a_saved_callback_is_inexact(t
 
     learn(8, 8)
     assert "call1.Counting.count: was saved for a later call" in learn(24).inexact[0]
+
+
+def test_a_module_of_the_user_may_be_imported_between_calls(tmp_path, monkeypatch):
+    (tmp_path / "late_evaluation.py").write_text("scores = []")
+    monkeypatch.syspath_prepend(tmp_path)
+    model = A2C("MlpPolicy", "CartPole-v1", n_steps=4, seed=0).learn(8, SavegameCallback(tmp_path / "run"))
+    importlib.import_module("late_evaluation")
+    model.learn(8, SavegameCallback(tmp_path / "run"), reset_num_timesteps=False)
+    del sys.modules["late_evaluation"]
+    assert savegame.Run(tmp_path / "run").latest.step == 16
 
 
 def test_a_later_call_that_raised_is_made_again_with_a_new_callback(tmp_path):

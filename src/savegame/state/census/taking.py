@@ -205,6 +205,10 @@ class Census:
         self._imported.update(names)
         if not (self.is_of_program or self.imports.intersection(names)) or "__mp_main__" in names:
             return
+        with self.keeper.awake():  # the import may come between two calls of a training function
+            self._watch_late(names, generators)
+
+    def _watch_late(self, names: list[str], generators: Any) -> None:
         survey, first = self._survey_of_late(names), len(self.watch.units)
         objects = self._watch_more(survey)
         is_named = lookup.leading_to(names[-1], self.imports) or lookup.is_env_module(names[-1])

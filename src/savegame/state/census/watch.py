@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -42,6 +43,9 @@ class ObjectKeeper(Protocol):
 
     def adopt(self, register: Register, objects: np.ndarray) -> None:
         """Keep the objects of the spots that are new to it. `objects` has those of all."""
+
+    def awake(self) -> AbstractContextManager[None]:
+        """Make the objects available for a block, also while no run is open."""
 
 
 @dataclass

@@ -187,6 +187,17 @@ class Origins:
         if self._resting:
             self._objects, self._resting = bulk.boxed(self._resting, len(self._resting)), []
 
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """Interrupt the rest for this block, if there is one."""
+        was_resting = bool(self._resting)
+        self.wake()
+        try:
+            yield
+        finally:
+            if was_resting:
+                self.rest()
+
     def _find_lenders(self, outside: np.ndarray) -> None:
         borrowers = np.flatnonzero(self._flags & _BORROWS).tolist()
         lenders = [at for at in outside.tolist() if type(self._objects[at]) is np.ndarray] if borrowers else []

@@ -182,11 +182,12 @@ class SavegameCallback(Adapter, TrainerCallback):
         if self._hooks_rerun:
             self._hooks_rerun = False
             self.restore_again()
+            _trl.fit_to_this_start(self._trainer, has_other_ranks=False)
 
     def _fit_to_this_start(self, *, has_other_ranks: bool) -> None:
         if self._batches.has_other_workers:
             self.report_gap("process.batches", _OTHER_WORKERS)
-        for path, reason in _trl.fit_to_this_start(self._trainer, has_other_ranks=has_other_ranks):
+        for path, reason in _trl.fit_to_this_start(self._trainer, has_other_ranks=has_other_ranks).items():
             self.report_gap(path, reason)
 
     def _is_finished(self) -> bool:

@@ -5,7 +5,6 @@ The *census* is all that a run can reach beyond the states of its items (`state/
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from savegame.integrations.transformers._items import is_sharded, module_items
@@ -25,13 +24,15 @@ def reference_items(trainer: Any) -> dict[str, Any]:
     return module_items("ref_model", model)
 
 
-def fit_to_this_start(trainer: Any, *, has_other_ranks: bool) -> Iterator[tuple[str, str]]:
-    """Undo what a resume has restored but does not hold for this start. Yield the path and the reason of each gap."""
+def fit_to_this_start(trainer: Any, *, has_other_ranks: bool) -> dict[str, str]:
+    """Undo what a resume has restored but does not hold for this start. Return the reason for each gap, by its path."""
+    gaps = {}
     if getattr(trainer, "use_vllm", False):
         trainer._last_loaded_step = -1  # a new vLLM has the weights of the model's files
-        yield "vllm", _VLLM
+        gaps["vllm"] = _VLLM
     completions = getattr(trainer, "_buffered_inputs", None)
     # A new rank has none, and generating is a collective operation.
     if completions is not None and (has_other_ranks or len(completions) != trainer.args.steps_per_generation):
         trainer._buffered_inputs = None
-        yield "completions", _REGENERATED
+        gaps["completions"] = _REGENERATED
+    return gaps

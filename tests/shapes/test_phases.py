@@ -93,6 +93,23 @@ def test_a_phase_that_was_left_by_return_runs_again(tmp_path):
     assert trial(tmp_path, source, strides=(0,)).stdout.splitlines() == straight[:2] + straight[6:]
 
 
+def test_a_loop_after_one_that_an_exception_ended_is_the_next_phase(tmp_path):
+    source = """
+        weight = 0
+        try:
+            for step in LOOP(range(9)):
+                weight += 1
+                if step == 4:
+                    raise LookupError
+        except LookupError:
+            pass
+        for step in LOOP(range(4)):
+            weight += 100
+            tick(weight)
+    """
+    trial(tmp_path, source).assert_exact()
+
+
 @pytest.mark.parametrize("mode", ["w", "a"])
 def test_a_log_ends_as_a_straight_runs_does(tmp_path, mode):
     source = f"""

@@ -59,7 +59,8 @@ def begin(
     if turns:
         last, digests = turns[-1], program.digests()
         alike = [at for at, one in enumerate(turns) if one.phase.program and one.phase.program.is_like(digests)]
-        if is_hooked or (last.has_ended and (not alike or _carries_on(turn, last, frame))):
+        is_further_down = turn.call == last.call and turn.line > last.line  # even if an exception ended the last
+        if is_hooked or is_further_down or (last.has_ended and (not alike or _carries_on(turn, last, frame))):
             turn.phase = last.next_phase(program)
         else:
             at = len(turns) - 1 if not last.has_ended and (not alike or alike[-1] == len(turns) - 1) else alike[0]
@@ -70,7 +71,7 @@ def begin(
 
 
 def _carries_on(turn: Turn, last: Turn, frame: FrameType) -> bool:
-    if turn.call == last.call and (turn.is_inner or turn.line > last.line):
+    if turn.call == last.call and turn.is_inner:
         return True
     return any(key in last.objects for key in turn.objects) and "get_ipython" not in frame.f_globals
 

@@ -6,6 +6,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import savegame
 from tests.files.support import Script
@@ -109,12 +110,22 @@ def parametrizes_a_layer():
     return {"net": net, "optimizer": optimizer}, step, lambda: dict(net.state_dict())
 
 
+def prunes_a_layer_for_good():
+    net = torch.nn.Linear(3, 4)
+
+    def step(i):
+        if i == 1:  # the weight now comes after the bias
+            prune.remove(prune.l1_unstructured(net, "weight", 0.2), "weight")
+
+    return {"net": net}, step, lambda: torch.nn.utils.parameters_to_vector(net.parameters()).detach()
+
+
 @pytest.mark.parametrize("schedule", ["once", "twice", "rollback-without-restart"])
 @cases(
     [
         *(averages_weights_at_the_end, keeps_views_of_a_dict, rebinds_arrays_in_another_order),
         *(evaluates_in_a_namespace, keeps_subclasses_of_arrays, rebinds_views_of_arrays_that_it_drops),
-        parametrizes_a_layer,
+        *(parametrizes_a_layer, prunes_a_layer_for_good),
     ]
 )
 def test_a_restarted_program_ends_as_a_straight_one(tmp_path, program, schedule):

@@ -236,7 +236,8 @@ def _compare_attributes(holder: Any, first: First | None, prefix: str, found: di
 
 def _compare_members(module: Any, first: First, prefix: str, found: dict[str, Any], layout: Any) -> None:
     changed = changed_members(module, first)
-    if not changed and list(module._modules.keys()) == [n for n, one in first.members.items() if one[0] == "_modules"]:
+    order = [*module._modules.keys(), *module._parameters.keys()]
+    if not changed and order == [name for name, one in first.members.items() if one[0] != "_buffers"]:
         return
     now = {name: (slot, value) for slot, name, value in in_slots(module)}
     layout["orders"][prefix] = list(now)

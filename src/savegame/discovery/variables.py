@@ -311,7 +311,7 @@ def _matters_unnamed(name: str, value: Any) -> bool:
     """
     if value is MISSING or settings.is_wiring(value):
         return False
-    if _is_trained(value) or pytrees.is_mutable(value) or type(value) in (io.StringIO, io.BytesIO):
+    if _is_trained(value) or pytrees.is_mutable(value) or issubclass(type(value), io.StringIO | io.BytesIO):
         return True
     return constants.is_constant(value) or settings.config_entries(name, value) is not None
 

@@ -3,8 +3,8 @@
 The command runs twice, and up to three times more to explain what it finds. The script must have one `resumable` loop,
 adapter or Checkpointer that resumes. A `SystemExit` ends it when the check has seen enough, so the code after the loop
 does not run. Files that it overwrites or deletes are first copied to the scratch directory, and `WANDB_MODE` is
-`disabled`. `sbatch`, `docker`, `ssh` and `sudo` are refused, because a launcher that
-drops `SAVEGAME_CHECK` from the environment would train in the real directory.
+`disabled`. `sbatch`, `docker`, `ssh` and `sudo` are refused, because a launcher that drops `SAVEGAME_CHECK` from the
+environment would train in the real directory.
 
 Unless you set `PYTHONHASHSEED`, the first resume hashes strings otherwise than the straight run, as a real restart
 would. A hash that the script only holds is no difference, and a note names it. One other seed is a sample: a set of two

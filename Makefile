@@ -10,8 +10,9 @@ WEED = $(or $(shell command -v weed),.tools/seaweedfs/bin/weed)
 # Bytecode is cached at first use, and the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-# The test groups. The optional ones need more than Python, make and pip: `make test WITH="browser s3"`, or WITH=all.
-OPTIONAL = floor lerobot old_torch pythons browser s3 install
+# The optional test groups need time, or more than Python, make and pip: `make test WITH="long s3"`, or WITH=all.
+OPTIONAL = long floor lerobot old_torch pythons browser s3 install
+NEEDS_long = about a quarter of an hour
 NEEDS_floor = Python 3.11 as PYTHON, since its old packages have no later builds
 NEEDS_lerobot = micromamba, mamba or conda
 NEEDS_old_torch = micromamba, mamba or conda
@@ -25,7 +26,7 @@ LEFT_OUT = $(filter-out $(CHOSEN),$(OPTIONAL))
 $(foreach group,$(filter-out all $(OPTIONAL),$(WITH)),$(error There is no group `$(group)`. WITH takes: $(OPTIONAL) all))
 
 # A group is either a marker or an environment. The longest environments come first, for `make -j2`.
-MARKERS = browser s3 install
+MARKERS = long browser s3 install
 VERSIONS = 3.10 3.12 3.13 3.14
 ENVIRONMENTS = main $(filter floor,$(CHOSEN)) jax $(filter lerobot old_torch,$(CHOSEN)) \
 	$(if $(filter pythons,$(CHOSEN)),$(VERSIONS:%=py%))

@@ -26,6 +26,7 @@ settings.load_profile("seeded")
 
 TESTS = Path(__file__).parent
 OTHER_ENVIRONMENTS = ("floor", "jax", "lerobot", "old_torch", "pythons")  # CONTRIBUTING.md describes them
+LONG = {TESTS / line for line in (TESTS / "long.txt").read_text().splitlines() if not line.startswith("#")}
 
 collect_ignore = ["gpu"]  # `make test-gpu` runs those, and test_gpu_rehearsal.py some of them on the CPU
 
@@ -71,6 +72,8 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.path in LONG or item.path.parent in LONG:
+            item.add_marker("long")
         if item.path.parent.name == "mirror" and "server" in item.fixturenames:
             item.add_marker("s3")
         if config.getoption("env") == "floor" and item.get_closest_marker("slow_on_floor"):

@@ -117,3 +117,8 @@ def test_missing_documentation_is_found(tmp_path, source, problem):
 def test_every_name_that_is_imported_on_first_use_is_found(module):
     assert [name for name in module.__all__ if not hasattr(module, name)] == []
     assert not hasattr(module, "Checkpoints")
+
+
+def test_the_long_tests_exist():
+    _, *names = (ROOT / "tests/long.txt").read_text().splitlines()
+    assert names and [name for name in names if not (ROOT / "tests" / name).exists()] == []

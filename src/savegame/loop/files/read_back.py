@@ -226,7 +226,7 @@ class ReadBack(opening.Observer):
 
     def _holds_diary(self, folder: str) -> bool:
         """Return True for the run's folder and those above it, which a line in the diary would make again."""
-        return Path(os.path.realpath(self._ledger.place.directory)).is_relative_to(folder)
+        return Path(self._ledger.place.directory).is_relative_to(folder)
 
     def _looking_into(self, folder: str) -> None:
         if folder not in self._folders:

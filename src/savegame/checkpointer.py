@@ -193,10 +193,8 @@ class Checkpointer:
         phase = self._phase or Phase()
         if self._phase and not self._started:
             offered = phase.choose(offered, self.directory)
-            self._pipeline.position, self._pipeline.files.is_past = (
-                ProgramPosition(phase.number, phase.first),
-                phase.is_past,
-            )
+            self._pipeline.position = ProgramPosition(phase.number, phase.first)
+            self._pipeline.files.is_past = phase.is_past
         if offered:
             with self._coordinator.together("to check its experiment"):
                 if self._coordinator.is_leader and not self._started:

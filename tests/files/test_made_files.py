@@ -297,3 +297,19 @@ def test_a_log_that_is_open_for_reading_too_is_no_gap(tmp_path):
     script = Script(tmp_path, code)
     script.kill(13)
     assert "inexact" not in script.finish().stderr
+
+
+def test_a_run_that_the_loop_deletes_is_made_again_only_by_a_save(tmp_path):
+    run = tmp_path / "runs/one"
+    with open(tmp_path / "rows.log", "w") as log, savegame.Checkpointer(run, {}) as ckpt:
+        log.write(f"{ckpt.resume()} ")
+        ckpt.save(1)
+        ckpt.wait()
+        shutil.rmtree(run)
+        (tmp_path / "runs").rmdir()
+        (tmp_path / "snapshot").write_text("weights")
+        assert not (tmp_path / "runs").exists()
+        log.write("1 ")
+        ckpt.save(2)
+    with open(tmp_path / "rows.log", "w"), savegame.Checkpointer(run, {}) as ckpt:
+        assert ckpt.resume() == 2 and (tmp_path / "rows.log").read_text() == "0 1 "

@@ -249,14 +249,14 @@ class Pipeline:
 
     def submit(self, save: Save, started: float) -> None:
         """Take the snapshot, and leave the rest to the background. The stall began at the monotonic time `started`."""
-        encoded = self._capture(save).items
-        contents = self._next_manifest(save)
-        folder = durable.hidden_sibling(self.directory / "new", "writing")
         try:
             self._keep_directory()
         except SaveFailedError as error:
             self._report(error)
             return
+        encoded = self._capture(save).items
+        contents = self._next_manifest(save)
+        folder = durable.hidden_sibling(self.directory / "new", "writing")
         try:
             plan, draft = self._writer.begin(encoded, folder, contents.commit, audit_all=save.audit_all or save.final)
         except OSError as error:

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from savegame.loop.files import event_files
-from savegame.store import durable, fs
+from savegame.store import durable, fs, locks
 
 FOLDER, CUT = ".files", "cut"
 _LEDGER, _DIARY = "ledger", "diary"
@@ -171,6 +171,7 @@ class Ledger:
         return entries
 
     def add_to_diary(self, event: str, path: str, mark: str) -> None:
+        fs.stat(self._directory / locks.WRITER_LOCK)  # without it, the run is lost or is being deleted
         self._make(self._folder)
         descriptor = fs.open_lock(self.diary)
         try:
@@ -218,8 +219,11 @@ class Ledger:
         return target
 
     def _make(self, folder: Path) -> None:
+        """Make a folder in the run's. Only a save makes a lost run's folder again, since that takes its lock."""
         if not os.path.lexists(folder):
-            durable.make_directory(folder)
+            with suppress(FileExistsError):  # another rank has
+                fs.mkdir(folder)
+            durable.sync_directory(self._directory)
         self._check(folder)
 
     def _check(self, folder: Path) -> None:

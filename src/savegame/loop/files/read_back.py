@@ -14,7 +14,6 @@ import sys
 import threading
 from collections.abc import Callable, Container
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from savegame.format.manifest import Gap
@@ -210,7 +209,7 @@ class ReadBack(opening.Observer):
         real = os.path.realpath(path)
         is_early = real in self._early_folders and os.path.isdir(real)
         self._early_folders.discard(real)
-        if (is_early or not os.path.lexists(real)) and not self._holds_diary(real) and _is_named_by_user(path):
+        if (is_early or not os.path.lexists(real)) and _is_named_by_user(path):
             with self._lock:
                 self._add(_MADE, real, mapped.mark(parent := os.path.dirname(real)) or "")
                 self._parents.add(parent)
@@ -219,14 +218,10 @@ class ReadBack(opening.Observer):
         return is_early
 
     def removing_folder(self, path: str) -> None:
-        real = os.path.realpath(path)
-        if not self._holds_diary(real) and _is_named_by_user(path):
+        if _is_named_by_user(path):
+            real = os.path.realpath(path)
             with self._lock:
                 self._add(_REMOVED, real, mapped.mark(os.path.dirname(real)) or "")
-
-    def _holds_diary(self, folder: str) -> bool:
-        """Return True for the run's folder and those above it, which a line in the diary would make again."""
-        return Path(self._ledger.place.directory).is_relative_to(folder)
 
     def _looking_into(self, folder: str) -> None:
         if folder not in self._folders:

@@ -262,6 +262,10 @@ class Checkpointer:
             with self._coordinator.together("to check its items"), collector.paused():
                 self._tracker.begin()
                 self._pipeline.begin(self._tracker)
+        givens = self._tracker.baseline.givens
+        digests = self._coordinator.from_first(givens.digests if givens else {}, "to compare its start")
+        if givens:  # a checkpoint has only those of rank 0, and a rank's number may be in its arguments or configs
+            givens.digests = digests
         self._pipeline.files.prepare(self._tracker, rewinds=rewinds_logs)
         self._announcement.read_seeds(self._tracker.baseline)
 

@@ -108,24 +108,29 @@ def test_lightnings_csv_logger_goes_on_with_its_file(tmp_path):
 
 RANKS = """
 import torch.distributed as dist
+from savegame.checkpointer import baseline_of
+from savegame.run import stored
 dist.init_process_group("gloo")
-rank = dist.get_rank()
-own, common = open(f"rank{rank}.txt", "a"), open("common.txt", "w")
+rank = int(os.environ["RANK"])
+config = {"rank": rank}
+own, common = open(f"rank{rank}.log", "a"), open("common.log", "w")
 dist.barrier()
-loop = savegame.resumable(range(int(sys.argv[1])), "run", every=10)
+loop = savegame.resumable(range(30), "run", every=10)
 for step in loop:
     for file in (own, common)[: 2 - rank]:
         print(step, file=file, flush=True)
-    if step == 14 and "CRASH" in os.environ:
+    if step == 14 and not loop.resumed:
         loop.checkpointer.wait()
         dist.barrier()
         os._exit(0)
+    if step == 29:
+        assert not baseline_of(loop.checkpointer).since(stored(loop.resumed.checkpoint).head.givens).is_edited
 """
 
 
-def test_each_rank_has_its_own_logs(tmp_path):
+def test_each_rank_has_its_own_logs_and_its_number_is_no_edit(tmp_path):
     script = Script(tmp_path, RANKS, ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"))
-    script.finish(30, CRASH="1")
-    script.finish(30)
-    for name in ("rank0.txt", "rank1.txt", "common.txt"):
+    script.finish()
+    script.finish()
+    for name in ("rank0.log", "rank1.log", "common.log"):
         assert list(map(int, script.read(name).split())) == list(range(30)), name

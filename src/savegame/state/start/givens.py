@@ -37,6 +37,11 @@ _LITERAL = re.compile(r""""([^"\n]*)"|'([^'\n]*)'""")
 _NUMBER = re.compile(r"(?<![\w.])(?:\d[\d_]*\.?[\d_]*|\.\d+)(?:[eE][-+]?\d+)?")
 _UNSEEDED = re.compile(r"\b(?:default_rng|RandomState|Random|SeedSequence)\(\)|urandom|SystemRandom|\bsecrets\.")
 _FIRST_KEY = re.compile(r"\b(?:PRNGKey|key|Rngs)\((\d+)\)")  # of JAX
+# A launcher sets these anew for each process or each job, so no person has edited them.
+_OF_LAUNCH = {
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"),
+    *("TORCHELASTIC_RESTART_COUNT", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_JOB_ID", "SLURM_RESTART_COUNT"),
+}
 _SEED_NAME = re.compile(r"(.*[._])?seed", re.I)
 
 
@@ -60,7 +65,7 @@ class Givens:
         self.texts = {
             "source": "\n".join(sources),
             "arguments": "\n".join(sys.argv),
-            "environment": "\n".join(map("=".join, self.named.items())),
+            "environment": "\n".join(f"{name}={text}" for name, text in self.named.items() if name not in _OF_LAUNCH),
             "files": "\n".join(_named_files({*self.literals, *self.arguments.values(), *self.named.values()}, files)),
         }
         self.variables: dict[str, Any] = {}  # the plain values of the program's variables and configs, by path

@@ -173,10 +173,13 @@ def test_switches_that_the_loop_has_turned_are_turned_again(tmp_path):
                 torch.set_float32_matmul_precision("medium")
                 torch.set_grad_enabled(False)
                 np.seterr(over="raise")
+                torch.backends.cudnn.benchmark = True
+                torch.set_num_threads(3)
             writer.writerow([step])
             stop(step)
         print(torch.ones(1).dtype, torch.get_float32_matmul_precision(), loop.resumed.exact)
         print(torch.is_grad_enabled(), np.geterr()["over"], table.getvalue())
+        assert torch.backends.cudnn.benchmark and torch.get_num_threads() == 3
     """
     script = Script(tmp_path, code)
     script.kill(3)

@@ -31,6 +31,18 @@ def paused() -> Iterator[None]:
             _resume()
 
 
+def is_on() -> bool:
+    """Return whether the program has the collector on, which a pause hides."""
+    return _paused or gc.isenabled()
+
+
+def turn(is_to_run: bool) -> None:
+    """Turn the collector on or off for the program, also for after a pause that is under way."""
+    global _paused
+    _paused = False
+    gc.enable() if is_to_run else gc.disable()
+
+
 def _resume() -> None:
     global _paused
     if _paused:

@@ -33,7 +33,7 @@ from savegame.state import items, kinds
 from savegame.state.capturing import forms
 from savegame.state.capturing.batches import Batch, Flaw, Literal, Redirect
 from savegame.state.capturing.walked import Cells, Homes, Met, Notes, TableRows, Walked
-from savegame.state.kinds import envs, functions, loaders, log_files, modules, outputs
+from savegame.state.kinds import envs, functions, loaders, log_files, loggers, modules, outputs
 from savegame.state.kinds.base import Captured, Facet, Handler, Kind, Place, Scope
 from savegame.state.objects.lineage import package
 
@@ -412,7 +412,8 @@ def _kind_in(scope: Scope, cls: type) -> Kind:
 
 def _handler_for_new(code: Any, scope: Scope) -> Handler | None:
     """Return what builds again some code, or an output, that training made."""
-    return functions.handler_for(code) or (None if scope.in_blueprint else log_files.handler_for(code))
+    handler = functions.handler_for(code) or loggers.handler_for(code)
+    return handler or (None if scope.in_blueprint else log_files.handler_for(code))
 
 
 def _may_be_rebuilt(kind: Kind, cls: type) -> bool:

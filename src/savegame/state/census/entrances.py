@@ -19,7 +19,7 @@ from savegame.format.paths import join, matches
 from savegame.state import items, kinds
 from savegame.state.capturing import holders
 from savegame.state.capturing.capture import Capture
-from savegame.state.census import environment, lenses, ordering, switches, threads
+from savegame.state.census import environment, figures, lenses, logging_setup, ordering, switches, threads
 from savegame.state.census.register import Mode, Names
 from savegame.state.census.sorts import Role, sort_of
 from savegame.state.census.survey import Survey, has_slots, is_batches
@@ -241,9 +241,23 @@ def enter_threads(survey: Survey, is_wanted: Callable[[Any], bool]) -> None:
 
 
 def enter_environment(survey: Survey) -> None:
+    """Add what belongs to the process. Call it once the survey has all that the loop uses."""
     survey.enter("os.environ", environment.watched(), Mode.USED, environment.LENS)
-    if sys.modules.get("torch"):
-        survey.enter("torch", switches.SWITCHES, Mode.USED, switches.LENS)
+    roots: list[tuple[str, Any, lenses.Lens]] = [(*pair, switches.LENS) for pair in switches.panels(survey.words)]
+    roots.append((figures.LABEL, figures.Figures(survey.objects), figures.LENS))
+    if not logging_setup.WORDS.isdisjoint(survey.words):
+        held = (
+            one for one, mode in zip(survey.objects, survey.register.modes, strict=True) if Mode.LIBRARY not in mode
+        )
+        named = logging_setup.names_in((code for code, _ in survey.codes.values()), held)
+        roots.append(("logging", logging_setup.LoggingSetup(named), logging_setup.LENS))
+    if "cache_info" in survey.words or any("cache_info" in bytecode.words_in(one.f_code) for one in users_frames(())):
+        spots = (spot for spot, lens in enumerate(survey.register.lenses) if lens is lenses.CACHE)
+        panel = switches.of_caches({survey.register.label(spot): survey.objects[spot] for spot in spots})
+        roots.append(("cache_info", panel, switches.LENS))
+    for label, root, lens in roots:
+        survey.kept.append(root)
+        survey.enter(label, root, Mode(0), lens)
 
 
 def name_variables(survey: Survey, frame: types.FrameType) -> None:

@@ -34,7 +34,7 @@ from savegame.state.census.sorts import Role, sort_of
 from savegame.state.census.survey import is_batches
 from savegame.state.census.taking import Census, declares, words_of_protocol
 from savegame.state.census.watch import Changes
-from savegame.state.kinds import functions, iterators, loaders, outputs, suspended
+from savegame.state.kinds import functions, iterators, loaders, loggers, outputs, suspended
 from savegame.state.kinds.base import MISSING, Scope
 from savegame.state.objects import caches, generators, native_code, records, territory
 from savegame.state.objects.lineage import is_a, module_of
@@ -203,7 +203,7 @@ class Entries:
     def _is_set_up(self, value: Any) -> bool:
         """Return True for what a restart makes again in the same way: an import, an output, a framework's object."""
         role = sort_of(type(value), value).role
-        if is_batches(value) or functions.handler_for(value) is functions.HOOK_HANDLE:
+        if is_batches(value) or functions.handler_for(value) is functions.HOOK_HANDLE or loggers.handler_for(value):
             return False
         if role in (Role.MODULE, Role.OURS) or (self._is_claimed(value) and role is not Role.UNIT):
             return value is not MISSING

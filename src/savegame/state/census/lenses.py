@@ -25,6 +25,14 @@ _HOOKS_OF_TENSORS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 
+class NotRestoredError(Exception):
+    """Raised by a lens that cannot put a slot back, which is then a gap. `path` takes the place of the slot's label."""
+
+    def __init__(self, reason: str, path: str | None = None) -> None:
+        super().__init__(reason)
+        self.path = path
+
+
 def _any_name(name: str, value: Any, words: Container[str]) -> bool:
     return True
 

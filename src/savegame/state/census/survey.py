@@ -11,7 +11,7 @@ from itertools import chain, compress, count, repeat
 from typing import Any
 
 from savegame.arrays import bulk, is_tensor
-from savegame.state.census import lenses, ordering, probes
+from savegame.state.census import lenses, logging_setup, ordering, probes
 from savegame.state.census.lenses import Lens
 from savegame.state.census.register import Mode, Names, Register
 from savegame.state.census.sorts import Role, Sort, is_of_objects, sort_of
@@ -303,11 +303,16 @@ class Survey:
         self.pass_through(wiring.parts_of(value), mode & ~Mode.USED if only_shows(type(value)) else mode)
         if (dataset := dataset_behind(value)) is not None:
             self._enqueue([dataset], [spot], ["dataset"], mode | Mode.VOUCHED)
+        is_handler = is_a(value, "logging.Handler") and Mode.LIBRARY not in mode
+        settings = logging_setup.OF_HANDLERS if is_handler else frozenset[str]()
         if is_a(value, "threading.Semaphore"):
             self.register.names[spot] = Names({"_value"})
             self._open([spot], lenses.FIELDS, mode)
         elif wiring.is_extended(type(value)) and not issubclass(type(value), tuple):
-            self.register.names[spot] = Names(but=wiring.names_of(type(value)))
+            self.register.names[spot] = Names(but=wiring.names_of(type(value)) - settings)
+            self._open([spot], lenses.FIELDS, mode)
+        elif settings:
+            self.register.names[spot] = Names(set(settings))
             self._open([spot], lenses.FIELDS, mode)
 
     def _function(self, spot: int, mode: Mode) -> None:

@@ -25,6 +25,7 @@ from savegame.state.kinds import (
     jax,
     loaders,
     log_files,
+    loggers,
     modules,
     numpy_subclasses,
     optimizers,
@@ -195,7 +196,10 @@ _ENTRIES: tuple[Callable[[type], Kind | None], ...] = (
     _simulator,
     data_kind,
 )
-_BUILDING = (tensors, jax, standard, iterators, functions, suspended, loaders, log_files, tables, numpy_subclasses)
+_BUILDING = (
+    *(tensors, jax, standard, iterators, functions, suspended),
+    *(loaders, log_files, loggers, tables, numpy_subclasses),
+)
 _BUILDERS = {handler.name: handler for module in _BUILDING for handler in module.BUILDERS}
 
 

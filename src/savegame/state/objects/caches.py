@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import gc
 import itertools
@@ -11,6 +12,7 @@ from typing import Any
 Call = tuple[tuple[Any, ...], dict[str, Any], Any]  # the arguments, the keywords and the result
 
 CACHED: Any = type(functools.cache(len))
+_HITS, _MISSES = 101, 103  # no other word of a cache has these values
 
 
 def contents(function: Any) -> tuple[Any, ...]:
@@ -55,6 +57,24 @@ def refill(function: Any, calls: list[Call]) -> None:
             function(*arguments, **keywords)
     finally:
         inner.__code__, inner.__kwdefaults__ = code, defaults
+
+
+def _words_of(function: Any) -> Any:
+    return (ctypes.c_ssize_t * (CACHED.__basicsize__ // ctypes.sizeof(ctypes.c_ssize_t))).from_address(id(function))
+
+
+def counts_of(function: Any) -> tuple[int, ...]:
+    """Return the numbers of hits and of misses."""
+    return tuple(function.cache_info()[:2])
+
+
+def put_counts(function: Any, counts: tuple[int, ...]) -> None:
+    """Write them to the object's memory, since no call sets them. A cache with known counts shows where they lie."""
+    sample = functools.cache(abs)
+    for number in (*range(_MISSES), *[0] * _HITS):
+        sample(number)
+    known, words = list(_words_of(sample)), _words_of(function)
+    words[known.index(_HITS)], words[known.index(_MISSES)] = counts
 
 
 def _hand_over(*arguments: Any, saved_result: Any, **keywords: Any) -> Any:

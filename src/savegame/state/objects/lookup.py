@@ -17,6 +17,10 @@ from savegame.state.objects.lineage import bases, class_name, imported, member, 
 from savegame.state.objects.territory import is_users
 
 _STANDARD_DATA = ("collections", "queue")  # the other classes of the standard library act on the process
+_OF_LOGS = (
+    *("logging:Formatter", "logging:Filter", "logging:LogRecord", "logging:PercentStyle", "logging:StrFormatStyle"),
+    *("logging:StringTemplateStyle", "string:Template"),
+)
 _OPERATIONS = ("torch.nn.functional", "torch._C._nn", "torch._C._VariableFunctions")
 _NAME, _QUALIFIED_NAME = (vars(type)[name].__get__ for name in ("__name__", "__qualname__"))  # past any metaclass
 _FRESH: dict[str, Callable[[], Any]] = {
@@ -63,7 +67,7 @@ class Classes:
         if member(cls, "__del__") is not None and package(cls) != "gymnasium":
             return False
         return bool(records.record_kind(cls)) or (
-            self._loaded and (not _is_standard(cls) or package(cls) in _STANDARD_DATA)
+            self._loaded and (not _is_standard(cls) or package(cls) in _STANDARD_DATA or class_name(cls) in _OF_LOGS)
         )
 
     def _moved(self, name: str) -> type | None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import collections
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from savegame.format.paths import join
 from savegame.format.tables import spans_of
 from savegame.saved.source import Source
 from savegame.state.capturing.holders import is_fixed, is_output
-from savegame.state.census import entries, lenses, probes
+from savegame.state.census import entries, figures, lenses, probes
 from savegame.state.census.register import Mode, call_of
 from savegame.state.census.shelves import GONE
 from savegame.state.census.taking import Census, Late, declares
@@ -176,16 +176,33 @@ class Places:
             return found if found is not None and found[0].put is not None else (None, None)
         return found or (None, self._census.object_at(entry.label))
 
-    def apply(self) -> None:
+    def apply(self, on_gap: Callable[[Gap], object]) -> None:
+        """`on_gap` hears of those that only show later."""
+        for holder in {holder for _, lens, holder in self._planned if lens is figures.LENS}:
+            holder.prepare(on_gap, self._made_artists())
         for entry, lens, holder in self._planned:
             value = MISSING if entry.node is None else self._pairing.plan.value(entry.node.number)
             if entry.place is not None:
                 if value is not MISSING or entry.node is None:
-                    lens.put(holder, entry.place[1], value)
+                    self._pairing.findings.gaps += _put(lens, holder, entry.place[1], value, entry.label)
             elif lens is lenses.CACHE:
                 caches.refill(holder, value)
             if entry.label.endswith("_hooks") and isinstance(value, dict):
                 _make_room_for_hooks(value)
+
+    def _made_artists(self) -> int:
+        """Return how many places of the checkpoint held a part of a figure that the loop had made."""
+        code, kept = self._pairing.baseline.code, self._pairing.graph.nodes_of("keep")
+        artists = (node for node in kept if str(node.info.get("output")).startswith("matplotlib."))
+        return sum("label" not in node.info and code.began_at(node.path) is None for node in artists)
+
+
+def _put(lens: Any, holder: Any, name: str, value: Any, label: str) -> list[Gap]:
+    try:
+        lens.put(holder, name, value)
+    except lenses.NotRestoredError as error:
+        return [Gap(error.path or label, str(error))]
+    return []
 
 
 _IN_PLACE = At(Place.FIXED)
@@ -234,7 +251,7 @@ def undo(census: Census, saved: SavedCensus, rules: Rules) -> Iterator[Gap]:
             if first.get(name) is GONE:
                 yield Gap(label, _NOT_UNDONE)
             elif not is_output(value):
-                lens.put(holder, name, first.get(name, MISSING))
+                yield from _put(lens, holder, name, first.get(name, MISSING), label)
     for spot in changes.whole:
         if census.watch.is_always_saved(spot) or is_settled(spot, label := register.label(spot)):
             continue

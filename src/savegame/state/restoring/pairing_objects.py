@@ -22,7 +22,7 @@ from savegame.saved.translation import OLD_ENV
 from savegame.state import kinds
 from savegame.state.capturing.holders import SLOTS
 from savegame.state.findings import Findings, problem
-from savegame.state.kinds import jax, modules, optimizers, standard, tensors
+from savegame.state.kinds import jax, loggers, modules, optimizers, standard, tensors
 from savegame.state.kinds.base import MISSING, Facet, Handler, Place, RegisteredHandler, Saved, Stray, has_state_dict
 from savegame.state.kinds.envs import natives
 from savegame.state.kinds.envs.chains import LAST_TURN
@@ -163,7 +163,7 @@ class Objects:
             plan.values[node.number] = None
         elif handler.is_output and node.info["log"] not in pairing.rules.logs:
             plan.values[node.number] = live
-            if live is MISSING and not at.own:
+            if live is MISSING and (not at.own or handler in loggers.BUILDERS):
                 pairing.findings.gaps.append(Gap(path, f"wrote to {node.info['log']}, which is no log of this run"))
         elif (blank := handler.blank()) is not MISSING:
             self._into(node, handler, blank, path, at)

@@ -427,7 +427,8 @@ class Restore:
             self._source.read(plan.placement.targets())
             plan.placement.boxes.read(self._source)
             planners.building = building = Building(plan)
-            places.apply()
+            stand_ins = self.stand_ins
+            places.apply(lambda gap: stand_ins.on_use(gap))
             planners.extras.apply(planners.leaves.tensors)
             building.take_turns()
             self._note_objects(plan)

@@ -160,13 +160,37 @@ class Node:
     pass
 
 
-def test_sets_of_objects_that_hash_by_address_are_named_up_to_a_few(tmp_path):
+def test_sets_of_objects_that_hash_by_address_keep_their_order(tmp_path):
+    def numbers(group):
+        return [(one[0] if type(one) is tuple else one).number for one in group]
+
+    for start in ("new", "resumed", "again"):
+        held = [Node() for _ in range(5)]
+        groups = [set(held)]
+        with savegame.Checkpointer(tmp_path, {"groups": groups}) as ckpt:
+            step = ckpt.resume()
+            if start == "new":
+                made = [Node() for _ in range(40)]
+                for number, node in enumerate([*held, *made]):
+                    node.number = number
+                groups += [set(made), frozenset(made[:2]), {(node, 1) for node in made[:9]}]
+                groups[1].add(groups[1].pop())
+                order = list(map(numbers, groups))
+            ckpt.save(step + 1)
+        if start == "new":
+            popped = numbers([groups[1].pop() for _ in range(40)])
+    assert ckpt.resumed.exact and list(map(numbers, groups)) == order and groups[0] == set(held)
+    assert all(one in group and Node() not in group for group in groups for one in group)
+    assert numbers([groups[1].pop() for _ in range(40)]) == popped
+
+
+def test_large_sets_of_objects_that_hash_by_address_are_named_up_to_a_few(tmp_path):
     states = [{"groups": []}, {"groups": []}]
     for state in states:
         with savegame.Checkpointer(tmp_path, state) as ckpt:
             if not ckpt.resume():
-                state["groups"] += [{Node() for _ in range(60)} for _ in range(8)]
+                state["groups"] += [{Node() for _ in range(150)} for _ in range(8)]
                 ckpt.save(1)
     assert [gap.path for gap in ckpt.resumed.gaps] == [f"groups.{number}" for number in range(5)]
     assert "3 more" in ckpt.resumed.inexact[-1]
-    assert all(len(group) == 60 and all(node in group for node in group) for group in state["groups"])
+    assert all(len(group) == 150 and all(node in group for node in group) for group in state["groups"])

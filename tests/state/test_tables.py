@@ -85,3 +85,43 @@ def test_a_table_that_is_replaced_at_each_step(tmp_path, schedule):
         return {"loop": loop}, step, lambda: loop["rows"].to_dict("list")
 
     assert_resumes_exactly(program, tmp_path, schedule)
+
+
+def views_of(table):
+    numbers, day = table[["task", "return"]], table.index[1].tz_localize("Asia/Tokyo")
+    return {
+        "groups": [table.groupby("task"), table.groupby(["task", "name"], sort=False), numbers.resample("2D")],
+        "windows": [
+            numbers.rolling("2D"),
+            numbers.ewm(span=2),
+            numbers.expanding(),
+            numbers.groupby("task").rolling(1),
+        ],
+        "rows": numbers.iloc,
+        "values": [
+            table.index,
+            table.index[1].tz_localize("Asia/Tokyo"),
+            pd.cut(table["return"].to_numpy(), 2),
+            pd.NaT,
+        ],
+    }
+
+
+def keeps_groups_and_windows():
+    table = pd.DataFrame({"task": [0, 1, 0], "name": list("aab"), "return": np.zeros(3)}, DAYS)
+    loop, seen = {"first": views_of(table), "cells": table.iloc}, []
+
+    def step(i):
+        loop["cells"][i % 3, 2] = np.random.random()
+        if i == 1:
+            loop["made"] = views_of(table.copy())
+        for views in (loop["first"], loop.get("made", loop["first"])):
+            seen.extend(one["return"].mean().sum() for one in (*views["groups"], *views["windows"]))
+            seen.append([views["rows"][0, 1], *map(repr, views["values"])])
+
+    return {"table": table, "loop": loop, "seen": seen}, step, lambda: seen
+
+
+@pytest.mark.parametrize("schedule", ["twice", "rollback-without-restart"])
+def test_groups_windows_and_indexers_go_on(tmp_path, schedule):
+    assert_resumes_exactly(keeps_groups_and_windows, tmp_path, schedule)

@@ -101,7 +101,7 @@ def sort_of(cls: type, sample: Any) -> Sort:
     kind = kinds.kind_of(sample)
     if kind.form == "enum" and territory.is_users(module_of(cls)):  # whose members may have attributes
         return Sort(Role.DATA, lenses.FIELDS)
-    if kind.form in _CONSTANT_FORMS:
+    if kind.form in _CONSTANT_FORMS or kind is tables.VALUE:
         return Sort(Role.CONSTANT)
     if kind.form in ("array", "lazy", "shard") or "torch.Tensor" in lineage(cls):
         return Sort(Role.ARRAY)
@@ -124,7 +124,7 @@ def _of_handler(cls: type, handler: Handler) -> Sort:
     if handler.name == "iterator":
         return Sort(Role.SMALL, lenses.VIEW)
     is_readable = records.is_pure_python(cls) and not items.registered(cls) and handler.name != "weak"
-    if not is_readable or handler in (processes.CHANNEL, processes.POOL, tables.TABLE):
+    if not is_readable or handler in (processes.CHANNEL, processes.POOL, *tables.BUILDERS):
         return Sort(Role.NATIVE)
     is_plain = handler is envs.SPACE or handler is kinds.STATE_DICT
     return Sort(Role.DATA if is_plain else Role.UNIT, lenses.of_instance(cls))

@@ -10,6 +10,7 @@ meanwhile, so each access to a table is one step in which Python does not switch
 
 from __future__ import annotations
 
+import bisect
 import ctypes
 import functools
 import sys
@@ -28,6 +29,7 @@ _SMALL_SLOTS = 8  # a table of this size lies inside the set
 _SET_WORDS = _SMALL + 2 * _SMALL_SLOTS
 _FINGER_BYTES = 7
 _DUMMY_HASH = -1
+_NEIGHBOURS = 10  # a search tries so many slots in a row before it jumps
 
 
 class _Shape(NamedTuple):
@@ -54,6 +56,44 @@ def arrange(target: Any, members: Sequence[Any], layout: bytes) -> bool:
     return memory is not None and memory.arrange(target, members, layout)
 
 
+def in_order(members: Sequence[Any], layout: bytes, most_slots: int) -> bytes:
+    """Return a layout that keeps the order of another, for members whose hashes have changed. It may be empty.
+
+    Each member gets a share of a larger table. Its search is led there by a dummy in each slot that it tries before.
+    """
+    saved, size = _decode(layout), _SMALL_SLOTS
+    while saved is not None and len(saved.members) == len(members) and size <= most_slots:
+        slots, tried = list[int](), set[int]()
+        for number, member in enumerate(members, 1):
+            share = range(slots[-1] + 1 if slots else 0, number * size // len(members))
+            for slot in _search(hash(member), size):
+                tried.add(slot)
+                if slot in share or 2 * len(tried) > size:
+                    slots.append(slot)
+                    break
+        if 2 * len(tried) <= size:
+            bits = np.zeros((size, 2), bool)
+            bits[list(tried.difference(slots)), 0] = bits[slots, 1] = True
+            popped = bisect.bisect_left(saved.members, saved.finger % saved.size)
+            finger = slots[popped].to_bytes(_FINGER_BYTES, "little") if 0 < popped < len(slots) else b""
+            return np.packbits(bits).tobytes() + finger
+        size *= 2
+    return b""
+
+
+def slots_in(layout: bytes) -> int:
+    return 4 * (len(layout) - _FINGER_BYTES * (len(layout) % 2))
+
+
+def _search(code: int, size: int) -> Iterator[int]:
+    """Yield the slots in which CPython looks for an object with this hash."""
+    slot, rest = code % size, code % (1 << 64)
+    while True:
+        yield from range(slot, slot + (_NEIGHBOURS if slot + _NEIGHBOURS <= size else 1))
+        rest >>= 5
+        slot = (5 * slot + 1 + rest) % size
+
+
 def base_of(value: Any) -> Any:
     """Return `set` or `frozenset`, whose methods do no more than they say."""
     return set if issubclass(type(value), set) else frozenset
@@ -61,8 +101,8 @@ def base_of(value: Any) -> Any:
 
 def _decode(layout: bytes) -> _Shape | None:
     """Return None unless Python could have made this table. In a full one, a search would never end."""
-    cut = len(layout) - _FINGER_BYTES * (len(layout) % 2)
-    size = 4 * cut
+    size = slots_in(layout)
+    cut = size // 4
     if size < _SMALL_SLOTS or size & (size - 1):
         return None
     bits = np.unpackbits(np.frombuffer(layout, np.uint8, cut))

@@ -28,6 +28,7 @@ _LIVE = ("keep", "pointer", "mapped", "part")  # the restore itself reports on t
 _NOT_COMPARED = (
     *("module", "workers", "crew", "pool", "journal", "loader position"),
     *("weak", "function", "partial", "cell", "bar", "over bar", "log file", "csv writer"),
+    *("log handler", "log file handler"),
 )
 _NO_PAIRS = np.zeros((2, 0), np.int64)
 

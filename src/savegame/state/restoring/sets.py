@@ -26,6 +26,8 @@ ORDER_LOST = (
     "PYTHONHASHSEED, or use a dict or a list"
 )
 _MOST_NAMED = 5
+_SPARE_SLOTS = 1 << 18  # in all the tables that are made larger to keep an order. Each later save reads them.
+_MOST_ORDERED = 128  # members. Their table grows with the square of their number.
 _DEEPEST = 64  # levels of a blueprint
 _BUFFER_NAMES = "._non_persistent_buffers_set"  # of every torch module
 
@@ -36,6 +38,7 @@ class Sets:
     def __init__(self, source: Source) -> None:
         self._source, self._graph = source, source.graph
         self._disordered: dict[int, int | None] = {}  # by node: the hash of its members, or None if it has a twin
+        self._spare_slots = _SPARE_SLOTS
 
     def fill_all(self, table: Table, nodes: np.ndarray, shells: list[Any], rows: list[Any]) -> None:
         """Fill new sets. Most small ones have their layout at once."""
@@ -47,7 +50,7 @@ class Sets:
             moved = map(is_not, chain.from_iterable(map(set.__iter__, shells)), chain.from_iterable(rows))
             differs[np.repeat(np.arange(len(rows)), sizes)[list(compress(count(), moved))]] = True
         for at in np.flatnonzero(differs).tolist():
-            if not set_layouts.arrange(shells[at], rows[at], saved[at]):
+            if not self._arrange(shells[at], rows[at], saved[at]):
                 _refill(shells[at], rows[at])
                 self._note(int(nodes[at]), shells[at], rows[at], is_twin=False)
 
@@ -55,10 +58,11 @@ class Sets:
         """Fill a set. One that has its members already stays as it is, unless it can have its layout too."""
         layout = _layout_of(node)
         was_equal = is_twin and set.__len__(target) == len(members) and set.issuperset(target, members)
-        if was_equal and _holds_alike(target, members) and not set_layouts.arrange(set(members), members, layout):
+        is_alike = was_equal and _holds_alike(target, members) and not any(map(_goes_by_address, members))
+        if is_alike and not set_layouts.arrange(set(members), members, layout):
             return
         _refill(target, members)
-        if not set_layouts.arrange(target, members, layout):
+        if not self._arrange(target, members, layout):
             _refill(target, members)
             if not was_equal:
                 self._note(node.number, target, members, is_twin=is_twin)
@@ -66,10 +70,20 @@ class Sets:
     def frozen(self, node: Node, cls: Any, members: Sequence[Any]) -> Any:
         """Return a new frozenset of this class."""
         made = frozenset.__new__(cls, members)
-        if members and not set_layouts.arrange(made, members, _layout_of(node)):
+        if members and not self._arrange(made, members, _layout_of(node)):
             made = frozenset.__new__(cls, members)
             self._note(node.number, made, members, is_twin=False)
         return made
+
+    def _arrange(self, target: Any, members: Sequence[Any], layout: bytes) -> bool:
+        """Give a set its saved table. If the hashes are addresses, which no run repeats, the order will do."""
+        if set_layouts.arrange(target, members, layout):
+            return True
+        if not any(map(_goes_by_address, members)):
+            return False
+        layout = set_layouts.in_order(members, layout, self._spare_slots if len(members) <= _MOST_ORDERED else 0)
+        self._spare_slots -= set_layouts.slots_in(layout)
+        return set_layouts.arrange(target, members, layout)
 
     def _note(self, node: int, target: Any, members: Sequence[Any], *, is_twin: bool) -> None:
         if not all(map(is_, set_layouts.base_of(target).__iter__(target), members)):
@@ -85,6 +99,12 @@ class Sets:
         for number, node in enumerate(lost[:_MOST_NAMED], 1):
             others = len(lost) - number if number == _MOST_NAMED else 0
             yield Gap(node.path, ORDER_LOST % (f", as do those of {others:,} more" if others else ""))
+
+
+def _goes_by_address(member: Any) -> bool:
+    if isinstance(member, tuple | frozenset):
+        return any(map(_goes_by_address, member))
+    return type(member) not in (str, bytes, int, float) and hash(member) in (object.__hash__(member), id(member))
 
 
 def _has_layouts(table: Table) -> bool:

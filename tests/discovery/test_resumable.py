@@ -504,11 +504,11 @@ for i in (loop := savegame.resumable(range(2), D)):
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: 0.9**t)
 """,
     "loop.ahead is a Future": """
-from concurrent.futures import ThreadPoolExecutor
-with ThreadPoolExecutor() as pool:
-    ahead = pool.submit(int)
-    for i in (loop := savegame.resumable(range(2), D)):
-        ahead = pool.submit(abs, ahead.result())
+from concurrent.futures import Future
+ahead = Future()
+for i in (loop := savegame.resumable(range(2), D)):
+    ahead.set_result(i)
+    ahead = Future()
 """,
     "loop.momentum has the id() of objects": """
 momentum = {}

@@ -12,6 +12,8 @@ from tests.files.support import Script
 
 CHANGES = """
     import decimal, functools, gc, io, json, logging, logging.handlers, warnings
+    from concurrent.futures import Future
+    from rich.progress import Progress
 
     class EveryThird(logging.Filter):
         count = 0
@@ -35,8 +37,16 @@ CHANGES = """
     os.makedirs("tools", exist_ok=True)
     with open("tools/late_tool.py", "w") as file:
         file.write("NUMBER = 3")
+    bars = Progress(disable=True)
+    whole, result = bars.add_task("run", total=8), None
     loop = savegame.resumable(range(10), "run", every=2)
     for step in loop:
+        if step % 3 == 0:
+            epoch, result = bars.add_task("epoch", total=3), Future()
+            result.set_result(step)
+        bars.advance(whole)
+        bars.advance(epoch)
+        seen.append([result.result(), [task.percentage for task in bars.tasks], bars.finished])
         if step == 0:
             log.setLevel(logging.DEBUG)
             log.propagate = False
@@ -78,7 +88,7 @@ CHANGES = """
 """
 
 
-def test_logging_switches_and_counts_of_caches_end_as_in_a_straight_run(tmp_path):
+def test_logging_switches_bars_and_counts_of_caches_end_as_in_a_straight_run(tmp_path):
     script = Script(tmp_path / "killed", CHANGES)
     script.kill(3)
     script.kill(7)

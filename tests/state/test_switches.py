@@ -120,12 +120,28 @@ def prunes_a_layer_for_good():
     return {"net": net}, step, lambda: torch.nn.utils.parameters_to_vector(net.parameters()).detach()
 
 
+def hooks_a_bare_tensor():
+    mean, loop = torch.zeros(3, requires_grad=True), {"hook": None}
+    optimizer = torch.optim.SGD([mean], 0.1)
+
+    def step(i):
+        optimizer.zero_grad()
+        (mean - 1).square().sum().backward()
+        optimizer.step()
+        if i == 1:
+            loop["hook"] = mean.register_hook(torch.tanh)
+        if i == 6:
+            loop["hook"].remove()
+
+    return {"mean": mean, "optimizer": optimizer, "loop": loop}, step, lambda: mean.detach()
+
+
 @pytest.mark.parametrize("schedule", ["once", "twice", "rollback-without-restart"])
 @cases(
     [
         *(averages_weights_at_the_end, keeps_views_of_a_dict, rebinds_arrays_in_another_order),
         *(evaluates_in_a_namespace, keeps_subclasses_of_arrays, rebinds_views_of_arrays_that_it_drops),
-        *(parametrizes_a_layer, prunes_a_layer_for_good),
+        *(parametrizes_a_layer, prunes_a_layer_for_good, hooks_a_bare_tensor),
     ]
 )
 def test_a_restarted_program_ends_as_a_straight_one(tmp_path, program, schedule):

@@ -88,7 +88,7 @@ def test_a_table_that_is_replaced_at_each_step(tmp_path, schedule):
 
 
 def views_of(table):
-    numbers, day = table[["task", "return"]], table.index[1].tz_localize("Asia/Tokyo")
+    numbers = table[["task", "return"]]
     return {
         "groups": [table.groupby("task"), table.groupby(["task", "name"], sort=False), numbers.resample("2D")],
         "windows": [

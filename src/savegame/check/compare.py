@@ -18,10 +18,10 @@ from savegame.format.manifest import FILES_ITEM, META_ITEM, Item
 from savegame.format.paths import join, matches
 from savegame.run import Checkpoint, stored
 from savegame.state import items
+from savegame.state.kinds import outputs
 from savegame.state.objects import generators, records, values
 from savegame.state.start import texts
 
-CACHES = ("_flags_cache", "_mutation_revision_value")  # OmegaConf fills one, and TorchRL empties its own by the other
 _CLOCKS = ("episode_start_time", "episode_start_times", "time_queue", "t_start", "episode_times")
 _SPEEDS = ("_runtime", "_samples_per_second", "_steps_per_second")  # after "train" or "eval", in a Trainer's log
 
@@ -146,7 +146,7 @@ class _TreeDiff:
     def _fields(self, fields: Mapping[Any, Any], others: Mapping[Any, Any], path: str) -> Iterator[Pair]:
         for key in {**fields, **others}:
             inner = join(path, key)
-            if is_clock(key, fields) or key in CACHES:
+            if is_clock(key, fields) or key in outputs.CACHES:
                 continue
             if key in fields and key in others:
                 yield fields[key], others[key], inner

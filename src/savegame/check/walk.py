@@ -15,12 +15,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from savegame.check.compare import CACHES, is_clock
+from savegame.check.compare import is_clock
 from savegame.check.digest import CONTAINERS, DONATED, SCALARS, digest, is_opaque, is_plain_object
 from savegame.state import items
 from savegame.state.checks import check_in_place
 from savegame.state.kinds import outputs
 from savegame.state.kinds.base import has_state_dict
+from savegame.state.kinds.outputs import CACHES
 from savegame.state.objects import records
 from savegame.state.objects.lineage import class_name
 

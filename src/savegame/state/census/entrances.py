@@ -19,7 +19,7 @@ from savegame.format.paths import join, matches
 from savegame.state import items, kinds
 from savegame.state.capturing import holders
 from savegame.state.capturing.capture import Capture
-from savegame.state.census import environment, figures, lenses, logging_setup, ordering, switches, threads
+from savegame.state.census import environment, figures, lenses, logging_setup, ordering, progress, switches, threads
 from savegame.state.census.register import Mode, Names
 from savegame.state.census.sorts import Role, sort_of
 from savegame.state.census.survey import Survey, has_slots, is_batches
@@ -72,6 +72,7 @@ class Stops:
     stored: set[Any]  # the `identity` of each array that some `state_dict` gave
     vouched: list[str]  # the paths at which the user says what the state is, with `Ring` or `inexact`
     has_simulators: bool  # that are replayed, here or perhaps in workers
+    trainable: list[tuple[str, int]]  # the path and the node of each bare tensor that may get hooks
 
     @classmethod
     def of(cls, capture: Capture) -> Stops:
@@ -90,6 +91,7 @@ class Stops:
         objects = [(graph.path(node), node, met) for node, met in capture.contexts.objects.items()]
         wrappers = ((cell, one) for cell, one in walked.notes.wrappers if isinstance(one, items.Ring | items.Inexact))
         attrs = (met.value for _, _, met in objects if isinstance(met.value, items.Attrs))
+        bare = walked.nodes_of([id(one) for one in walked.notes.tensors if one.requires_grad and one.is_leaf])
         return cls(
             live,
             [(path, node, met.handler) for path, node, met in objects if not isinstance(met.handler, Facet)],
@@ -100,6 +102,7 @@ class Stops:
             {leaf.identity() for leaf, _, scope in capture.storage.leaves() if scope.private and leaf.nbytes},
             [graph.path(walked.node(cell)) for cell, _ in wrappers],
             any(met.handler.name in ("journal", "workers") for _, _, met in objects),
+            [(graph.path(node), node) for node in bare.tolist() if node >= 0],
         )
 
 
@@ -114,6 +117,8 @@ def enter_items(survey: Survey, stops: Stops, objects: Any, wiring: Wiring, mode
         for path, node, handler in stops.handled:
             if id(objects[node]) not in wiring.claimed or handler is modules.MODULE:
                 _enter_object(survey, path, objects[node], handler, stops, is_env=bool(env and matches(path, env)))
+        for path, node in stops.trainable:
+            survey.enter(path, objects[node], Mode.USED | Mode.VOUCHED, lenses.TENSOR)
         for path, facet in stops.layers:
             _enter_layer(survey, path, facet.layer)
         for cls in stops.classes:
@@ -255,6 +260,8 @@ def enter_environment(survey: Survey) -> None:
         spots = (spot for spot, lens in enumerate(survey.register.lenses) if lens is lenses.CACHE)
         panel = switches.of_caches({survey.register.label(spot): survey.objects[spot] for spot in spots})
         roots.append(("cache_info", panel, switches.LENS))
+    if bars := {survey.register.label(spot): switch for spot, switch in progress.switches_of(survey.objects)}:
+        roots.append(("progress", switches.Panel(bars, set()), switches.LENS))
     for label, root, lens in roots:
         survey.kept.append(root)
         survey.enter(label, root, Mode(0), lens)

@@ -67,7 +67,7 @@ _UNKNOWN = (
     "is a %s, whose state cannot be read, so it starts anew at a restart. If it has state, give its class to "
     "savegame.register(). If not, leave it out (with --exclude, under `savegame run`)"
 )
-_FUTURE = "is a Future, whose result cannot be saved. Keep the result in its place, or exclude it if that is not used"
+_FUTURE = "is a Future that has no result. Wait for it before the pass ends, or exclude it if its result is not used"
 _FORMS: dict[str, Iterable[type]] = {
     **{cls.__name__: [cls] for cls in (bool, int, float, str, bytes, bytearray)},
     "none": [type(None)],

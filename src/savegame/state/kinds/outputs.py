@@ -55,6 +55,8 @@ _WIRING = {
     "stable_baselines3.BaseCallback": frozenset(("model", "locals", "globals", "parent")),
     "omegaconf.Metadata": frozenset(["resolver_cache"]),  # which has the time of this start under Hydra
 }
+# Attributes that a mere look changes. OmegaConf fills one, and TorchRL empties its own by the other.
+CACHES = ("_flags_cache", "_mutation_revision_value")
 _OUR_DATA = (
     "savegame.Record",
     "savegame.Batches",

@@ -13,6 +13,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -148,7 +149,14 @@ def holdings(value: Any) -> tuple[Any, ...]:
 def _is_readable(value: Any) -> bool:
     if type(value) is threading.local:  # what other threads have in it could not be given back to them
         return all(own is vars(value) for own in holdings(value))
+    if type(value) is Future:
+        return value.done() and not value.cancelled() and value.exception() is None
     return not getattr(value, "closed", False)
+
+
+def _finish(future: Future[Any], result: Any) -> None:
+    future.__init__()  # type: ignore[misc]
+    future.set_result(result)
 
 
 def _in_memory(cls: Any) -> SmallHandler:
@@ -180,6 +188,7 @@ _SMALL: dict[Any, SmallHandler] = {
     threading.local: SmallHandler(
         "thread local", lambda one: dict(vars(one)), _write_local, lambda _: threading.local()
     ),
+    Future: SmallHandler("Future", Future.result, _finish, lambda _: Future()),
     io.StringIO: _in_memory(io.StringIO),
     io.BytesIO: _in_memory(io.BytesIO),
 }

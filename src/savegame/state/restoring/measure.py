@@ -20,6 +20,7 @@ from savegame.format.tables import spans_of
 from savegame.saved.digest import digest_of_leaf
 from savegame.saved.source import Source
 from savegame.state.capturing.capture import Capture
+from savegame.state.kinds import outputs
 from savegame.state.restoring.pairing_census import LOADED
 
 _DIFFERS = "is not as it was at the save, though it was restored. Have load_state_dict() put it back unchanged"
@@ -61,6 +62,7 @@ class Measure:
             self._live = self._capture.source()
             self._compare(np.array(states, np.int64).T, with_arrays=True)
         paths = (path for path in map(self._then.path, self._differing) if not self._is_excused(path))
+        paths = (path for path in paths if set(outputs.CACHES).isdisjoint(path.split(".")))
         return [Gap(path, _DIFFERS) for path, _ in zip(paths, range(_MOST_GAPS), strict=False)]
 
     def _is_identical(self, name: str, *spans: dict[str, tuple[int, int]]) -> bool:

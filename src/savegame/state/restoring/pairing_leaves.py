@@ -186,11 +186,19 @@ class Leaves:
 
     def _find(self, name: str, path: str, info: dict[str, Any]) -> Any:
         if "code" not in info:
-            return lookup.fresh_output(name) or self._code.by_name.get(name)
+            return lookup.fresh_output(name) or self._only_output(name)
         found = self._code.by_name.get(name)
         if found is None and name not in self._code.by_name and "instance" not in info:
             found = lookup.code_named(name, self._holders, self._code.words)
         return self._inner_factory(name) if found is None and path.endswith(".default_factory") else found
+
+    def _only_output(self, name: str) -> Any:
+        """Return the output of the start that has this name, unless several do. Its class has that name too."""
+        if (found := self._code.by_name.get(name)) is None and name in self._code.by_name:
+            homes = (one for home, one in self._code.by_name.items() if home.startswith(f"{name} at "))
+            alike = {id(one): one for one in homes if not outputs.is_code(one)}
+            return alike.popitem()[1] if len(alike) == 1 else None
+        return found
 
     @cached_property
     def _holders(self) -> list[type]:

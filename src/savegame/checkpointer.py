@@ -194,14 +194,17 @@ class Checkpointer:
         if self._phase and not self._started:
             offered = phase.choose(offered, self.directory)
             self._pipeline.position = ProgramPosition(phase.number, phase.first)
-            self._pipeline.files.is_past = phase.is_past
+            self._pipeline.files.is_phase, self._pipeline.files.is_past = True, phase.is_past
         if offered:
             with self._coordinator.together("to check its experiment"):
                 if self._coordinator.is_leader and not self._started:
                     resuming.check_experiment(self._experiment(), offered, request)
-            return self._restore(offered, replace(request, healthy_only=False) if phase.is_past else request)
         if phase.is_past:
-            return phase.first
+            step = self._restore(offered, replace(request, healthy_only=False)) if offered else phase.first
+            self._pipeline.files.pass_by(phase.later, step, request.skip)
+            return step
+        if offered:
+            return self._restore(offered, request)
         if phase.before is not None:
             self._pipeline.follow(phase.before, phase)
             self._pipeline.files.follow(source_of(phase.before, self._coordinator.rank), phase.first)

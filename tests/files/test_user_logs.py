@@ -263,7 +263,8 @@ def test_a_compressed_stream_is_never_cut(tmp_path):
     script = Script(tmp_path, "\nimport gzip" + ROWS.replace("open(", "gzip.open("))
     script.kill(14, "at", signal="SIGTERM")
     before = script.read("log.txt")
-    assert "is compressed and stays open" in script.finish("at").stderr
+    said = script.finish("at").stderr
+    assert "is compressed and stays open" in said and "inexactly" in said
     assert script.read("log.txt").startswith(before)
     assert not script.cut()
 
@@ -326,9 +327,13 @@ def test_open_is_itself_again_after_a_run_without_logs(tmp_path):
         ckpt.save(ckpt.resume() + 1)
         with pytest.raises(FileNotFoundError):
             open(tmp_path / "no/such", "a")
-    code = (
-        "import io\nplain = open\nfor _ in savegame.resumable(range(2), 'again'): pass\nassert open is io.open is plain"
-    )
+    code = """
+        import io
+        plain = open
+        with savegame.Checkpointer("again", {}) as ckpt:
+            ckpt.save(ckpt.resume() + 1)
+        assert open is io.open is plain
+    """
     Script(tmp_path, code).finish()
 
 

@@ -33,6 +33,7 @@ class Phase:
     program: Program | None = None
     gaps: list[Gap] = field(default_factory=list)  # of the phases that this start has passed by
     is_past: bool = False  # the run has gone on to a later one
+    later: list[Checkpoint] = field(default_factory=list)  # the checkpoints of the last phase then, the newest first
     before: Checkpoint | None = None  # the newest checkpoint, if that is of an earlier phase
 
     def choose(self, offered: Sequence[Candidate], directory: Path) -> Sequence[Candidate]:
@@ -48,6 +49,7 @@ class Phase:
             commit = fallbacks.end_of_phase(newest.fallbacks, self.number)
             ends = [found for found in readable if found.commit == commit]
             if not (ends and self._is_like(newest) and not self._is_like(stored(ends[0]).head)):
+                self.later = [found for found in readable if _phase_of(found) == newest.position.phase]
                 return self._past(ends, is_missing=commit is not None and not ends)
             self.number, self.gaps = newest.position.phase, [*self.gaps, Gap("", _LEFT_OUT)]
         return [found for found in offered if not isinstance(found, Checkpoint) or _phase_of(found) == self.number]

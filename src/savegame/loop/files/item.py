@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,16 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import leaf_of
-from savegame.errors import CorruptCheckpointError
-from savegame.format.manifest import FILES_ITEM
+from savegame.errors import CheckpointNotFoundError, CorruptCheckpointError
+from savegame.format.manifest import FILES_ITEM, Gap
 from savegame.loop.files import data, logs
+from savegame.loop.files.habits import Habits
 from savegame.loop.files.ledger import RunPlace, parse
 from savegame.loop.files.log import Note
 from savegame.loop.files.read_back import ReadBack
 from savegame.loop.files.rewinding import has_copy
 from savegame.loop.report import ResumeReport
+from savegame.run import Checkpoint, source_of
 from savegame.saved.source import Source
 from savegame.snapshot.sources import Encoded
 from savegame.state.objects import mapped
@@ -40,6 +43,14 @@ class SavedFiles:
     is_skipped: bool = False
     diary: int = 0  # its length
     ahead: list[str] = field(default_factory=list)  # the files that were still as a later step had left them
+    streams: list[str] = field(default_factory=list)  # the compressed files that were open
+    # Where each line of the loop had appended, and in which folders it had written or listed: see `habits`.
+    appends: dict[str, str] = field(default_factory=dict)
+    folders: dict[str, str] = field(default_factory=dict)
+
+
+def _texts(raw: Any) -> dict[str, str]:
+    return {str(key): str(value) for key, value in raw.items()}
 
 
 class UserFiles:
@@ -48,7 +59,7 @@ class UserFiles:
     def __init__(self, directory: Path, rank: int) -> None:
         self.may_go_on = False  # an adapter may open the run again, and go on without a restore
         self.is_verified = False  # all files of the item that was last read
-        self._directory = directory
+        self._directory, self._rank = directory, rank
         self._logs = logs.Logs(directory, rank)
         self._read_back = ReadBack(self._logs.ledger)
         self._inputs = Inputs({})
@@ -56,7 +67,9 @@ class UserFiles:
         self._first: dict[str, str] | None = None  # the digests of the data at the run's first start
         self._now: dict[str, str] = {}
         self._has_started = self._rewinds = False
+        self.is_phase = False  # another loop may follow in this run
         self.is_past = False  # the restore is of a loop that has ended, so the logs have later rows that are to stay
+        self._at_end: list[Note] = []  # the logs as such a loop left them
         self._last: tuple[str, Encoded] | None = None
         self._logs.look()
 
@@ -91,10 +104,10 @@ class UserFiles:
             maps = {(item, index): digest for item, index, digest in raw["maps"]}
             if self._unwritten is not None:
                 maps = {key: digest if digest in self._unwritten else None for key, digest in maps.items()}
-            saved = SavedFiles(
-                parse(RunPlace, raw["place"]), notes, maps, {str(k): str(v) for k, v in raw["data"].items()}
-            )
+            saved = SavedFiles(parse(RunPlace, raw["place"]), notes, maps, _texts(raw["data"]))
             saved.diary, saved.ahead = int(raw.get("diary", 0)), list(map(str, raw.get("ahead", ())))
+            saved.streams = list(map(str, raw.get("streams", ())))
+            saved.appends, saved.folders = _texts(raw.get("appends", {})), _texts(raw.get("folders", {}))
         indexes = {spec.name: index for index, spec in enumerate(source.items[FILES_ITEM].arrays)}
         for note in notes:
             if (index := indexes.get(f"{FILES_ITEM}.bodies.{note.key}")) is not None:
@@ -132,12 +145,29 @@ class UserFiles:
         if saved.data is not None:
             data.report_replaced(report, saved.data, self._now, tracker)
             self._first = saved.data
-        if self._rewinds and not saved.is_skipped:
-            is_own_run = Path(report.checkpoint.path).parent == self._directory and not self.is_past
-            if is_own_run and not report.checkpoint.final:  # later files are then no loop's
-                self._read_back.on_gap = report.gaps.append
-                self._read_back.rewind(saved.diary, saved.ahead, report.step, {note.path for note in saved.notes})
-            self._logs.rewind(saved.place or self._logs.ledger.place, saved.notes, report.step, is_own_run=is_own_run)
+        if self.is_past:
+            self._at_end = saved.notes
+        elif self._rewinds and not saved.is_skipped:
+            self._read_back.on_gap = report.gaps.append
+            self._rewind(saved, report.checkpoint)
+            if Path(report.checkpoint.path).parent == self._directory:
+                report.gaps += (Gap(path, logs.STREAM) for path in saved.streams)
+                self._logs.habits, self._read_back.habits = Habits(saved.appends), Habits(saved.folders)
+
+    def _rewind(self, saved: SavedFiles, checkpoint: Checkpoint) -> None:
+        is_own_run = Path(checkpoint.path).parent == self._directory
+        if is_own_run and not checkpoint.final:  # later files are then no loop's
+            self._read_back.rewind(saved.diary, saved.ahead, checkpoint.step, {note.path for note in saved.notes})
+        self._logs.rewind(saved.place or self._logs.ledger.place, saved.notes, checkpoint.step, is_own_run=is_own_run)
+
+    def pass_by(self, later: Iterable[Checkpoint], step: int, skip: Iterable[str]) -> None:
+        """Put the logs as the newest checkpoint has them, for a phase that ended at `step`, and keep them so."""
+        for checkpoint in later if FILES_ITEM not in skip else ():
+            with suppress(CorruptCheckpointError, CheckpointNotFoundError):  # its own phase will say so
+                self._rewind(self.read(source_of(checkpoint, self._rank)), checkpoint)
+                self._logs.start()
+                self._logs.pass_by(self._at_end, step)
+                return
 
     def found_no_checkpoint(self) -> None:
         """Rewind the files to the start, since an earlier start may have been killed before its first save."""
@@ -147,15 +177,19 @@ class UserFiles:
 
     def follow(self, source: Source, step: int) -> None:
         """Begin a phase after the checkpoint of an earlier one. An earlier start may have been killed in this one."""
-        saved = self.read(source, with_logs=False)
+        saved = self._take_logs_over(source)
         self._read_back.rewind(saved.diary, saved.ahead, step)
+        self._logs.go_on()
 
     def carry_on(self, source: Source, tracker: Tracker) -> None:
         """Go on from a checkpoint that this process has just trained past."""
-        earlier = logs.take_closed(self._directory)
-        saved = self.read(source, with_logs=earlier is None)
+        saved = self._take_logs_over(source)
         self._inputs.restored(saved.maps, lambda: tracker.look().items)
         self._first = saved.data
+
+    def _take_logs_over(self, source: Source) -> SavedFiles:
+        earlier = logs.take_closed(self._directory)
+        saved = self.read(source, with_logs=earlier is None)
         if earlier is not None:
             self.is_verified = FILES_ITEM in source.items  # this process wrote them
             self._logs.pause()
@@ -163,10 +197,12 @@ class UserFiles:
         elif saved.place is not None:
             self._logs.ledger.begin()  # with no ledger, nothing is cut
             self._logs.rewind(saved.place, saved.notes, 0, is_own_run=True)
+        return saved
 
     def start(self) -> None:
         self._first = self._first or self._now
         if self._rewinds or not self._has_started:
+            self._logs.on_gap = self._read_back.report
             self._logs.start()
             self._read_back.start()
         self._has_started, self._rewinds = True, False
@@ -174,10 +210,11 @@ class UserFiles:
     def capture(self, items: Mapping[str, Encoded]) -> dict[str, Encoded]:
         """Return the item for a save of these others, or nothing if there is nothing to note."""
         notes, maps, written = self._logs.notes(), self._inputs.capture(items), self._read_back.note()
-        if not (notes or maps or written or self._first):
+        if not (notes or maps or written or self._first or self._logs.streams):
             return {}
         place = self._logs.ledger.place if notes else RunPlace("", "")
         raw: dict[str, Any] = {"place": asdict(place), "logs": list(map(asdict, notes)), "maps": maps}
+        raw |= {"streams": sorted(self._logs.streams), "appends": self._logs.habits.places}
         text = json.dumps({**raw, **written, "data": self._first or {}})
         bodies = {
             note.key: np.asarray(np.memmap(self._logs.ledger.copy_of(note.key), np.uint8, "r", shape=note.body_bytes))
@@ -192,4 +229,4 @@ class UserFiles:
 
     def close(self) -> None:
         self._read_back.close()
-        self._logs.close(takes_new=self.may_go_on)
+        self._logs.close(takes_new=self.may_go_on or self.is_phase, ends_phase=self.is_phase)

@@ -25,6 +25,8 @@ from savegame.store import durable, fs, locks
 
 FOLDER, CUT = ".files", "cut"
 _LEDGER, _DIARY = "ledger", "diary"
+BINARY = getattr(os, "O_BINARY", 0)
+_GONE = ".gone"  # ends the name of a deleted log, which is kept for as long as its copy
 _KEY = re.compile("[0-9a-f]{16}")
 _CHUNK_BYTES = 4 << 20
 _TYPES = {"str": str, "int": int, "bool": bool}
@@ -57,6 +59,10 @@ class LedgerLine:
     start: int  # its size when the run first saw it
     is_whole: bool  # the loop began it, so no part of it is the set-up's
     end: int = 0
+    origin: str = ""  # its path before any rename
+    home: str = ""  # the mark of the folder that it was last renamed in or deleted from
+    is_new: bool = False  # there was no such file before
+    is_kept: bool = False  # the script added to it after its last loop, and came to its end
 
 
 def working_directory() -> str:
@@ -109,8 +115,8 @@ class Ledger:
         self._size = 0
 
     def read(self) -> tuple[RunPlace, list[LedgerLine]]:
-        """Return what the last process wrote, with the newest line for each path."""
-        place, lines = self.place, dict[str, LedgerLine]()
+        """Return what the last process wrote, with the newest line for each log and each path."""
+        place, lines = self.place, list[LedgerLine]()
         with suppress(OSError, ValueError, RecursionError):  # a power cut may have torn it
             self._check(self._folder)
             with fs.open_read(self._folder / _LEDGER) as file:
@@ -119,8 +125,10 @@ class Ledger:
             for text in rest:
                 end, _, raw = text.partition(b" ")
                 line = parse(LedgerLine, json.loads(raw))
-                line.end, lines[line.path] = int(end), line
-        return place, list(lines.values())
+                line.end = int(end)
+                lines.append(line)
+        newest = {line.key: line for line in lines}
+        return place, list({line.path: line for line in lines if line is newest[line.key]}.values())
 
     def begin(self) -> None:
         """Forget the last process's lines."""
@@ -182,6 +190,14 @@ class Ledger:
     def copy_of(self, key: str) -> Path:
         return self._folder / key
 
+    def holds(self, path: str) -> bool:
+        return os.path.dirname(path) == os.path.join(self.place.directory, self._folder.name)
+
+    def keep_deleted(self, key: str, path: str, nbytes: int) -> str:
+        """Copy the first bytes of a log that is about to be deleted, and return the real path of that copy."""
+        self.extend_copy(key + _GONE, 0, chunks(path, 0, nbytes), os.stat(path).st_mode)
+        return os.path.join(self.place.directory, self._folder.name, key + _GONE)
+
     def extend_copy(self, key: str, offset: int, pieces: Iterable[Any], mode: int = 0o600) -> None:
         """Write into a copy. One never shrinks, so it is safe to map."""
         self._make(self._folder)
@@ -197,7 +213,7 @@ class Ledger:
         with suppress(OSError):
             self._check(self._folder)
             for entry in fs.scan(self._folder):
-                if _KEY.fullmatch(entry.name) and entry.name not in keys:
+                if _KEY.fullmatch(key := entry.name.removesuffix(_GONE)) and key not in keys:
                     fs.unlink(entry.path)
 
     def keep(self, path: str, step: int, pieces: Iterable[bytes]) -> Path:

@@ -21,6 +21,8 @@ import xxhash
 from savegame.loop.files import event_files
 from savegame.loop.files.ledger import Ledger, LedgerLine, chunks
 from savegame.loop.files.opening import Opened
+from savegame.loop.files.sieves import Sieve
+from savegame.state.objects import mapped
 
 SAMPLE_BYTES = 1 << 20  # of a head, so many of the last are looked at
 _IMPORTED_AT = time.time()
@@ -55,12 +57,16 @@ def sample(path: str, head_bytes: int) -> bytes:
 
 def is_fresh(status: os.stat_result) -> bool:
     """Return True if the file has been written since this process began."""
+    return status.st_mtime > process_began()
+
+
+def process_began() -> float:
     began = _IMPORTED_AT
     if sys.platform == "linux":
         with suppress(OSError):
             ticks = int(b"".join(chunks("/proc/self/stat", 0, 4096)).rpartition(b")")[2].split()[19])
             began = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
-    return status.st_mtime > began + _CLOCK_SLACK_SECONDS
+    return began + _CLOCK_SLACK_SECONDS
 
 
 class Log:
@@ -73,7 +79,11 @@ class Log:
         self.is_entered = False  # it belongs in the ledger
         self.is_emptied = False  # it was open with "w" when the run first saw it
         self.is_compressed = False
-        self.repeats: list[bytes] = []  # the lines of a header that is there already, and may be written again
+        self.is_new = False  # there was no such file before
+        self.is_kept = False  # a restart is not to cut it
+        self.is_astray = False  # a resume could not put it back
+        self.sieve: Sieve | None = None
+        self._home = ""
         self._offset: int | None = None  # of its line in the ledger
         self.note = Note("", path)
         self.begin(status.st_size, is_whole=is_whole)
@@ -81,7 +91,8 @@ class Log:
     def begin(self, size: int, *, is_whole: bool) -> None:
         """Take the file as new. All that it has is its head, unless the loop wrote that."""
         self.start = self.end = size
-        self.is_written = is_whole
+        self.is_written, self._origin = is_whole, self.path
+        self.is_noted = False  # a checkpoint may have it, or it was there at the start
         self._hash = xxhash.xxh3_128()
         head = b"" if is_whole or not size else sample(self.path, size)
         self.note = note = Note(secrets.token_hex(8), self.path, self.note.mark, 0 if is_whole else size)
@@ -100,8 +111,16 @@ class Log:
     def enter(self) -> None:
         self.is_entered, self._offset, note = True, None, self.note
         line = LedgerLine(note.key, self.path, note.mark, note.head_bytes, self.start, note.is_whole, self.end)
+        line.origin, line.home, line.is_new, line.is_kept = self._origin, self._home, self.is_new, self.is_kept
         with suppress(OSError):  # it is then not cut
             self._offset = self._ledger.add(line)
+
+    def move(self, path: str) -> None:
+        """Follow a rename that is about to happen. No set-up empties the file under its new name."""
+        self._home = mapped.mark(os.path.dirname(self.path)) or ""
+        self.path = self.note.path = path
+        self.is_emptied = self.note.is_stored = self.note.is_opened_late = False
+        self.enter()
 
     def disown(self) -> None:
         """Stop following the file, and say in the ledger that nothing of it is to be cut."""
@@ -139,17 +158,6 @@ class Log:
         self.end = self.end + nbytes if position is None or position > self.end else max(self.end, position + nbytes)
         if self._offset is not None:
             self._ledger.set_end(self._offset, self.end)
-
-    def without_repeats(self, data: bytes) -> bytes:
-        while self.repeats and data:
-            line = self.repeats[0]
-            if data.startswith(line):
-                data, self.repeats = data[len(line) :], self.repeats[1:]
-            elif line.startswith(data) and len(data) >= io.DEFAULT_BUFFER_SIZE:
-                data, self.repeats[0] = b"", line[len(data) :]
-            else:
-                self.repeats = []
-        return data
 
     def update(self) -> bool:
         """Bring the note and the copy up to date. Returns False if the file is no longer at its path."""
@@ -195,8 +203,9 @@ class _Tap:
         whole = nbytes = memoryview(data).nbytes
         for log in self.logs if self._getpid() == self._pid else ():
             if log.is_followed:
-                if log.repeats:
-                    data = log.without_repeats(bytes(data))
+                if log.sieve is not None and nbytes:
+                    data = log.sieve(bytes(data))
                     nbytes = len(data)
-                log.count(nbytes, self._tell and self._tell())
+                if nbytes:
+                    log.count(nbytes, self._tell and self._tell())
         return self._write(data) + whole - nbytes

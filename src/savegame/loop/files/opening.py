@@ -1,6 +1,6 @@
 """Finds the files that this process has open for writing, and hears of those that it opens later.
 
-Only Python's own file objects count. What native code writes, such as a database, has state that no file shows.
+Only Python's own file objects can be logs. Of native code, it hears of `torch.save`, SQLite and h5py.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import builtins
 import functools
 import gc
 import io
+import logging
 import multiprocessing
 import os
 import pathlib
@@ -19,8 +20,9 @@ import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import compress
-from types import FrameType
+from types import BuiltinFunctionType, FrameType
 from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 from savegame.state.objects import records, territory
 from savegame.state.objects.lineage import module_of
@@ -61,6 +63,13 @@ class Observer:
     def replacing(self, path: str) -> None:
         """Hear that a file is about to be renamed to this path, or to be made there."""
 
+    def moving(self, source: str, target: str | None) -> bool:
+        """Hear that a file is about to be renamed, or deleted if there is no `target`. Return True to prevent that."""
+        return False
+
+    def editing(self, path: str) -> None:
+        """Hear that native code is about to open a file that it may read and change in place."""
+
     def listing(self, path: str) -> None:
         """Hear that a folder is about to be listed."""
 
@@ -92,24 +101,40 @@ def watch(observer: Observer) -> None:
     accessor = getattr(pathlib, "_normal_accessor", None)  # Python 3.10's has its own name for `open`
     for owner in () if _replaced else filter(None, (builtins, io, accessor)):
         _wrap(owner, "open", _open)
+    for reference in list(vars(logging)["_handlerList"]):  # each keeps the `open` that there was when it was made
+        if type(getattr(handler := reference(), "_builtin_open", None)) is BuiltinFunctionType:
+            _wrap(handler, "_builtin_open", _open)
 
 
 def wrap_others() -> None:
-    """Extend `watch` to `torch.save`, and to renames, listings, deletions and files that are asked for."""
-    of_torch = sys.modules.get("torch.serialization"), _TORCH_WRITER, _open_natively
+    """Extend `watch` to renames, listings, deletions, files that are asked for, and what native code opens."""
+    natives = [
+        (sys.modules.get("torch.serialization"), _TORCH_WRITER, _open_natively),
+        (sys.modules.get("h5py._hl.files"), "make_fid", _open_hdf5),
+        *((sys.modules.get(name), "connect", _connect) for name in ("sqlite3", "sqlite3.dbapi2")),
+    ]
+    connect = getattr(sys.modules.get("_sqlite3"), "connect", None)
+    if connect is not None and any(one.get("connect") is connect for one in territory.users_modules()):
+        _audit_connections()
     of_os = {
-        **dict.fromkeys(("replace", "rename"), functools.partial(_tell, "replacing", 2)),
+        **dict.fromkeys(("replace", "rename"), functools.partial(_move, "replacing", 2)),
         **dict.fromkeys(("listdir", "scandir"), functools.partial(_tell, "listing", 1)),
-        **dict.fromkeys(("remove", "unlink"), functools.partial(_tell, "removing", 1)),
+        **dict.fromkeys(("remove", "unlink"), functools.partial(_move, "removing", 1)),
         "rmdir": functools.partial(_tell, "removing_folder", 1),
         "mkdir": _make_folder,
         "stat": _ask,
         "open": _open_descriptor,
     }
     owners = os, getattr(pathlib, "_normal_accessor", None)
-    for owner, name, call in (of_torch, *((owner, *pair) for owner in owners for pair in of_os.items())):
+    for owner, name, call in (*natives, *((owner, *pair) for owner in owners for pair in of_os.items())):
         if hasattr(owner, name) and not any(one[:2] == (owner, name) for one in _replaced):
             _wrap(owner, name, call)
+
+
+@functools.cache
+def _audit_connections() -> None:
+    """Hear of SQLite's `connect` where the user's code has it by a `from` import, which no wrapper can replace."""
+    sys.addaudithook(lambda event, arguments: _tell_of_database(arguments[0]) if event == "sqlite3.connect" else None)
 
 
 class _Wrapper(functools.partial[Any]):
@@ -173,6 +198,27 @@ def _open_natively(plain: Any, /, file: Any, *arguments: Any, **options: Any) ->
     return plain(file, *arguments, **options)
 
 
+def _open_hdf5(plain: Any, /, name: Any, mode: Any, *arguments: Any, **options: Any) -> Any:
+    for observer in _listening() if isinstance(name, bytes) else ():
+        if mode in ("a", "r+"):
+            observer.editing(os.fsdecode(name))
+        else:
+            observer.using(os.fsdecode(name), str(mode))
+    return plain(name, mode, *arguments, **options)
+
+
+def _connect(plain: Any, /, database: Any, *arguments: Any, **options: Any) -> Any:
+    _tell_of_database(database)
+    return plain(database, *arguments, **options)
+
+
+def _tell_of_database(database: Any) -> None:
+    path = os.fsdecode(database) if isinstance(database, str | bytes | os.PathLike) else ""
+    path = unquote(urlsplit(path).path) if path.startswith("file:") else path
+    for observer in _listening() if path not in ("", ":memory:") else ():
+        observer.editing(path)
+
+
 def _ask(plain: Any, /, *arguments: Any, **options: Any) -> Any:
     """Call `os.stat`, as every test for a file's existence does."""
     try:
@@ -210,11 +256,24 @@ def _listening() -> list[Observer]:
 
 def _tell(event: str, count: int, plain: Any, /, *arguments: Any, **options: Any) -> Any:
     """Call a function of `os`. The observers first hear of its last argument, if it is given just `count` paths."""
-    is_by_path = len(arguments) == count and not any(options.values()) and isinstance(arguments[-1], str | os.PathLike)
-    if is_by_path and _package_of(sys._getframe(1)) != "savegame":
+    if _is_heard(count, arguments, options):
         for observer in _listening():
             getattr(observer, event)(os.fsdecode(arguments[-1]))
     return plain(*arguments, **options)
+
+
+def _move(event: str, count: int, plain: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Rename or delete a file, unless an observer prevents it."""
+    if _is_heard(count, arguments, options):
+        source, target = os.fsdecode(arguments[0]), os.fsdecode(arguments[1]) if count > 1 else None
+        if any(observer.moving(source, target) for observer in _listening()):
+            return None
+    return _tell(event, count, plain, *arguments, **options)
+
+
+def _is_heard(count: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    is_by_path = len(arguments) == count and all(isinstance(one, str | os.PathLike) for one in arguments)
+    return is_by_path and not any(options.values()) and _package_of(sys._getframe(1)) != "savegame"
 
 
 def _caller_from(frame: FrameType) -> FrameType | None:

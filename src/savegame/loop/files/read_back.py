@@ -18,6 +18,7 @@ from typing import Any
 
 from savegame.format.manifest import Gap
 from savegame.loop.files import opening
+from savegame.loop.files.habits import ELSEWHERE, Habits
 from savegame.loop.files.ledger import Ledger, chunks
 from savegame.loop.files.log import is_fresh
 from savegame.state.objects import mapped, territory
@@ -29,12 +30,18 @@ _READ = "read"  # the loop has listed this folder, or read a file of its own in 
 _ASKED = "asked"  # the loop had found this file missing before it made it
 _BEGUN = "begun"  # likewise, and it made it to append to
 _MADE, _REMOVED = "made", "removed"  # a folder
+_EDITED = "edited"  # native code has opened a file to change it in place. The entry has its size and time as its mark.
 _OF_WRITING = (_NEW, _AGAIN, _GONE)
+_LONGEST_PATH = 4096
 _MOST_MISSED = 10_000  # paths that are remembered
 _DELETED = "was deleted after the checkpoint, and the loop reads files beside it. Keep such a pool in a variable"
 _AHEAD = (
     "was written after the checkpoint, by the loop or by this start, and the loop has read it. Keep its contents in a "
     "variable, or give each version a name of its own"
+)
+_CHANGED = (
+    "was changed after the checkpoint, and cannot be put back, since native code edits it in place. It may have rows "
+    "from later steps. Keep what the loop needs in a variable, or write each row under its step as a key"
 )
 _TOO_EARLY = "was made after the checkpoint, and could not be moved away, so the loop may find it too early. Delete it"
 
@@ -44,6 +51,7 @@ class ReadBack(opening.Observer):
 
     def __init__(self, ledger: Ledger) -> None:
         self.on_gap: Callable[[Gap], object] = lambda gap: None
+        self._told: set[Gap] = set()
         self._ledger, self._lock = ledger, threading.RLock()
         self._written: set[str] = set()
         self._names: set[str] = set()  # of those, which spares most reads the look at their paths
@@ -58,7 +66,10 @@ class ReadBack(opening.Observer):
         self._early_files: set[str] = set()
         self._early_folders: set[str] = set()
         self._deleted: set[str] = set()
-        self._length = self._step = 0
+        self._stamps: dict[str, str] = {}  # of the files that native code edits, as the diary last has them
+        self._elsewhere: set[str] = set()  # the folders that this start uses in the place of the run's
+        self.habits = Habits()
+        self._length = self._step = self._modules = 0
 
     def start(self) -> None:
         entries = self._ledger.read_diary()
@@ -67,6 +78,7 @@ class ReadBack(opening.Observer):
         self._names = set(map(os.path.basename, self._written))
         self._parents = {os.path.dirname(path) for event, path, _ in entries if event in (*_OF_WRITING, _MADE)}
         self._folders = {path: mark for event, path, mark in entries if event == _READ}
+        self._stamps = {path: stamp for event, path, stamp in entries if event == _EDITED}
         opening.watch(self)
         opening.wrap_others()
 
@@ -75,9 +87,15 @@ class ReadBack(opening.Observer):
 
     def note(self) -> dict[str, Any]:
         """Return what a save stores of this, which is nothing if the loop has written no file."""
+        if len(sys.modules) != self._modules:  # the loop has imported more
+            self._modules = len(sys.modules)
+            opening.wrap_others()
         with self._lock:
+            for path in self._stamps:
+                self._stamp(path)
             self._since_save.clear()
-            return {"diary": self._length, "ahead": sorted(self._ahead)} if self._length else {}
+            noted = {"diary": self._length, "ahead": sorted(self._ahead), "folders": self.habits.places}
+            return noted if self._length else {}
 
     def rewind(self, length: int, ahead: list[str], step: int, logs: Container[str] = ()) -> None:
         """Set aside the files that were made after a checkpoint, if the loop asks for them or reads their folder."""
@@ -93,16 +111,20 @@ class ReadBack(opening.Observer):
             written = {path for event, path, _ in entries[:length] if event in _OF_WRITING and path not in logs}
             read = (path for path in written if os.path.dirname(path) in marks and os.path.isfile(path))
             self._ahead = {path for path in read if is_fresh(os.stat(path))}
+        nearest_last = (*reversed(entries[length:]), *entries[:length])
+        stamps = {path: stamp for event, path, stamp in nearest_last if event == _EDITED}
+        self._ahead |= {path for path, stamp in stamps.items() if path in ahead or _stamp_of(path) != stamp}
         for path, event in (dict.fromkeys(ahead, _AGAIN) | firsts).items():
             with suppress(OSError):
-                if os.path.realpath(path) != path or not os.path.isfile(path) or is_fresh(os.stat(path)):
+                is_file = os.path.realpath(path) == path and os.path.isfile(path)
+                if path in logs or not is_file or is_fresh(os.stat(path)):
                     continue
                 self._ahead.add(path)
                 mark = marks.get(folder := os.path.dirname(path)) or marks.get(path)
                 if event == _NEW and path not in ahead and mark and mapped.mark_of(folder) == mark:
                     self._set_aside(path)
                 elif event == _NEW and path in marks:
-                    self._report(Gap(path, _TOO_EARLY))
+                    self.report(Gap(path, _TOO_EARLY))
 
     def _first_events(self, entries: list[tuple[str, str, str]]) -> dict[str, str]:
         """Return what the loop first did to each file, in these entries of the diary."""
@@ -126,7 +148,7 @@ class ReadBack(opening.Observer):
         tree = list(os.walk(path, topdown=False))
         files = [os.path.join(folder, name) for folder, _, names in tree for name in names]
         if not may_move or not self._early_files.issuperset(files) or any(map(os.path.islink, files)):
-            self._report(Gap(path, _TOO_EARLY))
+            self.report(Gap(path, _TOO_EARLY))
             return
         for file in files:
             self._set_aside(file)
@@ -169,15 +191,38 @@ class ReadBack(opening.Observer):
                 self._written.add(real)
                 self._names.add(os.path.basename(real))
                 self._parents.add(folder := os.path.dirname(real))
+                if self.habits.left_for(folder):
+                    self._elsewhere.add(folder)
                 if self._was_missed(path):
                     self._add(_ASKED, real, mapped.mark(folder) or "")
                 if folder in self._listed:
                     self._looking_into(folder)
         self._ahead.discard(real)
 
+    def editing(self, path: str) -> None:
+        real = os.path.realpath(path)
+        if real in self._ahead:
+            self._ahead.discard(real)
+            self.report(Gap(real, _CHANGED))
+        is_in_project = real.startswith(self._ledger.place.cwd + os.sep) and f"{os.sep}." not in real
+        if real not in self._since_save and (is_in_project or _is_named_by_user(path)):  # a URL may have named it
+            with self._lock:
+                self._since_save.add(real)
+                self._stamp(real)
+                if self.habits.left_for(real):
+                    self.report(Gap(real, ELSEWHERE))
+
+    def _stamp(self, path: str) -> None:
+        if (stamp := _stamp_of(path)) != self._stamps.get(path):
+            self._stamps[path] = stamp
+            self._add(_EDITED, path, stamp)
+
     def listing(self, path: str) -> None:
-        if (real := os.path.realpath(path)) not in self._folders and _is_named_by_user(path):
-            if real in self._parents:
+        real = os.path.realpath(path)
+        if real in self._folders or _is_named_by_user(path):
+            if self.habits.left_for(real) in self._parents:
+                self._elsewhere.add(real)
+            if real in self._parents or real in self._elsewhere:
                 self._looking_into(real)
             else:
                 self._remember(self._listed, real)
@@ -224,6 +269,9 @@ class ReadBack(opening.Observer):
                 self._add(_REMOVED, real, mapped.mark(os.path.dirname(real)) or "")
 
     def _looking_into(self, folder: str) -> None:
+        if folder in self._elsewhere:
+            self._elsewhere.discard(folder)
+            self.report(Gap(folder, ELSEWHERE))
         if folder not in self._folders:
             with self._lock:
                 self._folders[folder] = mapped.mark(folder) or ""
@@ -233,19 +281,29 @@ class ReadBack(opening.Observer):
         if path in self._written:
             self._looking_into(os.path.dirname(path))
             if (deleted := self._lacking.pop(os.path.dirname(path), None)) not in (None, path):
-                self._report(Gap(str(deleted), _DELETED))
+                self.report(Gap(str(deleted), _DELETED))
         if path in self._ahead:
             self._ahead.discard(path)
-            self._report(Gap(path, _AHEAD))
+            self.report(Gap(path, _AHEAD))
 
-    def _report(self, gap: Gap) -> None:
-        log.warning("The resume was inexact: %s.", gap)
-        self.on_gap(gap)
+    def report(self, gap: Gap) -> None:
+        if gap not in self._told:
+            self._told.add(gap)
+            log.warning("The resume was inexact: %s.", gap)
+            self.on_gap(gap)
 
     def _add(self, event: str, path: str, mark: str = "") -> None:
         with suppress(OSError):  # the user's own write will fail too, or else is worth more
             self._ledger.add_to_diary(event, path, mark)
             self._length += 1
+
+
+def _stamp_of(path: str) -> str:
+    """Return what changes when a file does, or the write-ahead log that SQLite keeps beside it."""
+    statuses = (os.stat(one) for one in (path, f"{path}-wal") if os.path.isfile(one))
+    with suppress(OSError):
+        return " ".join(f"{one.st_size}:{one.st_mtime_ns}" for one in statuses if one.st_size)
+    return ""
 
 
 def _is_named_by_user(path: str) -> bool:
@@ -261,7 +319,8 @@ def _is_named_by_user(path: str) -> bool:
 
 
 def _is_path(value: Any) -> bool:
-    return issubclass(type(value), str | os.PathLike) and bool(value)
+    is_encoded = type(value) is bytes and len(value) <= _LONGEST_PATH
+    return (is_encoded or issubclass(type(value), str | os.PathLike)) and bool(value)
 
 
 def _is_like(path: str, given: Any) -> bool:

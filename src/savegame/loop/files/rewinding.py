@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import xxhash
 
 from savegame.loop.files import event_files
-from savegame.loop.files.ledger import Ledger, LedgerLine, chunks, write_at
+from savegame.loop.files.ledger import BINARY, Ledger, LedgerLine, chunks, write_at
 from savegame.loop.files.log import SAMPLE_BYTES, Log, Note, is_fresh, sample
 
 logger = logging.getLogger("savegame")
@@ -28,6 +28,11 @@ class Past:
     line: LedgerLine | None
     step: int
     may_refill: bool = True  # if others write to it too. Of several ranks, only one may.
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether the script wrote it only after its last loop, and came to its end."""
+        return self.note is None and self.line is not None and self.line.is_kept
 
     @property
     def is_opened_late(self) -> bool:
@@ -103,6 +108,9 @@ class LogRewind:
             return
         self._replace_from(line.start, ())
         self._log.begin(line.start + len(self._late), is_whole=False)
+        self._log.is_new = line.is_new
+        if line.is_new and not self._log.start and not any(self._log.open_files()):
+            os.unlink(self._path)  # a script may ask for it, and then write a header
 
     def _is_ours(self, set_up_lines: int, head_bytes: int) -> bool:
         """Return True if the last process wrote all that is past the checkpoint, or else this start's set-up did."""
@@ -118,6 +126,7 @@ class LogRewind:
         return len(added.splitlines()) == set_up_lines or (bool(once) and _DIGITS.sub(b"", head).endswith(once))
 
     def _warn_of_others(self) -> None:
+        self._log.is_astray = True
         logger.warning(
             "%s is not cut back to step %d, since something else writes to it too. It may get some rows twice.",
             *(self._path, self._past.step),
@@ -143,17 +152,19 @@ class LogRewind:
         if not note.body_bytes or (note.is_shared and not self._past.may_refill):
             return
         if not has_copy(self._ledger, note):
+            self._log.is_astray = True
             logger.warning("%s lacks its rows up to step %d, which no checkpoint holds.", self._path, self._past.step)
             return
         copy = self._ledger.copy_of(note.key)
         state = _hash(chunks(copy, 0, note.body_bytes))
-        head = Note("", "", head_hash=xxhash.xxh3_128_hexdigest(b"")) if note.is_whole else self._log.note
+        is_headless = note.is_whole or (note.set_up_lines and not note.head_bytes)  # the second follows a rotation
+        head = note if is_headless else self._log.note
         self._replace_from(head.head_bytes, chunks(copy, 0, note.body_bytes))
         note = replace(note, head_bytes=head.head_bytes, head_hash=head.head_hash, set_up_lines=head.set_up_lines)
         self._carry_on(replace(note, is_stored=not event_files.is_event_file(self._path)), state)
 
     def _give_up(self, note: Note) -> None:
-        where = ""
+        where, self._log.is_astray = "", True
         if note.body_bytes and has_copy(self._ledger, note):
             rows = chunks(self._ledger.copy_of(note.key), 0, note.body_bytes)
             where = f" What the loop had written by then is in {self._ledger.keep(self._path, 0, rows)}."
@@ -172,7 +183,7 @@ class LogRewind:
             logger.info("Cut %s back to step %d. The rest is in %s.", self._path, self._past.step, kept)
         self._log.flush()
         self._late = b"".join(chunks(self._path, self._size, self._log.end))
-        descriptor = os.open(self._path, os.O_WRONLY | getattr(os, "O_BINARY", 0))
+        descriptor = os.open(self._path, os.O_WRONLY | BINARY)
         try:
             if os.fstat(descriptor).st_size > self._log.end:
                 raise OSError("something else is writing to it")

@@ -69,7 +69,7 @@ class ReadBack(opening.Observer):
         self._stamps: dict[str, str] = {}  # of the files that native code edits, as the diary last has them
         self._elsewhere: set[str] = set()  # the folders that this start uses in the place of the run's
         self.habits = Habits()
-        self._length = self._step = self._modules = 0
+        self._length = self._step = self._imported = 0
 
     def start(self) -> None:
         entries = self._ledger.read_diary()
@@ -87,8 +87,8 @@ class ReadBack(opening.Observer):
 
     def note(self) -> dict[str, Any]:
         """Return what a save stores of this, which is nothing if the loop has written no file."""
-        if len(sys.modules) != self._modules:  # the loop has imported more
-            self._modules = len(sys.modules)
+        if len(sys.modules) != self._imported:  # the loop has imported more
+            self._imported = len(sys.modules)
             opening.wrap_others()
         with self._lock:
             for path in self._stamps:

@@ -1,10 +1,13 @@
 """What a loop does to the process and to its outputs: `logging`, switches, caches and figures."""
 
 import json
+import logging
 import os
+import types
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pygame
 import pytest
 
 import savegame
@@ -112,6 +115,27 @@ def test_the_working_directory_is_restored_unless_it_is_gone(tmp_path, monkeypat
     assert [gap.path for gap in start()[1].gaps] == ["process.working_directory"]
 
 
+def test_a_handler_is_not_built_for_a_file_that_the_run_has_not_written(tmp_path):
+    log = logging.getLogger("unopened")
+    for _ in range(2):
+        log.handlers.clear()
+        with savegame.Checkpointer(tmp_path / "run", {"numbers": []}) as ckpt:
+            if not ckpt.resume():
+                log.addHandler(logging.FileHandler(tmp_path / "other.log", delay=True))
+                ckpt.save(1)
+    log.error("lost")
+    assert "no log of this run" in ckpt.resumed.inexact[0] and not (tmp_path / "other.log").exists()
+
+
+def test_a_surface_that_the_loop_reads_keeps_its_pixels(tmp_path):
+    for _ in range(2):
+        world = types.SimpleNamespace(trail=pygame.Surface((4, 4)))
+        with savegame.Checkpointer(tmp_path, {"world": world}) as ckpt:
+            world.trail.set_at((step := ckpt.resume(), 0), "red")
+            ckpt.save(step + 1)
+    assert [world.trail.get_at((x, 0)).r for x in range(3)] == [255, 255, 0]
+
+
 def extends_a_line(points):
     axes = plt.subplots(figsize=(1, 1))[1]
     (line,), image = axes.plot([], []), axes.imshow(np.zeros((2, 2)), vmin=0, vmax=9)
@@ -166,6 +190,16 @@ def adds_a_legend_once(points):
     return lambda: len(points) == 1 and axes.legend()
 
 
+def adds_a_grid_once(points):
+    axes = plt.subplots(figsize=(1, 1))[1]
+    return lambda: len(points) == 1 and axes.grid()
+
+
+def sets_its_ticks_in_each_pass(points):
+    axes = plt.subplots(figsize=(1, 1))[1]
+    return lambda: (axes.set_xticks(points), axes.grid(visible=True))
+
+
 def draw(program, directory, stop):
     points = []
     step = program(points)
@@ -180,8 +214,11 @@ def draw(program, directory, stop):
     return picture, ckpt.resumed
 
 
-RESTORED = extends_a_line, clears_its_axes, clears_the_current_figure, opens_a_figure_in_each_pass, leaves_solids_alone
-LACKING = adds_lines, adds_lines_to_the_current_figure, clears_only_once, adds_a_legend_once
+RESTORED = (
+    *(extends_a_line, clears_its_axes, clears_the_current_figure, opens_a_figure_in_each_pass),
+    *(leaves_solids_alone, sets_its_ticks_in_each_pass),
+)
+LACKING = adds_lines, adds_lines_to_the_current_figure, clears_only_once, adds_a_legend_once, adds_a_grid_once
 
 
 @pytest.mark.parametrize("program", [*RESTORED, *LACKING], ids=lambda program: program.__name__)

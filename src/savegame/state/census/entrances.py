@@ -19,7 +19,7 @@ from savegame.format.paths import join, matches
 from savegame.state import items, kinds
 from savegame.state.capturing import holders
 from savegame.state.capturing.capture import Capture
-from savegame.state.census import environment, figures, lenses, logging_setup, ordering, progress, switches, threads
+from savegame.state.census import displays, environment, figures, lenses, logging_setup, ordering, switches, threads
 from savegame.state.census.register import Mode, Names
 from savegame.state.census.sorts import Role, sort_of
 from savegame.state.census.survey import Survey, has_slots, is_batches
@@ -260,8 +260,8 @@ def enter_environment(survey: Survey) -> None:
         spots = (spot for spot, lens in enumerate(survey.register.lenses) if lens is lenses.CACHE)
         panel = switches.of_caches({survey.register.label(spot): survey.objects[spot] for spot in spots})
         roots.append(("cache_info", panel, switches.LENS))
-    if bars := {survey.register.label(spot): switch for spot, switch in progress.switches_of(survey.objects)}:
-        roots.append(("progress", switches.Panel(bars, set()), switches.LENS))
+    if shown := {survey.register.label(spot): switch for spot, switch in displays.switches_of(survey.objects)}:
+        roots.append(("displays", switches.Panel(shown, survey.words), switches.LENS))
     for label, root, lens in roots:
         survey.kept.append(root)
         survey.enter(label, root, Mode(0), lens)

@@ -2,7 +2,8 @@
 
 The data, texts and limits of the artists that the set-up made are restored. An artist that the loop has added is not,
 so its figure *lacks* it after a restart. That is a gap at once if the loop has never cleared its place. Otherwise the
-loop may draw it all again, and it is a gap only if the figure is rendered before that.
+loop may draw it all again, and it is a gap only if the figure is rendered before that. The same goes for a figure that
+the loop has made with pyplot and left open. One that it has made without pyplot is not seen.
 
 A *lens* shows what an object holds (`lenses.py`).
 """
@@ -45,7 +46,8 @@ _PROPERTIES = {  # by class: those that have a getter and a setter
     "Ellipse": ("center", "width", "height", "angle"),
     "Polygon": ("xy",),
     "Text": ("text", "color", "fontsize"),
-    "_AxesBase": ("xscale", "yscale", "autoscalex_on", "autoscaley_on", "xlabel", "ylabel", "title"),
+    "_AxesBase": ("xscale", "yscale", "autoscalex_on", "autoscaley_on", "xlabel", "ylabel", "title", "facecolor"),
+    "Figure": ("size_inches", "facecolor"),
 }
 _LISTS = ("artists", "lines", "patches", "texts", "images", "legends", "subfigs")  # of a figure
 
@@ -107,6 +109,15 @@ def _put_limits(axes: Any, limits: tuple[Any, ...]) -> None:
     axes._stale_viewlims.update(limits[2])
 
 
+def _trim_of(axes: Any) -> dict[str, Any]:
+    """Return what tells whether the legend, the grid, the ticks or the frame have changed. They are not restored."""
+    trim = {"legend": axes.get_legend(), "frame": (axes.axison, *(one.get_visible() for one in axes.spines.values()))}
+    for name, axis in (("x", axes.xaxis), ("y", axes.yaxis)):
+        trim[f"{name}ticks"] = axis.get_major_locator(), axis.get_major_formatter()
+        trim[f"{name}grid"] = repr((axis._major_tick_kw, axis._minor_tick_kw))
+    return trim
+
+
 def _is_same(first: Any, now: Any) -> bool:
     if type(first) is not type(now):
         return False
@@ -124,7 +135,7 @@ class _Watched:
         self.figure, self.was_open = figure, figure in _open_figures()
         self.contents = {"": _Contents(figure)} | {f".{at}": _Contents(one) for at, one in enumerate(figure.axes)}
         self.lacking: set[str] = set()
-        self.without_legend = {f".{at}:legend": one for at, one in enumerate(figure.axes) if not one.get_legend()}
+        self.trim = {place: _trim_of(one.owner) for place, one in self.contents.items() if place}
         self.properties: dict[str, dict[str, Property]] = {place: {} for place in self.contents}
         for place, contents in self.contents.items():
             children = {f"{place}.{at}": one for at, one in enumerate(contents.children) if one not in figure.axes}
@@ -136,9 +147,7 @@ class _Watched:
     def changes(self) -> Iterator[tuple[str, Any]]:
         if self.was_open and self.figure not in _open_figures():
             yield ":open", False
-        yield from (
-            (path, True) for path, axes in self.without_legend.items() if axes.get_legend() or path in self.lacking
-        )
+        yield from ((path, _REDRAWN) for path in sorted({*self._retrimmed(), *self.lacking}) if ":" in path)
         for place, contents in self.contents.items():
             if change := contents.change() or (_REDRAWN if place in self.lacking else None):
                 yield place, change
@@ -148,9 +157,14 @@ class _Watched:
                 if not _is_same(self.first[path], now := get()):
                     yield path, now
 
+    def _retrimmed(self) -> Iterator[str]:
+        for place, first in self.trim.items():
+            now = first if self.contents[place].is_cleared() else _trim_of(self.contents[place].owner)
+            yield from (f"{place}:{name}" for name in first if first[name] != now[name])
+
     def lacks(self) -> bool:
         """Return True unless the loop has drawn anew all that it lacked."""
-        self.lacking -= {path for path, axes in self.without_legend.items() if axes.get_legend()}
+        self.lacking.difference_update(self._retrimmed())
         cleared = {place for place, contents in self.contents.items() if contents.is_cleared()}
         return "" not in cleared and any(path.partition(":")[0] not in cleared for path in self.lacking)
 
@@ -186,11 +200,12 @@ class Figures:
             self._put_into(self._watched[int(number)], slot.removeprefix(number), value)
 
     def _put_into(self, watched: _Watched, path: str, value: Any) -> None:
-        for properties in (some for some in watched.properties.values() if path in some):
-            properties[path][1](watched.first[path] if value is MISSING else value)
-        if path == ":open" and value is False:
+        if path in watched.first:
+            put = next(some[path][1] for some in watched.properties.values() if path in some)
+            put(watched.first[path] if value is MISSING else value)
+        elif path == ":open" and value is False:
             sys.modules["matplotlib.pyplot"].close(watched.figure)
-        elif (path in watched.contents and value == _REDRAWN) or (path in watched.without_legend and value is True):
+        elif type(value) is str and value == _REDRAWN and path.partition(":")[0] in watched.contents:
             watched.lacking.add(path)
             self._tell_if_rendered(watched.figure, watched.lacks)
         elif path in watched.contents and value == _ADDED:

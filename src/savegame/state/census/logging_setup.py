@@ -1,18 +1,21 @@
 """How `logging` is set up: the level, the handlers and the filters of each of the user's loggers.
 
 A logger that is named after a library is that library's, which sets it up whenever it is imported. It is watched only
-if the user's code has its name, or a variable for it.
+if the user's code has its name, or a variable for it. Even then its handlers stay the library's, apart from those that
+the loop adds for a file or that are of the user's classes.
 
 A *lens* shows what an object holds (`lenses.py`).
 """
 
 from __future__ import annotations
 
+import copy
 import functools
 import logging
 import sys
 import types
 from collections.abc import Iterable, Set
+from importlib.machinery import PathFinder
 from typing import Any
 
 from savegame.state.census.lenses import Lens
@@ -27,7 +30,7 @@ WORDS = frozenset(  # code that changes the set-up has one of these
     )
 )
 _DEFAULTS = {"level": logging.NOTSET, "propagate": True, "disabled": False, "handlers": [], "filters": []}
-_DISABLE = "disable"
+_DISABLE, _ADDED = "disable", "added"
 
 
 class LoggingSetup:
@@ -35,36 +38,57 @@ class LoggingSetup:
 
     def __init__(self, named: Set[str]) -> None:
         self._named, self._loggers, self._met = named, {"root": logging.getLogger()}, dict[str, Any]()
-        self._first = set(self._users())
+        self._libraries: set[str] = set()
+        self._first = {name: list(logger.handlers) for name, logger in self._watched().items()}
 
-    def _users(self) -> dict[str, logging.Logger]:
+    def _watched(self) -> dict[str, logging.Logger]:
         known = logging.root.manager.loggerDict
         if known != self._met:  # a placeholder may have turned into a logger
             met, self._met = self._met, known.copy()
             for name, one in self._met.items():
-                if met.get(name) is not one and isinstance(one, logging.Logger) and self._is_users(name):
-                    self._loggers[name] = one
+                if isinstance(one, logging.Logger) and met.get(name) is not one:
+                    self._take(name, one)
         return self._loggers
 
-    def _is_users(self, name: str) -> bool:
-        top = name.partition(".")[0]
-        return name in self._named or top not in sys.modules or territory.is_users(top)
+    def _take(self, name: str, logger: logging.Logger) -> None:
+        is_librarys = _is_librarys(name)
+        if name in self._named or not is_librarys:
+            self._loggers[name] = logger
+        if is_librarys and name.partition(".")[0] not in sys.stdlib_module_names:  # which adds no handlers
+            self._libraries.add(name)
 
     def slots(self) -> dict[str, Any]:
         found: dict[str, Any] = {_DISABLE: logging.root.manager.disable}
-        for name, logger in self._users().items():
-            for field, default in _DEFAULTS.items():
-                if (value := getattr(logger, field)) != default or name in self._first:
+        for name, logger in self._watched().items():
+            for field in ("level", "propagate", "disabled") if name in self._libraries else _DEFAULTS:
+                if (value := getattr(logger, field)) != _DEFAULTS[field] or name in self._first:
                     found[f"{name}.{field}"] = value
+            if name in self._libraries and (added := self._added_to(logger)):
+                found[f"{name}.{_ADDED}"] = added
         return found
+
+    def _added_to(self, logger: logging.Logger) -> list[logging.Handler]:
+        new = (one for one in logger.handlers if one not in self._first.get(logger.name, ()))
+        return [one for one in new if isinstance(one, logging.FileHandler) or territory.is_users(type(one).__module__)]
 
     def put(self, slot: str, value: Any) -> None:
         name, _, field = slot.rpartition(".")
+        logger = logging.getLogger(name)
         if field in _DEFAULTS:
-            default = _DEFAULTS[field]
-            fresh = [] if isinstance(default, list) else default
-            setattr(logging.getLogger(name), field, fresh if value is MISSING else value)
+            setattr(logger, field, copy.copy(_DEFAULTS[field]) if value is MISSING else value)
+        elif field == _ADDED:
+            others = [one for one in logger.handlers if one not in self._added_to(logger)]
+            logger.handlers = others if value is MISSING else [*others, *value]
         logging.disable(value if slot == _DISABLE else logging.root.manager.disable)  # which empties the levels' caches
+
+
+def _is_librarys(name: str) -> bool:
+    """Return True if it is named after a module that is not the user's, also one that is yet to be imported."""
+    if (top := name.partition(".")[0]) in sys.modules:
+        return not territory.is_users(top)
+    spec = PathFinder.find_spec(top) if top.isidentifier() and top not in sys.stdlib_module_names else None
+    origin = spec and spec.origin
+    return bool(origin) and territory.owner_of({"__name__": top, "__file__": origin}) is not territory.Owner.USER
 
 
 def names_in(codes: Iterable[types.CodeType], objects: Iterable[Any]) -> set[str]:

@@ -94,8 +94,9 @@ class LogHandlerHandler(CodeHandler):
             if "suffixes" in info:
                 made.extMatch = re.compile(info["suffixes"], re.ASCII)
             if isinstance(made, logging.FileHandler):
-                is_safe = self.is_output or _is_spent(made)  # a checkpoint may name any file
-                vars(made).update(baseFilename=info["log"] if is_safe else os.devnull, _builtin_open=open)
+                if not (self.is_output or _is_spent(made)):
+                    raise ValueError(f"{info['log']} is not known to be a log of this run")
+                vars(made).update(baseFilename=info["log"], stream=state.get("stream"), _builtin_open=open)
             if vars(made).get("_name"):
                 made.set_name(made.name)
             return made

@@ -9,6 +9,7 @@ saved on its own (`state/kinds/base.py`).
 from __future__ import annotations
 
 import copy
+import logging
 import types
 from collections.abc import Callable
 from typing import Any
@@ -162,8 +163,9 @@ class Objects:
         if plan.loads:
             plan.values[node.number] = None
         elif handler.is_output and node.info["log"] not in pairing.rules.logs:
-            plan.values[node.number] = live
-            if live is MISSING and (not at.own or handler in loggers.BUILDERS):
+            is_called = handler in loggers.BUILDERS  # by its logger, which takes no None in its place
+            plan.values[node.number] = logging.NullHandler() if is_called else live
+            if is_called or (live is MISSING and not at.own):
                 pairing.findings.gaps.append(Gap(path, f"wrote to {node.info['log']}, which is no log of this run"))
         elif (blank := handler.blank()) is not MISSING:
             self._into(node, handler, blank, path, at)

@@ -1,4 +1,7 @@
-"""The tasks of rich's progress bars, which a loop may ask whether it has finished. Their clocks start anew."""
+"""The outputs that a loop may read back: the tasks of rich's progress bars, and the pixels of pygame's surfaces.
+
+A *switch* reads and writes one setting, and is saved once that has changed (`switches.py`).
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,12 @@ _FIELDS = ("description", "total", "completed", "visible", "finished_time")
 
 
 def switches_of(objects: list[Any]) -> Iterator[tuple[int, Switch]]:
-    """Yield a switch for each `Progress` among these, after its position."""
-    cls = getattr(sys.modules.get("rich.progress"), "Progress", None)
-    for at, one in enumerate(objects) if cls else ():
-        if issubclass(type(one), cls):  # type: ignore[arg-type]
-            yield at, Switch(partial(_tasks_of, one), partial(_put_tasks, one))
+    """Yield a switch for each such output among these, after its position."""
+    for module, name, get, put, words in _OUTPUTS:
+        cls = getattr(sys.modules.get(module), name, None)
+        for at, one in enumerate(objects) if cls else ():
+            if issubclass(type(one), cls):  # type: ignore[arg-type]
+                yield at, Switch(partial(get, one), partial(put, one), words)
 
 
 def _tasks_of(progress: Any) -> tuple[int, dict[int, dict[str, Any]]]:
@@ -36,6 +40,7 @@ def _shown(value: Any) -> Any:
 
 
 def _put_tasks(progress: Any, saved: tuple[int, dict[int, dict[str, Any]]]) -> None:
+    """Put them back. Their clocks start anew."""
     following, tasks = saved
     for number in set(progress.task_ids) - tasks.keys():
         progress.remove_task(number)
@@ -48,3 +53,18 @@ def _put_tasks(progress: Any, saved: tuple[int, dict[int, dict[str, Any]]]) -> N
     for task in progress.tasks:
         vars(task).update({name: tasks[task.id][name] for name in (*_FIELDS, "fields")})
     progress._task_index = following
+
+
+def _pixels_of(surface: Any) -> bytes:
+    return bytes(surface.get_buffer().raw)
+
+
+def _put_pixels(surface: Any, pixels: bytes) -> None:
+    if len(pixels) == surface.get_buffer().length:  # or else the script has another size now
+        surface.get_buffer().write(pixels)
+
+
+_OUTPUTS: tuple[tuple[str, str, Any, Any, tuple[str, ...]], ...] = (
+    ("rich.progress", "Progress", _tasks_of, _put_tasks, ()),
+    ("pygame", "Surface", _pixels_of, _put_pixels, ("surfarray", "get_at", "get_buffer", "get_view", "image", "mask")),
+)

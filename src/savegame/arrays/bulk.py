@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,9 @@ import numpy as np
 from savegame.arrays.leaf import Memory
 
 MANY = 256  # below this length, plain Python is quicker than the calls into NumPy. The results are the same.
+
+_WORD = np.dtype(np.intp).itemsize
+_HEADERS_BEGIN_WITH_COUNTS = object.__basicsize__ == 16 == 2 * _WORD  # not so in a Python without the GIL
 
 Picks = list[int] | np.ndarray | None  # ascending positions in a list. None stands for all.
 
@@ -36,27 +40,70 @@ def drain(calls: Iterable[Any]) -> None:
     deque(calls, 0)
 
 
+def joined(rows: Iterable[Iterable[Any]]) -> list[Any]:
+    """Return the members of all these rows. For tuples, `chain` takes twice as long."""
+    members: list[Any] = []
+    drain(map(members.extend, rows))
+    return members
+
+
 def ids_of(objects: np.ndarray) -> np.ndarray:
     """Return the `id` of each object in a contiguous array, as a view of it."""
     address = objects.__array_interface__["data"][0]
     return np.asarray(Memory(objects, address, objects.shape, objects.itemsize)).view(np.intp)
 
 
+def ids_in(values: list[Any]) -> np.ndarray:
+    """Return the `id` of each object in a list that is not empty, without touching the objects.
+
+    It is a view of the list's own memory, so the list must not change while it is in use.
+    """
+    address = ctypes.c_size_t.from_address(id(values) + list.__basicsize__ - 2 * _WORD).value  # `PyList_GET_ITEM`'s
+    return np.asarray(Memory(values, address, (len(values),), _WORD)).view(np.intp)
+
+
 def words_at(owner: Any, addresses: np.ndarray, offset: int = 0) -> np.ndarray:
     """Return the machine word at this offset from each address. They must lie in memory that `owner` keeps alive."""
-    lowest, size = int(addresses.min()), np.dtype(np.intp).itemsize
-    words = np.asarray(Memory(owner, lowest + offset, ((int(addresses.max()) - lowest) // size + 1,), size))
+    lowest = int(addresses.min())
+    words = np.asarray(Memory(owner, lowest + offset, ((int(addresses.max()) - lowest) // _WORD + 1,), _WORD))
     places = addresses - lowest
-    places >>= size.bit_length() - 1
-    found: np.ndarray = words[places].view(np.intp)
+    places >>= _WORD.bit_length() - 1
+    found: np.ndarray = words.view(np.intp).take(places, out=places, mode="clip")  # new memory would cost as much again
     return found
+
+
+def classes_in(values: list[Any]) -> np.ndarray:
+    """Return the `id` of each object's class, with which its header ends. Asking each takes ten times as long."""
+    return words_at(values, ids_in(values), object.__basicsize__ - _WORD)
+
+
+def are_all(values: list[Any], cls: type) -> bool:
+    """Return True if each object is of just this class."""
+    if len(values) < MANY:
+        return all(type(value) is cls for value in values)
+    return bool((classes_in(values) == id(cls)).all())
+
+
+def has(values: list[Any], wanted: Any) -> bool:
+    """Return True if this very object is in the list."""
+    return id(wanted) in (map(id, values) if len(values) < MANY else ids_in(values))
 
 
 def take(values: Sequence[Any], picks: Picks) -> Any:
     """Return the values at these positions."""
     if picks is None:
         return values
-    return list(map(values.__getitem__, picks if isinstance(picks, list) else picks.tolist()))
+    if isinstance(picks, list) or len(picks) < MANY or type(values) is not list:
+        return list(map(values.__getitem__, picks if isinstance(picks, list) else picks.tolist()))
+    return objects_of(values, ids_in(values).take(picks))
+
+
+def objects_of(owner: Any, ids: np.ndarray) -> list[Any]:
+    """Return the objects with these `id`s, which `owner` keeps alive."""
+    memory = Memory((owner, ids), ids.__array_interface__["data"][0], ids.shape, _WORD)
+    memory.__array_interface__["typestr"] = "|O"  # NumPy counts no references for memory that it does not own
+    found: list[Any] = np.asarray(memory).tolist()
+    return found
 
 
 def group(keys: list[Any]) -> list[tuple[Any, Picks]]:
@@ -89,12 +136,10 @@ def by_class(values: list[Any]) -> list[tuple[type, Picks, list[Any]]]:
     if len(values) < MANY:
         groups = group(list(map(id, map(type, values))))
         return [(type(values[picks[0] if picks else 0]), picks, take(values, picks)) for _, picks in groups]  # type: ignore[truthy-bool]
-    objects = boxed(values, len(values))
-    # An object's header ends with the address of its class. Asking each object takes ten times as long.
-    found = _alike(words_at(objects, ids_of(objects), object.__basicsize__ - objects.itemsize))
+    found = _alike(classes_in(values))
     if len(found) == 1:
         return [(type(values[0]), None, values)]
-    return [(type(values[picks[0]]), picks, objects[picks].tolist()) for picks in found]
+    return [(type(values[picks[0]]), picks, take(values, picks)) for picks in found]
 
 
 def _alike(codes: np.ndarray) -> list[np.ndarray]:
@@ -114,22 +159,22 @@ def _alike(codes: np.ndarray) -> list[np.ndarray]:
     return found
 
 
-def count_holders(objects: np.ndarray) -> np.ndarray:
-    """Return how many references there are to each object, apart from the one in this array.
+def count_holders(objects: np.ndarray | list[Any]) -> np.ndarray:
+    """Return how many references there are to each object, apart from the one in this array or list.
 
     This is the only place that reads reference counts. What the counting itself adds differs between versions of
     Python, so that is measured on an object which nothing else holds.
     """
+    if len(objects) >= MANY and type(objects) is list and _HEADERS_BEGIN_WITH_COUNTS:
+        return (words_at(objects, ids_in(objects)) & 0xFFFFFFFF) - 1  # newer Pythons keep flags in the other half
     holders: np.ndarray = _reference_counts(objects) - _own_references()
     return holders
 
 
-def _reference_counts(objects: np.ndarray) -> np.ndarray:
-    return np.fromiter(map(sys.getrefcount, objects.tolist()), np.int64, len(objects))
+def _reference_counts(objects: np.ndarray | list[Any]) -> np.ndarray:
+    return np.fromiter(map(sys.getrefcount, objects), np.int64, len(objects))
 
 
 @cache
 def _own_references() -> int:
-    alone = np.empty(1, object)
-    alone[0] = []
-    return int(_reference_counts(alone)[0])
+    return int(_reference_counts([[]])[0])

@@ -36,11 +36,9 @@ def allocate(dtype: str, shape: Sequence[int], permutation: Sequence[int] | None
 
 def group_by_layout(arrays: list[Any]) -> list[bulk.Picks]:
     """Return the positions of the arrays of each dtype, shape and strides, read from NumPy's C structure."""
-    objects = bulk.boxed(arrays, len(arrays))
-    ids, word = bulk.ids_of(objects), objects.itemsize
-    counts, shapes, strides, dtype = (
-        bulk.words_at(objects, ids, object.__basicsize__ + n * word) for n in (1, 2, 3, 5)
-    )
+    ids = bulk.ids_in(arrays)
+    word = ids.itemsize
+    counts, shapes, strides, dtype = (bulk.words_at(arrays, ids, object.__basicsize__ + n * word) for n in (1, 2, 3, 5))
     counts = counts.view(np.intc)[:: word // np.dtype(np.intc).itemsize]  # the rest of that word is padding
     _, firsts, dtype = np.unique(dtype, True, True) if (dtype != dtype[0]).any() else (0, [0], dtype * 0)
     numbers: dict[Any, int] = {}  # equal dtypes may be different objects
@@ -49,7 +47,7 @@ def group_by_layout(arrays: list[Any]) -> list[bulk.Picks]:
         has_axis = slice(None) if axis < counts.min() else counts > axis
         for pointers in (shapes, strides):
             columns.append(np.zeros(len(arrays), np.intp))
-            columns[-1][has_axis] = bulk.words_at(objects, pointers[has_axis], axis * word)
+            columns[-1][has_axis] = bulk.words_at(arrays, pointers[has_axis], axis * word)
     return bulk.group_rows(columns)
 
 

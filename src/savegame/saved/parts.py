@@ -21,6 +21,7 @@ class Part:
     @classmethod
     def of(cls, encoded: Encoded, path: str) -> Part:
         """Return a captured item as a part. `path` is what the names of its arrays begin with."""
+        encoded.finish()
         specs = [replace(array.spec(), name=array.name.removeprefix(path).lstrip(".")) for array in encoded.arrays]
         return cls(encoded.item(specs, []), [array.leaf.held().value for array in encoded.arrays])
 

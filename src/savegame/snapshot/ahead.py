@@ -27,8 +27,8 @@ class Ahead:
 
     def __init__(self, items: Mapping[str, Encoded]) -> None:
         names = TakenNames("")
-        planned = (unit for name, item in items.items() for unit in Planner(name, item, {}, names).plan(PieceSize()))
-        self._units = list(filter(_can_go_ahead, planned))
+        planners = (Planner(name, dict(enumerate(item.arrays)), {}, names) for name, item in items.items())
+        self._units = [unit for planner in planners for unit in planner.plan(PieceSize()) if _can_go_ahead(unit)]
         self.nbytes = sum(unit.source.nbytes for unit in self._units)
 
     def write(

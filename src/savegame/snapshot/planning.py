@@ -18,22 +18,25 @@ from savegame.format.names import Stems, TakenNames
 from savegame.snapshot import boundaries, shifting, units
 from savegame.snapshot.axes import Probe, can_turn
 from savegame.snapshot.boundaries import Landmark
-from savegame.snapshot.sources import Array, Encoded, Group
+from savegame.snapshot.sources import Array, Group
 from savegame.snapshot.units import Track, Unit, cut_key, file_key
 from savegame.store.blobs import Layout, Signature
 
 _MIN_SHARD_BYTES, _MAX_SHARD_BYTES, _SHARDS_PER_GROUP = 16 << 20, 256 << 20, 32
 FILES_IN_ONE_FOLDER = 32
 
+Tracks = dict[tuple[str, str], Track]  # by the keys of their units
+
 
 class Planner:
-    """The planner of one item's files at one save."""
+    """The planner of one item's files at one save. `arrays` are those to plan, by their indexes in the item."""
 
-    def __init__(self, item: str, encoded: Encoded, tracks: dict[tuple[str, str], Track], names: TakenNames) -> None:
+    def __init__(self, item: str, arrays: dict[int, Array], tracks: Tracks, names: TakenNames) -> None:
         self._item = item
-        self._arrays = encoded.arrays
+        self._arrays = arrays
         self._tracks = tracks
         self._names = names
+        self._title = ("data" if item == ROOT_ITEM else item) + (".graph" if _are_columns(arrays) else "")
         self._stems = Stems()
 
     def plan(self, size: shifting.PieceSize) -> list[Unit]:
@@ -43,7 +46,7 @@ class Planner:
         piece_bytes = size.choose(self._bytes(listed | columns), len(columns))
         groups: dict[Group, list[int]] = {}
         large = []
-        for index, array in enumerate(arrays):
+        for index, array in arrays.items():
             least = min(piece_bytes, units.CUT_FROM_BYTES) if index in columns else units.CUT_FROM_BYTES
             if array.leaf.nbytes >= least and _can_cut(array):
                 large.append(index)
@@ -78,7 +81,7 @@ class Planner:
 
     @cached_property
     def _folder(self) -> str:
-        return self._names.prefix + self._names.folders.take("data" if self._item == ROOT_ITEM else self._item)
+        return self._names.prefix + self._names.folders.take(self._title)
 
     def _columns(self) -> set[int]:
         """Return the arrays to cut by content: stacked rows, a graph's columns, and numbers that were seen to shift."""
@@ -98,7 +101,7 @@ class Planner:
         least = shifting.least_piece_bytes()
         return {
             index
-            for index, array in enumerate(self._arrays)
+            for index, array in self._arrays.items()
             if array.leaf.nbytes >= least and _can_cut(array) and is_column(array)
         }
 
@@ -146,6 +149,10 @@ class Planner:
         return unit
 
 
+def _are_columns(arrays: dict[int, Array]) -> bool:
+    return all(array.is_column for array in arrays.values())
+
+
 def _can_cut(array: Array) -> bool:
     return not array.group.whole and array.leaf.grain <= units.MIN_PART_BYTES
 
@@ -167,7 +174,7 @@ def _below(name: str, parent: str) -> str:
     return name[len(parent) + 1 :] if parent and name.startswith(parent + ".") else name
 
 
-def _keys(group: Group, members: list[int], arrays: list[Array]) -> dict[int, str]:
+def _keys(group: Group, members: list[int], arrays: dict[int, Array]) -> dict[int, str]:
     """Return for each member a key that differs from the others' and that the stock reader takes."""
     keys, taken, skip = {}, {"__metadata__"}, len(group.name) + 1 if group.name else 0
     for index in members:
@@ -181,7 +188,7 @@ def _keys(group: Group, members: list[int], arrays: list[Array]) -> dict[int, st
     return keys
 
 
-def _shards(group: Group, members: list[int], arrays: list[Array]) -> Iterator[tuple[bool, list[int]]]:
+def _shards(group: Group, members: list[int], arrays: dict[int, Array]) -> Iterator[tuple[bool, list[int]]]:
     """Yield `(changing, members)` for each file of a group. `changing` says that it should change at every save."""
     total = sum(arrays[index].leaf.nbytes for index in members)
     if total < units.SHARD_FROM_BYTES:

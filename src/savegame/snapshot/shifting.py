@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
 
 from savegame.snapshot import boundaries, units
 from savegame.snapshot.sources import Array
@@ -16,11 +15,11 @@ _RENEWALS, _RENEWED_FROM, _RENEWED_UNTIL = 2, 0.9, 0.7
 _FEW_PIECES, _FEW_PIECES_PER_COLUMN = 32, 4
 
 
-def listed(arrays: Sequence[Array]) -> set[int]:
+def listed(arrays: dict[int, Array]) -> set[int]:
     """Return the arrays that are named by an index in a list, if they are many. Their names change when it shifts."""
     numbered = {
         index: array
-        for index, array in enumerate(arrays)
+        for index, array in arrays.items()
         if not array.group.whole and _INDEX.search(array.name, len(array.group.name)) and not _is_carried(array)
     }
     # A dict with a copy of a module's weights is numbered by layer. Its file keeps their names, for other readers.

@@ -71,7 +71,7 @@ class Array:
 class Encoded:
     """An item as a capture leaves it. The fields are those of `Item`."""
 
-    encode: Callable[[], Any]  # gives `graph`. For a small item that is left to the background.
+    encode: Callable[[], Any]  # gives `graph`, and adds its long columns to `arrays`
     arrays: list[Array]
     gaps: list[Gap] = field(default_factory=list)
     origins: dict[str, int | str] = field(default_factory=dict)
@@ -82,6 +82,12 @@ class Encoded:
     @cached_property
     def graph(self) -> Any:
         return self.encode()
+
+    def finish(self) -> dict[int, Array]:
+        """Encode the graph, unless that has been done. Return the arrays that this adds, by their indexes."""
+        first = len(self.arrays)
+        _ = self.graph
+        return dict(enumerate(self.arrays[first:], first))
 
     def item(self, specs: list[ArraySpec], files: list[FileSpec]) -> Item:
         """Return the item for the manifest, once its arrays lie in these files."""

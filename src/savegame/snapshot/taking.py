@@ -12,6 +12,7 @@ from itertools import compress
 import numpy as np
 
 from savegame.arrays import wait_for_devices
+from savegame.format.names import TakenNames
 from savegame.format.specs import FileSpec
 from savegame.snapshot import detectors
 from savegame.snapshot.audit import Occasion
@@ -35,6 +36,7 @@ class Snapshot:
 
     items: dict[str, tuple[Encoded, list[Unit]]]
     known: Mapping[str, FileSpec]  # the previous commit's files, by the hash of their content
+    names: TakenNames
     # Arrays that changed where a detector said they had not: which one, and the last commit known to be right.
     missed: dict[str, tuple[str, int]] = field(default_factory=dict)
 

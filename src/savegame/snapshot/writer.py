@@ -72,6 +72,7 @@ class Writer:
         self._tracks: dict[tuple[str, str], Track] = {}
         self._known: dict[str, FileSpec] = {}
         self._piece_sizes: defaultdict[str, PieceSize] = defaultdict(PieceSize)  # by item
+        self._column_sizes: defaultdict[str, PieceSize] = defaultdict(PieceSize)  # likewise, for its graph
         self._stamps: dict[str, tuple[int, int] | None] = {}  # of the base's folders, to notice deletions in them
         self._undiscarded: list[Draft] = []
         self._told_of_loss = threading.Lock()  # taken by the first to report one in a save
@@ -170,10 +171,9 @@ class Writer:
         self._watches = [track.watch for track in self._tracks.values()]
         self._notice_deletions()
         self._told_of_loss = threading.Lock()
-        taken = names.TakenNames(self._prefix)
-        plan = Snapshot({}, self._known)
+        plan = Snapshot({}, self._known, names.TakenNames(self._prefix))
         for name, item in items.items():
-            planner = planning.Planner(name, item, self._tracks, taken)
+            planner = planning.Planner(name, dict(enumerate(item.arrays)), self._tracks, plan.names)
             plan.items[name] = item, planner.plan(self._piece_sizes[name])
         draft = Draft(folder, self._base, self._known)
         draft.bytes_written = self._ahead.bytes_written if self._ahead else 0
@@ -194,6 +194,7 @@ class Writer:
     def write(self, plan: Snapshot, draft: Draft, lender: Lender | None = None) -> dict[str, Item]:
         """Put every file into the draft, durably, and describe the items for the manifest."""
         self._undiscarded = [failed for failed in self._undiscarded if not failed.discard()]
+        self._add_columns(plan)
         everything = plan.units()
         due = self._due_for_reread(everything) if draft.base else []
         draft.in_doubt = {file.content_hash for file in due}
@@ -228,6 +229,15 @@ class Writer:
             parallel.run(put, list(awaited), draft.pace.io_threads)
         _check_audits(plan)
         return {name: _describe(encoded, item_units, draft) for name, (encoded, item_units) in plan.items.items()}
+
+    def _add_columns(self, plan: Snapshot) -> None:
+        """Encode the graphs, and plan their long columns. Nothing else can change those, so they need no copy."""
+        for name, (item, item_units) in plan.items.items():
+            if columns := item.finish():
+                planner = planning.Planner(name, columns, self._tracks, plan.names)
+                for unit in planner.plan(self._column_sizes[name]):
+                    unit.staged = {index: unit.blob(index) for index in range(unit.count)}
+                    item_units.append(unit)
 
     def _keep(self, draft: Draft, part: tuple[Unit, int, FileSpec | None]) -> None:
         """Link an unchanged part."""
@@ -308,7 +318,8 @@ class Writer:
         for name, (_, item_units) in plan.items.items():
             if pieces := [file for unit in item_units if unit.by_content for file in unit.done.values() if file]:
                 new_bytes = sum(file.size for file in pieces if file.content_hash not in self._known)
-                self._piece_sizes[name].note(new_bytes / sum(file.size for file in pieces))
+                for sizes in (self._piece_sizes, self._column_sizes):
+                    sizes[name].note(new_bytes / sum(file.size for file in pieces))
         self._rebase(path)
 
     def abandon(self, draft: Draft) -> None:

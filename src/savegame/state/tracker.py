@@ -242,7 +242,10 @@ class Tracker:
 
     @late.put_off()
     def capture(self, before: Mapping[str, Any] | None = None, *, all_gradients: bool = False) -> Taken:
-        """Capture the items for a save. `all_gradients` adds those that the loop has been seen to discard."""
+        """Capture the items for a save. `all_gradients` adds those that the loop has been seen to discard.
+
+        The graphs are left for the writer to encode, unless ranks have to compare them.
+        """
         baseline = self.baseline
         let_go = baseline.items_let_go()
         baseline.prune()
@@ -260,7 +263,7 @@ class Tracker:
             (baseline.shapes.get(name) or Shapes([])).mark(item.arrays)
         baseline.is_now = False
         baseline.texts.withhold(capture)
-        return Taken(capture.encode(), capture, found)
+        return Taken(capture.encode(later=not self._among_ranks), capture, found)
 
     def measure(self, restore: Restore) -> dict[str, Encoded]:
         """Compare the live objects with the checkpoint that was just restored. Returns their weights, by item."""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, NamedTuple
 
-from savegame.arrays import Leaf
+from savegame.arrays import Leaf, bulk
 from savegame.arrays.bulk import Picks
 from savegame.arrays.leaf import GoneError
 from savegame.state.kinds.base import Kind, Scope
@@ -23,7 +22,7 @@ class Batch(NamedTuple):
     picks: Picks = None
     head: dict[str, Any] = {}  # noqa: RUF012
     children: list[Any] | None = None  # of all its rows, one after the other
-    counts: Iterable[int] = ()  # of the children of each row
+    counts: list[int] | None = None  # of the children of each row
     data: Any = None  # a list or an array with a value for each row
     scope: Scope | None = None  # of the children, if it is another
     made_up: Sequence[Any] = ()  # those of the children that only stand for attributes
@@ -78,4 +77,4 @@ def unstorable(error: TypeError) -> Flaw:
 
 def parents_of(name: str, picks: Picks, head: dict[str, Any], rows: Sequence[Any], **more: Any) -> Batch:
     """Return the batch of objects whose children are these rows."""
-    return Batch(name, picks, head, list(chain.from_iterable(rows)), map(len, rows), **more)
+    return Batch(name, picks, head, bulk.joined(rows), list(map(len, rows)), **more)

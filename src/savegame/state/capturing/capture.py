@@ -332,13 +332,16 @@ class Capture:
             (one.group for one in self.items[item].arrays if one.group.name == title and not one.group.whole), None
         )
 
-    def encode(self) -> dict[str, Encoded]:
-        """Return the items as they are stored. The item of extras is left out if it has nothing."""
+    def encode(self, *, later: bool = False) -> dict[str, Encoded]:
+        """Return the items as they are stored. The item of extras is left out if it has nothing.
+
+        With `later`, an item's arrays lack the columns of its graph until its `finish` is called.
+        """
         for name, item in self.items.items():
             group = Group(f"{self.graph.titles.get(name, name)}.graph")
-            item.encode = partial(tables.encode, self.graph, name, partial(_add_column, item.arrays, group, Counter()))
-            if not tables.is_inline(self.graph, name):  # its columns are arrays, which the snapshot has to see
-                item.encode = partial(_checked, self.graph, name, item.encode())
+            item.encode = partial(_encode, self.graph, name, partial(_add_column, item.arrays, group, Counter()))
+            if not later:
+                item.finish()
         for name, item in self.items.items() if self.own else ():  # numbers in a rank's own item differ between ranks
             others = {table.get("item") for table in item.graph["tables"]} | {view.base_item for view in item.views}
             if name not in self.own and not others.isdisjoint({*self.own, TRAINING_ITEM}):
@@ -368,13 +371,14 @@ class Capture:
             )
 
 
-def _checked(graph: Graph, item: str, stored: tables.Stored) -> tables.Stored:
-    """Let no item be written that a reader would refuse for its keys."""
+def _encode(graph: Graph, item: str, store: tables.Store) -> tables.Stored:
+    """Return an item's stored graph, unless a reader would refuse it for its keys."""
     try:
-        graph_checks.check_keys(graph)
+        if not tables.is_inline(graph, item):  # or else it is too small to be refused
+            graph_checks.check_keys(graph)
     except ValueError as error:
         raise unsupported(graph.titles.get(item) or item, f"cannot be stored, since {error}.") from None
-    return stored
+    return tables.encode(graph, item, store)
 
 
 def _add_column(arrays: list[Array], group: Group, names: Counter[str], name: str, column: np.ndarray) -> int:

@@ -1,6 +1,6 @@
 """How the objects of each kind become the rows of a table. Every function here takes a whole list of one class.
 
-Another thread may change a container meanwhile, so each is first copied by one call, which the GIL makes atomic.
+Another thread may change a container meanwhile, so each is read by one call, which the GIL makes atomic.
 
 The *census* is all that a run can reach beyond the states of its items (`state/census/`). *Extras* are what training
 has done to an object beyond its own state (`extras.py`).
@@ -11,8 +11,8 @@ from __future__ import annotations
 import builtins
 import collections
 import sys
-from collections.abc import Callable, Iterable
-from itertools import chain, repeat
+from collections.abc import Callable
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,7 @@ from savegame.state.objects import native_code, records, set_layouts, values
 from savegame.state.objects.lineage import class_name, inherits, member, per_class
 from savegame.state.objects.records import CONTAINERS, DICTS, FACTORIES
 
+_ALIAS = "__orig_class__"  # where `typing` notes which generic alias made an object
 _ADDRESS = Flaw("is an address in this process, and what lies there cannot be read. Give its owner a state_dict()")
 
 
@@ -114,33 +115,55 @@ def _with_attributes(name: str, at: int, head: dict[str, Any], row: Any, fields:
     return parents_of(name, [at], {**head, "attrs": True}, [(*row, fields)], made_up=[fields], **more)
 
 
-def _entries(copies: list[dict[Any, Any]]) -> tuple[dict[str, Any], list[Any], Iterable[int]]:
+def _keys_and_values(found: list[dict[Any, Any]]) -> tuple[list[tuple[Any, ...]], list[Any]]:
+    """Return the keys of each dict, and the values of all in one list. One call reads both."""
+    values = bulk.joined(chain([map(tuple, found)], map(dict.values, found)))
+    keys = values[: len(found)]
+    del values[: len(found)]
+    return keys, values
+
+
+def _entries(found: list[dict[Any, Any]]) -> tuple[dict[str, Any], list[Any], list[int]]:
     """Return the head, the children and their counts. Dicts whose keys are all text share the tuples of their keys."""
-    if set(map(id, map(type, copies[0]))) <= {id(str)}:
-        keys = list(map(tuple, copies))
-        distinct: dict[Any, Any] = {}
-        if _are_texts(list(chain.from_iterable(keys))):
-            names = zip(map(distinct.setdefault, keys, keys))
-            children = list(chain.from_iterable(chain.from_iterable(zip(names, map(dict.values, copies), strict=True))))
-            return {"named": True}, children, map((1).__add__, map(len, keys))
-    children = [None] * (2 * sum(map(len, copies)))
-    children[::2], children[1::2] = chain.from_iterable(copies), chain.from_iterable(map(dict.values, copies))
-    return {}, children, map((2).__mul__, map(len, copies))
+    if _are_texts(list(islice(found[0], 1))):
+        keys, values = _keys_and_values(found)
+        if _are_texts(bulk.joined(keys)):
+            return {"named": True}, *_names_first(list(map(dict[Any, Any]().setdefault, keys, keys)), values)
+    children = bulk.joined(chain([map(len, found)], map(chain.from_iterable, map(dict.items, found))))
+    counts = list(map((2).__mul__, children[: len(found)]))
+    del children[: len(found)]
+    return {}, children, counts
+
+
+def _names_first(names: list[tuple[str, ...]], values: list[Any]) -> tuple[list[Any], list[int]]:
+    """Return the children of some dicts and their counts. Each has its names, and then its share of the values."""
+    if not values:
+        return names, [1] * len(names)
+    if len(names) < bulk.MANY:
+        rest = iter(values)
+        rows = [(its, *islice(rest, len(its))) for its in names]
+        return bulk.joined(rows), list(map(len, rows))
+    counts = np.fromiter(map(len, names), np.int64, len(names)) + 1
+    is_name = np.zeros(len(names) + len(values), bool)
+    is_name[np.cumsum(counts) - counts] = True
+    children = np.empty(len(is_name), np.intp)
+    children[is_name], children[~is_name] = bulk.ids_in(names), bulk.ids_in(values)
+    return bulk.objects_of((names, values), children), counts.tolist()
 
 
 def _are_texts(keys: list[Any]) -> bool:
-    return list(map(type, keys)).count(str) == len(keys)
+    return bulk.are_all(keys, str)
 
 
 def _dicts(found: list[Any], kind: Kind, scope: Scope) -> Results:
     cls = type(found[0])
     if cls is dict:
         picks = None
-        if id(vars(builtins)) in map(id, found):  # `eval` has put it into a namespace, and would again
+        if bulk.has(found, vars(builtins)):  # `eval` has put it into a namespace, and would again
             yield Batch("keep", [at for at, one in enumerate(found) if one is vars(builtins)], data=[{}])
             picks = [at for at, one in enumerate(found) if one is not vars(builtins)]
         if picks != []:
-            yield Batch("dict", picks, *_entries(list(map(dict.copy, bulk.take(found, picks)))))
+            yield Batch("dict", picks, *_entries(bulk.take(found, picks)))
         return
     head = {"class": next((name for name, known in DICTS.items() if known is cls), None) or class_name(cls)}
     copies = _copies(cls, found)
@@ -195,23 +218,8 @@ def _records(found: list[Any], kind: Kind, scope: Scope) -> Results:
     if head["kind"] == "namedtuple":
         yield parents_of("record", None, {**head, "keys": tuple(cls._fields)}, found)
         return
-    if records.slots_of(cls):
-        fields = list(map(records.fields_of, found))
-    else:
-        fields = list(map(dict.copy, map(records.dict_reader(cls), found)))
-    if scope.in_blueprint and layers.is_env_class(cls) and layers.holds_envs(found[0]):
-        fields = list(map(layers.without_constructors, fields))
-    if wiring := outputs.wiring_of(cls):
-        fields = [{name: value for name, value in own.items() if name not in wiring} for own in fields]
-    if native_code.used_by(cls).natives or any(map(native_code.is_foreign, map(type, fields[0].values()))):
-        fields = _without_addresses(fields, {"flaw": _ADDRESS})
-    elif "warp" in sys.modules and any(map(outputs.is_of_runtime, map(type, fields[0].values()))):
-        fields = _without_addresses(fields, {})  # they name parts of that runtime, as the `id` of a mesh does
-    for keys, picks in bulk.group(list(map(tuple, fields))):
-        chosen = bulk.take(fields, picks)
-        if "__orig_class__" in keys:
-            chosen = list(map(records.fields_of, bulk.take(found, picks)))
-            keys = tuple(chosen[0])
+    every_key, children = _keys_and_values(_fields(found, scope))
+    for keys, picks in bulk.group(every_key):
         if not _are_texts(list(keys)):
             yield Redirect(kinds.unknown(cls), picks)
         elif (
@@ -220,9 +228,30 @@ def _records(found: list[Any], kind: Kind, scope: Scope) -> Results:
             and has_state_dict(bulk.take(found, picks)[0])
         ):
             yield Redirect(kinds.STATE_DICT, picks)
+        elif picks is None and _ALIAS not in keys:
+            yield Batch("record", None, {**head, "keys": keys}, children, [len(keys)] * len(found))
         else:
-            children = list(chain.from_iterable(map(dict.values, chosen)))
-            yield Batch("record", picks, {**head, "keys": keys}, children, repeat(len(keys), len(chosen)))
+            sizes = np.fromiter(map(len, every_key), np.int64, len(found))
+            starts = (np.cumsum(sizes) - sizes)[slice(None) if picks is None else picks]
+            kept = {name: at for at, name in enumerate(keys) if name != _ALIAS}
+            chosen = bulk.take(children, np.add.outer(starts, np.array(list(kept.values()), np.int64)).ravel())
+            yield Batch("record", picks, {**head, "keys": tuple(kept)}, chosen, [len(kept)] * len(starts))
+
+
+def _fields(found: list[Any], scope: Scope) -> list[dict[str, Any]]:
+    """Return the attributes to store of some objects of one class. These may be the objects' own dicts."""
+    cls = type(found[0])
+    fields = list(map(records.fields_of if records.slots_of(cls) else records.dict_reader(cls), found))
+    if scope.in_blueprint and layers.is_env_class(cls) and layers.holds_envs(found[0]):
+        fields = list(map(layers.without_constructors, fields))
+    if wiring := outputs.wiring_of(cls):
+        fields = [{name: value for name, value in own.copy().items() if name not in wiring} for own in fields]
+    classes = list(map(type, fields[0].values()))
+    if native_code.used_by(cls).natives or any(map(native_code.is_foreign, classes)):
+        return _without_addresses(fields, {"flaw": _ADDRESS})
+    if "warp" in sys.modules and any(map(outputs.is_of_runtime, classes)):
+        return _without_addresses(fields, {})  # they name parts of that runtime, as the `id` of a mesh does
+    return fields
 
 
 def _without_addresses(fields: list[dict[str, Any]], info: dict[str, Any]) -> list[dict[str, Any]]:
@@ -230,7 +259,7 @@ def _without_addresses(fields: list[dict[str, Any]], info: dict[str, Any]) -> li
     addresses = native_code.Addresses()
     return [
         {name: Literal("keep", info=dict(info)) if addresses.are_in(one) else one for name, one in own.items()}
-        for own in fields
+        for own in map(dict.copy, fields)
     ]
 
 

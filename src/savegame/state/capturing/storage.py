@@ -161,7 +161,7 @@ class Storage:
         addresses = []
         for stack in self._stacks:
             leaf = stack.leaf
-            addresses.append(leaf.addresses(stack.values, bulk.ids_of(bulk.boxed(stack.values, len(stack.values)))))
+            addresses.append(leaf.addresses(stack.values, bulk.ids_in(stack.values)))
             ranges.add(leaf, addresses[-1])
         starts = np.cumsum([len(singles), *map(len, addresses)]).tolist()
 

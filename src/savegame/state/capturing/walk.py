@@ -47,6 +47,7 @@ class _Queue:
     item: str
     scope: Scope
     kind: Kind
+    is_scalar: bool
     values: list[Any]
     cells: Cells
 
@@ -88,9 +89,9 @@ class Walk:
         self._roots, self._start, self._lasting, self._shallow = dict(roots), start, set(lasting), shallow
         self._rows: dict[str, dict[Any, TableRows]] = {name: {} for name in roots}
         self._texts: dict[str, dict[str, int]] = {name: {} for name in roots}
-        self._queues: dict[Any, _Queue] = {}
+        self._queues: dict[tuple[str, Scope], dict[int, _Queue]] = {}  # by the `id` of their class
+        self._scalars: dict[tuple[str, int], _Queue] = {}  # they lead nowhere, so they wait until the end
         self._waiting: deque[_Queue] = deque()
-        self._scalars: list[_Queue] = []  # they lead nowhere, so they wait until the end
         self._pointers: list[tuple[_Queue, Any, int]] = []
         self._repeats, self._firsts = array("i"), array("i")  # cells, and the cells that their objects belong to
         self._size, self._extras_from = len(roots), sys.maxsize  # cells
@@ -110,37 +111,41 @@ class Walk:
         self._run()
 
     def _meet(self, item: str, values: list[Any], scope: Scope, first: int | None = None) -> None:
-        """Give each value a cell, and queue it with the others of its class."""
+        """Give each value a cell, and queue it with the others of its class. The list becomes the walk's."""
         if first is None:
             first, self._size = self._size, self._size + len(values)
         if self._size > limits.VALUES:
             raise unsupported(
                 item, f"a state of more than {limits.VALUES:,} values cannot be stored. Keep them in arrays."
             )
-        for cls, picks, alike in bulk.by_class(values) if values else ():
-            queue = self._queues.get((item, scope, id(cls))) or self._new_queue(item, scope, cls)
-            if not queue.values and queue.kind.form not in _SCALAR_FORMS:
+        queues = self._queues.setdefault((item, scope), {})
+        if len(values) < bulk.MANY:
+            for cell, value in enumerate(values, first):
+                queue = queues.get(id(type(value))) or self._new_queue(item, scope, type(value))
+                if not queue.values and not queue.is_scalar:
+                    self._waiting.append(queue)
+                queue.values.append(value)
+                queue.cells.append(cell)
+            return
+        for cls, picks, alike in bulk.by_class(values):
+            queue = queues.get(id(cls)) or self._new_queue(item, scope, cls)
+            if not queue.values and not queue.is_scalar:
                 self._waiting.append(queue)
-            queue.values += alike
-            if isinstance(picks, list):
-                queue.cells.extend([first + position for position in picks])
-            elif len(values) < bulk.MANY:
-                queue.cells.extend(range(first, first + len(values)))
-            else:
-                cells = np.arange(len(values), dtype=np.int32) if picks is None else picks.astype(np.int32)
-                cells += first
-                queue.cells.frombytes(cells.data.cast("B"))
+            cells = np.arange(len(alike), dtype=np.int32) if picks is None else np.array(picks, np.int32)
+            cells += first
+            queue.cells.frombytes(cells.data.cast("B"))
+            queue.values = _joined(queue.values, alike)
 
     def _new_queue(self, item: str, scope: Scope, cls: type) -> _Queue:
-        kind = _LITERAL if cls is Literal else _kind_in(scope, cls)
-        is_scalar = kind.form in _SCALAR_FORMS
-        if not is_scalar or (queue := self._queues.get((item, None, id(cls)))) is None:
-            queue = _Queue(item, scope, kind, [], array("i"))
-            if is_scalar:
-                self._scalars.append(self._queues.setdefault((item, None, id(cls)), queue))
-        if kind.form in ("record", "enum", "sequence", "dict"):
-            self.notes.classes[id(cls)] = cls
-        return self._queues.setdefault((item, scope, id(cls)), queue)
+        if (queue := self._scalars.get((item, id(cls)))) is None:
+            kind = _LITERAL if cls is Literal else _kind_in(scope, cls)
+            queue = _Queue(item, scope, kind, kind.form in _SCALAR_FORMS, [], array("i"))
+            if queue.is_scalar:
+                self._scalars[item, id(cls)] = queue
+            elif kind.form in ("record", "enum", "sequence", "dict"):
+                self.notes.classes[id(cls)] = cls
+        self._queues[item, scope][id(cls)] = queue
+        return queue
 
     def _run(self) -> None:
         while self._waiting:
@@ -188,56 +193,51 @@ class Walk:
     def _store_as(self, queue: _Queue, kind: Kind, values: list[Any], cells: Cells, *, are_new: bool = False) -> None:
         if isinstance(kind, Handler):
             return self._objects(queue, [kind] * len(values), values, cells)
+        new: Picks = None
         if kind.form == "str":
-            values, cells = self._new_among(values, cells, values, self._texts[queue.item])
+            new = self._new_among(cells, values, self._texts[queue.item])
         elif not are_new and (kind.form in _SHARED_FORMS or (kind.form == "array" and _is_shared(values[0], queue))):
-            values, cells = self._new_objects(values, cells)
+            new = self._new_objects(values, cells)
+        if new is not None:
+            values, cells = bulk.take(values, new), _take(cells, new)
         if kind is kinds.PLAIN_OBJECT and values:
             self.notes.classes[id(type(values[0]))] = type(values[0])
         for batch in forms.FORMS[kind.form](values, kind, queue.scope) if values else ():
-            chosen = bulk.take(values, batch.picks), _take(cells, batch.picks)
+            picks = batch.picks
+            chosen = (values, cells) if picks is None else (bulk.take(values, picks), _take(cells, picks))
             if isinstance(batch, Redirect):
                 self._store_as(queue, batch.kind, *chosen, are_new=True)
             else:
                 self._add_rows(queue, kind, batch, *chosen)
         return None
 
-    def _new_objects(self, values: list[Any], cells: Cells) -> tuple[list[Any], Cells]:
+    def _new_objects(self, values: list[Any], cells: Cells) -> Picks:
         """Do as `_new_among` does. An object that only its container holds needs no looking up."""
         if len(values) < bulk.MANY or is_tensor(values[0]):  # extras refer to tensors
-            return self._new_among(values, cells, map(id, values), self.notes.seen)
-        is_shared = bulk.count_holders(bulk.boxed(values, len(values))) > 2  # `values` holds it too
+            return self._new_among(cells, map(id, values), self.notes.seen)
+        is_shared = bulk.count_holders(values) > 1
         if is_shared.all():
-            return self._new_among(values, cells, map(id, values), self.notes.seen)
+            return self._new_among(cells, map(id, values), self.notes.seen)
         if type.__dict__["__weakrefoffset__"].__get__(type(values[0])):
             is_shared |= np.fromiter(map(weakref.getweakrefcount, values), bool, len(values))
         if not is_shared.any():
-            return values, cells
-        (shared, its_cells), (single, their_cells) = (
-            (bulk.take(values, picks), _take(cells, picks)) for picks in map(np.flatnonzero, (is_shared, ~is_shared))
-        )
-        shared, its_cells = self._new_among(shared, its_cells, map(id, shared), self.notes.seen)
-        order = np.argsort(np.frombuffer(cells := its_cells + their_cells, np.int32), kind="stable")
-        return bulk.take(shared + single, order), _take(cells, order)
+            return None
+        shared, is_new = np.flatnonzero(is_shared), ~is_shared
+        new = self._new_among(_take(cells, shared), bulk.ids_in(values)[shared].tolist(), self.notes.seen)
+        is_new[shared if new is None else shared[new]] = True
+        return np.flatnonzero(is_new)
 
-    def _new_among(self, values: list[Any], cells: Cells, keys: Any, seen: dict[Any, int]) -> tuple[list[Any], Cells]:
+    def _new_among(self, cells: Cells, keys: Any, seen: dict[Any, int]) -> Picks:
         """Return those that are met for the first time, and note where the others belong."""
         known = len(seen)
         firsts = list(map(seen.setdefault, keys, cells))
-        if len(seen) - known == len(values):
-            return values, cells
-        if len(values) < bulk.MANY:
-            repeats = [(cell, first) for cell, first in zip(cells, firsts, strict=True) if cell != first]
-            self._repeats.extend(cell for cell, _ in repeats)
-            self._firsts.extend(first for _, first in repeats)
-            new: Picks = [position for position, cell in enumerate(cells) if cell == firsts[position]]
-        else:
-            ours, theirs = np.frombuffer(cells, np.int32), np.fromiter(firsts, np.int32, len(firsts))
-            is_repeat = ours != theirs
-            self._repeats.frombytes(ours[is_repeat].tobytes())
-            self._firsts.frombytes(theirs[is_repeat].tobytes())
-            new = np.flatnonzero(~is_repeat)
-        return bulk.take(values, new), _take(cells, new)
+        if len(seen) - known == len(cells):
+            return None
+        self._repeats += cells
+        self._firsts.fromlist(firsts)
+        if len(cells) < bulk.MANY:
+            return [position for position, cell in enumerate(cells) if cell == firsts[position]]
+        return np.flatnonzero(np.frombuffer(cells, np.int32) == np.frombuffer(self._firsts[-len(cells) :], np.int32))
 
     def _add_rows(self, queue: _Queue, kind: Kind, batch: Batch, values: list[Any], cells: Cells) -> None:
         cls = id(type(values[0])) if batch.type in ("record", "enum") else None  # two classes may have one name
@@ -248,7 +248,7 @@ class Walk:
             rows = TableRows(Table(batch.type, queue.item, batch.head), kind)
             tables[_ARRAYS if batch.type == "array" else key] = rows
         rows.cells += cells
-        if kind.form not in _SCALAR_FORMS:
+        if not queue.is_scalar:
             rows.values += values
         if batch.data is not None:
             rows.data.append(batch.data)
@@ -256,13 +256,13 @@ class Walk:
             leaves = batch.data.leaves
             if leaves[0].kind in ("tensor", "parameter") and (len(leaves) == len(values) or leaves[0].grad):
                 self.notes.tensors += values
-        if batch.children is None:
+        if batch.children is None or batch.counts is None:
             return
         scope = batch.scope or queue.scope
         if scope.group is not queue.scope.group and scope.group is not None:
             self.notes.groups.append((cells[0], scope.group))
         self.notes.made_up.update(map(id, batch.made_up))
-        rows.counts.extend(batch.counts)
+        rows.counts.fromlist(batch.counts)
         rows.spans.append((self._size, len(batch.children), scope.private))
         self._meet(queue.item, batch.children, scope)
 
@@ -349,7 +349,7 @@ class Walk:
 
     def finish(self) -> Walked:
         """Number the nodes table by table, and return the graph."""
-        for queue in self._scalars:
+        for queue in self._scalars.values():
             if queue.values:
                 self._empty(queue)
         found = [rows for tables in self._rows.values() for rows in tables.values()]
@@ -392,7 +392,19 @@ def _give_data(rows: TableRows) -> None:
     batches, table = rows.data, rows.table
     if table.type != "array":  # whose data says where each is stored
         is_numeric = bool(batches) and isinstance(batches[0], np.ndarray)
-        table.data = np.concatenate(batches) if is_numeric else list(chain.from_iterable(batches))
+        if is_numeric:
+            table.data = batches[0] if len(batches) == 1 else np.concatenate(batches)
+        else:
+            table.data = list(chain.from_iterable(batches))
+
+
+def _joined(first: list[Any], second: list[Any]) -> list[Any]:
+    """Return one list of both, which is one of them. Each object that is copied has to be fetched from memory."""
+    if len(first) >= len(second):
+        first += second
+        return first
+    second[:0] = first
+    return second
 
 
 def _take(cells: Cells, picks: Picks) -> Cells:

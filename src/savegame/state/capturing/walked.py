@@ -107,7 +107,7 @@ class Walked:
 
     def has_ids(self, numbers: np.ndarray) -> np.ndarray:
         """Return for each number whether it is the `id` of one of the objects."""
-        ids = (bulk.ids_of(bulk.boxed(rows.values, len(rows.values))) for rows in self.rows if rows.values)
+        ids = (bulk.ids_in(rows.values) for rows in self.rows if rows.values)
         return bulk.are_among(numbers, np.sort(np.concatenate([np.zeros(0, np.intp), *ids])))
 
     def references(self, nodes: np.ndarray, *, private: bool = False, in_extras: bool = False) -> np.ndarray:

@@ -22,7 +22,7 @@ from savegame.snapshot.sources import Encoded
 from savegame.state.capturing.capture import Capture
 from savegame.state.capturing.extras import ExtrasRecorder
 from savegame.state.capturing.holders import Firsts
-from savegame.state.capturing.known_paths import KnownPaths
+from savegame.state.capturing.plans import Plans
 from savegame.state.census import entries, late
 from savegame.state.census.entrances import Stops, Surrounded, Surroundings
 from savegame.state.census.taking import Census
@@ -84,7 +84,7 @@ class Tracker:
         watches: bool = False,
     ) -> None:
         self.state, self.baseline = state, Baseline()
-        self._is_alone, self._watches, self._paths = is_alone, watches, KnownPaths()
+        self._is_alone, self._watches, self._plans = is_alone, watches, Plans()
         self._among_ranks, self._scope = among_ranks, Scope(in_env=in_env, notes_files=True)
         self._saved_gaps: list[Gap] = []  # of the checkpoint that was last planned
 
@@ -233,7 +233,7 @@ class Tracker:
         """Capture the items, and some `before` them, without noting anything. By default the census is left out."""
         state, recorder = {**(before or {}), **self.state}, recorder or self._recorder(starts=False)
         code = self.baseline.code
-        return Capture(state, recorder, code, among_ranks=self._among_ranks, scope=self._scope, paths=self._paths)
+        return Capture(state, recorder, code, among_ranks=self._among_ranks, scope=self._scope, plans=self._plans)
 
     @late.put_off()
     def rehearse(self) -> dict[str, Encoded]:

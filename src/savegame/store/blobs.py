@@ -175,6 +175,8 @@ class Digest:
         shares = list(layout.overlaps(at, self._at))
         if self._each:
             for position, low, high in shares:
+                if layout.bounds[position + 1] - layout.bounds[position] >= layout.size // 2:
+                    continue  # a reader takes the whole file for it
                 self._tensor.update(view[low - at : high - at])
                 if high == layout.bounds[position + 1]:
                     self.tensors[layout.keys[position]] = self._tensor.hexdigest()

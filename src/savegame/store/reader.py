@@ -282,7 +282,7 @@ def _tasks(folder: Folder, item: Item, targets: Targets) -> Iterator[tuple[FileS
     for number, wanted in shared.items():
         file = item.files[number]
         alone = file.tensors is not None and sum(leaf.nbytes for _, leaf in wanted) < file.size // 2
-        alone = alone and len(wanted) < len(file.tensors or ())
+        alone = alone and len(wanted) < max(2, len(file.tensors or ()))
         yield file, partial(_read_whole_arrays, folder, file, wanted, alone)
 
 

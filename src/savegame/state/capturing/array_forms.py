@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from savegame.arrays import Leaf, bulk, import_torch, is_immutable, is_tensor, leaf_of, numpy_arrays
+from savegame.arrays import Leaf, bulk, is_immutable, is_tensor, leaf_of, numpy_arrays, torch_tensors
 from savegame.arrays.bulk import Picks
 from savegame.format import limits
 from savegame.state.capturing.batches import (
@@ -63,32 +64,36 @@ def _lie_alike(found: list[Any]) -> bool:
 
 def _each_array(found: list[Any], positions: Iterable[int], scope: Scope) -> Results:
     leaves, picks = [], []
+    leaf_or_else = _of_tensor if is_tensor(found[0]) else _of_other
     for at in positions:
-        leaf = _leaf_or_else(found[at], at, scope)
-        if isinstance(leaf, Leaf):
+        try:
+            leaf = leaf_or_else(found[at], at, scope)
+        except TypeError as error:
+            leaf = flawed([at], 1, unstorable(error))
+        if not isinstance(leaf, Leaf):
+            yield leaf
+        elif len(leaf.shape) > limits.DIMENSIONS:
+            yield flawed([at], 1, Flaw("", f"has more than {limits.DIMENSIONS} dimensions", is_fatal=True))
+        else:
             leaves.append(leaf)
             picks.append(at)
-        else:
-            yield leaf
     if leaves:
         yield Batch("array", None if len(picks) == len(found) else picks, data=Arrays(leaves, len(leaves), scope))
 
 
-def _leaf_or_else(value: Any, at: int, scope: Scope) -> Leaf | Batch | Redirect:
+def _of_tensor(value: Any, at: int, scope: Scope) -> Leaf | Batch | Redirect:
+    if value.is_meta or value.is_nested or value.layout is not sys.modules["torch"].strided:
+        return Redirect(VALUE, [at])
+    return torch_tensors.leaf_of(value)
+
+
+def _of_other(value: Any, at: int, scope: Scope) -> Leaf | Batch | Redirect:
     if isinstance(value, np.ndarray):
         if value.dtype == object:
             return parents_of("objects", [at], {"shape": value.shape}, [value.ravel().tolist()])
         if scope.notes_files and not value.flags.writeable and (note := mapped.read_only(value)):
             return Batch("mapped", [at], data=[note])
-    elif is_tensor(value) and (value.is_meta or value.is_nested or value.layout is not import_torch().strided):
-        return Redirect(VALUE, [at])
-    try:
-        leaf = leaf_of(value)
-    except TypeError as error:
-        return flawed([at], 1, unstorable(error))
-    if len(leaf.shape) > limits.DIMENSIONS:
-        return flawed([at], 1, Flaw("", f"has more than {limits.DIMENSIONS} dimensions", is_fatal=True))
-    return leaf
+    return leaf_of(value)
 
 
 def store_shards(found: list[Any], kind: Kind, scope: Scope) -> Results:

@@ -29,7 +29,7 @@ from savegame.state.capturing.batches import Flaw
 from savegame.state.capturing.context import Context, Contexts
 from savegame.state.capturing.extras import ExtrasRecorder
 from savegame.state.capturing.known_code import KnownCode
-from savegame.state.capturing.known_paths import KnownPaths
+from savegame.state.capturing.plans import Plans
 from savegame.state.capturing.storage import Storage
 from savegame.state.capturing.walk import Walk
 from savegame.state.capturing.walked import Met, TableRows, Walked
@@ -76,7 +76,7 @@ class Capture:
         among_ranks: Take this rank's shard for a DTensor, and find what each rank has for itself.
         scope: That of the items.
         titles: What the paths in some items begin with, in place of their names.
-        paths: Those of the last save.
+        plans: Those of the last save.
     """
 
     def __init__(
@@ -88,7 +88,7 @@ class Capture:
         among_ranks: bool = False,
         scope: Scope = Scope(),  # noqa: B008
         titles: Mapping[str, str] | None = None,
-        paths: KnownPaths | None = None,
+        plans: Plans | None = None,
     ) -> None:
         wait_for_devices()  # the walk may copy values
         self._state = {**state, recorder.item: state.get(recorder.item)} if recorder else dict(state)
@@ -101,11 +101,9 @@ class Capture:
         self.written: dict[str, int] = {}  # by each Ring's path
         if among_ranks:
             self._find_own()
-        if paths is not None:
-            paths.recall(self.graph)
-        self.storage = Storage(self.contexts, self.items, self._ring_hints(), self.own)
-        if paths is not None:
-            paths.keep(self.graph)
+        if plans is not None:
+            plans.follow(self.graph)
+        self.storage = Storage(self.contexts, self.items, self._ring_hints(), self.own, plans or Plans())
         self.shards = self.storage.shards if among_ranks else self._no_shards()
         self._splice_parts()
         if self.optimizers:

@@ -1,24 +1,28 @@
-"""Decides how each array of a walk is stored: under its own name, as a row of a stack, or as a view of another."""
+"""Decides how each array of a walk is stored: under its own name, as a row of a stack, or as a view of another.
+
+`placed.py` explains singles and stacks, and `plans.py` plans.
+"""
 
 from __future__ import annotations
 
-import bisect
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from itertools import count
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
 from savegame.arrays import Leaf, Rows, bulk, leaf_of
-from savegame.arrays.leaf import reach
-from savegame.format.sharing import Link, View
 from savegame.snapshot.sources import Array, Encoded, Group, RingHint
 from savegame.state.capturing.context import Contexts
+from savegame.state.capturing.placed import Single, Stack, layout_of
+from savegame.state.capturing.plans import Live, Plan, Plans
+from savegame.state.capturing.shared_memory import SharedMemory
 from savegame.state.capturing.walked import TableRows
 from savegame.state.kinds.base import Scope
-from savegame.state.objects import mapped, overlaps, pytrees, sharded
+from savegame.state.objects import mapped, pytrees, sharded
 
 _STACKED_FROM = 256  # so many arrays of one layout are stored as one, which changes nothing about their restore
 _MAX_ROW_BYTES = 256 << 10
@@ -29,59 +33,11 @@ _WEIGHT_FILES = 32  # further groups of an item's JAX weights share one
 _INDEX = re.compile(r"(?<=\.)(\d+|#\d+|\(.*?\))(?=\.|$)")
 
 
-@dataclass(eq=False, slots=True)
-class _Single:
-    node: int  # -1 for memory that only views lie in
-    item: str
-    leaf: Leaf
-    scope: Scope
-    shard: sharded.ShardPlacement | None = None
-    is_pinned: bool = False  # it has its own bytes stored, whatever it overlaps
-    index: int = 0  # among the item's arrays
-    name: str = ""
-    same: _Single | None = None  # an earlier one of the same elements
-    is_view: bool = False
-
-
-@dataclass(eq=False)
-class _Stack:
-    item: str
-    leaf: Leaf  # that all its rows are like
-    scope: Scope
-    nodes: np.ndarray
-    values: list[Any]
-    index: int = 0
-    views: list[int] = field(default_factory=list)  # the positions of the rows that are views, and so are left out
-
-
-class _Member(NamedTuple):
-    """An array whose addresses overlap those of another."""
-
-    holder: _Single | _Stack
-    position: int | None  # in a stack
-    address: int  # of its first element
-    low: int
-    high: int
-
-    @property
-    def node(self) -> int:
-        return self.holder.node if isinstance(self.holder, _Single) else int(self.holder.nodes[self.position])
-
-    @property
-    def is_pinned(self) -> bool:
-        return isinstance(self.holder, _Single) and self.holder.is_pinned
-
-    def row(self) -> int | None:
-        """Return its row in the stack as that is stored."""
-        if self.position is None or isinstance(self.holder, _Single):
-            return None
-        return self.position - bisect.bisect_left(self.holder.views, self.position)
-
-
 class Storage:
     """Fills in the `arrays`, `views` and `links` of the items, and the data of their tables of arrays.
 
-    `rings` has a hint for some nodes. Rank 0 writes a shared item for all, so that is never linked to one of `own`.
+    `rings` has a hint for some nodes, and `own` the items that each rank has for itself. Of the `plans`, those that
+    still hold are followed, and the others are replaced.
     """
 
     def __init__(
@@ -90,30 +46,68 @@ class Storage:
         encoded: Mapping[str, Encoded],
         rings: Mapping[int, RingHint],
         own: Collection[str],
+        plans: Plans,
     ) -> None:
         self.shards: dict[str, dict[int, sharded.ShardPlacement]] = {}  # by item and array index
         self._walked, self._graph, self._contexts = contexts.walked, contexts.walked.graph, contexts
         self._encoded, self._rings, self._own = encoded, rings, own
-        self._singles: list[_Single] = []
-        self._stacks: list[_Stack] = []
-        self._views: list[tuple[_Member, _Member]] = []  # each with the array that it lies in
-        self._linked: list[list[_Member]] = []
+        self._singles: list[Single] = []
+        self._stacks: list[Stack] = []
         self._groups: dict[Any, Group] = {}
-        self._tables = {rows.table.item: rows.table for rows in self._walked.rows if rows.table.type == "array"}
-        for rows in self._walked.rows:
-            if rows.table.type == "array":
-                rows.table.data = np.empty(rows.table.size, np.int64)
-                self._sort(rows)
-        for chain in self._chains():
-            self._share(chain)
+        self._rows = {rows.table.item: rows for rows in self._walked.rows if rows.table.type == "array"}
+        self._tables = {item: rows.table for item, rows in self._rows.items()}
+        self._unplanned = {self._graph.table_of(node).item for node in rings}  # items that no plan can describe
+        self._planned = self._holding(plans)
+        memory = self._sort_the_rest()
+        memory.share()
+        self._unplanned |= memory.joined_items
+        for item, (plan, live) in self._planned.items():
+            self._tables[item].data = plan.indexes
+            encoded[item].arrays += plan.arrays(live)
+        plans.recall_paths(self._graph, self._rows.keys() - self._planned.keys())
         self._list_singles()
         self._list_stacks()
-        self._list_views()
-        self._list_links()
+        memory.list_views(encoded, self._tables)
+        memory.list_links(encoded)
+        plans.keep_paths(self._graph)
+        for item in plans.known.keys() - self._planned.keys():
+            plans.known[item].plan = self._plan_of(item)
+
+    def _holding(self, plans: Plans) -> dict[str, tuple[Plan, Live]]:
+        """Return the plans of the items in which nothing was rebound."""
+        found = {}
+        for item, known in plans.known.items():
+            if known.plan is not None and item not in self._unplanned and (live := _live(self._rows[item])):
+                if live.describe() == known.plan.description:
+                    found[item] = known.plan, live
+        return found
+
+    def _sort_the_rest(self) -> SharedMemory:
+        """Sort the arrays that no plan covers, and return their memory. If that meets a plan's, no plan holds."""
+        for item, rows in self._rows.items():
+            if item not in self._planned:
+                self._sort(rows)
+        memory = SharedMemory(self._walked, self._singles, self._stacks, self._own)
+        if not self._planned or not memory.ranges.meet([plan.memory for plan, _ in self._planned.values()]):
+            return memory
+        self._planned, self._singles, self._stacks = {}, [], []
+        return self._sort_the_rest()
+
+    def _plan_of(self, item: str) -> Plan | None:
+        """Return how an item's arrays have been stored, if the same arrays would be stored so again."""
+        encoded, table = self._encoded[item], self._tables[item]
+        if item in self._unplanned or encoded.views or encoded.links:
+            return None
+        singles = sorted((one for one in self._singles if one.item == item), key=attrgetter("node"))
+        if len(singles) != table.size or any(one.shard or not _stays_put(one.leaf) for one in singles):
+            return None
+        return Plan(Live([one.leaf for one in singles], [one.scope for one in singles]), encoded.arrays, table.data)
 
     def leaves(self) -> Iterator[tuple[Leaf, int, Scope]]:
         """Yield each array that is in no stack and is no shard, with its node and its scope."""
-        return ((one.leaf, one.node, one.scope) for one in self._singles if one.node >= 0 and one.shard is None)
+        for item, (_, live) in self._planned.items():
+            yield from zip(live.leaves, count(self._tables[item].start), live.scopes)
+        yield from ((one.leaf, one.node, one.scope) for one in self._singles if one.node >= 0 and one.shard is None)
 
     def stacks(self) -> list[np.ndarray]:
         """Return the nodes of each stack that a restore assigns."""
@@ -122,26 +116,27 @@ class Storage:
     def _sort(self, rows: TableRows) -> None:
         """Divide one item's arrays into stacks and singles."""
         item, node = rows.table.item, rows.table.start
-        singles, alike = list[_Single](), dict[Any, list[tuple[int, int, Leaf, Scope]]]()
+        rows.table.data = np.empty(rows.table.size, np.int64)
+        singles, alike = list[Single](), dict[Any, list[tuple[int, int, Leaf, Scope]]]()
         for leaves, size, scope, shard in rows.data:
             may_stack = rows.table.size >= _STACKED_FROM and shard is None and not (scope.group and scope.group.whole)
             length = size // len(leaves)  # of the run of arrays that each leaf stands for
             for at, leaf in enumerate(leaves):
                 if may_stack and _is_stackable(leaf):
-                    alike.setdefault((scope.opaque, *_layout(leaf)), []).append((node + at, length, leaf, scope))
+                    alike.setdefault((scope.opaque, *layout_of(leaf)), []).append((node + at, length, leaf, scope))
                 elif length > 1:
                     alike[node] = [(node, length, leaf, scope)]
                 else:
-                    singles.append(_Single(node + at, item, leaf, scope, shard))
+                    singles.append(Single(node + at, item, leaf, scope, shard))
             node += size
         for key, runs in alike.items():
             nodes = np.concatenate([np.arange(first, first + size) for first, size, _, _ in runs])
             values = bulk.take(rows.values, None if len(nodes) == len(rows.values) else nodes - rows.table.start)
             if type(key) is tuple and len(nodes) >= _STACKED_FROM and not self._is_one_dict(nodes):
-                self._stacks.append(_Stack(item, runs[0][2], runs[0][3], nodes, values))
+                self._stacks.append(Stack(item, runs[0][2], runs[0][3], nodes, values))
             else:
                 scopes = (scope for _, size, _, scope in runs for _ in range(size))
-                singles += map(_Single, nodes.tolist(), [item] * len(nodes), map(leaf_of, values), scopes)
+                singles += map(Single, nodes.tolist(), [item] * len(nodes), map(leaf_of, values), scopes)
         roots = set(self._graph.roots.values())
         for single in singles:
             group = single.scope.group
@@ -154,97 +149,16 @@ class Storage:
         is_named = holder is not None and len(nodes) < _MOST_NAMED and self._graph.table_of(holder).head.get("named")
         return bool(is_named) and holder == self._graph.parent(int(nodes[-1]))
 
-    def _chains(self) -> Iterator[list[_Member]]:
-        """Yield the arrays that overlap, directly or through others, and each one that overlaps itself."""
-        singles = [one for one in self._singles if one.leaf.nbytes and not (one.leaf.immutable or one.shard)]
-        ranges = overlaps.Ranges([single.leaf for single in singles])
-        addresses = []
-        for stack in self._stacks:
-            leaf = stack.leaf
-            addresses.append(leaf.addresses(stack.values, bulk.ids_in(stack.values)))
-            ranges.add(leaf, addresses[-1])
-        starts = np.cumsum([len(singles), *map(len, addresses)]).tolist()
-
-        def member(index: int, low: int, high: int) -> _Member:
-            if index < len(singles):
-                return _Member(singles[index], None, singles[index].leaf.layout()[0], low, high)
-            which = bisect.bisect_right(starts, index) - 1
-            position = index - starts[which]
-            return _Member(self._stacks[which], position, int(addresses[which][position]), low, high)
-
-        return ([member(*found) for found in chain] for chain in ranges.chains())
-
-    def _share(self, chain: list[_Member]) -> None:
-        """Store the memory of a chain once, as far as its pinned arrays allow."""
-        bases = self._containers(chain)
-        loose = [one for one in chain if not one.is_pinned and not (one in bases and bases[one].is_pinned)]
-        stored = sum(one.holder.leaf.nbytes for one in loose if one not in bases)
-        if loose and stored > max(one.high for one in loose) - min(one.low for one in loose):
-            if (block := self._block(loose)) is not None:
-                bases.update(dict.fromkeys(loose, block))
-                chain = [*chain, block]
-        firsts: dict[Any, _Single] = {}
-        linked = []
-        for one in sorted(chain, key=lambda one: (one in bases, one.node)):
-            holder = one.holder
-            if isinstance(holder, _Single):
-                first = firsts.setdefault((holder.item, holder.leaf.identity(), holder.leaf.grad), holder)
-                if first is not holder and not first.is_view and (holder.is_pinned or one in bases):
-                    holder.same = first
-                    continue
-                holder.is_view = one in bases
-            elif one in bases:
-                holder.views.append(int(one.position or 0))
-            if one in bases:
-                self._views.append((one, bases[one]))
-            else:
-                linked.append(one)
-        if len(linked) > 1:
-            self._linked.append(linked)
-
-    def _containers(self, chain: list[_Member]) -> dict[_Member, _Member]:
-        """Return for each array that lies within a contiguous one the largest such."""
-        solid = (one for one in chain if _is_solid(one))
-        largest: list[_Member] = []
-
-        def rank(one: _Member) -> tuple[int, ...]:
-            return one.low, -one.high, not one.is_pinned, one.holder.item in self._own, one.node
-
-        for one in sorted(solid, key=rank):
-            if not largest or one.high > largest[-1].high:
-                largest.append(one)
-        lows, found = [one.low for one in largest], {}
-        for one in chain:
-            base = largest[bisect.bisect_right(lows, one.low) - 1] if lows and lows[0] <= one.low else one
-            if base is not one and not one.is_pinned and one.high <= base.high and _can_view(one, base):
-                found[one] = base
-        return found
-
-    def _block(self, members: list[_Member]) -> _Member | None:
-        """Return an array of all the bytes that these lie in, if they can be views of that."""
-        first = min(members, key=lambda one: (one.holder.item in self._own, one.node))
-        low, high = min(one.low for one in members), max(one.high for one in members)
-        values = [self._walked.value(one.node) for one in members]
-        leaf = overlaps.memory_between(values, first.holder.leaf, overlaps.address_of(low), high - low)
-        if leaf is None:
-            return None
-        single = _Single(-1, first.holder.item, leaf, Scope(opaque=True), name=f"{self._name(first.node)}.$memory")
-        block = _Member(single, None, overlaps.address_of(low), low, high)
-        if not all(_can_view(one, block) for one in members):
-            return None
-        self._singles.append(single)
-        return block
-
     def _name(self, node: int) -> str:
         return self._graph.path(node)
 
     def _list_singles(self) -> None:
         self._give_dicts_files()
-        immutables: dict[Any, _Single] = {}
+        immutables: dict[Any, Single] = {}
         for single in sorted(self._singles, key=lambda single: single.same is not None):
             leaf, scope, arrays = single.leaf, single.scope, self._encoded[single.item].arrays
             name = single.name or self._name(single.node)
-            group = self._group_of(single, name)
+            group = single.group or self._group_of(single, name)
             first = single.same
             if leaf.immutable and not scope.starts:  # it is shared only to save room
                 first = immutables.setdefault((single.item, leaf.identity()), single)
@@ -283,22 +197,22 @@ class Storage:
                     groups[holder] = Group(graph.path(holder))
         for holder, single in holders:
             if holder in groups:
-                single.scope = single.scope._replace(group=groups[holder])
+                single.group = groups[holder]
 
-    def _is_dict_of_arrays(self, number: int, count: int) -> bool:
-        """Return whether a node is a dict of just these `count` arrays.
+    def _is_dict_of_arrays(self, number: int, size: int) -> bool:
+        """Return whether a node is a dict of just so many arrays.
 
         An item has a file anyway, and the rows of a long list share theirs, so neither counts.
         """
         node, above = self._graph[number], self._graph.parent(number)
-        if node.type != "dict" or len(node) != count or above is None:
+        if node.type != "dict" or len(node) != size or above is None:
             return False
         return self._graph.count(above) < bulk.MANY and node.path != self._title(node.table.item)
 
     def _title(self, item: str) -> str:
         return self._graph.titles.get(item, item)
 
-    def _group_of(self, single: _Single | _Stack, name: str) -> Group:
+    def _group_of(self, single: Single | Stack, name: str) -> Group:
         """Return the group whose file an array goes into.
 
         JAX has no modules and optimizers, so weights are told by their names and by what holds them.
@@ -307,7 +221,7 @@ class Storage:
         if scope.group is not None:
             return scope.group
         key: tuple[str, str | None] = self._title(item), None
-        if isinstance(single, _Single) and single.leaf.immutable and not scope.in_env:
+        if isinstance(single, Single) and single.leaf.immutable and not scope.in_env:
             named, role = pytrees.weights_at(name), self._contexts.of(single.node).role
             if named or role:
                 key = (named and named[0]) or key[0], role or (named and named[1])
@@ -333,56 +247,21 @@ class Storage:
                 arrays.append(Array(leaf, name, self._group_of(stack, name), steady=not stack.scope.opaque))
                 arrays[-1].steps = stack.leaf.steps()
 
-    def _list_views(self) -> None:
-        indexes: dict[Any, int] = {}
-        layouts: dict[Any, Any] = {}
-        for one, base in sorted(self._views, key=lambda pair: pair[0].node):
-            holder, node = one.holder, one.node
-            views, table, leaf = self._encoded[holder.item].views, self._tables[holder.item], holder.leaf
-            if holder not in layouts:
-                layouts[holder] = *_layout(leaf), leaf.grad, leaf.is_read_only()
-            index = indexes.setdefault((holder.item, base, layouts[holder]), len(views))
-            if index == len(views):
-                views.append(_view(self._name(node), one, base))
-            views[index].offsets.append(one.address - base.address)
-            table.data[node - table.start] = ~index
 
-    def _list_links(self) -> None:
-        for members in self._linked:
-            leader, *others = sorted(members, key=lambda one: (one.holder.item in self._own, one.node))
-            for one in others:
-                self._encoded[one.holder.item].links.append(_link(one, leader))
+def _live(rows: TableRows) -> Live | None:
+    """Return each of an item's arrays, or None if one is a shard."""
+    leaves, scopes = list[Leaf](), list[Scope]()
+    for found, size, scope, shard in rows.data:
+        if shard is not None:
+            return None
+        leaves += found if len(found) == size else map(leaf_of, rows.values[len(leaves) : len(leaves) + size])
+        scopes += [scope] * size
+    return Live(leaves, scopes)
 
 
-def _view(name: str, member: _Member, base: _Member) -> View:
-    leaf = member.holder.leaf
-    return View(
-        name=name,
-        kind=leaf.kind,
-        dtype=leaf.dtype,
-        shape=list(leaf.shape),
-        strides=list(leaf.layout()[1]),
-        offsets=[],
-        base=base.holder.index,
-        base_item=None if base.holder.item == member.holder.item else base.holder.item,
-        base_row=base.row(),
-        device=None if leaf.device == "cpu" else leaf.device,
-        grad=leaf.is_trainable() or None,
-        read_only=leaf.is_read_only() or None,
-    )
-
-
-def _link(member: _Member, leader: _Member) -> Link:
-    return Link(
-        array=member.holder.index,
-        row=member.row(),
-        leader_item=None if leader.holder.item == member.holder.item else leader.holder.item,
-        leader=leader.holder.index,
-        leader_row=leader.row(),
-        offset=member.address - leader.address,
-        strides=list(member.holder.leaf.layout()[1]),
-        leader_strides=list(leader.holder.leaf.layout()[1]),
-    )
+def _stays_put(leaf: Leaf) -> bool:
+    """Return False for a JAX array, which each step replaces, and for a map, whose file is looked at each time."""
+    return not leaf.immutable and type(leaf.value) is not np.memmap
 
 
 def _common_name(first: str, last: str) -> str:
@@ -391,27 +270,6 @@ def _common_name(first: str, last: str) -> str:
     return _INDEX.sub(lambda index: index[0] if index[0] == next(indexes, None) else "*", first)
 
 
-def _layout(leaf: Leaf) -> tuple[Any, ...]:
-    return leaf.kind, leaf.dtype, leaf.shape, leaf.device, leaf.layout()[1]
-
-
 def _is_stackable(leaf: Leaf) -> bool:
     is_plain = leaf.kind in ("numpy", "tensor") and not leaf.grad and not leaf.order()
     return is_plain and 0 < leaf.nbytes <= _MAX_ROW_BYTES and type(leaf.value) is not np.memmap
-
-
-def _is_solid(member: _Member) -> bool:
-    """Return True if its elements fill its range of addresses, in order."""
-    leaf = member.holder.leaf
-    if leaf.address:
-        return True
-    is_dense = reach(leaf.shape, leaf.layout()[1], leaf.itemsize) == (0, leaf.nbytes)
-    return is_dense and not leaf.order() and leaf.writable()
-
-
-def _can_view(member: _Member, base: _Member) -> bool:
-    """Return True if its library can make it as a view of `base`, wherever that is loaded."""
-    leaf, other = member.holder.leaf, base.holder.leaf
-    if leaf.kind == "numpy" or other.kind == "numpy":
-        return leaf.kind == other.kind
-    return (member.address - base.address) % leaf.itemsize == 0 and not leaf.is_read_only()

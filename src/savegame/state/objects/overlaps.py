@@ -11,6 +11,7 @@ from savegame.arrays import Leaf, leaf_of
 from savegame.arrays.leaf import Memory, reach
 
 _DEVICE_BITS = 56  # addresses are smaller, so that those of different devices can be sorted as one
+_DEVICES = {"cpu": 0}  # a number for each, by its name
 
 
 def address_of(end: int) -> int:
@@ -22,7 +23,6 @@ class Ranges:
     """The ranges of some arrays that are not empty, numbered in the order in which they are given."""
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
-        self._devices = {"cpu": 0}
         self._repeating: list[int] = []  # those that have elements at the same address, as a broadcast has
         lows, highs = [leaf.address for leaf in leaves], [leaf.address + leaf.nbytes for leaf in leaves]
         for index, leaf in enumerate(leaves):
@@ -33,13 +33,20 @@ class Ranges:
         self._lows, self._highs = [np.array(lows, np.int64)], [np.array(highs, np.int64)]
 
     def _base(self, leaf: Leaf) -> int:
-        return self._devices.setdefault(leaf.device, len(self._devices)) << _DEVICE_BITS
+        return _DEVICES.setdefault(leaf.device, len(_DEVICES)) << _DEVICE_BITS
 
     def add(self, like: Leaf, addresses: np.ndarray) -> None:
         """Add arrays of one layout, whose first elements lie at these addresses."""
         low, high = reach(like.shape, like.layout()[1], like.itemsize)
         self._lows.append(addresses + (low + self._base(like)))
         self._highs.append(addresses + (high + self._base(like)))
+
+    def meet(self, others: Sequence[Ranges]) -> bool:
+        """Return True if one of these overlaps one of the others."""
+        lows = np.sort(np.concatenate([some for one in others for some in one._lows]))
+        highs = np.sort(np.concatenate([some for one in others for some in one._highs]))
+        begun = np.searchsorted(lows, np.concatenate(self._highs))
+        return bool((begun > np.searchsorted(highs, np.concatenate(self._lows), "right")).any())
 
     def chains(self) -> Iterator[list[tuple[int, int, int]]]:
         """Yield the number and the two ends of arrays that overlap, and of each that only overlaps itself."""

@@ -179,11 +179,3 @@ def test_a_custom_worker_is_not_trusted(tmp_path):
     saved, live = (start(vector(Async, cartpole, worker=own_worker)(), 1) for _ in range(2))
     assert "custom worker" in resumed(tmp_path, saved, live).inexact[0]
     play(saved, 3)
-
-
-def test_sleeping_bodies_are_not_exact(tmp_path):
-    import mujoco
-
-    saved = gym.make("Hopper-v5")
-    saved.unwrapped.model.opt.enableflags |= int(mujoco.mjtEnableBit.mjENBL_SLEEP)
-    assert "sleep" in resumed(tmp_path, saved, gym.make("Hopper-v5")).inexact[0]

@@ -22,6 +22,7 @@ from savegame.state.kinds import outputs
 from savegame.state.objects import generators, records, values
 from savegame.state.start import texts
 
+_RAW = ("mj_arena", "native_state")  # native memory, which has addresses and bytes that nothing sets
 _CLOCKS = ("episode_start_time", "episode_start_times", "time_queue", "t_start", "episode_times")
 _SPEEDS = ("_runtime", "_samples_per_second", "_steps_per_second")  # after "train" or "eval", in a Trainer's log
 
@@ -146,7 +147,7 @@ class _TreeDiff:
     def _fields(self, fields: Mapping[Any, Any], others: Mapping[Any, Any], path: str) -> Iterator[Pair]:
         for key in {**fields, **others}:
             inner = join(path, key)
-            if is_clock(key, fields) or key in outputs.CACHES:
+            if is_clock(key, fields) or key in outputs.CACHES or key in _RAW:
                 continue
             if key in fields and key in others:
                 yield fields[key], others[key], inner

@@ -13,7 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from savegame.state.kinds.envs import arena
+
 _ASSETS, _ASSET_BYTES = ("tex_", "mesh_", "skin_", "bvh_", "oct_"), 64 << 10  # larger ones count as constant
+_PLUGINS = ("plugin", "plugin_data")  # which hold addresses and slots of this process
+_UNKNOWN_LAYOUT = "is of a release of MuJoCo whose contacts cannot be read, so they differ until the first step"
 _NAMES: dict[tuple[Any, ...], tuple[list[str], list[str]]] = {}  # of arrays and of numbers, by type and sizes
 
 
@@ -27,13 +31,11 @@ def _members(obj: Any, sizes: tuple[int, ...]) -> tuple[list[str], list[str]]:
     key = (type(obj), *sizes)
     if key not in _NAMES:
         kind = type(obj).__name__
-        # In a new MjData the arrays of constraints, which each step makes anew, are still empty.
-        sample = type(obj)(obj.model) if kind == "MjData" and hasattr(obj, "model") else obj
-        found = {name: getattr(sample, name) for name in dir(sample) if not name.startswith("_")}
+        found = {name: getattr(obj, name) for name in dir(obj) if not name.startswith("_")}
         arrays = {name: one for name, one in found.items() if isinstance(one, np.ndarray) and one.size}
         if kind == "MjData":
-            names = [name for name, one in arrays.items() if one.dtype == float or name == "eq_active"]
-            _NAMES[key] = [name for name in names if not name.startswith(("solver_", "efc_", "efm_"))], ["time"]
+            names = [name for name, one in arrays.items() if arena.is_lasting(obj, one) and name not in _PLUGINS]
+            _NAMES[key] = names, ["time"]
         elif kind == "MjModel":
             assets = [name for name, one in arrays.items() if name.startswith(_ASSETS) and one.nbytes > _ASSET_BYTES]
             _NAMES[key] = [name for name in arrays if name not in assets], []
@@ -77,9 +79,7 @@ def difference(obj: Any, saved_sizes: Any) -> str | None:
 def capture_model(model: Any) -> tuple[dict[str, Any], str | None]:
     sizes = _sizes(model)
     parts = {"model": model, "opt": model.opt, "stat": model.stat}
-    sleep = getattr(sys.modules["mujoco"].mjtEnableBit, "mjENBL_SLEEP", 0)
-    problem = "lets bodies sleep, which MuJoCo has no way to restore" if model.opt.enableflags & int(sleep) else None
-    return {"sizes": list(sizes[:-1]), **{name: _pack(part, sizes) for name, part in parts.items()}}, problem
+    return {"sizes": list(sizes[:-1]), **{name: _pack(part, sizes) for name, part in parts.items()}}, None
 
 
 def restore_model(model: Any, state: dict[str, Any]) -> None:
@@ -90,13 +90,17 @@ def restore_model(model: Any, state: dict[str, Any]) -> None:
 
 def capture_data(data: Any) -> tuple[dict[str, Any], str | None]:
     sizes = _sizes(data)
-    return {"sizes": list(sizes[:-1]), **_pack(data, sizes)}, None
+    state = {"sizes": list(sizes[:-1]), **_pack(data, sizes), "warnings": data.warning.number.copy()}
+    contacts = arena.capture(data)
+    return (state, _UNKNOWN_LAYOUT) if contacts is None else ({**state, "mj_arena": contacts}, None)
 
 
 def restore_data(data: Any, state: dict[str, Any]) -> None:
     sizes = _sizes(data)
     _unpack(data, sizes, state)
-    if hasattr(data, "model"):  # from MuJoCo 3 on
+    if len(state.get("warnings", ())) == len(data.warning):
+        data.warning.number[:] = state["warnings"]
+    if not ("mj_arena" in state and arena.restore(data, state["mj_arena"])) and hasattr(data, "model"):  # MuJoCo 3 on
         sys.modules["mujoco"].mj_forward(data.model, data)  # for the contacts; it also overwrites what was just set
         _unpack(data, sizes, state)
 

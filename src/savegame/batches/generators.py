@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import bulk, import_torch
+from savegame.state import native_random
 from savegame.state.census.survey import Survey
 
 States = dict[str, bytes]
@@ -26,6 +27,7 @@ class Generators:
         self._found: dict[str, Any] = {"python": random, "numpy": np.random, "torch": torch.default_generator}
         if not in_worker and torch.cuda.is_initialized():
             self._found.update({f"cuda{index}": one for index, one in enumerate(torch.cuda.default_generators)})
+        self._found.update(native_random.GENERATORS if in_worker else {})
         self._globals = set(self._found)
         self._ids = set(map(id, (*self._found.values(), vars(random)["_inst"], vars(np.random.mtrand)["_rand"])))
         groups = bulk.by_class(survey.objects) if survey.objects else []
@@ -69,6 +71,8 @@ def state_of(generator: Any) -> bytes:
         return _pack(generator.get_state(legacy=False))
     if isinstance(generator, np.random.Generator):
         return _pack(generator.bit_generator.state)
+    if isinstance(generator, native_random.NativeGenerator):
+        return b"" if (state := generator.read()) is None else state.tobytes()
     return bytes(generator.get_state().numpy())
 
 
@@ -79,6 +83,9 @@ def set_state(generator: Any, state: bytes) -> None:
         generator.set_state(_unpack(state))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = _unpack(state)
+    elif isinstance(generator, native_random.NativeGenerator):
+        if state:
+            generator.write(np.frombuffer(state, np.uint8))
     else:
         generator.set_state(import_torch().from_numpy(np.frombuffer(state, np.uint8).copy()))
 

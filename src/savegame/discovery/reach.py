@@ -30,7 +30,17 @@ from savegame.state.kinds.base import MISSING, PROTOCOL, has_state_dict, is_meth
 from savegame.state.objects import pytrees, records, territory
 from savegame.state.objects.bytecode import codes_in, words_in
 from savegame.state.objects.frames import local_names
-from savegame.state.objects.lineage import bases, inherits, is_a, lineage, member, module_of, per_class, short_name
+from savegame.state.objects.lineage import (
+    bases,
+    inherits,
+    is_a,
+    lineage,
+    member,
+    module_of,
+    package,
+    per_class,
+    short_name,
+)
 from savegame.state.objects.territory import Owner
 
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
@@ -112,8 +122,8 @@ class Reach:
         """Choose among objects of one class, without running Python for each unless it is code or an output."""
         if inherits(cls, _FOLLOWED):
             return Picked(visited=_ALL)
-        if outputs.is_code_class(cls):
-            return Picked(visited=_ALL, opened=_ALL)
+        if outputs.is_code_class(cls):  # one of Numba's holds its whole compiler
+            return Picked(visited=_ALL) if package(cls) == "numba" else Picked(visited=_ALL, opened=_ALL)
         if _is_tensor_class(cls):
             return Picked(visited=map(attrgetter("_backward_hooks"), values))
         if cls is np.ndarray or cls is np.memmap or values[0] is MISSING or is_immutable(values[0]):
@@ -148,6 +158,8 @@ class Reach:
         elif _is_tensor_class(cls):
             for hook in value._backward_hooks.values():
                 self._search.add(path, hook)
+        elif package(cls) == "numba":
+            self._search.add(path, records.dict_of(value).get("__wrapped__"))
         else:
             self._object(path, value)
 

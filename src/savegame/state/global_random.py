@@ -1,4 +1,4 @@
-"""The global generators of Python, NumPy and torch, as one item."""
+"""The global generators of Python, NumPy, torch and some native libraries, as one item."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from savegame.arrays import import_torch, torch_devices
 from savegame.format.manifest import Gap
+from savegame.state import native_random
 from savegame.state.objects import generators
 
 
@@ -28,16 +29,17 @@ class GlobalRandom:
         self.gaps: list[Gap] = []
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the states of Python's, NumPy's and, if it is imported, torch's generators."""
+        """Return the states of Python's, NumPy's and C's generators, and of torch's, Numba's and OpenCV's if in use."""
         state: dict[str, Any] = {"python": generators.python_state(random), "numpy": np.random.get_state(legacy=False)}
         torch = sys.modules.get("torch")
         if torch is not None:
             state["torch"] = torch.get_rng_state().numpy()
             state.update(torch_devices.generator_states(torch))
-        return state
+        return state | native_random.states()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Set the generators to a `state` from `state_dict`."""
+        native_random.set_states(state)  # first, since it may import a library
         if "torch" in state and _has_torch():
             torch = import_torch()
             torch.set_rng_state(torch.from_numpy(state["torch"]))

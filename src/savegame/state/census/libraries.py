@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from savegame.format.manifest import Gap
+from savegame.state import native_random
 from savegame.state.census.entrances import Stops
 from savegame.state.census.register import Mode
 from savegame.state.census.survey import Survey
@@ -21,6 +22,8 @@ _FOREIGN = (
     "savegame.register() or savegame.register_simulator(). If not, leave it out (with --exclude, under `savegame run`)"
 )
 _BULLET = "has a world that no env in the state owns, and that starts anew at a restart. Step it from a Gymnasium env"
+_OPENCV = "has a generator that cannot be read on this system. Draw from NumPy's instead"
+_OPENCV_DRAWS = frozenset(("randn", "randu", "randShuffle", "kmeans", "grabCut"))
 _MOST_CLIENTS = 64
 
 
@@ -36,6 +39,8 @@ def unanswered(survey: Survey, stops: Stops, nodes: Any, *, is_of_program: bool)
             is_called = survey.register.modes[spot] & (Mode.USED | Mode.VOUCHED) == Mode.USED
             if is_called and native_code.is_foreign(type(value)):
                 yield Gap(survey.register.label(spot), _FOREIGN)
+    if native_random.is_opencv_unreadable() and "cv2" in survey.words and not _OPENCV_DRAWS.isdisjoint(survey.words):
+        yield Gap("cv2", _OPENCV)
     bullet = sys.modules.get("pybullet")
     if bullet is None or stops.has_simulators or "pybullet" in answered:
         return

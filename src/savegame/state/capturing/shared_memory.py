@@ -132,9 +132,8 @@ class SharedMemory:
         leaf = overlaps.memory_between(values, first.holder.leaf, overlaps.address_of(low), high - low)
         if leaf is None:
             return None
-        single = Single(
-            -1, first.holder.item, leaf, Scope(opaque=True), name=f"{self._walked.graph.path(first.node)}.$memory"
-        )
+        name = f"{self._walked.graph.path(first.node)}.$memory"
+        single = Single(-1, first.holder.item, leaf, Scope(opaque=True), name=name)
         block = _Member(single, None, overlaps.address_of(low), low, high)
         if not all(_can_view(one, block) for one in members):
             return None

@@ -19,8 +19,12 @@ _MOVES_ON = (
 
 
 def frames_of(is_wanted: Callable[[threading.Thread], bool]) -> Iterator[FrameType]:
-    """Yield the frames of the user's in these threads, apart from this one and the main one, which waits for it."""
-    others = [one for one in threading.enumerate() if one not in (threading.current_thread(), threading.main_thread())]
+    """Yield the frames of the user's in these threads.
+
+    This thread is left out, as are the main one, which waits for it, and savegame's own.
+    """
+    waiting = threading.current_thread(), threading.main_thread()
+    others = [one for one in threading.enumerate() if one not in waiting and not one.name.startswith("savegame-")]
     wanted = [one.ident for one in others if is_wanted(one)]
     tops = sys._current_frames() if wanted else {}
     for frame in (frame for number in wanted for frame in territory.frames_from(tops.get(number or 0))):

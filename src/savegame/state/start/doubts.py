@@ -97,10 +97,10 @@ def _awaiting_backward(baseline: Baseline, capture: Capture) -> Iterator[int]:
 
 def _keyed_by_id(baseline: Baseline, capture: Capture) -> Iterator[int]:
     """Yield the dicts among a loop's variables whose first or last key is the `id` of one of its objects."""
-    if not any(met.handler.complete for met in capture.contexts.objects.values()):
-        return
     graph, found = capture.graph, list[tuple[int, int]]()
-    for table in (table for table in graph.tables if table.type == "dict" and not table.head.get("named")):
+    items = {graph.table_of(node).item for node, met in capture.contexts.objects.items() if met.handler.complete}
+    dicts = (table for table in graph.tables if table.item in items and table.type == "dict")
+    for table in (table for table in dicts if not table.head.get("named")):
         nodes = np.flatnonzero(np.diff(graph.first[table.start : table.span.stop + 1]) > 1) + table.start
         lasts = graph.first[nodes + 1] - 2 - ("attrs" in table.head)
         nodes, keys = np.tile(nodes, 2), graph.cells[np.concatenate([graph.first[nodes], lasts])]

@@ -47,8 +47,11 @@ class Names:
     but: frozenset[str] = frozenset()
 
     def pick(self, slots: dict[Any, Any]) -> dict[Any, Any]:
-        only, but = self.only, self.but
-        return {name: value for name, value in slots.items() if name not in but and (only is None or name in only)}
+        only = self.only
+        picked = slots.copy() if only is None else {name: value for name, value in slots.items() if name in only}
+        for name in self.but.intersection(picked):
+            del picked[name]
+        return picked
 
 
 @dataclass

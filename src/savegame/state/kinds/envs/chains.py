@@ -53,7 +53,7 @@ class EnvHandler(Handler):
     accepts = Accepts.GAPS
 
     def scope(self, outer: Scope) -> Scope:
-        return outer._replace(private=False, in_env=True)
+        return outer if outer.in_env and not outer.private else outer._replace(private=False, in_env=True)
 
     def members(self, obj: Any) -> Iterator[tuple[str, Any]]:
         return iter(list(layers.chain(obj).items())[:-1])
@@ -66,9 +66,7 @@ class EnvHandler(Handler):
 
     def capture(self, obj: Any, scope: Scope) -> Captured:
         named = layers.chain(obj)
-        state = {
-            name: Layer(one) for name, one in named.items() if not layers.only_watches(one) or layers.state_of(one)
-        }
+        state = {name: Layer(one) for name, one in named.items() if layers.has_state(one)}
         return Captured(state | _loop_of(obj), {"layout": layers.describe(named)})
 
     def blueprint(self, obj: Any) -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ A *blueprint* has the attributes from which an object that training made is buil
 
 from __future__ import annotations
 
+import functools
 import gc
 import re
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ _INNER = {
     _SB3 + "VecEnvWrapper": "venv",
 }
 _IN_PROCESS = {"gymnasium.SyncVectorEnv", _SB3 + "DummyVecEnv"}
+_ATARI = {"ale_py.AtariEnv", "shimmy.AtariEnv"}
+_DECLARED_SPACES = ("action_space", "observation_space")
 _SIMPLE_SPACES = {"gymnasium.Box", "gymnasium.Discrete", "gymnasium.MultiDiscrete", "gymnasium.MultiBinary"}
 _DESCRIPTION = "spec _cached_spec _saved_kwargs metadata _metadata render_mode _ezpickle_args _ezpickle_kwargs"
 # Attributes that describe an env, show it, or connect it to its workers.
@@ -81,7 +84,7 @@ def is_space(value: Any) -> bool:
 
 
 def is_atari(value: Any) -> bool:
-    return is_a(value, "ale_py.AtariEnv") or is_a(value, "shimmy.AtariEnv")
+    return not _ATARI.isdisjoint(lineage(type(value)))
 
 
 class Traits(NamedTuple):
@@ -125,6 +128,12 @@ def only_watches(layer: Any) -> bool:
     return traits_of(type(layer)).counters is not None
 
 
+def has_state(layer: Any) -> bool:
+    """Return False for a layer that only watches, and counts nothing."""
+    counters = traits_of(type(layer)).counters
+    return counters is None or bool(counters and state_of(layer))
+
+
 def is_watcher_name(name: str) -> bool:
     return any(known.endswith("." + name.rstrip("'")) for known in _WATCHERS)
 
@@ -157,11 +166,16 @@ def is_declared_space(name: str, value: Any) -> bool:
 
     Any other space, such as one of goals, may be changed as a run goes.
     """
-    return name.endswith(("action_space", "observation_space")) and is_space(value)
+    return name.endswith(_DECLARED_SPACES) and is_space(value)
 
 
 def declared_spaces(fields: dict[str, Any]) -> list[str]:
-    return [name for name in fields if name.endswith("_space") and is_declared_space(name, fields[name])]
+    return [name for name in _named_as_spaces(tuple(fields)) if is_space(fields[name])]
+
+
+@functools.lru_cache(maxsize=1024)
+def _named_as_spaces(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if name.endswith(_DECLARED_SPACES))
 
 
 def subspaces(space: Any) -> list[Any]:

@@ -14,7 +14,14 @@ threads and callbacks. These are watched:
 - What hangs on a library's object: hooks, a loader's dataset, and the attributes of your subclass of a thread, a
   tensor, a callback or a trainer.
 - The variables of `os.environ` that your code sets, and the numbers and generators in a library's globals.
+- The levels, handlers, filters and formatters of your loggers, and `logging.disable`.
 - torch's default dtype, matmul precision and determinism.
+- Other switches, if your code names them: `torch.backends`, torch's threads and default device, the print options of
+  torch and NumPy, `np.seterr`, JAX's precision, matplotlib's style, the `decimal` context, the filters of `warnings`,
+  `gc`, the working directory, and what `cache_info` counts. A folder that the loop added to `sys.path` comes back at
+  its end.
+- The data, texts and limits of matplotlib's figures, the tasks of rich's `Progress`, and a pygame `Surface` whose
+  pixels your code reads.
 
 Each has a *label*, which is the way to it, such as `agent.next_task.tasks`. Gaps and `skip=` use it. A watched array
 that a restart builds with other values is a gap.

@@ -148,7 +148,10 @@ def _of_numpy(numpy: Any) -> dict[str, Switch]:
     def put(options: dict[str, Any]) -> None:
         np.set_printoptions(**{name: value for name, value in options.items() if name != "override_repr"})
 
-    return {"set_printoptions": Switch(np.get_printoptions, put, ("set_printoptions",))}
+    return {
+        "set_printoptions": Switch(np.get_printoptions, put, ("set_printoptions",)),
+        "seterr": Switch(np.geterr, lambda handling: np.seterr(**handling), ("seterr",)),
+    }
 
 
 def _of_decimal(decimal: Any) -> dict[str, Switch]:

@@ -482,6 +482,13 @@ def advise_on_whole_items(checkpointer: Checkpointer, patterns: Iterable[str]) -
     checkpointer._whole_items = tuple(patterns)
 
 
+def set_total(checkpointer: Checkpointer, total: int | None) -> None:
+    """Change the last step, for a loop that only learns it from its checkpoint."""
+    checkpointer._given_triggers = replace(checkpointer._given_triggers, total=total)
+    checkpointer._triggers = replace(checkpointer._triggers, total=total)
+    checkpointer._due_step = checkpointer._triggers.due_step(checkpointer._step)
+
+
 def due_since(checkpointer: Checkpointer) -> float:
     """Return when a timer or a signal has ordered a save, by `monotonic`. Ranks agree on that only at a step."""
     coordinator = checkpointer._coordinator

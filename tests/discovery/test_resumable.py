@@ -1,7 +1,6 @@
 """Each program runs straight through, and again with a stop and a fresh start, and must end the same."""
 
 import logging
-import os
 import random
 import re
 import signal
@@ -664,9 +663,6 @@ def test_scores_and_given_items(tmp_path):
 def test_what_would_resume_wrongly_is_refused(tmp_path):
     with pytest.raises(savegame.SavegameError, match="enumerate"):
         for _ in enumerate(savegame.resumable(range(3), tmp_path)):
-            pass
-    with pytest.raises(TypeError, match="generator cannot be resumed"):
-        for _ in savegame.resumable(os.walk("."), tmp_path):
             pass
     with pytest.raises(savegame.SavegameError, match="no `for` statement"):
         [i + 1 for i in savegame.resumable(range(3), tmp_path)]

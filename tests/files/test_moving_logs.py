@@ -66,7 +66,7 @@ print(open("reopened.log").read())
 
 
 @pytest.mark.parametrize(
-    "kills", [(12, 17, "after 1", 27), pytest.param(("after 0", 12, 17, 18, 22, "after 2"), marks=pytest.mark.slow)]
+    "kills", [(12, 27), pytest.param(("after 0", 12, 17, 18, "after 1", 22, "after 2"), marks=pytest.mark.slow)]
 )
 def test_the_code_between_phases_writes_each_line_once(tmp_path, kills):
     assert_like_straight(tmp_path, PHASES, kills)
@@ -143,7 +143,12 @@ own.close()
 
 
 @pytest.mark.parametrize(
-    "kills", [(8, 19, 14, 26), *(pytest.param((one, one + 11), marks=pytest.mark.slow) for one in range(1, 28, 3))]
+    "kills",
+    [
+        (19, 26),
+        pytest.param((8, 19, 14, 26), marks=pytest.mark.slow),
+        *(pytest.param((one, one + 11), marks=pytest.mark.slow) for one in range(1, 28, 3)),
+    ],
 )
 def test_logs_that_rotate_end_as_a_straight_runs_do(tmp_path, kills):
     assert_like_straight(tmp_path, ROTATING, kills)

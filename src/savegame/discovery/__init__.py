@@ -1,7 +1,12 @@
 """Finds which variables of a running loop are state: `resumable` and `savegame run`.
 
-Under `resumable`, an iterator whose position cannot be saved is refused, and so is `enumerate(resumable(...))`. `total`
-defaults to the number of items. The item `resumable` is savegame's own.
+`resumable` refuses `enumerate(resumable(...))`. `total` defaults to the number of items. The item `resumable` is
+savegame's own.
+
+A loop may go over a file, plain or compressed, also through `csv` or a generator. `os.scandir`,
+`glob.iglob` and `Path.glob` are listed whole as the loop starts. Of an iterator whose position cannot be saved, such as
+a pipe or `os.walk`, a restart drops as many items as were taken, and that is a gap. If a script resumes by itself with
+`range(start, stop)`, the loop goes on from savegame's checkpoint.
 
 Constants, arguments and configs stay the script's unless training changes them. A config is an `argparse.Namespace`, an
 OmegaConf config, or a dict or dataclass of plain values with a name such as `args`, `cfg` or `TrainConfig`. One that

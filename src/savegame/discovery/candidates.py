@@ -226,7 +226,14 @@ class _LoopSearch:
         if sign:
             return sign
         sets_up = loop in self.graph.started.values() or (scope.node is None and scope.source is not self._script)
-        return Tier.STATE if not sets_up and _carries_state(loop.node) else Tier.ANY
+        return Tier.STATE if not (sets_up or _looks_for_a_path(loop.node)) and _carries_state(loop.node) else Tier.ANY
+
+
+def _looks_for_a_path(loop: ast.For | ast.While) -> bool:
+    calls = (node.func for node in ast.walk(loop) if isinstance(node, ast.Call))
+    called = {getattr(function, "attr", None) or getattr(function, "id", "") for function in calls}
+    may_stop = isinstance(loop, ast.While) or any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(loop))
+    return may_stop and called <= signs.OF_PATHS and not called.isdisjoint(signs.ASKING)
 
 
 def _carries_state(loop: ast.For | ast.While) -> bool:

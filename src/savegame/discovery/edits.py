@@ -29,6 +29,11 @@ def as_text(settings: Settings) -> str:
     return json.dumps({path: veiled(one.text) for path, one in settings.items()})
 
 
+def items_in(saved: str) -> str:
+    """Return what the loop went over, from the result of `as_text`."""
+    return str(json.loads(saved).get(ITEMS, ""))
+
+
 def settle(
     report: ResumeReport,
     saved: str,

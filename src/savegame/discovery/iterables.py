@@ -6,6 +6,7 @@ import collections
 import inspect
 import itertools
 import operator
+import re
 import sys
 import types
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Sequence, ValuesView
@@ -14,11 +15,12 @@ from typing import Any, cast
 import xxhash
 
 from savegame.arrays import is_array, is_tensor
-from savegame.discovery import constants
+from savegame.discovery import constants, streams
 from savegame.discovery.places import Attribute, Held, Location
-from savegame.state import kinds
 from savegame.state.frames.continuing import UnderWay
 from savegame.state.objects.lineage import lineage
+
+_RANGE = re.compile(r"range\((-?\d+), (-?\d+)(?:, (-?\d+))?\)")
 
 
 class Items:
@@ -30,7 +32,7 @@ class Items:
         try:
             self._sources = _sources(self._items)
         except _NoSequence:
-            self._sources, self._items = [], _saveable_iterator(self._items)
+            self._sources, self._items = [], streams.saveable(iter(self._items))
         self.is_counted = bool(self._sources)  # if not, the iterator is state
         self.iterators = _iterators(self._items) if self.is_counted else []  # those that the loop moves
         self._start = list(map(_position, self.iterators))
@@ -43,6 +45,27 @@ class Items:
     def describe(self) -> str:
         """Return a text that differs if the items do."""
         return ", ".join(map(_describe, self._sources))
+
+    def keep_start(self, before: str, *, is_edited: bool) -> bool:
+        """Give a range the start that it had, where a script has moved that to resume by itself. Return True if so.
+
+        `before` is what `describe` gave then. The steps count from that start, and the state is restored to match.
+        """
+        now, found = self._items, _RANGE.fullmatch(before)
+        if not isinstance(now, range) or not found:
+            return False
+        start, stop, step = int(found[1]), int(found[2]), int(found[3] or 1)
+        if start == now.start or step != now.step or (is_edited and stop != now.stop):
+            return False
+        self._items = range(start, now.stop, step)
+        self._sources = [self._items]
+        if self._bar is not None:
+            self._bar.total = len(self._items)
+        return True
+
+    @property
+    def is_range(self) -> bool:
+        return isinstance(self._items, range)
 
     def changeable(self) -> Location | None:
         """Return the iterator, or the items that a pass could change in place.
@@ -110,16 +133,6 @@ def _sources(value: Any) -> list[Any]:
 
 class _NoSequence(Exception):
     pass
-
-
-def _saveable_iterator(iterable: Any) -> Iterator[Any]:
-    iterator: Iterator[Any] = iter(iterable)
-    if kinds.kind_of(iterator).form == "unknown":
-        raise TypeError(
-            f"A loop over this {type(iterable).__name__} cannot be resumed, since its position cannot be saved. Loop "
-            "over a range, and fetch the data in the body."
-        )
-    return iterator
 
 
 def _iterators(value: Any) -> list[Any]:

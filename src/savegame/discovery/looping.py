@@ -20,7 +20,7 @@ from types import FrameType
 from typing import Any, Generic, TypeVar, cast
 
 from savegame.batches import following_loaders
-from savegame.checkpointer import Checkpointer, baseline_of, due_since, held_announcement, save_within
+from savegame.checkpointer import Checkpointer, baseline_of, due_since, held_announcement, save_within, set_total
 from savegame.discovery import edits, inner, sequence, settings, syntax
 from savegame.discovery.iterables import Items
 from savegame.discovery.passes import LoopPasses, refuse_new_gaps
@@ -49,6 +49,10 @@ from savegame.store import durable
 
 T = TypeVar("T")
 _LEAVING = ("POP_TOP", "POP_ITER")
+_OTHER_ITEMS = (
+    "the set-up has made other items for the loop than at the first start, so some may be left out or repeated. Make "
+    "them the same at every start"
+)
 _OF_RESUME = tuple(inspect.signature(Checkpointer.resume).parameters)[1:]
 
 
@@ -126,7 +130,7 @@ class Resumable(Generic[T]):
                 report, first = checkpointer.resumed, turn.phase.first
                 if report:
                     first, rest = stored(report.checkpoint).head.position.first, self._rest_of_pass(report)
-                    self._settle(report, described.pop(), variables, loop)
+                    self._settle(report, described.pop(), variables, loop, turn)
                 del described  # it would keep what holds a config alive
                 if self._is_over(frame, loop, turn, turn.step - first):
                     items.use_up(turn.step - first)
@@ -192,13 +196,29 @@ class Resumable(Generic[T]):
             inner.running.remove(self)
             del self._waker, self._passes  # they hold the frame
 
-    def _settle(self, report: ResumeReport, described: dict[str, Setting], variables: Variables, loop: Loop) -> None:
+    def _settle(
+        self, report: ResumeReport, described: dict[str, Setting], variables: Variables, loop: Loop, turn: Turn
+    ) -> None:
         assert self.checkpointer
         since = baseline_of(self.checkpointer).since(stored(report.checkpoint).head.givens)
+        self._settle_items(report, described, turn, is_edited=since.is_edited)
         look = partial(self._describe, variables, loop)
         before, changed = self._progress["settings"], dict(report.changed)
         self._progress["settings"] = edits.settle(report, before, described, look, variables, since)
         held_announcement(self.checkpointer).log(replace(report, changed=changed))  # `settle` has warned of the rest
+
+    def _settle_items(
+        self, report: ResumeReport, described: dict[str, Setting], turn: Turn, *, is_edited: bool
+    ) -> None:
+        """See to a set-up that has made other items than at the first start, as from the files that the run wrote."""
+        assert self.checkpointer
+        items, before, now = self._items, edits.items_in(self._progress["settings"]), described[edits.ITEMS].text
+        if items.keep_start(before, is_edited=is_edited):
+            described[edits.ITEMS] = Setting(items.describe())
+            if turn.phase.number == 0 and "total" not in self._options:
+                set_total(self.checkpointer, items.total or None)
+        elif before and now and before != now and not (is_edited or items.is_range) and items.describe() == now:
+            report.gaps.append(Gap("", _OTHER_ITEMS))
 
     def _is_over(self, frame: FrameType, loop: Loop, turn: Turn, done: int) -> bool:
         """Say how the run goes on, and return True if this loop has no pass left."""
@@ -296,7 +316,7 @@ def resumable(
     A step is an item completed. The loop saves as a `Checkpointer` does.
 
     Args:
-        iterable: Such as a range, a list, a generator or a `DataLoader`, bare or in `enumerate`, `zip` or tqdm.
+        iterable: Such as a range, a list, a generator, a file or a `DataLoader`, bare or in `enumerate`, `zip` or tqdm.
         directory: The run's folder.
         state: Further items by name. One with a variable's name takes its place, as a `Ring` would.
         exclude: Variables that stay as the script sets them up.

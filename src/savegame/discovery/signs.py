@@ -22,6 +22,13 @@ TRACING_PACKAGES = frozenset(("jax", "flax", "equinox", "numba"))
 STARTING = frozenset(("Process", "Thread", "spawn", "start_processes"))  # the function given to these runs elsewhere
 OF_ENVS = frozenset(("reset", "step"))  # a loop in such a method, as in a frame skip, is part of the env
 
+# A loop that asks with one of the first, and calls nothing but these, looks for a path, as for a folder that is free.
+ASKING = frozenset(("exists", "lexists", "isdir", "isfile", "is_dir", "is_file", "mkdir", "makedirs"))
+OF_PATHS = ASKING | {
+    *("join", "joinpath", "Path", "dirname", "abspath", "with_name", "with_suffix"),
+    *("str", "format", "zfill", "print", "range", "count"),
+}
+
 # With these a program runs code that its imports do not show.
 IMPORTING = frozenset(("instantiate", "import_module", "__import__", "get_class"))
 # With these a script calls one of its functions by a name from the command line.

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from savegame.arrays import is_array, is_immutable, leaf_of
-from savegame.discovery import constants, labels, omissions, search, settings
+from savegame.discovery import constants, labels, omissions, search, settings, streams
 from savegame.discovery.modes import Modes
 from savegame.discovery.places import Attribute, Cell, Held, Key, Local, Location
 from savegame.discovery.reach import Reach
@@ -142,7 +142,8 @@ class Variables(Facet):
         for label, place in reach.places.items():
             if reach.has_env_pool:
                 self.handles += _addresses_in(place.read(), f"{VARIABLES}.{label}", _HANDLE_DEPTH)
-            self._take(label, place, is_rebound=label in loop.assigned or label in reach.rebound)
+            is_iterator = label == ITEMS and not isinstance(place, Held)
+            self._take(label, place, is_rebound=is_iterator or label in loop.assigned or label in reach.rebound)
 
     def _take(self, label: str, place: Location, *, is_rebound: bool) -> None:
         value = place.read()
@@ -236,6 +237,7 @@ class Variables(Facet):
         A config that is saved whole stands for its entries, which may be stale.
         """
         found = {label: value for label, value in self.values().items() if self._is_state(label, value)}
+        streams.follow_files(value for label, value in found.items() if label == ITEMS or label in self._loop.carried)
         return {label: value for label, value in found.items() if self._config_of.get(label) not in found}
 
     def _is_state(self, label: str, value: Any) -> bool:

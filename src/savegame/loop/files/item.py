@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from savegame.loop.files import data, logs
 from savegame.loop.files.habits import Habits
 from savegame.loop.files.ledger import RunPlace, parse
 from savegame.loop.files.log import Note
-from savegame.loop.files.read_back import ReadBack
+from savegame.loop.files.read_back import LOST, ReadBack
 from savegame.loop.files.rewinding import has_copy
 from savegame.loop.report import ResumeReport
 from savegame.run import Checkpoint, source_of
@@ -43,6 +45,7 @@ class SavedFiles:
     is_skipped: bool = False
     diary: int = 0  # its length
     ahead: list[str] = field(default_factory=list)  # the files that were still as a later step had left them
+    sources: list[str] = field(default_factory=list)  # the folders that the loop had read back from
     streams: list[str] = field(default_factory=list)  # the compressed files that were open
     # Where each line of the loop had appended, and in which folders it had written or listed: see `habits`.
     appends: dict[str, str] = field(default_factory=dict)
@@ -106,7 +109,7 @@ class UserFiles:
                 maps = {key: digest if digest in self._unwritten else None for key, digest in maps.items()}
             saved = SavedFiles(parse(RunPlace, raw["place"]), notes, maps, _texts(raw["data"]))
             saved.diary, saved.ahead = int(raw.get("diary", 0)), list(map(str, raw.get("ahead", ())))
-            saved.streams = list(map(str, raw.get("streams", ())))
+            saved.sources, saved.streams = (list(map(str, raw.get(key, ()))) for key in ("sources", "streams"))
             saved.appends, saved.folders = _texts(raw.get("appends", {})), _texts(raw.get("folders", {}))
         indexes = {spec.name: index for index, spec in enumerate(source.items[FILES_ITEM].arrays)}
         for note in notes:
@@ -152,6 +155,8 @@ class UserFiles:
             self._rewind(saved, report.checkpoint)
             if Path(report.checkpoint.path).parent == self._directory:
                 report.gaps += (Gap(path, logs.STREAM) for path in saved.streams)
+                lost = () if report.checkpoint.final else filterfalse(os.path.isdir, saved.sources)
+                report.gaps += (Gap(path, LOST) for path in lost)
                 self._logs.habits, self._read_back.habits = Habits(saved.appends), Habits(saved.folders)
 
     def _rewind(self, saved: SavedFiles, checkpoint: Checkpoint) -> None:

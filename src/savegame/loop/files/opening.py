@@ -20,7 +20,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import compress
-from types import BuiltinFunctionType, FrameType
+from types import BuiltinFunctionType, FrameType, FunctionType
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -101,6 +101,8 @@ def watch(observer: Observer) -> None:
     accessor = getattr(pathlib, "_normal_accessor", None)  # Python 3.10's has its own name for `open`
     for owner in () if _replaced else filter(None, (builtins, io, accessor)):
         _wrap(owner, "open", _open)
+    if type(getattr(numpys := sys.modules.get("numpy.lib._datasource"), "open", None)) is FunctionType:
+        _wrap(numpys, "open", _open)  # `np.loadtxt` calls it, and it keeps the `open` that there was at its import
     for reference in list(vars(logging)["_handlerList"]):  # each keeps the `open` that there was when it was made
         if type(getattr(handler := reference(), "_builtin_open", None)) is BuiltinFunctionType:
             _wrap(handler, "_builtin_open", _open)

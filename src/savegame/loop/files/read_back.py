@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Container
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from savegame.format.manifest import Gap
@@ -33,6 +34,7 @@ _MADE, _REMOVED = "made", "removed"  # a folder
 _EDITED = "edited"  # native code has opened a file to change it in place. The entry has its size and time as its mark.
 _OF_WRITING = (_NEW, _AGAIN, _GONE)
 _LONGEST_PATH = 4096
+_MOST_SOURCES = 16  # of the folders that the loop reads back from, a save looks for the latest
 _MOST_MISSED = 10_000  # paths that are remembered
 _DELETED = "was deleted after the checkpoint, and the loop reads files beside it. Keep such a pool in a variable"
 _AHEAD = (
@@ -43,6 +45,7 @@ _CHANGED = (
     "was changed after the checkpoint, and cannot be put back, since native code edits it in place. It may have rows "
     "from later steps. Keep what the loop needs in a variable, or write each row under its step as a key"
 )
+LOST = "is gone, and the loop had read its own files from it. Keep them in a folder that outlasts the process"
 _TOO_EARLY = "was made after the checkpoint, and could not be moved away, so the loop may find it too early. Delete it"
 
 
@@ -95,6 +98,7 @@ class ReadBack(opening.Observer):
                 self._stamp(path)
             self._since_save.clear()
             noted = {"diary": self._length, "ahead": sorted(self._ahead), "folders": self.habits.places}
+            noted["sources"] = [path for path in islice(reversed(self._folders), _MOST_SOURCES) if os.path.isdir(path)]
             return noted if self._length else {}
 
     def rewind(self, length: int, ahead: list[str], step: int, logs: Container[str] = ()) -> None:

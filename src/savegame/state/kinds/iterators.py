@@ -15,7 +15,7 @@ from typing import Any
 
 from savegame.format.graph import Node
 from savegame.state.frames.continuing import UnderWay
-from savegame.state.kinds import suspended
+from savegame.state.kinds import readers, suspended
 from savegame.state.kinds.base import MISSING, Accepts, Captured, Handler, Kind, Place, Saved, Scope
 from savegame.state.objects import records
 from savegame.state.objects.lineage import member, module_of
@@ -38,6 +38,7 @@ def _inside(view: Callable[[Any], Any]) -> Callable[[Any, int], Any]:
 
 _OF_DICTS = {"dict_valueiterator": _inside(dict.values), "dict_itemiterator": _inside(dict.items)}
 _TAKING_ALL = ("product", "permutations", "combinations", "combinations_with_replacement")  # of what they are given
+_WHEN_USED_UP = (("chain", 0), ("islice", 2))  # the numbers of arguments that these then tell
 _PRIVATE = ("_grouper", "__loader__")  # of itertools. The first cannot be made apart from its `groupby`.
 _MAKERS: dict[str, Any] = {
     **{name: vars(builtins)[name] for name in ("iter", "reversed", "enumerate", "zip", "map", "filter")},
@@ -53,6 +54,8 @@ def kind_of(cls: type) -> Kind | None:
         return Kind(
             "unknown", refine=lambda generator: suspended.kind_of(generator) if generator.gi_frame else ITERATOR
         )
+    if (kind := readers.kind_of(cls)) is not None:
+        return kind
     is_pythons = module_of(cls) in ("builtins", "itertools", "collections", "_collections")
     is_iterator = member(cls, "__next__") is not None or cls is _MAKERS["_tee_dataobject"]  # which two tees share
     if not is_pythons or not is_iterator or records.is_pure_python(cls):
@@ -78,13 +81,15 @@ def recipe_of(iterator: Any) -> tuple[str, tuple[Any, ...], Any] | None:
     return (maker.__name__, arguments, None if is_at_start else position[0]) if is_known else None
 
 
-def _build(state: Any) -> Any:
+def build(state: Any) -> Any:
     name, arguments, position = state
     if name in _TAKING_ALL and any(type(one) not in (tuple, int) for one in arguments):
         raise ValueError(f"{name} is given something that may never end")
     iterator = _MAKERS[name](*(UnderWay(one) if _may_start_again(one) else one for one in arguments))
     if position is not None:
         iterator.__setstate__(position)
+    if not position and (name, len(arguments)) in _WHEN_USED_UP and arguments[1:] in ((), (0,)):
+        next(iterator, None)  # at which it lets go of its source, as the saved one had
     return iterator
 
 
@@ -109,10 +114,10 @@ class IteratorHandler(Handler):
         return recipe_of(obj) or MISSING
 
     def builder(self, node: Node, live: Any) -> Callable[[Any], Any]:
-        return _build
+        return build
 
     def restore(self, obj: Any, state: Any, info: dict[str, Any]) -> Any:
-        new = _build(state)
+        new = build(state)
         if type(obj) is types.GeneratorType is type(new):
             obj.close()
         elif type(obj) is type(new):
@@ -135,4 +140,4 @@ def _swap(one: Any, other: Any) -> None:
 
 
 ITERATOR = IteratorHandler()
-BUILDERS = (ITERATOR,)
+BUILDERS = (ITERATOR, *readers.BUILDERS)

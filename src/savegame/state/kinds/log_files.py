@@ -41,6 +41,10 @@ def path_of(file: Any) -> str | None:
     return None
 
 
+def dialect_of(reader_or_writer: Any) -> dict[str, Any]:
+    return {name: getattr(reader_or_writer.dialect, name) for name in _DIALECT}
+
+
 def _plain(writer: Any) -> Any:
     return writer.writer if type(writer) is csv.DictWriter else writer
 
@@ -84,11 +88,11 @@ class CsvWriterHandler(_Reopened):
     name = "csv writer"
 
     def capture(self, obj: Any, scope: Scope) -> Captured:
-        dialect, file = _plain(obj).dialect, _file_of(obj)
+        file = _file_of(obj)
         columns = {name: getattr(obj, name) for name in _COLUMNS} if type(obj) is csv.DictWriter else {}
         if columns and type(obj.fieldnames) not in (list, tuple):  # such as the keys of the first row
             columns["fieldnames"] = list(obj.fieldnames)
-        info = {"log": path_of(file), "dialect": {name: getattr(dialect, name) for name in _DIALECT}}
+        info = {"log": path_of(file), "dialect": dialect_of(_plain(obj))}
         return Captured({"file": file, **columns}, info)
 
     def builder(self, node: Node, live: Any) -> Callable[[Any], Any]:

@@ -9,6 +9,14 @@ The run's folder has a copy of what the loop wrote to each log. A checkpoint, an
 log that a restart empties, such as one opened with `"w"`. What the script wrote before the loop is left out, unless the
 loop writes over it. A save writes only the new rows, but it hashes all that are in the checkpoint.
 
+The logs belong to the run, so they include what the code between two phases appends. After the last loop of `resumable`
+or `savegame run`, what a script appends to another file is its result: a later start never cuts that, and does not add
+the very same again. A file that only the set-up has appended to so far gets those lines at each start.
+
+A log in a folder that each start names anew is split, with each row in one part. That is a gap only if it is read back.
+The loop may make a folder, or delete a file, that the killed process had made or deleted already. What a subprocess
+writes is not seen, nor what native code does other than `torch.save`, SQLite and h5py.
+
 The run *marks* its files with an extended attribute, which needs Linux. A checkpoint cannot make a resume write to a
 file that has no mark, unless the script opens it. A log that the loop opened and still holds is opened again, and a
 `csv` writer that it made is built again. That needs the file to have the run's mark. Otherwise the variable stays as

@@ -544,11 +544,10 @@ def ties_a_target():
     return {**state, "target": target}, step, show
 
 
+@each_schedule
 @cases([ties_two_layers, ties_a_target])
-def test_a_structure_that_training_changed_is_a_gap(tmp_path, program):
-    run(program, tmp_path, 3)
-    _, resumed = run(program, tmp_path, STEPS)
-    assert not resumed.exact and "before resume()" in str(resumed)
+def test_weights_that_training_tied_are_tied_again(tmp_path, program, schedule):
+    assert_resumes_exactly(program, tmp_path, schedule)
 
 
 @each_schedule

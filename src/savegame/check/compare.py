@@ -84,6 +84,11 @@ def is_clock(key: Any, keys: Container[Any]) -> bool:
     return key in _CLOCKS or (key == "t" and "r" in keys and "l" in keys)
 
 
+def is_incomparable(key: Any, keys: Container[Any]) -> bool:
+    """Return True if the value under this one of `keys` differs even between two runs that are alike."""
+    return is_clock(key, keys) or (type(key) is str and key in _RAW)
+
+
 def is_ignored(path: str, patterns: Sequence[str]) -> bool:
     return any(matches(path, pattern) for pattern in patterns)
 
@@ -147,7 +152,7 @@ class _TreeDiff:
     def _fields(self, fields: Mapping[Any, Any], others: Mapping[Any, Any], path: str) -> Iterator[Pair]:
         for key in {**fields, **others}:
             inner = join(path, key)
-            if is_clock(key, fields) or key in outputs.CACHES or key in _RAW:
+            if is_incomparable(key, fields) or key in outputs.CACHES:
                 continue
             if key in fields and key in others:
                 yield fields[key], others[key], inner

@@ -18,7 +18,7 @@ import xxhash
 
 from savegame.arrays import Leaf, is_array, is_tensor, leaf_of
 from savegame.arrays.leaf import GoneError
-from savegame.check.compare import is_clock
+from savegame.check.compare import is_clock, is_incomparable
 from savegame.check.elements import canonical
 from savegame.errors import UnsupportedValueError
 from savegame.saved import digest as engine
@@ -145,7 +145,7 @@ class _Hasher:
         except UnsupportedValueError:
             return False
         root, source = capture.graph.root("value"), capture.source()
-        found = engine.digest(root, source, of_array=digest_of_leaf, omits=is_clock, most=_MOST_SINGLY)
+        found = engine.digest(root, source, of_array=digest_of_leaf, omits=is_incomparable, most=_MOST_SINGLY)
         if not found:  # its stored form tells as much, apart from clocks and the order of sets, and far sooner
             item = capture.encode()["value"]
             found = ascii((item.graph, item.views, [digest_of_leaf(array.leaf) for array in item.arrays]))

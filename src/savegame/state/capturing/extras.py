@@ -39,6 +39,7 @@ from savegame.state.capturing.holders import (
     is_module,
     is_output,
     is_same_value,
+    moved_members,
     parameters_in,
 )
 from savegame.state.capturing.walked import Met, Notes, Walked
@@ -169,6 +170,8 @@ class ExtrasRecorder:
             _compare_attributes(holder, first, prefix, attributes, info)
             if first is not None and is_module(holder):
                 _compare_members(holder, first, prefix, members, layout)
+                if moved := moved_members(first):
+                    info.setdefault("moved", []).extend(join(prefix, name) for name in moved)
         if layout["orders"]:
             yield _extra("members", root, members, layout, Scope(notes_files=True, in_blueprint=True))
         if attributes or any(info.values()):

@@ -59,6 +59,7 @@ class First:
     ids: dict[str, int] = field(default_factory=dict)  # of those too
     members: dict[str, Member] = field(default_factory=dict)
     objects: dict[str, Any] = field(default_factory=dict)  # the members themselves, for a rollback
+    addresses: dict[str, int] = field(default_factory=dict)  # of the members' memory; see `moved_members`
     trained: set[str] = field(default_factory=set)  # attributes that a checkpoint had as changed, and that stay so
 
 
@@ -77,6 +78,7 @@ class Firsts(dict[Any, First]):
 
 def first_of(holder: Any) -> First:
     first = First(class_of(holder), members=members_of(holder), objects=member_objects(holder))
+    first.addresses = {name: one.data_ptr() for name, one in first.objects.items() if _is_movable(one)}
     for name, value in attributes_of(holder).items():
         if is_fixed(value):
             first.fixed[name] = value
@@ -231,6 +233,16 @@ def changed_members(holder: Any, first: First) -> list[str]:
     objects = member_objects(holder)
     differing = (name for name in {**first.members, **now} if now.get(name) != first.members.get(name))
     return [name for name in differing if not _is_as_good(first, name, now.get(name), objects.get(name))]
+
+
+def _is_movable(member: Any) -> bool:
+    torch = import_torch()
+    return type(member) in (torch.nn.Parameter, torch.Tensor) and member.layout is torch.strided
+
+
+def moved_members(first: First) -> list[str]:
+    """Return the tensors that lie in other memory than at the start, as after `target.data = online.data`."""
+    return [name for name, address in first.addresses.items() if first.objects[name].data_ptr() != address]
 
 
 def _is_as_good(first: First, name: str, member: Member | None, value: Any) -> bool:

@@ -75,6 +75,7 @@ _BY_BASE: tuple[tuple[Any, Sort], ...] = (
     ([staticmethod, classmethod], Sort(Role.HOLDER, lenses.DECORATED)),
     ([BaseException, types.FrameType, types.TracebackType], Sort(Role.OURS)),
 )
+_NUMBAS_DATA = ("numba.typed.", "numba.experimental.jitclass.boxing", "numba.experimental.structref")
 # Their objects compile a computation, or spread it over devices.
 _MACHINERY = (
     *("torch._dynamo", "torch._inductor", "torch._functorch", "torch.fx", "torch.distributed.", "torch.nn.parallel"),
@@ -98,6 +99,8 @@ def _by_class_alone(cls: type) -> Sort | None:
 def sort_of(cls: type, sample: Any) -> Sort:
     if sort := _by_class_alone(cls):
         return sort
+    if kinds.kind_of_class(cls) is kinds.REDUCIBLE:  # it may be slow to read, so it is saved only in place of a gap
+        return Sort(Role.UNKNOWN)
     kind = kinds.kind_of(sample)
     if kind.form == "enum" and territory.is_users(module_of(cls)):  # whose members may have attributes
         return Sort(Role.DATA, lenses.FIELDS)
@@ -109,6 +112,8 @@ def sort_of(cls: type, sample: Any) -> Sort:
         return _of_handler(cls, kind)
     if kind.form == "loader":
         return Sort(Role.LOADER, lenses.FIELDS) if is_a(sample, "torch.DataLoader") else Sort(Role.UNKNOWN)
+    if kind.form != "code" and module_of(cls).startswith(_NUMBAS_DATA):
+        return Sort(Role.UNKNOWN)
     if kind.form in ("code", "output", "pointer") or module_of(cls).startswith(_MACHINERY):
         return Sort(Role.WIRING)
     if kind.form == "unknown":

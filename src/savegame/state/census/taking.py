@@ -23,7 +23,7 @@ from savegame.state.census.register import Mode
 from savegame.state.census.survey import Survey
 from savegame.state.census.watch import ObjectKeeper, Watch
 from savegame.state.census.wiring import Wiring
-from savegame.state.kinds import outputs, processes
+from savegame.state.kinds import outputs, processes, reducible
 from savegame.state.kinds.base import PROTOCOL, Handler
 from savegame.state.objects import bytecode, lookup, records, territory
 from savegame.state.objects.lineage import module_of, per_class
@@ -81,7 +81,8 @@ class Census:
 
     def _watch(self, survey: Survey, objects: np.ndarray, stored: set[Any]) -> None:
         self.borders += (spot for spot in survey.borders if self.register.parents[spot] >= 0)
-        self.unknown += self._unanswered(survey)
+        for spot in list(self._unanswered(survey)):
+            (survey.natives if kinds.kind_of(objects[spot]) is reducible.HANDLER else self.unknown).append(spot)
         first = len(self.watch.probed)
         self.watch.add(survey, objects, stored)
         self.groups |= self._group_arrays(objects, first)
@@ -130,9 +131,8 @@ class Census:
         for spot in survey.unknown:
             if self.register.modes[spot] & (Mode.USED | Mode.VOUCHED) != Mode.USED:
                 continue
-            owners = (
-                one for one in self.register.line(spot) if isinstance(kinds.kind_of(survey.objects[one]), Handler)
-            )
+            above = (one for one in self.register.line(spot) if one != spot)
+            owners = (one for one in above if isinstance(kinds.kind_of(survey.objects[one]), Handler))
             if (owner := next(owners, None)) is None:
                 yield spot
             elif owner not in self.register.declaring:  # a change would not show, so it is always saved

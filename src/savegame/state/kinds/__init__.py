@@ -31,6 +31,7 @@ from savegame.state.kinds import (
     optimizers,
     outputs,
     processes,
+    reducible,
     standard,
     suspended,
     tables,
@@ -52,7 +53,7 @@ from savegame.state.kinds.base import (
 from savegame.state.kinds.envs import layers
 from savegame.state.kinds.simulators import catalogue
 from savegame.state.kinds.simulators.handler import REPLAYED
-from savegame.state.objects import pytrees, records, values
+from savegame.state.objects import pytrees, records, reductions, values
 from savegame.state.objects.lineage import inherits, lineage, member, per_class, short_name
 
 STATE_DICT = Handler()
@@ -60,6 +61,9 @@ PLAIN_OBJECT = Kind("record", Accepts.GAPS)
 CODE, OUTPUT, POINTER = Kind("code"), Kind("output"), Kind("pointer")
 
 LEARNER = Kind("record", refine=lambda value: CODE if outputs.has_own_run(value) else PLAIN_OBJECT)
+REDUCIBLE = Kind(
+    "unknown", refine=lambda value: reducible.HANDLER if reductions.reduction_of(value) else unknown(type(value))
+)
 
 _ATTRS = AttrsHandler()
 _VALUE = Kind("value")
@@ -118,6 +122,10 @@ def _ours(cls: type) -> Kind | None:
 
 def _simulator(cls: type) -> Kind | None:
     return REPLAYED if catalogue.is_other_simulator(cls) else None
+
+
+def _reducible(cls: type) -> Kind | None:
+    return REDUCIBLE if data_kind(cls).form == "unknown" and reductions.has_setstate(cls) else None
 
 
 def _by_protocol(cls: type) -> Kind | None:
@@ -194,11 +202,12 @@ _ENTRIES: tuple[Callable[[type], Kind | None], ...] = (
     *(partial(_of_library, library.kind_of) for library in _LIBRARIES),
     _by_protocol,
     _simulator,
+    _reducible,
     data_kind,
 )
 _BUILDING = (
     *(tensors, jax, standard, iterators, functions, suspended),
-    *(loaders, log_files, loggers, tables, numpy_subclasses),
+    *(loaders, log_files, loggers, tables, numpy_subclasses, reducible),
 )
 _BUILDERS = {handler.name: handler for module in _BUILDING for handler in module.BUILDERS}
 

@@ -54,7 +54,8 @@ class RandomGeneratorHandler(Handler):
         return str(generators.kind_of(obj))
 
     def capture(self, obj: Any, scope: Scope) -> Captured:
-        return Captured(generators.state_of(obj))
+        name = next((name for name, one in generators.global_ones().items() if one is obj), None)
+        return Captured(generators.state_of(obj), None if name is None else {"global": name})
 
     def live_state(self, obj: Any, saved: Saved) -> Any:
         return MISSING

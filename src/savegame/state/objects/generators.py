@@ -33,6 +33,13 @@ def kind_of(value: Any) -> str | None:
     return f"torch/{value.device.type}" if torch is not None and cls is torch.Generator else None
 
 
+def global_ones() -> dict[str, Any]:
+    """Return the generators behind the functions of `random`, NumPy and torch, which other objects may hold too."""
+    numpy, torch = vars(np.random.mtrand)["_rand"], sys.modules.get("torch")
+    found = {"python": vars(random)["_inst"], "numpy": numpy, "numpy bits": numpy._bit_generator}
+    return found if torch is None else {**found, "torch": torch.default_generator}
+
+
 def _numpy_kind(outer: str, bits: Any) -> str | None:
     return f"{outer}/{type(bits).__name__}" if type(bits).__name__ in _BIT_GENERATORS else None
 

@@ -12,8 +12,10 @@ from collections.abc import Callable, Container, Iterable
 from itertools import chain
 from typing import Any
 
-from savegame.state.objects import records
-from savegame.state.objects.lineage import bases, class_name, imported, member, module_of, package
+import numpy as np
+
+from savegame.state.objects import bytecode, records, reductions
+from savegame.state.objects.lineage import bases, class_name, imported, member, module_of, package, per_class
 from savegame.state.objects.territory import is_users
 
 _STANDARD_DATA = ("collections", "queue")  # the other classes of the standard library act on the process
@@ -53,7 +55,7 @@ class Classes:
     def find(self, name: str, kind: str, fields: Iterable[str] = ()) -> type | None:
         """Return the class called `name`, if it is at hand and still has this kind and these fields."""
         cls = self._given.get(name) or self._imported(name) or self._moved(name) or self._unnamed(name)
-        if cls is None or not records.is_of_kind(cls, kind):
+        if cls is None or not (reductions.has_setstate(cls) if kind == "native" else records.is_of_kind(cls, kind)):
             return None
         return None if kind == "namedtuple" and tuple(fields) != member(cls, "_fields") else cls
 
@@ -140,27 +142,41 @@ def load_module(module: str, imports: Iterable[str]) -> None:
 def code_named(name: str, holders: Iterable[type], words: Container[str] = ()) -> Any:
     """Return the class or function of this name if a restore may put it into an object, or else None.
 
-    That is any class outside the standard library, a function of the user's, one of torch's operations, or a function
-    that one of the `holders`, a base of one, or the module of either has a name for. So is any function whose name is
-    among the `words` of the program's own code. The same goes for a module, whose name ends in the colon.
+    That is any class outside the standard library, a function of the user's, one of torch's operations, a ufunc, or a
+    function whose name is among the `words` of the program's own code. It is also a function that one of the `holders`,
+    a base of one, or the module of either has a name for, and one of NumPy or their own library that their methods
+    mention. A module, whose name ends in the colon, must be the user's, among the words, or of one of those libraries.
     """
     module, _, qualified = name.partition(":")
+    top, classes = module.partition(".")[0], [base for cls in holders for base in bases(cls)]
+    is_standard = top in sys.stdlib_module_names
     if not qualified:
-        return sys.modules.get(module) if is_users(module) or module in words else None
-    found = _unwrapped(imported(name))
+        is_holders = not is_standard and top in ("numpy", *map(package, classes))
+        return sys.modules.get(module) if is_users(module) or module in words or is_holders else None
+    found, ending = _unwrapped(imported(name)), qualified.rpartition(".")[2]
     if issubclass(type(found), type):
         return found if not _is_standard(found) or package(found) in ("builtins", "typing", *_STANDARD_DATA) else None
-    if callable(found) and qualified.rpartition(".")[2] in words:
+    if (callable(found) and ending in words) or type(found) is np.ufunc:
         return found
     if module in ("torch", *_OPERATIONS):
         return _operation_named(qualified)
-    if type(found) is not types.FunctionType or module.partition(".")[0] in sys.stdlib_module_names:
-        return found if type(found) is types.FunctionType and is_users(module) else None
-    classes = [base for cls in holders for base in bases(cls)]
+    if type(found) is types.FunctionType and is_users(module):
+        return found
+    if not callable(found) or is_standard:
+        return None
     homes = [*classes, *(sys.modules[name] for name in set(map(module_of, classes)) & sys.modules.keys())]
     members = (value for home in homes for value in records.members_of(home).values())
-    is_named = any(found is _unwrapped(value) for value in members)
-    return found if is_users(module) or is_named else None
+    is_named = type(found) is types.FunctionType and any(found is _unwrapped(value) for value in members)
+    readers = (cls for cls in classes if top in ("numpy", package(cls)) and top != "torch")
+    is_own = str(getattr(found, "__module__", None)) == module  # and not one that the module has imported
+    return found if is_named or (is_own and any(ending in _attributes_read_by(cls) for cls in readers)) else None
+
+
+@per_class
+def _attributes_read_by(cls: type) -> frozenset[str]:
+    """Return those that its methods read, as in `self.convert = xp.asarray`."""
+    methods = filter(None, map(bytecode.function_in, records.members_of(cls).values()))
+    return frozenset(name for one in methods for name in bytecode.names_of(one.__code__, "LOAD_ATTR"))
 
 
 def _unwrapped(member: Any) -> Any:

@@ -18,8 +18,8 @@ an attribute is left out, and is a gap.
 A restore imports only the modules that the loop had imported, and only if your own code or Gymnasium's registry names
 them. It builds the classes of live values, those in `types=`, and any other that is loaded, though of the standard
 library's only those of `collections` and `queue`. Without the class it raises `StateMismatchError`. As code it puts
-back what `state` reached at the start, your own functions, torch's operations, functions that a saved object's class or
-module has a name for, and classes.
+back what `state` reached at the start, your own functions, torch's operations, ufuncs, functions that a saved object's
+class or module names, and classes. A native object is built by its class's own `__new__` and `__setstate__`.
 
 `load()` builds only the classes in `types=`, and loaded named tuples, dataclasses and enums. Code loads as None, and so
 does a reference from an object's `state_dict` back to that object.
@@ -40,8 +40,8 @@ all, there is a warning, `ckpt.resumed` gains a gap, and later checkpoints keep 
 never saved. It is a gap if no step has used it yet, or if the loop keeps it across steps.
 
 Submodules, parameters and buffers that training added, replaced, resized or removed come back as they were, and so do
-an optimizer's added parameter groups. The rest of a module's structure is the script's. Weights that training tied
-through `.data`, and a submodule whose `__class__` it assigned, are gaps.
+an optimizer's added parameter groups. The rest of a module's structure is the script's. A submodule whose `__class__`
+training assigned is a gap. Weights that it tied or untied through `.data` share their memory as they did.
 
 Compiled, DDP and plain modules load each other. An optimizer's slots are checked against their parameters' names and
 shapes. An optimizer keeps its groups, its slot tensors and a tensor learning rate. A module with a loader of its own

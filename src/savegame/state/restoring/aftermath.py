@@ -6,8 +6,9 @@ that the restore needs (`wants.py`).
 
 from __future__ import annotations
 
+import types
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +18,10 @@ from savegame.format.graph import Graph
 from savegame.format.manifest import Gap
 from savegame.format.paths import join
 from savegame.state.census import probes
-from savegame.state.kinds import loaders
-from savegame.state.objects.lineage import package
+from savegame.state.kinds import loaders, outputs
+from savegame.state.objects import records
+from savegame.state.objects.lineage import member, package
+from savegame.state.restoring.building import Building
 from savegame.state.restoring.pairing_census import LOADED, SavedCensus
 from savegame.state.restoring.plan import Plan
 from savegame.state.restoring.wants import Want
@@ -55,6 +58,37 @@ def is_in_place(plan: Plan, want: Want) -> bool:
     if want.spec.parts is None or not want.is_direct or want.read_into is None or plan.source.folder is None:
         return False
     return plan.source.holds(want.item, want.spec, want.read_into)
+
+
+def without_derived(gaps: list[Gap], unmade: dict[int, Gap], graph: Graph, building: Building) -> list[Gap]:
+    """Have objects make the code that they came back without, and return the gaps that remain.
+
+    A class with `__getstate__` and `__setstate__` leaves such attributes out of its pickles and makes them again, as
+    SciPy's distributions do. `unmade` has the gap of each node of code that was not found.
+    """
+    places = np.flatnonzero(np.isin(graph.cells, list(unmade))).tolist() if unmade else []
+    holders = list(map(graph.owner_of, places))
+    objects = building.restored([one for one in holders if graph.table_of(one).type == "record"])
+    derived = {holder: _derive(value, graph[holder].head["keys"]) for holder, value in objects.items()}
+    closed = {node: unmade[node] for node in graph.cells[places].tolist()}
+    for place, holder in zip(places, holders, strict=True):
+        node, made = graph[int(graph.cells[place])], derived.get(holder)
+        code = made and made.get(graph[holder].head["keys"][place - graph.first[holder]])
+        if not callable(code) or outputs.name_of(code) != node.info.get("code", "").removeprefix("another "):
+            closed.pop(node.number, None)
+    return [gap for gap in gaps if gap not in closed.values()]
+
+
+def _derive(value: Any, names: list[str]) -> dict[str, Any]:
+    """Give an object its own state, and keep and return what that adds of these attributes."""
+    before, methods = records.fields_of(value), [member(type(value), name) for name in ("__getstate__", "__setstate__")]
+    if before.keys() >= set(names) or any(type(method) is not types.FunctionType for method in methods):
+        return {}
+    with suppress(Exception):  # it may need what is missing
+        value.__setstate__(value.__getstate__())
+    after = records.fields_of(value) | before
+    records.set_fields(value, {name: after[name] for name in (*names, *before) if name in after})
+    return {name: after[name] for name in after.keys() - before.keys()}
 
 
 def loader_iterators(plan: Plan) -> list[tuple[str, Any]]:

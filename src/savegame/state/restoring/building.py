@@ -24,6 +24,7 @@ from savegame.format.manifest import Gap
 from savegame.format.paths import join
 from savegame.saved import memory
 from savegame.state.capturing.holding import is_immutable_table
+from savegame.state.kinds import reducible
 from savegame.state.kinds.base import MISSING, Place
 from savegame.state.objects import records, values
 from savegame.state.objects.lineage import inherits
@@ -338,6 +339,8 @@ class Building:
             handler.restore(other, state, load.info)
         if restored is not load.target and load.must_stay and records.is_pure_python(type(load.target)):
             return records.set_fields(load.target, records.fields_of(restored))
+        if restored is not load.target and load.must_stay and handler is reducible.HANDLER:
+            self.gaps.append(Gap(load.path, reducible.REPLACED))
         return restored
 
     def _hand_over(self, load: Load, state: Any) -> Any:

@@ -29,6 +29,7 @@ from savegame.state.capturing.holders import (
     is_module,
     is_output,
     is_scripted,
+    moved_members,
     parameters_in,
 )
 from savegame.state.kinds import optimizers
@@ -133,6 +134,31 @@ class Extras:
                 if name in slot:
                     slot[name] = slot.pop(name)
         follow_parametrizations(module)
+
+    def plan_moves(self, node: Node, module: Any, weights: Any, load: Load) -> None:
+        """Let the weights whose `.data` training has assigned share memory as they did at the save.
+
+        The others stay where the script has put them. `weights` is the module's live `state_dict`.
+        """
+        pairing, moved = self._pairing, set(self._entries(node.number, "attributes")[1].get("moved", ()))
+        if not self._is_whole or (pairing.baseline.is_now and not moved):
+            return
+        saved = dict(node.entries() or ())
+        for prefix, holder in holders_of(module).items():
+            first = self._firsts.of(holder)
+            since = moved_members(first)
+            for name in (name for name in first.addresses if name in since or join(prefix, name) in moved):
+                key, tensor = join(prefix, name), first.objects[name]
+                is_shown = is_tensor(weights.get(key)) and weights[key].is_set_to(tensor)
+                if is_shown and key in saved and not pairing.rules.skips(join(load.path, key)):
+                    pairing.plan.movable[id(weights[key])] = weights[key]
+                    load.before.append(partial(self._move, tensor, saved[key].number, first, name))
+
+    def _move(self, tensor: Any, node: int, first: First, name: str) -> None:
+        value = self._pairing.plan.value(node)
+        if is_tensor(value) and (value.shape, value.dtype, value.device) == (tensor.shape, tensor.dtype, tensor.device):
+            tensor.data = value.data
+        first.addresses[name] = 0  # so later checkpoints have it as moved too
 
     def undo_groups(self, optimizer: Any, load: Load) -> bool:
         """Plan to give an optimizer the parameters of its start, if training has given it others since."""

@@ -25,7 +25,7 @@ from savegame.state.kinds import outputs
 from savegame.state.kinds.base import MISSING, PRIVATE, Place
 from savegame.state.kinds.modules import is_lazy
 from savegame.state.objects import lookup, mapped, records, sharded
-from savegame.state.objects.lineage import bases, imported
+from savegame.state.objects.lineage import bases, imported, short_name
 from savegame.state.restoring.likeness import live_name, needs_grad
 from savegame.state.restoring.pairing import Pairing
 from savegame.state.restoring.plan import At
@@ -34,6 +34,7 @@ from savegame.state.start import jax_values
 
 _LENT = 1 << 20  # the rank of an offer of an array that only a loader is handed
 
+_FUNCTIONS = ("builtins.function", ".cython_function_or_method")
 _NOT_MADE = "was %s, which the script has not made, so it is not put back. Make or define it before the loop"
 
 
@@ -43,7 +44,7 @@ class Leaves:
     def __init__(self, pairing: Pairing, read_part: Callable[[Source, Node], Any]) -> None:
         self._pairing, self._plan, self._read_part = pairing, pairing.plan, read_part
         self._code = pairing.baseline.code
-        self._gaps: dict[int, Gap] = {}
+        self.unmade: dict[int, Gap] = {}  # by the node of code or an output that the script has not made
         self.lost: set[int] = set()  # the nodes of code and gaps for which the script has no value
         self._factories: dict[str, Any] = {}
         self.tensors: dict[int, str] = {}  # the path of each bare tensor that may have a gradient, by node
@@ -54,7 +55,7 @@ class Leaves:
     def finish(self) -> None:
         """Want every needed array that no live one was paired with."""
         plan, pairing = self._plan, self._pairing
-        pairing.findings.gaps += self._gaps.values()
+        pairing.findings.gaps += self.unmade.values()
         for table in (table for table in plan.graph.tables if table.type == "array"):
             needed = plan.needed[table.span].copy()
             needed[
@@ -115,7 +116,8 @@ class Leaves:
             want.offers.append(Offer(leaf_of(named), path, needs_grad(named), -1, late))
         if _is_storable(live) and fits(live, spec, want.shape):
             if must_stay or at.place is not Place.COPY:
-                want.offers.append(Offer(leaf_of(live), path, must_stay, path.count("."), late))
+                is_fixed = must_stay and id(live) not in self._plan.movable
+                want.offers.append(Offer(leaf_of(live), path, is_fixed, path.count("."), late))
             elif spec.parts is not None and want.column is None and at.lends and at.load is not None:
                 want.offers.append(Offer(leaf_of(live), path, False, _LENT, late))
                 at.load.borrowed.append(want)
@@ -153,7 +155,7 @@ class Leaves:
     def _keep(self, node: Node, live: Any, path: str, at: At) -> Any:
         """Leave code, an output or a gap as the script has it, unless training put other code in its place."""
         if live is not MISSING or node.number not in self._plan.values:
-            self._gaps.pop(node.number, None)
+            self.unmade.pop(node.number, None)
             self._plan.values[node.number] = None if self._plan.loads else self._kept(node, live, path, at)
             (self.lost.add if self._plan.values[node.number] is MISSING else self.lost.discard)(node.number)
         return MISSING
@@ -175,7 +177,7 @@ class Leaves:
                 path, "saved code or an output, which cannot be built; reset the env before resume()"
             )
         if "code" in info or (name is not None and not at.own):
-            self._gaps[node.number] = Gap(path, _NOT_MADE % name)
+            self.unmade[node.number] = Gap(path, _NOT_MADE % name)
         return live
 
     def _labelled(self, info: dict[str, Any]) -> Any:
@@ -238,6 +240,7 @@ class Leaves:
     def _method(self, node: Node, live: Any, path: str) -> Callable[[Any], Any]:
         name, is_kept = node.info["code"], live is not MISSING and self._is_kept(node.info, live, path)
         findings, elsewhere = self._pairing.findings, None if is_kept else self._find(name, path, node.info)
+        unmade = self.unmade
 
         def bound(target: Any) -> Any:
             if is_kept and type(live) is types.MethodType:
@@ -249,11 +252,11 @@ class Leaves:
             if type(native) is types.MethodDescriptorType:
                 return native.__get__(target)
             for function in (one for base in bases(type(target)) for one in records.members_of(base).values()):
-                if type(function) is types.FunctionType and outputs.name_of(function) == name:
+                if short_name(type(function)).endswith(_FUNCTIONS) and outputs.name_of(function) == name:
                     return types.MethodType(function, target)
             if type(elsewhere) is types.FunctionType:  # training has bound it to this one object
                 return types.MethodType(elsewhere, target)
-            findings.gaps.append(Gap(path, _NOT_MADE % name))
+            findings.gaps.append(unmade.setdefault(node.number, Gap(path, _NOT_MADE % name)))
             return live
 
         return bound

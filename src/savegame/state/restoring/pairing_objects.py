@@ -12,6 +12,7 @@ import copy
 import logging
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from savegame.arrays import is_array, leaf_of
@@ -23,11 +24,11 @@ from savegame.saved.translation import OLD_ENV
 from savegame.state import kinds
 from savegame.state.capturing.holders import SLOTS
 from savegame.state.findings import Findings, problem
-from savegame.state.kinds import jax, loggers, modules, optimizers, standard, tensors
+from savegame.state.kinds import jax, loggers, modules, optimizers, reducible, standard, tensors
 from savegame.state.kinds.base import MISSING, Facet, Handler, Place, RegisteredHandler, Saved, Stray, has_state_dict
 from savegame.state.kinds.envs import natives
 from savegame.state.kinds.envs.chains import LAST_TURN
-from savegame.state.objects import records
+from savegame.state.objects import generators, records, reductions
 from savegame.state.objects.lineage import class_name, set_by_constructor
 from savegame.state.restoring.pairing import FOLLOW, Pairing, Strays
 from savegame.state.restoring.pairing_extras import Extras
@@ -90,6 +91,8 @@ class Objects:
         handler = _handler_for(live, node)
         if at.place is Place.FIXED or isinstance(handler, Facet):
             return live if handler is None or isinstance(handler, Facet) else self._twins.take(live)
+        if node.kind == standard.GENERATOR.name and node.info.get("global") in generators.global_ones():
+            return self._twins.take(generators.global_ones()[node.info["global"]])
         maker = handler or kinds.building_handler(node)
         if (maker is not None and maker.frozen) or node.kind in ("FrozenDict", "pytree", "jax.Partial"):
             return MISSING
@@ -141,6 +144,8 @@ class Objects:
         builder = kinds.builder_of(node, live)
         if plan.loads and node.kind == jax.VariableHandler.name:  # its array is of more use outside a module
             builder = None
+        if handler is reducible.HANDLER and (cls := pairing.classes.find(node.class_name, "native")) is not None:
+            builder = partial(reductions.build, cls)
         if builder is not None or plan.loads:
             like = _handler_for(live, node)
             pattern = MISSING if like is None else like.live_state(live, self._saved(node, path))
@@ -262,6 +267,7 @@ class Objects:
         live.update({key: rebinding.new[key] for key in rebinding.new.keys() & live.keys()})
         if not load.changed and self._takes_other_weights(node, module, load.path):
             return live, at._replace(place=Place.COPY, lends=False)
+        self._extras.plan_moves(node, module, live, load)
         return live, at
 
     def _refusal(self, handler: Handler, obj: Any, saved: Saved) -> Findings | None:
@@ -362,8 +368,8 @@ def _handler_for(live: Any, node: Node) -> Handler | None:
     """Return the live value's handler, if that takes what the node holds."""
     handler = None if live is MISSING or live is None else kinds.handler_of(live)
     kind = "env" if node.kind == OLD_ENV else node.kind
-    if handler is standard.GENERATOR:
-        return handler if kind == "generator" and handler.class_name(live) == node.class_name else None
+    if handler is standard.GENERATOR or handler is reducible.HANDLER:
+        return handler if kind == handler.name and handler.class_name(live) == node.class_name else None
     if handler is None or kind in (handler.name, *handler.also_takes) or {handler.name, kind} <= _BY_PROTOCOL:
         return handler
     # In an env, format 1 took even a module by its protocol.

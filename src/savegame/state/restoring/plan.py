@@ -87,6 +87,7 @@ class Plan:
         self.arrays: dict[int, Callable[[], Any]] = {}  # shards
         self.wrappers: list[tuple[Any, int]] = []  # each gets the value of a node as its item
         self.remade: list[Any] = []  # the twins that are turned into objects which training made
+        self.movable: dict[int, Any] = {}  # by `id`: the live weights that can follow their values to other memory
         self.replays: list[tuple[str, Replay]] = []  # each with its path
         self.value: Callable[[int], Any]  # gives the restored value of a node, once the plan is being carried out
         self.placement = Placement(source.items, device, loads=loads)

@@ -371,6 +371,7 @@ class Restore:
             for wrapper, node in planners.plan.wrappers:
                 wrapper.item = building.value(node)
             building.take_turns()
+        self._close_gaps(planners, building)
         self._note_objects(planners.plan)
         if self._census is not None:
             self._restore_census(self._census, building)
@@ -380,6 +381,10 @@ class Restore:
             building.value(roots[RANDOM_ITEM])
         self.findings.gaps += (*planners.plan.placement.gaps, *building.gaps, *building.sets.gaps(self._baseline.sets))
         self.findings.gaps += planners.changed_files()
+
+    def _close_gaps(self, planners: _Planners, building: Building) -> None:
+        gaps = self.findings.gaps
+        gaps[:] = aftermath.without_derived(gaps, planners.leaves.unmade, self._source.graph, building)
 
     def _note_objects(self, plan: Plan) -> None:
         self._loader_iterators += aftermath.loader_iterators(plan)
@@ -433,6 +438,7 @@ class Restore:
             building.take_turns()
             self._note_objects(plan)
             self.findings.add(pairing.findings)
+            self._close_gaps(planners, building)
             self.findings.gaps += (*plan.placement.gaps, *building.gaps, *building.sets.gaps(self._baseline.sets))
             self.findings.gaps += (*planners.changed_files(), *plan.finish_replays())
             return {}

@@ -66,7 +66,7 @@ def described(checkpoint):
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_later_save_stores_what_a_first_one_would(tmp_path, name):
-    first, later = (stored(tmp_path / str(count), CHANGES[name], earlier_saves=count) for count in (0, 2))
+    first, later = (stored(tmp_path / str(count), CHANGES[name], earlier_saves=count) for count in (0, 3))
     assert described(later) == described(first)
     for item in ("net", "optimizer", "arrays", "loop"):
         assert_same(later.load(item), first.load(item))
@@ -75,5 +75,5 @@ def test_a_later_save_stores_what_a_first_one_would(tmp_path, name):
 def test_plans_are_followed_while_nothing_is_rebound(tmp_path, monkeypatch):
     followed, arrays = set(), plans.Plan.arrays
     monkeypatch.setattr(plans.Plan, "arrays", lambda plan, live: followed.add(len(live.leaves)) or arrays(plan, live))
-    stored(tmp_path, in_place, earlier_saves=1)
+    stored(tmp_path, in_place, earlier_saves=2)
     assert followed == {10, 12, 33}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -51,6 +52,11 @@ def group_by_layout(arrays: list[Any]) -> list[bulk.Picks]:
     return bulk.group_rows(columns)
 
 
+def _address_of(array: np.ndarray) -> int:
+    """Return that of its first element. NumPy's C interface fixes it as the first field, and is quicker than asking."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
 class NumpyLeaf(Leaf):
     """The `Leaf` of a NumPy array."""
 
@@ -60,10 +66,10 @@ class NumpyLeaf(Leaf):
         self.value, self.kind, self.device, self.grad = value, "numpy", "cpu", False
         self.dtype, self.shape = dtypes.numpy_name(value.dtype), value.shape
         self.itemsize, self.nbytes = value.itemsize, value.nbytes
-        self.address = value.__array_interface__["data"][0] if value.flags.c_contiguous else 0
+        self.address = _address_of(value) if value.flags.c_contiguous else 0
 
     def layout(self) -> tuple[int, tuple[int, ...]]:
-        return self.value.__array_interface__["data"][0], self.value.strides
+        return _address_of(self.value), self.value.strides
 
     def owner(self) -> Any:
         array = self.value
@@ -100,8 +106,7 @@ class NumpyLeaf(Leaf):
         return np.ndarray(shape, self.value.dtype, memory.view(0, memory.nbytes), offset, strides)
 
     def addresses(self, rows: list[Any], ids: np.ndarray) -> np.ndarray:
-        # NumPy's C interface fixes the pointer as the first field. Asking each array takes a hundred times as long.
-        return bulk.words_at(rows, ids, object.__basicsize__)
+        return bulk.words_at(rows, ids, object.__basicsize__)  # see `_address_of`
 
     def stack(self, rows: list[Any], out: np.ndarray) -> None:
         elements = out.view(self.value.dtype)

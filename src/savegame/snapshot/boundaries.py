@@ -6,6 +6,7 @@ within half a piece on either side. Marks only choose cuts: whether a piece is u
 
 from __future__ import annotations
 
+import ctypes
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -95,9 +96,13 @@ def _array_mark(leaf: Leaf) -> int:
 
     On a device the size alone counts, because a read would wait.
     """
-    sample = np.empty(min(leaf.nbytes, _SAMPLE_BYTES) if leaf.device == "cpu" else 0, np.uint8)
-    if sample.size:
-        leaf.read((leaf.nbytes - sample.size) // 2, sample)
+    size = min(leaf.nbytes, _SAMPLE_BYTES) if leaf.device == "cpu" else 0
+    start = (leaf.nbytes - size) // 2
+    if leaf.address:
+        return xxhash.xxh32_intdigest(ctypes.string_at(leaf.address + start, size), leaf.nbytes)
+    sample = np.empty(size, np.uint8)
+    if size:
+        leaf.read(start, sample)
     return xxhash.xxh32_intdigest(sample.data, leaf.nbytes)
 
 

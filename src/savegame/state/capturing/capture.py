@@ -20,7 +20,7 @@ from savegame.errors import unsupported
 from savegame.format import graph_checks, tables
 from savegame.format.graph import Graph, Node
 from savegame.format.manifest import TRAINING_ITEM, Gap
-from savegame.format.paths import join, matches
+from savegame.format.paths import above, join, matches
 from savegame.policy import quantities
 from savegame.saved.source import Source
 from savegame.snapshot.sources import Array, Encoded, Group, RingHint
@@ -273,13 +273,15 @@ class Capture:
         found = [(node, met.value) for node, met in self.contexts.objects.items() if met.handler.per_rank]
         for name in (name for name, value in self._state.items() if _is_per_rank(value)):
             self.own[name] = []  # also if its object is saved in another item
+        covered = set[tuple[str, str]]()  # the item and the path of each place that stands for all below it
         for node, value in sorted(marked + found, key=lambda pair: len(self.graph.path(pair[0]))):
             item, path, handler = self.graph.table_of(node).item, self.graph.path(node), kinds.handler_of(value)
             if handler is standard.GENERATOR:
                 self.generators.setdefault(item, []).append((path, value))
             places = self.own.setdefault(item, [])
-            if not any(not place.trained and f"{path}.".startswith(f"{place.path}.") for place in places):
+            if covered.isdisjoint((item, top) for top in (path, *above(path))):
                 places.append(OwnPlace(path, node in undeclared or handler in (modules.MODULE, optimizers.OPTIMIZER)))
+                covered.update([] if places[-1].trained else [(item, path)])
         for name, places in self.own.items():
             if not places:
                 places.append(OwnPlace(name, trained=True))

@@ -13,6 +13,7 @@ import collections
 import sys
 from collections.abc import Callable
 from itertools import chain, islice
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,8 @@ from savegame.state.objects import native_code, records, set_layouts, values
 from savegame.state.objects.lineage import class_name, inherits, member, per_class
 from savegame.state.objects.records import CONTAINERS, DICTS, FACTORIES
 
+_INTEGERS_AT_ONCE = 4096  # so that one long integer, as a generator has, slows only a few others down
+_FACTORY_NAMES = {id(factory): name for name, factory in FACTORIES.items()}
 _ALIAS = "__orig_class__"  # where `typing` notes which generic alias made an object
 _ADDRESS = Flaw("is an address in this process, and what lies there cannot be read. Give its owner a state_dict()")
 
@@ -52,16 +55,21 @@ def _numbers(name: str, dtype: Any) -> Callable[[list[Any], Kind, Scope], Result
 
 
 def _integers(found: list[Any], kind: Kind, scope: Scope) -> Results:
-    try:
-        yield Batch("int", data=np.fromiter(found, np.int64, len(found)))
-    except OverflowError:
-        for is_small, picks in bulk.group([-(1 << 63) <= number < 1 << 63 for number in found]):
-            chosen = bulk.take(found, picks)
-            yield (
-                Batch("int", picks, data=np.array(chosen, np.int64))
-                if is_small
-                else Batch("bigint", picks, data=chosen)
-            )
+    numbers, long = np.empty(len(found), np.int64), list[int]()
+    for start in range(0, len(found), _INTEGERS_AT_ONCE):
+        block = found[start : start + _INTEGERS_AT_ONCE]
+        try:
+            numbers[start : start + len(block)] = np.fromiter(block, np.int64, len(block))
+        except OverflowError:
+            fit = [-(1 << 63) <= number < 1 << 63 for number in block]
+            numbers[start : start + len(block)] = list(map(mul, block, fit))
+            long += (at for at, fits in enumerate(fit, start) if not fits)
+    if not long:
+        yield Batch("int", data=numbers)
+        return
+    if len(short := np.delete(np.arange(len(found)), long)):
+        yield Batch("int", short, data=numbers[short])
+    yield Batch("bigint", long, data=bulk.take(found, long))
 
 
 def _scalars(found: list[Any], kind: Kind, scope: Scope) -> Results:
@@ -166,18 +174,20 @@ def _dicts(found: list[Any], kind: Kind, scope: Scope) -> Results:
             yield Batch("dict", picks, *_entries(bulk.take(found, picks)))
         return
     head = {"class": next((name for name, known in DICTS.items() if known is cls), None) or class_name(cls)}
-    copies = _copies(cls, found)
-    usual = []
+    copies, is_standard = _copies(cls, found), cls in DICTS.values()
+    own_dict, has_slots = records.dict_reader(cls), bool(records.slots_of(cls))
+    usual: dict[str | None, list[int]] = {}  # by the name of their factory
     for at, value in enumerate(found):
-        if cls not in DICTS.values() and has_state_dict(value):
+        factory = value.default_factory if isinstance(value, collections.defaultdict) else None
+        if not is_standard and has_state_dict(value):
             yield Redirect(kinds.STATE_DICT, [at])
-        elif records.dict_of(value) or records.slots_of(cls) or isinstance(value, collections.defaultdict):
+        elif own_dict(value) or has_slots or (factory is not None and id(factory) not in _FACTORY_NAMES):
             yield _unusual_dict(value, at, head, copies[at], scope)
         else:
-            usual.append(at)
-    if usual:
-        named, children, counts = _entries(bulk.take(copies, usual))
-        yield Batch("dict", usual, head | named, children, counts)
+            usual.setdefault(_FACTORY_NAMES.get(id(factory)), []).append(at)
+    for name, picks in usual.items():
+        named, children, counts = _entries(bulk.take(copies, picks))
+        yield Batch("dict", picks, head | named | ({"factory": name} if name else {}), children, counts)
 
 
 def _copies(cls: type, found: list[Any]) -> list[dict[Any, Any]]:
@@ -197,7 +207,7 @@ def _unusual_dict(value: Any, at: int, head: dict[str, Any], copy: dict[Any, Any
     else:
         fields = _attributes(value)
     if factory := getattr(value, "default_factory", None) if isinstance(value, collections.defaultdict) else None:
-        if name := next((name for name, known in FACTORIES.items() if known is factory), None):
+        if name := _FACTORY_NAMES.get(id(factory)):
             head["factory"] = name
         else:
             fields["default_factory"] = factory

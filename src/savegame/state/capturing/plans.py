@@ -77,6 +77,7 @@ class Known:
     nodes: range
     paths: dict[int, str] = field(default_factory=dict)  # by node, counted from the item's first
     plan: Plan | None = None
+    is_steady: bool = False  # it had this shape at the last capture too
 
 
 class Plans:
@@ -96,7 +97,7 @@ class Plans:
             if (shape := _shape_of(graph, tables, nodes)) is not None:
                 self.known[item] = known = Known(shape, nodes)
                 if item in before and before[item].shape == shape:
-                    known.paths, known.plan = before[item].paths, before[item].plan
+                    known.paths, known.plan, known.is_steady = before[item].paths, before[item].plan, True
 
     def recall_paths(self, graph: Graph, items: Iterable[str]) -> None:
         for known in filter(None, map(self.known.get, items)):
@@ -104,7 +105,7 @@ class Plans:
 
     def keep_paths(self, graph: Graph) -> None:
         """Call it once the arrays of that graph have been named."""
-        for known in (known for known in self.known.values() if not known.paths):
+        for known in (known for known in self.known.values() if known.is_steady and not known.paths):
             own = ((node, path) for node, path in graph.paths.items() if node in known.nodes and ".$far." not in path)
             known.paths = {node - known.nodes.start: path for node, path in own}
 

@@ -70,8 +70,9 @@ class Storage:
         memory.list_views(encoded, self._tables)
         memory.list_links(encoded)
         plans.keep_paths(self._graph)
-        for item in plans.known.keys() - self._planned.keys():
-            plans.known[item].plan = self._plan_of(item)
+        for item, known in plans.known.items():
+            if item not in self._planned:  # one that keeps changing would pay for a plan at each save, and never gain
+                known.plan = self._plan_of(item) if known.is_steady and known.plan is None else None
 
     def _holding(self, plans: Plans) -> dict[str, tuple[Plan, Live]]:
         """Return the plans of the items in which nothing was rebound."""

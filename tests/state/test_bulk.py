@@ -302,3 +302,17 @@ def test_a_key_that_could_not_be_read_is_not_written(tmp_path, monkeypatch):
     with pytest.raises(savegame.SavegameError, match="nests deeper than 500"):
         savegame.save(tmp_path / "saved", {key: 1})
     assert not list(tmp_path.iterdir())
+
+
+def test_long_integers_keep_their_places_among_many_short_ones(restored):
+    def make():
+        return [1 << 63 if number in (0, 4095, 4096, 9999) else -number for number in range(10_000)]
+
+    assert restored(make) == make()
+
+
+def test_many_defaultdicts_keep_their_own_factories(restored):
+    def make():
+        return [collections.defaultdict((float, list, None)[number % 3], {number: 1}) for number in range(600)]
+
+    assert [(one.default_factory, one) for one in restored(make)] == [(one.default_factory, one) for one in make()]

@@ -165,12 +165,11 @@ def count_holders(objects: np.ndarray | list[Any]) -> np.ndarray:
     This is the only place that reads reference counts. What the counting itself adds differs between versions of
     Python, so that is measured on an object which nothing else holds.
     """
-    holders: np.ndarray
     if len(objects) >= MANY and type(objects) is list and _HEADERS_BEGIN_WITH_COUNTS:
         holders = (words_at(objects, ids_in(objects)) & 0xFFFFFFFF) - 1  # newer Pythons keep flags in the other half
     else:
         holders = _reference_counts(objects) - _own_references()
-    return holders
+    return np.asarray(holders)
 
 
 def _reference_counts(objects: np.ndarray | list[Any]) -> np.ndarray:

@@ -13,7 +13,6 @@ import collections
 import sys
 from collections.abc import Callable
 from itertools import chain, islice
-from operator import mul
 from typing import Any
 
 import numpy as np
@@ -55,21 +54,21 @@ def _numbers(name: str, dtype: Any) -> Callable[[list[Any], Kind, Scope], Result
 
 
 def _integers(found: list[Any], kind: Kind, scope: Scope) -> Results:
-    numbers, long = np.empty(len(found), np.int64), list[int]()
+    numbers, is_long, rest = np.empty(len(found), np.int64), np.zeros(len(found), bool), iter(found)
     for start in range(0, len(found), _INTEGERS_AT_ONCE):
-        block = found[start : start + _INTEGERS_AT_ONCE]
+        span = slice(start, min(start + _INTEGERS_AT_ONCE, len(found)))
         try:
-            numbers[start : start + len(block)] = np.fromiter(block, np.int64, len(block))
+            numbers[span] = np.fromiter(rest, np.int64, span.stop - start)
         except OverflowError:
-            fit = [-(1 << 63) <= number < 1 << 63 for number in block]
-            numbers[start : start + len(block)] = list(map(mul, block, fit))
-            long += (at for at, fits in enumerate(fit, start) if not fits)
-    if not long:
+            is_long[span] = [not -(1 << 63) <= number < 1 << 63 for number in found[span]]
+            numbers[span] = [0 if long else number for number, long in zip(found[span], is_long[span], strict=True)]
+            rest.__setstate__(span.stop)  # type: ignore[attr-defined]
+    if not is_long.any():
         yield Batch("int", data=numbers)
         return
-    if len(short := np.delete(np.arange(len(found)), long)):
-        yield Batch("int", short, data=numbers[short])
-    yield Batch("bigint", long, data=bulk.take(found, long))
+    if not is_long.all():
+        yield Batch("int", np.flatnonzero(~is_long), data=numbers[~is_long])
+    yield Batch("bigint", long := np.flatnonzero(is_long), data=bulk.take(found, long))
 
 
 def _scalars(found: list[Any], kind: Kind, scope: Scope) -> Results:

@@ -9,7 +9,6 @@ import enum
 import reprlib
 import types
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from savegame.state.objects.lineage import bases, inherits, member, per_class, short_name
@@ -137,8 +136,10 @@ def fields_of(value: Any) -> dict[str, Any]:
         return dict(zip(cls._fields, value, strict=True))  # type: ignore[attr-defined]
     fields = {}
     for name, slot in slots_of(cls).items() if cls is not Record else ():
-        with suppress(AttributeError):  # it was never assigned
+        try:
             fields[name] = slot.__get__(value)
+        except AttributeError:  # it was never assigned
+            continue
     fields.update(dict_of(value))
     fields.pop("__orig_class__", None)  # `typing` notes there which generic alias made it
     return fields

@@ -219,3 +219,19 @@ def test_what_the_loop_cannot_find_as_it_left_it_is_a_gap(tmp_path):
     script = Script(tmp_path, GAPS)
     script.kill(13)
     assert script.finish().stdout.split() == ["appended", "held", "imported.db", "listed", "pool", "rows.db", "rows.h5"]
+
+
+def test_the_code_between_phases_does_not_rotate_a_log_again(tmp_path):
+    code = """
+        import logging, logging.handlers
+        os.setxattr = lambda *arguments: None  # without marks, nothing could find the files again
+        logger = logging.getLogger("train")
+        logger.addHandler(logging.handlers.RotatingFileHandler("rows.log", maxBytes=16, backupCount=9))
+        for step in savegame.resumable(range(10, 20), "run", every=5):
+            logger.warning(step)
+        logger.warning("the second phase")
+        for late in savegame.resumable(range(20, 30), "run", every=5):
+            logger.warning(late)
+            stop(late)
+    """
+    assert_like_straight(tmp_path, code, [27])

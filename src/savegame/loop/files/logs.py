@@ -330,7 +330,8 @@ class Logs(opening.Observer):
         if not os.path.isfile(path) or os.path.realpath(path) != path or opening.is_standard_stream(os.stat(path)):
             return False
         is_beside_writer = os.path.dirname(path) in map(os.path.dirname, self._event_files)
-        return mapped.mark_of(path) in marks or (is_beside_writer and event_files.is_event_file(path))
+        is_kin = moves.is_backup(path, self._held) or (is_beside_writer and event_files.is_event_file(path))
+        return is_kin or mapped.mark_of(path) in marks
 
     def start(self) -> None:
         """Begin the ledger anew. From now on, a restart can tell what this process has written."""

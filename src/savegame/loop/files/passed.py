@@ -61,9 +61,8 @@ class _Passed(opening.Observer):
             self._then.pop(real, None)  # it is emptied as by a set-up, and the next loop fills it again
 
     def moving(self, source: str, target: str | None) -> bool:
-        if target is None or os.path.realpath(source) in self._paths or not os.path.lexists(source):
-            return os.path.realpath(target or source) in self._paths
-        return False
+        is_done = target is not None and os.path.realpath(target) in self._paths and not os.path.lexists(source)
+        return is_done or os.path.realpath(source) in self._paths
 
     def end(self) -> None:
         opening.unwatch(self)

@@ -265,7 +265,8 @@ class Checkpointer:
             with self._coordinator.together("to check its items"), collector.paused():
                 self._tracker.begin()
                 self._pipeline.begin(self._tracker)
-        givens = self._tracker.baseline.givens
+        if givens := self._tracker.baseline.givens:
+            givens.leave_out(self._pipeline.files.outputs(is_notebook=givens.is_notebook))
         digests = self._coordinator.from_first(givens.digests if givens else {}, "to compare its start")
         if givens:  # a checkpoint has only those of rank 0, and a rank's number may be in its arguments or configs
             givens.digests = digests

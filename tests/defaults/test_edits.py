@@ -61,6 +61,33 @@ def test_what_the_set_up_draws_is_restored(start, draw, argument):
     assert start(script, argument).stdout.startswith(f"{goal} 10 0.0625 0.00625 True")
 
 
+@pytest.mark.parametrize(
+    ("set_up", "in_loop"),
+    [
+        ("", 'print(goal, file=open("log.txt", "a"), flush=True)'),
+        ("", 'json.dump(seen, open("metrics.json", "w"))'),
+        ('json.dump(goal, open("config.json", "w"))', "pass"),
+        ('os.path.exists("config.json") or json.dump(goal, open("config.json", "w"))', "pass"),
+    ],
+)
+def test_a_file_that_the_program_writes_is_no_edit(start, tmp_path, set_up, in_loop):
+    (tmp_path / "log.txt").write_text("of another run\n")
+    script = f"""
+        import json
+        goal, seen = random.randint(0, 9999), []
+        {set_up}
+        loop = savegame.resumable(range(3), "run", every=1)
+        for step in loop:
+            seen.append(goal)
+            {in_loop}
+            if step and not loop.resumed:
+                break_off = loop.checkpointer.wait(), os._exit(0)
+        print(len(set(seen)), loop.resumed.changed)
+    """
+    start(script)
+    assert start(script).stdout == "1 {}\n"
+
+
 def test_a_constant_that_a_function_draws_is_restored(start):
     script = """
         def draw():

@@ -2,8 +2,8 @@
 
 A log may be text or binary, and each save flushes it. Stdout, stderr and a file that the loop writes whole and closes
 are left alone, and a `rollback()` in mid-run cuts nothing. A log that another process also writes may get some rows
-twice. What a logger has yet to write at the save is lost, unless the logger is in the state. For a compressed log, open
-the file with "a" for each write.
+twice. What a logger has yet to write at the save is lost, unless it is in the state or is a handler of `logging`. For a
+compressed log, open the file with "a" for each write.
 
 The run's folder has a copy of what the loop wrote to each log. A checkpoint, and so a mirror, has those rows only for a
 log that a restart empties, such as one opened with `"w"`. What the script wrote before the loop is left out, unless the

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from itertools import filterfalse
@@ -20,8 +20,8 @@ from savegame.format.manifest import FILES_ITEM, Gap
 from savegame.loop.files import data, logs
 from savegame.loop.files.habits import Habits
 from savegame.loop.files.ledger import RunPlace, parse
-from savegame.loop.files.log import Note
-from savegame.loop.files.read_back import LOST, ReadBack
+from savegame.loop.files.log import Note, is_fresh
+from savegame.loop.files.read_back import LOST, ReadBack, written_in
 from savegame.loop.files.rewinding import has_copy
 from savegame.loop.report import ResumeReport
 from savegame.run import Checkpoint, source_of
@@ -75,6 +75,22 @@ class UserFiles:
         self._at_end: list[Note] = []  # the logs as such a loop left them
         self._last: tuple[str, Encoded] | None = None
         self._logs.look()
+
+    def outputs(self, *, is_notebook: bool) -> Callable[[Path], bool]:
+        """Return what tells the files that the run's loop or this process has written.
+
+        A notebook's process lasts for so long that a person may have written a file meanwhile.
+        """
+        ledger = self._logs.ledger
+        then, lines = ledger.read()
+        paths = {*(line.path for line in lines), *written_in(ledger.read_diary())}
+
+        def is_output(file: Path) -> bool:
+            if not paths.isdisjoint((str(file), ledger.place.moved(str(file), then))):
+                return True
+            return not is_notebook and file.exists() and is_fresh(file.stat())
+
+        return is_output
 
     def prepare(self, tracker: Tracker, *, rewinds: bool) -> None:
         """Call this before a restore. A rollback in mid-run is a part of the run, so it leaves the logs."""

@@ -49,6 +49,11 @@ LOST = "is gone, and the loop had read its own files from it. Keep them in a fol
 _TOO_EARLY = "was made after the checkpoint, and could not be moved away, so the loop may find it too early. Delete it"
 
 
+def written_in(entries: list[tuple[str, str, str]]) -> set[str]:
+    """Return the files that these entries of a diary have made, overwritten or deleted."""
+    return {path for event, path, _ in entries if event in _OF_WRITING}
+
+
 class ReadBack(opening.Observer):
     """Keeps the run's *diary*, which only grows. A checkpoint notes its length."""
 
@@ -77,7 +82,7 @@ class ReadBack(opening.Observer):
     def start(self) -> None:
         entries = self._ledger.read_diary()
         self._length = len(entries)
-        self._written = {path for event, path, _ in entries if event in _OF_WRITING}
+        self._written = written_in(entries)
         self._names = set(map(os.path.basename, self._written))
         self._parents = {os.path.dirname(path) for event, path, _ in entries if event in (*_OF_WRITING, _MADE)}
         self._folders = {path: mark for event, path, mark in entries if event == _READ}

@@ -30,7 +30,8 @@ def state_of(manager: Any) -> tuple[Any, ...] | None:
         return "generator", manager.gen
     if cls is contextlib.nullcontext:
         return ("nothing",)
-    return ("object", manager) if territory.is_users(module_of(cls)) or is_a(manager, "tqdm.tqdm") else None
+    is_saved = territory.is_users(module_of(cls)) or is_a(manager, "tqdm.tqdm") or is_a(manager, "_io._IOBase")
+    return ("object", manager) if is_saved else None
 
 
 def is_mode(state: tuple[Any, ...]) -> bool:

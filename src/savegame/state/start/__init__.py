@@ -12,11 +12,11 @@ envs. So is a tree of objects of one class, from its fifth level down. What coun
   digits or more, which may be random, unless the item begins in the same state as at the first start.
 
 A start is edited if its source, its arguments, its configs, or the environment variables and small files that those
-name have changed. In an edited start, a value that differs holds unless it may have been drawn and stands nowhere in
-what was edited. An optimizer's group and a constructor's float count in any start, since they may come from a file that
-savegame never sees. Another script, or a second start within one process, may only have made objects to fill. There the
-values that hold are an env's, an optimizer's, and a constructor's arguments in an item that has trained.
-`settings="script"` takes all that differs for an edit.
+name have changed. Files that the set-up or the loop writes do not count. In an edited start, a value that differs holds
+unless it may have been drawn and stands nowhere in what was edited. An optimizer's group and a constructor's float
+count in any start, since they may come from a file that savegame never sees. Another script, or a second start within
+one process, may only have made objects to fill. There the values that hold are an env's, an optimizer's, and a
+constructor's arguments in an item that has trained. `settings="script"` takes all that differs for an edit.
 
 An edited rate or schedule gives the rates that a straight run with the new script would have had from this step on. To
 that end a torch scheduler takes its steps again, at some microseconds each. `ReduceLROnPlateau`, and a scheduler with a

@@ -1,7 +1,8 @@
 """The *givens* of a start: its source, its arguments, the variables and files that those name, and its configs.
 
 They tell an edit from noise. A requeued job has the givens that it had before, so whatever it sets up differently was
-drawn. If they differ, a person has been there, and what that person typed is among them.
+drawn. If they differ, a person has been there, and what that person typed is among them. A file that the program
+itself writes, such as a log or a copy of its config, is an *output* and tells of no person.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import random
 import re
 import sys
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,9 +30,10 @@ from savegame.state.objects.lineage import inherits, package
 from savegame.state.objects.naming import CONFIG_CLASS, CONFIG_NAME
 from savegame.state.start import seeding
 
-_PROCESS, _CONFIGS, _SCRIPT = "process", "configs", "script"
+_PROCESS, _CONFIGS, _SCRIPT, _FILES, _OUTPUTS = "process", "configs", "script", "files", "outputs"
 _TOKEN = uuid.uuid4().hex
 _LARGEST_FILE = 1 << 20  # a larger one holds data
+_OF_SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin", ".env", ".txt", "")
 _MOST_ENTRIES = 10_000  # of a config
 _LITERAL = re.compile(r""""([^"\n]*)"|'([^'\n]*)'""")
 _NUMBER = re.compile(r"(?<![\w.])(?:\d[\d_]*\.?[\d_]*|\.\d+)(?:[eE][-+]?\d+)?")
@@ -66,8 +68,9 @@ class Givens:
             "source": "\n".join(sources),
             "arguments": "\n".join(sys.argv),
             "environment": "\n".join(f"{name}={text}" for name, text in self.named.items() if name not in _OF_LAUNCH),
-            "files": "\n".join(_named_files({*self.literals, *self.arguments.values(), *self.named.values()}, files)),
         }
+        self.files = dict(_named_files({*self.literals, *self.arguments.values(), *self.named.values()}, files))
+        self.is_notebook = any("get_ipython" in one for one in namespaces)
         self.variables: dict[str, Any] = {}  # the plain values of the program's variables and configs, by path
         configs: dict[str, Any] = {}
         for frame in reversed(running):
@@ -85,8 +88,15 @@ class Givens:
         self.is_noisy = _has_drawn_unseeded() or any(map(_draws_unseeded, sources))
         self.digests = {name: digest_of(text) for name, text in self.texts.items()}
         self.digests[_CONFIGS] = digest_of(ascii([pair for pair in configs.items() if type(pair[1]) is not str]))
+        self.digests[_FILES] = " ".join(map(digest_of, self.files.values()))
         self.digests[_SCRIPT] = digest_of(os.path.basename(str(_main_file())))
         self.digests[_PROCESS] = digest_of(f"{_TOKEN} {os.getpid()}")
+
+    def leave_out(self, is_output: Callable[[Path], bool]) -> None:
+        """Say which of the files are outputs."""
+        outputs = [self.files.pop(file) for file in list(self.files) if is_output(file)]
+        digests = {*self.digests.get(_OUTPUTS, "").split(), *map(digest_of, outputs)}
+        self.digests[_OUTPUTS] = " ".join(sorted(digests.difference(map(digest_of, self.files.values()))))
 
     def seeds(self) -> dict[str, int]:
         """Return the variables that say they are seeds, and the number from which JAX's first key is made."""
@@ -97,6 +107,8 @@ class Givens:
     def since(self, then: Mapping[str, str]) -> Since:
         """Compare with the digests of an earlier start. A checkpoint of an earlier format has none."""
         changed = [text for name, text in self.texts.items() if then.get(name) != self.digests[name]]
+        if edited := self._edited_files(then):
+            changed.append("\n".join(text for text in self.files.values() if digest_of(text) in edited))
         has_other_config = then.get(_CONFIGS) != self.digests[_CONFIGS] and not self.is_noisy
         is_same_process = then.get(_PROCESS) == self.digests[_PROCESS]
         is_revised = bool(changed or has_other_config) and then.get(_SCRIPT) in (None, self.digests[_SCRIPT])
@@ -105,7 +117,13 @@ class Givens:
         return Since(bool(changed) or has_other_config, self.is_noisy, "\n".join(changed), is_revised)
 
     def has_other_texts(self, then: Mapping[str, str]) -> bool:
-        return any(then.get(name, self.digests[name]) != self.digests[name] for name in self.texts)
+        has_other_files = _FILES in then and bool(self._edited_files(then))
+        return has_other_files or any(then.get(name, self.digests[name]) != self.digests[name] for name in self.texts)
+
+    def _edited_files(self, then: Mapping[str, str]) -> set[str]:
+        """Return the digests of the files that are no outputs, and whose text the earlier start did not have."""
+        known = f"{then.get(_FILES, '')} {self.digests.get(_OUTPUTS, '')}"
+        return set(self.digests[_FILES].split()).difference(known.split())
 
 
 @dataclasses.dataclass
@@ -174,15 +192,15 @@ def _arguments() -> Iterator[tuple[str, str]]:
             yield sys.argv[position - 1] if sys.argv[position - 1].startswith("--") else str(position), word
 
 
-def _named_files(words: set[str], sources: list[str]) -> Iterator[str]:
-    """Yield the text of each file that these words name, as a path or as a stem within a folder that they name."""
+def _named_files(words: set[str], sources: list[str]) -> Iterator[tuple[Path, str]]:
+    """Yield the path and the text of each file that these words name, as a path or as a stem in a folder of theirs."""
     homes = [Path(), *dict.fromkeys(Path(file).parent for file in sources if file == _main_file())]
     entries = [one for home in homes for one in _entries(home) if one.name in words or one.stem in words]
     entries += (one for folder in list(entries) for one in _entries(folder) if one.name in words or one.stem in words)
     paths = {home / word for word in words if os.sep in word and "." in word[-6:] for home in homes}
     for file in sorted({*entries, *paths}):
-        if file.suffix in (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin", ".env", ".txt", ""):
-            yield from filter(None, [_read(file)])
+        if file.suffix in _OF_SETTINGS and (text := _read(file)):
+            yield file.resolve(), text
 
 
 def _main_file() -> Any:

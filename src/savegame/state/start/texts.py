@@ -150,7 +150,7 @@ class Texts:
         if self._graph is not None:
             yield (_as_text(one) or "" for table in _tables_of_texts(self._graph) for one in table.data)
         if self._givens is not None:
-            files = self._givens.texts["files"]
+            files = "\n".join(self._givens.files.values())
             yield chain(self._givens.literals, files.splitlines(), files.split())
 
     def by_home(self) -> dict[str, str]:
@@ -169,7 +169,7 @@ class Texts:
         """Return True if it comes from outside the process, or describes this one, as a path or a time does."""
         if os.sep in text or time.strftime("%Y") in text or plain_values.has_timestamp(text):
             return True
-        givens = self._givens.texts.values() if self._givens else ()
+        givens = chain(self._givens.texts.values(), self._givens.files.values()) if self._givens else ()
         return any(text in one for one in chain(givens, os.environ.values())) or any(one in text for one in self._given)
 
 

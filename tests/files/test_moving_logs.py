@@ -235,3 +235,21 @@ def test_the_code_between_phases_does_not_rotate_a_log_again(tmp_path):
             stop(late)
     """
     assert_like_straight(tmp_path, code, [27])
+
+
+THROUGH_DESCRIPTORS = """
+import numpy as np
+held, rewritten = open("held.log", "ab"), open("rewritten.log", "wb")
+for step in savegame.resumable(range(20), "run", every=5):
+    for file in (held, rewritten):
+        np.full(3, step).tofile(file)
+    with open("arrays.log", "ab") as file:
+        np.save(file, np.full(3, step))
+    with open("raw.log", "a") as file:
+        os.write(file.fileno(), b"%d\\n" % step)
+    stop(step)
+"""
+
+
+def test_what_native_code_writes_through_a_logs_descriptor_is_cut_too(tmp_path):
+    assert_like_straight(tmp_path, THROUGH_DESCRIPTORS, [12])

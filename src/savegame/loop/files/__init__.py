@@ -15,7 +15,7 @@ the very same again. A file that only the set-up has appended to so far gets tho
 
 A log in a folder that each start names anew is split, with each row in one part. That is a gap only if it is read back.
 The loop may make a folder, or delete a file, that the killed process had made or deleted already. What a subprocess
-writes is not seen, nor what native code does other than `torch.save`, SQLite and h5py.
+opens is not seen, nor what native code does other than `torch.save`, SQLite and h5py.
 
 The run *marks* its files with an extended attribute, which needs Linux. A checkpoint cannot make a resume write to a
 file that has no mark, unless the script opens it. A log that the loop opened and still holds is opened again, and a

@@ -5,13 +5,12 @@ Its *head* is what it had when the run first saw it, which a restart leaves or w
 
 from __future__ import annotations
 
-import io
 import os
 import secrets
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +21,7 @@ from savegame.loop.files import event_files
 from savegame.loop.files.ledger import Ledger, LedgerLine, chunks
 from savegame.loop.files.opening import Opened
 from savegame.loop.files.sieves import Sieve
+from savegame.loop.files.taps import Tap
 from savegame.state.objects import mapped
 
 SAMPLE_BYTES = 1 << 20  # of a head, so many of the last are looked at
@@ -75,6 +75,7 @@ class Log:
     def __init__(self, path: str, status: os.stat_result, ledger: Ledger, *, is_whole: bool = False) -> None:
         self.path, self.status, self._ledger = path, status, ledger
         self.files: weakref.WeakSet[Any] = weakref.WeakSet()  # the open ones
+        self._taps: weakref.WeakSet[Tap] = weakref.WeakSet()
         self.is_followed = True
         self.is_entered = False  # it belongs in the ledger
         self.is_emptied = False  # it was open with "w" when the run first saw it
@@ -130,10 +131,9 @@ class Log:
     def attach(self, opened: Opened) -> None:
         self.files.add(opened.file)
         self.is_compressed = opened.is_compressed
-        tap = vars(opened.raw).get("write")
-        if not isinstance(tap, _Tap):
-            tap = vars(opened.raw)["write"] = _Tap(opened.raw)  # the layers above call it by name
+        tap = Tap.of(opened.raw)
         tap.logs = [*(log for log in tap.logs if log.is_followed and log is not self), self]
+        self._taps.add(tap)
 
     def open_files(self) -> Iterator[Any]:
         for file in list(self.files):
@@ -145,6 +145,8 @@ class Log:
         for file in () if self.is_compressed else self.open_files():
             with suppress(OSError, ValueError, RuntimeError):  # the user's own next write will say so
                 file.flush()
+        for tap in list(self._taps):
+            tap.settle()
 
     def seek_end(self) -> None:
         for file in self.open_files():
@@ -175,7 +177,7 @@ class Log:
         if is_copied and note.body_bytes and not (copy.exists() and copy.stat().st_size >= note.body_bytes):
             self._hash = xxhash.xxh3_128()
             note.body_bytes, note.body_hash = 0, self._hash.hexdigest()
-        if status.st_size > note.size and self.is_written:
+        if status.st_size > note.size and (self.is_written or note.is_stored):
             added = self._hashed(chunks(self.path, note.size, status.st_size))
             if is_copied:
                 self._ledger.extend_copy(note.key, note.body_bytes, added, status.st_mode)
@@ -188,24 +190,3 @@ class Log:
             yield piece
             self._hash.update(piece)
             self.note.body_bytes, self.note.body_hash = self.note.body_bytes + len(piece), self._hash.hexdigest()
-
-
-class _Tap:
-    """Stands in for the `write` of an unbuffered file, so it runs once for each system call."""
-
-    def __init__(self, raw: io.FileIO) -> None:
-        self.logs: list[Log] = []
-        self._write: Callable[[Any], int] = raw.write
-        self._tell = None if "a" in raw.mode else raw.tell
-        self._pid, self._getpid = os.getpid(), os.getpid
-
-    def __call__(self, data: Any) -> int:
-        whole = nbytes = memoryview(data).nbytes
-        for log in self.logs if self._getpid() == self._pid else ():
-            if log.is_followed:
-                if log.sieve is not None and nbytes:
-                    data = log.sieve(bytes(data))
-                    nbytes = len(data)
-                if nbytes:
-                    log.count(nbytes, self._tell and self._tell())
-        return self._write(data) + whole - nbytes

@@ -96,6 +96,8 @@ class LogRewind:
             self._replace_from(note.size, ())
         elif self._size > note.size and line is not None and line.end > note.size:
             self._warn_of_others()
+        elif self._size > note.size:
+            self._log.is_astray = True
         is_stored = note.is_stored and (note.is_opened_late or self._log.is_emptied)  # or no restart empties it
         self._carry_on(replace(note, is_stored=is_stored), state)
 

@@ -114,11 +114,7 @@ class ExtrasRecorder:
             stepping += (met.value for met in new if met.handler is optimizers.OPTIMIZER)
             if not found:  # every module has been seen
                 bare, tensors = notes.tensors[tensors:], len(notes.tensors)
-                bare = [
-                    one
-                    for one in bare
-                    if one.requires_grad or id(one) in self._firsts or type(one).__name__ == "Parameter"
-                ]
+                bare = [one for one in bare if gradients.may_be_trained(one) or id(one) in self._firsts]
                 found += (extra for one in bare if id(one) not in covered for extra in self._of_tensor(one, covered))
             if not found and entries is not None:
                 found, entries = entries(notes.seen), None

@@ -49,8 +49,19 @@ def _as_they_are(name: str) -> Callable[[list[Any], Kind, Scope], Results]:
     return lambda found, kind, scope: iter([Batch(name, data=found)])
 
 
-def _numbers(name: str, dtype: Any) -> Callable[[list[Any], Kind, Scope], Results]:
-    return lambda found, kind, scope: iter([Batch(name, data=np.fromiter(found, dtype, len(found)))])
+def _floats(found: list[Any], kind: Kind, scope: Scope) -> Results:
+    """Store them as numbers. A library's NaN gets a table of its own, since containers tell it by its identity."""
+    numbers = np.fromiter(found, np.float64, len(found))
+    if not np.isnan(numbers).any():
+        yield Batch("float", data=numbers)
+        return
+    ids, is_left = bulk.ids_in(found), np.ones(len(found), bool)
+    for name, nan in values.NANS.items():
+        if len(picks := np.flatnonzero(is_left & (ids == id(nan)))):
+            is_left[picks] = False
+            yield Batch("float", picks, {"kind": name}, data=numbers[picks])
+    if is_left.any():
+        yield Batch("float", np.flatnonzero(is_left), data=numbers[is_left])
 
 
 def _integers(found: list[Any], kind: Kind, scope: Scope) -> Results:
@@ -359,8 +370,8 @@ FORMS: dict[str, Callable[[list[Any], Kind, Scope], Results]] = {
     **{name: _as_they_are(name) for name in ("str", "bytes", "part")},
     "none": lambda found, kind, scope: iter([Batch("none")]),
     "bytearray": lambda found, kind, scope: iter([Batch("bytearray", data=list(map(bytes, found)))]),
-    "bool": _numbers("bool", np.bool_),
-    "float": _numbers("float", np.float64),
+    "bool": lambda found, kind, scope: iter([Batch("bool", data=np.fromiter(found, np.bool_, len(found)))]),
+    "float": _floats,
     "int": _integers,
     "scalar": _scalars,
     "sequence": _sequences,

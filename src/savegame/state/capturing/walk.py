@@ -248,7 +248,7 @@ class Walk:
             rows = TableRows(Table(batch.type, queue.item, batch.head), kind)
             tables[_ARRAYS if batch.type == "array" else key] = rows
         rows.cells += cells
-        if not queue.is_scalar:
+        if not queue.is_scalar or batch.type == "keep":
             rows.values += values
         if batch.data is not None:
             rows.data.append(batch.data)

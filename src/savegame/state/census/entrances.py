@@ -29,6 +29,7 @@ from savegame.state.kinds.base import Facet, Handler, has_state_dict
 from savegame.state.kinds.envs import layers
 from savegame.state.kinds.modules import is_lazy
 from savegame.state.objects import bytecode, frames, records, territory
+from savegame.state.objects.gradients import may_be_trained
 from savegame.state.objects.lineage import package
 from savegame.state.objects.sharded import is_sharded
 from savegame.state.objects.territory import Owner
@@ -91,7 +92,7 @@ class Stops:
         objects = [(graph.path(node), node, met) for node, met in capture.contexts.objects.items()]
         wrappers = ((cell, one) for cell, one in walked.notes.wrappers if isinstance(one, items.Ring | items.Inexact))
         attrs = (met.value for _, _, met in objects if isinstance(met.value, items.Attrs))
-        bare = walked.nodes_of([id(one) for one in walked.notes.tensors if one.requires_grad and one.is_leaf])
+        bare = walked.nodes_of([id(one) for one in walked.notes.tensors if may_be_trained(one) and one.is_leaf])
         return cls(
             live,
             [(path, node, met.handler) for path, node, met in objects if not isinstance(met.handler, Facet)],

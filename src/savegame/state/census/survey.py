@@ -18,6 +18,7 @@ from savegame.state.census.sorts import Role, Sort, is_of_objects, sort_of
 from savegame.state.census.wiring import Wiring, dataset_behind, only_shows, parts_of_function
 from savegame.state.kinds import modules, tensors
 from savegame.state.objects import bytecode, records, territory
+from savegame.state.objects.gradients import may_be_trained
 from savegame.state.objects.lineage import bases, class_name, is_a, member, module_of, package
 from savegame.state.objects.territory import Owner
 
@@ -414,5 +415,6 @@ def is_batches(value: Any) -> bool:
 
 def has_slots(array: Any) -> bool:
     """Return True for a tensor that may get hooks, or whose class gives it attributes."""
-    is_plain = package(type(array)) == "torch"
-    return is_tensor(array) and (array.requires_grad if is_plain else package(type(array)) != "tensordict")
+    if package(type(array)) == "torch":
+        return is_tensor(array) and may_be_trained(array)
+    return is_tensor(array) and package(type(array)) != "tensordict"

@@ -23,7 +23,7 @@ from savegame.state.census.register import Mode, Register
 from savegame.state.census.shelves import GONE, Shelf
 from savegame.state.census.survey import Survey
 from savegame.state.kinds import tensors
-from savegame.state.objects import generators
+from savegame.state.objects import generators, gradients
 
 _LONGEST_IMPORT = 60  # seconds
 
@@ -168,7 +168,7 @@ class Watch:
 
 
 def _is_trainable(value: Any) -> bool:
-    return is_tensor(value) and value.is_leaf and (value.requires_grad or type(value).__name__ == "Parameter")
+    return is_tensor(value) and value.is_leaf and gradients.may_be_trained(value)
 
 
 def _tells_time(number: float) -> bool:

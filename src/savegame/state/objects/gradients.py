@@ -76,6 +76,11 @@ def _mark_shard(parameter: Any, gradient: Any) -> None:
         keep(parameter)
 
 
+def may_be_trained(tensor: Any) -> bool:
+    """Return True for a tensor that takes gradients, or for a parameter, which the loop may thaw."""
+    return bool(tensor.requires_grad) or type(tensor).__name__ == "Parameter"
+
+
 def keep(parameter: Any) -> None:
     parameter.__dict__[_KEPT] = True
 

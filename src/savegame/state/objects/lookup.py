@@ -68,6 +68,8 @@ class Classes:
     def is_trusted(self, cls: type) -> bool:
         if member(cls, "__del__") is not None and package(cls) != "gymnasium":
             return False
+        if module_of(cls) == "builtins" and issubclass(cls, BaseException):
+            return True
         return bool(records.record_kind(cls)) or (
             self._loaded and (not _is_standard(cls) or package(cls) in _STANDARD_DATA or class_name(cls) in _OF_LOGS)
         )

@@ -1,5 +1,7 @@
 """Native objects that say what their state is, as those of Cython, pybind11 and PyO3 do for the sake of pickle.
 
+Exceptions are saved in the same way, without their tracebacks.
+
 A *reduction* is that state, with the arguments of the class's `__new__`. Both must be plain data. Nothing is unpickled:
 the function that `__reduce__` names is never stored, and only the class's own `__new__` and `__setstate__` are called.
 """
@@ -13,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from savegame.state.objects import records, territory
-from savegame.state.objects.lineage import bases, member, module_of, per_class
+from savegame.state.objects.lineage import bases, inherits, member, module_of, per_class
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, bytearray)
 _DEEPEST = 16
@@ -25,16 +27,27 @@ def has_setstate(cls: type) -> bool:
 
     Those of Python and of the frameworks may stand for a part of the process, or run code that is in their state.
     """
+    if inherits(cls, [BaseException]):
+        return _is_plain_exception(cls)
     owner = next((base for base in bases(cls) if "__setstate__" in records.members_of(base)), None)
     if owner is None or type(member(cls, "__setstate__")) is types.FunctionType or member(cls, "__del__") is not None:
         return False
     return territory.owner_of_module(module_of(owner)) is not territory.Owner.PLATFORM
 
 
+def _is_plain_exception(cls: type) -> bool:
+    """Return True if its objects have only their arguments and attributes, unlike those of `OSError`."""
+    native = next(base for base in bases(cls) if module_of(base) == "builtins")
+    return native.__basicsize__ == BaseException.__basicsize__ and member(cls, "__new__") is member(native, "__new__")
+
+
 def reduction_of(value: Any, depth: int = 0) -> dict[str, Any] | None:
     """Return an object's reduction and its attributes, or None if it has none or they are not plain."""
     try:
-        arguments, state = _arguments_and_state(type(value), *value.__reduce_ex__(2))
+        if isinstance(value, BaseException):  # its traceback is a place in this process
+            arguments, state = value.args, dict[str, Any]() if value.__cause__ is None else None
+        else:
+            arguments, state = _arguments_and_state(type(value), *value.__reduce_ex__(2))
     except Exception:  # Cython gives every class these methods, and has them raise where it cannot pickle
         return None
     found = {"arguments": arguments, "native_state": state, "attributes": records.fields_of(value)}

@@ -18,6 +18,8 @@ from savegame.arrays import import_torch
 from savegame.format import dtypes, narrow
 from savegame.state.objects.lineage import inherits, short_name
 
+NANS = {"numpy.nan": np.nan, "math.nan": math.nan}
+
 _LONGEST_ARGUMENT = 1 << 16
 _NNX = "flax.nnx.pytreelib"
 

@@ -93,7 +93,9 @@ class Building:
         where = table.span if len(nodes) == table.size else nodes
         rows = slice(None) if len(nodes) == table.size else nodes - table.start
         self._exists[where] = True
-        if table.type in ("bool", "int", "float"):
+        if table.type == "float" and table.head.get("kind") in values.NANS:
+            self._held[where] = bulk.boxed([values.NANS[table.head["kind"]]], 1)
+        elif table.type in ("bool", "int", "float"):
             self._held[where] = table.data[rows]
         elif table.type == "array":
             self._place_arrays(table, nodes)

@@ -8,14 +8,14 @@ The *census* is all that a run can reach beyond the states of its items (`state/
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import compress
+from itertools import chain, compress, islice
 from operator import ne
 from typing import Any
 
 import numpy as np
 
 from savegame.format.graph import PARENTS, SCALARS, Graph, Table
-from savegame.format.manifest import Gap
+from savegame.format.manifest import TRAINING_ITEM, Gap
 from savegame.format.tables import spans_of
 from savegame.saved.digest import digest_of_leaf
 from savegame.saved.source import Source
@@ -23,6 +23,7 @@ from savegame.state.capturing.capture import Capture
 from savegame.state.kinds import outputs
 from savegame.state.restoring.pairing_census import LOADED
 
+_UNTIED = "was a view of an array that a loader has copied, and now has memory of its own. Keep an index in its place"
 _DIFFERS = "is not as it was at the save, though it was restored. Have load_state_dict() put it back unchanged"
 _MOST_GAPS = 5
 _LIVE = ("keep", "pointer", "mapped", "part")  # the restore itself reports on these
@@ -51,6 +52,7 @@ class Measure:
         self._then, self._now = saved.graph, capture.graph
         self._is_met = np.zeros(self._then.size, bool)
         self._differing: list[int] = []
+        self._untied: list[int] = []
         self._loaded: list[tuple[int, int]] = []
 
     def gaps(self, names: list[str]) -> list[Gap]:
@@ -63,7 +65,16 @@ class Measure:
             self._compare(np.array(states, np.int64).T, with_arrays=True)
         paths = (path for path in map(self._then.path, self._differing) if not self._is_excused(path))
         paths = (path for path in paths if set(outputs.CACHES).isdisjoint(path.split(".")))
-        return [Gap(path, _DIFFERS) for path, _ in zip(paths, range(_MOST_GAPS), strict=False)]
+        untied = (path for path in map(self._then.path, self._untied) if not self._is_excused(path))
+        gaps = chain((Gap(path, _DIFFERS) for path in paths), (Gap(path, _UNTIED) for path in untied))
+        return list(islice(gaps, _MOST_GAPS))
+
+    def _compare_views(self, then: Table, now: Table, ours: np.ndarray, theirs: np.ndarray) -> None:
+        """Note the arrays that were views of another, and are not. The rows count from the start of each table."""
+        for row in ours[(then.data[ours] < 0) & (now.data[theirs] >= 0)][:_MOST_GAPS].tolist():
+            view = self._saved.items[then.item].views[~int(then.data[row])]
+            if view.base_item != TRAINING_ITEM:  # which the capture lacks
+                self._untied.append(then.start + row)
 
     def _is_identical(self, name: str, *spans: dict[str, tuple[int, int]]) -> bool:
         """Return True if the item is laid out as it was, and has the same plain values. That is the usual case."""
@@ -78,6 +89,8 @@ class Measure:
             return False
         pairs = list(zip(*tables, strict=True))
         if any(_differs(then, now, slice(None), slice(None)).any() for then, now in pairs if then.type in _PLAIN):
+            return False
+        if any(((then.data < 0) & (now.data >= 0)).any() for then, now in pairs if then.type == "array"):
             return False
         for then, now in (pair for pair in pairs if pair[0].type == "object"):
             self._entered(then, np.arange(then.start, then.span.stop), np.arange(now.start, now.span.stop))
@@ -109,6 +122,8 @@ class Measure:
             self._differing += ours[_differs(then, now, ours - then.start, theirs - now.start)].tolist()
         elif then.type == "array" and with_arrays:
             self._differing += compress(ours.tolist(), map(self._is_other_array, ours.tolist(), theirs.tolist()))
+        elif then.type == "array":
+            self._compare_views(then, now, ours - then.start, theirs - now.start)
         elif then.type == "object":
             yield from self._children(*self._entered(then, ours, theirs, with_arrays))
         elif then.type in ("dict", "record"):

@@ -28,6 +28,7 @@ from savegame.state.capturing.capture import Capture
 from savegame.state.capturing.holding import MUTABLE, Holding, is_immutable_table
 from savegame.state.census.register import Mode, Register
 from savegame.state.kinds.base import MISSING, Facet, Handler
+from savegame.state.objects.gradients import may_be_trained
 
 # What an origin is. One that is none of these only lies below one that is held.
 _HELD = 1 << 0  # by something outside `state`
@@ -73,9 +74,7 @@ class StartSurvey:
             self.members += ((one, join(path, name), item, _MEMBER) for name, one in met.handler.members(met.value))
             self.members += ((one, name, item, _CONSTANT) for name, one in met.handler.constants(met.value, path))
         self.singles = [node for leaf, node, scope in capture.storage.leaves() if not (scope.private or leaf.immutable)]
-        trainable = walked.nodes_of(
-            [id(one) for one in walked.notes.tensors if one.requires_grad or type(one).__name__ == "Parameter"]
-        )
+        trainable = walked.nodes_of(list(map(id, filter(may_be_trained, walked.notes.tensors))))
         self.flags[trainable[trainable >= 0]] |= _HELD  # their `First` goes by their `id`
         self.flags[graph.mask(("deque",))] |= _DEQUE  # its `maxlen` is a setting, if it is the one that the script made
         self.flags[list(graph.roots.values())] |= _ROOT

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import savegame
 from tests.envs.harness import resumed
 
 pytestmark = pytest.mark.floor
@@ -37,3 +38,21 @@ def test_contacts_are_as_the_last_step_left_them(tmp_path, options, saved_at, li
     for advance in [mujoco.mj_step2, *[mujoco.mj_step] * 300]:  # the first goes on from the constraints as they are
         assert readings(mujoco, model, live) == readings(mujoco, model, saved)
         advance(model, saved), advance(model, live)
+
+
+def test_a_view_that_the_loop_took_of_the_data_is_one_again(tmp_path):
+    import mujoco
+
+    model = mujoco.MjModel.from_xml_string(WORLD % ("", ""))
+    saved, live = ({"data": mujoco.MjData(model), "obs": np.zeros(3), "body": None} for _ in range(2))
+    with savegame.Checkpointer(tmp_path, {"loop": saved}, every=None) as ckpt:
+        ckpt.resume()
+        mujoco.mj_step(model, saved["data"])
+        saved.update(obs=saved["data"].qvel[6:9], body=saved["data"].body(2).xpos)
+        ckpt.save(1)
+    with savegame.Checkpointer(tmp_path, {"loop": live}, every=None) as ckpt:
+        ckpt.resume()
+    assert ckpt.resumed.exact
+    for loop in (saved, live, saved, live):
+        mujoco.mj_step(model, loop["data"])
+    assert [live[name].tolist() for name in ("obs", "body")] == [saved[name].tolist() for name in ("obs", "body")]

@@ -5,7 +5,7 @@ from signal import SIGINT, SIGTERM, SIGUSR1
 import pytest
 
 import savegame
-from tests.support import assert_same
+from tests.support import assert_same, run_code
 
 pytestmark = pytest.mark.floor
 
@@ -135,3 +135,22 @@ def test_with_dead_workers_the_rest_is_committed_and_marked_inexact(start, tmp_p
     job.signal_at("here", SIGTERM, group=True)
     job.finish(143)
     assert start(ENVS + code).finish(0) == ["False [7. 7. 7.] True"]
+
+
+def test_a_worker_that_missed_the_end_of_the_run_does_not_hold_up_the_exit(tmp_path):
+    code = """
+        import multiprocessing, time, savegame
+        from savegame import children
+
+        ours, theirs = multiprocessing.Pipe()
+        multiprocessing.get_context("fork").Process(target=lambda: theirs.recv(), daemon=True).start()
+        nudge = children.Line.nudge
+        with savegame.Checkpointer("run", {"loop": {}}) as ckpt:
+            ckpt.resume()
+            with children.holding(children.lines(), 10):  # by when it outlasts SIGTERM
+                pass
+            time.sleep(0.2)
+            children.Line.nudge = lambda line: None  # as when the signal comes just before a read
+        children.Line.nudge = nudge
+    """
+    assert run_code(code, cwd=tmp_path, timeout=30).returncode == 0

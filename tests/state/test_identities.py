@@ -81,11 +81,50 @@ def a_hook_on_a_thawed_parameter():
     return {"net": net, "optimizer": optimizer}, step, net.state_dict
 
 
+def a_hook_on_an_added_layer():
+    net = torch.nn.Sequential(torch.nn.Linear(2, 2))
+
+    def step(index):
+        if index == 0:
+            net.append(torch.nn.Linear(2, 1))[1].weight.register_hook(halve)
+            net[1].bias.rate = 0.5
+        net.zero_grad()
+        net(torch.ones(2)).square().backward()
+        for parameter in net.parameters():
+            parameter.data -= getattr(parameter, "rate", 0.1) * parameter.grad
+
+    return {"net": net}, step, net.state_dict
+
+
+class Player:
+    def __init__(self, number):
+        self.rivals, self.scores, self.number = set(), {}, number
+
+    def __hash__(self):
+        return self.number
+
+
+def players_that_hash_each_other():
+    players = [Player(0)]
+
+    def step(index):
+        players.append(new := Player(index + 1))
+        for one, other in ((new, players[-2]), (players[-2], new)):
+            one.rivals.add(other)
+            one.scores[other] = index
+
+    def show():
+        return [(list(vars(one)), [one.scores[other] for other in one.rivals]) for one in players]
+
+    return {"players": players}, step, show
+
+
+HOOKS = [a_hook_on_a_thawed_parameter, a_hook_on_an_added_layer]
 VIEWS = [a_row_of_a_structured_array, a_row_of_a_record_array, a_slice_of_a_masked_array]
 
 
 @each_schedule
-@cases([*VIEWS, a_librarys_nan, kept_exceptions, a_hook_on_a_thawed_parameter])
+@cases([*VIEWS, *HOOKS, a_librarys_nan, kept_exceptions, players_that_hash_each_other])
 def test_a_restart_goes_on_as_a_straight_run(tmp_path, program, schedule):
     assert_resumes_exactly(program, tmp_path, schedule)
 

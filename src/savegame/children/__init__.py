@@ -40,6 +40,7 @@ class Line:
     process: Any
     end: Any
     is_of_pool: bool
+    was_shielded: bool  # it may still be, since a signal that tells it otherwise can be missed
     owed: int = 0  # replies that are yet to come
 
     def is_alive(self) -> bool:
@@ -125,6 +126,7 @@ def shield(signals: tuple[int, ...]) -> None:
     global _shielded
     _shielded = signals
     for line in lines():
+        line.was_shielded |= signal.SIGTERM in signals
         line.send(Request(inside.shield, signals))
 
 
@@ -136,7 +138,7 @@ def end_with_the_process() -> None:
 
 def _terminate(line: Line, send_sigterm: Callable[[], None]) -> None:
     """Stand in for `terminate`, which a child would outlast while it is shielded."""
-    if signal.SIGTERM not in _shielded:
+    if not line.was_shielded:
         return send_sigterm()
     line.send(Request(inside.shield, (), stays=True))
     has_heard = line.reply(monotonic() + _TO_HEAR) is None
@@ -172,7 +174,7 @@ def install() -> None:
         if home.startswith(_WITHOUT_LINES) or "run" in vars(process) or process._popen or process._closed:
             return start(process)
         ours, theirs = multiprocessing.Pipe()
-        line = Line(process, ours, home in _OF_POOLS)
+        line = Line(process, ours, home in _OF_POOLS, signal.SIGTERM in _shielded)
         process.run = functools.partial(_run, theirs, _shielded, at_start_of_pool if line.is_of_pool else None)
         with theirs:
             try:

@@ -6,6 +6,8 @@ Each is a node with two children, the object and a dict by paths below it. Its k
     members     the submodules, parameters and buffers that training added, replaced or resized
     gradients   those that the loop may still use
     parameters  those that only this optimizer holds
+    slots       the hooks and attributes of a tensor that training made
+    memory      the arrays of a native object that others are views of
     blueprint   all attributes of an object that training made, from which it is built anew
 
 Attributes are settings as often as state, so they are compared with the start. What training changed is restored, and
@@ -17,10 +19,13 @@ live object, saved on its own (`state/kinds/base.py`).
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Container, Iterator
 from typing import Any, Protocol
 
-from savegame.arrays import is_array
+import numpy as np
+
+from savegame.arrays import is_array, leaf_of
 from savegame.format.paths import join, top_of
 from savegame.saved.digest import digest
 from savegame.saved.source import Source
@@ -41,6 +46,7 @@ from savegame.state.capturing.holders import (
     is_same_value,
     moved_members,
     parameters_in,
+    slots_of_tensor,
 )
 from savegame.state.capturing.walked import Met, Notes, Walked
 from savegame.state.kinds import modules, optimizers
@@ -64,6 +70,9 @@ class Known(Protocol):
 
 class Reached(Protocol):
     """The census of the start."""
+
+    @property
+    def words(self) -> Container[str]: ...
 
     def has(self, value: Any) -> bool: ...
 
@@ -106,14 +115,16 @@ class ExtrasRecorder:
         """Yield, for as long as it is asked, the extras of what the walk has met since it was last asked."""
         self._undigested, covered = [], set[int]()  # the `id` of each tensor whose gradient is looked after
         objects = tensors = 0
-        stepping: list[Any] = []
+        stepping, lenders = list[Any](), list[Met]()
         entries = self._entries
         while True:
             new, objects = notes.objects[objects:], len(notes.objects)
             found = [extra for met in new for extra in self._of_object(met, covered)]
             stepping += (met.value for met in new if met.handler is optimizers.OPTIMIZER)
+            lenders += (met for met in new if met.handler.lends_memory and not met.scope.lasting)
             if not found:  # every module has been seen
                 bare, tensors = notes.tensors[tensors:], len(notes.tensors)
+                found += self._of_made_tensors(bare)
                 bare = [one for one in bare if gradients.may_be_trained(one) or id(one) in self._firsts]
                 found += (extra for one in bare if id(one) not in covered for extra in self._of_tensor(one, covered))
             if not found and entries is not None:
@@ -121,6 +132,8 @@ class ExtrasRecorder:
             if not found:
                 found += filter(None, (_strays(optimizer, covered, notes) for optimizer in stepping))
                 stepping.clear()
+            if not found and lenders and not self._starts:
+                found, lenders = list(_viewed_memory(lenders, notes)), []
             yield found
 
     def _of_object(self, met: Met, covered: set[int]) -> Iterator[Literal]:
@@ -142,6 +155,14 @@ class ExtrasRecorder:
             if blueprint is None:
                 yield from self._changes(value, holders)
             yield from _gradients(value, holders, covered, self.all_gradients)
+
+    def _of_made_tensors(self, tensors: list[Any]) -> Iterator[Literal]:
+        """Yield the slots of those that the census, which watches the others, does not have."""
+        if (census := self._census) is None:
+            return
+        for tensor in (one for one in tensors if not census.has(one) and self.is_made(one)):
+            if slots := slots_of_tensor(tensor, census.words):
+                yield _extra("slots", tensor, slots, None, Scope(notes_files=True, in_census=True))
 
     def _of_tensor(self, tensor: Any, covered: set[int]) -> Iterator[Literal]:
         if tensor.is_leaf:
@@ -281,6 +302,26 @@ def _is_left_out(parameter: Any, takes_all: bool) -> bool:
 
 def gradient_path(prefix: str, name: str) -> str:
     return join(join(prefix, name), "grad")
+
+
+def _viewed_memory(lenders: list[Met], notes: Notes) -> Iterator[Literal]:
+    """Yield the arrays of these native objects that an array of the walk lies in, so that it is saved as their view."""
+    walked = (array for arrays in notes.arrays for array in filter(_borrows, arrays))
+    if not (addresses := sorted(leaf_of(array).layout()[0] for array in walked if not array.dtype.hasobject)):
+        return
+
+    def is_viewed(array: Any) -> bool:
+        low, high = leaf_of(array).extent()
+        return bisect_left(addresses, low) < bisect_left(addresses, high)
+
+    for met in lenders:
+        if viewed := {name: array for name, array in met.handler.memory(met.value).items() if is_viewed(array)}:
+            yield _extra("memory", met.value, viewed, None, Scope(opaque=True))
+
+
+def _borrows(array: Any) -> bool:
+    """Return True if a NumPy array's memory is not NumPy's own."""
+    return (base := array.base) is not None and (type(base) is not np.ndarray or base.base is not None)
 
 
 def _strays(optimizer: Any, covered: set[int], notes: Notes) -> Literal | None:

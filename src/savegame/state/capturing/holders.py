@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,7 @@ from savegame.state.objects.territory import is_users
 
 FLAG = "requires_grad"
 SLOTS = ("_modules", "_parameters", "_buffers")
+HOOKS_OF_TENSORS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 SCALAR_CLASSES = frozenset((type(None), bool, int, float, str, bytes))
 # The trainers' own wiring, which leads to everything else.
 _WIRING = {
@@ -149,6 +150,12 @@ def attributes_of(holder: Any) -> dict[str, Any]:
             ):  # FSDP's is not
                 found[name] = own[name]
     return found
+
+
+def slots_of_tensor(tensor: Any, words: Container[str]) -> dict[str, Any]:
+    """Return a tensor's hooks and attributes. Libraries keep notes there, under names that are not among `words`."""
+    found = {name: one for name, one in vars(tensor).items() if not name.startswith("_") or name in words}
+    return found | {name: hooks for name in HOOKS_OF_TENSORS if (hooks := getattr(tensor, name, None))}
 
 
 def is_scripted(holder: Any) -> bool:

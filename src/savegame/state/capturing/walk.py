@@ -256,6 +256,8 @@ class Walk:
             leaves = batch.data.leaves
             if leaves[0].kind in ("tensor", "parameter") and (len(leaves) == len(values) or leaves[0].grad):
                 self.notes.tensors += values
+            elif leaves[0].kind == "numpy":
+                self.notes.arrays.append(values)
         if batch.children is None or batch.counts is None:
             return
         scope = batch.scope or queue.scope

@@ -42,6 +42,7 @@ class Notes:
     seen: dict[Any, int] = field(default_factory=dict)  # the cell of each object, by `id` or a handler's `identity`
     objects: list[Met] = field(default_factory=list)
     tensors: list[Any] = field(default_factory=list)  # those outside the states of objects, and in no long list
+    arrays: list[list[Any]] = field(default_factory=list)  # NumPy's, outside the states of objects
     wrappers: list[tuple[int, items.Wrapper]] = field(default_factory=list)
     groups: list[tuple[int, Group]] = field(default_factory=list)  # with the cell of what each is named after
     made_up: set[int] = field(default_factory=set)  # the `id` of each dict that only stands for attributes

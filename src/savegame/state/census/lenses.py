@@ -14,6 +14,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from savegame.state.capturing.holders import HOOKS_OF_TENSORS
 from savegame.state.kinds import standard
 from savegame.state.kinds.base import MISSING
 from savegame.state.kinds.functions import contents_of
@@ -21,7 +22,6 @@ from savegame.state.objects import caches, records
 from savegame.state.objects.lineage import inherits, member
 
 CLASS = "__class__"  # a slot of each object whose attributes are watched
-_HOOKS_OF_TENSORS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 
@@ -44,7 +44,7 @@ def _public_name(name: str, value: Any, words: Container[str]) -> bool:
     """
     if name.startswith("__") and name.endswith("__"):
         return name in _DEFAULTS
-    return not name.startswith("_") or name in words or name in _HOOKS_OF_TENSORS
+    return not name.startswith("_") or name in words or name in HOOKS_OF_TENSORS
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +137,7 @@ ATTRIBUTES = Lens(lambda owners: map(dict.copy, map(vars, owners)), _put_field) 
 FIELDS = Lens(_each(records.fields_of), _put_field)  # for objects that `vars` does not show whole
 GLOBALS = Lens(_each(dict.copy), _put_key, lambda name, value, words: not name.startswith("__"))
 MEMBERS = Lens(_each(records.members_of), _put_member, _public_name)  # of a class
-FUNCTION, TENSOR = _with_natives(_DEFAULTS), _with_natives(_HOOKS_OF_TENSORS)
+FUNCTION, TENSOR = _with_natives(_DEFAULTS), _with_natives(HOOKS_OF_TENSORS)
 CELL = Lens(_each(lambda cell: dict(zip([""], contents_of(cell), strict=False))), _put_cell)
 
 DICT = Lens(_each(dict.copy))

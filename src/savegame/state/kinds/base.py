@@ -129,6 +129,7 @@ class Handler(Kind):
     strict = False  # its state must be saved whole, whatever the objects above it accept
     complete = False  # it has all variables of the loop, so one that is unreadable stands for no other
     per_rank = False  # each rank has its own of these
+    lends_memory = False  # the program may hold views of the arrays that `memory` gives
     reads_first = False  # `check` needs the saved state
     is_code = False  # its objects load as None, and one that cannot be built is a gap
     is_output = False  # it is built only for a log of the run, and otherwise stays the script's
@@ -155,6 +156,10 @@ class Handler(Kind):
     def constants(self, obj: Any, path: str) -> Iterable[tuple[str, Any]]:
         """Yield what its code can reach by name, and it may come to refer to without owning it."""
         return ()
+
+    def memory(self, obj: Any) -> dict[str, Any]:
+        """Return by name the NumPy arrays that show its native memory, of which its state has only copies."""
+        return {}
 
     def capture(self, obj: Any, scope: Scope) -> Captured:
         return Captured(obj.state_dict())

@@ -59,6 +59,8 @@ class Building:
         self._held = np.empty(self._graph.size, object)
         self._exists = np.zeros(self._graph.size, bool)
         self._waiting: list[int] = []  # nodes on a cycle, whose children did not all exist
+        self._opened: list[int] = []  # nodes that wait for their children
+        self._sketched: set[int] = set()  # those of them that have been given some fields meanwhile
         self.gaps: list[Gap] = []
         self.sets = Sets(plan.source)
         self._turns: list[tuple[int, Load, Any]] = []
@@ -239,6 +241,7 @@ class Building:
             node = stack[-1]
             if state[node] == _PENDING:
                 state[node] = _OPEN
+                self._opened.append(node)
                 below = self._below(node)
                 stack += below[state[below] == _PENDING][::-1].tolist()
             elif state[stack.pop()] == _OPEN:
@@ -295,6 +298,8 @@ class Building:
         for position, value in fill.replaced.items():
             children[position] = value
         attributes = children.pop() if "attrs" in head else {}
+        if node.type in ("set", "frozenset") or (node.type == "dict" and not head.get("named")):
+            self._sketch()
         contents = contents_of(node, children, fill)
         if _is_made_whole(node.table):
             row = tuple(contents.values() if isinstance(contents, dict) else contents)
@@ -303,6 +308,8 @@ class Building:
             targets = [target]
         else:
             targets = [target := self._held[node.number], *fill.copies]
+            if node.number in self._sketched:  # so that its fields come in their order
+                records.set_fields(target, {})
             for filled in targets:
                 if node.type == "set":
                     self.sets.fill(node, filled, contents, is_twin=fill.target is not MISSING)
@@ -311,6 +318,17 @@ class Building:
         for filled in targets:
             set_attributes(filled, head, attributes)
         return target
+
+    def _sketch(self) -> None:
+        """Give the new records that wait for their children the fields that exist. On a cycle, a hash may need them."""
+        opened, self._opened = self._opened, []
+        for number in (one for one in opened if self._state[one] == _OPEN and self._exists[one]):
+            table, fill = self._graph.table_of(number), self._plan.fills.get(number)
+            if table.type == "record" and not _is_made_whole(table) and (fill is None or fill.target is MISSING):
+                self._sketched.add(number)
+                for key, child in zip(table.head["keys"], self._graph.children(number), strict=True):
+                    if self._exists[child] and self._held[child] is not MISSING:
+                        records.set_field(self._held[number], key, self._held[child])
 
     def _finish_object(self, node: Node, load: Load) -> Any:
         state = self._held[node.state.number]

@@ -32,6 +32,7 @@ from savegame.state.capturing.holders import (
     moved_members,
     parameters_in,
 )
+from savegame.state.census import lenses
 from savegame.state.kinds import optimizers
 from savegame.state.kinds.base import MISSING, Place
 from savegame.state.kinds.modules import follow_parametrizations, is_lazy
@@ -40,6 +41,8 @@ from savegame.state.objects.sharded import is_sharded
 from savegame.state.restoring.pairing import Pairing
 from savegame.state.restoring.plan import At, Load
 from savegame.state.start.merge import Change, merge
+
+_VIEWS_LOST = "had views, which now have memory of their own. Keep a copy() of it, or make its owner before the loop"
 
 
 @dataclass
@@ -190,8 +193,25 @@ class Extras:
         for (node, kind), extra in self._saved.items():
             if self._graph[node].type == "array" and pairing.plan.needed[node]:
                 tensors.setdefault(node, extra.path)
-                pairing.need([one.number for one in self._entries(node, kind)[0].values()])
+                entries = self._entries(node, kind)[0]
+                if kind != "slots":
+                    pairing.need([one.number for one in entries.values()])
+                for name, one in entries.items() if kind == "slots" else ():
+                    pairing.pair(one, MISSING, join(extra.path, name), At(Place.LOOSE, False))
+            elif kind == "memory" and node in pairing.plan.objects:
+                self._plan_memory(node, pairing.plan.objects[node])
         pairing.run()
+
+    def _plan_memory(self, owner: int, load: Load) -> None:
+        """Read the arrays that had views into a native object's own, so that the views lie in those again."""
+        if load.handler is None:
+            return
+        live = {} if load.target is MISSING or load.builder else load.handler.memory(load.target)
+        for name, node in self._entries(owner, "memory")[0].items():
+            if name in live:
+                self._pairing.pair(node, live[name], join(load.path, name), At(Place.FIXED))
+            else:
+                self._pairing.findings.gaps.append(Gap(join(load.path, name), _VIEWS_LOST))
 
     def _plan_strays(self, owner: ExtrasOwner) -> None:
         saved, _ = self._entries(owner.node, "parameters")
@@ -264,6 +284,9 @@ class Extras:
         bare = [one for one in bare if is_tensor(one.value) and one.value.is_leaf]
         for owner in bare:
             saved = self._entries(owner.node, "attributes")[0]
+            for name, node in self._entries(owner.node, "slots")[0].items():
+                if (slot := value(node.number)) is not MISSING:
+                    lenses.TENSOR.put(owner.value, name, slot)  # type: ignore[misc]
             owner.assigned, owner.changed = {name: node.number for name, node in saved.items()}, set(saved)
         rebuilt = {id(one) for owner in self.owners if owner.is_rebuilt for one in _parameters_below(owner.value)}
         for owner in (*self.owners, *bare):

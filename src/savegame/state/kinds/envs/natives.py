@@ -65,11 +65,18 @@ class Native(Handler):
         return obj
 
 
+class _OfMujoco(Native):
+    lends_memory = True
+
+    def memory(self, obj: Any) -> dict[str, Any]:
+        return physics.arrays_of(obj)
+
+
 _ALE = Native("ALEInterface", atari.capture, atari.restore, 1)
 _KNOWN = {
-    "mujoco.MjModel": Native("MjModel", physics.capture_model, physics.restore_model, 1, physics.MODEL_PLANS),
+    "mujoco.MjModel": _OfMujoco("MjModel", physics.capture_model, physics.restore_model, 1, physics.MODEL_PLANS),
     # It is restored after the model, with which it computes.
-    "mujoco.MjData": Native("MjData", physics.capture_data, physics.restore_data, 2, physics.DATA_PLANS),
+    "mujoco.MjData": _OfMujoco("MjData", physics.capture_data, physics.restore_data, 2, physics.DATA_PLANS),
     "ale_py.ALEInterface": _ALE,
     "savegame.Recorder": _ALE,
     "procgen.BaseProcgenEnv": Native("ProcgenEnv", procgen.capture, procgen.restore, 1),

@@ -44,6 +44,11 @@ def _members(obj: Any, sizes: tuple[int, ...]) -> tuple[list[str], list[str]]:
     return _NAMES[key]
 
 
+def arrays_of(obj: Any) -> dict[str, Any]:
+    """Return the live arrays of a model or of its data that are saved and can be written."""
+    return {name: one for name in _members(obj, _sizes(obj))[0] if (one := getattr(obj, name)).flags.writeable}
+
+
 def _pack(obj: Any, sizes: tuple[int, ...]) -> dict[str, Any]:
     """Pack all of an object's arrays into one, because hundreds of small ones would make a save slow."""
     names, numbers = _members(obj, sizes)

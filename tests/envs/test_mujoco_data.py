@@ -40,6 +40,20 @@ def test_contacts_are_as_the_last_step_left_them(tmp_path, options, saved_at, li
         advance(model, saved), advance(model, live)
 
 
+def test_an_accessor_that_the_loop_chose_is_a_gap(tmp_path):
+    import mujoco
+
+    for step in (1, 2):
+        data = mujoco.MjData(mujoco.MjModel.from_xml_string(WORLD % ("", "")))
+        task = type("Task", (), {})()
+        task.data, task.hand, task.goal = data, data.body(1), data.body(2)
+        with savegame.Checkpointer(tmp_path, {"task": task}, every=None) as ckpt:
+            ckpt.resume()
+            task.goal = data.body(3)
+            ckpt.save(step)
+    assert [gap.path for gap in ckpt.resumed.gaps] == ["task.goal"]
+
+
 def test_a_view_that_the_loop_took_of_the_data_is_one_again(tmp_path):
     import mujoco
 

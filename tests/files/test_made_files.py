@@ -285,6 +285,27 @@ def test_a_file_that_a_later_step_has_edited_in_place_is_a_gap(tmp_path):
     assert script.finish().stdout.split() == ["archive", "count", "shelf"]
 
 
+def test_what_the_set_up_spoils_is_a_gap_once_it_is_read(tmp_path):
+    code = """
+        import shutil, tempfile
+        import numpy as np
+        shutil.rmtree("pool", ignore_errors=True), os.mkdir("pool")
+        np.save("best.npy", 0), np.save("unread.npy", 0)
+        spool, loop = tempfile.TemporaryFile(), savegame.resumable(range(20), "run", every=10)
+        for step in loop:
+            if step == 5:
+                np.save("best.npy", step), np.save("unread.npy", step), np.save("pool/first.npy", step)
+            os.mkdir("scratch"), np.save("scratch/one.npy", step), os.listdir("scratch"), shutil.rmtree("scratch")
+            spool.write(b"row")
+            stop(step)
+        np.load("best.npy"), os.listdir("pool")
+        print(*sorted(os.path.basename(gap.path) for gap in loop.resumed.gaps))
+    """
+    script = Script(tmp_path, code)
+    script.kill(13)
+    assert script.finish().stdout.split() == ["best.npy", "loop.spool", "pool"]
+
+
 def test_a_log_that_is_open_for_reading_too_is_no_gap(tmp_path):
     code = """
         log = open("rows.log", "w+")

@@ -14,7 +14,9 @@ import sys
 import threading
 from collections.abc import Callable, Container
 from contextlib import suppress
-from itertools import islice
+from dataclasses import dataclass
+from itertools import filterfalse, islice
+from pathlib import Path
 from typing import Any
 
 from savegame.format.manifest import Gap
@@ -38,7 +40,7 @@ _MOST_SOURCES = 16  # of the folders that the loop reads back from, a save looks
 _MOST_MISSED = 10_000  # paths that are remembered
 _DELETED = "was deleted after the checkpoint, and the loop reads files beside it. Keep such a pool in a variable"
 _AHEAD = (
-    "was written after the checkpoint, by the loop or by this start, and the loop has read it. Keep its contents in a "
+    "was written after the checkpoint, by the loop or by this start, and has been read. Keep its contents in a "
     "variable, or give each version a name of its own"
 )
 _CHANGED = (
@@ -46,7 +48,40 @@ _CHANGED = (
     "from later steps. Keep what the loop needs in a variable, or write each row under its step as a key"
 )
 LOST = "is gone, and the loop had read its own files from it. Keep them in a folder that outlasts the process"
+_LOST_FILE = "has lost what the loop wrote before the checkpoint, and is read. Have the set-up leave it alone"
 _TOO_EARLY = "was made after the checkpoint, and could not be moved away, so the loop may find it too early. Delete it"
+
+
+@dataclass(eq=False)
+class _Strays(opening.Observer):
+    """Reports the reading of a file that a straight run would have found otherwise."""
+
+    ahead: set[str]
+    lost: set[str]
+    report: Callable[[Gap], None]
+
+    def redirect(self, path: str, mode: str) -> str:
+        if "r" in mode:
+            self.reading(os.path.realpath(path))
+        else:
+            self.replacing(path)
+        return path
+
+    def reading(self, path: str) -> None:
+        for paths, reason in ((self.ahead, _AHEAD), (self.lost, _LOST_FILE)):
+            if path in paths:
+                paths.discard(path)
+                self.report(Gap(path, reason))
+
+    def listing(self, path: str) -> None:
+        self.reading(os.path.realpath(path))
+
+    def replacing(self, path: str) -> None:
+        self.ahead.discard(real := os.path.realpath(path))
+        self.lost.discard(real)
+
+
+_afterwards: _Strays | None = None  # of the run that was closed last, until another starts
 
 
 def written_in(entries: list[tuple[str, str, str]]) -> set[str]:
@@ -67,6 +102,7 @@ class ReadBack(opening.Observer):
         self._since_save: set[str] = set()
         self._folders: dict[str, str] = {}  # those that the loop reads back from, each with its mark
         self._ahead: set[str] = set()  # they are as a later step or the set-up left them
+        self._lost: set[str] = set()  # the loop had written them, and something else has deleted them
         self._lacking: dict[str, str] = {}  # by folder: a file that a later step deleted
         self._missed: dict[str, None] = {}  # the files that the loop has asked for in vain, the latest last
         self._listed: dict[str, None] = {}  # likewise the folders that it has listed before it wrote there
@@ -80,6 +116,8 @@ class ReadBack(opening.Observer):
         self._length = self._step = self._imported = 0
 
     def start(self) -> None:
+        global _afterwards
+        _afterwards = None
         entries = self._ledger.read_diary()
         self._length = len(entries)
         self._written = written_in(entries)
@@ -91,6 +129,11 @@ class ReadBack(opening.Observer):
         opening.wrap_others()
 
     def close(self) -> None:
+        """Stop keeping the diary. The code after the loop may yet read a file that is not as it should be."""
+        global _afterwards
+        _afterwards = _Strays(self._ahead, self._lost, self.report)
+        if self._ahead or self._lost:
+            opening.watch(_afterwards)
         opening.unwatch(self)
 
     def note(self) -> dict[str, Any]:
@@ -118,8 +161,8 @@ class ReadBack(opening.Observer):
         self._rewind_folders(entries[length:], marks)
         if entries and not is_fresh(os.stat(self._ledger.diary)):  # so what this process has written is the set-up's
             written = {path for event, path, _ in entries[:length] if event in _OF_WRITING and path not in logs}
-            read = (path for path in written if os.path.dirname(path) in marks and os.path.isfile(path))
-            self._ahead = {path for path in read if is_fresh(os.stat(path))}
+            self._ahead = {path for path in written if os.path.isfile(path) and is_fresh(os.stat(path))}
+            self._lost = _lost_among(written, entries)
         nearest_last = (*reversed(entries[length:]), *entries[:length])
         stamps = {path: stamp for event, path, stamp in nearest_last if event == _EDITED}
         self._ahead |= {path for path, stamp in stamps.items() if path in ahead or _stamp_of(path) != stamp}
@@ -207,6 +250,7 @@ class ReadBack(opening.Observer):
                 if folder in self._listed:
                     self._looking_into(folder)
         self._ahead.discard(real)
+        self._lost.discard(real)
 
     def editing(self, path: str) -> None:
         real = os.path.realpath(path)
@@ -229,6 +273,7 @@ class ReadBack(opening.Observer):
     def listing(self, path: str) -> None:
         real = os.path.realpath(path)
         if real in self._folders or _is_named_by_user(path):
+            _Strays(self._ahead, self._lost, self.report).reading(real)
             if self.habits.left_for(real) in self._parents:
                 self._elsewhere.add(real)
             if real in self._parents or real in self._elsewhere:
@@ -291,9 +336,7 @@ class ReadBack(opening.Observer):
             self._looking_into(os.path.dirname(path))
             if (deleted := self._lacking.pop(os.path.dirname(path), None)) not in (None, path):
                 self.report(Gap(str(deleted), _DELETED))
-        if path in self._ahead:
-            self._ahead.discard(path)
-            self.report(Gap(path, _AHEAD))
+        _Strays(self._ahead, self._lost, self.report).reading(path)
 
     def report(self, gap: Gap) -> None:
         if gap not in self._told:
@@ -305,6 +348,14 @@ class ReadBack(opening.Observer):
         with suppress(OSError):  # the user's own write will fail too, or else is worth more
             self._ledger.add_to_diary(event, path, mark)
             self._length += 1
+
+
+def _lost_among(written: set[str], entries: list[tuple[str, str, str]]) -> set[str]:
+    """Return the files that are gone though the loop did not delete them, and the folders that have lost them all."""
+    deleted = {path for event, path, _ in entries if event in (_GONE, _REMOVED)}
+    missing = filterfalse(os.path.lexists, written - deleted)
+    lost = {path for path in missing if deleted.isdisjoint(map(str, Path(path).parents))}
+    return lost | (set(map(os.path.dirname, lost)) - set(map(os.path.dirname, written - deleted - lost)))
 
 
 def _stamp_of(path: str) -> str:

@@ -32,11 +32,11 @@ _OF_PROCESS = ("lock", "_builtin_open", "baseFilename", "extMatch")
 
 
 def handler_for(output: Any) -> Handler | None:
-    if isinstance(output, logging.Logger):
+    if issubclass(type(output), logging.Logger):
         return _LOGGER if logging.root.manager.loggerDict.get(output.name) is output else None
     if not _may_be_built(type(output)):
         return None
-    return _FILE_HANDLER if isinstance(output, logging.FileHandler) and not _is_spent(output) else _HANDLER
+    return _FILE_HANDLER if issubclass(type(output), logging.FileHandler) and not _is_spent(output) else _HANDLER
 
 
 def _may_be_built(cls: type) -> bool:

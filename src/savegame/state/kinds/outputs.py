@@ -109,11 +109,17 @@ def is_file_class(cls: type) -> bool:
 
 
 def is_open_for_writing(file: Any) -> bool:
-    """Return True for a file that is only added to. One that can be read too must be at its end."""
+    """Return True for a file that is only added to. One that can be read too must be at its end.
+
+    A temporary file without a name is no log, unless it takes the process's own output.
+    """
     try:
         if file.closed or not file.readable():
             return not file.closed
-        return bool(file.writable() and file.tell() >= os.fstat(file.fileno()).st_size)
+        status = os.fstat(file.fileno())
+        if not status.st_nlink and not any(os.path.samestat(status, os.fstat(one)) for one in (1, 2)):
+            return False
+        return bool(file.writable() and file.tell() >= status.st_size)
     except Exception:  # such as one that was detached, or that no constructor has set up
         return False
 
@@ -137,7 +143,8 @@ def is_code_class(cls: type) -> bool:
 @per_class
 def is_description(cls: type) -> bool:
     is_linen = any(module_of(base) == "flax.linen.module" for base in bases(cls))  # whose weights are elsewhere
-    return is_linen or not _DESCRIPTIONS.isdisjoint(lineage(cls))
+    is_accessor = re.fullmatch(r"mujoco\.\w*Views", short_name(cls)) is not None  # as `data.body("goal")` is
+    return is_linen or is_accessor or not _DESCRIPTIONS.isdisjoint(lineage(cls))
 
 
 @per_class
@@ -148,7 +155,7 @@ def is_output_class(cls: type) -> bool:
         return cls is object
     if package(cls) == "warp":
         return is_of_runtime(cls)
-    names_part_of_a_model = re.fullmatch(r"mujoco\.(Mjs[A-Z]\w*|\w*Views)", short_name(cls)) is not None
+    names_part_of_a_model = re.fullmatch(r"mujoco\.Mjs[A-Z]\w*", short_name(cls)) is not None
     is_listed = not _OUTPUTS.isdisjoint(lineage(cls)) or not territory.OUTPUT_PACKAGES.isdisjoint(
         map(package, bases(cls))
     )
@@ -173,6 +180,8 @@ def name_of(value: Any) -> str:
         return class_name(value)
     if type(value) is types.ModuleType:
         return f"{records.dict_of(value).get('__name__')}:".replace("__mp_main__", "__main__")
+    if type(value) is types.GenericAlias:  # `list[int]` gives the name of `list`
+        return f"types:{value!r}"
     with contextlib.suppress(Exception):  # a class of its own may answer anything
         if is_code(value) and isinstance(value.__qualname__, str):
             return f"{getattr(value, '__module__', None)}:{value.__qualname__}".replace("__mp_main__", "__main__")

@@ -8,6 +8,7 @@ The *census* is all that a run can reach beyond the states of its items (`state/
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from itertools import chain, compress, islice
 from operator import ne
 from typing import Any
@@ -71,10 +72,18 @@ class Measure:
 
     def _compare_views(self, then: Table, now: Table, ours: np.ndarray, theirs: np.ndarray) -> None:
         """Note the arrays that were views of another, and are not. The rows count from the start of each table."""
-        for row in ours[(then.data[ours] < 0) & (now.data[theirs] >= 0)][:_MOST_GAPS].tolist():
+        are_apart = (then.data[ours] < 0) & (now.data[theirs] >= 0)
+        for row, live in zip(ours[are_apart].tolist(), theirs[are_apart].tolist(), strict=True):
             view = self._saved.items[then.item].views[~int(then.data[row])]
-            if view.base_item != TRAINING_ITEM:  # which the capture lacks
+            if view.base_item != TRAINING_ITEM and now.start + live in self._assigned:  # the capture lacks that item
                 self._untied.append(then.start + row)
+
+    @cached_property
+    def _assigned(self) -> set[int]:
+        """The live arrays outside the states of objects. Within one, as in pandas, sharing only saves room."""
+        storage = self._capture.storage
+        singles = {node for _, node, scope in storage.leaves() if not scope.private}
+        return singles.union(*(nodes.tolist() for nodes in storage.stacks()))
 
     def _is_identical(self, name: str, *spans: dict[str, tuple[int, int]]) -> bool:
         """Return True if the item is laid out as it was, and has the same plain values. That is the usual case."""

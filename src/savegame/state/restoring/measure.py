@@ -8,7 +8,6 @@ The *census* is all that a run can reach beyond the states of its items (`state/
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from itertools import chain, compress, islice
 from operator import ne
 from typing import Any
@@ -71,19 +70,24 @@ class Measure:
         return list(islice(gaps, _MOST_GAPS))
 
     def _compare_views(self, then: Table, now: Table, ours: np.ndarray, theirs: np.ndarray) -> None:
-        """Note the arrays that were views of another, and are not. The rows count from the start of each table."""
-        are_apart = (then.data[ours] < 0) & (now.data[theirs] >= 0)
-        for row, live in zip(ours[are_apart].tolist(), theirs[are_apart].tolist(), strict=True):
-            view = self._saved.items[then.item].views[~int(then.data[row])]
-            if view.base_item != TRAINING_ITEM and now.start + live in self._assigned:  # the capture lacks that item
+        """Note the views that a loader has parted from their array. The rows count from the start of each table."""
+        rows = ours[(then.data[ours] < 0) & (now.data[theirs] >= 0)]
+        indexes, firsts = np.unique(then.data[rows], return_index=True)
+        for index, row in zip(indexes.tolist(), rows[firsts].tolist(), strict=True):
+            view = self._saved.items[then.item].views[~index]
+            if self._went_to_loader(view.base_item or then.item, view.base):
                 self._untied.append(then.start + row)
 
-    @cached_property
-    def _assigned(self) -> set[int]:
-        """The live arrays outside the states of objects. Within one, as in pandas, sharing only saves room."""
-        storage = self._capture.storage
-        singles = {node for _, node, scope in storage.leaves() if not scope.private}
-        return singles.union(*(nodes.tolist() for nodes in storage.stacks()))
+    def _went_to_loader(self, item: str, index: int) -> bool:
+        """Return True if a saved array lies in what a `load_state_dict` was given.
+
+        Any other is restored in place, or is part of a value, such as a table of pandas, that shares only to save room.
+        """
+        tables = (table for table in self._then.tables if (table.item, table.type) == (item, "array"))
+        node = next((table.start + int(row) for table in tables for row in np.flatnonzero(table.data == index)), None)
+        while node is not None and self._then.table_of(node).type != "object":
+            node = self._then.parent(node)
+        return item != TRAINING_ITEM and node is not None and self._then[node].kind in LOADED
 
     def _is_identical(self, name: str, *spans: dict[str, tuple[int, int]]) -> bool:
         """Return True if the item is laid out as it was, and has the same plain values. That is the usual case."""
